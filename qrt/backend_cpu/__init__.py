@@ -1,0 +1,1 @@
+"""One module per operator family: checks, shape rules, and tensors to Params."""

@@ -1,0 +1,129 @@
+"""A Layer is an operator configured for its shapes; a Node is what configuring it starts from."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from qrt.cker.numerics import Numerics
+from qrt.errors import ModelError, UnsupportedError
+from qrt.graph import Quantization, Shape, Tensor
+
+
+class Role(enum.Enum):
+    """What the planner and the JIT may assume about a kernel."""
+
+    PURE = "its outputs depend on its operands alone"
+    ELEMENTWISE = "pure, and it maps operands of any shapes that broadcast, value by value"
+    VIEW = "pure, and it returns strided views of its one operand without reading it"
+    STATEFUL = "it has effects or hidden inputs, so it is never folded or dropped"
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """Calls kernel(params, *operands), or kernel(*operands) where there are no params.
+
+    The kernel returns an array or a sequence of them. Each is reshaped to its entry in `shapes`,
+    which is None where shapes depend on data.
+    """
+
+    kernel: Callable[..., Any]
+    shapes: Sequence[Shape] | None
+    params: Any = None
+    operands: Sequence[int] = (0,)  # positions among the operator's inputs; omitted ones are None
+    role: Role = Role.PURE
+    multiply_adds: int = 0
+
+    def run(self, *operands: np.ndarray | None) -> list[np.ndarray]:
+        arguments = operands if self.params is None else (self.params, *operands)
+        with np.errstate(all="ignore"):
+            result = self.kernel(*arguments)
+        results = result if isinstance(result, (tuple, list)) else [result]
+        if self.shapes is None:
+            return [np.asarray(array) for array in results]
+        return [np.asarray(array).reshape(shape) for array, shape in zip(results, self.shapes)]
+
+
+class Context(Protocol):
+    """What the runtime lends to the Layers of one model."""
+
+    numerics: Numerics
+    resources: dict[Any, Any]  # variables, hash tables and generators, emptied by a reset
+
+    def call(self, graph: int, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Run another graph of the model."""
+
+
+class NeedsData(Exception):
+    """Configuring needs a value that only a run gives. The runtime asks again when it has it."""
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """An operator among its tensors.
+
+    Inputs have this plan's shapes, and `data` where their values are already known. Outputs are
+    as the file has them: their types and quantization hold, their shapes may be stale.
+    """
+
+    name: str
+    inputs: tuple[Tensor | None, ...]
+    outputs: tuple[Tensor, ...]
+    intermediates: tuple[Tensor, ...]
+    options: Mapping[str, Any]
+    context: Context
+
+    @property
+    def numerics(self) -> Numerics:
+        return self.context.numerics
+
+    @property
+    def output(self) -> Tensor:
+        self.require(len(self.outputs) == 1, f"it needs one output, not {len(self.outputs)}")
+        return self.outputs[0]
+
+    def optional(self, position: int) -> Tensor | None:
+        return self.inputs[position] if position < len(self.inputs) else None
+
+    def input(self, position: int = 0, *, rank: int | None = None) -> Tensor:
+        tensor = self.optional(position)
+        if tensor is None:
+            raise ModelError(f"input {position} is missing")
+        if rank is not None and len(tensor.shape) != rank:
+            raise ModelError(f"input {position} must have rank {rank}, but is {tensor}")
+        return tensor
+
+    def value(self, position: int) -> np.ndarray:
+        """An input's values. If they are no constant, the operator is configured in each run."""
+        data = self.input(position).data
+        if data is None:
+            raise NeedsData
+        return data
+
+    def integers(self, position: int) -> tuple[int, ...]:
+        value = self.value(position)
+        self.require(value.dtype.kind in "iu", f"input {position} must hold integers")
+        return tuple(value.ravel().tolist())
+
+    def axis(self, axis: int, rank: int) -> int:
+        self.require(-rank <= axis < rank, f"axis {axis} is outside rank {rank}")
+        return axis % rank
+
+    def quantization(self, tensor: Tensor) -> Quantization:
+        """The per-tensor quantization that an integer kernel needs of an activation."""
+        quantization = tensor.quantization
+        if quantization is None or not quantization.per_tensor:
+            raise ModelError(f"tensor {tensor.name!r} needs one scale and zero point")
+        return quantization
+
+    def require(self, condition: object, problem: str) -> None:
+        """The runtime adds which operator it was."""
+        if not condition:
+            raise ModelError(problem)
+
+    def unsupported(self, what: str = "this combination of types") -> UnsupportedError:
+        return UnsupportedError(f"{what} is not supported")

@@ -1,0 +1,33 @@
+"""The numerics profiles: the few rounding choices on which the peers disagree."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from qrt.errors import InputError
+
+
+@dataclass(frozen=True)
+class Numerics:
+    """Read where Params are built. A profile is never a second set of kernels."""
+
+    name: str
+    float32_scale_product: bool = True  # input scale times a per-tensor weight scale
+    float64_fully_connected: bool = False  # round(accumulator * scale), not double rounding
+    table_softmax: bool = False  # a float table of exponentials, not fixed point
+
+
+PROFILES = {
+    profile.name: profile
+    for profile in (
+        Numerics("tflite"),
+        Numerics("litert", float32_scale_product=False, float64_fully_connected=True),
+        Numerics("onert", table_softmax=True),
+    )
+}
+
+
+def profile_named(name: str) -> Numerics:
+    if name not in PROFILES:
+        raise InputError(f"unknown numerics {name!r}: choose from {', '.join(PROFILES)}")
+    return PROFILES[name]

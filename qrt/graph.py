@@ -1,0 +1,98 @@
+"""A model as plain frozen data."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+Shape = tuple[int, ...]
+
+OMITTED = -1
+"""Stands in an operator's inputs for an optional tensor that is left out."""
+
+
+@dataclass(frozen=True, eq=False)
+class Quantization:
+    """real = scale * (stored - zero_point), for the whole tensor, per channel or per block."""
+
+    scales: np.ndarray  # float32
+    zero_points: np.ndarray  # int64, shaped like scales
+    axis: int = 0  # the channel axis, where there are several scales
+    block_size: int = 0  # if not 0, a scale covers this many neighbours along the last axis
+
+    @property
+    def per_tensor(self) -> bool:
+        return self.scales.size == 1
+
+    @property
+    def scale(self) -> float:
+        return float(self.scales.flat[0])
+
+    @property
+    def zero_point(self) -> int:
+        return int(self.zero_points.flat[0])
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    name: str
+    shape: Shape
+    type: str  # the format's name in lower case: "float32", "int4", "string", "resource"
+    dtype: np.dtype  # of its arrays: int8 for "int4", object for strings (as bytes) and resources
+    quantization: Quantization | None = None
+    data: np.ndarray | None = field(default=None, repr=False)  # a constant's dense values
+    shape_signature: Shape | None = None  # -1 where a dimension is free
+    is_variable: bool = False  # state, which its operator updates in place
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        return f"{self.type}{list(self.shape)}"
+
+
+@dataclass(frozen=True, eq=False)
+class Operator:
+    """Options have the schema's field names, with defaults filled in and enums as their names."""
+
+    name: str  # "CONV_2D", or a custom operator's own name
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    options: Mapping[str, Any] = field(default_factory=dict)
+    intermediates: tuple[int, ...] = ()
+    is_custom: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    name: str
+    tensors: tuple[Tensor, ...]
+    operators: tuple[Operator, ...]  # in an order that can run
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Signature:
+    """A named entry point: a graph, with names for its input and output tensors."""
+
+    graph: int
+    inputs: Mapping[str, int]
+    outputs: Mapping[str, int]
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    graphs: tuple[Graph, ...]
+    signatures: Mapping[str, Signature] = field(default_factory=dict)
+    description: str = ""
+    metadata: Mapping[str, memoryview] = field(default_factory=dict, repr=False)

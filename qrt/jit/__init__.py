@@ -1,0 +1,1 @@
+"""Layers and their Params, to LLVM IR, to native code."""

@@ -1,0 +1,1 @@
+"""Graph passes, the memory plan, state and the Executor."""
