@@ -1,0 +1,72 @@
+"""Checks that the operators which move data have in common."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+
+from qrt.backend_cpu.layer import Node
+from qrt.graph import Shape, Tensor
+
+MAX_RANK = 16  # NumPy 1 has 32 axes, and a kernel may split each in two
+
+
+def valid_shape(node: Node, sizes: Iterable[int]) -> Shape:
+    """Sizes that come from a model's data or options, as a shape that an array can have."""
+    shape = tuple(map(int, sizes))
+    node.require(len(shape) <= MAX_RANK, f"rank {len(shape)} is more than {MAX_RANK}")
+    node.require(min(shape, default=0) >= 0, f"shape {list(shape)} has a negative size")
+    # Even an empty array needs strides that fit in 64 bits.
+    fits = max(shape, default=0) < 2**31 and math.prod(filter(None, shape)) < 2**58
+    node.require(fits, f"shape {list(shape)} is too large for a tensor")
+    return shape
+
+
+def with_size(shape: Shape, axis: int, *sizes: int) -> Shape:
+    """`shape` with one axis replaced by any number of others."""
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])
+
+
+def moved_input(node: Node, position: int = 0, *, rank: int | None = None) -> Tensor:
+    """An input whose values reach the outputs, which must therefore have its type."""
+    tensor = node.input(position, rank=rank)
+    node.require(node.outputs, "it has no output")
+    for output in node.outputs:
+        if output.type != tensor.type:
+            node.require(False, f"input {position} is {tensor.type}, but it gives {output.type}")
+    valid_shape(node, tensor.shape)
+    return tensor
+
+
+def index_input(node: Node, position: int, *, rank: int | None = None) -> Tensor:
+    tensor = node.input(position, rank=rank)
+    node.require(tensor.dtype.kind in "iu", f"input {position} must hold integers")
+    return tensor
+
+
+def integers_of(node: Node, position: int, count: int) -> tuple[int, ...]:
+    values = node.integers(position)
+    node.require(len(values) == count, f"input {position} needs {count} values, not {len(values)}")
+    return values
+
+
+def scalar_input(node: Node, position: int) -> Tensor:
+    """A moved input that holds one value."""
+    tensor = moved_input(node, position)
+    node.require(tensor.size == 1, f"input {position} must hold one value, but is {tensor}")
+    return tensor
+
+
+def index_dtype(node: Node, position: int = 0) -> np.dtype:
+    """The type of an output that holds sizes or indices."""
+    node.require(position < len(node.outputs), f"output {position} is missing")
+    dtype = node.outputs[position].dtype
+    node.require(dtype.kind == "i", f"output {position} must hold integers")
+    return dtype
+
+
+def zero_of(tensor: Tensor) -> np.ndarray:
+    """What a tensor holds for "nothing", apart from any zero point."""
+    return np.array(b"" if tensor.dtype == object else 0, tensor.dtype)

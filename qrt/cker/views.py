@@ -1,0 +1,41 @@
+"""Kernels that move no data: of a contiguous array, each returns strided views."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+
+def identity(x: np.ndarray) -> np.ndarray:
+    return x
+
+
+@dataclass(frozen=True, eq=False)
+class TransposeParams:
+    shape: tuple[int, ...]  # the input's, with any axis split into several
+    permutation: tuple[int, ...]
+
+
+def transpose(params: TransposeParams, x: np.ndarray) -> np.ndarray:
+    return x.reshape(params.shape).transpose(params.permutation)
+
+
+@dataclass(frozen=True, eq=False)
+class SliceParams:
+    pieces: tuple[tuple[slice, ...], ...]  # for each output, a slice of each axis
+
+
+def slices(params: SliceParams, x: np.ndarray) -> list[np.ndarray]:
+    # The ellipsis keeps a piece of rank 0 an array.
+    return [x[(*piece, ...)] for piece in params.pieces]
+
+
+@dataclass(frozen=True, eq=False)
+class BroadcastParams:
+    shape: tuple[int, ...]  # the input's, with a 1 wherever it is repeated
+    target: tuple[int, ...]
+
+
+def broadcast(params: BroadcastParams, x: np.ndarray) -> np.ndarray:
+    return np.broadcast_to(x.reshape(params.shape), params.target)
