@@ -14,6 +14,7 @@ class Numerics:
     name: str
     float32_scale_product: bool = True  # input scale times a per-tensor weight scale
     float64_fully_connected: bool = False  # round(accumulator * scale), not double rounding
+    int64_sums_without_bias: bool = False  # for int16 products, where no bias type says so
     table_softmax: bool = False  # a float table of exponentials, not fixed point
 
 
@@ -21,7 +22,12 @@ PROFILES = {
     profile.name: profile
     for profile in (
         Numerics("tflite"),
-        Numerics("litert", float32_scale_product=False, float64_fully_connected=True),
+        Numerics(
+            "litert",
+            float32_scale_product=False,
+            float64_fully_connected=True,
+            int64_sums_without_bias=True,
+        ),
         Numerics("onert", table_softmax=True),
     )
 }

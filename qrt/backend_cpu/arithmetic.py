@@ -1,0 +1,109 @@
+"""From the types and quantization of a product's tensors to its arithmetic."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from qrt.backend_cpu.layer import Node
+from qrt.backend_cpu.output_stage import activation_range, output_stage
+from qrt.cker.arithmetic import Arithmetic, FloatArithmetic, HybridArithmetic, IntegerArithmetic
+from qrt.cker.rescale import Rescale, Rounding
+from qrt.errors import ModelError
+from qrt.graph import Quantization, Tensor
+
+SIGNED_WEIGHTS = ("int8", "int4", "int2")
+
+# input type: the types that its weights, its bias and its output may have
+OPERAND_TYPES = {
+    "float32": (("float32", "uint8", *SIGNED_WEIGHTS), ("float32",), ("float32",)),
+    "uint8": (("uint8",), ("int32",), ("uint8", "int16")),
+    "int8": (SIGNED_WEIGHTS, ("int32",), ("int8",)),
+    "int16": (("int16", *SIGNED_WEIGHTS), ("int32", "int64"), ("int16",)),
+}
+
+
+def product_arithmetic(
+    node: Node,
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor | None,
+    channels: int,
+    *,
+    asymmetric: bool = True,
+    float32_scale_product: bool = False,
+    rounding: Rounding | None = None,
+) -> Arithmetic:
+    """`asymmetric` is for hybrid arithmetic, and the arguments after it for integers.
+
+    The default rounding is the one that suits the accumulator's width.
+    """
+    roles = {"weights": weights, "bias": bias, "output": node.output}
+    for (role, tensor), types in zip(roles.items(), OPERAND_TYPES[x.type]):
+        if tensor is not None and tensor.type not in types:
+            raise node.unsupported(f"{x.type} input with {tensor.type} {role}")
+    if bias is not None and bias.size != channels:
+        raise ModelError(f"the bias must have {channels} values, but is {bias}")
+    if weights.type == "float32":
+        return FloatArithmetic(*activation_range(node))
+
+    quantization = _weight_quantization(node, x, weights, channels)
+    scales = quantization.scales.reshape(() if quantization.per_tensor else -1)
+    if x.type == "float32":
+        if quantization.block_size:
+            scales = scales.reshape(channels, -1)
+        return HybridArithmetic(
+            scales, asymmetric, quantization.block_size, *activation_range(node)
+        )
+
+    precision = np.float32 if float32_scale_product and quantization.per_tensor else np.float64
+    scale_product = np.multiply(node.quantization(x).scale, scales, dtype=precision)
+    real = scale_product.astype(np.float64) / node.quantization(node.output).scale
+    rounding = rounding or (Rounding.WIDE if _sums_in_int64(node, x, bias) else Rounding.DOUBLE)
+    largest = 2.0**14 if rounding is Rounding.WIDE else 2.0**30
+    node.require(
+        ((real >= 0) & (real < largest)).all(),
+        f"input scale * weight scale / output scale must be from 0 to {largest:.0f}",
+    )
+    node.require(
+        (quantization.zero_points == quantization.zero_point).all(),
+        "the weights' channels must share one zero point",
+    )
+    _check_zero_point(node.output, node.quantization(node.output))
+    _check_zero_point(x, node.quantization(x))
+    _check_zero_point(weights, quantization)
+    stage = output_stage(node, Rescale.by(real, rounding))
+    return IntegerArithmetic(node.quantization(x).zero_point, quantization.zero_point, stage)
+
+
+def _weight_quantization(node: Node, x: Tensor, weights: Tensor, channels: int) -> Quantization:
+    quantization = weights.quantization
+    if quantization is None:
+        raise ModelError(f"the weights {weights.name!r} need a scale")
+    count, block_size = quantization.scales.size, quantization.block_size
+    if not block_size:
+        node.require(
+            count in (1, channels), f"the weights need 1 or {channels} scales, not {count}"
+        )
+    elif node.name != "FULLY_CONNECTED" or x.type != "float32":
+        raise node.unsupported("blockwise quantization, but for FULLY_CONNECTED on float32,")
+    else:
+        node.require(
+            weights.shape[-1] % block_size == 0 and 0 < count * block_size == weights.size,
+            f"{count} blocks of {block_size} do not cover the rows of {weights}",
+        )
+    return quantization
+
+
+def _sums_in_int64(node: Node, x: Tensor, bias: Tensor | None) -> bool:
+    if x.type != "int16":
+        return False
+    if bias is not None:
+        return bias.type == "int64"
+    declared_int32 = node.options.get("quantized_bias_type") == "INT32"
+    return node.numerics.int64_sums_without_bias and not declared_int32
+
+
+def _check_zero_point(tensor: Tensor, quantization: Quantization) -> None:
+    limits = np.iinfo(tensor.dtype)
+    if not limits.min <= quantization.zero_point <= limits.max:
+        raise ModelError(f"the zero point of {tensor.name!r} is outside {tensor.type}")

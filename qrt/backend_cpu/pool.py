@@ -1,0 +1,42 @@
+"""The pools."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from qrt.backend_cpu.layer import Layer, Node
+from qrt.backend_cpu.output_stage import activation_range, quantized_range
+from qrt.backend_cpu.registry import FLOAT, QUANTIZED, operator
+from qrt.backend_cpu.window import sliding_window
+from qrt.cker import pool
+
+POOLS = {
+    "AVERAGE_POOL_2D": (pool.average_pool, FLOAT + QUANTIZED),
+    "MAX_POOL_2D": (pool.max_pool, FLOAT + QUANTIZED),
+    "L2_POOL_2D": (pool.l2_pool, FLOAT),
+}
+
+
+def configure_pool(kernel: Callable[..., np.ndarray], node: Node) -> Layer:
+    x = node.input(rank=4)
+    node.require(node.output.type == x.type, f"the output must be {x.type}, like the input")
+    size = node.options.get("filter_height", 0), node.options.get("filter_width", 0)
+    window = sliding_window(node, x.shape[1:3], size)
+    shape = (x.shape[0], *window.output, x.shape[3])
+    return Layer(kernel, [shape], pool.PoolParams(window, *_bounds(node)))
+
+
+def _bounds(node: Node) -> tuple[float, float]:
+    if node.output.type == "float32":
+        return activation_range(node)
+    if node.output.quantization is None and np.isinf(activation_range(node)).all():
+        limits = np.iinfo(node.output.dtype)
+        return limits.min, limits.max
+    return quantized_range(node)
+
+
+for name, (kernel, types) in POOLS.items():
+    operator(name, types)(partial(configure_pool, kernel))
