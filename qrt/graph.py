@@ -38,6 +38,15 @@ class Quantization:
 
 
 @dataclass(frozen=True, eq=False)
+class Sparsity:
+    """How the file stores a sparse constant. The tensor's `data` is dense all the same."""
+
+    traversal_order: tuple[int, ...]
+    block_map: tuple[int, ...]
+    levels: tuple[int | tuple[np.ndarray, np.ndarray], ...]  # a dense size, or (segments, indices)
+
+
+@dataclass(frozen=True, eq=False)
 class Tensor:
     name: str
     shape: Shape
@@ -47,6 +56,7 @@ class Tensor:
     data: np.ndarray | None = field(default=None, repr=False)  # a constant's dense values
     shape_signature: Shape | None = None  # -1 where a dimension is free
     is_variable: bool = False  # state, which its operator updates in place
+    sparsity: Sparsity | None = field(default=None, repr=False)
 
     @property
     def size(self) -> int:
@@ -96,3 +106,4 @@ class Model:
     signatures: Mapping[str, Signature] = field(default_factory=dict)
     description: str = ""
     metadata: Mapping[str, memoryview] = field(default_factory=dict, repr=False)
+    content: memoryview = field(default=memoryview(b""), repr=False)  # the whole model file

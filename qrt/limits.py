@@ -1,0 +1,40 @@
+"""How much a file from anywhere may ask of this process."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+
+from qrt.errors import InputError, LimitError
+
+GIB = 1 << 30
+
+
+@dataclass(slots=True)
+class Limits:
+    """Assign to a field to change it. QRT_MAX_<FIELD> in the environment takes precedence."""
+
+    tensor_bytes: int = 2 * GIB
+    arena_bytes: int = 8 * GIB
+    operators: int = 200_000
+    tensors: int = 1_000_000
+    nesting: int = 32
+    archive_bytes: int = 2 * GIB
+    image_pixels: int = 250_000_000
+
+    def check(self, field: str, value: int, what: str) -> None:
+        """Refuse a `value` past the limit in `field`. `what` is a noun, such as "tensor 'x'"."""
+        variable = f"QRT_MAX_{field.upper()}"
+        setting = os.environ.get(variable)
+        if setting and not setting.isdecimal():
+            raise InputError(f"{variable} must be a whole number, not {setting!r}")
+        limit = int(setting) if setting else getattr(self, field)
+        if value > limit:
+            raise LimitError(
+                f"{what} is past the limit on {field.replace('_', ' ')}: {value:,} > {limit:,}. "
+                f"If you trust the file, raise qrt.limits.limits.{field}, "
+                f"or set {variable} in the environment"
+            )
+
+
+limits = Limits()

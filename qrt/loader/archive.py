@@ -1,0 +1,72 @@
+"""Read a zip in memory. Nothing is ever extracted to disk."""
+
+from __future__ import annotations
+
+import io
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+
+from qrt.errors import ModelError
+from qrt.limits import limits
+
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OverflowError, RuntimeError, ValueError)
+
+
+class Archive(Mapping[str, bytes]):
+    """The files of the zip that `content` is, or ends with. Each is unpacked when asked for."""
+
+    def __init__(self, content: memoryview) -> None:
+        self._members: dict[str, zipfile.ZipInfo] = {}
+        file = _ViewFile(content)
+        try:
+            if zipfile.is_zipfile(file):
+                self._zip = zipfile.ZipFile(file)
+                self._members = {member.filename: member for member in self._zip.infolist()}
+        except (*_DAMAGE, OSError) as error:
+            raise ModelError(f"the zip is damaged: {error}") from error
+
+    def __getitem__(self, name: str) -> bytes:
+        member = self._members[name]
+        total = sum(member.file_size for member in self._members.values())
+        limits.check("archive_bytes", total, "the unpacked zip")
+        # zipfile bounds the output of no other method while it unpacks.
+        if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise ModelError(f"{name!r} in the zip must be stored or deflated: zip it again")
+        try:
+            with self._zip.open(member) as file:
+                return file.read(member.file_size)
+        except (*_DAMAGE, OSError) as error:
+            raise ModelError(f"cannot unpack {name!r} from the zip: {error}") from error
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._members
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._members)
+
+    def __len__(self) -> int:
+        return len(self._members)
+
+
+class _ViewFile(io.RawIOBase):
+    """Like BytesIO, which would copy the whole model."""
+
+    def __init__(self, content: memoryview) -> None:
+        self._content = content
+        self._position = 0
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        position = offset + (0, self._position, len(self._content))[whence]
+        if position < 0:
+            raise OSError("an offset points before the start")
+        self._position = position
+        return position
+
+    def read(self, size: int = -1) -> bytes:
+        data = bytes(self._content[self._position :][: size if size >= 0 else None])
+        self._position += len(data)
+        return data
