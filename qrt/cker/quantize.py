@@ -41,12 +41,6 @@ def dequantize(params: QuantizeParams, x: np.ndarray) -> np.ndarray:
     return (x.astype(np.float32) - np.asarray(params.zero_point, np.float32)) * params.scale
 
 
-def dequantize_blocks(params: QuantizeParams, x: np.ndarray) -> np.ndarray:
-    """Each row of the scales, which are a column, covers one block of neighbouring values."""
-    blocks = np.size(params.scale)
-    return dequantize(params, x.reshape(blocks, x.size // blocks)).reshape(x.shape)
-
-
 @dataclass(frozen=True, eq=False)
 class RequantizeParams:
     zero_point: int

@@ -1,0 +1,103 @@
+"""Operators that change how values are stored: CAST, QUANTIZE, DEQUANTIZE and FAKE_QUANT."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from qrt.backend_cpu.elementwise import (
+    FLOATS,
+    NARROW_LIMITS,
+    affine,
+    checked_rescale,
+    elementwise,
+    integer_limits,
+    require_types,
+)
+from qrt.backend_cpu.layer import Layer, Node
+from qrt.backend_cpu.registry import FLOAT, INTEGERS, QUANTIZED, operator
+from qrt.cker import quantize as kernels
+from qrt.cker.arithmetic import CastParams, cast
+from qrt.cker.lookup import LookupParams, every_value, lookup
+from qrt.cker.quantize import QuantizeParams
+from qrt.cker.rescale import OutputStage
+from qrt.graph import Shape, Tensor
+
+_STORED = (*QUANTIZED, *NARROW_LIMITS, "int32")
+_CASTABLE = (
+    *(*FLOATS, "float64", "complex64", "complex128", "bool"),
+    *(*QUANTIZED, *INTEGERS, "uint16", "uint32", "uint64", *NARROW_LIMITS),
+)
+
+
+def _require_output(node: Node, types: tuple[str, ...]) -> None:
+    if node.output.type not in types:
+        raise node.unsupported(f"an output of type {node.output.type}")
+    require_types(node, node.input().type, output=node.output.type)
+
+
+@operator("CAST", _CASTABLE)
+def _cast(node: Node) -> Layer:
+    _require_output(node, _CASTABLE)
+    output = node.output
+    limits = integer_limits(output) if output.dtype.kind in "iu" else None
+    return elementwise(node, cast, CastParams(output.dtype, limits))
+
+
+@operator("QUANTIZE", (*FLOAT, *QUANTIZED, "int32"))
+def _quantize(node: Node) -> Layer:
+    _require_output(node, _STORED)
+    x = node.input()
+    if x.type == "float32":
+        return _by_scales(node, node.output, kernels.quantize)
+    source, target = affine(node, x), affine(node, node.output)
+    rescale = checked_rescale(node, float(source.scale) / float(target.scale))
+    output = OutputStage(rescale, int(target.zero_point), target.low, target.high, target.dtype)
+    params = kernels.RequantizeParams(int(source.zero_point), output)
+    if x.dtype.itemsize > 1:
+        return elementwise(node, kernels.requantize, params)
+    return elementwise(node, lookup, LookupParams(kernels.requantize(params, every_value(x.dtype))))
+
+
+@operator("DEQUANTIZE", ("float16", *_STORED))
+def _dequantize(node: Node) -> Layer:
+    _require_output(node, FLOAT)
+    x = node.input()
+    if x.dtype.kind == "f":
+        return _cast(node)
+    return _by_scales(node, x, kernels.dequantize)
+
+
+def _by_scales(node: Node, stored: Tensor, kernel: Callable[..., np.ndarray]) -> Layer:
+    """Applies the quantization of `stored`: per tensor, per channel or per block."""
+    quantization, x = stored.quantization, node.input()
+    if quantization is None or quantization.per_tensor:
+        return elementwise(node, kernel, affine(node, stored))
+    scales, block = quantization.scales, quantization.block_size
+    if block:
+        fits = x.shape and x.shape[-1] % block == 0 and scales.size * block == x.size
+        node.require(fits, f"{scales.size} blocks of {block} do not cover {x}")
+        view: Shape = (scales.size, block)
+        axis = 0
+    else:
+        view, axis = x.shape, node.axis(quantization.axis, len(x.shape))
+        node.require(view[axis] == scales.size, f"axis {axis} of {x} has {scales.size} scales")
+    along_axis = (-1, *[1] * (len(view) - axis - 1))
+    params = QuantizeParams(
+        scales.reshape(along_axis),
+        quantization.zero_points.reshape(along_axis),
+        *integer_limits(stored),
+        stored.dtype,
+    )
+    return Layer(lambda params, x: kernel(params, x.reshape(view)), [x.shape], params)
+
+
+@operator("FAKE_QUANT", FLOAT)
+def _fake_quant(node: Node) -> Layer:
+    _require_output(node, FLOAT)
+    low, high, bits = (node.options[name] for name in ("min", "max", "num_bits"))
+    node.require(-np.inf < low < high < np.inf, f"[{low}, {high}] is not a range")
+    node.require(2 <= bits <= 16, f"num_bits must be from 2 to 16, not {bits}")
+    steps = 2**bits - (2 if node.options["narrow_range"] else 1)
+    return elementwise(node, kernels.fake_quant, kernels.FakeQuantParams.nudged(low, high, steps))

@@ -1,0 +1,61 @@
+"""What the Layers of the elementwise operators have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from qrt.backend_cpu.layer import Layer, Node, Role
+from qrt.cker.quantize import QuantizeParams
+from qrt.cker.rescale import Rescale
+from qrt.graph import Shape, Tensor
+
+FLOATS = ("float32", "float16")
+NARROW_LIMITS = {"int2": (-2, 1), "int4": (-8, 7), "uint4": (0, 15)}
+
+
+def elementwise(node: Node, kernel: Callable[..., Any], params: Any = None) -> Layer:
+    """A Layer that reads all the inputs, and broadcasts them."""
+    positions = range(len(node.inputs))
+    return Layer(kernel, [broadcast_shape(node)], params, positions, Role.ELEMENTWISE)
+
+
+def broadcast_shape(node: Node) -> Shape:
+    shapes = [node.input(at).shape for at in range(len(node.inputs))]
+    rank = max(map(len, shapes))
+    axes = [set(sizes) - {1} for sizes in zip(*((1,) * (rank - len(s)) + s for s in shapes))]
+    node.require(all(len(sizes) <= 1 for sizes in axes), "the inputs' shapes do not broadcast")
+    return tuple(max(sizes, default=1) for sizes in axes)
+
+
+def require_types(node: Node, *inputs: str, output: str) -> None:
+    given = [node.input(at).type for at in range(len(node.inputs))]
+    node.require(given == list(inputs), f"its inputs must be {', '.join(inputs)}")
+    node.require(node.output.type == output, f"its output must be {output}, not {node.output.type}")
+
+
+def is_quantized(tensor: Tensor) -> bool:
+    return tensor.quantization is not None and tensor.type in ("uint8", "int8", "int16")
+
+
+def integer_limits(tensor: Tensor) -> tuple[int, int]:
+    limits = np.iinfo(tensor.dtype)
+    return NARROW_LIMITS.get(tensor.type, (limits.min, limits.max))
+
+
+def affine(node: Node, tensor: Tensor) -> QuantizeParams:
+    """A tensor's one scale and zero point, checked."""
+    quantization, (low, high) = node.quantization(tensor), integer_limits(tensor)
+    scale, zero_point = np.float32(quantization.scale), quantization.zero_point
+    node.require(
+        0 < scale < np.inf and low <= zero_point <= high,
+        f"tensor {tensor.name!r} cannot have scale {scale} and zero point {zero_point}",
+    )
+    return QuantizeParams(scale, zero_point, low, high, tensor.dtype)
+
+
+def checked_rescale(node: Node, real: Any) -> Rescale:
+    node.require(abs(real) < 2**30, f"its scales ask for a factor of {real}, which is too large")
+    return Rescale.by(real)
