@@ -21,8 +21,8 @@ from qrt.backend_cpu.layer import Layer, Node, Role
 from qrt.backend_cpu.output_stage import activation_range, output_stage, quantized_range
 from qrt.backend_cpu.registry import ANY, FLOAT, INTEGERS, QUANTIZED, operator
 from qrt.cker import quantized_arithmetic as kernels
-from qrt.cker.arithmetic import BinaryParams, add_n, binary, select_rows
 from qrt.cker.fixed_point import INT32_MAX
+from qrt.cker.functions import BinaryParams, add_n, binary, select_rows
 from qrt.cker.quantize import QuantizeParams
 from qrt.cker.quantized_activations import power_of_two
 from qrt.cker.quantized_arithmetic import InputStage

@@ -18,7 +18,7 @@ from qrt.backend_cpu.elementwise import (
 from qrt.backend_cpu.layer import Layer, Node
 from qrt.backend_cpu.registry import FLOAT, INTEGERS, QUANTIZED, operator
 from qrt.cker import quantize as kernels
-from qrt.cker.arithmetic import CastParams, cast
+from qrt.cker.functions import CastParams, cast
 from qrt.cker.lookup import LookupParams, every_value, lookup
 from qrt.cker.quantize import QuantizeParams
 from qrt.cker.rescale import OutputStage

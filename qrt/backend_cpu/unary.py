@@ -20,8 +20,8 @@ from qrt.backend_cpu.layer import Layer, Node
 from qrt.backend_cpu.output_stage import quantized_range
 from qrt.backend_cpu.registry import INTEGERS, QUANTIZED, operator
 from qrt.cker import quantized_activations as fixed
-from qrt.cker.arithmetic import UnaryParams, unary
 from qrt.cker.eltwise import EltwiseParams, eltwise
+from qrt.cker.functions import UnaryParams, unary
 from qrt.cker.lookup import (
     LookupParams,
     every_value,

@@ -1,121 +1,101 @@
-"""Elementwise functions of floats and plain integers. Integers wrap."""
+"""The three kinds of arithmetic in which a convolution or a matrix product can run.
+
+An operator supplies only its `Product`: which inputs meet which weights. An arithmetic turns the
+stored operands into numbers for it, and its sums into the stored result.
+"""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from qrt.cker import libm
-from qrt.errors import InputError
+from qrt.cker.hybrid import Axes, quantize_rows
+from qrt.cker.rescale import OutputStage
 
 
-def nonzero_divisor(b: np.ndarray) -> np.ndarray:
-    if b.dtype.kind != "f" and not b.all():
-        raise InputError("an integer or quantized divisor is zero")
-    return b
-
-
-def _divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """Integer quotients go towards zero."""
-    return a / b if a.dtype.kind == "f" else (a - np.fmod(a, nonzero_divisor(b))) // b
-
-
-def _floor_divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    if a.dtype.kind == "f":
-        return np.floor(np.divide(a, b, dtype=np.float64)).astype(a.dtype)
-    return a // nonzero_divisor(b)
-
-
-def _power(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    if a.dtype.kind == "f":
-        return libm.power(a, b)
-    if (b < 0).any():
-        raise InputError("an integer exponent is negative: cast the operands to float32")
-    return np.power(a, b)
-
-
-FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
-    "abs": np.abs,
-    "ceil": np.ceil,
-    "cos": libm.cos,
-    "floor": np.floor,
-    "imag": lambda x: x.imag.copy(),
-    "logical_not": np.logical_not,
-    "negative": np.negative,
-    "real": lambda x: x.real.copy(),
-    "rsqrt": lambda x: np.reciprocal(np.sqrt(x)),
-    "sign": lambda x: np.subtract(x > 0, x < 0, dtype=x.dtype),  # 0 for NaN
-    "sin": libm.sin,
-    "add": np.add,
-    "atan2": libm.atan2,
-    "bitwise_and": np.bitwise_and,
-    "bitwise_or": np.bitwise_or,
-    "bitwise_xor": np.bitwise_xor,
-    "divide": _divide,
-    "equal": np.equal,
-    "floor_divide": _floor_divide,
-    "floor_mod": lambda a, b: np.mod(a, nonzero_divisor(b)),
-    "greater": np.greater,
-    "greater_equal": np.greater_equal,
-    "left_shift": np.left_shift,
-    "less": np.less,
-    "less_equal": np.less_equal,
-    "maximum": lambda a, b: np.where(a > b, a, b),  # b if either is NaN
-    "minimum": lambda a, b: np.where(a < b, a, b),
-    "multiply": np.multiply,
-    "not_equal": np.not_equal,
-    "power": _power,
-    "prelu": lambda x, alpha: np.where(x >= 0, x, x * alpha),
-    "right_shift": lambda a, b: a >> np.clip(b, 0, 8 * a.itemsize - 1).astype(a.dtype),
-    "squared_difference": lambda a, b: np.square(a - b),
-    "subtract": np.subtract,
-}
+class Product(NamedTuple):
+    sums: Callable[[np.ndarray, np.ndarray], np.ndarray]  # a new array, with the channels last
+    depth: int  # the most terms in one sum
+    sample_axes: Axes = -1  # the input's axes that hybrid arithmetic gives one scale
 
 
 @dataclass(frozen=True, eq=False)
-class UnaryParams:
-    function: str  # a key of FUNCTIONS
+class FloatArithmetic:
+    low: float
+    high: float
 
-
-def unary(params: UnaryParams, x: np.ndarray) -> np.ndarray:
-    return FUNCTIONS[params.function](x)
-
-
-@dataclass(frozen=True, eq=False)
-class BinaryParams:
-    function: str  # a key of FUNCTIONS
-    clamp: np.ndarray | None = None  # the lowest and highest result, in the operands' type
-
-
-def binary(params: BinaryParams, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    result = FUNCTIONS[params.function](a, b)
-    return result if params.clamp is None else np.clip(result, *params.clamp)
-
-
-def add_n(*terms: np.ndarray) -> np.ndarray:
-    return functools.reduce(np.add, terms)
-
-
-def select_rows(condition: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """The condition has one value for each entry of the first axis."""
-    return np.where(condition, a.T, b.T).T
+    def __call__(
+        self, product: Product, x: np.ndarray, weights: np.ndarray, bias: np.ndarray | None
+    ) -> np.ndarray:
+        return np.clip(_add_bias(product.sums(x, weights), bias), self.low, self.high)
 
 
 @dataclass(frozen=True, eq=False)
-class CastParams:
-    dtype: np.dtype
-    limits: tuple[int, int] | None  # of an integer type, which may be narrower than its dtype
+class IntegerArithmetic:
+    """stage(sum((x - input_zero_point) * (weights - weight_zero_point)) + bias)"""
+
+    input_zero_point: int
+    weight_zero_point: int
+    stage: OutputStage
+
+    def __call__(
+        self, product: Product, x: np.ndarray, weights: np.ndarray, bias: np.ndarray | None
+    ) -> np.ndarray:
+        largest_input = _largest_step(x.dtype, self.input_zero_point)
+        largest_weight = _largest_step(weights.dtype, self.weight_zero_point)
+        exact = exact_type(product.depth * largest_input * largest_weight)
+        sums = product.sums(
+            np.subtract(x, self.input_zero_point, dtype=exact),
+            np.subtract(weights, self.weight_zero_point, dtype=exact),
+        )
+        return self.stage(_add_bias(sums.astype(np.int64), bias))
 
 
-def cast(params: CastParams, x: np.ndarray) -> np.ndarray:
-    """Integers wrap. Floats go towards zero and saturate, and NaN becomes the highest integer."""
-    if x.dtype.kind == "c" and params.dtype.kind != "c":
-        x = x.real
-    if x.dtype.kind != "f" or params.limits is None:
-        return x.astype(params.dtype)
-    low, high = params.limits
-    wide = np.maximum(x, float(low), dtype=np.float64)
-    return np.where(wide < float(high), wide.astype(params.dtype), np.array(high, params.dtype))
+@dataclass(frozen=True, eq=False)
+class HybridArithmetic:
+    """Float in and out. The input is quantized during the run, and the sums are of integers."""
+
+    weight_scales: np.ndarray  # float32: one, one for each channel, or [channels, blocks]
+    asymmetric: bool
+    block_size: int  # if not 0, a scale covers this many neighbours in a row of the weights
+    low: float
+    high: float
+
+    def __call__(
+        self, product: Product, x: np.ndarray, weights: np.ndarray, bias: np.ndarray | None
+    ) -> np.ndarray:
+        steps, scales = quantize_rows(x, self.asymmetric, product.sample_axes)
+        weights = weights.view(np.int8)  # Early converters stored these signed bytes as uint8.
+        if self.block_size:
+            sums = product.sums(steps, weights * self.weight_scales.repeat(self.block_size, -1))
+        else:
+            exact = exact_type(product.depth * 255 * 128)
+            sums = product.sums(steps.astype(exact), weights.astype(exact)).astype(np.float32)
+            scales = scales * self.weight_scales
+        return np.clip(_add_bias(sums * scales, bias), self.low, self.high)
+
+
+Arithmetic = FloatArithmetic | IntegerArithmetic | HybridArithmetic
+
+
+def exact_type(largest: int) -> type[np.number]:
+    """The fastest type that holds every integer up to `largest`.
+
+    If that bounds the sum of the terms' magnitudes, no partial sum is rounded in any order, so a
+    float BLAS gives the exact integer result.
+    """
+    return np.float32 if largest <= 2**24 else np.float64 if largest <= 2**53 else np.int64
+
+
+def _largest_step(dtype: np.dtype, zero_point: int) -> int:
+    limits = np.iinfo(dtype)
+    return max(limits.max - zero_point, zero_point - limits.min)
+
+
+def _add_bias(sums: np.ndarray, bias: np.ndarray | None) -> np.ndarray:
+    if bias is not None:
+        sums += bias.reshape(-1)
+    return sums

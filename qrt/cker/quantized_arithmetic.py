@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qrt.cker.arithmetic import FUNCTIONS, nonzero_divisor
 from qrt.cker.fixed_point import (
     saturating_rounding_doubling_high_mul,
     shift_right_ties_away,
 )
 from qrt.cker.fixed_point_math import bit_length, reciprocal
+from qrt.cker.functions import FUNCTIONS, nonzero_divisor
 from qrt.cker.quantize import QuantizeParams, dequantize, quantize
 from qrt.cker.rescale import OutputStage, Rescale
 
