@@ -32,3 +32,12 @@ def quantized_range(node: Node, bounds: tuple[float, float] | None = None) -> tu
 def output_stage(node: Node, rescale: Rescale) -> OutputStage:
     zero_point = node.quantization(node.output).zero_point
     return OutputStage(rescale, zero_point, *quantized_range(node), node.output.dtype)
+
+
+def require_output_quantization(node: Node, scale: float, zero_point: int) -> None:
+    """For a kernel whose arithmetic implies the output's quantization."""
+    given = node.quantization(node.output)
+    node.require(
+        math.isclose(given.scale, scale, rel_tol=1e-3) and given.zero_point == zero_point,
+        f"its output must have scale {scale} and zero point {zero_point}",
+    )

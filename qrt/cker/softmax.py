@@ -1,0 +1,275 @@
+"""Softmax and log-softmax: in floats with their gradients, three ways on bytes, and on int16."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from qrt.cker import fixed_point_math, libm, lookup
+from qrt.cker.arguments import checked_axis, floats
+from qrt.cker.fixed_point import (
+    INT32_MAX,
+    INT32_MIN,
+    multiply_by_quantized_multiplier,
+    quantize_multiplier,
+    round_half_away,
+    saturate,
+    saturating_rounding_doubling_high_mul,
+    shift_right_ties_away,
+)
+from qrt.cker.rescale import Rescale
+from qrt.errors import InputError
+
+LOGIT_BITS, SUM_BITS = 5, 12
+"""The integer bits of a fixed-point logit, and of a sum of exponentials."""
+
+Method = Literal["fixed_point", "table", "uint8_tables"]
+
+
+@dataclass(frozen=True, eq=False)
+class SoftmaxParams:
+    """Floats need only `beta` and `axis`. For bytes, `quantized` fills in the rest.
+
+    Every table is indexed by 255 + d, where d <= 0 is an input minus the largest of its row.
+    Under a negative beta, d is the smallest of the row minus the input.
+    """
+
+    beta: float = 1.0
+    axis: int = -1
+    input_multiplier: int = 0  # with its shift, takes d to a logit in Q5.26
+    input_left_shift: int = 0
+    reverse_scaling_divisor: int = 0  # with its shift, takes such a logit back to d
+    reverse_scaling_right_shift: int = 0
+    diff_min: int = 0  # the lowest d whose logit fits
+    zero_point: int = 0  # the output's. Fixed point implies it and the scale.
+    scale: float = 0.0
+    table: np.ndarray | None = None  # exponentials in float32
+    uint8_table1: np.ndarray | None = None  # the high bytes of exponentials in 16 bits
+    uint8_table2: np.ndarray | None = None  # and their low bytes
+    # Beyond cker's struct:
+    fixed_point_table: np.ndarray | None = None  # exponentials in Q0.31
+    input_scale: float = 0.0
+    dtype: np.dtype | None = None  # the output's, where it is quantized
+
+    def quantized(
+        self,
+        input_scale: float,
+        scale: float,
+        zero_point: int,
+        dtype: DTypeLike,
+        method: Method = "fixed_point",
+    ) -> SoftmaxParams:
+        """These params for uint8 or int8 logits, and an output with the given quantization.
+
+        The methods are TFLite's reference kernel, onert's, and onert's on 64-bit Arm.
+        """
+        if not (0 < input_scale < np.inf and 0 < scale < np.inf and np.isfinite(self.beta)):
+            raise InputError("softmax needs a finite beta and positive, finite scales")
+        params = replace(
+            self, input_scale=input_scale, scale=scale, zero_point=zero_point, dtype=np.dtype(dtype)
+        )
+        if method == "fixed_point":
+            return _with_fixed_point(params)
+        step = np.float32(min(input_scale * abs(self.beta), 128))  # e^-128 is 0 in float32
+        table = libm.exp(step * np.arange(-255, 1, dtype=np.float32))
+        if method == "table":
+            return replace(params, table=table)
+        if method == "uint8_tables":
+            high, low = np.divmod(round_half_away(table * np.float32(65535)), 256)
+            return replace(
+                params, uint8_table1=high.astype(np.uint8), uint8_table2=low.astype(np.uint8)
+            )
+        raise InputError(f"unknown method {method!r}: choose fixed_point, table or uint8_tables")
+
+
+def _with_fixed_point(params: SoftmaxParams) -> SoftmaxParams:
+    unit = 2 ** (31 - LOGIT_BITS)
+    # A step of one unit is as good as none, and a smaller one could not be reversed.
+    step = min(max(abs(params.beta) * params.input_scale * unit, 1 + 2**-20), INT32_MAX)
+    multiplier, shift = map(int, quantize_multiplier(step))
+    divisor, reverse_shift = map(int, quantize_multiplier(2 ** (31 - shift) / multiplier))
+    diff_min = -((2**LOGIT_BITS - 1) * unit >> shift)
+    differences = np.arange(-255, 1)
+    logits = multiply_by_quantized_multiplier(np.maximum(differences, diff_min), multiplier, shift)
+    exponentials = fixed_point_math.exp_on_negative_values(logits, LOGIT_BITS)
+    return replace(
+        params,
+        input_multiplier=multiplier,
+        input_left_shift=shift,
+        reverse_scaling_divisor=divisor,
+        reverse_scaling_right_shift=-reverse_shift,
+        diff_min=diff_min,
+        fixed_point_table=np.where(differences >= diff_min, exponentials, 0),
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Int16SoftmaxParams:
+    """Both tables are for `lookup.interpolate`, and give Q0.15."""
+
+    beta: float
+    axis: int
+    rescale: Rescale  # takes d to a logit, with -65535 for -10
+    exp_table: np.ndarray  # on [-10, 0]
+    reciprocal_table: np.ndarray  # 1 / (1 + x) on [0, 1]
+
+    @classmethod
+    def of(cls, input_scale: float, beta: float, axis: int = -1) -> Int16SoftmaxParams:
+        unit = 1 / 65535
+        step = float(np.float32(input_scale) * np.float32(abs(beta))) / (10 * unit)
+        return cls(
+            beta,
+            axis,
+            Rescale.by(min(step, 65535)),
+            lookup.interpolation_table(np.exp, 10 * unit, 32767, 2 * unit, np.float64),
+            lookup.interpolation_table(lambda x: 1 / (1 + x), unit, -32768, 2 * unit, np.float64),
+        )
+
+
+def softmax(params: SoftmaxParams, src: ArrayLike) -> np.ndarray:
+    """exp(beta * src), scaled to sum to one along the axis."""
+    src = _source(params, src)
+    if params.dtype is None:
+        exponentials = np.exp(_logits(params, src))
+        exponentials /= exponentials.sum(params.axis, keepdims=True)
+        return exponentials.astype(src.dtype, copy=False)
+    if params.fixed_point_table is not None:
+        return fixed_point_softmax(params, src)
+    return uint8_tables_softmax(params, src) if params.table is None else table_softmax(params, src)
+
+
+def log_softmax(params: SoftmaxParams, src: ArrayLike) -> np.ndarray:
+    """The logarithm of softmax, without its underflow."""
+    src = _source(params, src)
+    if params.dtype is None:
+        logits = _logits(params, src)
+        logits -= np.log(np.exp(logits).sum(params.axis, keepdims=True))
+        return logits.astype(src.dtype, copy=False)
+    if params.fixed_point_table is not None:
+        return fixed_point_log_softmax(params, src)
+    if params.table is None:
+        raise InputError("log_softmax has no uint8_tables method: choose fixed_point or table")
+    return table_log_softmax(params, src)
+
+
+def softmax_backward(params: SoftmaxParams, dst: ArrayLike, diff_dst: ArrayLike) -> np.ndarray:
+    """The gradient of the source, from the forward result and its gradient."""
+    dst, diff_dst = _gradient_operands(params, dst, diff_dst)
+    return params.beta * dst * (diff_dst - (diff_dst * dst).sum(params.axis, keepdims=True))
+
+
+def log_softmax_backward(params: SoftmaxParams, dst: ArrayLike, diff_dst: ArrayLike) -> np.ndarray:
+    """The gradient of the source, from the forward result and its gradient."""
+    dst, diff_dst = _gradient_operands(params, dst, diff_dst)
+    return params.beta * (diff_dst - np.exp(dst) * diff_dst.sum(params.axis, keepdims=True))
+
+
+def fixed_point_softmax(params: SoftmaxParams, x: np.ndarray) -> np.ndarray:
+    """[0, 1) spans the output's type. Sums are not limited to 32 bits, so rows can be long."""
+    exponentials, total = _fixed_point_exponentials(params, _differences(params, x))
+    fraction, exponent = fixed_point_math.reciprocal(total, SUM_BITS)
+    limits = np.iinfo(params.dtype)
+    shares = saturating_rounding_doubling_high_mul(fraction, exponentials)
+    steps = shift_right_ties_away(shares, exponent + 31 - limits.bits)
+    return saturate(steps + limits.min, limits.dtype)
+
+
+def fixed_point_log_softmax(params: SoftmaxParams, x: np.ndarray) -> np.ndarray:
+    """(-16, 0] spans the output's type."""
+    d = _differences(params, x)
+    log_total = fixed_point_math.log(_fixed_point_exponentials(params, d)[1], SUM_BITS, LOGIT_BITS)
+    underflow = multiply_by_quantized_multiplier(
+        log_total + INT32_MIN, params.reverse_scaling_divisor, -params.reverse_scaling_right_shift
+    )
+    logits = multiply_by_quantized_multiplier(d, params.input_multiplier, params.input_left_shift)
+    limits = np.iinfo(params.dtype)
+    steps = shift_right_ties_away(logits - log_total, 31 - LOGIT_BITS - (limits.bits - 4))
+    fits = (d >= params.diff_min) & (d > underflow)
+    return saturate(np.where(fits, steps + limits.max, limits.min), limits.dtype)
+
+
+def table_softmax(params: SoftmaxParams, x: np.ndarray) -> np.ndarray:
+    exponentials, total = _float_exponentials(params, x)
+    steps = exponentials * (1 / (total * np.float32(params.scale)))
+    rounded = np.trunc(steps + 0.5) if params.dtype == np.uint8 else round_half_away(steps)
+    return saturate(rounded + params.zero_point, params.dtype)
+
+
+def table_log_softmax(params: SoftmaxParams, x: np.ndarray) -> np.ndarray:
+    input_scale, beta, scale = np.float32([params.input_scale, params.beta, params.scale])
+    log_total = libm.log(_float_exponentials(params, x)[1])
+    offset = (input_scale * _peak(params, x).astype(np.float32) * beta + log_total) / scale
+    steps = input_scale / scale * x.astype(np.float32) * beta - offset
+    return saturate(np.rint(steps) + params.zero_point, params.dtype)
+
+
+def uint8_tables_softmax(params: SoftmaxParams, x: np.ndarray) -> np.ndarray:
+    index = 255 + _differences(params, x)
+    high, low = np.take(params.uint8_table1, index), np.take(params.uint8_table2, index)
+    exponentials = high.astype(np.int64) << 8 | low
+    total = exponentials.sum(params.axis, keepdims=True).astype(np.float32)
+    multiplier, shift = quantize_multiplier(1 / (total * np.float32(params.scale)))
+    steps = multiply_by_quantized_multiplier(exponentials, multiplier, shift)
+    return saturate(steps + params.zero_point, params.dtype)
+
+
+def int16_softmax(params: Int16SoftmaxParams, x: np.ndarray) -> np.ndarray:
+    """The output is in Q0.15."""
+    # Far past -10 is as good as -10, and stopping there keeps the rescaling within 32 bits.
+    lowest = -(2**30 >> max(int(params.rescale.shift), 0))
+    logits = params.rescale(np.maximum(_differences(params, x), lowest))
+    exponentials = lookup.interpolate(params.exp_table, saturate(logits + 32767, np.int16))
+    total = exponentials.sum(params.axis, np.int64, keepdims=True)
+    length = fixed_point_math.bit_length(total)
+    one_to_two = shift_right_ties_away(total << 17, length)  # with 16 bits of fraction
+    above_one = saturate(one_to_two - 2**16 - 2**15, np.int16)
+    shares = exponentials * lookup.interpolate(params.reciprocal_table, above_one).astype(np.int64)
+    return saturate(shift_right_ties_away(shares, np.maximum(length - 1, 0)), np.int16)
+
+
+def _source(params: SoftmaxParams, src: ArrayLike) -> np.ndarray:
+    src = floats("src", src) if params.dtype is None else np.asarray(src)
+    if params.dtype is not None and src.dtype not in (np.uint8, np.int8):
+        raise InputError(f"src must hold uint8 or int8 for quantized params, not {src.dtype}")
+    checked_axis("src", src, params.axis)
+    return src
+
+
+def _gradient_operands(
+    params: SoftmaxParams, dst: ArrayLike, diff_dst: ArrayLike
+) -> tuple[np.ndarray, np.ndarray]:
+    dst = floats("dst", dst)
+    checked_axis("dst", dst, params.axis)
+    return dst, floats("diff_dst", diff_dst, dst.shape)
+
+
+def _differences(params: SoftmaxParams | Int16SoftmaxParams, x: np.ndarray) -> np.ndarray:
+    """The d of each integer logit."""
+    return -np.abs(x.astype(np.int64) - _peak(params, x))
+
+
+def _peak(params: SoftmaxParams | Int16SoftmaxParams, x: np.ndarray) -> np.ndarray:
+    """The input of each row that has the largest logit."""
+    extreme = np.max if params.beta >= 0 else np.min
+    return extreme(x, params.axis, keepdims=True) if x.size else x
+
+
+def _logits(params: SoftmaxParams, x: np.ndarray) -> np.ndarray:
+    wide = x.astype(np.promote_types(x.dtype, np.float32), copy=False)
+    return (wide - _peak(params, wide)) * float(params.beta)
+
+
+def _fixed_point_exponentials(params: SoftmaxParams, d: np.ndarray) -> tuple[np.ndarray, ...]:
+    exponentials = np.take(params.fixed_point_table, 255 + d)
+    terms = shift_right_ties_away(exponentials, SUM_BITS)
+    return exponentials, terms.sum(params.axis, keepdims=True)
+
+
+def _float_exponentials(params: SoftmaxParams, x: np.ndarray) -> tuple[np.ndarray, ...]:
+    exponentials = np.take(params.table, 255 + _differences(params, x))
+    # A running sum adds from left to right, as onert does. Its last entry is its largest.
+    running = np.cumsum(exponentials, params.axis)
+    return exponentials, running.max(params.axis, keepdims=True, initial=0)
