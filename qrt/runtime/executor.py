@@ -2,36 +2,181 @@
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from qrt.errors import InputError
-from qrt.graph import Model
+from qrt.graph import Graph, Model, Signature, Tensor
+from qrt.loader import Source, load
+from qrt.runtime.plan import Plan
+from qrt.runtime.program import Program, Programs
 from qrt.runtime.session import Session
+from qrt.runtime.support import readable_tensors
+from qrt.runtime.values import Outputs, as_input
+
+_layout = operator.attrgetter("__class__", "shape", "dtype")
 
 
 class Executor:
+    """Runs a model, given as a path or as bytes.
+
+    Threads may share an Executor, and take turns in it. It survives a fork and can be pickled.
+
+    Args:
+        threads: how many cores one run may use. None uses as many as pay off.
+        numerics: whose rounding to match: "tflite", "litert" or "onert".
+        jit: False runs the NumPy kernels, which give the same integers.
+        signature: the entry point to run. Without it, the model's first graph runs.
+        outputs: the names or indices of tensors to return in place of the model's outputs.
+    """
+
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+
     def __init__(
         self,
-        model: Any,
+        model: Source | Model,
         *,
         threads: int | None = None,
         numerics: str = "tflite",
         jit: bool = True,
         signature: str | None = None,
+        outputs: Sequence[str | int] | None = None,
     ) -> None:
-        from qrt.loader import load
+        loaded = model if isinstance(model, Model) else load(model)
+        self._bind(Session(loaded, numerics, jit, threads), signature, outputs)
 
-        model = model if isinstance(model, Model) else load(model)
-        self._session = Session(model, numerics, jit, threads)
-        self._graph = 0 if signature is None else model.signatures[signature].graph
-        graph = model.graphs[self._graph]
-        self.inputs = tuple(graph.tensors[at] for at in graph.inputs)
-        self.outputs = tuple(graph.tensors[at] for at in graph.outputs)
+    def run(self, /, *inputs: ArrayLike, **named: ArrayLike) -> Outputs:
+        """Run on arrays given in the order of `self.inputs`, or by name.
 
-    def run(self, *inputs: Any) -> list[np.ndarray]:
-        arrays = [np.asarray(array, order="C") for array in inputs]
-        if [array.dtype for array in arrays] != [tensor.dtype for tensor in self.inputs]:
-            raise InputError(f"the model takes {', '.join(map(str, self.inputs))}")
-        return self._session.call(self._graph, arrays)
+        Floats are quantized for a quantized input. The first run on each shape makes its plan.
+        """
+        try:
+            layouts = [*map(_layout, inputs)]
+        except AttributeError:
+            layouts = None
+        with self._session.lock:
+            if named or layouts != self._layouts:
+                inputs = self._prepare(inputs, named)
+            return Outputs(self._run(inputs), self.outputs)
+
+    def with_signature(self, signature: str) -> Executor:
+        """An Executor for another entry point of the model, which shares this one's state."""
+        return _bound(self._session, signature, None)
+
+    def reset_state(self) -> None:
+        """Forget all earlier runs."""
+        with self._session.lock:
+            self._session.state.reset()
+
+    def save_state(self) -> dict[str, np.ndarray]:
+        """A copy of the state as named arrays. It is empty if the model has no variables."""
+        with self._session.lock:
+            self._session.initialize()
+            return self._session.state.save()
+
+    def load_state(self, state: Mapping[str, ArrayLike]) -> None:
+        """Go on from what `save_state` returned, here or in another Executor of this model."""
+        with self._session.lock:
+            self._session.initialize()
+            self._session.state.load(state)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _bound, (self._session, *self._choices)
+
+    def _bind(self, session: Session, key: str | None, outputs: Sequence[str | int] | None) -> None:
+        signature = _signature(session.model, key)
+        graph = session.model.graphs[signature.graph]
+        self._session, self._choices = session, (key, outputs)
+        self._programs = Programs(session, signature.graph)
+        names = {at: name for name, at in signature.inputs.items()}
+        self.inputs = tuple(_renamed(graph, at, names.get(at)) for at in graph.inputs)
+        chosen = (
+            _outputs(graph, signature) if outputs is None else _chosen(graph, signature, outputs)
+        )
+        self._output_indices = tuple(at for _, at in chosen)
+        self.outputs = tuple(_renamed(graph, at, name) for name, at in chosen)
+        # What the last run took, and how it ran: the same again needs no checks.
+        self._layouts: object = object()
+        self._run: Callable[[Any], list[np.ndarray]]
+
+    def _prepare(
+        self, positional: Sequence[Any], named: Mapping[str, Any]
+    ) -> tuple[np.ndarray, ...]:
+        arrays = self._arrays(positional, named)
+        run = self._program(arrays).run
+        has_text = any(array.dtype == object for array in arrays)  # which is checked every time
+        self._layouts, self._run = object() if has_text else [*map(_layout, arrays)], run
+        return arrays
+
+    def _program(self, arrays: Sequence[np.ndarray]) -> Program:
+        return self._programs.get(tuple([array.shape for array in arrays]), self._output_indices)
+
+    def _arrays(
+        self, positional: Sequence[Any], named: Mapping[str, Any]
+    ) -> tuple[np.ndarray, ...]:
+        if len(positional) == 1 and isinstance(positional[0], Mapping):
+            positional, named = (), {**positional[0], **named}
+        rest = [tensor.name for tensor in self.inputs[len(positional) :]]
+        if len(positional) > len(self.inputs) or set(named) != set(rest):
+            takes = ", ".join(f"{tensor.name!r} ({tensor})" for tensor in self.inputs)
+            raise InputError(
+                f"the model takes {takes or 'no inputs'}, but got {len(positional)} by position"
+                + (f" and {list(named)} by name" if named else "")
+            )
+        return tuple(map(as_input, [*positional, *(named[name] for name in rest)], self.inputs))
+
+
+def plan_for(executor: Executor, inputs: Sequence[ArrayLike]) -> tuple[Plan, list[np.ndarray]]:
+    """The plan behind `executor.run(*inputs)`, and the arrays it takes: a batch's first sample."""
+    arrays = executor._arrays(inputs, {})
+    with executor._session.lock:
+        program = executor._program(arrays)
+    return program.plan, program.sample(arrays, 0)
+
+
+def _bound(session: Session, key: str | None, outputs: Sequence[str | int] | None) -> Executor:
+    executor = Executor.__new__(Executor)
+    executor._bind(session, key, outputs)
+    return executor
+
+
+def _signature(model: Model, key: str | None) -> Signature:
+    if key is None:
+        return Signature(0, {}, {})
+    if key not in model.signatures:
+        raise InputError(f"there is no signature {key!r}: the model has {list(model.signatures)}")
+    return model.signatures[key]
+
+
+def _renamed(graph: Graph, index: int, name: str | None) -> Tensor:
+    return graph.tensors[index] if name is None else replace(graph.tensors[index], name=name)
+
+
+def _outputs(graph: Graph, signature: Signature) -> list[tuple[str | None, int]]:
+    """In the graph's order, under the signature's names."""
+    if not signature.outputs:
+        return [(None, at) for at in graph.outputs]
+    order = {at: position for position, at in enumerate(graph.outputs)}
+    return sorted(signature.outputs.items(), key=lambda item: order.get(item[1], len(order)))
+
+
+def _chosen(
+    graph: Graph, signature: Signature, keys: Sequence[str | int]
+) -> list[tuple[str | None, int]]:
+    if isinstance(keys, (str, int)):
+        raise InputError(f"outputs must be a list, such as [{keys!r}]")
+    readable = readable_tensors(graph)
+    indices = {graph.tensors[at].name: at for at in sorted(readable)} | dict(signature.outputs)
+    chosen: list[tuple[str | None, int]] = []
+    for key in keys:
+        name, at = (key, indices.get(key)) if isinstance(key, str) else (None, key)
+        if at is None or at not in readable:
+            raise InputError(f"the graph has no tensor {key!r} that holds a value")
+        chosen.append((name, int(at)))
+    return chosen

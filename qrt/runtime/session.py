@@ -1,48 +1,134 @@
-"""One model with its state and its plans: what an Executor or an Interpreter runs on."""
+"""One model with its options and its state: the Context that its Layers run in."""
 
 from __future__ import annotations
 
+import contextlib
+import os
+import threading
+import weakref
+from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from qrt.backend_cpu.registry import registrations
+from qrt.backend_cpu.control_flow import Callees, call_once
 from qrt.cker.numerics import profile_named
-from qrt.errors import UnsupportedError
+from qrt.errors import InputError, ModelError
 from qrt.graph import Model, Shape
-from qrt.runtime.configure import configure_graph
+from qrt.loader import load
+from qrt.runtime.configure import ConfiguredGraph, configure_graph
 from qrt.runtime.plan import Plan
+from qrt.runtime.recent import Recent
+from qrt.runtime.state import Snapshot, State
+from qrt.runtime.support import require_supported
+
+_CALLS_BEFORE_COMPILING = 3
+
+
+@dataclass(eq=False)
+class _Callee:
+    """A graph that other graphs call, for one set of input shapes.
+
+    Shapes that first appear during a run may never come again, as in a loop that grows a tensor,
+    so they run in NumPy until they have repeated.
+    """
+
+    configured: ConfiguredGraph
+    calls_until_compiled: int
+    plan: Plan | None = None
 
 
 class Session:
-    def __init__(self, model: Model, numerics: str, jit: bool, threads: int | None) -> None:
-        self.model, self.jit, self.threads = model, jit, threads
-        self.numerics = profile_named(numerics)
-        self.resources: dict[Any, Any] = {}
-        names = {operator.name for graph in model.graphs for operator in graph.operators}
-        if missing := sorted(names - set(registrations())):
-            raise UnsupportedError(f"unsupported operators: {', '.join(missing)}")
-        self._plans: dict[Any, Plan] = {}
-        self.variables = [
-            {
-                at: np.full(t.shape, t.quantization.zero_point if t.quantization else 0, t.dtype)
-                for at, t in enumerate(graph.tensors)
-                if t.is_variable
-            }
-            for graph in model.graphs
-        ]
+    """Hold `lock` to plan, to run or to touch the state."""
 
-    def plan(self, index: int, shapes: tuple[Shape, ...], outputs: tuple[int, ...]) -> Plan:
-        key = index, shapes, outputs
-        if key not in self._plans:
-            graph = self.model.graphs[index]
-            configured = configure_graph(graph, dict(zip(graph.inputs, shapes)), self)
-            self._plans[key] = Plan(
-                configured, outputs, self, self.variables[index], jit=self.jit, threads=self.threads
-            )
-        return self._plans[key]
+    def __init__(self, model: Model, numerics: str, jit: bool, threads: int | None) -> None:
+        if threads is not None and not (isinstance(threads, (int, np.integer)) and threads >= 1):
+            raise InputError(f"threads must be None or a whole number from 1 up, not {threads!r}")
+        self.model, self.numerics = model, profile_named(numerics)
+        self._jit, self._threads = jit, threads and int(threads)
+        self.state = State(model)
+        self.resources = self.state.resources
+        self._callees: dict[int, Recent[_Callee]] = defaultdict(Recent)
+        self._planning = False
+        self.lock = threading.RLock()
+        _sessions.add(self)
+
+    def plan(
+        self, graph: int, shapes: tuple[Shape, ...], outputs: Sequence[int], jit: bool
+    ) -> Plan:
+        """Plan a graph that the user runs."""
+        self._planning = True
+        try:
+            configured = self._configure(graph, shapes)
+        finally:
+            self._planning = False
+        return self._plan(graph, configured, outputs, jit)
 
     def call(self, graph: int, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        shapes = tuple(array.shape for array in inputs)
-        return self.plan(graph, shapes, self.model.graphs[graph].outputs).run(inputs)
+        callee = self._callee(graph, tuple([array.shape for array in inputs]))
+        if callee.plan is None or (callee.calls_until_compiled == 0 and self._jit):
+            outputs, jit = callee.configured.graph.outputs, callee.calls_until_compiled == 0
+            callee.plan = self._plan(graph, callee.configured, outputs, jit)
+        callee.calls_until_compiled -= 1
+        return callee.plan.run(inputs)
+
+    def output_shapes(self, graph: int, shapes: tuple[Shape, ...]) -> tuple[Shape, ...] | None:
+        # A graph that cannot take these shapes is only at fault if a run enters it.
+        with contextlib.suppress(ModelError):
+            configured = self._callee(graph, shapes).configured
+            if configured.dynamic.isdisjoint(configured.graph.outputs):
+                return tuple(configured.tensors[at].shape for at in configured.graph.outputs)
+        return None
+
+    def initialize(self) -> None:
+        """Set up the variables and tables now, as the first run would."""
+        for graph in self.model.graphs:
+            for operator in graph.operators:
+                if operator.name == "CALL_ONCE" and not operator.is_custom:
+                    initializer = operator.options["init_subgraph_index"]
+                    require_supported(self.model, initializer)
+                    call_once(Callees(self, (initializer,)))
+
+    def _callee(self, graph: int, shapes: tuple[Shape, ...]) -> _Callee:
+        wait = 0 if self._planning else _CALLS_BEFORE_COMPILING
+        return self._callees[graph].get(
+            shapes, lambda: _Callee(self._configure(graph, shapes), wait)
+        )
+
+    def _configure(self, index: int, shapes: tuple[Shape, ...]) -> ConfiguredGraph:
+        graph = self.model.graphs[index]
+        if len(shapes) != len(graph.inputs):
+            raise ModelError(f"graph {index} takes {len(graph.inputs)} inputs, not {len(shapes)}")
+        return configure_graph(graph, dict(zip(graph.inputs, shapes)), self)
+
+    def _plan(
+        self, graph: int, configured: ConfiguredGraph, outputs: Sequence[int], jit: bool
+    ) -> Plan:
+        variables, jit = self.state.variables[graph], jit and self._jit
+        return Plan(configured, outputs, self, variables, jit=jit, threads=self._threads)
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        """Plans stay behind: their code is for this process and this CPU."""
+        with self.lock:
+            snapshot = self.state.snapshot()
+        return bytes(self.model.content), (self.numerics.name, self._jit, self._threads), snapshot
+
+    def __setstate__(self, pickled: tuple[bytes, Any, Snapshot]) -> None:
+        content, options, snapshot = pickled
+        Session.__init__(self, load(content), *options)
+        self.state.restore(snapshot)
+
+
+_sessions: weakref.WeakSet[Session] = weakref.WeakSet()
+
+
+def _unlock_after_fork() -> None:
+    """A thread that was in a run does not exist in the child, and would hold its lock for ever."""
+    for session in _sessions:
+        session.lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unlock_after_fork)

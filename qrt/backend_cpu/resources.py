@@ -1,0 +1,150 @@
+"""Resource variables and hash tables, which all the graphs of a model share.
+
+A handle is a constant that holds its resource's name. A stored value is replaced, never written
+to, so an earlier read or a shallow copy of the resources keeps its values.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from qrt.backend_cpu.layer import Layer, Node, Role
+from qrt.backend_cpu.registry import operator
+from qrt.errors import ModelError
+from qrt.graph import Model, Shape
+
+_TABLE_TYPES = ("int64", "string")
+
+
+@dataclass(frozen=True, eq=False)
+class ReadParams:
+    resources: dict[Any, Any]
+    shape: Shape | None
+
+
+def read_variable(params: ReadParams, handle: np.ndarray) -> np.ndarray:
+    value = params.resources.get(_variable(handle))
+    if value is None:
+        raise ModelError(f"{_variable(handle)!r} is read before it is assigned")
+    if params.shape is not None and value.shape != params.shape:
+        raise ModelError(
+            f"{_variable(handle)!r} holds shape {list(value.shape)}, "
+            f"but the model fixes it at {list(params.shape)}"
+        )
+    return value
+
+
+def assign_variable(resources: dict[Any, Any], handle: np.ndarray, value: np.ndarray) -> list[Any]:
+    resources[_variable(handle)] = value.copy()
+    return []
+
+
+def import_table(
+    resources: dict[Any, Any], handle: np.ndarray, keys: np.ndarray, values: np.ndarray
+) -> list[Any]:
+    """A table is filled once, and keeps the first value of a repeated key."""
+    if _table(handle) not in resources:
+        entries = dict(zip(keys.ravel()[::-1].tolist(), values.ravel()[::-1].tolist()))
+        resources[_table(handle)] = entries, (keys.dtype, values.dtype)
+    return []
+
+
+def find_in_table(
+    resources: dict[Any, Any], handle: np.ndarray, keys: np.ndarray, default: np.ndarray
+) -> np.ndarray:
+    if _table(handle) not in resources:
+        raise ModelError("the table is searched before it is filled")
+    entries, dtypes = resources[_table(handle)]
+    if dtypes != (keys.dtype, default.dtype):
+        raise ModelError("the table was filled with other types")
+    fallback = default.item(0)
+    return np.array([entries.get(key, fallback) for key in keys.ravel().tolist()], default.dtype)
+
+
+def table_size(resources: dict[Any, Any], handle: np.ndarray) -> np.ndarray:
+    entries, _ = resources.get(_table(handle), ({}, None))
+    return np.array([len(entries)], np.int64)
+
+
+def variable_names(model: Model) -> set[str]:
+    """What the model's variables are called among the resources."""
+    operators = (op for graph in model.graphs for op in graph.operators if not op.is_custom)
+    names = (_shared_name(op.options) for op in operators if op.name == "VAR_HANDLE")
+    return {_variable(np.array(name, object)) for name in names}
+
+
+def _variable(handle: np.ndarray) -> str:
+    return f"variable/{handle.item()}"
+
+
+def _shared_name(options: Mapping[str, Any]) -> str:
+    return "/".join(filter(None, (options["container"], options["shared_name"])))
+
+
+def _table(handle: np.ndarray) -> tuple[str, Any]:
+    return "table", handle.item()
+
+
+@operator("VAR_HANDLE")
+def configure_variable_handle(node: Node) -> Layer:
+    return _handle(node, _shared_name(node.options), ())
+
+
+@operator("HASHTABLE")
+def configure_table_handle(node: Node) -> Layer:
+    return _handle(node, node.options["table_id"], (1,))
+
+
+@operator("READ_VARIABLE", ["resource", "int32"])
+def configure_read(node: Node) -> Layer:
+    _require_handle(node, inputs=1)
+    # The file cannot tell a scalar from a tensor of unknown rank.
+    shape = node.output.shape
+    fixed = shape and -1 not in (node.output.shape_signature or ())
+    params = ReadParams(node.context.resources, shape if fixed else None)
+    return Layer(read_variable, [shape] if fixed else None, params, role=Role.STATEFUL)
+
+
+@operator("ASSIGN_VARIABLE", typed_input=1)
+def configure_assign(node: Node) -> Layer:
+    return _access(node, assign_variable, [], inputs=2)
+
+
+@operator("HASHTABLE_IMPORT", _TABLE_TYPES, typed_input=1)
+def configure_import(node: Node) -> Layer:
+    keys, values = node.input(1), node.input(2)
+    node.require(keys.shape == values.shape, "it needs as many values as keys")
+    node.require(values.type in _TABLE_TYPES, "its values must be int64 or strings")
+    return _access(node, import_table, [], inputs=3)
+
+
+@operator("HASHTABLE_FIND", _TABLE_TYPES, typed_input=1)
+def configure_find(node: Node) -> Layer:
+    default = node.input(2)
+    node.require(default.size and default.type == node.output.type, "it needs a default value")
+    return _access(node, find_in_table, [node.input(1).shape], inputs=3)
+
+
+@operator("HASHTABLE_SIZE", ["resource"])
+def configure_size(node: Node) -> Layer:
+    return _access(node, table_size, [(1,)], inputs=1)
+
+
+def _handle(node: Node, name: str | int, shape: Shape) -> Layer:
+    node.require(node.output.type == "resource", "its output must be a resource")
+    return Layer(np.copy, [shape], np.full(shape, name, object), operands=())
+
+
+def _require_handle(node: Node, inputs: int) -> None:
+    handle, *_ = (node.input(position) for position in range(inputs))
+    is_handle = handle.type in ("resource", "int32") and handle.size == 1
+    node.require(is_handle, "input 0 must be one handle")
+
+
+def _access(node: Node, kernel: Callable[..., Any], shapes: Sequence[Shape], inputs: int) -> Layer:
+    _require_handle(node, inputs)
+    return Layer(kernel, shapes, node.context.resources, range(inputs), Role.STATEFUL)

@@ -1,0 +1,28 @@
+"""Errors that are qrt's, and also of the types that code written for the peers catches."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+from qrt.errors import Error, UnsupportedError
+
+
+class RunError(Error, RuntimeError):
+    """Tensors cannot be allocated, or a run cannot be made."""
+
+
+class ArgumentTypeError(Error, TypeError):
+    """An argument is of the wrong Python type."""
+
+
+class DelegateError(UnsupportedError, ValueError, OSError):
+    """The peers raise ValueError for a missing device, and OSError for a missing library."""
+
+
+@contextlib.contextmanager
+def raised_as(kind: type[Error]) -> Iterator[None]:
+    try:
+        yield
+    except Error as error:
+        raise kind(str(error)) from error

@@ -1,0 +1,24 @@
+"""A cache for plans, which are too large to keep them all."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Generic, TypeVar
+
+Value = TypeVar("Value")
+
+PLANS_KEPT = 8
+
+
+class Recent(Generic[Value]):
+    """The few values that were last asked for."""
+
+    def __init__(self) -> None:
+        self._values: dict[Hashable, Value] = {}
+
+    def get(self, key: Hashable, make: Callable[[], Value]) -> Value:
+        value = self._values.pop(key) if key in self._values else make()
+        self._values[key] = value
+        if len(self._values) > PLANS_KEPT:
+            del self._values[next(iter(self._values))]
+        return value

@@ -1,0 +1,111 @@
+"""What a model remembers from one run to the next."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from qrt.backend_cpu.resources import variable_names
+from qrt.errors import InputError
+from qrt.graph import Model, Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Snapshot:
+    variables: list[np.ndarray]
+    resources: dict[Any, Any]
+
+
+class State:
+    """Plans hold these arrays and this dict, so they are only ever changed in place."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self.resources: dict[Any, Any] = {}
+        self.variables = [
+            {
+                at: np.full(tensor.shape, _initial_value(tensor), tensor.dtype)
+                for at, tensor in enumerate(graph.tensors)
+                if tensor.is_variable and at not in graph.inputs
+            }
+            for graph in model.graphs
+        ]
+        self._named_variables = {
+            f"tensor/{graph}/{at}": array
+            for graph, arrays in enumerate(self.variables)
+            for at, array in arrays.items()
+        }
+
+    def reset_variables(self, graph: int) -> None:
+        for at, array in self.variables[graph].items():
+            array.fill(_initial_value(self._model.graphs[graph].tensors[at]))
+
+    def reset(self) -> None:
+        self.resources.clear()
+        for graph in range(len(self.variables)):
+            self.reset_variables(graph)
+
+    def save(self) -> dict[str, np.ndarray]:
+        return {name: array.copy() for name, array in self._arrays().items()}
+
+    def load(self, saved: Mapping[str, ArrayLike]) -> None:
+        """All of it is checked before any of it is loaded."""
+        arrays = {name: np.array(saved[name]) for name in saved}
+        self._check(arrays)
+        for name in self._arrays().keys() - arrays.keys():
+            del self.resources[name]
+        for name, array in arrays.items():
+            if name in self._named_variables:
+                self._named_variables[name][...] = array
+            else:
+                self.resources[name] = array
+
+    def snapshot(self) -> Snapshot:
+        variables = [array.copy() for array in self._named_variables.values()]
+        return Snapshot(variables, self.resources.copy())
+
+    @contextlib.contextmanager
+    def rewound(self, past: Snapshot) -> Iterator[None]:
+        """Go back to an earlier state for a while."""
+        present = self.snapshot()
+        try:
+            self.restore(past)
+            yield
+        finally:
+            self.restore(present)
+
+    def restore(self, snapshot: Snapshot) -> None:
+        for array, values in zip(self._named_variables.values(), snapshot.variables):
+            array[...] = values
+        self.resources.clear()
+        self.resources.update(snapshot.resources)
+
+    def _arrays(self) -> dict[str, np.ndarray]:
+        """Hash tables are left out: the model itself fills them."""
+        assigned = {name: value for name, value in self.resources.items() if isinstance(name, str)}
+        return self._named_variables | assigned
+
+    def _check(self, arrays: Mapping[str, np.ndarray]) -> None:
+        current = self._arrays()
+        if missing := self._named_variables.keys() - arrays.keys():
+            raise InputError(f"this state is not of this model: it lacks {sorted(missing)}")
+        if unknown := arrays.keys() - current.keys() - variable_names(self._model):
+            raise InputError(f"this state is not of this model, which has no {sorted(unknown)}")
+        for name, present in current.items():
+            array = arrays.get(name, present)
+            # A resource variable takes the shape of whatever is assigned to it.
+            misshapen = name in self._named_variables and array.shape != present.shape
+            if misshapen or array.dtype != present.dtype:
+                raise InputError(
+                    f"state {name!r} must be {present.dtype}{list(present.shape)}, "
+                    f"not {array.dtype}{list(array.shape)}"
+                )
+
+
+def _initial_value(tensor: Tensor) -> int:
+    return tensor.quantization.zero_point if tensor.quantization and tensor.type == "int8" else 0

@@ -1,0 +1,70 @@
+"""What a graph needs in order to run, with all the graphs that it calls."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from qrt.backend_cpu.custom import user_operators
+from qrt.backend_cpu.registry import registrations
+from qrt.errors import UnsupportedError
+from qrt.graph import OMITTED, Graph, Model, Operator
+from qrt.loader.schema import CIRCLE
+from qrt.loader.wiring import called_graphs
+
+
+def unsupported_operators(model: Model, entry: int = 0) -> list[str]:
+    """Each operator that qrt has no kernel for, with its input types: "ABS(bool)"."""
+    found: dict[str, None] = {}
+    for graph, operator in _operators(model, entry):
+        types = [None if at == OMITTED else graph.tensors[at].type for at in operator.inputs]
+        registration = registrations().get(operator.name)
+        if registration and not _poses_as_builtin(operator):
+            typed = dict(enumerate(types)).get(registration.typed_input)
+            # An input that is missing is a fault of the model, which configuring reports.
+            if typed is None or registration.accepts(typed):
+                continue
+        found[f"{operator.name}({', '.join(filter(None, types))})"] = None
+    return list(found)
+
+
+def require_supported(model: Model, entry: int) -> None:
+    if found := unsupported_operators(model, entry):
+        raise UnsupportedError(
+            f"unsupported operators: {', '.join(found)}. "
+            "You can write one in Python: qrt.register_operator(name, function)"
+        )
+
+
+def has_state(model: Model, entry: int = 0) -> bool:
+    """Whether one run can change the next. What CALL_ONCE sets up counts as constant."""
+    return any(
+        operator.name == "ASSIGN_VARIABLE"
+        or any(at != OMITTED and graph.tensors[at].is_variable for at in operator.inputs)
+        for graph, operator in _operators(model, entry, initializers=False)
+    )
+
+
+def readable_tensors(graph: Graph) -> set[int]:
+    """The tensors that hold values. Files also list unused ones, and some that only carry scales."""
+    stored = (at for at, t in enumerate(graph.tensors) if t.data is not None or t.is_variable)
+    return {*stored, *graph.inputs, *(at for op in graph.operators for at in op.outputs)}
+
+
+def _poses_as_builtin(operator: Operator) -> bool:
+    """A custom operator may have any name, but lacks the checked options of its namesake."""
+    is_foreign = operator.is_custom and operator.name not in user_operators
+    return is_foreign and operator.name in CIRCLE.operators.values()
+
+
+def _operators(
+    model: Model, entry: int, *, initializers: bool = True
+) -> Iterator[tuple[Graph, Operator]]:
+    pending, seen = [entry], {entry}
+    while pending:
+        graph = model.graphs[pending.pop()]
+        for operator in graph.operators:
+            yield graph, operator
+            if initializers or operator.name != "CALL_ONCE":
+                callees = set(called_graphs(operator)) - seen
+                seen |= callees
+                pending += sorted(callees)
