@@ -2,6 +2,7 @@
 
 from qrt.cker.eltwise import EltwiseParams, eltwise, eltwise_backward
 from qrt.cker.lrn import LRNParams, lrn, lrn_backward
+from qrt.cker.rnn_primitive import RNNParams, rnn, rnn_backward
 from qrt.cker.softmax import (
     SoftmaxParams,
     log_softmax,
@@ -13,6 +14,7 @@ from qrt.cker.softmax import (
 __all__ = [
     "EltwiseParams",
     "LRNParams",
+    "RNNParams",
     "SoftmaxParams",
     "eltwise",
     "eltwise_backward",
@@ -20,6 +22,8 @@ __all__ = [
     "log_softmax_backward",
     "lrn",
     "lrn_backward",
+    "rnn",
+    "rnn_backward",
     "softmax",
     "softmax_backward",
 ]
