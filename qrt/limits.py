@@ -22,7 +22,7 @@ class Limits:
     archive_bytes: int = 2 * GIB
     image_pixels: int = 250_000_000
 
-    def check(self, field: str, value: int, what: str) -> None:
+    def check(self, field: str, value: int, what: str = "its result") -> None:
         """Refuse a `value` past the limit in `field`. `what` is a noun, such as "tensor 'x'"."""
         variable = f"QRT_MAX_{field.upper()}"
         setting = os.environ.get(variable)

@@ -10,7 +10,15 @@ from collections.abc import Iterator, Mapping
 from qrt.errors import ModelError
 from qrt.limits import limits
 
-_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OverflowError, RuntimeError, ValueError)
+_DAMAGE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    EOFError,
+    OSError,
+    OverflowError,
+    RuntimeError,
+    ValueError,
+)
 
 
 class Archive(Mapping[str, bytes]):
@@ -23,20 +31,20 @@ class Archive(Mapping[str, bytes]):
             if zipfile.is_zipfile(file):
                 self._zip = zipfile.ZipFile(file)
                 self._members = {member.filename: member for member in self._zip.infolist()}
-        except (*_DAMAGE, OSError) as error:
+        except _DAMAGE as error:
             raise ModelError(f"the zip is damaged: {error}") from error
+        self._unpacked_bytes = sum(member.file_size for member in self._members.values())
 
     def __getitem__(self, name: str) -> bytes:
         member = self._members[name]
-        total = sum(member.file_size for member in self._members.values())
-        limits.check("archive_bytes", total, "the unpacked zip")
+        limits.check("archive_bytes", self._unpacked_bytes, "the unpacked zip")
         # zipfile bounds the output of no other method while it unpacks.
         if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             raise ModelError(f"{name!r} in the zip must be stored or deflated: zip it again")
         try:
             with self._zip.open(member) as file:
                 return file.read(member.file_size)
-        except (*_DAMAGE, OSError) as error:
+        except _DAMAGE as error:
             raise ModelError(f"cannot unpack {name!r} from the zip: {error}") from error
 
     def __contains__(self, name: object) -> bool:

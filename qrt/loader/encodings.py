@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from itertools import pairwise
 
 import numpy as np
 
@@ -64,17 +65,22 @@ def _strings(raw: memoryview, count: int) -> np.ndarray:
         raise ModelError(f"its shape has {count} strings, but its buffer has {header[0]}")
     if (np.diff(offsets, prepend=0, append=len(raw)) < 0).any():
         raise ModelError("its strings lie outside their buffer")
-    bounds = offsets.tolist()
-    return np.array([bytes(raw[start:end]) for start, end in zip(bounds, bounds[1:])], object)
+    return np.array([bytes(raw[start:end]) for start, end in pairwise(offsets.tolist())], object)
 
 
-def sparse_positions(shape: Shape, sparsity: Sparsity) -> np.ndarray:
-    """Where each stored value belongs in the flattened dense tensor."""
+def sparse_positions(shape: Shape, sparsity: Sparsity, at_most: int) -> np.ndarray:
+    """Where each stored value, of `at_most`, belongs in the flattened dense tensor."""
+    # A dense level is paid for by the values, or by the segments of a later level.
+    at_most += sum(len(level[0]) for level in sparsity.levels if not isinstance(level, int))
     positions = np.zeros(1, np.int64)
     for level, (extent, stride) in zip(sparsity.levels, _sparse_axes(shape, sparsity)):
         if isinstance(level, int):
             if level != extent:
                 raise ModelError(f"a dense level of its sparsity has size {level}, not {extent}")
+            if not positions.size:
+                continue
+            if positions.size * extent > at_most:
+                raise ModelError("its sparsity describes more values than its buffer has")
             positions = (positions[:, None] + np.arange(extent) * stride).ravel()
             continue
         segments, indices = (array.astype(np.int64) for array in level)

@@ -62,16 +62,16 @@ def _from_zip(content: memoryview) -> memoryview:
     from qrt.loader.archive import Archive  # zipfile is slow to import
 
     archive = Archive(content)
-    names = map(PurePosixPath, archive)
-    manifests = [name for name in names if name.parts[-2:] == _MANIFEST.parts]
+    names = {PurePosixPath(name): name for name in archive}
+    manifests = [path for path in names if path.parts[-2:] == _MANIFEST.parts]
     if len(manifests) != 1:
         raise ModelError(
             f"a zip must be one nnpackage, with one {_MANIFEST}; unpack it and name the model file"
         )
-    name = str(manifests[0].parents[1] / _model_named_in(archive.get(str(manifests[0]), b"")))
-    if name not in archive:
-        raise ModelError(f"the nnpackage lacks its model {name!r}")
-    return memoryview(archive[name])
+    path = manifests[0].parents[1] / _model_named_in(archive[names[manifests[0]]])
+    if path not in names:
+        raise ModelError(f"the nnpackage lacks its model {str(path)!r}")
+    return memoryview(archive[names[path]])
 
 
 def _model_named_in(manifest: bytes | memoryview) -> PurePosixPath:

@@ -12,9 +12,10 @@ with `_` for a slot that is not read. These types give these values:
 
 from __future__ import annotations
 
+import dataclasses
 import struct
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,6 +39,7 @@ SCALARS = {
 # Offsets may point at one object many times, so a small file can describe a huge tree.
 # A reader stops when it has read this many times the file's size.
 _MAX_REREADING = 8
+_TABLE_COST = 32  # in bytes, about the size of a real one
 
 
 class Field(NamedTuple):
@@ -54,7 +56,7 @@ class Schema:
     tables: Mapping[str, str]
     enums: Mapping[str, tuple[str, Mapping[int, str]]]  # the scalar that stores it, and its members
     unions: Mapping[str, Mapping[int, str]]  # members that are left out read as empty tables
-    _parsed: dict[str, tuple[Field, ...]] = field(default_factory=dict)
+    _parsed: dict[str, tuple[Field, ...]] = dataclasses.field(default_factory=dict)
 
     def fields(self, table: str) -> tuple[Field, ...]:
         if table not in self._parsed:
@@ -103,6 +105,11 @@ def enum(members: str, stored_as: str = "byte", prefix: str = "") -> tuple[str, 
     return stored_as, dict(enumerate(prefix + member for member in members.split()))
 
 
+def union_member(record: Record | None, union: str) -> Record:
+    """The fields of whichever member a union has. Empty if it, or its table, is absent."""
+    return record[union][1] if record and record[union] else {}
+
+
 class Reader:
     def __init__(self, content: memoryview, schema: Schema) -> None:
         self.content = content
@@ -113,7 +120,7 @@ class Reader:
         return self.table(self.follow(0), table)
 
     def table(self, position: int, table: str) -> Record:
-        self.spend(8)
+        self.spend(_TABLE_COST)
         fields = self.schema.fields(table)
         vtable = position - self._unpack("<i", position)[0]
         slots = min(self._unpack("<H", vtable)[0] // 2 - 2, fields[-1].slot + 1)

@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from qrt.errors import Error, ModelError
+from qrt.errors import Error, LimitError, ModelError
 from qrt.graph import Graph, Model, Operator, Signature
 from qrt.limits import limits
 from qrt.loader.custom_options import decode_map
 from qrt.loader.files import Source, model_bytes
-from qrt.loader.flatbuffer import Reader, Record
+from qrt.loader.flatbuffer import Reader, Record, Tables
 from qrt.loader.schema import DIALECTS, OPTIONS_OF
 from qrt.loader.tensors import Buffers, read_tensors
-from qrt.loader.wiring import check_calls, check_signature, wire
+from qrt.loader.wiring import check_calls, wire
 
 
 def load(source: Source) -> Model:
     """Load a .tflite or .circle model, or an nnpackage with one, from a path or from bytes."""
     try:
         return _File(model_bytes(source)).model()
+    except MemoryError as error:
+        raise LimitError("there is not enough memory to unpack the model") from error
     except Error as error:
         if isinstance(source, (str, os.PathLike)):
             raise type(error)(f"{os.fspath(source)}: {error}") from error
@@ -47,11 +50,7 @@ class _File:
         limits.check("operators", len(root["subgraphs"]), "the number of graphs")
         graphs = tuple(self._graph(*numbered) for numbered in enumerate(root["subgraphs"]))
         check_calls(graphs)
-        signatures = {
-            record["signature_key"]: _signature(record) for record in root["signature_defs"]
-        }
-        for name, signature in signatures.items():
-            check_signature(name, signature, graphs)
+        signatures = dict(_signatures(root["signature_defs"], graphs))
         metadata = {record["name"]: self._buffers[record["buffer"]] for record in root["metadata"]}
         return Model(graphs, signatures, root["description"], metadata, self._reader.content)
 
@@ -119,9 +118,16 @@ class _File:
         return bytes(view)
 
 
-def _signature(record: Record) -> Signature:
-    inputs, outputs = (
-        {entry["name"]: entry["tensor_index"] for entry in record[side]}
-        for side in ("inputs", "outputs")
-    )
-    return Signature(record["subgraph_index"], inputs, outputs)
+def _signatures(records: Tables, graphs: Sequence[Graph]) -> Iterator[tuple[str, Signature]]:
+    """Tools that edit a graph's ends can leave its signature stale. The graph still runs."""
+    ends = [(set(graph.inputs), set(graph.outputs)) for graph in graphs]
+    for record in records:
+        graph = record["subgraph_index"]
+        inputs, outputs = (
+            {entry["name"]: entry["tensor_index"] for entry in record[side]}
+            for side in ("inputs", "outputs")
+        )
+        if graph < len(graphs) and all(
+            map(set.issuperset, ends[graph], (inputs.values(), outputs.values()))
+        ):
+            yield record["signature_key"], Signature(graph, inputs, outputs)

@@ -43,7 +43,8 @@ _TENSOR = """shape:[int] type:TensorType buffer:uint name:string quantization:Qu
 _TABLES = {
     "Model": """version:uint operator_codes:[OperatorCode] subgraphs:[SubGraph] description:string
         buffers:[Buffer] _ metadata:[Metadata] signature_defs:[SignatureDef]""",
-    "OperatorCode": "deprecated_builtin_code:byte custom_code:string version:int=1 builtin_code:int",
+    "OperatorCode": """deprecated_builtin_code:byte custom_code:string version:int=1
+        builtin_code:int""",
     "SubGraph": "tensors:[Tensor] inputs:[int] outputs:[int] operators:[Operator] name:string",
     "Buffer": "data:bytes offset:ulong size:ulong",
     "Metadata": "name:string buffer:uint",

@@ -13,12 +13,10 @@ from qrt.errors import Error, ModelError, UnsupportedError
 from qrt.graph import OMITTED, Quantization, Shape, Sparsity, Tensor
 from qrt.limits import limits
 from qrt.loader.encodings import decode, sparse_positions
-from qrt.loader.flatbuffer import Reader, Record, Tables
+from qrt.loader.flatbuffer import Reader, Record, Tables, union_member
 from qrt.loader.schema import DTYPES
 
 MAX_RANK = 16  # NumPy 1 has 32 axes, and some kernels split each axis in two
-
-_STRING_OVERHEAD = 48  # of a bytes object and the pointer to it
 
 
 class Buffers:
@@ -28,7 +26,7 @@ class Buffers:
         self._reader = reader
         self._records = records
         self._constants: dict[tuple[int, str, int], np.ndarray] = {}
-        self._decoded_bytes = 0
+        self._expanded_bytes = 0
 
     def __getitem__(self, index: int) -> memoryview:
         if index >= len(self._records):
@@ -45,16 +43,16 @@ class Buffers:
         key = index, type, count
         if key not in self._constants:
             values = decode(raw, type, count)
-            if type in ("string", "bool"):
-                self._reader.spend(len(raw) if type == "string" else count)
-            if values.flags.writeable:
-                self.claim(count * _STRING_OVERHEAD if type == "string" else values.nbytes)
+            if values.flags.writeable or type == "bool":  # no mere view, or one that was scanned
+                self._reader.spend(len(raw))
             self._constants[key] = values
         return self._constants[key]
 
-    def claim(self, size: int) -> None:
-        self._decoded_bytes += size
-        limits.check("arena_bytes", self._decoded_bytes, "unpacking the model's constants")
+    def expand(self, count: int, size: int) -> None:
+        """Account for turning `count` stored values into `size` new bytes."""
+        self._reader.spend(count // 4)
+        self._expanded_bytes += size
+        limits.check("arena_bytes", self._expanded_bytes, "unpacking the model's constants")
 
 
 def read_tensors(records: Tables, buffers: Buffers) -> tuple[Tensor, ...]:
@@ -63,7 +61,7 @@ def read_tensors(records: Tables, buffers: Buffers) -> tuple[Tensor, ...]:
     for index, record in enumerate(records):
         with _naming(index, record["name"]):
             tensors.append(_tensor(record, buffers))
-        if details := _details(record["quantization"]):
+        if details := union_member(record["quantization"], "details"):
             deferred[index] = details
     for index, details in deferred.items():
         with _naming(index, tensors[index].name):
@@ -138,10 +136,10 @@ def _sparsity(record: Record) -> Sparsity:
         if level["format"] == "DENSE":
             levels.append(level["dense_size"])
             continue
-        vectors = level["array_segments"], level["array_indices"]
-        if not all(vector and vector[1] for vector in vectors):
+        vectors = union_member(level, "array_segments"), union_member(level, "array_indices")
+        if not all(vectors):
             raise ModelError("its sparse indices are missing")
-        levels.append(tuple(vector["values"] for _, vector in vectors))
+        levels.append(tuple(vector["values"] for vector in vectors))
     return Sparsity(record["traversal_order"], record["block_map"], tuple(levels))
 
 
@@ -150,23 +148,19 @@ def _densified(record: Record, raw: memoryview, sparsity: Sparsity, buffers: Buf
     dtype = np.dtype(DTYPES[type])
     if dtype.hasobject or min(shape, default=0) <= 0:
         raise ModelError(f"{type}{list(shape)} cannot be sparse")
-    check_size(shape, np.dtype(np.int64))  # at worst, a position for each value
-    buffers.claim(math.prod(shape) * dtype.itemsize)
-    positions = sparse_positions(shape, sparsity)
+    check_size(shape, dtype)
+    positions = sparse_positions(shape, sparsity, at_most=4 * len(raw))  # if they are 2 bits each
+    buffers.expand(len(positions), math.prod(shape) * dtype.itemsize)
     values = buffers.values(record["buffer"], raw, type, len(positions))
     dense = np.zeros(shape, dtype)
     dense.reshape(-1)[positions] = values
     return dense
 
 
-def _details(record: Record | None) -> Record | None:
-    return record["details"][1] if record and record["details"] else None
-
-
 def _quantization(
     record: Record | None, shape: Shape, dtype: np.dtype, is_constant: bool
 ) -> Quantization | None:
-    if not record or not record["scale"].size or _details(record):
+    if not record or not record["scale"].size or union_member(record, "details"):
         return None
     scales, axis = record["scale"], record["quantized_dimension"]
     if scales.size == 1:
@@ -196,7 +190,7 @@ def _quantization_from_tensors(
         data = tensors[index].data if 0 <= index < len(tensors) else None
         if data is None or not data.size or not np.can_cast(data.dtype, dtype, "same_kind"):
             raise ModelError(f"tensor {index} is no constant that can hold its {role}")
-        buffers.claim(12 * data.size)  # a scale and a zero point
+        buffers.expand(data.size, 12 * data.size)  # a float32 scale and an int64 zero point
         with np.errstate(all="ignore"):
             return data.astype(dtype).ravel()
 

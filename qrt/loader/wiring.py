@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from qrt.errors import ModelError
-from qrt.graph import OMITTED, Graph, Operator, Signature
+from qrt.graph import OMITTED, Graph, Operator
 from qrt.limits import limits
 from qrt.loader.tensors import check_size
 
@@ -47,7 +47,12 @@ def wire(graph: Graph) -> Graph:
         if operator.name == "RESHAPE" and len(operator.inputs) == 2:
             # Old converters put a placeholder here, and the shape in the options.
             at = operator.inputs[1]
-            if at != OMITTED and at not in ready and at not in written and not tensors[at].shape:
+            if (
+                at != OMITTED
+                and at not in ready
+                and at not in written
+                and len(tensors[at].shape) != 1
+            ):
                 operator = replace(operator, inputs=operator.inputs[:1])
         for at in operator.inputs:
             if at != OMITTED:
@@ -104,12 +109,3 @@ def check_calls(graphs: Sequence[Graph]) -> None:
     except graphlib.CycleError as error:
         raise ModelError(f"graph {error.args[1][0]} is recursive: it leads to itself") from None
     limits.check("nesting", max(depths.values()), "the model's control flow")
-
-
-def check_signature(name: str, signature: Signature, graphs: Sequence[Graph]) -> None:
-    if signature.graph >= len(graphs):
-        raise ModelError(f"signature {name!r} names graph {signature.graph}, which is missing")
-    graph = graphs[signature.graph]
-    for at in (*signature.inputs.values(), *signature.outputs.values()):
-        if at >= len(graph.tensors):
-            raise ModelError(f"signature {name!r} names tensor {at}, which is missing")

@@ -12,10 +12,6 @@ from qrt.loader.schema import CIRCLE, OPTIONS_OF, TFLITE
 # The peers run every feature under any version of an operator that they have.
 OLDEST_VERSIONS = {"BROADCAST_TO": 2}
 
-_SLOT_TYPES = dict(
-    zip("?bBHiIqQf", "Bool Int8 Uint8 Uint16 Int32 Uint32 Int64 Uint64 Float32".split())
-)
-
 
 def write_model(model, *, circle=None, trailing_buffers=False):
     """A .tflite file, or a .circle file if asked for or if an operator needs one.
@@ -137,7 +133,7 @@ def _tensor_record(tensor, tensors, store, dialect):
     if tensor.data is not None:
         values = np.asarray(tensor.data, tensor.dtype).ravel()
         if tensor.sparsity:
-            values = values[sparse_positions(tensor.shape, tensor.sparsity)]
+            values = values[sparse_positions(tensor.shape, tensor.sparsity, tensor.size)]
             record["sparsity"] = _sparsity_record(tensor.sparsity)
         record["buffer"] = store(_encode(values, tensor.type))
     if tensor.quantization:
@@ -240,7 +236,9 @@ def write_flatbuffer(schema, table, record, identifier):
         builder.StartObject(fields[-1].slot + 1)
         for field, value in given:
             if field.kind == "scalar":
-                prepend = getattr(builder, f"Prepend{_SLOT_TYPES[field.format]}Slot")
+                prepend = getattr(
+                    builder, f"Prepend{np.dtype('<' + field.format).name.title()}Slot"
+                )
                 prepend(field.slot, number(field, value), number(field, field.default))
                 continue
             builder.PrependUOffsetTRelativeSlot(field.slot, objects[field.name], 0)
