@@ -16,6 +16,7 @@ from qrt.backend_cpu.elementwise import (
     integer_limits,
     is_quantized,
     require_types,
+    scale_ratio,
 )
 from qrt.backend_cpu.layer import Layer, Node, Role
 from qrt.backend_cpu.output_stage import activation_range, output_stage, quantized_range
@@ -85,27 +86,28 @@ def _squared_difference(node: Node, function: str, a: QuantizeParams, b: Quantiz
 
 
 def _mul_or_div(node: Node, function: str, a: QuantizeParams, b: QuantizeParams) -> Layer:
-    scale = affine(node, node.output).scale
-    if function == "multiply":
-        kernel, factor = kernels.quantized_mul, a.scale * b.scale / scale
+    if function == "divide":
+        kernel, rescale = kernels.quantized_div, scale_ratio(node, [a.scale], [b.scale])
     else:
-        kernel, factor = kernels.quantized_div, a.scale / (b.scale * scale)
-    output = output_stage(node, checked_rescale(node, factor))
-    params = kernels.MulParams(int(a.zero_point), int(b.zero_point), output)
+        kernel, rescale = kernels.quantized_mul, scale_ratio(node, [a.scale, b.scale])
+        if a.dtype != node.output.dtype and rescale.real == 2**-23:
+            # From two Q0.15 values to Q0.7, the product is rounded to Q0.15 on the way.
+            rescale = replace(rescale, multiplier=np.array(2**16), shift=np.array(-8))
+    params = kernels.MulParams(int(a.zero_point), int(b.zero_point), output_stage(node, rescale))
     return elementwise(node, kernel, params)
 
 
 def _prelu(node: Node, function: str, x: QuantizeParams, alpha: QuantizeParams) -> Layer:
-    scale = affine(node, node.output).scale
-    positive = output_stage(node, checked_rescale(node, x.scale / scale))
-    negative = output_stage(node, checked_rescale(node, x.scale * alpha.scale / scale))
+    positive = output_stage(node, scale_ratio(node, [x.scale]))
+    negative = output_stage(node, scale_ratio(node, [x.scale, alpha.scale]))
     params = kernels.PreluParams(int(x.zero_point), int(alpha.zero_point), positive, negative)
     return elementwise(node, kernels.quantized_prelu, params)
 
 
 def _compare(node: Node, function: str, a: QuantizeParams, b: QuantizeParams) -> Layer:
     """The reference kernels compare real values that are rounded to steps of 1/256."""
-    if a.dtype == np.int16 and function not in ("equal", "not_equal"):
+    coarse = node.numerics.coarse_int16_equality and function in ("equal", "not_equal")
+    if a.dtype == np.int16 and not coarse:
         return _through_float(node, function, a, b)
     stages = [InputStage(int(x.zero_point), 8, checked_rescale(node, x.scale)) for x in (a, b)]
     return elementwise(node, kernels.quantized_compare, kernels.CompareParams(function, *stages))
@@ -157,14 +159,16 @@ ROWS = {
 
 
 def _clamp(node: Node) -> np.ndarray | None:
-    bounds, output = activation_range(node), node.output
-    if bounds == (-np.inf, np.inf):
+    """Even without an activation, the reference kernels clamp an infinity to the largest float."""
+    (low, high), output = activation_range(node), node.output
+    if output.dtype.kind == "f":
+        largest = float(np.finfo(output.dtype).max)
+        return np.array([max(low, -largest), min(high, largest)], output.dtype)
+    if low == -np.inf:
         return None
     node.require(output.dtype.kind != "c", "complex numbers cannot have a fused activation")
-    if output.dtype.kind == "f":
-        return np.array(bounds, output.dtype)
-    low, high = integer_limits(output)
-    return np.array([max(bounds[0], low), int(min(bounds[1], high))], object).astype(output.dtype)
+    lowest, highest = integer_limits(output)
+    return np.array([int(max(low, lowest)), int(min(high, highest))], output.dtype)
 
 
 def _configure(row: Row, node: Node) -> Layer:

@@ -25,6 +25,7 @@ from qrt.cker.rescale import OutputStage
 from qrt.graph import Shape, Tensor
 
 _STORED = (*QUANTIZED, *NARROW_LIMITS, "int32")
+_FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
 _CASTABLE = (
     *(*FLOATS, "float64", "complex64", "complex128", "bool"),
     *(*QUANTIZED, *INTEGERS, "uint16", "uint32", "uint64", *NARROW_LIMITS),
@@ -37,11 +38,12 @@ def _require_output(node: Node, types: tuple[str, ...]) -> None:
     require_types(node, node.input().type, output=node.output.type)
 
 
-@operator("CAST", _CASTABLE)
+@operator("CAST", (*_CASTABLE, *_FLOAT8))
 def _cast(node: Node) -> Layer:
     _require_output(node, _CASTABLE)
     output = node.output
-    limits = integer_limits(output) if output.dtype.kind in "iu" else None
+    saturates = node.numerics.saturating_cast or output.type in NARROW_LIMITS
+    limits = integer_limits(output) if saturates and output.dtype.kind in "iu" else None
     return elementwise(node, cast, CastParams(output.dtype, limits))
 
 
@@ -60,7 +62,7 @@ def _quantize(node: Node) -> Layer:
     return elementwise(node, lookup, LookupParams(kernels.requantize(params, every_value(x.dtype))))
 
 
-@operator("DEQUANTIZE", ("float16", *_STORED))
+@operator("DEQUANTIZE", ("float16", "bfloat16", *_FLOAT8, *_STORED))
 def _dequantize(node: Node) -> Layer:
     _require_output(node, FLOAT)
     x = node.input()

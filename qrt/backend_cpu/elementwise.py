@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from qrt.backend_cpu.layer import Layer, Node, Role
+from qrt.cker.functions import in_bfloat16
 from qrt.cker.quantize import QuantizeParams
 from qrt.cker.rescale import Rescale
 from qrt.graph import Shape, Tensor
 
-FLOATS = ("float32", "float16")
+Real = float | np.floating | np.ndarray
+
+FLOATS = ("float32", "float16", "bfloat16")
 NARROW_LIMITS = {"int2": (-2, 1), "int4": (-8, 7), "uint4": (0, 15)}
 
 
 def elementwise(node: Node, kernel: Callable[..., Any], params: Any = None) -> Layer:
     """A Layer that reads all the inputs, and broadcasts them."""
+    if node.output.type == "bfloat16":
+        kernel = functools.partial(in_bfloat16, kernel)
     positions = range(len(node.inputs))
     return Layer(kernel, [broadcast_shape(node)], params, positions, Role.ELEMENTWISE)
 
@@ -56,6 +62,14 @@ def affine(node: Node, tensor: Tensor) -> QuantizeParams:
     return QuantizeParams(scale, zero_point, low, high, tensor.dtype)
 
 
-def checked_rescale(node: Node, real: Any) -> Rescale:
+def scale_ratio(node: Node, factors: Sequence[Real], divisors: Sequence[Real] = ()) -> Rescale:
+    """The product of `factors`, over that of `divisors` and the output's scale."""
+    precision = np.float32 if node.numerics.float32_scale_ratio else np.float64
+    below = [*divisors, affine(node, node.output).scale]
+    ratio = np.array(factors, precision).prod() / np.array(below, precision).prod()
+    return checked_rescale(node, ratio)
+
+
+def checked_rescale(node: Node, real: Real) -> Rescale:
     node.require(abs(real) < 2**30, f"its scales ask for a factor of {real}, which is too large")
     return Rescale.by(real)

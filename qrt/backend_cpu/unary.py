@@ -15,6 +15,7 @@ from qrt.backend_cpu.elementwise import (
     elementwise,
     is_quantized,
     require_types,
+    scale_ratio,
 )
 from qrt.backend_cpu.layer import Layer, Node
 from qrt.backend_cpu.output_stage import quantized_range
@@ -59,8 +60,7 @@ class Tabulation:
         return eltwise(params, x) if isinstance(params, EltwiseParams) else unary(params, x)
 
     def rescale(self, factor: float = 1) -> Rescale:
-        scaled = self.source.scale * np.float32(factor) / self.target.scale
-        return checked_rescale(self.node, scaled)
+        return scale_ratio(self.node, [self.source.scale, factor])
 
     def stored(self, steps: np.ndarray) -> np.ndarray:
         target = self.target

@@ -5,10 +5,12 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from qrt.cker import libm
+from qrt.cker.fixed_point import saturate
 from qrt.errors import InputError
 
 
@@ -26,7 +28,7 @@ def _divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 def _floor_divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     if a.dtype.kind == "f":
         return np.floor(np.divide(a, b, dtype=np.float64)).astype(a.dtype)
-    return a // nonzero_divisor(b)
+    return saturate(np.floor_divide(a, nonzero_divisor(b), dtype=np.int64), a.dtype)
 
 
 def _power(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -47,7 +49,7 @@ FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
     "negative": np.negative,
     "real": lambda x: x.real.copy(),
     "rsqrt": lambda x: np.reciprocal(np.sqrt(x)),
-    "sign": lambda x: np.subtract(x > 0, x < 0, dtype=x.dtype),  # 0 for NaN
+    "sign": np.sign,
     "sin": libm.sin,
     "add": np.add,
     "atan2": libm.atan2,
@@ -95,6 +97,14 @@ def binary(params: BinaryParams, a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return result if params.clamp is None else np.clip(result, *params.clamp)
 
 
+def in_bfloat16(kernel: Callable[..., np.ndarray], *arguments: Any) -> np.ndarray:
+    """The kernel's float32 result, rounded to its upper 16 bits with ties to even."""
+    result = np.atleast_1d(kernel(*arguments))
+    bits = result.view(np.uint32)
+    rounded = (bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000
+    return np.where(np.isnan(result), result, rounded.view(np.float32))
+
+
 def add_n(*terms: np.ndarray) -> np.ndarray:
     return functools.reduce(np.add, terms)
 
@@ -107,15 +117,22 @@ def select_rows(condition: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarr
 @dataclass(frozen=True, eq=False)
 class CastParams:
     dtype: np.dtype
-    limits: tuple[int, int] | None  # of an integer type, which may be narrower than its dtype
+    limits: tuple[int, int] | None = None  # at which floats saturate, if integers do not wrap
 
 
 def cast(params: CastParams, x: np.ndarray) -> np.ndarray:
-    """Integers wrap. Floats go towards zero and saturate, and NaN becomes the highest integer."""
-    if x.dtype.kind == "c" and params.dtype.kind != "c":
+    """Floats go towards zero. NaN becomes the highest integer where they saturate."""
+    dtype = params.dtype
+    if x.dtype.kind == "c" and dtype.kind != "c":
         x = x.real
-    if x.dtype.kind != "f" or params.limits is None:
-        return x.astype(params.dtype)
-    low, high = params.limits
-    wide = np.maximum(x, float(low), dtype=np.float64)
-    return np.where(wide < float(high), wide.astype(params.dtype), np.array(high, params.dtype))
+    if x.dtype.kind != "f" or dtype.kind not in "iu":
+        return x.astype(dtype)
+    x = x.astype(np.float64)
+    if params.limits:
+        low, high = params.limits
+        fitting = np.maximum(x, float(low)).astype(dtype)
+        return np.where(x < float(high), fitting, np.array(high, dtype))
+    # As on x86: by way of int32 or int64, whose lowest value stands for all that does not fit.
+    carrier = np.int32 if np.can_cast(dtype, np.int32) else np.int64
+    lowest = float(np.iinfo(carrier).min)
+    return np.where(np.abs(x) < -lowest, x, lowest).astype(carrier).astype(dtype)

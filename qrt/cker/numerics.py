@@ -14,7 +14,11 @@ class Numerics:
     name: str
     float32_scale_product: bool = True  # input scale times a per-tensor weight scale
     float64_fully_connected: bool = False  # round(accumulator * scale), not double rounding
+    hybrid_zero_point_last: bool = False  # added to a dynamic-range input after rounding it
     int64_sums_without_bias: bool = False  # for int16 products, where no bias type says so
+    float32_scale_ratio: bool = True  # of an elementwise operator's input and output scales
+    saturating_cast: bool = False  # from floats to integers, which otherwise wrap
+    coarse_int16_equality: bool = False  # in steps of 1/256, as 8-bit comparisons are
     table_softmax: bool = False  # a float table of exponentials, not fixed point
 
 
@@ -26,6 +30,10 @@ PROFILES = {
             "litert",
             float32_scale_product=False,
             float64_fully_connected=True,
+            float32_scale_ratio=False,
+            saturating_cast=True,
+            coarse_int16_equality=True,
+            hybrid_zero_point_last=True,
             int64_sums_without_bias=True,
         ),
         Numerics("onert", table_softmax=True),

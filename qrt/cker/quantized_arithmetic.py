@@ -82,7 +82,14 @@ def quantized_div(params: MulParams, a: np.ndarray, b: np.ndarray) -> np.ndarray
     output = params.output
     scaled = saturating_rounding_doubling_high_mul(quotient, output.rescale.multiplier)
     shift = exponent + headroom - output.rescale.shift
-    steps = shift_right_ties_away(scaled, np.clip(shift, 0, 62))
+    # The reference kernel's shift can leave 0 to 31, mostly for a dividend within a step of zero.
+    # Its result is then no quotient, but what x86 makes of that shift: these are those bytes.
+    wrapped = shift % 32
+    steps = np.where(
+        shift == wrapped,
+        shift_right_ties_away(scaled, wrapped),
+        (scaled >> wrapped) + (scaled >= 0),
+    )
     return np.clip(steps + output.zero_point, output.low, output.high).astype(output.dtype)
 
 
