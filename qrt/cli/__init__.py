@@ -1,0 +1,94 @@
+"""The `qrt` command. This package only parses arguments and prints.
+
+A command is a row of COMMANDS and a module of the same name, which is imported only when it is
+called. The module's docstring is its help, and it defines:
+
+    EXAMPLES: str
+    add_arguments(parser: argparse.ArgumentParser) -> None
+    main(arguments: argparse.Namespace) -> int, the exit status
+
+Every command gets `--json`. Shared options are in `options`, and printing is in `terminal`.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import os
+import signal
+import sys
+import textwrap
+from collections.abc import Sequence
+
+from qrt.cli import terminal
+from qrt.errors import Error
+from qrt.io.files import describe
+
+COMMANDS = {
+    "run": "run a model on pictures, sounds or arrays",
+}
+
+FAILED = 1
+# What a shell reports for a process that SIGINT or SIGPIPE ended.
+INTERRUPTED, BROKEN_PIPE = 130, 141
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    terminal.set_up()
+    try:
+        status = _dispatch(sys.argv[1:] if argv is None else list(argv))
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # Python flushes again on its way out, and would complain then.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return BROKEN_PIPE
+    except KeyboardInterrupt:
+        terminal.tell("interrupted")
+        if argv is None and os.name == "posix":
+            # Dying of the signal stops a shell's loop too, and waits for no busy thread.
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGINT)
+        return INTERRUPTED
+    except (Error, OSError) as error:
+        terminal.tell(f"error: {describe(error)}")
+        return FAILED
+    return status
+
+
+def _dispatch(argv: list[str]) -> int:
+    name = _main_parser().parse_args(argv[:1]).command
+    command = importlib.import_module(f"qrt.cli.{name}")
+    parser = _parser(f"qrt {name}", command.__doc__, command.EXAMPLES)
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    command.add_arguments(parser)
+    return command.main(parser.parse_intermixed_args(argv[1:]))
+
+
+def _main_parser() -> argparse.ArgumentParser:
+    examples = "qrt run\nqrt run model.tflite photo.jpg\nqrt run --help"
+    parser = _parser("qrt", "Run, check and time .tflite models.", examples)
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    commands = parser.add_subparsers(dest="command", title="commands", required=True)
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    return parser
+
+
+def _parser(program: str, description: str | None, examples: str) -> argparse.ArgumentParser:
+    return argparse.ArgumentParser(
+        prog=program,
+        description=description,
+        epilog="examples:\n" + textwrap.indent(examples.strip(), "  "),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,  # a new option must not break a script that shortened an old one
+    )
+
+
+class _Version(argparse.Action):
+    """Looks the version up only when asked, since that is slow."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from importlib.metadata import version
+
+        print("qrt", version("qrt"))
+        parser.exit()

@@ -1,0 +1,74 @@
+"""The options that commands share, and the library values that they stand for."""
+
+from __future__ import annotations
+
+import argparse
+import math
+
+from qrt.analysis.loaded import InputOptions, ModelOptions
+from qrt.cker.numerics import PROFILES
+
+
+def add_model_options(parser: argparse.ArgumentParser) -> None:
+    """`numerics` is None where it is not given, so that a command can choose its own default."""
+    group = parser.add_argument_group("model options")
+    group.add_argument(
+        "--threads", type=positive, metavar="N", help="cores to use (default: as many as pay)"
+    )
+    group.add_argument(
+        "--numerics", choices=list(PROFILES), help="whose integer rounding to reproduce"
+    )
+    group.add_argument("--no-jit", action="store_true", help="run the NumPy kernels only")
+    group.add_argument("--signature", metavar="NAME", help="the entry point, if there are several")
+
+
+def model_options(arguments: argparse.Namespace) -> ModelOptions:
+    return ModelOptions(
+        threads=arguments.threads,
+        numerics=arguments.numerics or ModelOptions.numerics,
+        jit=not arguments.no_jit,
+        signature=arguments.signature,
+    )
+
+
+def add_input_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group(
+        "input options",
+        "A picture's pixels, from 0 to 255, become (pixel - mean) / std. These options\n"
+        "override the model's metadata, and that overrides the default: 127.5 and 127.5\n"
+        "for a float input, and the type's whole range for an 8-bit input.",
+    )
+    group.add_argument("--mean", type=numbers, metavar="M[,M,M]", help="0 if only --std is given")
+    group.add_argument("--std", type=numbers, metavar="S[,S,S]", help="1 if only --mean is given")
+    group.add_argument(
+        "--sample-rate", type=positive, metavar="HZ", help="refuse a sound at any other rate"
+    )
+    group.add_argument(
+        "--stored",
+        action="store_true",
+        help="numbers for a quantized input are its stored integers, not real values",
+    )
+
+
+def input_options(arguments: argparse.Namespace) -> InputOptions:
+    return InputOptions(arguments.mean, arguments.std, arguments.sample_rate, arguments.stored)
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def number(text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not math.isfinite(value):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number")
+    return value
+
+
+def numbers(text: str) -> tuple[float, ...]:
+    return tuple(number(part) for part in text.split(","))

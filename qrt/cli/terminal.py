@@ -1,0 +1,79 @@
+"""Printing. Results go to standard output, and everything else to standard error.
+
+Names and labels come from files, so they are never read as markup or as escape sequences.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import re
+import sys
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import TypeVar
+
+from qrt.io.files import to_json
+
+T = TypeVar("T")
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
+
+
+def set_up() -> None:
+    """A label that the terminal cannot show must not end the command."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
+def show(text: str = "") -> None:
+    print(_printable(text))
+
+
+def show_json(value: object) -> None:
+    """One line, flushed, so that a pipe sees each result as it comes."""
+    print(to_json(value), flush=True)
+
+
+def show_table(
+    header: Sequence[str], rows: Iterable[Sequence[object]], *, right: Collection[str] = ()
+) -> None:
+    """`right` names the columns to align as numbers. No cell is ever cut short."""
+    from rich.cells import cell_len
+
+    lines = [[_printable(str(cell)) for cell in row] for row in (header, *rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*lines)]
+    for line in lines:
+        gaps = [" " * (width - cell_len(cell)) for cell, width in zip(line, widths)]
+        cells = zip(header, line, gaps)
+        print("  ".join(gap + c if name in right else c + gap for name, c, gap in cells).rstrip())
+
+
+def tell(message: str) -> None:
+    print(f"qrt: {_printable(message)}", file=sys.stderr)
+
+
+def warn(message: str) -> None:
+    tell(f"warning: {message}")
+
+
+@contextlib.contextmanager
+def progress(items: Iterable[T], total: int, description: str) -> Iterator[Iterable[T]]:
+    """Gives the items back, and shows a bar as they are used if standard error is a terminal."""
+    if not sys.stderr.isatty():
+        yield items
+        return
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    with Progress(
+        *Progress.get_default_columns(),
+        MofNCompleteColumn(),
+        console=Console(stderr=True, soft_wrap=True),
+        transient=True,
+        redirect_stdout=sys.stdout.isatty(),
+    ) as bar:
+        yield bar.track(items, total, description=description)
+
+
+def _printable(text: str) -> str:
+    return _CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text)

@@ -1,0 +1,1 @@
+"""Files to arrays and back: pictures, audio, tables and labels."""

@@ -1,0 +1,129 @@
+"""NumPy's files and raw bytes, and fitting any array to a tensor's shape and type."""
+
+from __future__ import annotations
+
+import io
+import itertools
+import math
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from qrt.errors import Error, InputError
+from qrt.graph import Shape, Tensor
+from qrt.io.files import to_json, writing
+from qrt.limits import limits
+
+RAW_SUFFIXES = (".bin", ".raw")
+OUTPUT_SUFFIXES = (".npz", ".json", ".npy", *RAW_SUFFIXES)
+
+# NumPy allocates what a header promises before it reads, hence MemoryError.
+_NUMPY_FAULTS = (ValueError, EOFError, MemoryError, OverflowError, SyntaxError, tokenize.TokenError)
+_ZIP_FAULTS = (zipfile.BadZipFile, zlib.error, RuntimeError, OSError)
+
+
+def parse_numpy(data: bytes) -> np.ndarray | dict[str, np.ndarray]:
+    """A .npy or a .npz. Pickled objects are never loaded."""
+    if not data.startswith((np.lib.format.MAGIC_PREFIX, b"PK")):
+        raise InputError("it is not a NumPy file: write it with numpy.save or numpy.savez")
+    try:
+        loaded = np.load(io.BytesIO(data), allow_pickle=False)
+        if isinstance(loaded, np.ndarray):
+            return loaded
+        size = sum(member.file_size for member in loaded.zip.infolist())
+        limits.check("archive_bytes", size, "the unpacked archive")
+        return {name: np.asarray(loaded[name]) for name in loaded.files}
+    except Error:
+        raise
+    except (*_NUMPY_FAULTS, *_ZIP_FAULTS) as error:
+        raise InputError(f"NumPy cannot read it: {error}") from error
+
+
+def parse_raw(data: bytes, tensor: Tensor) -> np.ndarray:
+    """The tensor's own bytes, little-endian. A string tensor gets the file as one string."""
+    if tensor.dtype == object:
+        return np.array([data], object)
+    free = -1 in (tensor.shape_signature or ())[1:]
+    if len(data) % tensor.dtype.itemsize if free else len(data) != tensor.nbytes:
+        raise InputError(f"it has {len(data)} bytes, but {tensor} takes {tensor.nbytes}")
+    stored = np.dtype(np.uint8) if tensor.dtype == bool else tensor.dtype.newbyteorder("<")
+    return np.frombuffer(data, stored).astype(tensor.dtype)
+
+
+def fit_shape(array: np.ndarray, tensor: Tensor) -> np.ndarray:
+    """Add axes of size 1 and unflatten, but never read values in another order than they have."""
+    declared = tensor.shape_signature or tensor.shape
+    batched = (-1, *declared[1:]) if tensor.shape[:1] == (1,) else declared
+    given = array.shape
+    padded = given, (1, *given), (*given, 1), (1, *given, 1), (1, *_squeeze(given))
+    for pattern, shape in itertools.product((declared, batched), padded):
+        if len(shape) == len(pattern) and all(p in (n, -1) for n, p in zip(shape, pattern)):
+            return array.reshape(shape)
+    squeezed, wanted = _squeeze(given), _squeeze(tensor.shape)
+    row_sizes = {math.prod(wanted[axis:]) for axis in range(len(wanted))}
+    is_flat, is_table = len(squeezed) < 2, len(squeezed) == 2 and squeezed[1] in row_sizes
+    if array.size == tensor.size and (is_flat or is_table or squeezed == wanted):
+        return array.reshape(tensor.shape)
+    if is_table and tensor.shape[0] == 1 and squeezed[1] == tensor.size:
+        return array.reshape(-1, *tensor.shape[1:])  # a sample in each row
+    unflattened = (*tensor.shape[:1], *declared[1:])
+    if is_flat and unflattened.count(-1) == 1 and array.size % (-math.prod(unflattened) or 1) == 0:
+        return array.reshape(unflattened)
+    raise InputError(
+        f"its shape is {list(given)}, but input {tensor.name!r} takes {tensor.type}{list(declared)}"
+    )
+
+
+def fit_type(array: np.ndarray, tensor: Tensor) -> np.ndarray:
+    """Convert where that keeps every value, up to the rounding of floats."""
+    kind = tensor.dtype.kind
+    if kind == "O" and array.dtype.kind in "OSU":
+        return (np.char.encode(array) if array.dtype.kind == "U" else array).astype(object)
+    if kind == "O" or array.dtype.kind not in ("biufc" if kind == "c" else "biuf"):
+        has = "text" if array.dtype.kind in "SU" else array.dtype
+        raise InputError(f"it holds {has}, but input {tensor.name!r} takes {tensor.type}")
+    with np.errstate(all="ignore"):
+        converted = array.astype(tensor.dtype, order="C", copy=False)
+    if kind in "biu" and (lost := array[converted != array]).size:
+        raise InputError(
+            f"it holds {array.dtype} values, such as {lost[0]}, "
+            f"but input {tensor.name!r} takes {tensor.type}"
+        )
+    return converted
+
+
+def check_output_format(path: Path, count: int) -> None:
+    suffix = path.suffix.lower()
+    if suffix not in OUTPUT_SUFFIXES:
+        raise InputError(f"cannot write {path}: name it {', '.join(OUTPUT_SUFFIXES)} or .jsonl")
+    if count != 1 and suffix not in (".npz", ".json"):
+        raise InputError(f"{path} can hold one output, but the model has {count}: use .npz")
+
+
+def save_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
+    """Strings become NumPy's own, since reading objects back would take pickle."""
+    check_output_format(path, len(arrays))
+    plain = {name: a.astype(bytes) if a.dtype == object else a for name, a in arrays.items()}
+    with writing(path) as file:
+        match path.suffix.lower():
+            case ".npz":
+                # numpy.savez would take an output called "file" for its own argument.
+                with zipfile.ZipFile(file, "w") as archive:
+                    for name, array in plain.items():
+                        with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                            np.save(member, array)
+            case ".json":
+                file.write(to_json(plain).encode() + b"\n")
+            case ".npy":
+                np.save(file, *plain.values())
+            case _:
+                (array,) = plain.values()
+                file.write(array.astype(array.dtype.newbyteorder("<")).tobytes())
+
+
+def _squeeze(shape: Shape) -> Shape:
+    return tuple(size for size in shape if size != 1)

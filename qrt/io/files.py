@@ -1,0 +1,107 @@
+"""What every reader and writer shares."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import math
+import os
+import secrets
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from qrt.errors import Error, InputError
+
+
+@dataclasses.dataclass(frozen=True)
+class File:
+    """A file's content, so that a machine that cannot see the file can still read it."""
+
+    path: Path
+    data: bytes = dataclasses.field(repr=False)
+
+
+def decode(data: bytes) -> str:
+    """Text as editors and spreadsheets save it."""
+    from charset_normalizer import from_bytes
+
+    match = from_bytes(data, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=10).best()
+    if match is None or "\0" in str(match):
+        raise InputError("it is not text in a known encoding: save it as UTF-8")
+    return str(match)
+
+
+@contextlib.contextmanager
+def naming(path: object) -> Iterator[None]:
+    """Add the file's name to the message of any error."""
+    try:
+        yield
+    except Error as error:
+        raise type(error)(f"{path}: {error}") from error
+
+
+def describe(error: BaseException) -> str:
+    """An error's message, without Python's `[Errno 2]`."""
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    return str(error)
+
+
+def check_destination(path: Path, inputs: Iterable[str | os.PathLike[str]]) -> None:
+    """Refuse, before any work is done, a place that cannot or must not be written."""
+    if not path.parent.is_dir():
+        raise InputError(f"cannot write {path}: there is no folder {path.parent}")
+    if not path.exists():
+        return
+    if not path.is_file():
+        raise InputError(f"cannot write {path}: it is not a regular file")
+    if any(os.path.exists(source) and path.samefile(source) for source in inputs):
+        raise InputError(f"{path} is an input, and would be overwritten: choose another name")
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[BinaryIO]:
+    """The file gets all that is written, or stays as it was."""
+    target = path.resolve()  # write through a link, not over it
+    draft = target.with_name(f".qrt-{secrets.token_hex(6)}.tmp")
+    try:
+        with draft.open("xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        if target.exists():
+            draft.chmod(target.stat().st_mode)
+        draft.replace(target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror or str(error), str(path)) from error
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def to_json(value: object) -> str:
+    """Strict JSON, on one line, of dataclasses, arrays and plain data. NaN becomes null."""
+    return json.dumps(_plain(value))
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if value is None or isinstance(value, (int, str)):
+        return value
+    if isinstance(value, (np.ndarray, np.generic)):
+        return _plain(value.tolist())
+    if isinstance(value, (list, tuple)):
+        return [_plain(item) for item in value]
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if dataclasses.is_dataclass(value):
+        return {f.name: _plain(getattr(value, f.name)) for f in dataclasses.fields(value)}
+    if isinstance(value, complex):
+        return _plain([value.real, value.imag])
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    return str(value)

@@ -1,0 +1,121 @@
+"""Numbers written as text: CSV and its relatives, and JSON."""
+
+from __future__ import annotations
+
+import csv
+import io
+import json
+import re
+
+import numpy as np
+
+from qrt.errors import InputError
+from qrt.io.files import decode
+
+_DECIMAL_COMMA = re.compile(r"[-+]?\d*,\d+([eE][-+]?\d+)?")
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+_MISSING = ("NA", "N/A", "NULL", "NONE", "?", "-")  # a row of these is no header
+_BOOLEANS = {"true": 1, "false": 0}
+
+
+def parse_table(data: bytes) -> np.ndarray:
+    """A matrix. Blank rows, `#` comments, and titles and headers above the numbers are skipped."""
+    rows = _rows(decode(data))
+    while rows and not any(_is_number(cell) or cell.upper() in _MISSING for cell in rows[0][1]):
+        del rows[0]
+    if not rows:
+        raise InputError("there are no numbers in it")
+    _refuse_ambiguous_commas(rows)
+    width = len(rows[0][1])
+    matrix = []
+    for line, cells in rows:
+        try:
+            matrix.append([_number(cell) for cell in cells])
+        except ValueError:
+            column, cell = next((at, c) for at, c in enumerate(cells, 1) if not _is_number(c))
+            raise InputError(
+                f"line {line}, column {column}: {cell!r} is not a plain number, such as -1234.5"
+            ) from None
+        if len(cells) != width:
+            raise InputError(
+                f"line {line} has {len(cells)} values, but line {rows[0][0]} has {width}"
+            )
+    return np.array(matrix)
+
+
+def parse_json(data: bytes) -> np.ndarray | dict[str, np.ndarray]:
+    """Nested lists, or an object that has them under the inputs' names."""
+    try:
+        value = json.loads(decode(data), object_pairs_hook=_unique)
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise InputError(f"it is not JSON: {error}") from error
+    if isinstance(value, dict):
+        return {name: _array(item) for name, item in value.items()}
+    return _array(value)
+
+
+def _unique(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    if len(dict(pairs)) != len(pairs):
+        raise InputError("an object has the same key twice")
+    return dict(pairs)
+
+
+def _array(value: object) -> np.ndarray:
+    try:
+        array = np.array(value)
+    except ValueError as error:
+        raise InputError("its lists differ in length, so they make no array") from error
+    if array.dtype == object:
+        raise InputError("its lists must hold only numbers or only strings, and no null")
+    return array
+
+
+def _rows(text: str) -> list[tuple[int, list[str]]]:
+    """The cells of each line that has any, with the line's number."""
+    text = text.replace("\N{MINUS SIGN}", "-")
+    lines = [line.partition("#")[0].strip(" \n") for line in io.StringIO(text, newline=None)]
+    # A title or a header may hold any punctuation, so the last line of numbers decides.
+    last = next((line for line in reversed(lines) if re.search(r"\d", line)), "")
+    delimiter = next((mark for mark in ";\t|," if mark in last.strip()), " ")
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    rows = []
+    try:
+        for row in reader:
+            cells = [cell.strip() for cell in row]
+            while cells and not cells[-1]:
+                cells.pop()
+            if cells:
+                rows.append((reader.line_num, cells))
+    except csv.Error as error:
+        raise InputError(f"line {reader.line_num}: {error}") from error
+    return rows
+
+
+def _refuse_ambiguous_commas(rows: list[tuple[int, list[str]]]) -> None:
+    """1,234 is a fraction only in a file whose other numbers show that commas are decimal."""
+    cells = [(line, cell) for line, row in rows for cell in row]
+    commas = [(line, cell) for line, cell in cells if _DECIMAL_COMMA.fullmatch(cell)]
+    if commas and (
+        all(_THOUSANDS.fullmatch(cell) for _, cell in commas) or any("." in c for _, c in cells)
+    ):
+        line, cell = commas[0]
+        raise InputError(
+            f"line {line}: the comma in {cell!r} could mark decimals or thousands: "
+            "write numbers with a decimal point, and without grouping"
+        )
+
+
+def _number(cell: str) -> int | float:
+    if cell.lower() in _BOOLEANS:
+        return _BOOLEANS[cell.lower()]
+    if re.fullmatch(r"[-+]?\d{1,18}", cell):
+        return int(cell)  # float64 would round a large identifier
+    return float(cell.replace(",", ".") if _DECIMAL_COMMA.fullmatch(cell) else cell)
+
+
+def _is_number(cell: str) -> bool:
+    try:
+        _number(cell)
+    except ValueError:
+        return False
+    return True
