@@ -47,18 +47,18 @@ def product_arithmetic(
         return FloatArithmetic(*activation_range(node))
 
     quantization = _weight_quantization(node, x, weights, channels)
-    scales = quantization.scales.reshape(() if quantization.per_tensor else -1)
+    scales: np.ndarray = quantization.scales.reshape(() if quantization.per_tensor else -1)
     if x.type == "float32":
-        if quantization.block_size:
-            scales = scales.reshape(channels, -1)
-        return HybridArithmetic(
-            scales, asymmetric, quantization.block_size, *activation_range(node)
-        )
+        block_size, (low, high) = quantization.block_size, activation_range(node)
+        scales = scales.reshape(channels, -1) if block_size else scales
+        zero_point_last = node.numerics.hybrid_zero_point_last
+        return HybridArithmetic(scales, asymmetric, block_size, low, high, zero_point_last)
 
     precision = np.float32 if float32_scale_product and quantization.per_tensor else np.float64
     scale_product = np.multiply(node.quantization(x).scale, scales, dtype=precision)
     real = scale_product.astype(np.float64) / node.quantization(node.output).scale
-    rounding = rounding or (Rounding.WIDE if _sums_in_int64(node, x, bias) else Rounding.DOUBLE)
+    if rounding is None:
+        rounding = Rounding.WIDE if _sums_in_int64(node, x, weights, bias) else Rounding.DOUBLE
     largest = 2.0**14 if rounding is Rounding.WIDE else 2.0**30
     node.require(
         ((real >= 0) & (real < largest)).all(),
@@ -68,9 +68,6 @@ def product_arithmetic(
         (quantization.zero_points == quantization.zero_point).all(),
         "the weights' channels must share one zero point",
     )
-    _check_zero_point(node.output, node.quantization(node.output))
-    _check_zero_point(x, node.quantization(x))
-    _check_zero_point(weights, quantization)
     stage = output_stage(node, Rescale.by(real, rounding))
     return IntegerArithmetic(node.quantization(x).zero_point, quantization.zero_point, stage)
 
@@ -86,6 +83,8 @@ def _weight_quantization(node: Node, x: Tensor, weights: Tensor, channels: int) 
         )
     elif node.name != "FULLY_CONNECTED" or x.type != "float32":
         raise node.unsupported("blockwise quantization, but for FULLY_CONNECTED on float32,")
+    elif quantization.zero_points.any():
+        raise node.unsupported("blockwise quantization with zero points")
     else:
         node.require(
             weights.shape[-1] % block_size == 0 and 0 < count * block_size == weights.size,
@@ -94,16 +93,12 @@ def _weight_quantization(node: Node, x: Tensor, weights: Tensor, channels: int) 
     return quantization
 
 
-def _sums_in_int64(node: Node, x: Tensor, bias: Tensor | None) -> bool:
+def _sums_in_int64(node: Node, x: Tensor, weights: Tensor, bias: Tensor | None) -> bool:
     if x.type != "int16":
         return False
+    if node.name in ("DEPTHWISE_CONV_2D", "BATCH_MATMUL") or weights.type == "int16":
+        return True
     if bias is not None:
         return bias.type == "int64"
     declared_int32 = node.options.get("quantized_bias_type") == "INT32"
     return node.numerics.int64_sums_without_bias and not declared_int32
-
-
-def _check_zero_point(tensor: Tensor, quantization: Quantization) -> None:
-    limits = np.iinfo(tensor.dtype)
-    if not limits.min <= quantization.zero_point <= limits.max:
-        raise ModelError(f"the zero point of {tensor.name!r} is outside {tensor.type}")

@@ -11,6 +11,7 @@ import numpy as np
 from qrt.backend_cpu.arithmetic import product_arithmetic
 from qrt.backend_cpu.layer import Layer, Node
 from qrt.backend_cpu.registry import FLOAT, QUANTIZED, operator
+from qrt.backend_cpu.shape_rules import moved_input, valid_shape
 from qrt.backend_cpu.window import sliding_window
 from qrt.cker import convolution
 from qrt.cker.arithmetic import Arithmetic
@@ -63,7 +64,7 @@ def conv_3d_transpose(node: Node) -> Layer:
 
 @operator("Convolution2DTransposeBias", FLOAT)
 def mediapipe_transpose_conv(node: Node) -> Layer:
-    """Its options are a C struct: padding (1 for SAME, 2 for VALID), then the strides in x and y."""
+    """Its options are a C struct: the padding, then the strides in x and y."""
     x, shape = node.input(0, rank=4), node.input(1, rank=4).shape
     options = bytes(node.options.get("custom_options", b""))
     node.require(len(options) >= 12, "its options must hold the padding and two strides")
@@ -122,18 +123,17 @@ def _transposed(
     )
     params = TransposeConvParams(window, space, _arithmetic(node, operands, filters))
     multiply_adds = math.prod(x.shape[:-1]) * weights.size
-    shape = (x.shape[0], *space, filters)
+    shape = valid_shape(node, (x.shape[0], *space, filters))
     return Layer(kernel, [shape], params, operands, multiply_adds=multiply_adds)
 
 
 def _arithmetic(node: Node, operands: Shape, filters: int, asymmetric: bool = True) -> Arithmetic:
-    x, weights, bias = node.input(operands[0]), node.input(operands[1]), node.optional(operands[2])
-    node.require(node.output.type == x.type, f"the output must be {x.type}, like the input")
+    x = moved_input(node, operands[0])
     return product_arithmetic(
         node,
         x,
-        weights,
-        bias,
+        node.input(operands[1]),
+        node.optional(operands[2]),
         filters,
         asymmetric=asymmetric,
         float32_scale_product=x.type == "uint8" and node.numerics.float32_scale_product,

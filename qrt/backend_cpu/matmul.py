@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -17,15 +18,19 @@ from qrt.cker.matmul import BatchMatMulParams, FullyConnectedParams
 from qrt.cker.rescale import OutputStage, Rescale, Rounding
 from qrt.errors import ModelError
 
-# The fused activations that are no clamp. Only hybrid FULLY_CONNECTED applies them.
-CURVES = {"TANH": np.tanh, "SIGN_BIT": lambda y: np.signbit(y).astype(np.float32)}
+# The fused activations that are no clamp. Only FULLY_CONNECTED applies them.
+CURVES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "TANH": np.tanh,
+    "SIGN_BIT": lambda y: np.signbit(y).astype(np.float32),
+}
 
 
 @operator("FULLY_CONNECTED", FLOAT + QUANTIZED)
 def fully_connected(node: Node) -> Layer:
     if node.options.get("weights_format", "DEFAULT") != "DEFAULT":
         return _shuffled(node)
-    layer = _dense(node, Rounding.FLOAT64 if node.numerics.float64_fully_connected else None)
+    in_float64 = node.numerics.float64_fully_connected and node.input(1).type != "int16"
+    layer = _dense(node, Rounding.FLOAT64 if in_float64 else None)
     activation = node.options.get("fused_activation_function")
     if activation not in CURVES:
         return layer
@@ -44,8 +49,6 @@ def _dense(node: Node, rounding: Rounding | None) -> Layer:
         x.shape[-1:] == (depth,) if keep_dims else rows * depth == x.size,
         f"the input must be rows of {depth} values, like the weights",
     )
-    if weights.type == "int16":
-        rounding = Rounding.WIDE
     blockwise = weights.quantization is not None and weights.quantization.block_size > 0
     arithmetic = product_arithmetic(
         node,
@@ -54,7 +57,7 @@ def _dense(node: Node, rounding: Rounding | None) -> Layer:
         node.optional(2),
         units,
         asymmetric=blockwise or bool(node.options.get("asymmetric_quantize_inputs")),
-        float32_scale_product=rounding is not Rounding.FLOAT64,
+        float32_scale_product=node.numerics.float32_scale_product,
         rounding=rounding,
     )
     shape = (*x.shape[:-1], units) if keep_dims else (rows, units)
@@ -103,7 +106,6 @@ def batch_matmul(node: Node) -> Layer:
             columns,
             asymmetric=bool(node.options.get("asymmetric_quantize_inputs")),
             float32_scale_product=node.numerics.float32_scale_product,
-            rounding=Rounding.WIDE if x.type == "int16" else Rounding.DOUBLE,
         )
     params = BatchMatMulParams(adj_x, adj_y, arithmetic)
     multiply_adds = math.prod(shape) * depth

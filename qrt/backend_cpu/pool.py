@@ -10,6 +10,7 @@ import numpy as np
 from qrt.backend_cpu.layer import Layer, Node
 from qrt.backend_cpu.output_stage import activation_range, quantized_range
 from qrt.backend_cpu.registry import FLOAT, QUANTIZED, operator
+from qrt.backend_cpu.shape_rules import moved_input
 from qrt.backend_cpu.window import sliding_window
 from qrt.cker import pool
 
@@ -21,8 +22,7 @@ POOLS = {
 
 
 def configure_pool(kernel: Callable[..., np.ndarray], node: Node) -> Layer:
-    x = node.input(rank=4)
-    node.require(node.output.type == x.type, f"the output must be {x.type}, like the input")
+    x = moved_input(node, rank=4)
     size = node.options.get("filter_height", 0), node.options.get("filter_width", 0)
     window = sliding_window(node, x.shape[1:3], size)
     shape = (x.shape[0], *window.output, x.shape[3])

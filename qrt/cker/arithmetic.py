@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qrt.cker.hybrid import Axes, quantize_rows
-from qrt.cker.rescale import OutputStage
+from qrt.cker.rescale import OutputStage, Rounding
 
 
 class Product(NamedTuple):
@@ -46,12 +46,14 @@ class IntegerArithmetic:
     ) -> np.ndarray:
         largest_input = _largest_step(x.dtype, self.input_zero_point)
         largest_weight = _largest_step(weights.dtype, self.weight_zero_point)
-        exact = exact_type(product.depth * largest_input * largest_weight)
+        largest = product.depth * largest_input * largest_weight
+        exact = exact_type(largest)
         sums = product.sums(
             np.subtract(x, self.input_zero_point, dtype=exact),
             np.subtract(weights, self.weight_zero_point, dtype=exact),
         )
-        return self.stage(_add_bias(sums.astype(np.int64), bias))
+        wraps_at_32_bits = self.stage.rescale.rounding is Rounding.DOUBLE and largest < 2**31
+        return self.stage(_add_bias(sums.astype(np.int32 if wraps_at_32_bits else np.int64), bias))
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,11 +65,14 @@ class HybridArithmetic:
     block_size: int  # if not 0, a scale covers this many neighbours in a row of the weights
     low: float
     high: float
+    zero_point_last: bool = False  # see quantize_rows
 
     def __call__(
         self, product: Product, x: np.ndarray, weights: np.ndarray, bias: np.ndarray | None
     ) -> np.ndarray:
-        steps, scales = quantize_rows(x, self.asymmetric, product.sample_axes)
+        steps, scales = quantize_rows(
+            x, self.asymmetric, product.sample_axes, zero_point_last=self.zero_point_last
+        )
         weights = weights.view(np.int8)  # Early converters stored these signed bytes as uint8.
         if self.block_size:
             sums = product.sums(steps, weights * self.weight_scales.repeat(self.block_size, -1))

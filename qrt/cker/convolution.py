@@ -1,4 +1,4 @@
-"""Convolutions over any number of spatial axes. Inputs and outputs are [batch, *space, channels]."""
+"""Convolutions over any number of spatial axes, on arrays laid out [batch, *space, channels]."""
 
 from __future__ import annotations
 
@@ -84,6 +84,7 @@ def _gather(window: Window, groups: int, x: np.ndarray, weights: np.ndarray) -> 
     pixels = (len(x), *window.output)
     if groups == 1 and set(window.size + window.stride) == {1}:
         return (x.reshape(-1, channels) @ weights.reshape(-1, channels).T).reshape(*pixels, filters)
+    by_cell = np.moveaxis(weights, 0, -2)
     taps = list(window.taps(x.shape[1:-1]))
     x = np.moveaxis(x.reshape(*x.shape[:-1], groups, channels), -2, 0)
     sums = np.zeros((groups, math.prod(pixels), filters // groups), x.dtype)
@@ -95,7 +96,7 @@ def _gather(window: Window, groups: int, x: np.ndarray, weights: np.ndarray) -> 
             patch[(slice(None), *tap.outputs)] = x[(slice(None), *tap.inputs)]
         depth = len(some) * channels
         rows = np.moveaxis(patches, 0, -2).reshape(groups, -1, depth)
-        columns = np.stack([weights[(slice(None), *tap.cell)] for tap in some], 1)
+        columns = np.stack([by_cell[tap.cell] for tap in some], 1)
         sums += rows @ columns.reshape(groups, -1, depth).swapaxes(1, 2)
     return sums.swapaxes(0, 1).reshape(*pixels, filters)
 
@@ -114,6 +115,7 @@ def _scatter(
     window: Window, space: tuple[int, ...], x: np.ndarray, weights: np.ndarray
 ) -> np.ndarray:
     sums = np.zeros((len(x), *space, len(weights)), x.dtype)
+    by_cell = np.moveaxis(weights, 0, -1)
     for tap in window.taps(space):
-        sums[tap.inputs] += np.tensordot(x[tap.outputs], weights[(slice(None), *tap.cell)], (-1, 1))
+        sums[tap.inputs] += np.tensordot(x[tap.outputs], by_cell[tap.cell], 1)
     return sums

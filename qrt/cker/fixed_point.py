@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 INT32_MIN, INT32_MAX = -(2**31), 2**31 - 1
+INT64_MIN = -(2**63)
 
 
 def round_half_away(x: ArrayLike) -> np.ndarray:
@@ -26,14 +27,24 @@ def saturate(x: ArrayLike, dtype: np.dtype | type) -> np.ndarray:
 
 def saturating_rounding_doubling_high_mul(a: ArrayLike, b: ArrayLike) -> np.ndarray:
     """a * b / 2^31 with ties upwards: Arm's sqrdmulh."""
-    return np.minimum((np.multiply(a, b, dtype=np.int64) + 2**30) >> 31, INT32_MAX)
+    return np.minimum(_rounding_doubling_high_mul(a, b), INT32_MAX)
+
+
+def _rounding_doubling_high_mul(a: ArrayLike, b: ArrayLike) -> np.ndarray:
+    """Leaves int32 only where both factors are INT32_MIN."""
+    product = np.multiply(a, b, dtype=np.int64)
+    product += 2**30
+    product >>= 31
+    return product
 
 
 def shift_right_ties_away(x: ArrayLike, exponent: ArrayLike) -> np.ndarray:
     """x / 2^exponent, to the nearest integer, with ties away from zero."""
     x, exponent = np.asarray(x, np.int64), np.asarray(exponent, np.int64)
-    half = (np.int64(1) << exponent) >> 1
-    return (x + half - ((x < 0) & (exponent > 0))) >> exponent
+    nudged = x + ((np.int64(1) << exponent) >> 1)
+    nudged -= x < np.where(exponent > 0, 0, INT64_MIN)  # a shift of 0 has no ties
+    nudged >>= exponent
+    return nudged
 
 
 def quantize_multiplier(real: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
@@ -50,9 +61,10 @@ def multiply_by_quantized_multiplier(
     x: ArrayLike, multiplier: ArrayLike, shift: ArrayLike
 ) -> np.ndarray:
     """Double rounding: a rounding high multiply, then a right shift with ties away from zero."""
-    scaled = wrap_to_int32(np.asarray(x, np.int64) << np.maximum(shift, 0))
-    high = saturating_rounding_doubling_high_mul(scaled, multiplier)
-    return shift_right_ties_away(high, np.maximum(np.negative(shift), 0))
+    left, right = np.maximum(shift, 0), np.maximum(np.negative(shift), 0)
+    scaled = np.asarray(x, np.int64) << left if left.any() else np.asarray(x)
+    high = _rounding_doubling_high_mul(scaled.astype(np.int32, copy=False), multiplier)
+    return shift_right_ties_away(high, right)
 
 
 def multiply_int64_by_quantized_multiplier(

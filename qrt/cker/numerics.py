@@ -19,6 +19,7 @@ class Numerics:
     float32_scale_ratio: bool = True  # of an elementwise operator's input and output scales
     saturating_cast: bool = False  # from floats to integers, which otherwise wrap
     coarse_int16_equality: bool = False  # in steps of 1/256, as 8-bit comparisons are
+    basic_lstm_ties_up: bool = False  # in the right shift of the uint8 basic LSTM's product
     table_softmax: bool = False  # a float table of exponentials, not fixed point
 
 
@@ -30,6 +31,7 @@ PROFILES = {
             "litert",
             float32_scale_product=False,
             float64_fully_connected=True,
+            basic_lstm_ties_up=True,
             float32_scale_ratio=False,
             saturating_cast=True,
             coarse_int16_equality=True,

@@ -53,5 +53,6 @@ class OutputStage:
     dtype: np.dtype
 
     def __call__(self, accumulators: ArrayLike) -> np.ndarray:
-        shifted = self.rescale(accumulators) + self.zero_point
-        return np.clip(shifted, self.low, self.high).astype(self.dtype)
+        steps = np.asarray(self.rescale(accumulators))
+        steps += self.zero_point
+        return steps.clip(self.low, self.high, out=steps).astype(self.dtype)

@@ -46,7 +46,7 @@ class Window:
         return cls(tuple(size), tuple(stride), tuple(dilation), tuple(padding), tuple(output))
 
     def overlaps(self, axis: int, length: int) -> Iterator[tuple[int, slice, slice]]:
-        """(cell, outputs, inputs) on one spatial axis, for the cells that ever leave the padding."""
+        """(cell, outputs, inputs) on one spatial axis, for each cell that meets the input."""
         stride, dilation = self.stride[axis], self.dilation[axis]
         padding, count = self.padding[axis], self.output[axis]
         first_cell = max(-(((count - 1) * stride - padding) // dilation), 0)
