@@ -49,10 +49,11 @@ def _cast(node: Node) -> Layer:
 
 @operator("QUANTIZE", (*FLOAT, *QUANTIZED, "int32"))
 def _quantize(node: Node) -> Layer:
-    _require_output(node, _STORED)
     x = node.input()
     if x.type == "float32":
+        _require_output(node, (*QUANTIZED, *NARROW_LIMITS))
         return _by_scales(node, node.output, kernels.quantize)
+    _require_output(node, _STORED)
     source, target = affine(node, x), affine(node, node.output)
     rescale = checked_rescale(node, float(source.scale) / float(target.scale))
     output = OutputStage(rescale, int(target.zero_point), target.low, target.high, target.dtype)

@@ -71,5 +71,6 @@ def scale_ratio(node: Node, factors: Sequence[Real], divisors: Sequence[Real] = 
 
 
 def checked_rescale(node: Node, real: Real) -> Rescale:
-    node.require(abs(real) < 2**30, f"its scales ask for a factor of {real}, which is too large")
-    return Rescale.by(real)
+    factor = float(real)
+    node.require(abs(factor) < 2**30, f"its scales give a factor of {factor}, which is too large")
+    return Rescale.by(factor)

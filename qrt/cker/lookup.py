@@ -33,7 +33,7 @@ def every_value(dtype: np.dtype) -> np.ndarray:
 def sampled_table(function: Function, source: QuantizeParams, target: QuantizeParams) -> np.ndarray:
     """A table for `lookup`: a real function at every input value, in float32."""
     real = function(dequantize(source, every_value(source.dtype)))
-    return store(target, round_half_away(real * (np.float32(1) / target.scale)))
+    return store(target, real * (np.float32(1) / target.scale))
 
 
 def interpolation_table(
@@ -53,14 +53,17 @@ def interpolation_table(
     width = (last - first) / precision(_SEGMENTS)
     steps_per_unit = precision(2**16) / (highest - lowest)
 
+    def steps_at(x: np.ndarray) -> np.ndarray:
+        return np.clip(np.nan_to_num(function(x) * steps_per_unit), -(2.0**30), 2.0**30)
+
     knots = first + np.arange(_SEGMENTS + 1, dtype=precision) * width
-    exact = function(knots) * steps_per_unit
+    exact = steps_at(knots)
     starts = round_half_away(exact[:-1])
-    middles = round_half_away(function(knots[:-1] + width / precision(2)) * steps_per_unit)
+    middles = round_half_away(steps_at(knots[:-1] + width / precision(2)))
     errors = round_half_away((starts + exact[1:]) / 2) - middles
-    starts -= round_half_away(np.where(np.isfinite(errors), errors, 0) / 2)
-    end = round_half_away(function(np.array([last])) * steps_per_unit)
-    return saturate(np.nan_to_num(np.concatenate([starts, end])), np.int16)
+    starts -= round_half_away(errors / 2)
+    end = round_half_away(steps_at(np.array([last])))
+    return saturate(np.concatenate([starts, end]), np.int16)
 
 
 def interpolate(table: np.ndarray, x: np.ndarray) -> np.ndarray:

@@ -28,13 +28,14 @@ class QuantizeParams:
 
 
 def store(params: QuantizeParams, steps: np.ndarray) -> np.ndarray:
-    """Whole numbers of steps from zero, as stored. They saturate, and NaN becomes the lowest."""
-    shifted = steps + np.asarray(params.zero_point, steps.dtype)
-    return np.fmin(np.fmax(shifted, params.low), params.high).astype(params.dtype)
+    """Steps from zero, rounded with ties away. They saturate, and NaN becomes the lowest value."""
+    zero_point = np.asarray(params.zero_point, steps.dtype)
+    within = np.fmin(np.fmax(steps, params.low - zero_point), params.high - zero_point)
+    return (round_half_away(within) + zero_point).astype(params.dtype)
 
 
 def quantize(params: QuantizeParams, x: np.ndarray) -> np.ndarray:
-    return store(params, round_half_away(x / params.scale))
+    return store(params, x / params.scale)
 
 
 def dequantize(params: QuantizeParams, x: np.ndarray) -> np.ndarray:
