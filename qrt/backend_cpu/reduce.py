@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 import math
 
 import numpy as np
 
+from qrt.backend_cpu.elementwise import affine, is_quantized
 from qrt.backend_cpu.layer import Layer, Node
 from qrt.backend_cpu.output_stage import output_stage
 from qrt.backend_cpu.registry import FLOAT, INTEGERS, QUANTIZED, operator
-from qrt.backend_cpu.shape_rules import index_dtype, integers_of, moved_input, with_size
+from qrt.backend_cpu.shape_rules import integers_of, moved_input, with_size
 from qrt.cker import reduce
 from qrt.cker.rescale import Rescale, Rounding
 from qrt.graph import Shape
@@ -30,12 +30,8 @@ def _reduction(node: Node) -> tuple[tuple[int, ...], int, Shape]:
     return tuple(sorted(axes)), math.prod(shape[axis] for axis in axes), reduced
 
 
-def _is_quantized(node: Node) -> bool:
-    return node.input().type in QUANTIZED and node.input().quantization is not None
-
-
 def _scales(node: Node) -> tuple[float, float]:
-    return node.quantization(node.input()).scale, node.quantization(node.output).scale
+    return float(affine(node, node.input()).scale), float(affine(node, node.output).scale)
 
 
 def _quantized(node: Node, rescale: Rescale) -> Layer:
@@ -57,7 +53,7 @@ def _plain(node: Node, combine: np.ufunc, initial: float) -> Layer:
 @operator("MEAN", NUMBERS)
 def configure_mean(node: Node) -> Layer:
     axes, count, shape = _reduction(node)
-    if not _is_quantized(node):
+    if not is_quantized(node.input()):
         return Layer(reduce.mean, [shape], reduce.MeanParams(axes, count))
     input_scale, output_scale = _scales(node)
     return _quantized(node, reduce.mean_rescale(input_scale / output_scale, max(count, 1)))
@@ -66,7 +62,7 @@ def configure_mean(node: Node) -> Layer:
 @operator("REDUCE_ANY", BOOL)
 @operator("SUM", NUMBERS + BOOL)
 def configure_sum(node: Node) -> Layer:
-    if not _is_quantized(node):
+    if not is_quantized(node.input()):
         return _plain(node, np.add, 0)
     input_scale, output_scale = _scales(node)
     return _quantized(node, Rescale.by(input_scale / output_scale))
@@ -75,16 +71,18 @@ def configure_sum(node: Node) -> Layer:
 @operator("REDUCE_ALL", BOOL)
 @operator("REDUCE_PROD", NUMBERS + BOOL)
 def configure_product(node: Node) -> Layer:
-    if not _is_quantized(node):
+    if not is_quantized(node.input()):
         return _plain(node, np.multiply, 1)
     (input_scale, output_scale), count = _scales(node), _reduction(node)[1]
     share = input_scale / output_scale ** (1 / count) if count else 1 / output_scale
     return _quantized(node, Rescale.by(share, Rounding.WIDE))
 
 
-def configure_extreme(node: Node, largest: bool) -> Layer:
-    x = moved_input(node)
-    if _is_quantized(node):
+@operator("REDUCE_MAX", NUMBERS + BOOL)
+@operator("REDUCE_MIN", NUMBERS + BOOL)
+def configure_extreme(node: Node) -> Layer:
+    x, largest = moved_input(node), node.name == "REDUCE_MAX"
+    if is_quantized(node.input()):
         given, wanted = node.quantization(x), node.quantization(node.output)
         same = (given.scale, given.zero_point) == (wanted.scale, wanted.zero_point)
         node.require(same, "its input and output must have the same scale and zero point")
@@ -99,19 +97,14 @@ def _one_axis(node: Node) -> int:
     return node.axis(integers_of(node, 1, 1)[0], len(node.input().shape))
 
 
-def configure_arg_extreme(node: Node, largest: bool) -> Layer:
+@operator("ARG_MAX", NUMBERS + BOOL)
+@operator("ARG_MIN", NUMBERS + BOOL)
+def configure_arg_extreme(node: Node) -> Layer:
     shape, axis = node.input().shape, _one_axis(node)
     node.require(shape[axis], f"axis {axis} is empty")
-    params = reduce.ArgParams(axis, largest, index_dtype(node))
     node.require(node.output.type in INTEGERS, "its output must be int32 or int64")
+    params = reduce.ArgParams(axis, node.name == "ARG_MAX", node.output.dtype)
     return Layer(reduce.arg_extreme, [with_size(shape, axis)], params)
-
-
-for _name, _largest in (("MAX", True), ("MIN", False)):
-    for _prefix, _configure in (("REDUCE", configure_extreme), ("ARG", configure_arg_extreme)):
-        operator(f"{_prefix}_{_name}", NUMBERS + BOOL)(
-            functools.partial(_configure, largest=_largest)
-        )
 
 
 @operator("CUMSUM", FLOAT + INTEGERS)

@@ -6,12 +6,14 @@ import math
 
 import numpy as np
 
+from qrt.backend_cpu.elementwise import affine
 from qrt.backend_cpu.layer import Layer, Node
 from qrt.backend_cpu.output_stage import require_output_quantization
 from qrt.backend_cpu.registry import BYTES, FLOAT, QUANTIZED, operator
 from qrt.backend_cpu.shape_rules import moved_input
 from qrt.cker.softmax import (
     Int16SoftmaxParams,
+    Method,
     SoftmaxParams,
     fixed_point_log_softmax,
     fixed_point_softmax,
@@ -24,16 +26,16 @@ from qrt.cker.softmax import (
 
 
 def _params(node: Node, beta: float) -> SoftmaxParams:
-    x, y = node.input(), node.output
+    x = node.input()
     node.require(x.shape, "its input needs an axis")
     node.require(math.isfinite(beta), f"beta must be finite, not {beta}")
     params = SoftmaxParams(beta=beta)
     if x.type not in BYTES:
         return params
-    target = node.quantization(y)
-    method = "table" if node.numerics.table_softmax else "fixed_point"
+    source, target = affine(node, x), affine(node, node.output)
+    method: Method = "table" if node.numerics.table_softmax else "fixed_point"
     return params.quantized(
-        node.quantization(x).scale, target.scale, target.zero_point, y.dtype, method
+        float(source.scale), float(target.scale), int(target.zero_point), target.dtype, method
     )
 
 
@@ -44,7 +46,7 @@ def configure_softmax(node: Node) -> Layer:
     params = _params(node, node.options["beta"])
     if x.type == "int16":
         require_output_quantization(node, 2**-15, 0)
-        wide = Int16SoftmaxParams.of(node.quantization(x).scale, params.beta)
+        wide = Int16SoftmaxParams.of(float(affine(node, x).scale), params.beta)
         return Layer(int16_softmax, [x.shape], wide)
     # The reference takes any other output to span [0, 1), whatever the file says.
     if node.output.type == "int8":

@@ -1,10 +1,11 @@
-"""Choosing among overlapping boxes. Of equal scores, the earlier box comes first.
+"""Choosing among overlapping boxes.
 
 Boxes are held as columns: an array of 4 by N, with the rows top, left, bottom and right.
 """
 
 from __future__ import annotations
 
+import heapq
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -41,9 +42,24 @@ class DetectionParams:
     detections_per_class: int | None  # None if boxes of all classes suppress each other
 
 
-def intersection_over_union(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+class _Entry(float):
+    """A heap's key, with an index that takes no part in comparisons.
+
+    Quantized scores often tie. Then heapq orders these as the peers' C++ heaps do.
+    """
+
+    index: int
+
+    @classmethod
+    def of(cls, key: float, index: int) -> _Entry:
+        entry = cls(key)
+        entry.index = index
+        return entry
+
+
+def _intersection_over_union(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """Of each box in a with each box in b. A box without area overlaps nothing."""
-    a, b = a[:, :, None], b[:, None, :]
+    a, b = np.ascontiguousarray(a)[:, :, None], np.ascontiguousarray(b)[:, None, :]
     sides = np.maximum(np.minimum(a[2:], b[2:]) - np.maximum(a[:2], b[:2]), 0)
     shared = sides[0] * sides[1]
     union = (a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1]) - shared
@@ -58,29 +74,40 @@ def soft_non_max_suppression(
     score_threshold: np.ndarray,
     sigma: np.ndarray,
 ) -> tuple[np.ndarray, ...]:
-    """Indices, scores and their count. With sigma > 0, a chosen box lowers its neighbours' scores."""
+    """Indices, scores and their count. With sigma > 0, a choice lowers its neighbours' scores."""
     if sigma.item() < 0:
         raise InputError(f"sigma must not be negative, but is {sigma.item()}")
     decay = np.float32(-0.5 / sigma.item() if sigma.item() > 0 else 0)
-    corners = np.sort(boxes.T.reshape(2, 2, len(boxes)), axis=0).reshape(4, len(boxes))
+    candidates = np.flatnonzero(scores > score_threshold.item())
+    corners = np.sort(boxes[candidates].T.reshape(2, 2, -1), axis=0).reshape(4, -1)
+    scores, suppressed = scores[candidates], np.zeros(len(candidates), bool)
+    queue: list[_Entry] = []
+    for at, score in enumerate(scores.tolist()):
+        heapq.heappush(queue, _Entry.of(-score, at))
+
     chosen, chosen_scores = np.zeros(params.limit, np.int32), np.zeros(params.limit, np.float32)
-    left = np.flatnonzero(scores > score_threshold.item())
-    scores, count = scores[left], 0
-    while left.size and count < params.limit:
-        best = scores.argmax()
-        chosen[count], chosen_scores[count] = left[best], scores[best]
-        count += 1
-        overlap = intersection_over_union(corners[:, left[best], None], corners[:, left])[0]
-        scores = scores * np.exp(decay * overlap * overlap)
-        stays = (overlap < iou_threshold.item()) & (scores > score_threshold.item())
-        stays[best] = False
-        left, scores = left[stays], scores[stays]
+    count = 0
+    while queue and count < params.limit:
+        entry = heapq.heappop(queue)
+        at, score = entry.index, float(scores[entry.index])
+        if suppressed[at]:
+            continue
+        if score == -entry:  # else it has decayed, and must queue again
+            chosen[count], chosen_scores[count] = candidates[at], score
+            count += 1
+            overlap = _intersection_over_union(corners[:, at, None], corners)[0]
+            scores *= np.exp(decay * overlap * overlap)
+            suppressed |= overlap >= iou_threshold.item()
+            suppressed[at] = True
+        if score > score_threshold.item():
+            heapq.heappush(queue, _Entry.of(-score, at))
     return chosen, chosen_scores, np.array(count, np.int32)
 
 
 def non_max_suppression(params: SuppressionParams, *operands: np.ndarray) -> tuple[np.ndarray, ...]:
     """Indices and their count, from the same operands without sigma."""
-    return soft_non_max_suppression(params, *operands, np.zeros(()))[::2]
+    operands += (np.zeros(()),)
+    return soft_non_max_suppression(params, *operands)[::2]
 
 
 def detection_postprocess(
@@ -92,11 +119,12 @@ def detection_postprocess(
         found, boxes = _suppress(
             params, encodings, anchors, _row_maxima(scores), params.max_detections
         )
-        classes = _descending(scores[found])[:, : params.classes_per_detection]
+        classes = _best_classes(scores[found], min(params.classes_per_detection, params.classes))
         slots = np.arange(len(found))[:, None] * params.classes_per_detection
         slots, found, boxes = slots + np.arange(classes.shape[1]), found[:, None], boxes[:, :, None]
     else:
-        found, classes, boxes = _suppress_by_class(params, encodings, anchors, scores)
+        limit = min(params.detections_per_class, params.max_detections)
+        found, classes, boxes = _suppress_by_class(params, encodings, anchors, scores, limit)
         slots = np.arange(len(found))
     rows = np.zeros((6, params.max_detections * params.classes_per_detection), np.float32)
     rows[:4, slots], rows[4, slots] = boxes, classes
@@ -105,10 +133,13 @@ def detection_postprocess(
 
 
 def _suppress_by_class(
-    params: DetectionParams, encodings: np.ndarray, anchors: np.ndarray, scores: np.ndarray
+    params: DetectionParams,
+    encodings: np.ndarray,
+    anchors: np.ndarray,
+    scores: np.ndarray,
+    limit: int,
 ) -> tuple[np.ndarray, ...]:
     """The anchors, classes and boxes of the best that survive within their own class."""
-    limit = min(params.detections_per_class, params.max_detections)
     survivors = [_suppress(params, encodings, anchors, column, limit) for column in scores.T]
     found, boxes = (np.concatenate(parts, -1) for parts in zip(*survivors))
     classes = np.repeat(np.arange(params.classes), [len(kept) for kept, _ in survivors])
@@ -129,8 +160,8 @@ def _suppress(
         known = len(found)
         found = np.concatenate([found, block])
         boxes = np.concatenate([boxes, _decode(params, encodings[block], anchors[block])], 1)
-        clashes = intersection_over_union(boxes, boxes[:, known:]) > params.iou_threshold
-        kept, suppressed = list(range(known)), clashes[:known].any(0)
+        clashes = _intersection_over_union(boxes, boxes[:, known:]) > params.iou_threshold
+        kept, suppressed = list(range(known)), np.logical_or.reduce(clashes[:known])
         for at in range(known, len(found)):
             if len(kept) < limit and not suppressed[at - known]:
                 kept.append(at)
@@ -147,8 +178,8 @@ def _ranked_blocks(scores: np.ndarray, threshold: float) -> Iterator[np.ndarray]
     parts = [counts]
     if np.count_nonzero(counts) > _SHORTLIST:
         # Every nth score tells well enough where the shortlist ends.
-        sample = np.sort(scores[counts][:: _SHORTLIST // 16])
-        shortlist = scores >= sample[-16]
+        sample = scores[:: _SHORTLIST // 16]
+        shortlist = counts & (scores >= sample[_descending(sample)[15]])
         parts = [shortlist, counts & ~shortlist]
     for part in parts:
         indices = np.flatnonzero(part)
@@ -157,7 +188,23 @@ def _ranked_blocks(scores: np.ndarray, threshold: float) -> Iterator[np.ndarray]
             yield ranked[start : start + _BLOCK]
 
 
+def _best_classes(scores: np.ndarray, count: int) -> np.ndarray:
+    """Of each row, best first."""
+    if count == 1:
+        return scores.argmax(1, keepdims=True)
+    best = np.empty((len(scores), count), np.intp)
+    for row, values in zip(best, scores.tolist()):
+        heap = [_Entry.of(score, at) for at, score in enumerate(values[:count])]
+        heapq.heapify(heap)
+        for at, score in enumerate(values[count:], count):
+            if score > heap[0]:
+                heapq.heapreplace(heap, _Entry.of(score, at))
+        row[::-1] = [heapq.heappop(heap).index for _ in range(count)]
+    return best
+
+
 def _descending(scores: np.ndarray) -> np.ndarray:
+    """Of equal scores, the earlier comes first."""
     return np.argsort(-scores if scores.dtype.kind == "f" else ~scores, kind="stable")
 
 

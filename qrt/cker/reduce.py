@@ -63,9 +63,8 @@ def mean_rescale(ratio: float, count: int) -> Rescale:
     """ratio / count. The ratio is quantized first, and the division rounds down."""
     multiplier, shift = map(int, quantize_multiplier(ratio))
     headroom = min(count.bit_length() - 1, 32, 31 + shift)
-    return Rescale(
-        *map(np.asarray, (ratio / count, (multiplier << headroom) // count, shift - headroom))
-    )
+    divided = (multiplier << headroom) // count
+    return Rescale(np.array(ratio / count), np.array(divided), np.array(shift - headroom))
 
 
 def quantized_sum(params: QuantizedReduceParams, x: np.ndarray) -> np.ndarray:

@@ -64,12 +64,20 @@ class SoftmaxParams:
     ) -> SoftmaxParams:
         """These params for uint8 or int8 logits, and an output with the given quantization.
 
-        The methods are TFLite's reference kernel, onert's, and onert's on 64-bit Arm.
+        The methods are TFLite's reference kernel, onert's, and onert's on 64-bit Arm. Fixed point
+        implies the quantization: the type spans [0, 1) for softmax, and (-16, 0] for log_softmax.
         """
+        if np.dtype(dtype) not in (np.uint8, np.int8, np.int16):
+            raise InputError(f"dtype must be uint8, int8 or int16, not {np.dtype(dtype)}")
         if not (0 < input_scale < np.inf and 0 < scale < np.inf and np.isfinite(self.beta)):
             raise InputError("softmax needs a finite beta and positive, finite scales")
-        params = replace(
-            self, input_scale=input_scale, scale=scale, zero_point=zero_point, dtype=np.dtype(dtype)
+        params = SoftmaxParams(
+            self.beta,
+            self.axis,
+            zero_point=zero_point,
+            scale=float(scale),
+            input_scale=float(input_scale),
+            dtype=np.dtype(dtype),
         )
         if method == "fixed_point":
             return _with_fixed_point(params)
@@ -150,7 +158,7 @@ def log_softmax(params: SoftmaxParams, src: ArrayLike) -> np.ndarray:
         return logits.astype(src.dtype, copy=False)
     if params.fixed_point_table is not None:
         return fixed_point_log_softmax(params, src)
-    if params.table is None:
+    if params.uint8_table1 is not None:
         raise InputError("log_softmax has no uint8_tables method: choose fixed_point or table")
     return table_log_softmax(params, src)
 
@@ -158,13 +166,13 @@ def log_softmax(params: SoftmaxParams, src: ArrayLike) -> np.ndarray:
 def softmax_backward(params: SoftmaxParams, dst: ArrayLike, diff_dst: ArrayLike) -> np.ndarray:
     """The gradient of the source, from the forward result and its gradient."""
     dst, diff_dst = _gradient_operands(params, dst, diff_dst)
-    return params.beta * dst * (diff_dst - (diff_dst * dst).sum(params.axis, keepdims=True))
+    return float(params.beta) * dst * (diff_dst - (diff_dst * dst).sum(params.axis, keepdims=True))
 
 
 def log_softmax_backward(params: SoftmaxParams, dst: ArrayLike, diff_dst: ArrayLike) -> np.ndarray:
     """The gradient of the source, from the forward result and its gradient."""
     dst, diff_dst = _gradient_operands(params, dst, diff_dst)
-    return params.beta * (diff_dst - np.exp(dst) * diff_dst.sum(params.axis, keepdims=True))
+    return float(params.beta) * (diff_dst - np.exp(dst) * diff_dst.sum(params.axis, keepdims=True))
 
 
 def fixed_point_softmax(params: SoftmaxParams, x: np.ndarray) -> np.ndarray:
@@ -195,25 +203,25 @@ def table_softmax(params: SoftmaxParams, x: np.ndarray) -> np.ndarray:
     exponentials, total = _float_exponentials(params, x)
     steps = exponentials * (1 / (total * np.float32(params.scale)))
     rounded = np.trunc(steps + 0.5) if params.dtype == np.uint8 else round_half_away(steps)
-    return saturate(rounded + params.zero_point, params.dtype)
+    return _stored(params, rounded)
 
 
 def table_log_softmax(params: SoftmaxParams, x: np.ndarray) -> np.ndarray:
-    input_scale, beta, scale = np.float32([params.input_scale, params.beta, params.scale])
+    input_scale, beta, scale = map(np.float32, (params.input_scale, params.beta, params.scale))
     log_total = libm.log(_float_exponentials(params, x)[1])
     offset = (input_scale * _peak(params, x).astype(np.float32) * beta + log_total) / scale
     steps = input_scale / scale * x.astype(np.float32) * beta - offset
-    return saturate(np.rint(steps) + params.zero_point, params.dtype)
+    return _stored(params, np.rint(steps))
 
 
 def uint8_tables_softmax(params: SoftmaxParams, x: np.ndarray) -> np.ndarray:
-    index = 255 + _differences(params, x)
-    high, low = np.take(params.uint8_table1, index), np.take(params.uint8_table2, index)
+    d = _differences(params, x)
+    high, low = _look_up(params.uint8_table1, d), _look_up(params.uint8_table2, d)
     exponentials = high.astype(np.int64) << 8 | low
     total = exponentials.sum(params.axis, keepdims=True).astype(np.float32)
     multiplier, shift = quantize_multiplier(1 / (total * np.float32(params.scale)))
     steps = multiply_by_quantized_multiplier(exponentials, multiplier, shift)
-    return saturate(steps + params.zero_point, params.dtype)
+    return _stored(params, steps)
 
 
 def int16_softmax(params: Int16SoftmaxParams, x: np.ndarray) -> np.ndarray:
@@ -257,19 +265,29 @@ def _peak(params: SoftmaxParams | Int16SoftmaxParams, x: np.ndarray) -> np.ndarr
     return extreme(x, params.axis, keepdims=True) if x.size else x
 
 
+def _look_up(table: np.ndarray | None, d: np.ndarray) -> np.ndarray:
+    if table is None:
+        raise InputError("the params lack this method's table: make them with `quantized`")
+    return table.take(255 + d)
+
+
+def _stored(params: SoftmaxParams, steps: np.ndarray) -> np.ndarray:
+    return saturate(steps + params.zero_point, np.dtype(params.dtype))
+
+
 def _logits(params: SoftmaxParams, x: np.ndarray) -> np.ndarray:
     wide = x.astype(np.promote_types(x.dtype, np.float32), copy=False)
     return (wide - _peak(params, wide)) * float(params.beta)
 
 
 def _fixed_point_exponentials(params: SoftmaxParams, d: np.ndarray) -> tuple[np.ndarray, ...]:
-    exponentials = np.take(params.fixed_point_table, 255 + d)
+    exponentials = _look_up(params.fixed_point_table, d)
     terms = shift_right_ties_away(exponentials, SUM_BITS)
     return exponentials, terms.sum(params.axis, keepdims=True)
 
 
 def _float_exponentials(params: SoftmaxParams, x: np.ndarray) -> tuple[np.ndarray, ...]:
-    exponentials = np.take(params.table, 255 + _differences(params, x))
+    exponentials = _look_up(params.table, _differences(params, x))
     # A running sum adds from left to right, as onert does. Its last entry is its largest.
     running = np.cumsum(exponentials, params.axis)
     return exponentials, running.max(params.axis, keepdims=True, initial=0)
