@@ -4,7 +4,13 @@ from __future__ import annotations
 
 from qrt.backend_cpu.layer import Layer, Node
 from qrt.backend_cpu.registry import operator
-from qrt.backend_cpu.shape_rules import index_input, moved_input, valid_shape, with_size
+from qrt.backend_cpu.shape_rules import (
+    index_input,
+    moved_input,
+    shaped_input,
+    valid_shape,
+    with_size,
+)
 from qrt.cker import gather
 
 
@@ -27,3 +33,14 @@ def configure_gather_nd(node: Node) -> Layer:
     node.require(fits, f"the indices' last axis must hold at most {len(shape)} coordinates")
     gathered = valid_shape(node, indices[:-1] + shape[indices[-1] :])
     return Layer(gather.gather_nd, [gathered], operands=(0, 1))
+
+
+@operator("REVERSE_SEQUENCE")
+def configure_reverse_sequence(node: Node) -> Layer:
+    shape = moved_input(node).shape
+    batch, time = (node.axis(node.options.get(f"{n}_dim", 0), len(shape)) for n in ("batch", "seq"))
+    node.require(batch != time, f"axis {batch} cannot be both the batch and the sequence")
+    index_input(node, 1)
+    shaped_input(node, 1, (shape[batch],))
+    params = gather.ReverseSequenceParams(batch, time)
+    return Layer(gather.reverse_sequence, [shape], params, (0, 1))

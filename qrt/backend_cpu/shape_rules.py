@@ -8,9 +8,15 @@ from collections.abc import Iterable
 import numpy as np
 
 from qrt.backend_cpu.layer import Node
+from qrt.backend_cpu.registry import QUANTIZED
 from qrt.graph import Shape, Tensor
 
 MAX_RANK = 16  # NumPy 1 has 32 axes, and a kernel may split each in two
+
+NUMBERS = (
+    *("float16", "float32", "float64"),
+    *(f"{sign}int{bits}" for bits in (8, 16, 32, 64) for sign in ("", "u")),
+)
 
 
 def valid_shape(node: Node, sizes: Iterable[int]) -> Shape:
@@ -67,6 +73,22 @@ def index_dtype(node: Node, position: int = 0) -> np.dtype:
     return dtype
 
 
-def zero_of(tensor: Tensor) -> np.ndarray:
-    """What a tensor holds for "nothing", apart from any zero point."""
-    return np.array(b"" if tensor.dtype == object else 0, tensor.dtype)
+def shaped_input(node: Node, position: int, shape: Shape) -> Tensor:
+    tensor = node.input(position)
+    node.require(tensor.shape == shape, f"input {position} must have shape {list(shape)}")
+    return tensor
+
+
+def require_output_type(node: Node, *types: str) -> None:
+    if node.output.type not in types:
+        raise node.unsupported(f"an output of {node.output.type}")
+
+
+def real_zero(node: Node) -> np.ndarray:
+    """What the output holds for 0: its zero point, or an empty string."""
+    output = node.output
+    if output.quantization is None or output.type not in QUANTIZED:
+        return np.array(b"" if output.dtype == object else 0, output.dtype)
+    zero_point, limits = output.quantization.zero_point, np.iinfo(output.dtype)
+    node.require(limits.min <= zero_point <= limits.max, f"the zero point is no {output.type}")
+    return np.array(zero_point, output.dtype)

@@ -9,8 +9,16 @@ from dataclasses import replace
 
 from qrt.backend_cpu.layer import Layer, Node, Role
 from qrt.backend_cpu.registry import operator
-from qrt.backend_cpu.shape_rules import MAX_RANK, integers_of, moved_input, valid_shape, with_size
-from qrt.cker import views
+from qrt.backend_cpu.shape_rules import (
+    MAX_RANK,
+    index_input,
+    integers_of,
+    moved_input,
+    scalar_input,
+    valid_shape,
+    with_size,
+)
+from qrt.cker import gather, views
 from qrt.graph import Shape
 
 WHOLE = slice(None)
@@ -109,8 +117,12 @@ def _sliced(shapes: Sequence[Shape], pieces: Iterable[Iterable[slice]]) -> Layer
 @operator("SLICE")
 def configure_slice(node: Node) -> Layer:
     shape, piece = moved_input(node).shape, []
-    begins, sizes = integers_of(node, 1, len(shape)), integers_of(node, 2, len(shape))
-    for begin, size, extent in zip(begins, sizes, shape):
+    sizes, start = integers_of(node, 2, len(shape)), index_input(node, 1)
+    if start.data is None and start.shape == (len(shape),) and -1 not in sizes:
+        # Only the place waits for a run, so what follows can still be planned.
+        params = gather.WindowParams(valid_shape(node, sizes))
+        return Layer(gather.window, [params.shape], params, (0, 1))
+    for begin, size, extent in zip(integers_of(node, 1, len(shape)), sizes, shape):
         end = extent if size == -1 else begin + size
         node.require(0 <= begin <= end <= extent, f"{begin}:{end} is outside an axis of {extent}")
         piece.append(slice(begin, end))
@@ -207,6 +219,13 @@ def configure_tile(node: Node) -> Layer:
         tuple(itertools.chain(*zip(counts, shape))),
     )
     return Layer(views.broadcast, [tiled], params, role=Role.VIEW)
+
+
+@operator("FILL", typed_input=1)
+def configure_fill(node: Node) -> Layer:
+    scalar_input(node, 1)
+    shape = valid_shape(node, node.integers(0))
+    return Layer(views.broadcast, [shape], views.BroadcastParams((), shape), (1,), Role.VIEW)
 
 
 @operator("BROADCAST_TO")

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from qrt.cker.views import part
 from qrt.errors import InputError
 
 
@@ -52,3 +53,33 @@ def gather_nd(x: np.ndarray, indices: np.ndarray) -> np.ndarray:
     """The last axis of `indices` holds coordinates in the first axes of x."""
     depth = indices.shape[-1]
     return as_rows(x, depth).take(row_numbers(indices, x.shape[:depth]), axis=0)
+
+
+@dataclass(frozen=True, eq=False)
+class WindowParams:
+    shape: tuple[int, ...]
+
+
+def window(params: WindowParams, x: np.ndarray, start: np.ndarray) -> np.ndarray:
+    piece = [slice(begin, begin + size) for begin, size in zip(start.tolist(), params.shape)]
+    for span, extent in zip(piece, x.shape):
+        if span.start < 0 or span.stop > extent:
+            raise InputError(f"{span.start}:{span.stop} is outside an axis of size {extent}")
+    return part(x, piece).copy()
+
+
+@dataclass(frozen=True, eq=False)
+class ReverseSequenceParams:
+    batch_axis: int
+    time_axis: int
+
+
+def reverse_sequence(
+    params: ReverseSequenceParams, x: np.ndarray, lengths: np.ndarray
+) -> np.ndarray:
+    axes = (params.batch_axis, params.time_axis)
+    steps = np.arange(x.shape[params.time_axis])
+    ends = checked_indices(lengths, len(steps) + 1)[:, None]
+    sources = np.where(steps < ends, ends - 1 - steps, steps)
+    reversed_ = np.moveaxis(x, axes, (0, 1))[np.arange(len(ends))[:, None], sources]
+    return np.moveaxis(reversed_, (0, 1), axes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,8 +28,12 @@ class SliceParams:
 
 
 def slices(params: SliceParams, x: np.ndarray) -> list[np.ndarray]:
-    # The ellipsis keeps a piece of rank 0 an array.
-    return [x[(*piece, ...)] for piece in params.pieces]
+    return [part(x, piece) for piece in params.pieces]
+
+
+def part(x: np.ndarray, piece: Iterable[slice]) -> np.ndarray:
+    """A view even at rank 0, where a subscript would give a scalar."""
+    return x[tuple(piece)] if x.ndim else x
 
 
 @dataclass(frozen=True, eq=False)

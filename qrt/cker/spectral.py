@@ -1,0 +1,81 @@
+"""Fourier and Hadamard transforms, and the audio features made from them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from qrt.errors import InputError
+
+
+@dataclass(frozen=True, eq=False)
+class FFTParams:
+    lengths: tuple[int, ...]  # to which the last two axes are cut or padded
+
+
+def rfft2d(params: FFTParams, x: np.ndarray) -> np.ndarray:
+    return np.fft.rfft2(x.astype(np.float64), params.lengths).astype(np.complex64)
+
+
+@dataclass(frozen=True, eq=False)
+class SpectrogramParams:
+    window_size: int
+    stride: int
+    fft_length: int
+    squared: bool
+
+
+def spectrogram(params: SpectrogramParams, samples: np.ndarray) -> np.ndarray:
+    """From [time, channel] to [channel, frame, frequency], through a periodic Hann window."""
+    size = params.window_size
+    if len(samples) < size or not samples.size:
+        return np.empty(0, np.float32)
+    frames = sliding_window_view(samples.T, size, axis=1)[:, :: params.stride]
+    spectrum = np.fft.rfft(frames * np.hanning(size + 1)[:-1], params.fft_length)
+    power = (spectrum.real**2 + spectrum.imag**2).astype(np.float32)
+    return power if params.squared else np.sqrt(power)
+
+
+@dataclass(frozen=True, eq=False)
+class MfccParams:
+    low_hertz: int
+    high_hertz: int
+    cosines: np.ndarray  # the DCT-II, as [band, coefficient]
+
+
+def mfcc(params: MfccParams, power: np.ndarray, sample_rate: np.ndarray) -> np.ndarray:
+    """Cepstral coefficients of a squared spectrogram, through triangular bands in mel."""
+    bins, rate = power.shape[-1], sample_rate.item()
+    step = rate / 2 / (bins - 1)
+    if rate <= 0 or params.high_hertz / step >= bins:
+        raise InputError(f"a sample rate of {rate} does not reach {params.high_hertz} Hz")
+    used = np.arange(int(params.low_hertz / step + 1.5), int(params.high_hertz / step) + 1)
+    low, high, bands = _mel(params.low_hertz), _mel(params.high_hertz), len(params.cosines)
+    places = (_mel(used * step) - low) / (high - low) * (bands + 1)
+    triangles = np.maximum(0, 1 - np.abs(places[:, None] - np.arange(1, bands + 1)))
+    energies = np.sqrt(power[..., used], dtype=np.float64) @ triangles
+    return (np.log(np.maximum(energies, 1e-12)) @ params.cosines).astype(np.float32)
+
+
+def dct_matrix(inputs: int, outputs: int) -> np.ndarray:
+    angles = np.outer(np.arange(inputs) + 0.5, np.arange(outputs)) * (np.pi / inputs)
+    return np.sqrt(2 / inputs) * np.cos(angles)
+
+
+def _mel(hertz: np.ndarray | int) -> np.ndarray:
+    return 1127 * np.log1p(hertz / 700)
+
+
+@dataclass(frozen=True, eq=False)
+class HadamardParams:
+    size: int  # a power of two
+
+
+def hadamard(params: HadamardParams, x: np.ndarray) -> np.ndarray:
+    """The orthonormal Walsh-Hadamard transform of each run of `size` values."""
+    for level in range(params.size.bit_length() - 1):
+        pairs = x.reshape(-1, 2, 1 << level)
+        x = np.stack([pairs[:, 0] + pairs[:, 1], pairs[:, 0] - pairs[:, 1]], 1)
+    return x * np.float32(params.size**-0.5)
