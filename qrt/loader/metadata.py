@@ -22,14 +22,13 @@ SCHEMA = Schema(
             files:[File]""",
         "Content": "properties:Properties",
         "Image": "color_space:byte",
-        "Box": "index:[uint]",
-        "Audio": "sample_rate:uint channels:uint",
+        "Audio": "sample_rate:uint",
         "Unit": "options:UnitOptions",
         "Normalization": "mean:[float] std:[float]",
         "File": "name:string _ type:byte",
     },
     enums={},
-    unions={"Properties": {2: "Image", 3: "Box", 4: "Audio"}, "UnitOptions": {1: "Normalization"}},
+    unions={"Properties": {2: "Image", 4: "Audio"}, "UnitOptions": {1: "Normalization"}},
 )
 
 _COLOR_SPACES = {1: "RGB", 2: "GRAYSCALE"}
@@ -43,9 +42,7 @@ class TensorMetadata:
     mean: tuple[float, ...] = ()  # real = (pixel - mean) / std, for all channels or for each
     std: tuple[float, ...] = ()
     color_space: str | None = None  # "RGB" or "GRAYSCALE"
-    box_order: tuple[int, ...] = ()  # where a box has its left, top, right and bottom
     sample_rate: int | None = None
-    channels: int | None = None  # of audio
     label_files: tuple[str, ...] = ()  # keys of Metadata.files, the default language first
 
 
@@ -98,8 +95,6 @@ def _tensor(record: Record) -> TensorMetadata:
         mean=mean,
         std=std,
         color_space=_COLOR_SPACES.get(content.get("color_space", 0)),
-        box_order=content.get("index", ()),
         sample_rate=content.get("sample_rate") or None,
-        channels=content.get("channels") or None,
         label_files=tuple(labels),
     )

@@ -72,7 +72,8 @@ OPTIONS = {
     7: ("RNN", f"{_ACTIVATION} {_ASYMMETRIC}"),
     8: (
         "FULLY_CONNECTED",
-        f"{_ACTIVATION} weights_format:WeightsFormat keep_num_dims:bool {_ASYMMETRIC} {_BIAS}",
+        f"{_ACTIVATION} weights_format:WeightsFormat keep_num_dims:bool {_ASYMMETRIC} {_BIAS} "
+        "quant_spec:bytes",
     ),
     9: ("SOFTMAX", "beta:float"),
     10: ("CONCATENATION", f"axis:int {_ACTIVATION}"),

@@ -56,7 +56,7 @@ _TABLES = {
         large_custom_options_size:ulong builtin_options_2:Options2""",
     "Tensor": f"{_TENSOR} external_buffer:uint",
     "Quantization": "_ _ scale:<float> zero_point:<long> details:Details quantized_dimension:int",
-    "Blockwise": "scales:int zero_points:int block_size:int",
+    "Blockwise": "scales:int zero_points:int block_size:int block_shape:[int]",
     "MultiAxis": "scales:int zero_points:int block_size:int quantized_dimensions:[int]",
     "Sparsity": "traversal_order:[int] block_map:[int] dim_metadata:[Dimension]",
     "Dimension": "format:Format dense_size:int array_segments:Indices array_indices:Indices",

@@ -203,6 +203,10 @@ def _quantization_from_tensors(
         if len(axes) != 1:
             raise UnsupportedError("scales along several axes are not supported")
         return _per_channel(scales, zero_points, axes[0], shape, tensor.dtype)
+    if block_shape := details.get("block_shape"):
+        block_size = block_shape[-1]
+        if set(block_shape[:-1]) - {1}:
+            raise UnsupportedError("blocks that span more than the last axis are not supported")
     if not shape or block_size <= 0 or shape[-1] % block_size:
         raise ModelError(f"blocks of {block_size} do not divide the shape {list(shape)}")
     blocks = (*shape[:-1], shape[-1] // block_size)

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from qrt.errors import ModelError
-from qrt.graph import OMITTED, Graph, Operator
+from qrt.graph import OMITTED, Graph, Operator, Tensor
 from qrt.limits import limits
 from qrt.loader.tensors import check_size
 
@@ -26,6 +26,9 @@ def wire(graph: Graph) -> Graph:
     ready = {at for at, tensor in enumerate(tensors) if tensor.data is not None}
     variables = {at for at, tensor in enumerate(tensors) if tensor.is_variable}
     ready.update(graph.inputs)
+    valueless = (
+        {at for at, tensor in enumerate(tensors) if tensor.size} - ready - written - variables
+    )
 
     def read(at: int, reader: str) -> None:
         tensor = tensors[at]
@@ -36,7 +39,7 @@ def wire(graph: Graph) -> Graph:
                 f"{reader} reads tensor {at} {tensor.name!r} before it is written: "
                 "the operators are out of order, or form a cycle"
             )
-        if tensor.size:
+        if at in valueless:
             raise ModelError(f"{reader} reads tensor {at} {tensor.name!r}, which has no value")
         check_size(tensor.shape, tensor.dtype)
         tensors[at] = replace(tensor, data=np.empty(tensor.shape, tensor.dtype))
@@ -44,16 +47,8 @@ def wire(graph: Graph) -> Graph:
 
     for index, operator in enumerate(graph.operators):
         who = f"operator {index}, {operator.name},"
-        if operator.name == "RESHAPE" and len(operator.inputs) == 2:
-            # Old converters put a placeholder here, and the shape in the options.
-            at = operator.inputs[1]
-            if (
-                at != OMITTED
-                and at not in ready
-                and at not in written
-                and len(tensors[at].shape) != 1
-            ):
-                operator = replace(operator, inputs=operator.inputs[:1])
+        if operator.is_custom or operator.name == "RESHAPE":
+            operator = _without_placeholders(operator, tensors, valueless)
         for at in operator.inputs:
             if at != OMITTED:
                 read(at, who)
@@ -67,6 +62,18 @@ def wire(graph: Graph) -> Graph:
     for at in graph.outputs:
         read(at, "the graph's output")
     return replace(graph, tensors=tuple(tensors), operators=tuple(operators))
+
+
+def _without_placeholders(
+    operator: Operator, tensors: Sequence[Tensor], valueless: set[int]
+) -> Operator:
+    """Two kinds of input may have no value, and count as omitted."""
+    inputs = operator.inputs
+    if operator.is_custom:  # scratch space that an accelerator's compiler reserves
+        return replace(operator, inputs=tuple(OMITTED if at in valueless else at for at in inputs))
+    if len(inputs) == 2 and inputs[1] in valueless and len(tensors[inputs[1]].shape) != 1:
+        return replace(operator, inputs=inputs[:1])  # an old RESHAPE, whose shape is an option
+    return operator
 
 
 def _check_indices(graph: Graph) -> None:
