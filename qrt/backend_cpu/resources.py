@@ -6,7 +6,7 @@ to, so an earlier read or a shallow copy of the resources keeps its values.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,7 @@ import numpy as np
 from qrt.backend_cpu.layer import Layer, Node, Role
 from qrt.backend_cpu.registry import operator
 from qrt.errors import ModelError
-from qrt.graph import Model, Shape
+from qrt.graph import Graph, Shape, Tensor
 
 _TABLE_TYPES = ("int64", "string")
 
@@ -70,11 +70,23 @@ def table_size(resources: dict[Any, Any], handle: np.ndarray) -> np.ndarray:
     return np.array([len(entries)], np.int64)
 
 
-def variable_names(model: Model) -> set[str]:
-    """What the model's variables are called among the resources."""
-    operators = (op for graph in model.graphs for op in graph.operators if not op.is_custom)
-    names = (_shared_name(op.options) for op in operators if op.name == "VAR_HANDLE")
-    return {_variable(np.array(name, object)) for name in names}
+def declared_variables(graphs: Iterable[Graph]) -> dict[str, Shape | None]:
+    """The variables that these graphs name, with the shape of each where a read fixes it."""
+    declared: dict[str, Shape | None] = {}
+    for graph in graphs:
+        names = {}
+        for op in graph.operators:
+            if op.name == "VAR_HANDLE" and not op.is_custom:
+                names[op.outputs] = _variable(np.array(_shared_name(op.options), object))
+                declared.setdefault(names[op.outputs], None)
+            elif op.name == "READ_VARIABLE" and op.inputs in names and op.outputs:
+                declared[names[op.inputs]] = _fixed_shape(graph.tensors[op.outputs[0]])
+    return declared
+
+
+def _fixed_shape(tensor: Tensor) -> Shape | None:
+    """A file cannot tell a scalar from a tensor of unknown rank."""
+    return tensor.shape if tensor.shape and -1 not in (tensor.shape_signature or ()) else None
 
 
 def _variable(handle: np.ndarray) -> str:
@@ -102,11 +114,9 @@ def configure_table_handle(node: Node) -> Layer:
 @operator("READ_VARIABLE", ["resource", "int32"])
 def configure_read(node: Node) -> Layer:
     _require_handle(node, inputs=1)
-    # The file cannot tell a scalar from a tensor of unknown rank.
-    shape = node.output.shape
-    fixed = shape and -1 not in (node.output.shape_signature or ())
-    params = ReadParams(node.context.resources, shape if fixed else None)
-    return Layer(read_variable, [shape] if fixed else None, params, role=Role.STATEFUL)
+    shape = _fixed_shape(node.output)
+    params = ReadParams(node.context.resources, shape)
+    return Layer(read_variable, [shape] if shape else None, params, role=Role.STATEFUL)
 
 
 @operator("ASSIGN_VARIABLE", typed_input=1)

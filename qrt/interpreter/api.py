@@ -92,9 +92,9 @@ class Interpreter:
         try:
             shape = np.array(tensor_size, np.int32)
         except TypeError as error:
-            raise ArgumentTypeError(f"a shape holds whole numbers, not {tensor_size}") from error
+            raise ArgumentTypeError(f"a shape holds whole numbers, not {tensor_size!r}") from error
         if shape.ndim != 1:
-            raise InputError(f"a shape is a list of whole numbers, not {tensor_size}")
+            raise InputError(f"a shape is a list of whole numbers, not {tensor_size!r}")
         self._main.resize(input_index, tuple(shape.tolist()), strict)
 
     def set_tensor(self, tensor_index: int, value: ArrayLike) -> None:

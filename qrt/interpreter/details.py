@@ -16,7 +16,7 @@ _UNQUANTIZED = Quantization(np.empty(0, np.float32), np.empty(0, np.int64))
 
 def tensor_details(tensor: Tensor, index: int, shape: Shape) -> Details:
     quantization = tensor.quantization or _UNQUANTIZED
-    single = quantization.per_tensor
+    single, blockwise = quantization.per_tensor, quantization.block_size
     return {
         "name": tensor.name,
         "index": index,
@@ -25,8 +25,8 @@ def tensor_details(tensor: Tensor, index: int, shape: Shape) -> Details:
         "dtype": _scalar_type(tensor),
         "quantization": (quantization.scale, quantization.zero_point) if single else (0.0, 0),
         "quantization_parameters": {
-            "scales": quantization.scales.flatten(),
-            "zero_points": _int32(quantization.zero_points.ravel()),
+            "scales": quantization.scales.ravel().astype(np.float16 if blockwise else np.float32),
+            "zero_points": _int32(() if blockwise else quantization.zero_points.ravel()),
             "quantized_dimension": quantization.axis,
             "block_size": quantization.block_size,
         },

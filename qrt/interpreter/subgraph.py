@@ -24,7 +24,7 @@ from qrt.limits import limits
 from qrt.runtime.program import Program, Programs
 from qrt.runtime.session import Session
 from qrt.runtime.state import Snapshot
-from qrt.runtime.support import has_state
+from qrt.runtime.support import draws_random_numbers, has_state
 from qrt.runtime.values import as_array
 
 
@@ -47,12 +47,15 @@ class Subgraph:
         self._program: Program | None = None  # as last allocated
         self._run: Callable[[Any], list[np.ndarray]] | None = None  # None until allocated
         self._inputs: list[np.ndarray] = []
-        self._returned: tuple[int, ...] = self.graph.outputs  # by self._run
+        self._always_returned = self.graph.outputs
+        if draws_random_numbers(session.model, index):  # such a run cannot be repeated
+            self._always_returned += tuple(sorted(self._computed))
+        self._returned = self._always_returned  # by self._run
         self._values: dict[int, np.ndarray] = {}  # of the last run
         self._inner_read: set[int] = set()  # since the last run
         self._last_inputs: Sequence[np.ndarray] | None = None
         self._state_before: Snapshot | None = None
-        self._has_effects = has_state(session.model, index)
+        self._has_state = has_state(session.model, index)
         self._loans: set[weakref.ref[_Loan]] = set()
 
     def details(self, index: int) -> Details:
@@ -100,10 +103,11 @@ class Subgraph:
             raise RunError("call allocate_tensors() before invoke(), and again after a resize")
         try:
             with self._session.lock:
-                if self._inner_read or self._returned is not self.graph.outputs:
+                if self._inner_read or self._returned is not self._always_returned:
                     self._select(self._with_inner_read())
                     self._inner_read.clear()
-                before = self._session.state.snapshot() if self._has_effects else None
+                state = self._session.state
+                before = state.snapshot() if self._has_state or state.resources else None
                 inputs = tuple(self._inputs)
                 self._values = dict(zip(self._returned, self._run(inputs)))
                 self._last_inputs, self._state_before = inputs, before
@@ -198,7 +202,7 @@ class Subgraph:
             raise InputError(f"tensor {at} {tensor.name!r} has no value: no operator writes it")
         if self._last_inputs is None:
             return self._values.setdefault(at, self._zeros(at))
-        if at not in self.graph.outputs:
+        if at not in self._always_returned:
             self._inner_read.add(at)
         if at not in self._values:
             self._repeat_last_run(self._last_inputs)
@@ -209,8 +213,8 @@ class Subgraph:
         return frozenset(at for op in self.graph.operators for at in op.outputs)
 
     def _with_inner_read(self) -> tuple[int, ...]:
-        outputs = self.graph.outputs
-        return (*outputs, *sorted(self._inner_read)) if self._inner_read else outputs
+        always = self._always_returned
+        return (*always, *sorted(self._inner_read)) if self._inner_read else always
 
     def _program_for(self, returned: tuple[int, ...], jit: bool = True) -> Program:
         self._programs = self._programs or Programs(self._session, self._index)

@@ -14,7 +14,7 @@ from qrt.errors import InputError
 from qrt.graph import Graph, Model, Signature, Tensor
 from qrt.loader import Source, load
 from qrt.runtime.plan import Plan
-from qrt.runtime.program import Program, Programs
+from qrt.runtime.program import Program, Programs, require_a_result_per_sample
 from qrt.runtime.session import Session
 from qrt.runtime.support import readable_tensors
 from qrt.runtime.values import Outputs, as_input
@@ -115,13 +115,15 @@ class Executor:
         return arrays
 
     def _program(self, arrays: Sequence[np.ndarray]) -> Program:
-        return self._programs.get(tuple([array.shape for array in arrays]), self._output_indices)
+        program = self._programs.get(tuple([array.shape for array in arrays]), self._output_indices)
+        require_a_result_per_sample(program)
+        return program
 
     def _arrays(
         self, positional: Sequence[Any], named: Mapping[str, Any]
     ) -> tuple[np.ndarray, ...]:
         if len(positional) == 1 and isinstance(positional[0], Mapping):
-            positional, named = (), {**positional[0], **named}
+            return self._arrays((), {**positional[0], **named})
         rest = [tensor.name for tensor in self.inputs[len(positional) :]]
         if len(positional) > len(self.inputs) or set(named) != set(rest):
             takes = ", ".join(f"{tensor.name!r} ({tensor})" for tensor in self.inputs)

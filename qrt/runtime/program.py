@@ -90,15 +90,33 @@ class Programs:
         try:
             return Program(plan(shapes))
         except ModelError as error:
-            changed = [
-                f"input {tensor.name!r} is built for shape "
-                f"{list(tensor.shape_signature or tensor.shape)} and cannot take {list(shape)}"
-                for tensor, shape in zip(self._inputs, shapes)
-                if shape != tensor.shape
-            ]
+            pairs = zip(self._inputs, shapes)
+            changed = [_misfit(tensor, shape) for tensor, shape in pairs if shape != tensor.shape]
             if not changed:
                 raise
             raise InputError(f"{'; '.join(changed)}: {error}") from error
+
+
+def require_a_result_per_sample(program: Program) -> None:
+    """Refuse a sample of the wrong size that a RESHAPE to [-1, n] would pass off as several."""
+    configured = program.plan.configured
+    graph, planned = configured.graph, configured.tensors
+    results = {
+        planned[at].shape[:1]
+        for at in graph.outputs
+        if graph.tensors[at].shape[:1] == (1,) and at not in configured.dynamic
+    }
+    for at in graph.inputs:
+        tensor, shape = graph.tensors[at], planned[at].shape
+        allowed = tensor.shape_signature or tensor.shape
+        resized = any(size not in (given, -1) for size, given in zip(allowed[1:], shape[1:]))
+        if resized and tensor.shape[0] == 1 and results and shape[:1] not in results:
+            raise InputError(f"{_misfit(tensor, shape)}: it would not give one result per sample")
+
+
+def _misfit(tensor: Tensor, shape: Shape) -> str:
+    built = list(tensor.shape_signature or tensor.shape)
+    return f"input {tensor.name!r} is built for shape {built} and cannot take {list(shape)}"
 
 
 def _is_batch(shape: Shape, tensor: Tensor) -> bool:

@@ -22,7 +22,7 @@ from qrt.runtime.configure import ConfiguredGraph, configure_graph
 from qrt.runtime.plan import Plan
 from qrt.runtime.recent import Recent
 from qrt.runtime.state import Snapshot, State
-from qrt.runtime.support import require_supported
+from qrt.runtime.support import initializing_graphs, require_supported
 
 _CALLS_BEFORE_COMPILING = 3
 
@@ -84,12 +84,9 @@ class Session:
 
     def initialize(self) -> None:
         """Set up the variables and tables now, as the first run would."""
-        for graph in self.model.graphs:
-            for operator in graph.operators:
-                if operator.name == "CALL_ONCE" and not operator.is_custom:
-                    initializer = operator.options["init_subgraph_index"]
-                    require_supported(self.model, initializer)
-                    call_once(Callees(self, (initializer,)))
+        for graph in initializing_graphs(self.model):
+            require_supported(self.model, graph)
+            call_once(Callees(self, (graph,)))
 
     def _callee(self, graph: int, shapes: tuple[Shape, ...]) -> _Callee:
         wait = 0 if self._planning else _CALLS_BEFORE_COMPILING

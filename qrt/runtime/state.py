@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from qrt.backend_cpu.resources import variable_names
+from qrt.backend_cpu.resources import declared_variables
 from qrt.errors import InputError
 from qrt.graph import Model, Tensor
+from qrt.limits import limits
+from qrt.runtime.support import initializing_graphs
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +27,8 @@ class State:
     """Plans hold these arrays and this dict, so they are only ever changed in place."""
 
     def __init__(self, model: Model) -> None:
+        size = sum(t.nbytes for graph in model.graphs for t in graph.tensors if t.is_variable)
+        limits.check("arena_bytes", size, "the model's state")
         self._model = model
         self.resources: dict[Any, Any] = {}
         self.variables = [
@@ -86,23 +90,26 @@ class State:
         self.resources.update(snapshot.resources)
 
     def _arrays(self) -> dict[str, np.ndarray]:
-        """Hash tables are left out: the model itself fills them."""
+        """The variables. Hash tables, which the model fills, and random streams are left out."""
         assigned = {name: value for name, value in self.resources.items() if isinstance(name, str)}
         return self._named_variables | assigned
 
     def _check(self, arrays: Mapping[str, np.ndarray]) -> None:
-        current = self._arrays()
-        if missing := self._named_variables.keys() - arrays.keys():
+        graphs, current = self._model.graphs, self._arrays()
+        shapes = declared_variables(graphs)
+        shapes |= {name: array.shape for name, array in self._named_variables.items()}
+        initialized = declared_variables(graphs[at] for at in initializing_graphs(self._model))
+        always_there = current.keys() & (self._named_variables.keys() | initialized.keys())
+        if missing := always_there - arrays.keys():
             raise InputError(f"this state is not of this model: it lacks {sorted(missing)}")
-        if unknown := arrays.keys() - current.keys() - variable_names(self._model):
+        if unknown := arrays.keys() - current.keys() - shapes.keys():
             raise InputError(f"this state is not of this model, which has no {sorted(unknown)}")
-        for name, present in current.items():
-            array = arrays.get(name, present)
-            # A resource variable takes the shape of whatever is assigned to it.
-            misshapen = name in self._named_variables and array.shape != present.shape
-            if misshapen or array.dtype != present.dtype:
+        for name, array in arrays.items():
+            dtype, fixed = current.get(name, array).dtype, shapes.get(name)
+            shape = array.shape if fixed is None else fixed
+            if (array.dtype, array.shape) != (dtype, shape):
                 raise InputError(
-                    f"state {name!r} must be {present.dtype}{list(present.shape)}, "
+                    f"state {name!r} must be {dtype}{list(shape)}, "
                     f"not {array.dtype}{list(array.shape)}"
                 )
 

@@ -44,8 +44,18 @@ def has_state(model: Model, entry: int = 0) -> bool:
     )
 
 
+def initializing_graphs(model: Model) -> list[int]:
+    operators = (operator for graph in model.graphs for operator in graph.operators)
+    return [index for op in operators if op.name == "CALL_ONCE" for index in called_graphs(op)]
+
+
+def draws_random_numbers(model: Model, entry: int) -> bool:
+    names = {operator.name for _, operator in _operators(model, entry)}
+    return not names.isdisjoint(("RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL", "MULTINOMIAL"))
+
+
 def readable_tensors(graph: Graph) -> set[int]:
-    """The tensors that hold values. Files also list unused ones, and some that only carry scales."""
+    """The tensors that hold values. Files also list unused ones, and mere carriers of scales."""
     stored = (at for at, t in enumerate(graph.tensors) if t.data is not None or t.is_variable)
     return {*stored, *graph.inputs, *(at for op in graph.operators for at in op.outputs)}
 

@@ -1,0 +1,360 @@
+"""The same calls on qrt and on the peer give the same values or the same type of error."""
+
+import importlib
+import inspect
+import pickle
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import qrt
+from qrt import interpreter as ours
+from qrt.runtime.plan import Plan
+from tests.kit import (
+    PEER,
+    GraphBuilder,
+    assert_same,
+    blockwise,
+    constant,
+    litert_only,
+    needs_peer,
+    one_operator,
+    peer_interpreter,
+    random_array,
+    sparse,
+    tensor,
+)
+from tests.runtime.models import (
+    accumulator,
+    classifier,
+    counted_loop,
+    difference_and_product,
+    floats,
+    grown,
+    recurrent,
+)
+
+X, BATCH = random_array((1, 6), "int8"), random_array((4, 6), "int8", seed=1)
+INPUT, WEIGHTS, HIDDEN, FLAT, SCORES = 0, 1, 2, 4, 5
+FREE = classifier(free=True, built_in_batch=False)
+ONLY_IN_LITERT = () if PEER == "litert" else ("block_size", "operand_types", "result_types")
+
+
+def peer_module():
+    return importlib.import_module(type(peer_interpreter(FREE)).__module__)
+
+
+def plain(value):
+    """Something that equals only the same values of the same types."""
+    if isinstance(value, dict):
+        return [(key, plain(item)) for key, item in value.items() if key not in ONLY_IN_LITERT]
+    if isinstance(value, (list, tuple)):
+        return type(value), [plain(item) for item in value]
+    if isinstance(value, np.ndarray):
+        return value.dtype, value.shape, value.tolist()
+    return type(value), value
+
+
+def assert_acts_like_peer(calls, theirs, mine):
+    try:
+        expected = calls(theirs)
+    except (ValueError, RuntimeError, TypeError, OSError) as error:
+        with pytest.raises(type(error)) as raised:
+            calls(mine)
+        assert isinstance(raised.value, qrt.Error)
+    else:
+        assert plain(calls(mine)) == plain(expected)
+
+
+def check(model, calls):
+    mine = ours.Interpreter(model_content=model, numerics=PEER or "tflite")
+    assert_acts_like_peer(calls, peer_interpreter(model), mine)
+
+
+def ready(it):
+    it.allocate_tensors()
+    return it
+
+
+def resized(it, shape, strict=False):
+    it.resize_tensor_input(INPUT, shape, strict)
+    return it
+
+
+def ran(it, *values):
+    for detail, value in zip(it.get_input_details(), values):
+        it.set_tensor(detail["index"], value)
+    it.invoke()
+    return it
+
+
+def run(it, *values):
+    return ran(it, *values).get_tensor(it.get_output_details()[0]["index"])
+
+
+def through_views(it):
+    view, result = ready(it).tensor(INPUT), it.tensor(SCORES)
+    view()[0] = X[0]
+    it.invoke()
+    return view().copy(), result().copy()
+
+
+def holding_a_view(call):
+    def calls(it):
+        held = ready(it).tensor(INPUT)()[0, 1:]
+        return call(it), held.copy()
+
+    return calls
+
+
+def changing_the_callers_arrays(it):
+    x = X.copy()
+    ready(it).set_tensor(INPUT, x)
+    x.fill(0)
+    run(it).fill(0)
+    return it.get_tensor(SCORES)
+
+
+def runner_details(it):
+    runner = it.get_signature_runner()
+    return runner(features=BATCH), runner.get_input_details(), runner.get_output_details()
+
+
+CALLS = {
+    "details": lambda it: (it.get_input_details(), it.get_output_details()),
+    "all details": lambda it: (it.get_tensor_details(), it._get_ops_details()),
+    "signatures": lambda it: (it.get_signature_list(), it._get_full_signature_list()),
+    "run": lambda it: run(ready(it), X),
+    "run twice": lambda it: (run(ready(it), X), run(it, BATCH[:1]), run(it)),
+    "copies": changing_the_callers_arrays,
+    "views": through_views,
+    "invoke with a view held": holding_a_view(lambda it: it.invoke()),
+    "allocate with a view held": holding_a_view(lambda it: it.allocate_tensors()),
+    "set with a view held": holding_a_view(lambda it: it.set_tensor(INPUT, X)),
+    "invoke unallocated": lambda it: it.invoke(),
+    "set unallocated": lambda it: it.set_tensor(INPUT, X),
+    "get unallocated": lambda it: it.get_tensor(SCORES),
+    "get before invoke": lambda it: ready(it).get_tensor(SCORES).shape,
+    "get weights": lambda it: it.get_tensor(WEIGHTS),
+    "get -1": lambda it: ready(it).get_tensor(-1),
+    "get 999": lambda it: ready(it).get_tensor(999),
+    "get by a numpy index": lambda it: ran(ready(it), X).get_tensor(np.int32(SCORES)),
+    "set floats": lambda it: run(ready(it), X.astype(np.float32)),
+    "set a list": lambda it: run(ready(it), X.tolist()),
+    "set a list of arrays": lambda it: run(ready(it), list(X)),
+    "set a strided array": lambda it: run(ready(it), X[:, ::-1]),
+    "set without the batch axis": lambda it: run(ready(it), X[0]),
+    "set another shape": lambda it: run(ready(it), BATCH),
+    "set 999": lambda it: ready(it).set_tensor(999, X),
+    "set by name": lambda it: ready(it).set_tensor("x", X),
+    "resize": lambda it: run(ready(resized(it, [4, 6], strict=True)), BATCH),
+    "resize back": lambda it: run(ready(resized(ready(resized(it, [4, 6])), [1, 6])), X),
+    "resize to the same": lambda it: run(resized(ready(it), [1, 6]), X),
+    "resize a fixed dimension": lambda it: resized(it, [1, 12], strict=True),
+    "resize the rank": lambda it: resized(it, [6], strict=True),
+    "resize and invoke": lambda it: resized(ready(it), [4, 6]).invoke(),
+    "resize and look": lambda it: resized(ready(it), [4, 6]).get_tensor_details(),
+    "resize, allocate and look": lambda it: ready(resized(it, [4, 6])).get_tensor_details(),
+    "resize with None": lambda it: resized(it, [None, 6]),
+    "resize an output": lambda it: it.resize_tensor_input(SCORES, [4, 4]),
+    "runner": runner_details,
+    "runner by a wrong key": lambda it: it.get_signature_runner("train"),
+    "runner without inputs": lambda it: it.get_signature_runner()(),
+    "runner with a wrong name": lambda it: it.get_signature_runner()(x=X),
+    "runner with a wrong type": lambda it: it.get_signature_runner()(features=X.astype(int)),
+    "pickle": pickle.dumps,
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_calls(name):
+    check(FREE, CALLS[name])
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {},
+        {"model_content": b""},
+        {"model_content": b"some text, and not a model"},
+        {"model_path": "missing.tflite"},
+        {"model_path": "model.tflite", "model_content": FREE},
+        {"model_content": FREE, "num_threads": 0},
+        {"model_content": FREE, "num_threads": 1.5},
+        {"model_content": FREE, "num_threads": 2, "experimental_delegates": []},
+        {"model_content": FREE, "experimental_op_resolver_type": 2},
+    ],
+)
+def test_constructor(arguments):
+    assert_acts_like_peer(lambda module: bool(module.Interpreter(**arguments)), peer_module(), ours)
+
+
+@needs_peer
+def test_the_peers_public_surface_is_all_here():
+    peer = peer_module()
+    for name, theirs in vars(peer).items():
+        if name.startswith("_") or getattr(theirs, "__module__", None) != peer.__name__:
+            continue
+        pairs = [(theirs, getattr(ours, name))] + [
+            (member, getattr(getattr(ours, name), attribute))
+            for attribute, member in inspect.getmembers(theirs, inspect.isfunction)
+            if not attribute.startswith("_")
+        ]
+        for pair in pairs:
+            wanted, found = (list(inspect.signature(function).parameters) for function in pair)
+            assert found[: len(wanted)] == wanted
+    assert {m.name: m.value for m in ours.OpResolverType} == {
+        m.name: m.value for m in peer.OpResolverType
+    }
+
+
+@pytest.mark.parametrize(
+    "stored",
+    [
+        constant(random_array((2, 4), "int8"), [0.5, 2], axis=0),
+        sparse(constant(np.eye(4, dtype=np.float32)), (1, 2)),
+        constant(["text"]),
+        pytest.param(blockwise(np.ones((2, 32), np.int8), [1, 2], 32), marks=litert_only),
+    ],
+    ids=["per channel", "sparse", "string", "blockwise"],
+)
+def test_details_of_other_tensors(stored):
+    check(one_operator("SHAPE", [stored], tensor((2,), "int32")), CALLS["all details"])
+
+
+def test_scalars_and_strings():
+    check(one_operator("NEG", [tensor(())], tensor(())), lambda it: run(ready(it), np.float32(2)))
+    words = one_operator("GATHER", [tensor((2,), "string"), constant([1])], tensor((1,), "string"))
+    check(words, lambda it: run(ready(it), np.array(["a", "é"])))
+
+
+def test_details_follow_a_shape_that_a_run_settles():
+    def calls(it):
+        return run(ready(it), np.int32(3), floats(1, 2)), it.get_output_details()[0]["shape"]
+
+    check(counted_loop(grown), calls)
+
+
+def test_shapes_that_do_not_fit_fail_at_allocation():
+    check(difference_and_product(), lambda it: ready(resized(it, [2, 2])))
+
+
+def test_an_unknown_operator_fails_at_allocation():
+    model = one_operator("Unknown", [tensor((1,))], tensor((1,)))
+    check(model, CALLS["details"])
+    check(model, ready)
+
+
+def test_signatures_share_their_variables():
+    def calls(it):
+        add, peek = it.get_signature_runner("add"), it.get_signature_runner("peek")
+        return add(x=floats(1, 1)), peek(), it.reset_all_variables(), add(x=floats(5, 5)), peek()
+
+    check(accumulator(), calls)
+    check(accumulator(), lambda it: it.get_signature_runner())
+
+
+def test_recurrent_state():
+    def history(it):
+        state = next(d["index"] for d in it.get_tensor_details() if d["name"] == "state")
+        x, seen = floats(0.5, -1), []
+        for between in (
+            it.allocate_tensors,
+            it.allocate_tensors,
+            it.reset_all_variables,
+            lambda: it.set_tensor(state, floats(1, 0, -1)),
+        ):
+            between()
+            seen += [run(it, x), it.get_tensor(state)]
+        return seen
+
+    mine = ours.Interpreter(model_content=recurrent())
+    assert_same(history(mine), history(peer_interpreter(recurrent())))
+
+
+def test_delegates_are_refused():
+    for caught in (ValueError, OSError, qrt.UnsupportedError):
+        with pytest.raises(caught, match="cannot use a delegate such as libedgetpu"):
+            ours.load_delegate("libedgetpu.so.1")
+    with pytest.raises(qrt.UnsupportedError, match="experimental_delegates"):
+        ours.Interpreter(model_content=FREE, experimental_delegates=[object()])
+    with pytest.raises(ValueError, match="register_operator"):
+        ours.InterpreterWithCustomOps(["AddCustomOps"], model_content=FREE)
+
+
+def test_a_graph_built_for_one_sample_takes_a_batch():
+    it = ready(resized(ours.Interpreter(model_content=classifier()), [4, 6]))
+    assert it.get_output_details()[0]["shape"].tolist() == [4, 4]
+    assert_same(run(it, BATCH), qrt.Executor(FREE).run(BATCH)[0])
+
+
+@pytest.fixture
+def runs(monkeypatch):
+    """How many tensors each run of a plan returned."""
+    counts, run_plan = [], Plan.run
+
+    def spy(self, inputs):
+        results = run_plan(self, inputs)
+        counts.append(len(results))
+        return results
+
+    monkeypatch.setattr(Plan, "run", spy)
+    return counts
+
+
+def test_an_inner_tensor_has_the_last_runs_value():
+    peer = ready(peer_interpreter(FREE, experimental_preserve_all_tensors=True))
+    it = ran(ready(ours.Interpreter(model_content=FREE, numerics=PEER)), X)
+    it.tensor(INPUT)()[:] = 0
+    it.set_tensor(INPUT, BATCH[:1])
+    for index in (HIDDEN, FLAT):
+        assert_same(it.get_tensor(index), ran(peer, X).get_tensor(HIDDEN))
+    assert_same(ran(it).get_tensor(HIDDEN), ran(peer, BATCH[:1]).get_tensor(HIDDEN))
+
+
+def test_an_inner_tensor_costs_one_more_run_once_and_nothing_when_unread(runs):
+    it = ours.Interpreter(model_content=FREE)
+    for _ in range(3):
+        ran(ready(resized(it, [1, 6])), X).get_tensor(HIDDEN)
+    assert runs == [1, 2, 2, 2]
+    ran(ran(it))
+    assert runs[-1] == 1
+
+
+@pytest.mark.parametrize("model, name", [(recurrent, "hidden"), (accumulator, "before")])
+@pytest.mark.parametrize("steps", [1, 3])
+def test_reading_an_inner_tensor_leaves_the_state_alone(model, name, steps):
+    it, x = ready(ours.Interpreter(model_content=model())), floats(0.5, -1)
+    executor = qrt.Executor(model(), outputs=[it.get_output_details()[0]["index"], name])
+    for _ in range(steps):
+        ran(it, x)
+        inner = executor.run(x)[name]
+    index = next(d["index"] for d in it.get_tensor_details() if d["name"] == name)
+    assert_same(it.get_tensor(index), inner)
+    assert_same(run(it, x), executor.run(x)[0])
+
+
+def test_an_inner_tensor_of_random_numbers_is_the_one_that_was_drawn():
+    graph = GraphBuilder()
+    drawn = graph.operator("RANDOM_UNIFORM", [constant([4])], tensor((4,)))
+    model = graph.model(graph.operator("NEG", [drawn], tensor((4,))))
+    it = ready(ours.Interpreter(model_content=model))
+    assert_array_equal(-run(it), it.get_tensor(drawn))
+
+
+def test_install_answers_to_both_peers_names():
+    script = """if True:
+        import qrt.interpreter
+        from importlib.util import find_spec
+        qrt.interpreter.install()
+        qrt.interpreter.install()
+        import tflite_runtime.interpreter as first
+        from ai_edge_litert import interpreter as second
+        from ai_edge_litert.interpreter import Interpreter
+        assert first is second is qrt.interpreter and Interpreter is first.Interpreter
+        assert find_spec("tflite_runtime") and find_spec("ai_edge_litert")
+    """
+    subprocess.run([sys.executable, "-c", script], check=True)
