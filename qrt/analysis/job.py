@@ -93,7 +93,7 @@ def _threads(job: Job) -> Iterator[tuple[Submit, int]]:
     workers = max(1, (cores or 1) // job.threads)
     pool = ThreadPoolExecutor(workers)
     try:
-        yield partial(pool.submit, job.process), workers
+        yield lambda name, files: pool.submit(job.process, name, files), workers
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
 

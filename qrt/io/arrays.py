@@ -119,7 +119,7 @@ def save_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
             case ".json":
                 file.write(to_json(plain).encode() + b"\n")
             case ".npy":
-                np.save(file, *plain.values())
+                np.save(file, next(iter(plain.values())))
             case _:
                 (array,) = plain.values()
                 file.write(array.astype(array.dtype.newbyteorder("<")).tobytes())

@@ -76,7 +76,13 @@ def _read(file: File, port: Port, sample: Sample) -> np.ndarray | dict[str, np.n
     if suffix in sources.NUMPY_SUFFIXES:
         return arrays.parse_numpy(file.data)
     if suffix in sources.TABLE_SUFFIXES:
-        return tables.parse_table(file.data)
+        table = tables.parse_table(file.data)
+        if min(table.shape) > 1 and (table[0] == np.arange(table.shape[1])).all():
+            sample.warnings.append(
+                "the first row counts from 0, as pandas heads its columns, but is read as data: "
+                "if it is a header, remove it"
+            )
+        return table
     if suffix == ".json":
         return tables.parse_json(file.data)
     if suffix in arrays.RAW_SUFFIXES:
@@ -111,7 +117,7 @@ def _pixel_values(pixels: np.ndarray, port: Port) -> tuple[np.ndarray, str]:
     offset = 128 if tensor.dtype == np.int8 else 0
     shifted = (pixels.astype(np.int16) - offset).astype(tensor.dtype)
     if normalization is None:
-        return shifted, f"{'pixel - 128' if offset else 'pixels as they are'} from qrt's default"
+        return shifted, f"{'pixel - 128' if offset else 'pixels as they are'}, by qrt's default"
     quantization = tensor.quantization
     if quantization is None:
         return np.rint(normalization(pixels)), str(normalization)
@@ -161,7 +167,7 @@ def _fit(array: np.ndarray, port: Port, sample: Sample, from_text: bool) -> np.n
     if from_text:  # which cannot tell 1 from 1.0
         sample.notes.append(f"numbers for {tensor.name!r} are read as real values (see --stored)")
     elif array.dtype.kind != "f":
-        if array.dtype != tensor.dtype:
+        if array.dtype.name != tensor.dtype.name:
             raise InputError(
                 f"it holds {array.dtype}, but input {tensor.name!r} takes {tensor.type}: "
                 f"give it {tensor.type}, or real values as floats"

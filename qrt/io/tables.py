@@ -12,9 +12,10 @@ import numpy as np
 from qrt.errors import InputError
 from qrt.io.files import decode
 
+_COMMENT = re.compile(r"(^|\s)#\s.*")  # not a spreadsheet's #DIV/0! or ####
 _DECIMAL_COMMA = re.compile(r"[-+]?\d*,\d+([eE][-+]?\d+)?")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
-_MISSING = ("NA", "N/A", "NULL", "NONE", "?", "-")  # a row of these is no header
+_MISSING = ("NA", "N/A", "#N/A", "NULL", "NONE", "?")  # a row of these is no header
 _BOOLEANS = {"true": 1, "false": 0}
 
 
@@ -73,7 +74,7 @@ def _array(value: object) -> np.ndarray:
 def _rows(text: str) -> list[tuple[int, list[str]]]:
     """The cells of each line that has any, with the line's number."""
     text = text.replace("\N{MINUS SIGN}", "-")
-    lines = [line.partition("#")[0].strip(" \n") for line in io.StringIO(text, newline=None)]
+    lines = [_COMMENT.sub("", line).strip(" \n") for line in io.StringIO(text, newline=None)]
     # A title or a header may hold any punctuation, so the last line of numbers decides.
     last = next((line for line in reversed(lines) if re.search(r"\d", line)), "")
     delimiter = next((mark for mark in ";\t|," if mark in last.strip()), " ")

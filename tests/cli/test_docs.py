@@ -1,0 +1,25 @@
+"""Runs the `console` examples of docs/cli.md, in order. `...` stands for any text."""
+
+import contextlib
+import doctest
+import io
+import re
+import shlex
+
+from qrt.cli import main
+
+
+def test_the_examples_print_what_the_manual_says(folder, pytestconfig):
+    manual = (pytestconfig.rootpath / "docs/cli.md").read_text("utf-8")
+    sessions = "".join(re.findall(r"```console\n(.*?)```", manual, re.DOTALL))
+    examples = re.findall(r"^\$ qrt(.*)\n((?:[^$].*\n)*)", sessions, re.MULTILINE)
+    assert len(examples) == len(re.findall(r"^\$ ", manual, re.MULTILINE)) > 0
+    for command, expected in examples:
+        printed = io.StringIO()
+        with contextlib.redirect_stdout(printed), contextlib.redirect_stderr(printed):
+            status = main(shlex.split(command))
+        matches = doctest.OutputChecker().check_output(
+            expected, printed.getvalue(), doctest.ELLIPSIS
+        )
+        assert matches, f"qrt{command}\n{printed.getvalue()}"
+        assert bool(status) == bool(re.search("qrt: (error|skipped)", expected)), command

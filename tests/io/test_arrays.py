@@ -1,0 +1,124 @@
+import io
+
+import numpy as np
+import pytest
+
+from qrt import InputError, LimitError
+from qrt.io.arrays import fit_shape, parse_numpy, save_arrays
+from qrt.io.files import check_destination, to_json, writing
+from qrt.limits import limits
+from tests.kit import tensor
+
+
+def npy(array, save=np.save):
+    file = io.BytesIO()
+    save(file, array)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("given", "shape", "signature", "expected"),
+    [
+        ((2, 3), (1, 2, 3, 1), None, (1, 2, 3, 1)),
+        ((5, 2, 3), (1, 2, 3, 1), None, (5, 2, 3, 1)),
+        ((6,), (1, 2, 3), None, (1, 2, 3)),
+        ((6, 1), (1, 6), None, (1, 6)),
+        ((5, 6), (1, 2, 3), None, (5, 2, 3)),
+        ((4, 3), (1, 2, 2, 3), None, (1, 2, 2, 3)),
+        ((1, 1), (), None, ()),
+        ((12,), (1, 1, 3), (1, -1, 3), (1, 4, 3)),
+        ((7, 1), (1, 1), (1, -1), (1, 7)),
+        ((3, 2), (1, 2, 3), None, None),  # transposed
+        ((1, 3, 2, 2), (1, 2, 2, 3), None, None),  # NCHW for NHWC
+        ((12,), (1, 6), None, None),
+        ((3, 6), (2, 6), None, None),
+    ],
+)
+def test_shapes(given, shape, signature, expected):
+    arguments = np.zeros(given), tensor(shape, signature=signature)
+    if expected is None:
+        with pytest.raises(InputError, match="its shape is"):
+            fit_shape(*arguments)
+    else:
+        assert fit_shape(*arguments).shape == expected
+
+
+@pytest.mark.parametrize(
+    ("array", "type", "expected"),
+    [
+        (np.array([1, 2], ">f8"), ["float32"], [1, 2]),
+        (np.array([1, 2], ">i2"), ["int16", 0.5], [1, 2]),
+        (np.array([1, 2]), ["int32"], [1, 2]),
+        (np.array([0.26, 1e9]), ["int8", 0.5, 3], [4, 127]),
+        (np.array([1, 0]), ["bool"], [True, False]),
+        (np.array([1.5, 2]), ["int32"], "such as 1.5"),
+        (np.array([-1, 2]), ["uint8"], "such as -1"),
+        (np.array([1, 2], np.uint8), ["int8", 0.5], "it holds uint8"),
+        (np.array([np.nan, 2]), ["int8", 0.5], "NaN"),
+        (np.array(["1", "2"]), ["float32"], "it holds text"),
+        (np.array([1, None]), ["float32"], "NumPy cannot read it"),
+    ],
+)
+def test_types(read, array, type, expected):
+    if isinstance(expected, str):
+        with pytest.raises(InputError, match=expected):
+            read("x.npy", npy(array), tensor((2,), *type))
+    else:
+        (got,) = read("x.npy", npy(array), tensor((2,), *type)).arrays
+        assert (got.dtype, got.tolist()) == (type[0], expected)
+
+
+def test_much_clipping_is_a_warning(read):
+    quantized = tensor((100,), "uint8", 0.5, 0, name="x")
+    assert not read("x.npy", npy(np.linspace(0, 130, 100)), quantized).warnings
+    assert read("x.npy", npy(np.linspace(-100, 100, 100)), quantized).warnings == [
+        "50% of input 'x' clips: its values go from -100 to 100, but it holds 0 to 127.5"
+    ]
+
+
+def test_raw_bytes_are_the_tensors_own(read):
+    assert read("x.bin", b"\1\0\xff\xff", tensor((1, 2), "int16", 9)).arrays[0].tolist() == [
+        [1, -1]
+    ]
+    with pytest.raises(InputError, match="it has 8 bytes, but int8.1, 2. takes 2"):  # noqa: RUF043
+        read("x.bin", bytes(8), tensor((1, 2), "int8", 9))
+
+
+@pytest.mark.parametrize("save", [np.save, np.savez_compressed])
+def test_a_file_cut_short_anywhere_is_refused(save):
+    data = npy(np.arange(4), save)
+    for length in range(len(data)):
+        with pytest.raises(InputError):
+            parse_numpy(data[:length])
+
+
+def test_an_archive_past_the_limit_is_not_unpacked(monkeypatch):
+    monkeypatch.setattr(limits, "archive_bytes", 10_000)
+    with pytest.raises(LimitError):
+        parse_numpy(npy(np.zeros(10_000), np.savez_compressed))
+
+
+def test_strings_are_saved_without_pickle(tmp_path):
+    save_arrays(tmp_path / "y.npy", {"y": np.array([b"a", b"bc"], object)})
+    assert np.load(tmp_path / "y.npy").tolist() == [b"a", b"bc"]
+
+
+def test_json_is_strict():
+    assert to_json({"x": np.array([np.nan, 1]), "y": 1j}) == '{"x": [null, 1.0], "y": [0.0, 1.0]}'
+
+
+def test_an_interrupted_write_leaves_the_old_file_and_nothing_else(tmp_path):
+    path = tmp_path / "y"
+    path.write_bytes(b"old")
+    with pytest.raises(KeyboardInterrupt), writing(path) as file:
+        file.write(b"new")
+        raise KeyboardInterrupt
+    assert [kept.read_bytes() for kept in tmp_path.iterdir()] == [b"old"]
+
+
+@pytest.mark.parametrize("link", ["symlink_to", "hardlink_to"])
+def test_an_input_is_known_under_another_name(tmp_path, link):
+    (tmp_path / "x").touch()
+    getattr(tmp_path / "y", link)(tmp_path / "x")
+    with pytest.raises(InputError, match="would be overwritten"):
+        check_destination(tmp_path / "y", [tmp_path / "absent", tmp_path / "x"])

@@ -1,0 +1,130 @@
+import io
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from qrt import InputError, LimitError
+from qrt.io.images import Normalization, open_picture
+from qrt.limits import limits
+from tests.kit import tensor
+
+PIXELS = (np.arange(2 * 4 * 3, dtype=np.uint8) * 11).reshape(2, 4, 3)
+GREY = np.arange(256, dtype=np.uint8).reshape(16, 16)
+
+
+def encoded(picture, format="PNG", **options):
+    file = io.BytesIO()
+    picture = Image.fromarray(picture) if isinstance(picture, np.ndarray) else picture
+    picture.save(file, format, **options)
+    return file.getvalue()
+
+
+def palette_picture():
+    picture = Image.new("P", (1, 1), 1)
+    picture.putpalette([0, 0, 0, 10, 20, 30])
+    return picture
+
+
+@pytest.mark.parametrize(
+    ("data", "colour"),
+    [
+        (encoded(Image.new("RGBA", (1, 1), (9, 9, 9, 0))), (255, 255, 255)),
+        (encoded(Image.new("RGBA", (1, 1), (0, 255, 0, 51))), (204, 255, 204)),
+        (encoded(Image.new("LA", (1, 1), (7, 255))), (7, 7, 7)),
+        (encoded(Image.new("1", (1, 1), 1)), (255, 255, 255)),
+        (encoded(palette_picture()), (10, 20, 30)),
+        (encoded(palette_picture(), transparency=1), (255, 255, 255)),
+        (encoded(palette_picture(), "GIF"), (10, 20, 30)),
+        (encoded(np.array([[100 * 257]], np.uint16)), (100, 100, 100)),
+        (encoded(np.array([[100 * 257]], ">u2"), "TIFF"), (100, 100, 100)),
+        (encoded(np.array([[25700]], np.uint16), transparency=25700), (255, 255, 255)),
+        (b"P5 1 1 65535\n\x64\x64", (100, 100, 100)),
+        (encoded(Image.new("CMYK", (1, 1), (255, 0, 0, 0)), "JPEG"), (0, 255, 255)),
+        (encoded(Image.new("CMYK", (1, 1), (0, 255, 255, 0)), "TIFF"), (255, 0, 0)),
+    ],
+    ids=lambda value: "" if isinstance(value, bytes) else str(value),
+)
+def test_every_mode_gives_the_colour_that_a_viewer_shows(data, colour):
+    assert open_picture(data).getpixel((0, 0)) == colour
+
+
+@pytest.mark.parametrize(("orientation", "turns"), [(1, 0), (3, 2), (6, 1), (8, 3)])
+def test_exif_rotation_is_undone(orientation, turns):
+    upright = np.kron([[0, 50, 100], [150, 200, 250]], np.ones((8, 8))).astype(np.uint8)
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    data = encoded(np.rot90(upright, turns), "JPEG", exif=exif, quality=100)
+    assert np.array_equal(np.asarray(open_picture(data))[..., 0], upright)
+
+
+@pytest.mark.parametrize(
+    ("pixels", "shape", "signature", "expected"),
+    [
+        (PIXELS, (1, 2, 4, 3), None, PIXELS[None]),
+        (PIXELS, (1, 3, 2, 4), None, PIXELS.transpose(2, 0, 1)[None]),
+        (PIXELS, (2, 4, 3), None, PIXELS),
+        (PIXELS, (1, 1, 1, 3), (-1, -1, -1, 3), PIXELS[None]),
+        (PIXELS, (1, 3, 1, 1), (1, 3, -1, -1), PIXELS.transpose(2, 0, 1)[None]),
+        (GREY, (1, 16, 16, 3), None, np.dstack([GREY] * 3)[None]),
+        (GREY, (1, 1, 16, 16), None, GREY[None, None]),
+        (GREY, (1, 16, 16), None, GREY[None]),
+        (GREY, (1, 256), None, GREY.reshape(1, -1)),
+    ],
+)
+def test_layouts(read, pixels, shape, signature, expected):
+    (array,) = read("x.png", encoded(pixels), tensor(shape, "uint8", signature=signature)).arrays
+    assert np.array_equal(array, expected)
+
+
+@pytest.mark.parametrize(
+    ("type", "rule", "expected", "note"),
+    [
+        (["float32"], None, GREY / 127.5 - 1, "(pixel - 127.5) / 127.5 from qrt's default"),
+        (["float32"], (0, 255), GREY / 255, "(pixel - 0) / 255 from the test"),
+        (["uint8", 0.02, 3], None, GREY, "pixels as they are"),
+        (["int32"], None, GREY, "pixels as they are"),
+        (["int8", 1 / 255, -128], None, GREY - 128.0, "pixel - 128"),
+        (["uint8", 1 / 128, 128], (127.5, 127.5), GREY, "from the test"),
+        (["int8", 1.0, -100], (0, 3), np.rint(GREY / 3) - 100, "from the test"),
+        (["int16", 1 / 510, 0], None, GREY * 4.0 - 510, "qrt's default"),
+    ],
+)
+def test_normalization(read, type, rule, expected, note):
+    rule = rule and Normalization(rule[:1], rule[1:], "the test")
+    sample = read("x.png", encoded(GREY), tensor((1, 16, 16), *type), normalization=rule)
+    assert sample.arrays[0].dtype == type[0]
+    np.testing.assert_allclose(sample.arrays[0][0], expected, atol=1e-6)
+    assert note in sample.notes[0]
+    assert not sample.warnings
+
+
+def test_each_channel_has_its_own_mean_in_nchw_too(read):
+    rule = Normalization((1, 2, 3), (2,), "the test")
+    (array,) = read("x.png", encoded(PIXELS), tensor((1, 3, 2, 4)), normalization=rule).arrays
+    assert array[0, :, 0, 0].tolist() == [-0.5, 4.5, 9.5]
+
+
+@pytest.mark.parametrize(
+    ("data", "shape", "rule", "message"),
+    [
+        (b"<html>", (1, 2, 4, 3), None, "x.png: it is not a picture"),
+        (encoded(GREY)[:48], (1, 2, 4, 3), None, "damaged"),
+        (encoded(GREY.astype(np.float32), "TIFF"), (1, 2, 4, 3), None, "no fixed range"),
+        (encoded(GREY), (1, 640), None, "not a picture's shape"),
+        (encoded(GREY), (1, 2, 4, 3), Normalization((1, 2), (1,), ""), "3 channels"),
+        (encoded(GREY), (1, 2, 4, 3), Normalization((1,), (0,), ""), "no finite result"),
+    ],
+    ids=range(6),
+)
+def test_refusals(read, data, shape, rule, message):
+    with pytest.raises(InputError, match=message):
+        read("x.png", data, tensor(shape), normalization=rule)
+
+
+def test_a_huge_picture_is_refused_by_its_header(monkeypatch):
+    with pytest.raises(LimitError, match="QRT_MAX_IMAGE_PIXELS"):
+        open_picture(b"P5 100000 100000 255\n")
+    monkeypatch.setattr(limits, "image_pixels", 255)
+    with pytest.raises(LimitError):
+        open_picture(encoded(GREY))

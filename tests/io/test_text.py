@@ -1,0 +1,98 @@
+import numpy as np
+import pytest
+
+from qrt import InputError
+from qrt.io.labels import parse_labels
+from qrt.io.tables import parse_json, parse_table
+from tests.kit import tensor
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "1.5,-2\n3,4e1",
+        "1.5,-2\r\n\r\n3,40\r\n,\r\n",
+        "1.5,-2\r3,40\r",
+        'Größe; März 2024\n\n"a","b"\n"1.5", "-2",\n3, 40,\n',
+        "sep=;\na;b\n1,5;-2\n3;40\n",
+        "# a comment, with 3 words\n1.5\t-2\n3\t40\n",
+        "  1.5   -2\n  3     40  # the end\n",
+    ],
+)
+def test_tables_as_people_save_them(text, encoding):
+    assert parse_table(text.encode(encoding)).tolist() == [[1.5, -2], [3, 40]]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a,b\n", "no numbers"),
+        ("1,2\n3\n4,5", "line 2 has 1 values, but line 1 has 2"),
+        ("1,,2\n", "line 1, column 2: ''"),
+        ("1,N/A\n2,3", "line 1, column 2: 'N/A'"),
+        ("N/A,N/A\n2,3", "line 1, column 1: 'N/A'"),
+        ("#DIV/0!,1\n2,3", "line 1, column 1: '#DIV/0!'"),
+        ("1,2\ntotal,3", "line 2, column 1: 'total'"),
+        ("1,234;5", "line 1: the comma in '1,234' could mark decimals or thousands"),
+        ("1,5;2.5", "could mark decimals or thousands"),
+    ],
+)
+def test_a_table_that_is_unclear_is_refused(text, message):
+    with pytest.raises(InputError, match=message):
+        parse_table(text.encode())
+
+
+@pytest.mark.parametrize(
+    "text", ["[1,", "[[1], [2, 3]]", "[1, null]", '{"a": 1, "a": 2}', "[" * 9999]
+)
+def test_json_that_is_no_array_is_refused(text):
+    with pytest.raises(InputError):
+        parse_json(text.encode())
+
+
+def test_json_by_name_and_with_strings(read):
+    words = tensor((2,), "string", name="words")
+    assert read("x.json", '{"words": ["a", "é"]}', words).arrays[0].tolist() == [b"a", "é".encode()]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"), [("x.csv", "1,2"), ("x.csv", "1.0,2.0"), ("x.json", "[1,2]")]
+)
+def test_numbers_are_real_values_unless_said_to_be_stored(read, name, text):
+    quantized = tensor((1, 2), "int8", 0.5, 10)
+    assert read(name, text, quantized).arrays[0].tolist() == [[12, 14]]
+    assert read(name, text, quantized, stored=True).arrays[0].tolist() == [[1, 2]]
+
+
+def test_a_header_of_numbers_is_pointed_out(read):
+    assert "if it is a header" in read("x.csv", "0,1,2\n7,8,9", tensor((1, 3))).warnings[0]
+    assert not read("x.csv", "0,1,2", tensor((1, 3))).warnings
+
+
+def test_a_large_identifier_keeps_its_digits(read):
+    assert read("x.csv", f"{2**53 + 1}", tensor((1,), "int64")).arrays[0] == np.int64(2**53 + 1)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize(
+    ("text", "labels"),
+    [
+        ("café\r\ndog, wild\r\n\r\n", {0: "café", 1: "dog, wild"}),
+        ("cat\n\ndog", {0: "cat", 2: "dog"}),
+        ("0  cat\n\n5  stop sign\n", {0: "cat", 5: "stop sign"}),
+        ("1:cat\n0: dog", {0: "dog", 1: "cat"}),
+        ("0,cat\n1\tdog", {0: "cat", 1: "dog"}),
+        ("0\n1\n7", {0: "0", 1: "1", 2: "7"}),
+        ("7 up\ncola", {0: "7 up", 1: "cola"}),
+        ("20 km/h\n30 km/h\n50 km/h", {0: "20 km/h", 1: "30 km/h", 2: "50 km/h"}),
+    ],
+)
+def test_labels(text, labels, encoding):
+    assert parse_labels(text.encode(encoding)) == labels
+
+
+@pytest.mark.parametrize("data", [b"\n\n", b"\x89PNG\0\0\0\x81\x8d", b"0 cat\n1 dog\n1 cow"])
+def test_what_is_no_list_of_labels_is_refused(data):
+    with pytest.raises(InputError):
+        parse_labels(data)
