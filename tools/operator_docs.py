@@ -1,0 +1,49 @@
+"""Write docs/operators.md from the registry: python -m tools.operator_docs"""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from qrt.backend_cpu.custom import user_operators
+from qrt.backend_cpu.registry import ANY, Registration, registrations
+from qrt.loader.schema import CIRCLE
+
+PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
+COLUMNS = ("float32", "uint8", "int8", "int16", "int32", "int64", "bool")
+
+INTRODUCTION = """\
+# Operators
+
+<!-- Written by tools/operator_docs.py. Edit that script, or the registry, and run it. -->
+
+A row gives the types that an operator accepts for its first input, or for the input that the row
+names, counting from 0. The types of weights and outputs are checked when the model is planned.
+`qrt inspect MODEL` lists the operators of a model that have no kernel, and
+`qrt.register_operator` adds one that you write in Python.
+"""
+
+
+def row(name: str, registration: Registration) -> list[str]:
+    typed = f" (input {registration.typed_input})" if registration.typed_input else ""
+    marks = ["✓" if registration.accepts(column) else "" for column in COLUMNS]
+    others = ANY if registration.types == ANY else sorted(set(registration.types) - set(COLUMNS))
+    return [f"`{name}`{typed}", *marks, ", ".join(others)]
+
+
+def table(names: set[str]) -> str:
+    rows = [
+        ["Operator", *COLUMNS, "Other types"],
+        ["---", *[":-:"] * len(COLUMNS), "---"],
+        *(row(name, registrations()[name]) for name in sorted(names, key=str.lower)),
+    ]
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in rows)
+
+
+def page() -> str:
+    names, builtins = set(registrations()) - user_operators, set(CIRCLE.operators.values())
+    sections = {"Builtin operators": names & builtins, "Custom operators": names - builtins}
+    return INTRODUCTION + "".join(f"\n## {title}\n\n{table(of)}" for title, of in sections.items())
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
