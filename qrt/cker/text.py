@@ -55,8 +55,8 @@ class SkipGramParams:
 
 def skip_grams(params: SkipGramParams, text: np.ndarray) -> np.ndarray:
     """Runs of words from the first string, in the order of the text, each after its extensions."""
-    # Like the reference, this loses a word after a single leading space, unless it ends the text.
-    words = re.sub(rb"^\s\S+\s", b"", text.flat[0]).split()
+    # The reference takes a leading space as part of a word, and drops that unless it ends the text.
+    words = [word for word in re.findall(rb"\A\s\S+\s|(\A\s\S*\Z|\S+)", text.flat[0]) if word]
     if len(words) < params.size:
         return np.empty(0, object)
     reach, word_bytes = min(params.max_skip + 1, len(words)), 8 + max(map(len, words))

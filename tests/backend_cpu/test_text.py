@@ -27,6 +27,10 @@ def test_skip_gram(text, size, skip, include_all_ngrams):
     check("SKIP_GRAM", strings(text), **options)
 
 
+def test_skip_gram_of_a_lone_word_keeps_its_leading_space():
+    check("SKIP_GRAM", strings(b" a"), ngram_size=1)
+
+
 def test_skip_gram_keeps_to_the_limit(monkeypatch):
     monkeypatch.setenv("QRT_MAX_TENSOR_BYTES", "1000000")
     refuses("grams", "SKIP_GRAM", strings(b"a " * 100), ngram_size=50, max_skip_size=50)
