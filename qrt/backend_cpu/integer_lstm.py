@@ -15,7 +15,7 @@ from qrt.backend_cpu.lstm_operands import LSTMOperands, clip_limit
 from qrt.backend_cpu.recurrent_operands import Extent
 from qrt.cker import integer_lstm as cker
 from qrt.cker.integer_lstm import IntegerDense
-from qrt.cker.rescale import OutputStage
+from qrt.cker.rescale import OutputStage, Rescale, Rounding
 from qrt.graph import Tensor
 
 _TOTAL_SCALE, _GATE_SCALE = np.float32(2**-12), np.float32(2**-15)
@@ -43,7 +43,7 @@ def _wide(node: Node, extent: Extent, lstm: LSTMOperands) -> cker.IntegerLSTMPar
     projection = None
     if lstm.projection:
         gated_zero_point = -gated_zero_point  # as TFLite has it, in both products alike
-        projection = _projection(node, lstm, gated_scale, gated_zero_point)
+        projection = _projection(node, lstm, gated_scale, gated_zero_point, Rounding.DOUBLE)
 
     biases = [] if lstm.layer_norm else lstm.biases
     norms = (_layer_norm(node, *pair) for pair in zip(lstm.layer_norm, lstm.biases))
@@ -91,12 +91,11 @@ def _integer_bits(node: Node, state: Tensor) -> int:
 def _bounds(node: Node, limit: float, tensor: Tensor) -> tuple[int, int]:
     """A clip about stored zero, whatever the zero point. Less than one step is no clip."""
     whole = np.iinfo(tensor.dtype)
-    if (
-        limit < math.inf
-        and (steps := min(np.float32(limit) / read.scale_of(node, tensor), whole.max)) >= 1
-    ):
-        return -int(steps), int(steps)
-    return whole.min, whole.max
+    steps = float(np.float32(limit) / read.scale_of(node, tensor))
+    if limit == math.inf or steps < 1:
+        return whole.min, whole.max
+    bound = int(min(steps, whole.max))
+    return -bound, bound
 
 
 def _cell_update(node: Node, lstm: LSTMOperands, below: float = math.inf) -> cker.CellUpdate:
@@ -106,13 +105,13 @@ def _cell_update(node: Node, lstm: LSTMOperands, below: float = math.inf) -> cke
 
 
 def _projection(
-    node: Node, lstm: LSTMOperands, scale: np.float32, zero_point: int
+    node: Node, lstm: LSTMOperands, scale: np.float32, zero_point: int, rounding: Rounding
 ) -> cker.Projection:
     assert lstm.projection
     state = lstm.hidden_state
     factors = read.row_scales(node, [lstm.projection]) * scale / read.scale_of(node, state)
     bias = read.stored(lstm.projection_bias) if lstm.projection_bias else 0
-    rescale = read.rescale_by(node, factors)
+    rescale = read.rescale_by(node, factors, rounding)
     return cker.Projection(
         IntegerDense.folding(zero_point, read.stored(lstm.projection), bias, rescale),
         read.zero_point_of(node, state),
@@ -192,13 +191,20 @@ def _narrow(node: Node, lstm: LSTMOperands) -> cker.NarrowLSTMParams:
         norm_scales=norm_scales,
         norm_bias=stacked(lstm.biases) * (norm_scales / 1024),
         cell_update=update,
-        projection=_projection(node, lstm, _GATE_SCALE, 0),
+        projection=_projection(node, lstm, _GATE_SCALE, 0, Rounding.WIDE),
     )
 
 
-def basic_gates(node: Node, matrix: Tensor, bias: Tensor) -> IntegerDense:
+def basic_params(
+    node: Node, matrix: Tensor, bias: Tensor, in_place: tuple[bool, bool]
+) -> cker.IntegerBasicLSTMParams:
     """The basic kernel's activations have a fixed scale, and a zero point of 128."""
     node.require(_integer_bits(node, node.outputs[1]) == 4, "the cell's scale must be 2^-11")
     weights = read.stored(matrix).astype(np.int32) - read.zero_point_of(node, matrix)
-    rescale = read.rescale_by(node, read.scale_of(node, bias) / _TOTAL_SCALE)
-    return IntegerDense.folding(128, weights, read.stored(bias), rescale)
+    factor = float(read.scale_of(node, bias) / _TOTAL_SCALE)
+    shift = int(read.rescale_by(node, factor).shift)
+    last_shift = max(-shift, 0) if node.numerics.basic_lstm_ties_up else 0
+    gates = IntegerDense.folding(
+        128, weights, read.stored(bias), Rescale.by(factor * 2**last_shift)
+    )
+    return cker.IntegerBasicLSTMParams(gates, last_shift, in_place)

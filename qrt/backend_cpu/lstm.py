@@ -14,7 +14,7 @@ from qrt.backend_cpu.recurrent_operands import Extent
 from qrt.backend_cpu.registry import FLOAT, operator
 from qrt.cker import recurrent
 from qrt.cker.cells import Dense, Diagonal, LSTMCell
-from qrt.cker.integer_lstm import IntegerBasicLSTMParams, integer_basic_lstm
+from qrt.cker.integer_lstm import integer_basic_lstm
 from qrt.graph import Tensor
 
 
@@ -44,11 +44,10 @@ def configure_bidirectional_lstm(node: Node) -> Layer:
     forward = lstm_operands(node, extent.batch, first=1, state=35, layer_norm=None)
     backward = lstm_operands(node, extent.batch, first=18, state=37, layer_norm=None)
     aux_gates = [range(40 + forward.coupled, 44), range(44 + backward.coupled, 48)]
-    params = recurrent.BidirectionalParams(
-        (_real(node, extent, forward), _real(node, extent, backward)),
-        aux_products(node, 39, aux_gates, (forward.cells, backward.cells)),
-        node.options["merge_outputs"],
-    )
+    aux = aux_products(node, 39, aux_gates, (forward.cells, backward.cells))
+    directions = _real(node, extent, forward), _real(node, extent, backward)
+    merge = node.options["merge_outputs"]
+    params = recurrent.BidirectionalParams(directions, aux, aux is None, merge)
     widths = forward.outputs, backward.outputs
     return bidirectional_layer(node, extent, params, widths, (0, 39, 35, 36, 37, 38))
 
@@ -66,10 +65,13 @@ def _real(node: Node, extent: Extent, lstm: LSTMOperands) -> recurrent.SequenceP
         product = Dense(np.vstack([np.diag(part) if part.ndim == 1 else part for part in parts]))
     else:
         product = read.dense(node, lstm.recurrent)
+    projection = None
+    if lstm.projection:
+        projection = read.dense(node, [lstm.projection], [lstm.projection_bias])
     cell = LSTMCell(
         recurrent=product,
         peephole=np.insert(rows(lstm.peephole), -1, 0, axis=0) if lstm.peephole else None,
-        projection=lstm.projection and read.dense(node, [lstm.projection], [lstm.projection_bias]),
+        projection=projection,
         coupled=lstm.coupled,
         layer_norm=(rows(lstm.layer_norm), rows(lstm.biases)) if lstm.layer_norm else None,
         activation=read.cell_activation(node),
@@ -110,5 +112,5 @@ def _basic(node: Node) -> Layer:
     if real:
         params = recurrent.BasicLSTMParams(read.dense(node, [matrix], [bias]), in_place)
         return Layer(recurrent.basic_lstm, shapes, params, (0, 1, 4), role, work)
-    integer = IntegerBasicLSTMParams(integer_lstm.basic_gates(node, matrix, bias), in_place)
+    integer = integer_lstm.basic_params(node, matrix, bias, in_place)
     return Layer(integer_basic_lstm, shapes, integer, (0, 1, 4), role, work)

@@ -48,7 +48,9 @@ def configure_bidirectional_rnn(node: Node) -> Layer:
     # With dynamic-range weights in time-major order, TFLite runs the sequence once for each step.
     repeated = extent.time_major and forward.input.scales is not None
     repeats = max(extent.outer[0], 1) if repeated else 1
-    params = BidirectionalParams((forward, backward), aux, node.options["merge_outputs"], repeats)
+    # In batch-major order, TFLite ignores an aux input that has no weights.
+    feeds_backward, merge = aux is None and extent.time_major, node.options["merge_outputs"]
+    params = BidirectionalParams((forward, backward), aux, feeds_backward, merge, repeats)
     return bidirectional_layer(node, extent, params, units, (0, 9, 4, 8))
 
 

@@ -129,12 +129,14 @@ def dense(node: Node, matrices: Sequence[Tensor], biases: Sequence[Tensor | None
         return Dense(np.concatenate([real_values(node, matrix) for matrix in matrices]), bias)
     stacked = np.concatenate([signed(matrix) for matrix in matrices])
     asymmetric = bool(node.options.get("asymmetric_quantize_inputs"))
-    return Dense(stacked, bias, row_scales(node, matrices), asymmetric)
+    scales = row_scales(node, matrices)
+    return Dense(stacked, bias, scales, asymmetric, node.numerics.hybrid_zero_point_last)
 
 
 def rescale_by(node: Node, real: ArrayLike, rounding: Rounding = Rounding.DOUBLE) -> Rescale:
-    fits = np.all(np.greater_equal(real, 0) & np.less(real, 2.0**30))
-    node.require(fits, "its scales give a multiplier outside [0, 2^30)")
+    bits = 14 if rounding is Rounding.WIDE else 30
+    fits = np.all(np.greater_equal(real, 0) & np.less(real, 2.0**bits))
+    node.require(fits, f"its scales give a multiplier outside [0, 2^{bits})")
     return Rescale.by(real, rounding)
 
 

@@ -48,6 +48,7 @@ class Dense:
     bias: np.ndarray | None = None
     scales: np.ndarray | None = None  # [outputs], for int8 weights: each row of x is quantized too
     asymmetric: bool = False  # whether those rows get a zero point
+    zero_point_last: bool = False  # and whether it is added after rounding
 
     @functools.cached_property
     def _float_weights(self) -> np.ndarray:
@@ -58,7 +59,9 @@ class Dense:
         if self.scales is None:
             product = rows @ self.weights.T
         else:
-            steps, row_scales = quantize_rows(rows, self.asymmetric)
+            steps, row_scales = quantize_rows(
+                rows, self.asymmetric, zero_point_last=self.zero_point_last
+            )
             product = (steps @ self._float_weights.T) * (row_scales * self.scales)
         if self.bias is not None:
             product += self.bias

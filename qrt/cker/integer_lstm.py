@@ -231,6 +231,7 @@ def narrow_lstm(
 @dataclass(frozen=True, eq=False)
 class IntegerBasicLSTMParams:
     gates: IntegerDense  # of the input joined to the hidden state: input, candidate, forget, output
+    last_shift: int  # to the right, with ties upwards, after the product's own rescale
     in_place: tuple[bool, bool]  # whether the hidden and the cell state are variables
 
 
@@ -243,7 +244,8 @@ def integer_basic_lstm(
         return (np.multiply(a, b, dtype=np.int64) + 2**14) >> 15
 
     joined = np.hstack([x, hidden])
-    totals = saturate(params.gates(joined), np.int16)
+    half = (1 << params.last_shift) >> 1
+    totals = saturate((params.gates(joined) + half) >> params.last_shift, np.int16)
     admit, _, forget, output = np.hsplit(lookup(logistic_table(), totals), 4)
     candidate = lookup(tanh_table(GATE_INTEGER_BITS), np.hsplit(totals, 4)[1])
     admitted = shift_right_ties_away(high_product(admit, candidate), 4)

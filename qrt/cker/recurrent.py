@@ -61,7 +61,8 @@ def last_state_from(params: SequenceParams, x: np.ndarray, first: np.ndarray) ->
 @dataclass(frozen=True, eq=False)
 class BidirectionalParams:
     directions: tuple[SequenceParams, SequenceParams]
-    aux: tuple[Dense, Dense] | None  # without these, an aux input is the second direction's input
+    aux: tuple[Dense, Dense] | None  # for each direction
+    aux_feeds_backward: bool  # the backward direction runs on the aux input instead of on x
     merge: bool
     repeats: int = 1  # how often the whole sequence is run, with the state carried on
 
@@ -70,7 +71,7 @@ def bidirectional_sequence(
     params: BidirectionalParams, x: np.ndarray, aux: np.ndarray | None, *state: np.ndarray
 ) -> np.ndarray | list[np.ndarray]:
     """The state is the forward direction's, then the backward one's."""
-    sources = x, (x if aux is None or params.aux else aux)
+    sources = x, (aux if params.aux_feeds_backward and aux is not None else x)
     states = state[: len(state) // 2], state[len(state) // 2 :]
     results = []
     for index, (direction, stride) in enumerate(zip(params.directions, (1, -1))):
