@@ -67,11 +67,15 @@ def multiply_by_quantized_multiplier(
     return shift_right_ties_away(high, right)
 
 
+def short_multiplier(multiplier: ArrayLike) -> np.ndarray:
+    return np.minimum((np.asarray(multiplier, np.int64) + 2**15) >> 16, 2**15 - 1)
+
+
 def multiply_int64_by_quantized_multiplier(
     x: ArrayLike, multiplier: ArrayLike, shift: ArrayLike
 ) -> np.ndarray:
     """For 48-bit accumulators: the multiplier is cut to 16 bits, and one rounding ties upwards."""
-    short = np.minimum((np.asarray(multiplier, np.int64) + 2**15) >> 16, 2**15 - 1)
+    short = short_multiplier(multiplier)
     exponent = 15 - np.asarray(shift, np.int64)
     half = (np.int64(1) << exponent) >> 1
     return wrap_to_int32((np.asarray(x, np.int64) * short + half) >> exponent)
