@@ -2,14 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+import itertools
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from qrt.backend_cpu.layer import Context
-from qrt.graph import OMITTED
-from qrt.runtime.configure import ConfiguredGraph, blaming, configure_operator, run_layer
+from qrt.jit import isa as instruction_sets
+from qrt.jit.kernel import Op, Step
+from qrt.jit.program import Program
+from qrt.runtime.arena import allocate_arena
+from qrt.runtime.configure import ConfiguredGraph
+from qrt.runtime.numpy_runner import NumpyRunner
+from qrt.runtime.schedule import NumpyStep, Schedule
+
+Action = Callable[[], None]
 
 
 @dataclass(frozen=True)
@@ -27,8 +36,6 @@ class Plan:
     code keeps their addresses, so state is reset and restored in place too.
     """
 
-    arena_bytes: int = 0
-
     def __init__(
         self,
         configured: ConfiguredGraph,
@@ -40,26 +47,60 @@ class Plan:
         threads: int | None,
     ) -> None:
         self.configured = configured
-        self._outputs, self._context, self._variables = outputs, context, variables
+        isa = instruction_sets.selected() if jit else None
+        schedule = Schedule(configured, outputs, variables, isa)
+        arena, self.arena_bytes = allocate_arena(schedule)
+        ops = [step for step in schedule.steps if isinstance(step, Op)]
+        self._program = Program(ops, arena, isa, threads) if isa and ops else None
+        self._numpy = NumpyRunner(configured, context, arena, schedule.status)
+        self._steps = schedule.steps
+        self._actions = [
+            action
+            for _, steps in itertools.groupby(self._steps, lambda s: isinstance(s, Op) or s)
+            for action in self._actions_of(list(steps))
+        ]
+        self._inputs = self._numpy.slots(configured.graph.inputs, schedule.inputs)
+        self._outputs = self._numpy.slots(outputs, schedule.outputs)
+        self._has_loose_ends = any(isinstance(x, int) for x in (*self._inputs, *self._outputs))
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Inputs have the planned shapes and types. The caller owns the outputs."""
-        tensors = self.configured.tensors
-        values = {at: tensor.data for at, tensor in enumerate(tensors) if tensor.data is not None}
-        values.update(self._variables)
-        values.update(zip(self.configured.graph.inputs, inputs))
-        for call in self.configured.calls:
-            with blaming(call.index, call.operator, tensors):
-                if call.layer is None:
-                    known = list(tensors)
-                    for at in call.operands:
-                        if at != OMITTED:
-                            known[at] = replace(known[at], shape=values[at].shape, data=values[at])
-                    call = replace(call, layer=configure_operator(call.operator, known, self._context))
-                operands = [values.get(at) for at in call.operands]
-                values.update(zip(call.results, run_layer(call, call.layer, operands, tensors)))
-        return [values[at].copy() for at in self._outputs]
+        if self._has_loose_ends:
+            return self._run_with_loose_ends(inputs)
+        for array, x in zip(self._inputs, inputs):
+            array[...] = x
+        for action in self._actions:
+            action()
+        return [*map(_copy, self._outputs)]
 
     def time_steps(self, inputs: Sequence[np.ndarray]) -> list[StepTiming]:
         """Run once, and time each step."""
-        raise NotImplementedError
+        actions = [self._actions_of([step]) for step in self._steps]
+        self._numpy.write(self._inputs, inputs)
+        times = [time.perf_counter()]
+        for own in actions:
+            for action in own:
+                action()
+            times.append(time.perf_counter())
+        return [
+            StepTiming(tuple(step.operators), isinstance(step, Op), start - times[0], end - start)
+            for step, (start, end) in zip(self._steps, itertools.pairwise(times))
+        ]
+
+    def _run_with_loose_ends(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        self._numpy.write(self._inputs, inputs)
+        for action in self._actions:
+            action()
+        return [x.copy() for x in self._numpy.read(self._outputs)]
+
+    def _actions_of(self, steps: Sequence[Step]) -> list[Action]:
+        """Of one NumPy step, or of neighbouring native ones."""
+        first, last = steps[0], steps[-1]
+        if isinstance(first, NumpyStep):
+            return [self._numpy.action(first)]
+        assert self._program and isinstance(first, Op) and isinstance(last, Op)
+        may_fail = any(to.data is self._numpy.status for step in steps for to in step.writes())
+        return self._program.calls(first, last) + [self._numpy.check_status] * may_fail
+
+
+_copy = np.ndarray.copy

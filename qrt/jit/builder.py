@@ -1,0 +1,406 @@
+"""A small typed vector builder: Python expressions and loops in, the text of LLVM IR out.
+
+A Value is a scalar or a vector, typed by a NumPy dtype. Integers wrap and floats round as IEEE
+says: no instruction carries `nsw` or a fast-math flag. A vector may be wider than a register,
+and LLVM then splits it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import struct
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+BOOL, U8, I8, U16, I16, U32, I32, U64, I64, F32, F64 = map(
+    np.dtype, ("?", "u1", "i1", "u2", "i2", "u4", "i4", "u8", "i8", "f4", "f8")
+)
+
+Operand: TypeAlias = "Value | int | float | np.ndarray | np.generic"
+Index: TypeAlias = "Value | int"
+
+UNUSED = -1
+"""In a shuffle, a lane whose value does not matter."""
+
+
+@functools.cache
+def type_name(dtype: np.dtype, lanes: int = 1) -> str:
+    scalar = {BOOL: "i1", F32: "float", F64: "double"}.get(dtype) or f"i{8 * dtype.itemsize}"
+    return scalar if lanes == 1 else f"<{lanes} x {scalar}>"
+
+
+def next_power_of_two(n: int) -> int:
+    return 1 << max(n - 1, 0).bit_length()
+
+
+def _literal(number: Any, dtype: np.dtype) -> str:
+    if dtype.kind == "f":
+        return "0x" + struct.pack(">d", dtype.type(number)).hex()
+    if dtype == BOOL:
+        return "true" if number else "false"
+    half = 1 << (8 * dtype.itemsize - 1)
+    return str((int(number) + half) % (2 * half) - half)
+
+
+def _binary(signed: str, unsigned: str = "", real: str = "", *, compares: bool = False) -> Any:
+    """An operator method and its reflection, from the opcode for each kind of type."""
+    opcodes = {"i": signed, "u": unsigned or signed, "b": unsigned or signed, "f": real}
+
+    def forward(self: Value, other: Operand) -> Value:
+        a, b = self.code.alike(self, other)
+        text = f"{opcodes[a.dtype.kind]} {a}, {b.name}"
+        return a.code.value(text, BOOL if compares else a.dtype, a.lanes)
+
+    def reflected(self: Value, other: Operand) -> Value:
+        return forward(*self.code.alike(other, self))
+
+    return forward if compares else (forward, reflected)
+
+
+Operator = Callable[["Value", Operand], "Value"]
+
+
+class Value:
+    __slots__ = ("code", "dtype", "lanes", "name")
+    __array_ufunc__ = None  # so that `numpy_scalar * value` reaches __rmul__
+
+    def __init__(self, code: Builder, name: str, dtype: np.dtype, lanes: int = 1) -> None:
+        self.code, self.name, self.dtype, self.lanes = code, name, dtype, lanes
+
+    @property
+    def type(self) -> str:
+        return type_name(self.dtype, self.lanes)
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+    __add__, __radd__ = _binary("add", real="fadd")
+    __sub__, __rsub__ = _binary("sub", real="fsub")
+    __mul__, __rmul__ = _binary("mul", real="fmul")
+    __truediv__, __rtruediv__ = _binary("sdiv", "udiv", "fdiv")  # integers truncate, as in C
+    __lshift__, __rlshift__ = _binary("shl")
+    __rshift__, __rrshift__ = _binary("ashr", "lshr")
+    __and__, __rand__ = _binary("and")
+    __or__, __ror__ = _binary("or")
+    __xor__, __rxor__ = _binary("xor")
+    __lt__ = _binary("icmp slt", "icmp ult", "fcmp olt", compares=True)
+    __le__ = _binary("icmp sle", "icmp ule", "fcmp ole", compares=True)
+    __gt__ = _binary("icmp sgt", "icmp ugt", "fcmp ogt", compares=True)
+    __ge__ = _binary("icmp sge", "icmp uge", "fcmp oge", compares=True)
+    equals = _binary("icmp eq", real="fcmp oeq", compares=True)
+    differs = _binary("icmp ne", real="fcmp une", compares=True)
+
+    def __neg__(self) -> Value:
+        if self.dtype.kind == "f":
+            return self.code.value(f"fneg {self}", self.dtype, self.lanes)
+        return 0 - self
+
+    def __invert__(self) -> Value:
+        return self ^ -1
+
+    def __abs__(self) -> Value:
+        return self.apply("fabs") if self.dtype.kind == "f" else self.maximum(-self)
+
+    def __divmod__(self, divisor: int) -> tuple[Index, Index]:
+        """For indices, which are never negative."""
+        if divisor == 1:
+            return self, 0
+        quotient = self.code.value(f"udiv {self}, {divisor}", self.dtype)
+        return quotient, self - quotient * divisor
+
+    def apply(self, intrinsic: str, *others: Operand) -> Value:
+        """An LLVM intrinsic whose operands and result share one type: "sqrt", "sadd.sat"."""
+        operands = self.code.alike(self, *others)
+        first = operands[0]
+        return self.code.call(f"llvm.{intrinsic}.{first.suffix}", first, *operands)
+
+    @property
+    def suffix(self) -> str:
+        """How the names of overloaded intrinsics spell this type."""
+        scalar = f"{'f' if self.dtype.kind == 'f' else 'i'}{8 * self.dtype.itemsize}"
+        scalar = "i1" if self.dtype == BOOL else scalar
+        return scalar if self.lanes == 1 else f"v{self.lanes}{scalar}"
+
+    def minimum(self, other: Operand) -> Value:
+        """A NaN in self passes through."""
+        if self.dtype.kind == "f":
+            return (self > other).select(other, self)
+        return self.apply("smin" if self.dtype.kind == "i" else "umin", other)
+
+    def maximum(self, other: Operand) -> Value:
+        if self.dtype.kind == "f":
+            return (self < other).select(other, self)
+        return self.apply("smax" if self.dtype.kind == "i" else "umax", other)
+
+    def clamp(self, low: float, high: float) -> Value:
+        """Bounds that the type itself keeps cost nothing."""
+        limits = np.iinfo(self.dtype) if self.dtype.kind in "iu" else None
+        above = self.maximum(low) if low > (limits.min if limits else -np.inf) else self
+        return above.minimum(high) if high < (limits.max if limits else np.inf) else above
+
+    def multiply_add(self, factor: Operand, addend: Operand) -> Value:
+        """self * factor + addend in floats, with one rounding where the CPU has that."""
+        return self.apply("fmuladd", factor, addend)
+
+    def select(self, if_true: Operand, if_false: Operand) -> Value:
+        a, b = self.code.alike(if_true, if_false, lanes=self.lanes)
+        return self.code.value(f"select {self}, {a}, {b}", a.dtype, a.lanes)
+
+    def astype(self, dtype: np.dtype) -> Value:
+        """As C casts. A float must be within the range of the integer type."""
+        source = self.dtype
+        if dtype == BOOL and source != BOOL:
+            return self.differs(0)
+        if type_name(source) == type_name(dtype):
+            return Value(self.code, self.name, dtype, self.lanes)
+        grows = dtype.itemsize > source.itemsize or source == BOOL
+        if source.kind == "f":
+            opcode = ("fpext" if grows else "fptrunc") if dtype.kind == "f" else "fptosi"
+        elif dtype.kind == "f":
+            opcode = "sitofp" if source.kind == "i" else "uitofp"
+        else:
+            opcode = ("sext" if source.kind == "i" else "zext") if grows else "trunc"
+        target = type_name(dtype, self.lanes)
+        return self.code.value(f"{opcode} {self} to {target}", dtype, self.lanes)
+
+    def view(self, dtype: np.dtype) -> Value:
+        """The same bits as another type, in as many lanes as they fill."""
+        lanes = self.lanes * self.dtype.itemsize // dtype.itemsize
+        target = type_name(dtype, lanes)
+        if target == self.type:
+            return Value(self.code, self.name, dtype, lanes)
+        return self.code.value(f"bitcast {self} to {target}", dtype, lanes)
+
+    def splat(self, lanes: int) -> Value:
+        if lanes == self.lanes:
+            return self
+        vector = type_name(self.dtype, lanes)
+        first = self.code.value(f"insertelement {vector} poison, {self}, i32 0", self.dtype, lanes)
+        mask = f"{type_name(I32, lanes)} zeroinitializer"
+        return self.code.value(f"shufflevector {first}, {vector} poison, {mask}", self.dtype, lanes)
+
+    def lane(self, index: int) -> Value:
+        if self.lanes == 1:
+            return self
+        return self.code.value(f"extractelement {self}, i32 {index}", self.dtype)
+
+    def shuffle(self, lanes: Iterable[int], other: Value | None = None) -> Value:
+        """Pick lanes. Those of `other` are numbered after self's."""
+        picks = tuple(lanes)
+        if picks == tuple(range(self.lanes)):
+            return self
+        if self.lanes == 1:
+            return self.splat(len(picks))
+        if len(picks) == 1 and other is None:
+            return self.lane(picks[0])
+        second = other or f"{self.type} poison"
+        text = f"shufflevector {self}, {second}, {_shuffle_mask(picks)}"
+        return self.code.value(text, self.dtype, len(picks))
+
+    def slice(self, start: int, lanes: int) -> Value:
+        """Lanes past the end are unspecified."""
+        stop = min(start + lanes, self.lanes)
+        return self.shuffle([*range(start, stop), *[UNUSED] * (start + lanes - stop)])
+
+    def split(self, lanes: int) -> list[Value]:
+        return [self.slice(start, lanes) for start in range(0, self.lanes, lanes)]
+
+    def reduce(self, combine: Operator) -> Value:
+        """Combine all lanes into a scalar, by halves."""
+        value = self
+        while value.lanes > 1:
+            value = combine(*value.split(value.lanes // 2))
+        return value
+
+
+@functools.lru_cache(maxsize=1024)
+def _shuffle_mask(picks: tuple[int, ...]) -> str:
+    entries = ", ".join("i32 poison" if pick == UNUSED else f"i32 {pick}" for pick in picks)
+    return f"{type_name(I32, len(picks))} <{entries}>"
+
+
+def concatenate(parts: Sequence[Value]) -> Value:
+    """Equal parts side by side, with unspecified lanes after them up to a power of two."""
+    if len(parts) == 1:
+        return parts[0]
+    first, half = parts[0], next_power_of_two(len(parts)) // 2
+    if first.lanes == 1:
+        vector = Value(first.code, "zeroinitializer", first.dtype, 2 * half)
+        for at, part in enumerate(parts):
+            text = f"insertelement {vector}, {part}, i32 {at}"
+            vector = first.code.value(text, first.dtype, vector.lanes)
+        return vector
+    low, high = concatenate(parts[:half]), concatenate(parts[half:])
+    return low.shuffle(range(2 * low.lanes), high.slice(0, low.lanes))
+
+
+def minimum(a: Index, b: int) -> Index:
+    return min(a, b) if isinstance(a, int) else a.minimum(b)
+
+
+def unravel(index: Index, shape: Sequence[int]) -> list[Index]:
+    """The coordinates of a row-major index."""
+    coordinates: list[Index] = []
+    for size in reversed(shape[1:]):
+        index, coordinate = divmod(index, size)
+        coordinates.insert(0, coordinate)
+    return [index if shape[0] > 1 else 0, *coordinates] if shape else []
+
+
+def offset_of(coordinates: Iterable[Index], strides: Iterable[int]) -> Index:
+    terms = [at if step == 1 else at * step for at, step in zip(coordinates, strides) if step]
+    return sum((term for term in terms if isinstance(term, Value) or term), start=0)
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """Typed memory. Constant offsets stay symbolic, so that neighbours can be recognised."""
+
+    code: Builder
+    base: str
+    dtype: np.dtype
+    offset: int = 0  # in bytes
+
+    def __add__(self, elements: Index) -> Pointer:
+        if not isinstance(elements, Value):
+            offset = self.offset + int(elements) * self.dtype.itemsize
+            return Pointer(self.code, self.base, self.dtype, offset)
+        element = f"i{8 * self.dtype.itemsize}"
+        base = self.code.name(f"getelementptr {element}, ptr {self.base}, {elements.astype(I64)}")
+        return Pointer(self.code, base, self.dtype, self.offset)
+
+    def view(self, dtype: np.dtype) -> Pointer:
+        return replace(self, dtype=dtype)
+
+    def __str__(self) -> str:
+        if not self.offset:
+            return f"ptr {self.base}"
+        return "ptr " + self.code.name(f"getelementptr i8, ptr {self.base}, i64 {self.offset}")
+
+    def load(self, lanes: int = 1) -> Value:
+        if self.dtype == BOOL:
+            return self.view(U8).load(lanes).astype(BOOL)
+        text = f"load {type_name(self.dtype, lanes)}, {self}, align 1"
+        return self.code.value(text, self.dtype, lanes)
+
+    def store(self, value: Operand, count: int | None = None) -> None:
+        """Write exactly the first `count` lanes."""
+        if not isinstance(value, Value):
+            value = self.code.constant(value, self.dtype, next_power_of_two(count or 1))
+        if value.dtype == BOOL:
+            value = value.astype(U8)
+        count = count or value.lanes
+        head = next_power_of_two(count + 1) // 2
+        self.code.line(f"store {value.slice(0, head)}, {self}, align 1")
+        if count > head:  # a second store, which may overlap the first
+            tail = next_power_of_two(count - head)
+            (self + (count - tail)).store(value.slice(count - tail, tail))
+
+
+class Builder:
+    """The body of one function."""
+
+    def __init__(self) -> None:
+        self.entry: list[str] = []  # what may be emitted late, yet must dominate everything
+        self.lines: list[str] = []
+        self.declarations: set[str] = set()
+        self._block, self._names = "entry", 0
+
+    def line(self, text: str) -> None:
+        self.lines.append(text)
+
+    def fresh(self) -> str:
+        self._names += 1
+        return f"v{self._names}"
+
+    def name(self, instruction: str) -> str:
+        self._names += 1
+        self.lines.append(f"%v{self._names} = {instruction}")
+        return f"%v{self._names}"
+
+    def value(self, instruction: str, dtype: np.dtype, lanes: int = 1) -> Value:
+        return Value(self, self.name(instruction), dtype, lanes)
+
+    def constant(self, numbers: Any, dtype: np.dtype, lanes: int = 1) -> Value:
+        """One number in every lane, or a vector of them."""
+        scalar = type_name(dtype)
+        if isinstance(numbers, np.ndarray) and numbers.size > 1:
+            entries = ", ".join(f"{scalar} {_literal(n, dtype)}" for n in numbers.ravel().tolist())
+            return Value(self, f"<{entries}>", dtype, numbers.size)
+        text = _literal(numbers.item() if isinstance(numbers, np.ndarray) else numbers, dtype)
+        return Value(self, text if lanes == 1 else f"splat ({scalar} {text})", dtype, lanes)
+
+    def alike(self, *operands: Operand, lanes: int = 1) -> list[Value]:
+        """Operands as Values of one type: numbers become constants, and scalars are splat."""
+        dtype = I64
+        for operand in operands:
+            if isinstance(operand, Value):
+                dtype, lanes = operand.dtype, max(lanes, operand.lanes)
+        return [
+            x.splat(lanes) if isinstance(x, Value) else self.constant(x, dtype, lanes)
+            for x in operands
+        ]
+
+    def call(self, function: str, like: Value, *arguments: Value) -> Value:
+        """Call an intrinsic whose result has the type of `like`."""
+        parameters = ", ".join(argument.type for argument in arguments)
+        self.declarations.add(f"declare {like.type} @{function}({parameters})")
+        text = f"call {like.type} @{function}({', '.join(map(str, arguments))})"
+        return self.value(text, like.dtype, like.lanes)
+
+    def range(
+        self, start: Index, stop: Index, step: int = 1, carry: list[Value] | None = None
+    ) -> Iterator[Index]:
+        """A loop in the generated code, which must not be empty unless its bounds are ints.
+
+        The entries of `carry` are its variables: the body assigns to them, and they hold their
+        last values afterwards.
+        """
+        if isinstance(start, int) and isinstance(stop, int) and start + step >= stop:
+            yield from range(start, stop, step)
+            return
+        variables = [] if carry is None else carry
+        counter = [start if isinstance(start, Value) else self.constant(start, I64)]
+        with self.repeat(counter, variables) as again:
+            index = counter[0]
+            yield index
+            counter[0] = index + step
+            again(counter[0] < stop)
+
+    @contextlib.contextmanager
+    def repeat(self, *carries: list[Value]) -> Iterator[Callable[[Value], None]]:
+        """A do-while loop. The body's last act is to call what this yields with the condition."""
+        before, body, after = self._block, self.fresh(), self.fresh()
+        self.line(f"br label %{body}")
+        self._begin(body)
+        top, initial = len(self.lines), [value for carry in carries for value in carry]
+        for carry in carries:
+            carry[:] = [Value(self, f"%{self.fresh()}", x.dtype, x.lanes) for x in carry]
+        phis = [value for carry in carries for value in carry]
+        yield lambda condition: self.line(f"br {condition}, label %{body}, label %{after}")
+        final = [value for carry in carries for value in carry]
+        self.lines[top:top] = [
+            f"{phi.name} = phi {phi.type} [{a.name}, %{before}], [{b.name}, %{self._block}]"
+            for phi, a, b in zip(phis, initial, final)
+        ]
+        self._begin(after)
+
+    @contextlib.contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        then, after = self.fresh(), self.fresh()
+        self.line(f"br {condition}, label %{then}, label %{after}")
+        self._begin(then)
+        yield
+        self.line(f"br label %{after}")
+        self._begin(after)
+
+    def _begin(self, block: str) -> None:
+        self.line(f"{block}:")
+        self._block = block
+
+    def body(self, result: str = "void") -> str:
+        return "\n".join(["entry:", *self.entry, *self.lines, f"ret {result}"])

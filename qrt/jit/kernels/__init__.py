@@ -1,0 +1,1 @@
+"""Native kernels, each written once against the vector builder."""

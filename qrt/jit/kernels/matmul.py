@@ -1,0 +1,340 @@
+"""The matrix product behind convolutions, FULLY_CONNECTED and BATCH_MATMUL.
+
+A tile is a few pixels by a few registers of channels. Its sums stay in registers while each step
+broadcasts some inputs of every pixel against one row of weights. Tiles at an edge step back and
+overlap their neighbours, so one body of code serves them all.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from qrt.cker.arithmetic import Arithmetic
+from qrt.jit import expression as expressions
+from qrt.jit.builder import I8, I32, I64, Index, Pointer, Value, minimum, next_power_of_two
+from qrt.jit.isa import Isa
+from qrt.jit.isa.portable import Dot, with_sign
+from qrt.jit.kernel import Kernel, start_within, steps
+from qrt.jit.kernels.elementwise import Writer, write_registers
+from qrt.jit.kernels.products import ColumnTable, Sums, dot_for, weight_zero_point
+from qrt.jit.memory import Buffer, View
+from qrt.jit.tile import Piece, Tile
+
+WEIGHT_CACHE_BYTES = 384 * 1024  # of the weights that pixels take turns on: well within an L2
+INT16_TERMS = 256  # products of int16 and int8 that an int32 is sure to hold
+
+
+class LiveWeights(NamedTuple):
+    """Weights that are computed during the run, already in the dot's type."""
+
+    steps: View  # [*batch, step, channel, depth]
+    start: View | None  # [*batch, channel]: what the sums start from
+    excess: int  # by which the true weights exceed these
+
+
+class RowQuantization(NamedTuple):
+    """Of a hybrid product's input: [*batch, y, x]."""
+
+    scales: View
+    zero_points: View  # as the dot sees them
+
+
+@dataclass(eq=False, kw_only=True)
+class Matmul(Writer):
+    """result[*batch, y, x, channel] = sum(patch[*batch, y, x] * weights[channel])
+
+    A pixel's patch is a run of `run` elements at each of `runs` from its place in `source`.
+    Constant weights with several groups take the group from the last batch axis.
+    """
+
+    source: View  # [*batch, y, x]
+    runs: Sequence[int] = (0,)
+    run: int
+    weights: np.ndarray | LiveWeights  # [group, channel, patch]
+    bias: np.ndarray | None = None
+    arithmetic: Arithmetic
+    rows: RowQuantization | None = None
+
+    def reads(self) -> list[Buffer]:
+        live = self.weights[:2] if isinstance(self.weights, LiveWeights) else ()
+        views = (self.source, *live, *(self.rows or ()))
+        return super().reads() + [view.buffer for view in views if view]
+
+    def emit(self, k: Kernel) -> None:
+        self.fill_borders(k)
+        _Emitter(k, self._in_longest_rows()).emit()
+
+    def _in_longest_rows(self) -> Matmul:
+        """Where images are dense, all their pixels make one row, which tiles with less waste."""
+        *batch, height, width, channels = self.shape
+        pixels = [[*batch, 1, height * width]]
+        if isinstance(self.weights, np.ndarray) and len(self.weights) == 1:
+            pixels.insert(0, [1, 1, math.prod(pixels[0])])
+        for shape in pixels:
+            merged = self.reshaped([*shape, channels])
+            source, *rows = (view.reshape(shape) for view in (self.source, *(self.rows or ())))
+            if merged and source and all(rows):
+                return replace(
+                    self,
+                    expression=merged[0],
+                    destinations=merged[1],
+                    source=source,
+                    rows=RowQuantization(*filter(None, rows)) if rows else None,
+                )
+        return self
+
+
+class TileShape(NamedTuple):
+    height: int
+    width: int
+    registers: int
+    cycles: float
+
+
+@functools.lru_cache(maxsize=256)
+def choose_tile(
+    isa: Isa, dot: Dot, height: int, width: int, channels: int, depth_steps: int
+) -> TileShape:
+    """The tile that covers the output in the fewest cycles, on a core that starts two
+    multiply-adds and two loads in a cycle, and takes four for a multiply-add."""
+    vectors = steps(channels, isa.lanes)
+    candidates = []
+    for registers in range(1, min(vectors, 8) + 1):
+        spare = isa.registers - 1 - dot.temporaries
+        most = min(max((spare - registers) // registers, 1), 16)
+        for columns in range(1, min(width, most) + 1):
+            for rows in range(1, min(height, most // columns) + 1):
+                pixels = rows * columns
+                step = max(pixels * registers / 2, (pixels + registers) / 2, 4)
+                cycles = depth_steps * (step + (pixels + 2 * registers) / 8)
+                cycles += 2 * (pixels * registers + 3) // 4 * 4 + 4 * registers + 16
+                count = steps(height, rows) * steps(width, columns) * steps(vectors, registers)
+                candidates.append((count * cycles, TileShape(rows, columns, registers, cycles)))
+    return min(candidates)[1]
+
+
+def excess_of(weights: np.ndarray, zero_point: int, dot: Dot) -> int:
+    """What a byte dot must leave out of each weight for it to fit. The inputs' sum restores it."""
+    if dot.weight_type != I8 or (zero_point == 0 and weights.dtype == I8):
+        return 0
+    if int(weights.min()) - zero_point >= -128 and int(weights.max()) - zero_point <= 127:
+        return 0
+    return (0 if weights.dtype == I8 else 128) - zero_point
+
+
+class _Emitter:
+    def __init__(self, k: Kernel, op: Matmul) -> None:
+        self.k, self.op, self.lanes = k, op, k.isa.lanes
+        self.dot = dot_for(k.isa, op.source.dtype)
+        *self.batch, self.height, self.width, self.channels = op.shape
+        self.depth = len(op.runs) * op.run
+        # Bytes that the dot takes as words are widened once for all the tile's channels.
+        self.widens = self.dot.input_type.itemsize > op.source.dtype.itemsize
+        self._plan_steps()
+        shape = (self.height, self.width, self.channels, len(self.offsets))
+        self.tile = choose_tile(k.isa, self.dot, *shape)
+        self.pixels = [(y, x) for y in range(self.tile.height) for x in range(self.tile.width)]
+        self.block = self.tile.registers * self.lanes
+        self.blocks = steps(self.channels, self.block)
+        self._plan_weights()
+
+    def _plan_steps(self) -> None:
+        """Each step's offset from a pixel, and which of the patch's entries it multiplies."""
+        runs, run = ((0,), self.depth) if self.widens else (self.op.runs, self.op.run)
+        within = np.arange(steps(run, self.dot.depth) * self.dot.depth)
+        entries = np.where(within < run, np.arange(len(runs))[:, None] * run + within, self.depth)
+        offsets = np.add.outer(runs, within[:: self.dot.depth]).ravel()
+        self.chunks = steps(entries.size, INT16_TERMS) if self.op.source.dtype.itemsize == 2 else 1
+        idle = -len(offsets) % self.chunks
+        self.offsets = np.concatenate([offsets, np.zeros(idle, offsets.dtype)])
+        self.entries = np.concatenate([entries.ravel(), np.full(idle * self.dot.depth, self.depth)])
+        evenly = np.array_equal(self.offsets, np.arange(len(self.offsets)) * self.dot.depth)
+        self.offset_table = None if evenly else self.k.table(self.offsets.astype(I64))
+
+    def _plan_weights(self) -> None:
+        op, weights = self.op, self.op.weights
+        starts = np.minimum(np.arange(self.blocks) * self.block, max(self.channels - self.block, 0))
+        columns = np.minimum(starts[:, None] + np.arange(self.block), self.channels - 1)
+        if isinstance(weights, LiveWeights):
+            self.groups, self.excess = 1, weights.excess
+            self.sums = Sums(op.arithmetic, np.zeros(1, self.dot.accumulator_type), None)
+        else:
+            zero_point = weight_zero_point(op.arithmetic)
+            self.groups, self.excess = len(weights), excess_of(weights, zero_point, self.dot)
+            by_channel = weights.reshape(-1, self.depth)
+            self.sums = Sums.of(op.arithmetic, op.source, self.dot, by_channel, op.bias)
+            columns = np.arange(self.groups)[:, None, None] * self.channels + columns
+            self.packed = self.k.table(self._pack(by_channel, columns, zero_point + self.excess))
+        self.columns = columns.reshape(-1, self.tile.registers, self.lanes)
+
+    def _pack(self, weights: np.ndarray, columns: np.ndarray, offset: int) -> np.ndarray:
+        """[group and block, step, channel, depth], which a tile reads straight through."""
+        dtype = self.dot.weight_type
+        rows = weights.take(columns.ravel(), axis=0).astype(dtype, copy=False)
+        rows -= np.array(offset).astype(dtype)
+        if len(self.entries) != self.depth:
+            rows = np.pad(rows, ((0, 0), (0, 1))).take(self.entries, axis=1)
+        words = rows.view(f"u{dtype.itemsize * self.dot.depth}")
+        return words.reshape(-1, self.block, len(self.offsets)).swapaxes(1, 2).copy().view(dtype)
+
+    def emit(self) -> None:
+        k, tile = self.k, self.tile
+        grid = (*self.batch, steps(self.height, tile.height), steps(self.width, tile.width))
+        per_part = self._blocks_per_part(math.prod(grid))
+        parts = steps(self.blocks, per_part)
+        cycles = per_part * (tile.cycles + expressions.cost(self.op.expression) * len(self.pixels))
+        for part, *batch, y, x in k.share(parts, *grid, cycles=cycles):
+            y = start_within(y * tile.height, tile.height, self.height)
+            x = start_within(x * tile.width, tile.width, self.width)
+            corner = [*batch, y, x]
+            patches = self._patches(corner)
+            corrections = self._corrections(patches) if self.excess else None
+            first = part * per_part
+            last = minimum(first + per_part, self.blocks)
+            for block in k.range(first, last) if per_part > 1 else [part]:
+                self._emit_tile(corner, block, patches, corrections)
+
+    def _blocks_per_part(self, pixel_tiles: int) -> int:
+        """Channels are split where weights would not stay in cache, or outweigh the pixels."""
+        block_bytes = self.block * len(self.entries) * self.dot.weight_type.itemsize
+        if pixel_tiles == 1 and not (self.widens or self.excess):
+            return 1
+        parts = steps(self.blocks * block_bytes, WEIGHT_CACHE_BYTES)
+        if self.k.threads > 1 and self.channels > pixel_tiles * len(self.pixels):
+            parts = steps(parts, self.k.threads) * self.k.threads
+        return steps(self.blocks, parts)
+
+    def _at_pixels(self, view: View, corner: Sequence[Index]) -> list[Pointer]:
+        origin = self.k.at(view, corner)
+        return [origin + (y * view.strides[-2] + x * view.strides[-1]) for y, x in self.pixels]
+
+    def _patches(self, corner: Sequence[Index]) -> list[Pointer]:
+        k, op = self.k, self.op
+        patches = self._at_pixels(op.source, corner)
+        if not self.widens:
+            return patches
+        lanes = min(k.isa.vector_bytes // 2, next_power_of_two(op.run))
+        pitch = steps(self.depth + lanes, lanes) * lanes
+        scratch = k.scratch(self.dot.input_type, pitch * len(patches))
+        widened = [scratch + at * pitch for at in range(len(patches))]
+        runs = k.table(np.array(op.runs, I64))
+        for run in k.range(0, len(op.runs)):
+            offset = op.runs[0] if len(op.runs) == 1 else (runs + run).load()
+            for at in k.range(0, op.run, lanes):
+                for patch, copy in zip(
+                    _moved(patches, offset + at), _moved(widened, run * op.run + at)
+                ):
+                    copy.store(patch.load(lanes).astype(copy.dtype))
+        return widened
+
+    def _corrections(self, patches: list[Pointer]) -> list[Pointer]:
+        """Each patch's sum times the weights' excess."""
+        k = self.k
+        ones = (self.entries < self.depth).astype(I8).reshape(-1, 1, self.dot.depth)
+        weights = k.table(ones.repeat(self.lanes, axis=1))
+        sums = [k.constant(0, I32, self.lanes)] * len(patches)
+        self._accumulate(sums, patches, weights, self.lanes * self.dot.depth, 0, len(self.offsets))
+        scratch = k.scratch(I32, len(patches))
+        for at, total in enumerate(sums):
+            (scratch + at).store(total.lane(0) * self.excess)
+        return [scratch + at for at in range(len(patches))]
+
+    def _emit_tile(
+        self,
+        corner: list[Index],
+        block: Index,
+        patches: list[Pointer],
+        corrections: list[Pointer] | None,
+    ) -> None:
+        k, op, registers = self.k, self.op, range(self.tile.registers)
+        channel = start_within(block * self.block, self.block, self.channels)
+        if self.groups > 1:
+            block = corner[-3] * self.blocks + block
+        table = ColumnTable(k, self.columns, block)
+        starts = [table.register(at)[self.sums.start] for at in registers]
+        if isinstance(op.weights, LiveWeights):
+            weights = k.at(op.weights.steps, [*corner[:-2], 0, channel])
+            pitch = op.weights.steps.strides[-3]
+            if op.weights.start:
+                start = k.at(op.weights.start, [*corner[:-2], channel])
+                starts = [(start + at * self.lanes).load(self.lanes) for at in registers]
+        else:
+            pitch = self.block * self.dot.depth
+            weights = self.packed + block * (pitch * len(self.offsets))
+
+        sums = starts * len(self.pixels)
+        if op.rows:
+            zero_points = [at.load() for at in self._at_pixels(op.rows.zero_points, corner)]
+            sums = [start * zero_point for zero_point in zero_points for start in starts]
+        if corrections:
+            terms = [correction.load().splat(self.lanes) for correction in corrections]
+            sums = [start + term for term in terms for start in starts]
+        sums = self._sum(sums, patches, weights, pitch)
+
+        scales = self._at_pixels(op.rows.scales, corner) if op.rows else None
+        for register in registers:
+            finish = self.sums.finisher(table.register(register))
+            for pixel, at in enumerate(range(register, len(sums), len(registers))):
+                sums[at] = finish(sums[at], scales[pixel].load() if scales else None)
+        pieces = [
+            [Piece(0, min(self.lanes, self.channels - first), (y, x, first))]
+            for y, x in self.pixels
+            for first in range(0, self.block, self.lanes)
+        ]
+        narrow = functools.partial(self.sums.narrow, k)
+        write_registers(Tile(k, [*corner, channel]), op, list(zip(sums, pieces)), narrow)
+
+    def _sum(
+        self, sums: list[Value], patches: list[Pointer], weights: Pointer, pitch: int
+    ) -> list[Value]:
+        """int16 inputs could overflow a long sum, so it moves to 64 bits chunk by chunk."""
+        k, count = self.k, len(self.offsets) // self.chunks
+        if self.chunks == 1:
+            self._accumulate(sums, patches, weights, pitch, 0, count)
+            return sums
+        totals = [start.astype(I64) for start in sums]
+        for first in k.range(0, len(self.offsets), count, totals):
+            sums = [k.constant(0, I32, self.lanes)] * len(totals)
+            self._accumulate(sums, patches, weights, pitch, first, count)
+            totals[:] = [total + part.astype(I64) for total, part in zip(totals, sums)]
+        return totals
+
+    def _accumulate(
+        self,
+        sums: list[Value],
+        patches: list[Pointer],
+        weights: Pointer,
+        pitch: int,
+        first: Index,
+        count: int,
+    ) -> None:
+        dot, registers = self.dot, len(sums) // len(patches)
+        width = self.lanes * dot.depth
+        unroll = max(n for n in (1, 2, 3, 4) if n == 1 or (count % n == 0 and n * len(sums) <= 24))
+        for turn in self.k.range(0, count, unroll, sums):
+            for step in (first + turn + extra for extra in range(unroll)):
+                row = weights + step * pitch
+                factors = [(row + at * width).load(width) for at in range(registers)]
+                table = self.offset_table
+                offset = (table + step).load() if table else step * dot.depth
+                for pixel, patch in enumerate(_moved(patches, offset)):
+                    inputs = self._broadcast(patch)
+                    for at, factor in enumerate(factors, start=pixel * registers):
+                        sums[at] = dot.accumulate(sums[at], inputs, factor)
+
+    def _broadcast(self, pointer: Pointer) -> Value:
+        group = pointer if self.dot.depth == 1 else pointer.view(I32)
+        return with_sign(group.load().splat(self.lanes).view(pointer.dtype), self.dot.input_type)
+
+
+def _moved(pointers: list[Pointer], by: Index) -> list[Pointer]:
+    """Pointers that share a base, moved with one addition."""
+    first = pointers[0] + by
+    shift = first.offset - pointers[0].offset
+    return [replace(first, offset=pointer.offset + shift) for pointer in pointers]

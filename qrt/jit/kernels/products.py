@@ -1,0 +1,135 @@
+"""What matrix and depthwise kernels share: per-channel tables, and their sums' start and finish."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from qrt.cker.arithmetic import Arithmetic, FloatArithmetic, HybridArithmetic, IntegerArithmetic
+from qrt.jit import requantize
+from qrt.jit.builder import F32, I32, I64, U8, Index, Value
+from qrt.jit.isa import Isa
+from qrt.jit.isa.portable import Dot, sign_offset
+from qrt.jit.kernel import Kernel
+from qrt.jit.memory import Buffer, View
+
+
+class ColumnTable:
+    """Per-channel numbers, laid out in the order in which each block of channels loads them."""
+
+    def __init__(self, k: Kernel, channels: np.ndarray, block: Index) -> None:
+        """`channels` is [blocks, registers, lanes]; `block` says which one is at hand."""
+        self.k, self.channels = k, channels
+        self._entries: list[np.ndarray] = []
+        self._bytes = 0
+        self._buffer = Buffer(U8, 0)
+        self._stride = Value(k, f"%{k.fresh()}", I64)
+        self._start = k.pointer(self._buffer) + block * self._stride
+        k.on_finish(self._lay_out)
+
+    def register(self, index: int) -> TableColumns:
+        return TableColumns(self, self.channels[:, index])
+
+    def add(self, arranged: np.ndarray) -> Value:
+        """Append [blocks, lanes] to the table, and load the block at hand."""
+        entry = np.ascontiguousarray(arranged).view(U8)
+        pointer = (self._start + self._bytes).view(arranged.dtype)
+        self._entries.append(entry)
+        self._bytes += entry.shape[1]
+        return pointer.load(arranged.shape[1])
+
+    def _lay_out(self) -> None:
+        self._buffer.data = np.concatenate(self._entries or [np.zeros((1, 1), U8)], axis=1)
+        self._buffer.size = self._buffer.data.size
+        self.k.entry.append(f"{self._stride.name} = add i64 0, {self._bytes}")
+
+
+class TableColumns(requantize.Columns):
+    def __init__(self, table: ColumnTable, channels: np.ndarray) -> None:
+        super().__init__(table.k)
+        self._table, self._channels = table, channels
+
+    def arrange(self, per_channel: np.ndarray) -> np.ndarray:
+        return per_channel.take(self._channels, mode="clip")  # one number serves all channels
+
+    def constants(self, arranged: np.ndarray) -> Value:
+        return self._table.add(arranged)
+
+
+def dot_for(isa: Isa, dtype: np.dtype) -> Dot:
+    return {1: isa.byte_dot, 2: isa.word_dot, 4: isa.float_dot}[dtype.itemsize]
+
+
+def zero_point_as_seen(source: View, dot: Dot, zero_point: int) -> int:
+    """A byte dot sees its own sign. A wider one widens whatever is stored."""
+    seen = dot.input_type if dot.input_type.itemsize == 1 else source.buffer.dtype
+    return zero_point + sign_offset(source.dtype, seen)
+
+
+def weight_zero_point(arithmetic: Arithmetic) -> int:
+    return arithmetic.weight_zero_point if isinstance(arithmetic, IntegerArithmetic) else 0
+
+
+@dataclass(frozen=True, eq=False)
+class Sums:
+    """How sums of stored inputs times weights start, and how they become results.
+
+    The input's zero point, times the weights' total, is folded into the start with the bias.
+    """
+
+    arithmetic: Arithmetic
+    start: np.ndarray  # for each channel; for hybrid sums, to be multiplied by the zero point
+    addend: np.ndarray | None  # for each channel, where it cannot be part of the start
+    bound: int = requantize.ANY_INT32
+
+    @classmethod
+    def of(
+        cls,
+        arithmetic: Arithmetic,
+        source: View,
+        dot: Dot,
+        weights: np.ndarray,
+        bias: np.ndarray | None,
+    ) -> Sums:
+        """`weights` is [channels, depth], as stored."""
+        channels, depth = weights.shape
+        if isinstance(arithmetic, FloatArithmetic):
+            return cls(arithmetic, np.zeros(channels, F32) if bias is None else bias, None)
+        totals = weights.sum(1, dtype=I32).astype(I64) - depth * weight_zero_point(arithmetic)
+        if isinstance(arithmetic, HybridArithmetic):
+            return cls(arithmetic, -totals.astype(I32), bias)
+        bias = np.zeros(channels, I64) if bias is None else bias.astype(I64)
+        correction = -zero_point_as_seen(source, dot, arithmetic.input_zero_point) * totals
+        if source.dtype.itemsize > 1:
+            return cls(arithmetic, np.zeros(channels, I32), bias + correction)
+        bound = 255 * 255 * depth + int(np.abs(bias).max())
+        if bound >= 2**31:
+            return cls(arithmetic, correction.astype(I32), bias)
+        return cls(arithmetic, (bias + correction).astype(I32), None, bound)
+
+    def finisher(self, columns: requantize.Columns) -> Callable[[Value, Value | None], Value]:
+        """(sums, the hybrid input's scale) -> 32-bit results that `narrow` takes."""
+        arithmetic = self.arithmetic
+        if isinstance(arithmetic, FloatArithmetic):
+            return lambda sums, _: sums
+        addend = None if self.addend is None else columns[self.addend]
+        if isinstance(arithmetic, HybridArithmetic):
+            scales = columns[arithmetic.weight_scales]
+
+            def dequantize(sums: Value, input_scale: Value | None) -> Value:
+                assert input_scale is not None
+                real, scale = sums.astype(F32), scales * input_scale
+                return real * scale if addend is None else real.multiply_add(scale, addend)
+
+            return dequantize
+        stage = arithmetic.stage
+        signed = requantize.shows_negatives(stage)
+        rescale = requantize.rescaler(columns, stage.rescale, self.bound, signed)
+        return lambda sums, _: rescale(sums if addend is None else sums.astype(I64) + addend)
+
+    def narrow(self, k: Kernel, results: Value) -> Value:
+        if isinstance(self.arithmetic, IntegerArithmetic):
+            return requantize.narrow_for(k, self.arithmetic.stage, results)
+        return results.clamp(self.arithmetic.low, self.arithmetic.high)

@@ -1,0 +1,240 @@
+"""Elementwise operators, as expressions that fuse."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from qrt.backend_cpu.layer import Layer
+from qrt.cker import functions, lookup, quantize
+from qrt.cker.eltwise import EltwiseParams, eltwise
+from qrt.errors import Error
+from qrt.jit import functions as vector
+from qrt.jit import requantize
+from qrt.jit.builder import BOOL, F32, I8, I32, I64, U8, U16, Value, concatenate
+from qrt.jit.expression import byte_values, look_up
+from qrt.jit.kernel import Kernel
+from qrt.jit.lowering.context import Lowering, constant, is_constant, lowers, require
+from qrt.jit.memory import View
+
+
+def as_table(lower: Lowering, layer: Layer, operands: Sequence[View]) -> View | None:
+    """Where all that varies comes from one 8-bit tensor, run the kernel on its 256 values.
+
+    That is exact by construction, and follows chains through floats: DEQUANTIZE, SQRT, QUANTIZE
+    is one table. The floats on the way are computed only if something else reads them.
+    """
+    sources, arguments = set(), []
+    for x in operands:
+        if is_constant(x) and x.size == 1:
+            arguments.append(constant(x).reshape(()))
+            continue
+        own = (x, byte_values(x.dtype)) if x.dtype in (U8, I8) else (None, None)
+        source, values = lower.remembered.get(("function of", x), own)
+        sources.add(source)
+        arguments.append(values)
+    if len(sources) != 1 or (source := sources.pop()) is None:
+        return None
+    try:
+        (table,) = replace(layer, shapes=[(256,)]).run(*arguments)
+    except Error:  # Some byte is refused, and only a run knows whether it comes.
+        return None
+
+    shape = lower.output.shape
+    if table.dtype in (U8, I8) and np.array_equal(table, byte_values(table.dtype)):
+        return replace(source, dtype=table.dtype)
+    if table.itemsize > 1 and layer.kernel in _CHEAPER_THAN_A_TABLE:
+        result = _CHEAPER_THAN_A_TABLE[layer.kernel](lower, layer.params, *operands)
+    else:
+        result = lower.compute(look_up(table, lower.streamable(source)))
+    result = result.regrouped(*shape)
+    lower.remembered["function of", result] = source, table
+    return result
+
+
+ELTWISE: dict[str, Callable[[Value, float, float], Value]] = {
+    "relu": lambda x, a, b: (x > 0).select(x, a * x) if a else x.maximum(0),
+    "clip": lambda x, a, b: x.clamp(a, b),
+    "elu": lambda x, a, b: (x > 0).select(x, a * vector.expm1(x.minimum(0))),
+    "hardswish": lambda x, a, b: x * (x + 3).clamp(0, 6) * (1 / 6),
+    "logistic": lambda x, a, b: vector.logistic(x),
+    "tanh": lambda x, a, b: vector.tanh(x),
+    "gelu_erf": lambda x, a, b: vector.gelu_erf(x),
+    "gelu_tanh": lambda x, a, b: vector.gelu_tanh(x),
+    "exp": lambda x, a, b: vector.exp(x),
+    "log": lambda x, a, b: vector.log(x),
+    "sqrt": lambda x, a, b: x.apply("sqrt"),
+    "square": lambda x, a, b: x * x,
+    "round": lambda x, a, b: x.apply("roundeven"),
+}
+_SHORT_ELTWISE = ("relu", "clip", "square", "round", "hardswish")
+
+
+def activation(params: EltwiseParams) -> Callable[[Value], Value]:
+    require(params.alg in ELTWISE)
+    return lambda x: ELTWISE[params.alg](x, params.alpha, params.beta)
+
+
+@lowers(eltwise)
+def _eltwise(lower: Lowering, params: EltwiseParams, x: View) -> View:
+    require(x.dtype == F32)
+    function, cost = activation(params), 3 if params.alg in _SHORT_ELTWISE else 24
+    return lower.map(lambda k, x: function(x), F32, x, cost=cost)
+
+
+_FLOAT_FUNCTIONS: dict[str, Callable[..., Value]] = {
+    "ceil": lambda x: x.apply("ceil"),
+    "floor": lambda x: x.apply("floor"),
+    "rsqrt": lambda x: 1 / x.apply("sqrt"),
+    "divide": operator.truediv,
+}
+_FUNCTIONS: dict[str, Callable[..., Value]] = {
+    "abs": abs,
+    "negative": operator.neg,
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "squared_difference": lambda a, b: (a - b) * (a - b),
+    "prelu": lambda x, alpha: (x >= 0).select(x, x * alpha),
+    "maximum": lambda a, b: (a > b).select(a, b),
+    "minimum": lambda a, b: (a < b).select(a, b),
+    "equal": Value.equals,
+    "not_equal": Value.differs,
+    "greater": operator.gt,
+    "greater_equal": operator.ge,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "bitwise_and": operator.and_,
+    "bitwise_or": operator.or_,
+    "bitwise_xor": operator.xor,
+}
+_BOOLEAN_FUNCTIONS = {"logical_not": operator.invert} | {
+    name: _FUNCTIONS[name] for name in ("equal", "not_equal", "bitwise_and", "bitwise_or")
+}
+
+
+def function_named(name: str, dtype: np.dtype) -> Callable[..., Value]:
+    known = {BOOL: _BOOLEAN_FUNCTIONS, F32: _FUNCTIONS | _FLOAT_FUNCTIONS}.get(dtype, _FUNCTIONS)
+    require(name in known)
+    return known[name]
+
+
+@lowers(functions.unary)
+def _unary(lower: Lowering, params: functions.UnaryParams, x: View) -> View:
+    function = function_named(params.function, x.dtype)
+    return lower.map(lambda k, x: function(x), x.dtype, x)
+
+
+@lowers(functions.binary)
+def _binary(lower: Lowering, params: functions.BinaryParams, a: View, b: View) -> View:
+    function = _by_constant(params.function, b) or function_named(params.function, a.dtype)
+
+    def compute(k: Kernel, a: Value, b: Value) -> Value:
+        result = function(a, b)
+        return result if params.clamp is None else result.clamp(*params.clamp.tolist())
+
+    return lower.map(compute, lower.output.dtype, a, b)
+
+
+def _by_constant(name: str, b: View) -> Callable[[Value, Value], Value] | None:
+    """Functions that are native only where their second operand is one known number."""
+    if not is_constant(b) or b.size != 1:
+        return None
+    number = constant(b).item()
+    if b.dtype == F32:
+        return (lambda a, _: vector.power(a, number)) if name == "power" else None
+    if b.dtype not in (I32, I64) or number <= 0:  # A division that could trap stays in NumPy.
+        return None
+
+    def floor_quotient(a: Value) -> Value:
+        sign = a >> 8 * a.dtype.itemsize - 1
+        return (a ^ sign) / number ^ sign
+
+    divisions: dict[str, Callable[[Value, Value], Value]] = {
+        "divide": lambda a, _: a / number,
+        "floor_divide": lambda a, _: floor_quotient(a),
+        "floor_mod": lambda a, _: a - floor_quotient(a) * number,
+    }
+    return divisions.get(name)
+
+
+@lowers(functions.add_n)
+def _add_n(lower: Lowering, _: None, *terms: View) -> View:
+    return functools.reduce(lambda a, b: lower.map(lambda k, x, y: x + y, a.dtype, a, b), terms)
+
+
+@lowers(np.where)
+def _select(lower: Lowering, _: None, condition: View, a: View, b: View) -> View:
+    return lower.map(lambda k, choice, x, y: choice.select(x, y), a.dtype, condition, a, b)
+
+
+@lowers(functions.cast)
+def _cast(lower: Lowering, params: functions.CastParams, x: View) -> View:
+    dtype = params.dtype
+    if x.dtype != F32 or dtype.kind not in "iu":
+        return lower.map(lambda k, x: x.astype(dtype), dtype, x)
+    carrier = I64 if dtype == I64 else I32
+    lowest = int(np.iinfo(carrier).min)
+
+    def truncate(k: Kernel, x: Value) -> Value:
+        if params.limits is None:
+            return (abs(x) < -lowest).select(x, lowest).astype(carrier).astype(dtype)
+        low, high = params.limits
+        return (x < high).select(x.maximum(low).astype(carrier), high).astype(dtype)
+
+    return lower.map(truncate, dtype, x)
+
+
+def to_steps(k: Kernel, whole: Value, params: quantize.QuantizeParams) -> Value:
+    """cker's `store`."""
+    zero_point, low, high = int(params.zero_point), params.low, params.high
+    inside = (whole > low - zero_point).select(whole, low - zero_point).minimum(high - zero_point)
+    return requantize.narrow(k, inside.astype(I32), zero_point, low, high, params.dtype)
+
+
+@lowers(quantize.quantize)
+def _quantize(lower: Lowering, params: quantize.QuantizeParams, x: View) -> View:
+    require(params.dtype.itemsize <= 2)
+
+    def compute(k: Kernel, x: Value) -> Value:
+        return to_steps(k, requantize.round_half_away(x / params.scale), params)
+
+    return lower.map(compute, params.dtype, x, cost=12)
+
+
+@lowers(quantize.dequantize)
+def _dequantize(lower: Lowering, params: quantize.QuantizeParams, x: View) -> View:
+    def compute(k: Kernel, x: Value) -> Value:
+        return (x.astype(F32) - params.zero_point) * params.scale
+
+    return lower.map(compute, F32, x, cost=4)
+
+
+@lowers(quantize.requantize)
+def _requantize(lower: Lowering, params: quantize.RequantizeParams, x: View) -> View:
+    def compute(k: Kernel, x: Value) -> Value:
+        return requantize.requantize(k, params.output, x.astype(I32) - params.zero_point)
+
+    return lower.map(compute, params.output.dtype, x, cost=16)
+
+
+def look_up_words(k: Kernel, params: lookup.LookupParams, x: Value) -> Value:
+    """In a table of 65,536, lane by lane."""
+    table, indices = k.table_for(params, lambda: params.table), x.view(U16).astype(I32)
+    return concatenate([(table + indices.lane(at)).load() for at in range(x.lanes)])
+
+
+@lowers(lookup.lookup)
+def _lookup(lower: Lowering, params: lookup.LookupParams, x: View) -> View:
+    require(x.dtype.itemsize == 2)
+    return lower.map(lambda k, x: look_up_words(k, params, x), params.table.dtype, x, cost=40)
+
+
+_CHEAPER_THAN_A_TABLE: dict[object, Callable[..., View]] = {
+    quantize.dequantize: _dequantize,
+    functions.cast: _cast,
+}

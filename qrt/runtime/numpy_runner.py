@@ -1,0 +1,82 @@
+"""The steps that run in NumPy, on views of the arena."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from qrt.backend_cpu.layer import Context, Layer
+from qrt.errors import InputError
+from qrt.graph import OMITTED
+from qrt.jit.memory import Buffer, View
+from qrt.runtime.configure import Call, ConfiguredGraph, blaming, configure_operator, run_layer
+from qrt.runtime.schedule import NumpyStep
+
+Slot = Any
+"""Where a tensor is: an array that stays in its place, or else the tensor's index."""
+
+
+class NumpyRunner:
+    def __init__(
+        self,
+        configured: ConfiguredGraph,
+        context: Context,
+        arena: Mapping[Buffer, np.ndarray],
+        status: np.ndarray,
+    ) -> None:
+        self._configured, self._context, self._arena = configured, context, arena
+        self.status = status
+        self._loose: dict[int, np.ndarray] = {}  # the tensors that the arena cannot hold
+
+    def slots(self, indices: Sequence[int], views: Sequence[View | None]) -> list[Slot]:
+        return [at if view is None else self._array(view) for at, view in zip(indices, views)]
+
+    def read(self, slots: Sequence[Slot]) -> list[Any]:
+        return [self._loose.get(slot) if isinstance(slot, int) else slot for slot in slots]
+
+    def write(self, slots: Sequence[Slot], values: Sequence[np.ndarray]) -> None:
+        for slot, value in zip(slots, values):
+            if isinstance(slot, int):
+                self._loose[slot] = value.copy()  # It may be a view of the arena.
+            else:
+                slot[...] = value
+
+    def action(self, step: NumpyStep) -> Callable[[], None]:
+        operands = self.slots(step.call.operands, step.operands)
+        return functools.partial(
+            self._run, step.call, operands, self.slots(step.call.results, step.results)
+        )
+
+    def check_status(self) -> None:
+        """Raise what native code could only note."""
+        if self.status[0]:
+            index, self.status[0] = int(self.status[0]) - 1, 0
+            with blaming(index, self._configured.graph.operators[index], self._configured.tensors):
+                raise InputError("an index is outside its axis")
+
+    def _array(self, view: View) -> np.ndarray:
+        whole = self._arena[view.buffer] if view.buffer.data is None else view.buffer.data
+        if not view.is_whole:
+            whole = whole.ravel()[view.offset :][: view.size]
+        return whole.reshape(view.shape)
+
+    def _run(self, call: Call, operands: Sequence[Slot], results: Sequence[Slot]) -> None:
+        tensors, values = self._configured.tensors, self.read(operands)
+        with blaming(call.index, call.operator, tensors):
+            layer = call.layer
+            if layer is None:
+                layer = self._configure_late(call, values)
+                values = [values[at] if at < len(values) else None for at in layer.operands]
+            self.write(results, run_layer(call, layer, values, tensors))
+
+    def _configure_late(self, call: Call, values: Sequence[np.ndarray]) -> Layer:
+        operator, tensors = call.operator, self._configured.tensors
+        known = {at: tensors[at] for at in (*operator.outputs, *operator.intermediates)}
+        for at, value in zip(operator.inputs, values):
+            if at != OMITTED:
+                known[at] = replace(tensors[at], shape=value.shape, data=value)
+        return configure_operator(operator, known, self._context)
