@@ -105,6 +105,7 @@ def _cluster(job: Job, address: str) -> Iterator[tuple[Submit, int]]:
     except ImportError:
         raise Error("a cluster needs Dask: install qrt with its `dask` extra") from None
     try:
+        distributed.comm.get_address_host(address)  # a Client would hang on a malformed one
         client = distributed.Client(address, set_as_default=False)
     except (OSError, ValueError) as error:
         raise Error(f"cannot reach a Dask scheduler at {address}: {error}") from error

@@ -158,7 +158,7 @@ class Predictor:
         # One channel or three may as well be a picture, unless something says otherwise.
         if classes in (1, 3) and not self.labels and head.operator not in (*_SCORERS, "LOGISTIC"):
             return None
-        return scores.argmax(-1) if classes > 1 else (scores[..., 0] >= self.threshold).astype(int)
+        return scores.argmax(-1) if classes > 1 else (scores[..., 0] >= 0.5).astype(int)
 
     def _segments(self, mask: np.ndarray) -> list[Class]:
         indices, counts = np.unique(mask, return_counts=True)

@@ -22,7 +22,7 @@ from qrt.io.values import to_real
 class ReportOptions:
     labels: Labels | None = None  # in place of the model's own
     top: int = 5
-    threshold: float = 0.5
+    threshold: float = 0.3
     all_values: bool = False
 
 

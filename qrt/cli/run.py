@@ -55,7 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=options.number,
         default=ReportOptions.threshold,
         metavar="SCORE",
-        help="the lowest score of a box, or of a pixel in a one-class mask (default: %(default)s)",
+        help="the lowest score of a box (default: %(default)s)",
     )
     add("--values", action="store_true", help="put all of each output's values in the JSON")
     add(

@@ -112,7 +112,7 @@ def test_a_detector_prints_and_draws_its_boxes(qrt):
     graph = GraphBuilder()
     graph.input(tensor((1, 8, 8, 3), "uint8"))
     anchors = [[0.5, 0.25, 0.5, 0.25], [0.8, 0.8, 0.1, 0.1]]  # centre y and x, height and width
-    scores = [[[0, 0.1, 0.9], [0, 0.3, 0.1]]]
+    scores = [[[0, 0.1, 0.9], [0, 0.2, 0.1]]]
     outputs = graph.operator(
         "TFLite_Detection_PostProcess",
         [constant(np.zeros((1, 2, 4), np.float32)), constant(scores), constant(anchors)],

@@ -115,3 +115,9 @@ def test_a_dask_cluster_gives_the_same_lines(qrt, pytestconfig):
 def test_a_cluster_without_dask_says_what_to_install(qrt, monkeypatch):
     monkeypatch.setitem(sys.modules, "distributed", None)
     assert "`dask` extra" in qrt("run", DEMO, "photos", "--scheduler", "unused").err
+
+
+def test_a_malformed_address_is_named(qrt):
+    pytest.importorskip("distributed")
+    finished = qrt("run", DEMO, "photos", "--scheduler", "127.0.0.1:port")
+    assert "cannot reach a Dask scheduler at 127.0.0.1:port" in finished.err
