@@ -72,5 +72,5 @@ def scale_ratio(node: Node, factors: Sequence[Real], divisors: Sequence[Real] = 
 
 def checked_rescale(node: Node, real: Real) -> Rescale:
     factor = float(real)
-    node.require(abs(factor) < 2**30, f"its scales give a factor of {factor}, which is too large")
+    node.require(np.isfinite(factor), f"its scales give a factor of {factor}")
     return Rescale.by(factor)

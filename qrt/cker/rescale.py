@@ -29,7 +29,10 @@ class Rescale:
     @classmethod
     def by(cls, real: ArrayLike, rounding: Rounding = Rounding.DOUBLE) -> Rescale:
         real = np.asarray(real, np.float64)
-        return cls(real, *fixed_point.quantize_multiplier(real), rounding)
+        multiplier, shift = fixed_point.quantize_multiplier(real)
+        # Real models have dead tensors with scales near zero, and so factors past 2^31. The
+        # reference kernels then shift as x86 does, by the lowest five bits of the count.
+        return cls(real, multiplier, np.where(shift > 31, shift % 32, shift), rounding)
 
     def __call__(self, x: ArrayLike) -> np.ndarray:
         if self.rounding is Rounding.FLOAT64:
