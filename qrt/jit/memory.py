@@ -85,6 +85,11 @@ class View:
     def is_whole(self) -> bool:
         return self.is_dense and self.size == self.buffer.size
 
+    @property
+    def streams(self) -> bool:
+        """Whether its last axis is one vector load, or one broadcast."""
+        return self.shape[-1:] in ((), (1,)) or self.strides[-1] in (0, 1)
+
     def broadcast_to(self, shape: Shape) -> View:
         own = (0 if size == 1 else stride for size, stride in zip(self.shape, self.strides))
         return replace(self, shape=shape, strides=(0,) * (len(shape) - len(self.shape)) + (*own,))

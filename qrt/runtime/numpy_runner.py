@@ -54,9 +54,10 @@ class NumpyRunner:
     def check_status(self) -> None:
         """Raise what native code could only note."""
         if self.status[0]:
-            index, self.status[0] = int(self.status[0]) - 1, 0
+            fault, wrong, size = self.status.tolist()
+            index, self.status[0] = fault - 1, 0
             with blaming(index, self._configured.graph.operators[index], self._configured.tensors):
-                raise InputError("an index is outside its axis")
+                raise InputError(f"index {wrong} is outside an axis of size {size}")
 
     def _array(self, view: View) -> np.ndarray:
         whole = self._arena[view.buffer] if view.buffer.data is None else view.buffer.data

@@ -36,7 +36,7 @@ class Depthwise(Writer):
 
     def accepts(self, place: Destination) -> bool:
         flat = _flat(place)
-        return flat is not None and (flat.shape[-1] == 1 or flat.strides[-1] in (0, 1))
+        return flat is not None and flat.streams
 
     def reads(self) -> list[Buffer]:
         return [*super().reads(), self.source.buffer]

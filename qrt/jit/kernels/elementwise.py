@@ -35,7 +35,7 @@ class Writer(Op):
 
     def accepts(self, place: Destination) -> bool:
         """Whether it can load or store there at full speed."""
-        return isinstance(place, Frame) or place.shape[-1] == 1 or place.strides[-1] in (0, 1)
+        return isinstance(place, Frame) or place.streams
 
     def reads(self) -> list[Buffer]:
         return [view.buffer for view in expressions.views(self.expression)]

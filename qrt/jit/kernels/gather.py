@@ -1,30 +1,40 @@
-"""Copying rows that indices pick."""
+"""Copies that read no byte beyond their source, which may be state or part of a mapped file."""
 
 from __future__ import annotations
 
-from qrt.jit.builder import I64, U64, next_power_of_two, offset_of
+from qrt.jit.builder import I64, U64, Pointer, next_power_of_two, offset_of
 from qrt.jit.isa.portable import with_sign
 from qrt.jit.kernel import Kernel
 from qrt.jit.memory import View
 
 
+def _copy_row(k: Kernel, source: Pointer, target: Pointer, length: int) -> None:
+    lanes = min(k.isa.vector_bytes // source.dtype.itemsize, next_power_of_two(length + 1) // 2)
+    for at in k.cover(length, lanes):
+        (target + at).store(with_sign((source + at).load(lanes), target.dtype))
+
+
+def copy_exactly(k: Kernel, source: View, target: View) -> None:
+    """Both are dense."""
+    for _ in k.share(1, cycles=source.size / k.isa.lanes):
+        _copy_row(k, k.at(source), k.at(target), source.size)
+
+
 def take(fault: int, k: Kernel, source: View, indices: View, target: View, status: View) -> None:
     """target[batch, outer, n] = source[batch, outer, *indices[batch, n]], which are rows.
 
-    An index outside its axis reads row 0, and leaves `fault` in `status`. Reads are exact, so
-    the source may be a table in a mapped file.
+    An index outside its axis reads row 0, and is noted in `status`, after `fault`.
     """
     *grid, length = target.shape
-    lanes = min(k.isa.vector_bytes // source.dtype.itemsize, next_power_of_two(length + 1) // 2)
-    for batch, outer, n in k.tiles(tuple(grid), (1, 1, 1), cycles=4 + length / lanes):
+    cycles = 4 + length * source.dtype.itemsize / k.isa.vector_bytes
+    for batch, outer, n in k.tiles(tuple(grid), (1, 1, 1), cycles):
         coordinates = []
         for axis, size in enumerate(source.shape[2:-1]):
             index = k.at(indices, (batch, n, axis)).load().astype(I64)
             outside = index.view(U64) >= size
             with k.when(outside):
-                k.at(status).store(fault)
+                for at, note in enumerate((fault, index, size)):
+                    k.at(status, (at,)).store(note)
             coordinates.append(outside.select(0, index))
         row = k.at(source, (batch, outer)) + offset_of(coordinates, source.strides[2:])
-        copy = k.at(target, (batch, outer, n))
-        for at in k.cover(length, lanes):
-            (copy + at).store(with_sign((row + at).load(lanes), copy.dtype))
+        _copy_row(k, row, k.at(target, (batch, outer, n)), length)

@@ -64,8 +64,9 @@ class Lowering:
         self.steps: list[Step] = []
         self.operator = 0  # the index of the one at hand
         self.outputs: Sequence[Tensor] = ()  # and its outputs
-        self.status = View.whole(Buffer.state(np.zeros(1, I64)), (1,))
-        """Where a kernel that meets a bad index leaves its operator's index, plus one."""
+        self.status = View.whole(Buffer.state(np.zeros(3, I64)), (3,))
+        """Where a kernel that meets a bad index leaves its operator's number plus one, that index
+        and the axis's size."""
         self.remembered: dict[object, Any] = {}  # preparations that several operators can share
 
     @property

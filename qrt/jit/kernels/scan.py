@@ -1,0 +1,32 @@
+"""A loop over time steps, whose body is made of the other Ops."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from qrt.jit.kernel import Kernel, Op
+from qrt.jit.memory import Buffer, View
+
+
+@dataclass(eq=False)
+class Scan(Op):
+    count: int
+    body: Sequence[Op]
+    sequences: Mapping[Buffer, View]  # in each turn, the buffer stands for that row of the view
+
+    def reads(self) -> list[Buffer]:
+        return [self._behind(buffer) for op in self.body for buffer in op.reads()]
+
+    def writes(self) -> list[Buffer]:
+        return [self._behind(buffer) for op in self.body for buffer in op.writes()]
+
+    def _behind(self, buffer: Buffer) -> Buffer:
+        return self.sequences[buffer].buffer if buffer in self.sequences else buffer
+
+    def emit(self, k: Kernel) -> None:
+        for time in k.in_sequence(self.count):
+            for buffer, sequence in self.sequences.items():
+                k.alias(buffer, k.at(sequence, (time,)))
+            for op in self.body:
+                op.emit(k)
