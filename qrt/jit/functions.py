@@ -99,6 +99,8 @@ def log(x: Value) -> Value:
 def power(x: Value, exponent: float) -> Value:
     if exponent in (1, 2, 3, 4):
         return math.prod([x] * int(exponent - 1), start=x)
+    if exponent == 0.5:
+        return x.apply("sqrt")
     if exponent == 0:
         return x.code.constant(1, F32, x.lanes)
     magnitude = exp(log(abs(x)) * exponent)

@@ -74,6 +74,10 @@ def narrow(k: Kernel, x: Value, zero_point: int, low: int, high: int, dtype: np.
     return k.isa.saturate_to_words(inside) if dtype == I16 else inside.astype(dtype)
 
 
+def saturate(k: Kernel, x: Value, dtype: np.dtype, zero_point: int = 0) -> Value:
+    return narrow(k, x, zero_point, np.iinfo(dtype).min, np.iinfo(dtype).max, dtype)
+
+
 def narrow_for(k: Kernel, stage: OutputStage, x: Value) -> Value:
     return narrow(k, x, stage.zero_point, stage.low, stage.high, stage.dtype)
 

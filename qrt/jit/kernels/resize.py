@@ -58,5 +58,4 @@ def _rounded(k: Kernel, blend: Value, dtype: np.dtype) -> Value:
     else:
         is_negative = blend >> 8 * blend.dtype.itemsize - 1
         whole = (blend + 2 ** (2 * WEIGHT_BITS - 1) + is_negative) >> 2 * WEIGHT_BITS
-    limits = np.iinfo(dtype)
-    return requantize.narrow(k, whole.astype(I32), 0, limits.min, limits.max, dtype)
+    return requantize.saturate(k, whole.astype(I32), dtype)

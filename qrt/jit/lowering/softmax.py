@@ -16,23 +16,25 @@ from qrt.cker.softmax import (
     fixed_point_softmax,
     log_softmax,
     softmax,
+    table_log_softmax,
     table_softmax,
 )
 from qrt.jit import functions, requantize
-from qrt.jit.builder import F32, I32, I64, U8, Value
+from qrt.jit.builder import F32, F64, I32, I64, U8, Value
 from qrt.jit.expression import Expression, apply, look_up
 from qrt.jit.functions import INT32_WORD
 from qrt.jit.kernel import Kernel
 from qrt.jit.lowering.context import Lowering, lowers, require
 from qrt.jit.lowering.reductions import around_axes, extreme, fold
 from qrt.jit.memory import View
+from qrt.jit.requantize import saturate
 
 
 def _rows(lower: Lowering, params: SoftmaxParams, x: View) -> tuple[View, View]:
     """x and the largest of each of its rows."""
     require(params.beta >= 0)
     x = around_axes(lower, x, (params.axis % len(x.shape),))
-    return x, extreme(lower, x, is_largest=True)
+    return x, lower.once(("peaks", x), lambda: extreme(lower, x, is_largest=True))
 
 
 def _float_logits(lower: Lowering, params: SoftmaxParams, x: View) -> Expression:
@@ -90,9 +92,7 @@ def _fixed_point_softmax(lower: Lowering, params: SoftmaxParams, x: View) -> Vie
     def share(k: Kernel, exponential: Value, fraction: Value, shift: Value) -> Value:
         product = (exponential.astype(I64) * fraction.astype(I64) + 2**30) >> 31
         doubled = (shift <= 31).select(product.astype(I32) >> (shift - 1).minimum(31), 0)
-        return requantize.narrow(
-            k, (doubled + 1) >> 1, limits.min, limits.min, limits.max, limits.dtype
-        )
+        return saturate(k, (doubled + 1) >> 1, limits.dtype, limits.min)
 
     packed = lower.map(reciprocal, I64, totals, cost=100)
     fractions = lower.map(lambda k, both: both.astype(I32), I32, packed)
@@ -123,7 +123,7 @@ def _fixed_point_log_softmax(lower: Lowering, params: SoftmaxParams, x: View) ->
         shift = 31 - LOGIT_BITS - (limits.bits - 4)
         steps = functions.shift_right_ties_away(logit.astype(I64) - log_total, shift)
         fitting = (at.astype(I64) >= lowest).select(steps, limits.min - limits.max).astype(I32)
-        return requantize.narrow(k, fitting, limits.max, limits.min, limits.max, limits.dtype)
+        return saturate(k, fitting, limits.dtype, limits.max)
 
     logs = lower.map(log, I64, totals, cost=200)
     _, *per_row = lower.broadcast(x, logs, lower.map(lowest_index, I64, logs, cost=20))
@@ -141,7 +141,25 @@ def _table_softmax(lower: Lowering, params: SoftmaxParams, x: View) -> View:
         steps = (exponential * factor).minimum(2**20)
         rounded = steps + 0.5 if limits.dtype == U8 else requantize.round_half_away(steps)
         whole = rounded.astype(I32)
-        return requantize.narrow(k, whole, params.zero_point, limits.min, limits.max, limits.dtype)
+        return saturate(k, whole, limits.dtype, params.zero_point)
 
     _, factors = lower.broadcast(x, lower.map(lambda k, x: 1 / (x * params.scale), F32, totals))
     return lower.compute(apply(share, limits.dtype, exponentials, factors, cost=8))
+
+
+@lowers(table_log_softmax)
+def _table_log_softmax(lower: Lowering, params: SoftmaxParams, x: View) -> View:
+    (_, peak), (x, indices) = _rows(lower, params, x), _table_indices(lower, params, x)
+    totals = fold(lower, look_up(np.asarray(params.table), indices), operator.add, 0, in_order=True)
+    input_scale, beta, scale = np.array([params.input_scale, params.beta, params.scale], F32)
+    limits = np.iinfo(lower.output.dtype)
+
+    def offset(k: Kernel, peak: Value, total: Value) -> Value:
+        log_total = total.astype(F64).apply("log").astype(F32)  # as exact as cker's
+        return (peak.astype(F32) * input_scale * beta + log_total) / scale
+
+    def result(k: Kernel, x: Value, offset: Value) -> Value:
+        steps = (x.astype(F32) * (input_scale / scale) * beta - offset).clamp(-(2**20), 2**20)
+        return saturate(k, steps.apply("roundeven").astype(I32), limits.dtype, params.zero_point)
+
+    return lower.map(result, limits.dtype, x, lower.map(offset, F32, peak, totals, cost=200))
