@@ -59,7 +59,6 @@ def _fuse_once(steps: Sequence[Step], outputs: Collection[Buffer]) -> list[Step]
             if _absorb(writer, step, readers):
                 readers.subtract(before)
                 readers.update(set(writer.reads()))
-                writer.operators = sorted({*writer.operators, *step.operators})
                 for buffer in step.writes():
                     written_at[buffer] = max(at, written_at.get(buffer, at))
                 continue
@@ -104,6 +103,8 @@ def _absorb(writer: Writer, consumer: Map, readers: Counter[Buffer]) -> bool:
     if len(expressions.nodes(fused)) > _MOST_NODES or len(destinations) > _MOST_DESTINATIONS:
         return False
     writer.expression, writer.destinations = fused, destinations
+    if fused is not expression:
+        writer.operators = sorted({*writer.operators, *consumer.operators})
     return True
 
 
