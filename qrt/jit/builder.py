@@ -11,7 +11,7 @@ import contextlib
 import functools
 import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -51,8 +51,9 @@ def _binary(signed: str, unsigned: str = "", real: str = "", *, compares: bool =
     opcodes = {"i": signed, "u": unsigned or signed, "b": unsigned or signed, "f": real}
 
     def forward(self: Value, other: Operand) -> Value:
-        a, b = self.code.alike(self, other)
-        text = f"{opcodes[a.dtype.kind]} {a}, {b.name}"
+        is_alike = isinstance(other, Value) and other.lanes == self.lanes
+        a, b = (self, other) if is_alike else self.code.alike(self, other)
+        text = f"{opcodes[a.dtype.kind]} {a.type} {a.name}, {b.name}"
         return a.code.value(text, BOOL if compares else a.dtype, a.lanes)
 
     def reflected(self: Value, other: Operand) -> Value:
@@ -65,15 +66,12 @@ Operator = Callable[["Value", Operand], "Value"]
 
 
 class Value:
-    __slots__ = ("code", "dtype", "lanes", "name")
+    __slots__ = ("code", "dtype", "lanes", "name", "type")
     __array_ufunc__ = None  # so that `numpy_scalar * value` reaches __rmul__
 
     def __init__(self, code: Builder, name: str, dtype: np.dtype, lanes: int = 1) -> None:
         self.code, self.name, self.dtype, self.lanes = code, name, dtype, lanes
-
-    @property
-    def type(self) -> str:
-        return type_name(self.dtype, self.lanes)
+        self.type = type_name(dtype, lanes)
 
     def __str__(self) -> str:
         return f"{self.type} {self.name}"
@@ -203,6 +201,8 @@ class Value:
 
     def slice(self, start: int, lanes: int) -> Value:
         """Lanes past the end are unspecified."""
+        if lanes == self.lanes and not start:
+            return self
         stop = min(start + lanes, self.lanes)
         return self.shuffle([*range(start, stop), *[UNUSED] * (start + lanes - stop)])
 
@@ -274,7 +274,7 @@ class Pointer:
         return Pointer(self.code, base, self.dtype, self.offset)
 
     def view(self, dtype: np.dtype) -> Pointer:
-        return replace(self, dtype=dtype)
+        return Pointer(self.code, self.base, dtype, self.offset)
 
     def __str__(self) -> str:
         if not self.offset:
@@ -307,7 +307,7 @@ class Builder:
     def __init__(self) -> None:
         self.entry: list[str] = []  # what may be emitted late, yet must dominate everything
         self.lines: list[str] = []
-        self.declarations: set[str] = set()
+        self.declarations: dict[str, str] = {}
         self._block, self._names = "entry", 0
 
     def line(self, text: str) -> None:
@@ -347,10 +347,14 @@ class Builder:
 
     def call(self, function: str, like: Value, *arguments: Value) -> Value:
         """Call an intrinsic whose result has the type of `like`."""
-        parameters = ", ".join(argument.type for argument in arguments)
-        self.declarations.add(f"declare {like.type} @{function}({parameters})")
+        if function not in self.declarations:
+            parameters = ", ".join(argument.type for argument in arguments)
+            self.declare(function, like.type, parameters)
         text = f"call {like.type} @{function}({', '.join(map(str, arguments))})"
         return self.value(text, like.dtype, like.lanes)
+
+    def declare(self, function: str, result: str, parameters: str) -> None:
+        self.declarations[function] = f"declare {result} @{function}({parameters})"
 
     def range(
         self, start: Index, stop: Index, step: int = 1, carry: list[Value] | None = None

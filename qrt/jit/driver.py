@@ -206,7 +206,7 @@ def _driver_text(isa: Isa) -> str:
         code = _Code(isa)
         write(code)
         functions[header] = code.body()
-        declarations |= code.declarations
+        declarations.update(code.declarations.values())
     return compiler.module_text(functions, declarations)
 
 

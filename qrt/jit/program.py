@@ -44,7 +44,7 @@ class Program:
         if threads is None and sum(kernel.cycles for kernel in kernels) < CYCLES_FOR_THREADS:
             cores = 1
         functions = {f"void @{name}{PARAMETERS}": body for body, name in bodies.items()}
-        declarations = set().union(*(kernel.declarations for kernel in kernels))
+        declarations = {line for kernel in kernels for line in kernel.declarations.values()}
         self._library = compiler.load(compiler.module_text(functions, declarations), isa)
         self._driver = driver(available()[0])
 

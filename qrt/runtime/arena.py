@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from qrt.jit.memory import ALIGNMENT, Buffer, allocate
 from qrt.limits import limits
 from qrt.runtime.schedule import Schedule
 
+_ENDLESS = 2**80
 _MOST_FOR_SEARCH = 1000  # lifetimes; the search by size is quadratic
 
 
@@ -78,18 +80,25 @@ def _largest_first(lifetimes: Sequence[Lifetime]) -> dict[Lifetime, int]:
 
 
 def _in_order_of_birth(lifetimes: Sequence[Lifetime]) -> dict[Lifetime, int]:
-    """First fit among the gaps that the dead have left."""
+    """First fit, from both ends of the least memory that could do. A chain alternates ends."""
+    events = sorted(
+        (time, dies, n)
+        for n, life in enumerate(lifetimes)
+        for dies, time in enumerate((life.first, life.last))
+    )
+    changes = (lifetimes[n].extent * (-1 if dies else 1) for _, dies, n in events)
+    peak = max(itertools.accumulate(changes), default=0)
     offsets: dict[Lifetime, int] = {}
-    gaps = [(0, 2**62)]
-    events = [(life.first, False, n) for n, life in enumerate(lifetimes)]
-    events += [(life.last, True, n) for n, life in enumerate(lifetimes)]
-    for _, dies, n in sorted(events):
+    gaps = [(0, _ENDLESS)]
+    for _, dies, n in events:
         life = lifetimes[n]
         if not dies:
             at = next(at for at, (start, end) in enumerate(gaps) if end - start >= life.extent)
-            offsets[life], end = gaps[at]
-            rest = offsets[life] + life.extent
-            gaps[at : at + 1] = [(rest, end)] if rest < end else []
+            start, end = gaps[at]
+            offset = max(start, peak - life.extent) if start and end == _ENDLESS else start
+            offsets[life] = offset
+            rests = (start, offset), (offset + life.extent, end)
+            gaps[at : at + 1] = [(start, end) for start, end in rests if start < end]
         elif life.extent:
             start, end = offsets[life], offsets[life] + life.extent
             at = bisect.bisect(gaps, (start, end))

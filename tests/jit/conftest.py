@@ -4,16 +4,14 @@ import pytest
 
 from qrt.jit import isa as instruction_sets
 
-pytest.importorskip("llvmlite")
-
-# QRT_ISA narrows the tests to one instruction set, as tools/emulate.sh wants.
-UNDER_TEST = (
-    [instruction_sets.selected()] if os.environ.get("QRT_ISA") else instruction_sets.available()
-)
+# tools/emulate.sh sets this to what the emulated processor should be found to have.
+EXPECTED = os.environ.get("QRT_EXPECTED_ISA")
+AVAILABLE = instruction_sets.available()
 
 
-@pytest.fixture(params=UNDER_TEST, ids=lambda isa: type(isa).__name__)
+@pytest.fixture(params=AVAILABLE[:1] if EXPECTED else AVAILABLE, ids=lambda isa: type(isa).__name__)
 def isa(request, monkeypatch):
     """Each instruction set that this processor runs."""
+    assert EXPECTED in (None, request.param.name)
     monkeypatch.setattr(instruction_sets, "selected", lambda: request.param)
     return request.param

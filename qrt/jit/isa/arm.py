@@ -60,7 +60,7 @@ class Neon(Portable):
 
     def pause(self, code: Builder) -> None:
         """A barrier, since `yield` takes no time on most cores."""
-        code.declarations.add("declare void @llvm.aarch64.isb(i32)")
+        code.declare("llvm.aarch64.isb", "void", "i32")
         code.line("call void @llvm.aarch64.isb(i32 15)")
 
 

@@ -42,6 +42,8 @@ class Dot:
 
 def by_register(function: Callable[..., Value], lanes: int, *values: Value) -> Value:
     """Apply a function of `lanes`-wide vectors to vectors of any width."""
+    if values[0].lanes == lanes:
+        return function(*values)
     results = [function(*parts) for parts in zip(*(value.split(lanes) for value in values))]
     return concatenate(results).slice(0, results[0].lanes * values[0].lanes // lanes)
 

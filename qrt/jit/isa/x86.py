@@ -21,7 +21,7 @@ class Avx2(Portable):
     def _call(self, instruction: str, dtype: np.dtype, *operands: Value) -> Value:
         name = f"avx512.{instruction}.512" if self.vector_bytes == 64 else f"avx2.{instruction}"
         code = operands[0].code
-        like = code.constant(0, dtype, self.vector_bytes // dtype.itemsize)
+        like = Value(code, "poison", dtype, self.vector_bytes // dtype.itemsize)
         return code.call(f"llvm.x86.{name}", like, *operands)
 
     def _accumulate_pairs(self, total: Value, x: Value, weights: Value) -> Value:
@@ -35,21 +35,16 @@ class Avx2(Portable):
         halves = [(..., slice(first, None, 2)) for first in (0, 1)]
         factors = [constants(multiplier[half].astype(I64)) for half in halves]
         terms = [constants(addend[half].astype(I64)) for half in halves]
-        lanes = range(self.lanes)
-
-        def low_words(x: Value) -> Value:
-            return (x.view(I64) << 32) >> 32
-
-        factors = [low_words(factor) for factor in factors]
+        factors = [factor.view(I32) for factor in factors]
+        odd_lanes = tuple(at | 1 for at in range(self.lanes))
+        high_words = tuple(at + self.lanes if at % 2 else at + 1 for at in range(self.lanes))
 
         def multiply(x: Value) -> Value:
             even, odd = (
-                (low_words(part) * factor + term).view(I32)
-                for part, factor, term in zip(
-                    (x, x.shuffle(at | 1 for at in lanes)), factors, terms
-                )
+                (self._call("pmul.dq", I64, part, factor) + term).view(I32)
+                for part, factor, term in zip((x, x.shuffle(odd_lanes)), factors, terms)
             )
-            return even.shuffle((at + self.lanes if at % 2 else at + 1 for at in lanes), odd)
+            return even.shuffle(high_words, odd)
 
         return multiply
 
@@ -92,7 +87,7 @@ class Avx2(Portable):
         return by_register(register, self.vector_bytes, indices.view(U8))
 
     def pause(self, code: Builder) -> None:
-        code.declarations.add("declare void @llvm.x86.sse2.pause()")
+        code.declare("llvm.x86.sse2.pause", "void", "")
         code.line("call void @llvm.x86.sse2.pause()")
 
 

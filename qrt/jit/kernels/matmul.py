@@ -112,10 +112,11 @@ def choose_tile(
             for rows in range(1, min(height, most // columns) + 1):
                 pixels = rows * columns
                 step = max(pixels * registers / 2, (pixels + registers) / 2, 4)
-                cycles = depth_steps * (step + (pixels + 2 * registers) / 8)
+                cycles = depth_steps * (step + (pixels + 2 * registers) / 16)
                 cycles += 2 * (pixels * registers + 3) // 4 * 4 + 4 * registers + 16
                 count = steps(height, rows) * steps(width, columns) * steps(vectors, registers)
-                candidates.append((count * cycles, TileShape(rows, columns, registers, cycles)))
+                code = 1 + pixels * registers / 150  # Larger tiles take longer to compile.
+                candidates.append((count * cycles * code, TileShape(rows, columns, registers, cycles)))
     return min(candidates)[1]
 
 
@@ -316,7 +317,7 @@ class _Emitter:
     ) -> None:
         dot, registers = self.dot, len(sums) // len(patches)
         width = self.lanes * dot.depth
-        unroll = max(n for n in (1, 2, 3, 4) if n == 1 or (count % n == 0 and n * len(sums) <= 24))
+        unroll = max(n for n in (1, 2, 3, 4) if n == 1 or (count % n == 0 and n * len(sums) <= 12))
         for turn in self.k.range(0, count, unroll, sums):
             for step in (first + turn + extra for extra in range(unroll)):
                 row = weights + step * pitch

@@ -32,6 +32,8 @@ def lower(
     Ops that a rule adds before it declines are read by nobody, and dropped with the other such.
     """
     lowering.operator, lowering.outputs = index, outputs
+    if layer.role is not Role.VIEW:
+        operands = [operand and lowering.current(operand) for operand in operands]
     views = [operand for operand in operands if operand]
     tensors: list[View | Tensor] = [*views, *outputs]
     try:

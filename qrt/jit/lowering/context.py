@@ -92,6 +92,10 @@ class Lowering:
             self.remembered[key] = make()
         return self.remembered[key]
 
+    def current(self, view: View) -> View:
+        """Once a tensor has a frame, later operators read it there, and it needs no other copy."""
+        return self.remembered.get(("moved", view), view)
+
     def stored_type(self, dtype: np.dtype) -> np.dtype:
         return self.isa.byte_type if dtype in (U8, I8) else dtype
 
@@ -187,13 +191,16 @@ class Lowering:
         batch, height, width, channels = x.shape
         fits = before == (0, 0) and extent[0] <= height and extent[1] <= width
         if fits and phases == 1:
-            return self.dense(x).regrouped(batch, height, 1, width, channels)
+            x = x if x.narrow(0, 0, 1).narrow(1, 0, 1).is_dense else self.dense(x)
+            return x.regrouped(batch, height, 1, width, channels)
 
         def planes() -> View:
             frame = Frame.around(x, before, extent, fill, phases)
             frame.buffer.dtype = self.stored_type(x.dtype)
             require(frame.buffer.size <= 8 * x.size + 2**20)  # or a huge dilation eats the memory
             self.write(self.streamable(x), frame)
+            if phases == 1 and not is_constant(x):
+                self.remembered["moved", x] = frame.interior(0)
             return frame.planes
 
         return self.once((x, before, extent, fill, phases), planes)

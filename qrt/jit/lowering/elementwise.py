@@ -51,7 +51,7 @@ def as_table(lower: Lowering, layer: Layer, operands: Sequence[View]) -> View | 
         result = _CHEAPER_THAN_A_TABLE[layer.kernel](lower, layer.params, *operands)
     else:
         result = lower.compute(look_up(table, lower.streamable(source)))
-    result = result.regrouped(*shape)
+    result = lower.reshape(result, *shape)
     lower.remembered["function of", result] = source, table
     return result
 

@@ -1,0 +1,53 @@
+#!/usr/bin/env bash
+# Runs the native kernels' tests under qemu-user, for processors that this machine is not:
+#
+#     tools/emulate.sh [neon] [neondot] [avx2] [-- PYTEST ARGUMENTS]
+#
+# Each target is an emulated processor whose best instruction set is the one named, so detection
+# is tested too. Emulation shows correctness, never speed. It needs Debian 12 on x86-64 with
+# qemu-user, and in $PYTHON an environment that runs the tests.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+PYTHON=${PYTHON:-python3}
+ROOT=${ARM_ROOT:-$PWD/build/arm64}
+
+targets=()
+while [[ $# -gt 0 && $1 != -- ]]; do targets+=("$1") && shift; done
+[[ $# -gt 0 ]] && shift
+[[ ${#targets[@]} -gt 0 ]] || targets=(neon neondot avx2)
+[[ $# -gt 0 ]] || set -- tests/jit
+
+# Debian's arm64 Python, unpacked into a folder. The system's own package state is left alone.
+unpack_arm_python() {
+    local state=$ROOT/apt
+    mkdir -p "$state/lists/partial" "$state/archives/partial"
+    touch "$state/status"
+    local apt=(apt-get -qq -o APT::Architecture=arm64 -o APT::Architectures::=arm64
+        -o "Dir::State=$state" -o "Dir::State::status=$state/status" -o "Dir::Cache=$state"
+        -o "APT::Sandbox::User=$(id -un)")
+    "${apt[@]}" update
+    "${apt[@]}" install --download-only --no-install-recommends -y python3.11 libstdc++6
+    for package in "$state"/archives/*.deb; do dpkg-deb -x "$package" "$ROOT"; done
+    "$PYTHON" -m pip install -q --target "$ROOT/site" --python-version 3.11 --only-binary :all: \
+        --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \
+        numpy flatbuffers platformdirs pytest \
+        "llvmlite==$("$PYTHON" -c 'import llvmlite; print(llvmlite.__version__)')"
+    touch "$ROOT/ready"
+}
+
+for target in "${targets[@]}"; do
+    case $target in
+    neon | neondot)
+        [[ -e $ROOT/ready ]] || unpack_arm_python
+        [[ $target == neon ]] && cpu=cortex-a72 || cpu=cortex-a76
+        python=(env "PYTHONPATH=$ROOT/site" "PYTHONHOME=$ROOT/usr"
+            qemu-aarch64 -cpu "$cpu" -L "$ROOT" "$ROOT/usr/bin/python3.11")
+        ;;
+    avx2) python=(qemu-x86_64 -cpu Haswell-noTSX,check=off "$("$PYTHON" -c 'import sys; print(sys.executable)')") ;;
+    *) echo "unknown target '$target': choose from neon, neondot, avx2" >&2 && exit 2 ;;
+    esac
+    echo "== $target"
+    env -u OPENBLAS_CORETYPE -u PYTHONDONTWRITEBYTECODE OPENBLAS_NUM_THREADS=1 \
+        PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 "QRT_EXPECTED_ISA=$target" \
+        "${python[@]}" -m pytest -q -p no:cacheprovider "$@"
+done
