@@ -14,6 +14,8 @@ Shape = tuple[int, ...]
 OMITTED = -1
 """Stands in an operator's inputs for an optional tensor that is left out."""
 
+MAX_RANK = 16  # NumPy 1 has 32 axes, and some kernels split each axis in two
+
 
 @dataclass(frozen=True, eq=False)
 class Quantization:
@@ -68,6 +70,10 @@ class Tensor:
 
     def __str__(self) -> str:
         return f"{self.type}{list(self.shape)}"
+
+
+def is_quantized(tensor: Tensor) -> bool:
+    return tensor.quantization is not None and tensor.dtype.kind in "iu"
 
 
 @dataclass(frozen=True, eq=False)

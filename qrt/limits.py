@@ -19,6 +19,8 @@ class Limits:
     operators: int = 200_000
     tensors: int = 1_000_000
     nesting: int = 32
+    work: int = 300_000_000
+    loop_seconds: int = 8
     archive_bytes: int = 2 * GIB
     image_pixels: int = 250_000_000
 
@@ -38,3 +40,11 @@ class Limits:
 
 
 limits = Limits()
+
+
+def out_of_memory(error: MemoryError) -> LimitError:
+    detail = f" ({error})" if str(error) else ""
+    return LimitError(
+        f"there is not enough memory{detail}. If the model is not damaged, "
+        "give it smaller inputs, or give the process more memory"
+    )

@@ -59,10 +59,10 @@ def product_arithmetic(
     real = scale_product.astype(np.float64) / node.quantization(node.output).scale
     if rounding is None:
         rounding = Rounding.WIDE if _sums_in_int64(node, x, weights, bias) else Rounding.DOUBLE
-    largest = 2.0**14 if rounding is Rounding.WIDE else 2.0**30
+    largest = 2.0**14 if rounding is Rounding.WIDE else np.inf
     node.require(
         ((real >= 0) & (real < largest)).all(),
-        f"input scale * weight scale / output scale must be from 0 to {largest:.0f}",
+        f"input scale * weight scale / output scale must be in [0, {largest:.0f})",
     )
     node.require(
         (quantization.zero_points == quantization.zero_point).all(),

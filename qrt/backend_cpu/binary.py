@@ -14,9 +14,10 @@ from qrt.backend_cpu.elementwise import (
     checked_rescale,
     elementwise,
     integer_limits,
-    is_quantized,
+    is_rescaled,
     require_types,
     scale_ratio,
+    unwrapped,
 )
 from qrt.backend_cpu.layer import Layer, Node, Role
 from qrt.backend_cpu.output_stage import activation_range, output_stage, quantized_range
@@ -87,7 +88,8 @@ def _squared_difference(node: Node, function: str, a: QuantizeParams, b: Quantiz
 
 def _mul_or_div(node: Node, function: str, a: QuantizeParams, b: QuantizeParams) -> Layer:
     if function == "divide":
-        kernel, rescale = kernels.quantized_div, scale_ratio(node, [a.scale], [b.scale])
+        kernel = kernels.quantized_div
+        rescale = unwrapped(node, scale_ratio(node, [a.scale], [b.scale]))
     else:
         kernel, rescale = kernels.quantized_mul, scale_ratio(node, [a.scale, b.scale])
         if a.dtype != node.output.dtype and rescale.real == 2**-23:
@@ -174,10 +176,10 @@ def _clamp(node: Node) -> np.ndarray | None:
 def _configure(row: Row, node: Node) -> Layer:
     a, b = node.input(0), node.input(1)
     second, result = a.type, "bool" if row.quantized is _compare else a.type
-    if row.quantized and is_quantized(a):
+    if row.quantized and is_rescaled(a):
         # An int16 PRELU has int8 slopes, and an LSTM's last product is from int16 to 8 bits.
-        second = b.type if node.name == "PRELU" and is_quantized(b) else second
-        result = node.output.type if node.name == "MUL" and is_quantized(node.output) else result
+        second = b.type if node.name == "PRELU" and is_rescaled(b) else second
+        result = node.output.type if node.name == "MUL" and is_rescaled(node.output) else result
         require_types(node, a.type, second, output=result)
         layer = row.quantized(node, row.function, affine(node, a), affine(node, b))
     else:

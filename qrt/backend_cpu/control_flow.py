@@ -2,25 +2,22 @@
 
 from __future__ import annotations
 
+import math
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, cast
+from typing import Any
 
 import numpy as np
 
 from qrt.backend_cpu.layer import Context, Layer, Node, Role
 from qrt.backend_cpu.registry import operator
 from qrt.errors import ModelError
-from qrt.graph import Model, Shape, Tensor
+from qrt.graph import Shape, Tensor
+from qrt.limits import limits
 
-
-class ModelContext(Context, Protocol):
-    """A Context that also shows the graphs that it can call."""
-
-    model: Model
-
-    def output_shapes(self, graph: int, shapes: tuple[Shape, ...]) -> tuple[Shape, ...] | None:
-        """What a graph gives for inputs of these shapes, or None if only a run tells."""
+FREE_TURNS = 1000
+"""A loop may take any time for this many turns, and one for each entry of its longest axis."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,9 +44,15 @@ def branch(params: Callees, selector: np.ndarray, *operands: np.ndarray) -> list
 
 def loop(params: Callees, *operands: np.ndarray) -> list[np.ndarray]:
     condition, body = params.graphs
-    values = list(operands)
+    free_turns = FREE_TURNS + max((max(x.shape, default=0) for x in operands if x.size), default=0)
+    # CPU time, so that neither a busy machine nor a suspended process cuts a loop short.
+    values, turns, start = list(operands), 0, time.thread_time()
     while _single(params.context.call(condition, values)[0]):
         values = params.context.call(body, values)
+        turns += 1
+        if turns > free_turns and turns % 16 == 0:
+            seconds = math.ceil(time.thread_time() - start)
+            limits.check("loop_seconds", seconds, f"a loop with no end after {turns:,} turns")
     return values
 
 
@@ -131,7 +134,7 @@ def _types(tensors: Sequence[Tensor]) -> list[str]:
 
 
 def _require_types(node: Node, index: int, operands: Sequence[Tensor], results: list[str]) -> None:
-    graph = cast(ModelContext, node.context).model.graphs[index]
+    graph = node.context.model.graphs[index]
     for verb, indices, needed in (
         ("takes", graph.inputs, _types(operands)),
         ("gives", graph.outputs, results),
@@ -144,6 +147,6 @@ def _common_shapes(
     node: Node, graphs: Sequence[int], operands: Sequence[Tensor]
 ) -> tuple[Shape, ...] | None:
     """The output shapes on which all the graphs are proven to agree."""
-    context, shapes = cast(ModelContext, node.context), tuple(tensor.shape for tensor in operands)
+    context, shapes = node.context, tuple(tensor.shape for tensor in operands)
     found = {context.output_shapes(graph, shapes) for graph in graphs}
     return found.pop() if len(found) == 1 else None

@@ -13,10 +13,10 @@ from qrt.backend_cpu.elementwise import (
     checked_rescale,
     elementwise,
     integer_limits,
-    require_types,
 )
 from qrt.backend_cpu.layer import Layer, Node
 from qrt.backend_cpu.registry import FLOAT, INTEGERS, QUANTIZED, operator
+from qrt.backend_cpu.shape_rules import require_outputs
 from qrt.cker import quantize as kernels
 from qrt.cker.functions import CastParams, cast
 from qrt.cker.lookup import LookupParams, every_value, lookup
@@ -32,15 +32,15 @@ _CASTABLE = (
 )
 
 
-def _require_output(node: Node, types: tuple[str, ...]) -> None:
-    if node.output.type not in types:
-        raise node.unsupported(f"an output of type {node.output.type}")
-    require_types(node, node.input().type, output=node.output.type)
+def _source(node: Node) -> Tensor:
+    node.require(len(node.inputs) == 1, f"it needs one input, not {len(node.inputs)}")
+    return node.input()
 
 
 @operator("CAST", (*_CASTABLE, *_FLOAT8))
 def _cast(node: Node) -> Layer:
-    _require_output(node, _CASTABLE)
+    _source(node)
+    require_outputs(node, _CASTABLE)
     output = node.output
     saturates = node.numerics.saturating_cast or output.type in NARROW_LIMITS
     limits = integer_limits(output) if saturates and output.dtype.kind in "iu" else None
@@ -49,11 +49,11 @@ def _cast(node: Node) -> Layer:
 
 @operator("QUANTIZE", (*FLOAT, *QUANTIZED, "int32"))
 def _quantize(node: Node) -> Layer:
-    x = node.input()
+    x = _source(node)
     if x.type == "float32":
-        _require_output(node, (*QUANTIZED, *NARROW_LIMITS))
+        require_outputs(node, (*QUANTIZED, *NARROW_LIMITS))
         return _by_scales(node, node.output, kernels.quantize)
-    _require_output(node, _STORED)
+    require_outputs(node, _STORED)
     source, target = affine(node, x), affine(node, node.output)
     rescale = checked_rescale(node, float(source.scale) / float(target.scale))
     output = OutputStage(rescale, int(target.zero_point), target.low, target.high, target.dtype)
@@ -65,8 +65,8 @@ def _quantize(node: Node) -> Layer:
 
 @operator("DEQUANTIZE", ("float16", "bfloat16", *_FLOAT8, *_STORED))
 def _dequantize(node: Node) -> Layer:
-    _require_output(node, FLOAT)
-    x = node.input()
+    require_outputs(node, FLOAT)
+    x = _source(node)
     if x.dtype.kind == "f":
         return _cast(node)
     return _by_scales(node, x, kernels.dequantize)
@@ -98,7 +98,8 @@ def _by_scales(node: Node, stored: Tensor, kernel: Callable[..., np.ndarray]) ->
 
 @operator("FAKE_QUANT", FLOAT)
 def _fake_quant(node: Node) -> Layer:
-    _require_output(node, FLOAT)
+    _source(node)
+    require_outputs(node, FLOAT)
     low, high, bits = (node.options[name] for name in ("min", "max", "num_bits"))
     node.require(-np.inf < low < high < np.inf, f"[{low}, {high}] is not a range")
     node.require(2 <= bits <= 16, f"num_bits must be from 2 to 16, not {bits}")

@@ -13,7 +13,7 @@ from qrt.backend_cpu.shape_rules import (
     integers_of,
     moved_input,
     real_zero,
-    require_output_type,
+    require_outputs,
     scalar_input,
     valid_shape,
 )
@@ -77,7 +77,7 @@ def configure_broadcast_args(node: Node) -> Layer:
 @operator("BITCAST", (*NUMBERS, "complex64", "complex128", "bool"))
 def configure_bitcast(node: Node) -> Layer:
     """A last axis counts the narrower values that make up each wider one."""
-    require_output_type(node, *NUMBERS, "complex64", "complex128")
+    require_outputs(node, (*NUMBERS, "complex64", "complex128"))
     x, dtype = node.input(), node.output.dtype
     shape = x.shape
     if x.dtype.itemsize > dtype.itemsize:

@@ -7,14 +7,9 @@ import numpy as np
 from qrt.backend_cpu.elementwise import affine
 from qrt.backend_cpu.layer import Layer, Node
 from qrt.backend_cpu.registry import BYTES, FLOAT, operator
-from qrt.backend_cpu.shape_rules import integers_of, valid_shape
+from qrt.backend_cpu.shape_rules import integers_of, require_outputs, valid_shape
 from qrt.cker import detection
 from qrt.cker.quantize import QuantizeParams, dequantize
-
-
-def _require_output_types(node: Node, *types: str) -> None:
-    given = tuple(output.type for output in node.outputs)
-    node.require(given == types, f"its outputs must be {', '.join(types)}")
 
 
 @operator("NON_MAX_SUPPRESSION_V4", FLOAT)
@@ -31,9 +26,9 @@ def configure_non_max_suppression(node: Node) -> Layer:
     shape = valid_shape(node, integers_of(node, 2, 1))
     params, operands = detection.SuppressionParams(*shape), (0, 1, *settings)
     if soft:
-        _require_output_types(node, "int32", "float32", "int32")
+        require_outputs(node, "int32", "float32", "int32")
         return Layer(detection.soft_non_max_suppression, [shape, shape, ()], params, operands)
-    _require_output_types(node, "int32", "int32")
+    require_outputs(node, "int32", "int32")
     return Layer(detection.non_max_suppression, [shape, ()], params, operands)
 
 
@@ -73,7 +68,7 @@ def configure_detection_postprocess(node: Node) -> Layer:
         "it needs a batch of one, with an encoding and scores for each anchor",
     )
     node.require(scores[2] - classes in (0, 1), f"the scores are not those of {classes} classes")
-    _require_output_types(node, *FLOAT * 4)
+    require_outputs(node, *FLOAT * 4)
     iou_threshold = _real(node, "nms_iou_threshold")
     node.require(0 < iou_threshold <= 1, "option nms_iou_threshold must be in (0, 1]")
     by_class, score_quantization = node.options.get("use_regular_nms"), _quantization(node, 1)

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from qrt.backend_cpu.layer import Layer, Node, Role
+from qrt.backend_cpu.registry import QUANTIZED
 from qrt.cker.functions import in_bfloat16
 from qrt.cker.quantize import QuantizeParams
 from qrt.cker.rescale import Rescale
-from qrt.graph import Shape, Tensor
+from qrt.graph import Shape, Tensor, is_quantized
 
 Real = float | np.floating | np.ndarray
 
@@ -42,8 +43,9 @@ def require_types(node: Node, *inputs: str, output: str) -> None:
     node.require(node.output.type == output, f"its output must be {output}, not {node.output.type}")
 
 
-def is_quantized(tensor: Tensor) -> bool:
-    return tensor.quantization is not None and tensor.type in ("uint8", "int8", "int16")
+def is_rescaled(tensor: Tensor) -> bool:
+    """Whether arithmetic heeds its scale. Like the peers, it takes wider integers as they are."""
+    return is_quantized(tensor) and tensor.type in QUANTIZED
 
 
 def integer_limits(tensor: Tensor) -> tuple[int, int]:
@@ -56,8 +58,7 @@ def affine(node: Node, tensor: Tensor) -> QuantizeParams:
     quantization, (low, high) = node.quantization(tensor), integer_limits(tensor)
     scale, zero_point = np.float32(quantization.scale), quantization.zero_point
     node.require(
-        0 < scale < np.inf and low <= zero_point <= high,
-        f"tensor {tensor.name!r} cannot have scale {scale} and zero point {zero_point}",
+        low <= zero_point <= high, f"tensor {tensor.name!r} cannot have zero point {zero_point}"
     )
     return QuantizeParams(scale, zero_point, low, high, tensor.dtype)
 
@@ -74,3 +75,9 @@ def checked_rescale(node: Node, real: Real) -> Rescale:
     factor = float(real)
     node.require(np.isfinite(factor), f"its scales give a factor of {factor}")
     return Rescale.by(factor)
+
+
+def unwrapped(node: Node, rescale: Rescale) -> Rescale:
+    """For a kernel that reckons with the shift, which must then be the factor's true one."""
+    node.require(rescale.real < 2**30, "the output's scale is too small for the input's")
+    return rescale

@@ -12,7 +12,7 @@ from qrt.backend_cpu.shape_rules import (
     index_input,
     integers_of,
     moved_input,
-    require_output_type,
+    require_outputs,
     shaped_input,
     valid_shape,
 )
@@ -22,7 +22,7 @@ from qrt.graph import Tensor
 
 
 def _dequantization(node: Node, table: Tensor) -> embedding.EmbeddingParams:
-    require_output_type(node, "float32", "float16")
+    require_outputs(node, ("float32", "float16"))
     quantization = table.quantization
     if quantization is None or table.dtype not in (np.int8, np.uint8):
         raise node.unsupported(f"{node.output.type} rows from this {table.type} table")
@@ -77,7 +77,6 @@ def configure_hashtable_lookup(node: Node) -> Layer:
     wanted, keys = (index_input(node, position, rank=1).shape for position in (0, 1))
     values = node.input(2)
     node.require(values.shape[:1] == keys != (0,), "it needs keys, and a row of values for each")
-    types = [output.type for output in node.outputs]
-    node.require(types == [values.type, "uint8"], f"its outputs must be {values.type} and uint8")
+    require_outputs(node, values.type, "uint8")
     shapes = [valid_shape(node, wanted + values.shape[1:]), wanted]
     return Layer(embedding.lookup_sorted, shapes, operands=(0, 1, 2))

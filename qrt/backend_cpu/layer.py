@@ -11,7 +11,7 @@ import numpy as np
 
 from qrt.cker.numerics import Numerics
 from qrt.errors import ModelError, UnsupportedError
-from qrt.graph import Quantization, Shape, Tensor
+from qrt.graph import Model, Operator, Quantization, Shape, Tensor
 
 
 class Role(enum.Enum):
@@ -37,6 +37,7 @@ class Layer:
     operands: Sequence[int] = (0,)  # positions among the operator's inputs; omitted ones are None
     role: Role = Role.PURE
     multiply_adds: int = 0
+    window_reads: int = 0  # the values that its windows cover, each time counted, but for products
 
     def run(self, *operands: np.ndarray | None) -> list[np.ndarray]:
         arguments = operands if self.params is None else (self.params, *operands)
@@ -51,11 +52,16 @@ class Layer:
 class Context(Protocol):
     """What the runtime lends to the Layers of one model."""
 
+    model: Model
     numerics: Numerics
-    resources: dict[Any, Any]  # variables, hash tables and generators, emptied by a reset
+    resources: dict[Any, Any]  # variables and hash tables, emptied by a reset
+    streams: dict[Operator, np.ndarray]  # of random operators: three uint64, zeroed by a reset
 
     def call(self, graph: int, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Run another graph of the model."""
+
+    def output_shapes(self, graph: int, shapes: tuple[Shape, ...]) -> tuple[Shape, ...] | None:
+        """What a graph gives for inputs of these shapes, or None if only a run tells."""
 
 
 class NeedsData(Exception):
@@ -70,12 +76,19 @@ class Node:
     as the file has them: their types and quantization hold, their shapes may be stale.
     """
 
-    name: str
+    operator: Operator
     inputs: tuple[Tensor | None, ...]
     outputs: tuple[Tensor, ...]
     intermediates: tuple[Tensor, ...]
-    options: Mapping[str, Any]
     context: Context
+
+    @property
+    def name(self) -> str:
+        return self.operator.name
+
+    @property
+    def options(self) -> Mapping[str, Any]:
+        return self.operator.options
 
     @property
     def numerics(self) -> Numerics:
@@ -118,6 +131,8 @@ class Node:
         quantization = tensor.quantization
         if quantization is None or not quantization.per_tensor:
             raise ModelError(f"tensor {tensor.name!r} needs one scale and zero point")
+        if quantization.scale == 0:  # which the loader lets pass, for weights that are all zero
+            raise ModelError(f"tensor {tensor.name!r} needs a positive scale")
         return quantization
 
     def require(self, condition: object, problem: str) -> None:

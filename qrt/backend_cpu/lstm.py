@@ -12,6 +12,7 @@ from qrt.backend_cpu.lstm_operands import LSTMOperands, clip_limit, lstm_operand
 from qrt.backend_cpu.recurrent import aux_products, bidirectional_layer
 from qrt.backend_cpu.recurrent_operands import Extent
 from qrt.backend_cpu.registry import FLOAT, operator
+from qrt.backend_cpu.shape_rules import require_outputs
 from qrt.cker import recurrent
 from qrt.cker.cells import Dense, Diagonal, LSTMCell
 from qrt.cker.integer_lstm import integer_basic_lstm
@@ -27,7 +28,7 @@ def configure_lstm(node: Node) -> Layer:
     if source.type == "uint8":
         raise node.unsupported("uint8 outside the basic kernel")
     lstm = lstm_operands(node, extent.batch)
-    read.require_outputs(node, source.type)
+    require_outputs(node, source.type)
     if source.type == "int8":
         kernel, params = integer_lstm.kernel_and_params(node, extent, lstm)
     elif source.type == "int16":
@@ -105,7 +106,7 @@ def _basic(node: Node) -> Layer:
     matrix = read.weights(node, 2, (4 * cells, depth), [source.type])
     bias = read.weights(node, 3, (4 * cells,), FLOAT if real else ["int32"])
     in_place = hidden.is_variable, read.operand(node, 4, hidden.shape, [wide]).is_variable
-    read.require_outputs(node, source.type, wide, source.type, wide)
+    require_outputs(node, source.type, wide, source.type, wide)
 
     shapes = [hidden.shape, hidden.shape, (batch, depth), (batch, 4 * cells)]
     role, work = Role.STATEFUL if any(in_place) else Role.PURE, extent.multiply_adds(matrix)

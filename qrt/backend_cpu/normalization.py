@@ -51,7 +51,8 @@ def configure_local_response_normalization(node: Node) -> Layer:
         k=options["bias"],
         axis=-1,
     )
-    return Layer(lrn, [_shape_with_channels(node)], params)
+    shape = _shape_with_channels(node)
+    return Layer(lrn, [shape], params, window_reads=node.input().size * min(size, shape[-1]))
 
 
 @operator("INSTANCE_NORM", FLOAT)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -26,7 +27,10 @@ def configure_pool(kernel: Callable[..., np.ndarray], node: Node) -> Layer:
     size = node.options.get("filter_height", 0), node.options.get("filter_width", 0)
     window = sliding_window(node, x.shape[1:3], size)
     shape = (x.shape[0], *window.output, x.shape[3])
-    return Layer(kernel, [shape], pool.PoolParams(window, *_bounds(node)))
+    # The kernels reduce one axis after the other, and skip the padding.
+    rows, columns = map(min, size, x.shape[1:3])
+    reads = math.prod(shape[:2]) * shape[3] * (x.shape[2] * rows + shape[2] * columns)
+    return Layer(kernel, [shape], pool.PoolParams(window, *_bounds(node)), window_reads=reads)
 
 
 def _bounds(node: Node) -> tuple[float, float]:

@@ -10,10 +10,12 @@ import numpy as np
 
 from qrt.backend_cpu.layer import Layer, Node, Role
 from qrt.backend_cpu.registry import FLOAT, INTEGERS, operator
-from qrt.backend_cpu.shape_rules import integers_of, require_output_type, valid_shape
+from qrt.backend_cpu.shape_rules import integers_of, require_outputs, valid_shape
 from qrt.cker import random
 
 Sampler = Callable[..., tuple[np.ndarray, random.Stream]]
+
+RANDOM_OPERATORS = ("RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL", "MULTINOMIAL")
 
 
 def _drawing(node: Node, sample: Sampler, sizes: Sequence[int], operands: Sequence[int]) -> Layer:
@@ -21,14 +23,15 @@ def _drawing(node: Node, sample: Sampler, sizes: Sequence[int], operands: Sequen
     # The peers cut each seed to a signed 32-bit number.
     cut = np.array([node.options.get(name, 0) for name in ("seed", "seed2")]).astype(np.int32)
     seeds = cut.astype(np.uint64).tolist()
-    context, name = node.context, (node.name, node.output.name, *seeds)
+    held = node.context.streams[node.operator]
 
     def draw(params: random.SampleParams, *arrays: np.ndarray) -> np.ndarray:
-        if name not in context.resources:
+        stream = random.Stream(*held.tolist())
+        if not any(stream):
             key, sequence = seeds if any(seeds) else struct.unpack("QQ", os.urandom(16))
-            context.resources[name] = (key, 0, sequence)
-        values, stream = sample(params, random.Stream(*context.resources[name]), *arrays)
-        context.resources[name] = tuple(stream)
+            stream = random.Stream(key, 0, sequence)
+        values, stream = sample(params, stream, *arrays)
+        held[:] = np.array(stream, np.uint64)
         return values
 
     params = random.SampleParams(valid_shape(node, sizes), node.output.dtype)
@@ -38,14 +41,14 @@ def _drawing(node: Node, sample: Sampler, sizes: Sequence[int], operands: Sequen
 @operator("RANDOM_UNIFORM", INTEGERS)
 @operator("RANDOM_STANDARD_NORMAL", INTEGERS)
 def configure_random(node: Node) -> Layer:
-    require_output_type(node, "float32")
+    require_outputs(node, "float32")
     sample = random.uniform if node.name == "RANDOM_UNIFORM" else random.standard_normal
     return _drawing(node, sample, node.integers(0), ())
 
 
 @operator("MULTINOMIAL", FLOAT)
 def configure_multinomial(node: Node) -> Layer:
-    require_output_type(node, *INTEGERS)
+    require_outputs(node, INTEGERS)
     rows, classes = node.input(rank=2).shape
     node.require(classes, "it needs at least one class")
     return _drawing(node, random.multinomial, (rows, *integers_of(node, 1, 1)), (0,))
@@ -57,9 +60,7 @@ def configure_rng_bit_generator(node: Node) -> Layer:
     state, use_threefry = node.input(rank=1), node.options.get("algorithm") == "THREEFRY"
     fits = state.size == 2 or (state.size == 3 and not use_threefry)
     node.require(fits, "the state must hold two numbers, or three for Philox")
-    types = [output.type for output in node.outputs]
-    fits = any(types == ["uint64", bits] for bits in (*INTEGERS, "uint32", "uint64"))
-    node.require(fits, "its outputs must be a uint64 state and 32-bit or 64-bit integers")
+    require_outputs(node, "uint64", (*INTEGERS, "uint32", "uint64"))
     bits = node.outputs[1]
     params = random.BitsParams(valid_shape(node, bits.shape), bits.dtype, use_threefry)
     return Layer(random.random_bits, [state.shape, params.shape], params)

@@ -10,6 +10,7 @@ from qrt.backend_cpu import recurrent_operands as read
 from qrt.backend_cpu.layer import Layer, Node, Role
 from qrt.backend_cpu.recurrent_operands import REAL_WEIGHTS, Extent
 from qrt.backend_cpu.registry import FLOAT, operator
+from qrt.backend_cpu.shape_rules import require_outputs
 from qrt.cker import recurrent, svdf
 from qrt.cker.cells import Dense, GRUCell, VanillaCell
 from qrt.cker.integer_lstm import IntegerDense
@@ -33,7 +34,7 @@ def _vanilla(node: Node, extent: Extent, first: int) -> SequenceParams:
 def configure_rnn(node: Node) -> Layer:
     extent = read.extent_of(node, 2 if node.name == "RNN" else 3)
     params = _vanilla(node, extent, 1)
-    read.require_outputs(node, "float32")
+    require_outputs(node, "float32")
     shape = (*extent.outer, len(params.input.weights))
     work = extent.multiply_adds(node.input(1), node.input(2))
     return Layer(recurrent.sequence, [shape], params, (0, 4), Role.STATEFUL, work)
@@ -78,7 +79,7 @@ def bidirectional_layer(
     operands: Sequence[int],
 ) -> Layer:
     shapes = [(*extent.outer, width) for width in ([sum(widths)] if params.merge else widths)]
-    read.require_outputs(node, *["float32"] * len(shapes))
+    require_outputs(node, *["float32"] * len(shapes))
     matrices = (t for t in node.inputs if t and len(t.shape) == 2 and not t.is_variable)
     work = extent.multiply_adds(*matrices)
     return Layer(recurrent.bidirectional_sequence, shapes, params, operands, Role.STATEFUL, work)
@@ -98,7 +99,7 @@ def configure_gru(node: Node) -> Layer:
     matrix = read.weights(node, 1, (3 * units, source.shape[2]), FLOAT)
     square = read.weights(node, 3, (3 * units, units), FLOAT)
     bias, inner_bias = (read.optional_weights(node, at, (3 * units,), FLOAT) for at in (2, 4))
-    read.require_outputs(node, "float32")
+    require_outputs(node, "float32")
 
     inner = read.stored(inner_bias) if inner_bias else np.zeros(3 * units, np.float32)
     gates, candidate = (
@@ -126,7 +127,7 @@ def configure_svdf(node: Node) -> Layer:
     time = read.weights(node, 2, (filters, None), REAL_WEIGHTS if real else ["int16", "int8"])
     bias = read.optional_weights(node, 3, (units,), FLOAT if real else ["int32"])
     state = read.state(node, 4, extent.batch, time.size, "float32" if real else time.type)
-    read.require_outputs(node, source.type)
+    require_outputs(node, source.type)
     shapes, work = [(extent.batch, units)], extent.multiply_adds(matrix, time)
 
     time_weights = (read.real_values(node, time) if real else read.stored(time)).reshape(

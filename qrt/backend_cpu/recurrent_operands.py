@@ -76,11 +76,6 @@ def state(node: Node, position: int, batch: int, width: int, type_name: str) -> 
     return tensor
 
 
-def require_outputs(node: Node, *types: str) -> None:
-    found = tuple(tensor.type for tensor in node.outputs)
-    node.require(found == types, f"its outputs must be {list(types)}, not {list(found)}")
-
-
 def stored(tensor: Tensor) -> np.ndarray:
     assert tensor.data is not None
     return tensor.data
@@ -92,9 +87,7 @@ def signed(tensor: Tensor) -> np.ndarray:
 
 
 def scale_of(node: Node, tensor: Tensor) -> np.float32:
-    scale = np.float32(node.quantization(tensor).scale)
-    node.require(0 < scale < math.inf, f"tensor {tensor.name!r} needs a positive scale")
-    return scale
+    return np.float32(node.quantization(tensor).scale)
 
 
 def zero_point_of(node: Node, tensor: Tensor) -> int:
@@ -108,10 +101,10 @@ def row_scales(node: Node, tensors: Sequence[Tensor]) -> np.ndarray:
     scales = []
     for tensor in tensors:
         given, rows = tensor.quantization, tensor.shape[0]
-        if given and given.scales.shape == (rows,) and not given.axis and not given.block_size:
-            scales.append(given.scales)
-        else:
-            scales.append(np.full(rows, node.quantization(tensor).scale, np.float32))
+        by_row = given and given.scales.shape == (rows,) and not given.axis and not given.block_size
+        if given is None or not (by_row or given.per_tensor):
+            raise ModelError(f"tensor {tensor.name!r} needs one scale, or one for each row")
+        scales.append(np.broadcast_to(given.scales.ravel(), rows))
     return np.concatenate(scales)
 
 

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from qrt.backend_cpu.elementwise import affine, is_quantized
+from qrt.backend_cpu.elementwise import affine, is_rescaled
 from qrt.backend_cpu.layer import Layer, Node
 from qrt.backend_cpu.output_stage import output_stage
 from qrt.backend_cpu.registry import FLOAT, INTEGERS, QUANTIZED, operator
@@ -31,13 +31,14 @@ def _reduction(node: Node) -> tuple[tuple[int, ...], int, Shape]:
 
 
 def _scales(node: Node) -> tuple[float, float]:
+    moved_input(node)
     return float(affine(node, node.input()).scale), float(affine(node, node.output).scale)
 
 
 def _quantized(node: Node, rescale: Rescale) -> Layer:
     axes, count, shape = _reduction(node)
     is_product = rescale.rounding is Rounding.WIDE
-    fits = rescale.shift < (15 if is_product else 31)
+    fits = rescale.real < 2**30 and rescale.shift < (15 if is_product else 31)
     node.require(fits, "the output's scale is too small for the input's")
     zero_point = node.quantization(node.input()).zero_point
     params = reduce.QuantizedReduceParams(axes, count, zero_point, output_stage(node, rescale))
@@ -53,7 +54,7 @@ def _plain(node: Node, combine: np.ufunc, initial: float) -> Layer:
 @operator("MEAN", NUMBERS)
 def configure_mean(node: Node) -> Layer:
     axes, count, shape = _reduction(node)
-    if not is_quantized(node.input()):
+    if not is_rescaled(node.input()):
         return Layer(reduce.mean, [shape], reduce.MeanParams(axes, count))
     input_scale, output_scale = _scales(node)
     return _quantized(node, reduce.mean_rescale(input_scale / output_scale, max(count, 1)))
@@ -62,7 +63,7 @@ def configure_mean(node: Node) -> Layer:
 @operator("REDUCE_ANY", BOOL)
 @operator("SUM", NUMBERS + BOOL)
 def configure_sum(node: Node) -> Layer:
-    if not is_quantized(node.input()):
+    if not is_rescaled(node.input()):
         return _plain(node, np.add, 0)
     input_scale, output_scale = _scales(node)
     return _quantized(node, Rescale.by(input_scale / output_scale))
@@ -71,7 +72,7 @@ def configure_sum(node: Node) -> Layer:
 @operator("REDUCE_ALL", BOOL)
 @operator("REDUCE_PROD", NUMBERS + BOOL)
 def configure_product(node: Node) -> Layer:
-    if not is_quantized(node.input()):
+    if not is_rescaled(node.input()):
         return _plain(node, np.multiply, 1)
     (input_scale, output_scale), count = _scales(node), _reduction(node)[1]
     share = input_scale / output_scale ** (1 / count) if count else 1 / output_scale
@@ -82,7 +83,7 @@ def configure_product(node: Node) -> Layer:
 @operator("REDUCE_MIN", NUMBERS + BOOL)
 def configure_extreme(node: Node) -> Layer:
     x, largest = moved_input(node), node.name == "REDUCE_MAX"
-    if is_quantized(node.input()):
+    if is_rescaled(node.input()):
         given, wanted = node.quantization(x), node.quantization(node.output)
         same = (given.scale, given.zero_point) == (wanted.scale, wanted.zero_point)
         node.require(same, "its input and output must have the same scale and zero point")

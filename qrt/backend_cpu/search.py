@@ -6,7 +6,7 @@ import numpy as np
 
 from qrt.backend_cpu.layer import Layer, Node
 from qrt.backend_cpu.registry import FLOAT, INTEGERS, operator
-from qrt.backend_cpu.shape_rules import NUMBERS, index_dtype, integers_of, require_output_type
+from qrt.backend_cpu.shape_rules import NUMBERS, index_dtype, integers_of, require_outputs
 from qrt.cker import search
 
 
@@ -22,7 +22,7 @@ def _values_and_indices(node: Node) -> np.dtype:
 @operator("WHERE", (*NUMBERS, "bool"))
 def configure_where(node: Node) -> Layer:
     node.input()
-    require_output_type(node, "int64")
+    require_outputs(node, "int64")
     return Layer(search.nonzero_coordinates, None)
 
 
@@ -43,7 +43,7 @@ def configure_top_k(node: Node) -> Layer:
 @operator("BUCKETIZE", (*FLOAT, "float64", *INTEGERS))
 def configure_bucketize(node: Node) -> Layer:
     x = node.input()
-    require_output_type(node, "int32")
+    require_outputs(node, "int32")
     dtype = np.float64 if x.type == "float64" else np.float32
     boundaries: np.ndarray = np.array(node.options.get("boundaries", ()), dtype)
     node.require((boundaries[1:] >= boundaries[:-1]).all(), "the boundaries must be sorted")

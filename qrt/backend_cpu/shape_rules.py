@@ -9,9 +9,7 @@ import numpy as np
 
 from qrt.backend_cpu.layer import Node
 from qrt.backend_cpu.registry import QUANTIZED
-from qrt.graph import Shape, Tensor
-
-MAX_RANK = 16  # NumPy 1 has 32 axes, and a kernel may split each in two
+from qrt.graph import MAX_RANK, Shape, Tensor
 
 NUMBERS = (
     *("float16", "float32", "float64"),
@@ -79,9 +77,13 @@ def shaped_input(node: Node, position: int, shape: Shape) -> Tensor:
     return tensor
 
 
-def require_output_type(node: Node, *types: str) -> None:
-    if node.output.type not in types:
-        raise node.unsupported(f"an output of {node.output.type}")
+def require_outputs(node: Node, *types: str | tuple[str, ...]) -> None:
+    """For each output, its type or the types that it may have."""
+    count = len(node.outputs)
+    node.require(count == len(types), f"it has {count} outputs, not {len(types)}")
+    for position, (output, allowed) in enumerate(zip(node.outputs, types)):
+        if output.type not in ((allowed,) if isinstance(allowed, str) else allowed):
+            raise node.unsupported(f"{output.type} as output {position}")
 
 
 def real_zero(node: Node) -> np.ndarray:

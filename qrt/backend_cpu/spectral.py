@@ -10,7 +10,7 @@ from qrt.backend_cpu.shape_rules import (
     index_input,
     integers_of,
     moved_input,
-    require_output_type,
+    require_outputs,
     valid_shape,
 )
 from qrt.cker import spectral
@@ -27,7 +27,7 @@ def _count(node: Node, name: str, least: int) -> int:
 
 @operator("RFFT2D", FLOAT)
 def configure_rfft2d(node: Node) -> Layer:
-    require_output_type(node, "complex64")
+    require_outputs(node, "complex64")
     shape, (height, width) = node.input().shape, integers_of(node, 1, 2)
     node.require(len(shape) >= 2, "the input needs two axes")
     node.require(min(height, width) > 0, f"a transform cannot be {height} by {width}")

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from typing import cast
 
 import numpy as np
 
-from qrt.backend_cpu.control_flow import ModelContext
 from qrt.backend_cpu.layer import Layer, Node
 from qrt.backend_cpu.padding import spread_layer
 from qrt.backend_cpu.registry import operator
@@ -53,7 +51,7 @@ def _axes(node: Node, name: str, rank: int) -> Shape:
 
 def _body(node: Node, option: str) -> list[str]:
     """The names of the operators in the graph that an option points to."""
-    graphs, index = cast(ModelContext, node.context).model.graphs, node.options.get(option, 0)
+    graphs, index = node.context.model.graphs, node.options.get(option, 0)
     node.require(0 <= index < len(graphs), f"graph {index} does not exist")
     return [step.name.removeprefix("STABLEHLO_") for step in graphs[index].operators]
 
@@ -128,7 +126,8 @@ def _reduce_window(
     spans = tuple((size - 1) * step + 1 for size, step in zip(sizes, steps))
     shape = tuple(max(0, (n - span) // step + 1) for n, span, step in zip(padded, spans, strides))
     params = stablehlo.ReduceWindowParams(_combiner(node, body), padding, spans, strides, steps)
-    return Layer(stablehlo.reduce_window, [shape], params, (0, 1))
+    reads = math.prod(shape) * math.prod(sizes)
+    return Layer(stablehlo.reduce_window, [shape], params, (0, 1), window_reads=reads)
 
 
 @operator("STABLEHLO_REDUCE_WINDOW", (*NUMBERS, "bool"))

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from qrt.backend_cpu.layer import Layer, Node
 from qrt.backend_cpu.registry import operator
-from qrt.backend_cpu.shape_rules import NUMBERS, moved_input, require_output_type, shaped_input
+from qrt.backend_cpu.shape_rules import NUMBERS, moved_input, require_outputs, shaped_input
 from qrt.cker import text
 
 
 @operator("LSH_PROJECTION", (*NUMBERS, "bool", "string"), typed_input=1)
 def configure_lsh_projection(node: Node) -> Layer:
     seeds, items, kind = node.input(0, rank=2), node.input(1).shape, node.options.get("type")
-    require_output_type(node, "int32")
+    require_outputs(node, "int32")
     node.require(kind in ("SPARSE", "DENSE"), "the projection must be SPARSE or DENSE")
     fits = seeds.type == "float32" and seeds.shape[1] <= 32
     node.require(fits, "the seeds must be float32, with at most 32 in a row")

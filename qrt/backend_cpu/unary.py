@@ -13,9 +13,10 @@ from qrt.backend_cpu.elementwise import (
     affine,
     checked_rescale,
     elementwise,
-    is_quantized,
+    is_rescaled,
     require_types,
     scale_ratio,
+    unwrapped,
 )
 from qrt.backend_cpu.layer import Layer, Node
 from qrt.backend_cpu.output_stage import quantized_range
@@ -99,10 +100,10 @@ def _leaky_relu(t: Tabulation) -> np.ndarray:
 
 def _hard_swish(t: Tabulation) -> np.ndarray:
     to_output = t.rescale(1 / 128)
-    if t.is_int16 or to_output.shift > 0:
+    if t.is_int16 or to_output.shift > 0 or to_output.real > 1:
         return t.sampled()
     to_gate = checked_rescale(t.node, t.source.scale / np.float32(3 * 128 / 2**15))
-    return t.stored(fixed.hard_swish(t.steps, to_gate, to_output))
+    return t.stored(fixed.hard_swish(t.steps, unwrapped(t.node, to_gate), to_output))
 
 
 def _sigmoid(function: Callable[[np.ndarray, float], np.ndarray], t: Tabulation) -> np.ndarray:
@@ -126,7 +127,7 @@ def _rsqrt(t: Tabulation) -> np.ndarray:
     if t.is_int16:
         return t.interpolated(at_most_zero=float(dequantize(t.target, np.array(t.target.high))))
     rescale = checked_rescale(t.node, 1 / np.float64(np.sqrt(t.source.scale) * t.target.scale))
-    return t.stored(np.where(t.steps > 0, fixed.rsqrt(t.steps, rescale), 255))
+    return t.stored(np.where(t.steps > 0, fixed.rsqrt(t.steps, unwrapped(t.node, rescale)), 255))
 
 
 @dataclass(frozen=True)
@@ -178,7 +179,7 @@ def _configure(row: Row, node: Node) -> Layer:
     x = node.input()
     require_types(node, x.type, output=_COMPLEX.get(x.type, x.type))
     params = row.params(node) if callable(row.params) else row.params
-    plain_integers = "int32" in row.types and not is_quantized(x)
+    plain_integers = "int32" in row.types and not is_rescaled(x)
     if x.type in QUANTIZED and not plain_integers:
         table = row.table(Tabulation(node, params, affine(node, x), affine(node, node.output)))
         return elementwise(node, lookup, LookupParams(table))

@@ -10,7 +10,6 @@ from dataclasses import replace
 from qrt.backend_cpu.layer import Layer, Node, Role
 from qrt.backend_cpu.registry import operator
 from qrt.backend_cpu.shape_rules import (
-    MAX_RANK,
     index_input,
     integers_of,
     moved_input,
@@ -19,7 +18,7 @@ from qrt.backend_cpu.shape_rules import (
     with_size,
 )
 from qrt.cker import gather, views
-from qrt.graph import Shape
+from qrt.graph import MAX_RANK, Shape
 
 WHOLE = slice(None)
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from qrt.cker.arguments import floats
 from qrt.cker.libm import erfc, exp, expm1, log, log1p, power, tanh
 from qrt.cker.lookup import LookupParams, lookup, sampled_table
 from qrt.cker.quantize import QuantizeParams
@@ -162,20 +163,19 @@ def eltwise(params: EltwiseParams, src: ArrayLike) -> np.ndarray:
     with np.errstate(all="ignore"):
         if src.dtype in (np.uint8, np.int8):
             return np.asarray(lookup(params._table(src.dtype), src))
-        dst = KINDS[params.alg].forward(_floats("src", src), *_alpha_and_beta(params))
+        dst = KINDS[params.alg].forward(_widened(floats("src", src)), *_alpha_and_beta(params))
         return dst.astype(src.dtype, copy=False).reshape(src.shape)
 
 
 def eltwise_backward(params: EltwiseParams, data: ArrayLike, diff_dst: ArrayLike) -> np.ndarray:
     """diff_src. `data` is the source, or the destination for a `*_use_dst_for_bwd` kind."""
-    data, diff_dst, slope = np.asarray(data), np.asarray(diff_dst), KINDS[params.alg].slope
+    data, slope = floats("data", data), KINDS[params.alg].slope
     if slope is None:
         raise InputError(f"{params.alg} has no backward pass")
-    if diff_dst.shape != data.shape:
-        raise InputError(f"diff_dst must have data's shape {data.shape}, not {diff_dst.shape}")
+    diff_dst = floats("diff_dst", diff_dst, data.shape)
     with np.errstate(all="ignore"):
-        slopes = slope(_floats("data", data), *_alpha_and_beta(params))
-        diff_src = _floats("diff_dst", diff_dst) * slopes
+        slopes = slope(_widened(data), *_alpha_and_beta(params))
+        diff_src = _widened(diff_dst) * slopes
         return diff_src.astype(data.dtype, copy=False).reshape(data.shape)
 
 
@@ -184,10 +184,8 @@ def _alpha_and_beta(params: EltwiseParams) -> tuple[float, float]:
     return float(params.alpha), float(params.beta)
 
 
-def _floats(name: str, array: np.ndarray) -> np.ndarray:
+def _widened(array: np.ndarray) -> np.ndarray:
     """At least float32, and at least rank 1, below which NumPy 1 would widen to float64."""
-    if array.dtype.kind != "f":
-        raise InputError(f"{name} must hold floats, not {array.dtype}: convert it with astype")
     return np.atleast_1d(array).astype(np.promote_types(array.dtype, np.float32), copy=False)
 
 

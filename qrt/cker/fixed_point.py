@@ -12,8 +12,9 @@ INT64_MIN = -(2**63)
 def round_half_away(x: ArrayLike) -> np.ndarray:
     """C's round(), in the precision of x."""
     x = np.asarray(x)
-    whole = np.trunc(x)
-    return whole + np.trunc((x - whole) * x.dtype.type(2))
+    # Adding the largest number below one half never crosses a step early.
+    almost_half = np.nextafter(x.dtype.type(0.5), x.dtype.type(0))
+    return np.trunc(x + np.copysign(almost_half, x))
 
 
 def wrap_to_int32(x: ArrayLike) -> np.ndarray:

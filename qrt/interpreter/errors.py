@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Iterator
 
 from qrt.errors import Error, UnsupportedError
+from qrt.limits import out_of_memory
 
 
 class RunError(Error, RuntimeError):
@@ -26,3 +27,5 @@ def raised_as(kind: type[Error]) -> Iterator[None]:
         yield
     except Error as error:
         raise kind(str(error)) from error
+    except MemoryError as error:
+        raise kind(str(out_of_memory(error))) from error

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
 import operator
 import weakref
 from collections.abc import Callable, Sequence
@@ -20,7 +19,7 @@ from qrt.errors import Error, InputError
 from qrt.graph import Shape
 from qrt.interpreter.details import Details, tensor_details
 from qrt.interpreter.errors import ArgumentTypeError, RunError, raised_as
-from qrt.limits import limits
+from qrt.loader.tensors import check_size
 from qrt.runtime.program import Program, Programs
 from qrt.runtime.session import Session
 from qrt.runtime.state import Snapshot
@@ -111,8 +110,9 @@ class Subgraph:
                 inputs = tuple(self._inputs)
                 self._values = dict(zip(self._returned, self._run(inputs)))
                 self._last_inputs, self._state_before = inputs, before
-        except Error as error:
-            raise RunError(str(error)) from error
+        except (Error, MemoryError):
+            with raised_as(RunError):  # only now, since entering it takes as long as a small run
+                raise
 
     def set(self, index: int, value: Any) -> None:
         position = self._positions.get(index) if type(index) is int else None
@@ -179,7 +179,7 @@ class Subgraph:
 
     def _zeros(self, at: int) -> np.ndarray:
         tensor, shape = self.graph.tensors[at], self._shape(at)
-        limits.check("tensor_bytes", math.prod(shape) * tensor.dtype.itemsize, f"tensor {at}")
+        check_size(shape, tensor.dtype)
         return np.full(shape, b"" if tensor.type == "string" else 0, tensor.dtype)
 
     def _writable(self, at: int) -> np.ndarray:

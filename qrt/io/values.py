@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from qrt.graph import Tensor
+from qrt.graph import Tensor, is_quantized
 from qrt.runtime.values import Outputs
 
-
-def is_quantized(tensor: Tensor) -> bool:
-    return tensor.quantization is not None and tensor.dtype.kind in "iu"
+__all__ = ["is_quantized", "to_real"]
 
 
 def to_real(stored: np.ndarray, tensor: Tensor) -> np.ndarray:

@@ -6,9 +6,9 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from qrt.errors import Error, LimitError, ModelError
+from qrt.errors import Error, ModelError
 from qrt.graph import Graph, Model, Operator, Signature
-from qrt.limits import limits
+from qrt.limits import limits, out_of_memory
 from qrt.loader.custom_options import decode_map
 from qrt.loader.files import Source, model_bytes
 from qrt.loader.flatbuffer import Reader, Record, Tables
@@ -22,7 +22,7 @@ def load(source: Source) -> Model:
     try:
         return _File(model_bytes(source)).model()
     except MemoryError as error:
-        raise LimitError("there is not enough memory to unpack the model") from error
+        raise out_of_memory(error) from error
     except Error as error:
         if isinstance(source, (str, os.PathLike)):
             raise type(error)(f"{os.fspath(source)}: {error}") from error

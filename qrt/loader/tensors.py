@@ -10,13 +10,11 @@ from dataclasses import replace
 import numpy as np
 
 from qrt.errors import Error, ModelError, UnsupportedError
-from qrt.graph import OMITTED, Quantization, Shape, Sparsity, Tensor
+from qrt.graph import MAX_RANK, OMITTED, Quantization, Shape, Sparsity, Tensor
 from qrt.limits import limits
 from qrt.loader.encodings import decode, sparse_positions
 from qrt.loader.flatbuffer import Reader, Record, Tables, union_member
 from qrt.loader.schema import DTYPES
-
-MAX_RANK = 16  # NumPy 1 has 32 axes, and some kernels split each axis in two
 
 
 class Buffers:

@@ -102,7 +102,7 @@ def called_graphs(operator: Operator) -> Iterator[int]:
 
 def check_calls(graphs: Sequence[Graph]) -> None:
     callees = {
-        index: {callee for operator in graph.operators for callee in called_graphs(operator)}
+        index: [callee for operator in graph.operators for callee in called_graphs(operator)]
         for index, graph in enumerate(graphs)
     }
     for index, called in callees.items():
@@ -110,9 +110,12 @@ def check_calls(graphs: Sequence[Graph]) -> None:
             if callee not in callees:
                 raise ModelError(f"graph {index} calls graph {callee}, but there are {len(graphs)}")
     depths: dict[int, int] = {}
+    sizes: dict[int, int] = {}  # graphs that each call the next twice would double the work
     try:
         for index in graphlib.TopologicalSorter(callees).static_order():
             depths[index] = max((depths[callee] + 1 for callee in callees[index]), default=0)
+            limits.check("nesting", depths[index], "the model's control flow")
+            sizes[index] = len(graphs[index].operators) + sum(sizes[at] for at in callees[index])
+            limits.check("operators", sizes[index], f"graph {index}, with all that it calls,")
     except graphlib.CycleError as error:
         raise ModelError(f"graph {error.args[1][0]} is recursive: it leads to itself") from None
-    limits.check("nesting", max(depths.values()), "the model's control flow")

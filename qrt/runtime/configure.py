@@ -12,6 +12,9 @@ from qrt.backend_cpu.layer import Context, Layer, NeedsData, Node, Role
 from qrt.backend_cpu.registry import registrations
 from qrt.errors import Error, ModelError
 from qrt.graph import OMITTED, Graph, Operator, Shape, Tensor
+from qrt.limits import out_of_memory
+from qrt.loader.tensors import check_size
+from qrt.runtime.budget import Budget, check_result
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +50,11 @@ def configure_graph(graph: Graph, shapes: Mapping[int, Shape], context: Context)
     """`shapes` has the shape of each input, and of any state that differs from the file's."""
     tensors = list(graph.tensors)
     for index, shape in shapes.items():
+        check_size(shape, tensors[index].dtype)
         tensors[index] = replace(tensors[index], shape=tuple(shape), data=None)
+    budget = Budget(
+        x for at, x in enumerate(tensors) if at in shapes or x.data is not None or x.is_variable
+    )
     dynamic: set[int] = set()
     calls = []
     for index, operator in enumerate(graph.operators):
@@ -57,7 +64,10 @@ def configure_graph(graph: Graph, shapes: Mapping[int, Shape], context: Context)
                 with contextlib.suppress(NeedsData):
                     layer = configure_operator(operator, tensors, context)
             call = Call(index, operator, layer)
-            if layer and _is_constant(call, layer, tensors):
+            folds = layer is not None and _is_constant(call, layer, tensors)
+            if layer:
+                budget.spend(layer, [tensors[at] for at in call.results], folds=folds)
+            if layer and folds:
                 operands = [None if at == OMITTED else tensors[at].data for at in call.operands]
                 for at, value in zip(call.results, run_layer(call, layer, operands, tensors)):
                     tensors[at] = replace(tensors[at], shape=value.shape, data=value)
@@ -75,11 +85,10 @@ def configure_operator(
     operator: Operator, tensors: Sequence[Tensor] | Mapping[int, Tensor], context: Context
 ) -> Layer:
     node = Node(
-        operator.name,
+        operator,
         tuple(None if at == OMITTED else tensors[at] for at in operator.inputs),
         tuple(tensors[at] for at in operator.outputs),
         tuple(tensors[at] for at in operator.intermediates),
-        operator.options,
         context,
     )
     with np.errstate(all="ignore"):
@@ -99,6 +108,8 @@ def run_layer(
     for at, result in zip(call.results, results):
         if result.dtype != tensors[at].dtype:
             raise ModelError(f"it gives {result.dtype}, but its output is {tensors[at].type}")
+        if layer.shapes is None:
+            check_result(result.shape, tensors[at])
     return results
 
 
@@ -107,13 +118,14 @@ def blaming(index: int, operator: Operator, tensors: Sequence[Tensor]) -> Iterat
     """Add the operator and its inputs to the message of any error."""
     try:
         yield
-    except Error as error:
+    except (Error, MemoryError) as error:
+        cause = out_of_memory(error) if isinstance(error, MemoryError) else error
         inputs = ", ".join(str(tensors[at]) for at in operator.inputs if at != OMITTED)
-        raise type(error)(f"operator {index}, {operator.name}({inputs}): {error}") from error
+        raise type(cause)(f"operator {index}, {operator.name}({inputs}): {cause}") from error
 
 
 def _is_constant(call: Call, layer: Layer, tensors: Sequence[Tensor]) -> bool:
     operands = (tensors[at] for at in call.operands if at != OMITTED)
-    return layer.role is not Role.STATEFUL and all(
-        tensor.data is not None and not tensor.is_variable for tensor in operands
-    )
+    if layer.role is Role.STATEFUL or any(tensors[at].is_variable for at in call.results):
+        return False
+    return all(tensor.data is not None and not tensor.is_variable for tensor in operands)

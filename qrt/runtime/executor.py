@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from qrt.errors import InputError
 from qrt.graph import Graph, Model, Signature, Tensor
+from qrt.limits import out_of_memory
 from qrt.loader import Source, load
 from qrt.runtime.plan import Plan
 from qrt.runtime.program import Program, Programs, require_a_result_per_sample
@@ -60,10 +61,13 @@ class Executor:
             layouts = [*map(_layout, inputs)]
         except AttributeError:
             layouts = None
-        with self._session.lock:
-            if named or layouts != self._layouts:
-                inputs = self._prepare(inputs, named)
-            return Outputs(self._run(inputs), self.outputs)
+        try:
+            with self._session.lock:
+                if named or layouts != self._layouts:
+                    inputs = self._prepare(inputs, named)
+                return Outputs(self._run(inputs), self.outputs)
+        except MemoryError as error:
+            raise out_of_memory(error) from error
 
     def with_signature(self, signature: str) -> Executor:
         """An Executor for another entry point of the model, which shares this one's state."""
@@ -75,7 +79,7 @@ class Executor:
             self._session.state.reset()
 
     def save_state(self) -> dict[str, np.ndarray]:
-        """A copy of the state as named arrays. It is empty if the model has no variables."""
+        """A copy of the state as named arrays. It is empty if the model keeps none."""
         with self._session.lock:
             self._session.initialize()
             return self._session.state.save()

@@ -13,6 +13,8 @@ from qrt.backend_cpu.layer import Context, Layer
 from qrt.errors import InputError
 from qrt.graph import OMITTED
 from qrt.jit.memory import Buffer, View
+from qrt.limits import limits
+from qrt.runtime.budget import Budget
 from qrt.runtime.configure import Call, ConfiguredGraph, blaming, configure_operator, run_layer
 from qrt.runtime.schedule import NumpyStep
 
@@ -31,6 +33,7 @@ class NumpyRunner:
         self._configured, self._context, self._arena = configured, context, arena
         self.status = status
         self._loose: dict[int, np.ndarray] = {}  # the tensors that the arena cannot hold
+        self._loose_bytes = 0
 
     def slots(self, indices: Sequence[int], views: Sequence[View | None]) -> list[Slot]:
         return [at if view is None else self._array(view) for at, view in zip(indices, views)]
@@ -41,7 +44,7 @@ class NumpyRunner:
     def write(self, slots: Sequence[Slot], values: Sequence[np.ndarray]) -> None:
         for slot, value in zip(slots, values):
             if isinstance(slot, int):
-                self._loose[slot] = value.copy()  # It may be a view of the arena.
+                self._keep(slot, value)
             else:
                 slot[...] = value
 
@@ -58,6 +61,13 @@ class NumpyRunner:
             index, self.status[0] = fault - 1, 0
             with blaming(index, self._configured.graph.operators[index], self._configured.tensors):
                 raise InputError(f"index {wrong} is outside an axis of size {size}")
+
+    def _keep(self, index: int, value: np.ndarray) -> None:
+        if index in self._loose:
+            self._loose_bytes -= self._loose.pop(index).nbytes
+        limits.check("arena_bytes", self._loose_bytes + value.nbytes, "the memory for its results")
+        self._loose[index] = value.copy()  # It may be a view of the arena.
+        self._loose_bytes += value.nbytes
 
     def _array(self, view: View) -> np.ndarray:
         whole = self._arena[view.buffer] if view.buffer.data is None else view.buffer.data
@@ -80,4 +90,7 @@ class NumpyRunner:
         for at, value in zip(operator.inputs, values):
             if at != OMITTED:
                 known[at] = replace(tensors[at], shape=value.shape, data=value)
-        return configure_operator(operator, known, self._context)
+        layer = configure_operator(operator, known, self._context)
+        given = (known[at] for at in operator.inputs if at != OMITTED)
+        Budget(given).spend(layer, [known[at] for at in operator.outputs])
+        return layer

@@ -17,6 +17,7 @@ from qrt.backend_cpu.control_flow import Callees, call_once
 from qrt.cker.numerics import profile_named
 from qrt.errors import InputError, ModelError
 from qrt.graph import Model, Shape
+from qrt.limits import out_of_memory
 from qrt.loader import load
 from qrt.runtime.configure import ConfiguredGraph, configure_graph
 from qrt.runtime.plan import Plan
@@ -48,8 +49,11 @@ class Session:
             raise InputError(f"threads must be None or a whole number from 1 up, not {threads!r}")
         self.model, self.numerics = model, profile_named(numerics)
         self._jit, self._threads = jit, threads and int(threads)
-        self.state = State(model)
-        self.resources = self.state.resources
+        try:
+            self.state = State(model)
+        except MemoryError as error:
+            raise out_of_memory(error) from error
+        self.resources, self.streams = self.state.resources, self.state.streams
         self._callees: dict[int, Recent[_Callee]] = defaultdict(Recent)
         self._planning = False
         self.lock = threading.RLock()
@@ -104,7 +108,10 @@ class Session:
         self, graph: int, configured: ConfiguredGraph, outputs: Sequence[int], jit: bool
     ) -> Plan:
         variables, jit = self.state.variables[graph], jit and self._jit
-        return Plan(configured, outputs, self, variables, jit=jit, threads=self._threads)
+        try:
+            return Plan(configured, outputs, self, variables, jit=jit, threads=self._threads)
+        except MemoryError as error:
+            raise out_of_memory(error) from error
 
     def __getstate__(self) -> tuple[Any, ...]:
         """Plans stay behind: their code is for this process and this CPU."""

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from qrt.backend_cpu.random import RANDOM_OPERATORS
 from qrt.backend_cpu.resources import declared_variables
 from qrt.errors import InputError
-from qrt.graph import Model, Tensor
+from qrt.graph import Model, Operator, Tensor
 from qrt.limits import limits
 from qrt.runtime.support import initializing_graphs
 
@@ -44,6 +45,12 @@ class State:
             for graph, arrays in enumerate(self.variables)
             for at, array in arrays.items()
         }
+        self.streams: dict[Operator, np.ndarray] = {}
+        for index, graph in enumerate(model.graphs):
+            for at, operator in enumerate(graph.operators):
+                if operator.name in RANDOM_OPERATORS:
+                    self.streams[operator] = np.zeros(3, np.uint64)
+                    self._named_variables[f"random/{index}/{at}"] = self.streams[operator]
 
     def reset_variables(self, graph: int) -> None:
         for at, array in self.variables[graph].items():
@@ -53,6 +60,8 @@ class State:
         self.resources.clear()
         for graph in range(len(self.variables)):
             self.reset_variables(graph)
+        for stream in self.streams.values():
+            stream.fill(0)
 
     def save(self) -> dict[str, np.ndarray]:
         return {name: array.copy() for name, array in self._arrays().items()}
@@ -90,7 +99,7 @@ class State:
         self.resources.update(snapshot.resources)
 
     def _arrays(self) -> dict[str, np.ndarray]:
-        """The variables. Hash tables, which the model fills, and random streams are left out."""
+        """The variables and random streams. Hash tables, which the model fills, are left out."""
         assigned = {name: value for name, value in self.resources.items() if isinstance(name, str)}
         return self._named_variables | assigned
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from qrt.backend_cpu.custom import user_operators
+from qrt.backend_cpu.random import RANDOM_OPERATORS
 from qrt.backend_cpu.registry import registrations
 from qrt.errors import UnsupportedError
 from qrt.graph import OMITTED, Graph, Model, Operator
@@ -51,7 +52,7 @@ def initializing_graphs(model: Model) -> list[int]:
 
 def draws_random_numbers(model: Model, entry: int) -> bool:
     names = {operator.name for _, operator in _operators(model, entry)}
-    return not names.isdisjoint(("RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL", "MULTINOMIAL"))
+    return not names.isdisjoint(RANDOM_OPERATORS)
 
 
 def readable_tensors(graph: Graph) -> set[int]:

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from qrt.backend_cpu.elementwise import integer_limits
 from qrt.cker.quantize import QuantizeParams, dequantize, quantize
 from qrt.errors import InputError
-from qrt.graph import Quantization, Shape, Tensor
+from qrt.graph import Quantization, Shape, Tensor, is_quantized
 
 
 class Outputs(Sequence[np.ndarray]):
@@ -51,7 +51,7 @@ class Outputs(Sequence[np.ndarray]):
         """An output's real values: float32 if it is quantized, else the output itself."""
         position = self._position(key) if isinstance(key, str) else key
         array, tensor = self._arrays[position], self._tensors[position]
-        if not _is_quantized(tensor):
+        if not is_quantized(tensor):
             return array
         return np.asarray(dequantize(_quantize_params(tensor, array.shape), array))
 
@@ -74,7 +74,7 @@ def as_input(value: ArrayLike, tensor: Tensor) -> np.ndarray:
     if array.dtype.newbyteorder("=") == tensor.dtype:
         return array.astype(tensor.dtype, copy=False)
     given, needed = array.dtype.kind, tensor.dtype.kind
-    if _is_quantized(tensor):
+    if is_quantized(tensor):
         if given == "f":
             return _quantized(array, tensor)
     elif given in "iu" and needed in "iu":
@@ -85,7 +85,7 @@ def as_input(value: ArrayLike, tensor: Tensor) -> np.ndarray:
     # Python's integers are numbers. An array of them is more likely a picture yet to be scaled.
     elif needed in "fc" and given in ("f" + needed + ("" if hasattr(value, "dtype") else "iu")):
         return array.astype(tensor.dtype)
-    real = ", or floats for qrt to quantize" if _is_quantized(tensor) else ""
+    real = ", or floats for qrt to quantize" if is_quantized(tensor) else ""
     raise InputError(f"input {tensor.name!r} must be {tensor.type}{real}, not {array.dtype}")
 
 
@@ -101,10 +101,6 @@ def as_array(value: Any, tensor: Tensor) -> np.ndarray:
         raise InputError(f"tensor {tensor.name!r} holds strings: give it str or bytes")
     items = [item.encode() if isinstance(item, str) else bytes(item) for item in array.flat]
     return np.array(items, object).reshape(array.shape)
-
-
-def _is_quantized(tensor: Tensor) -> bool:
-    return tensor.quantization is not None and tensor.dtype.kind in "iu"
 
 
 def _quantized(array: np.ndarray, tensor: Tensor) -> np.ndarray:

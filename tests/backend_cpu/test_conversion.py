@@ -123,8 +123,8 @@ def test_fake_quant_with_a_narrow_range_has_one_step_fewer():
     [
         ("QUANTIZE", tensor((2,), "int8"), {}, "needs one scale"),
         ("QUANTIZE", tensor((3,), "int8", [1, 2, 3]), {}, "has 3 scales"),
-        ("QUANTIZE", tensor((2,)), {}, "output of type float32"),
-        ("CAST", tensor((2,), "string"), {}, "output of type string"),
+        ("QUANTIZE", tensor((2,)), {}, "float32 as output"),
+        ("CAST", tensor((2,), "string"), {}, "string as output"),
         ("FAKE_QUANT", tensor((2,)), {"min": 1, "max": 1, "num_bits": 8}, "not a range"),
         ("FAKE_QUANT", tensor((2,)), {"min": 0, "max": 1, "num_bits": 99}, "num_bits"),
     ],

@@ -5,7 +5,7 @@ import pytest
 
 import qrt
 from tests.backend_cpu.movement import build, check, refuses
-from tests.kit import assert_same, litert_only, peer_interpreter, tensor
+from tests.kit import GraphBuilder, assert_same, constant, litert_only, peer_interpreter, tensor
 
 LOGITS = np.float32([[0, 1, -np.inf, 2], [np.nan, 5, 5, 4]])
 
@@ -36,6 +36,25 @@ def test_unseeded_streams_differ_and_can_be_pickled():
     executor = qrt.Executor(model)
     assert executor.run()[0].tolist() != qrt.Executor(model).run()[0].tolist()
     assert pickle.loads(pickle.dumps(executor)).run()[0].tolist() == executor.run()[0].tolist()
+
+
+def test_operators_that_look_alike_have_their_own_streams():
+    graph = GraphBuilder()
+    draws = [
+        graph.operator("RANDOM_UNIFORM", [constant([5])], tensor((5,), name="same"), seed=7)
+        for _ in range(2)
+    ]
+    assert_same(*qrt.Executor(graph.model(*draws)).run())
+
+
+def test_streams_are_saved_and_reset_with_the_state():
+    model, _ = build("RANDOM_UNIFORM", [7], out="float32", seed=7)
+    executor, other = qrt.Executor(model), qrt.Executor(model)
+    first = executor.run()[0]
+    other.load_state(executor.save_state())
+    assert first.tolist() != other.run()[0].tolist() == executor.run()[0].tolist()
+    executor.reset_state()
+    assert_same(executor.run()[0], first)
 
 
 @litert_only

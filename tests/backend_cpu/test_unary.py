@@ -134,7 +134,7 @@ def test_exp_saturates_where_float32_overflows(type):
     [
         (tensor((2,)), tensor((2,), "int32"), "output must be float32"),
         (tensor((2,), "int8"), tensor((2,), "int8"), "needs one scale"),
-        (tensor((2,), "int8", 1e9), tensor((2,), "int8", 1e-9), "too large"),
+        (tensor((2,), "int8", 1e30), tensor((2,), "int8", 1e-30), "factor of inf"),
     ],
 )
 def test_bad_models_are_refused(x, output, message):

@@ -37,6 +37,11 @@ def test_saturating_rounding_doubling_high_mul():
     assert got.tolist() == want
 
 
+def test_round_half_away_keeps_what_is_not_finite():
+    x = np.float32([np.inf, -np.inf, np.nan])
+    np.testing.assert_array_equal(fixed_point.round_half_away(x), x, strict=True)
+
+
 def test_shift_right_ties_away():
     got = fixed_point.shift_right_ties_away(np.c_[VALUES], range(32))
     assert got.tolist() == [[ties_away(Fraction(x, 2**n)) for n in range(32)] for x in VALUES]

@@ -1,0 +1,51 @@
+"""What a graph's operators may ask for, judged by their shapes before any of them runs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+
+from qrt.backend_cpu.layer import Layer
+from qrt.errors import ModelError, UnsupportedError
+from qrt.graph import MAX_RANK, Shape, Tensor
+from qrt.limits import limits
+from qrt.loader.tensors import check_size
+
+SMALL_BYTES = 128 << 10
+"""Up to this size, inputs and constants together get the limit on work as it stands."""
+
+MULTIPLY_ADDS_PER_UNIT, WINDOW_READS_PER_UNIT = 32, 4
+"""A unit of work is one value of a result. These are so much cheaper."""
+
+
+class Budget:
+    """Real work is at most quadratic in its data: each weight or input meets each input.
+
+    So a small file that asks for minutes is refused, and a large model or a large input is not.
+    """
+
+    def __init__(self, given: Iterable[Tensor]) -> None:
+        """`given` are the inputs and the constants."""
+        self._scale = max(sum(tensor.nbytes for tensor in given) / SMALL_BYTES, 1) ** 2
+        self._work = self._folded_bytes = 0
+
+    def spend(self, layer: Layer, outputs: Sequence[Tensor], *, folds: bool = False) -> None:
+        for shape, tensor in zip(layer.shapes or (), outputs):
+            check_result(shape, tensor)
+            size = math.prod(map(int, shape))
+            self._work += size
+            if folds:  # A view counts too: a plan may copy it.
+                self._folded_bytes += size * tensor.dtype.itemsize
+                limits.check("arena_bytes", self._folded_bytes, "computing the model's constants")
+        self._work += layer.multiply_adds // MULTIPLY_ADDS_PER_UNIT
+        self._work += layer.window_reads // WINDOW_READS_PER_UNIT
+        what = "for the size of the inputs and constants, the arithmetic"
+        limits.check("work", int(self._work / self._scale), what)
+
+
+def check_result(shape: Shape, tensor: Tensor) -> None:
+    if tensor.is_variable and tuple(shape) != tensor.shape:
+        raise ModelError(f"it writes shape {list(shape)} to state that is {tensor}")
+    if len(shape) > MAX_RANK:
+        raise UnsupportedError(f"a rank above {MAX_RANK} is not supported")
+    check_size(tuple(map(int, shape)), tensor.dtype)
