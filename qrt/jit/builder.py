@@ -51,8 +51,9 @@ def _binary(signed: str, unsigned: str = "", real: str = "", *, compares: bool =
     opcodes = {"i": signed, "u": unsigned or signed, "b": unsigned or signed, "f": real}
 
     def forward(self: Value, other: Operand) -> Value:
-        is_alike = isinstance(other, Value) and other.lanes == self.lanes
-        a, b = (self, other) if is_alike else self.code.alike(self, other)
+        a, b = self, other
+        if not isinstance(b, Value) or b.lanes != a.lanes:
+            a, b = self.code.alike(a, b)
         text = f"{opcodes[a.dtype.kind]} {a.type} {a.name}, {b.name}"
         return a.code.value(text, BOOL if compares else a.dtype, a.lanes)
 

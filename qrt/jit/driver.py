@@ -150,7 +150,7 @@ class Driver:
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._forget_workers)
 
-    def run_together(self, first: ctypes.c_int64, last: ctypes.c_int64, threads: int) -> None:
+    def run_together(self, threads: int, first: ctypes.c_int64, last: ctypes.c_int64) -> None:
         if threads > self._awake:
             self._wake(threads)
         self._run_together(first, last, self._address)
@@ -197,7 +197,7 @@ def driver(isa: Isa) -> Driver:
 
 
 def _driver_text(isa: Isa) -> str:
-    functions, declarations = {}, set()
+    functions, declarations = {}, set[str]()
     for header, write in (
         ("void @run_alone(i64 %first, i64 %last)", _run_alone),
         ("void @run_together(i64 %first, i64 %last, ptr %board)", _run_together),

@@ -119,7 +119,9 @@ class Kernel(Builder):
     def finish(self) -> str:
         for action in self._finishers:
             action()
-        return self.body()
+        text = self.body()
+        self.lines.clear()
+        return text
 
 
 def start_within(start: Index, step: int, size: int) -> Index:

@@ -29,43 +29,65 @@ CYCLES_PER_CALL = 200_000_000
 DEFAULT_MOST_THREADS = 4
 
 
-class Program:
-    def __init__(
-        self, ops: Sequence[Op], arena: Mapping[Buffer, np.ndarray], isa: Isa, threads: int | None
-    ) -> None:
-        """`arena` has the memory of every buffer that is neither a constant nor state."""
-        cores = min(threads or DEFAULT_MOST_THREADS, usable_cores(), MOST_THREADS)
-        kernels, bodies, names = [Kernel(isa, cores) for _ in ops], dict[str, str](), []
-        self._memory = _Memory(arena)
-        for op, kernel in zip(ops, kernels):
-            op.emit(kernel)
-            names.append(bodies.setdefault(kernel.finish(), f"k{len(bodies)}"))
-            self._memory.bind(kernel)
-        if threads is None and sum(kernel.cycles for kernel in kernels) < CYCLES_FOR_THREADS:
-            cores = 1
-        functions = {f"void @{name}{PARAMETERS}": body for body, name in bodies.items()}
-        declarations = {line for kernel in kernels for line in kernel.declarations.values()}
-        self._library = compiler.load(compiler.module_text(functions, declarations), isa)
-        self._driver = driver(available()[0])
+class Code:
+    """The Ops' kernels, compiled as one library in which equal kernels stand once."""
 
-        pitch = max(kernel.scratch_bytes for kernel in kernels)
+    def __init__(self, ops: Sequence[Op], isa: Isa, threads: int | None) -> None:
+        self.threads = min(threads or DEFAULT_MOST_THREADS, usable_cores(), MOST_THREADS)
+        self.kernels = {op: Kernel(isa, self.threads) for op in ops}
+        bodies: dict[str, str] = {}
+        names, declarations = {}, set[str]()
+        for op, kernel in self.kernels.items():
+            op.emit(kernel)
+            names[op] = bodies.setdefault(kernel.finish(), f"k{len(bodies)}")
+            declarations.update(kernel.declarations.values())
+        if threads is None and sum(k.cycles for k in self.kernels.values()) < CYCLES_FOR_THREADS:
+            self.threads = 1
+        functions = {f"void @{name}{PARAMETERS}": body for body, name in bodies.items()}
+        self.library = compiler.load(compiler.module_text(functions, declarations), isa)
+        self.addresses = {op: self.library.address(name) for op, name in names.items()}
+        self.driver = driver(available()[0])
+
+
+class Program:
+    """Code bound to memory, as the table of steps that the driver walks."""
+
+    def __init__(self, code: Code, arena: Mapping[Buffer, np.ndarray]) -> None:
+        """`arena` has the memory of every buffer that is neither a constant nor state."""
+        self._library, self._driver = code.library, code.driver
+        self._arrays = dict(arena)  # which must live as long as their addresses are in use
+        self._arguments: list[np.ndarray] = []
+        pitch = max(kernel.scratch_bytes for kernel in code.kernels.values())
         pitch += pitch and SLACK
-        self._scratch = memory.allocate(pitch * cores)
-        rows, self._cycles, self._first_rows = [], [], {}
-        for op, kernel, name, arguments in zip(ops, kernels, names, self._memory.arguments):
+        self._scratch = memory.allocate(pitch * code.threads)
+        scratch = self._scratch.ctypes.data, pitch
+        steps: list[tuple[int, ...]] = []
+        self._cycles: list[float] = []
+        self._rows: dict[Op, range] = {}
+        for op, kernel in code.kernels.items():
+            self._arguments.append(np.array([*map(self._address, kernel.arguments)], I64))
             pieces = min(math.ceil(kernel.cycles / CYCLES_PER_CALL), kernel.tasks) or 1
-            parts = max(min(cores, int(kernel.cycles / CYCLES_PER_PART), kernel.tasks), 1)
-            self._first_rows[op] = range(len(rows), len(rows) + pieces)
+            parts = min(code.threads, int(kernel.cycles / CYCLES_PER_PART), kernel.tasks) or 1
+            self._rows[op] = range(len(steps), len(steps) + pieces)
             edges = [(piece << SHARE_BITS) // pieces for piece in range(pieces + 1)]
-            for begin, end in itertools.pairwise(edges):
-                function, scratch = self._library.address(name), self._scratch.ctypes.data
-                rows.append((function, arguments.ctypes.data, begin, end, parts, scratch, pitch))
-                self._cycles.append(kernel.cycles / pieces)
-        self._steps = np.array(rows, STEP)
+            function = code.addresses[op], self._arguments[-1].ctypes.data
+            steps += [(*function, *share, parts, *scratch) for share in itertools.pairwise(edges)]
+            self._cycles += [kernel.cycles / pieces] * pieces
+        self._steps = np.array(steps, STEP)
+
+    def _address(self, buffer: Buffer) -> int:
+        if buffer not in self._arrays:
+            assert buffer.data is not None
+            if not buffer.in_place:
+                copy = memory.allocate(buffer.data.nbytes).view(buffer.data.dtype)
+                copy.reshape(buffer.data.shape)[...] = buffer.data
+                buffer.data = copy
+            self._arrays[buffer] = buffer.data
+        return self._arrays[buffer].ctypes.data
 
     def calls(self, first: Op, last: Op) -> list[Callable[[], None]]:
         """What runs the Ops from `first` through `last`. It is one call unless they take long."""
-        start, stop = self._first_rows[first].start, self._first_rows[last].stop
+        start, stop = self._rows[first].start, self._rows[last].stop
         calls, cycles = [], 0.0
         for row in range(start, stop):
             cycles += self._cycles[row]
@@ -78,30 +100,5 @@ class Program:
         steps = self._steps[start:stop]
         bounds = [ctypes.c_int64(steps.ctypes.data + at) for at in (0, steps.nbytes)]
         if (threads := int(steps["parts"].max())) > 1:
-            return functools.partial(self._driver.run_together, *bounds, threads)
+            return functools.partial(self._driver.run_together, threads, *bounds)
         return functools.partial(self._driver.run_alone, *bounds)
-
-
-class _Memory:
-    """The addresses that each kernel takes, and whatever must live for them to stay valid."""
-
-    def __init__(self, arena: Mapping[Buffer, np.ndarray]) -> None:
-        self._arena = arena
-        self._held: list[np.ndarray] = []
-        self._addresses: dict[Buffer, int] = {}
-        self.arguments: list[np.ndarray] = []
-
-    def bind(self, kernel: Kernel) -> None:
-        self.arguments.append(np.array([*map(self._address, kernel.arguments)], I64))
-        kernel.lines.clear()
-
-    def _address(self, buffer: Buffer) -> int:
-        if buffer not in self._addresses:
-            array = self._arena[buffer] if buffer.data is None else buffer.data
-            if buffer.data is not None and not buffer.in_place:
-                array = memory.allocate(array.nbytes).view(array.dtype).reshape(array.shape)
-                array[...] = buffer.data
-                buffer.data = array
-            self._held.append(array)
-            self._addresses[buffer] = array.ctypes.data
-        return self._addresses[buffer]

@@ -15,13 +15,13 @@ Destination: TypeAlias = View | Frame
 
 
 class Piece(NamedTuple):
-    """`count` lanes from `lane` on hold neighbours along the last axis.
+    """`size` lanes from `lane` on hold neighbours along the last axis.
 
     The first of them lies `delta` from the tile's corner, in the last len(delta) axes.
     """
 
     lane: int
-    count: int
+    size: int
     delta: tuple[int, ...]
 
 
@@ -50,7 +50,7 @@ class Tile:
         wanted = sorted(
             (_distance(piece.delta, view) + at * view.strides[-1], piece.lane + at)
             for piece in pieces
-            for at in range(piece.count)
+            for at in range(piece.size)
         )
         result, filled = None, [UNUSED] * lanes
         while wanted:
@@ -75,8 +75,8 @@ class Tile:
         runs: list[tuple[Pointer, list[int]]] = []
         for piece in pieces:
             pointer = self._locate(destination, piece.delta)
-            lanes = list(range(piece.lane, piece.lane + piece.count))
-            if step != 1 and piece.count > 1:
+            lanes = list(range(piece.lane, piece.lane + piece.size))
+            if step != 1 and piece.size > 1:
                 runs += [(pointer + at * step, [lane]) for at, lane in enumerate(lanes)]
             elif runs and runs[-1][0] + len(runs[-1][1]) == pointer:
                 runs[-1][1].extend(lanes)

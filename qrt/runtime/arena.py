@@ -28,24 +28,26 @@ class Lifetime:
         return -(-self.nbytes // ALIGNMENT) * ALIGNMENT
 
 
-def allocate_arena(schedule: Schedule) -> tuple[dict[Buffer, np.ndarray], int]:
-    """The flat array of every buffer that has no memory of its own, and the arena's size."""
-    touched = [
-        [view.buffer for view in schedule.inputs if view],
-        *([*step.reads(), *step.writes()] for step in schedule.steps),
-        [view.buffer for view in schedule.outputs if view],
-    ]
-    spans: dict[Buffer, tuple[int, int]] = {}
-    for time, buffers in enumerate(touched):
-        spans |= {b: (spans.get(b, (time,))[0], time) for b in buffers if b.data is None}
-    lifetimes = {buffer: Lifetime(buffer.nbytes, *span) for buffer, span in spans.items()}
-    offsets, size = place(list(lifetimes.values()))
-    limits.check("arena_bytes", size, "the memory for the model's tensors")
-    memory = allocate(size)
-    return {
-        buffer: memory[offsets[life] :][: life.nbytes].view(buffer.dtype)
-        for buffer, life in lifetimes.items()
-    }, size
+class Arena:
+    """The memory of every buffer that has none of its own."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        touched = [
+            [view.buffer for view in schedule.inputs if view],
+            *([*step.reads(), *step.writes()] for step in schedule.steps),
+            [view.buffer for view in schedule.outputs if view],
+        ]
+        spans: dict[Buffer, tuple[int, int]] = {}
+        for time, buffers in enumerate(touched):
+            spans |= {b: (spans.get(b, (time,))[0], time) for b in buffers if b.data is None}
+        lifetimes = {buffer: Lifetime(buffer.nbytes, *span) for buffer, span in spans.items()}
+        offsets, self.nbytes = place(list(lifetimes.values()))
+        limits.check("arena_bytes", self.nbytes, "the memory for the model's tensors")
+        self.offsets = {buffer: offsets[life] for buffer, life in lifetimes.items()}
+
+    def allocate(self) -> dict[Buffer, np.ndarray]:
+        memory = allocate(self.nbytes)
+        return {b: memory[at:][: b.nbytes].view(b.dtype) for b, at in self.offsets.items()}
 
 
 def place(lifetimes: Sequence[Lifetime]) -> tuple[dict[Lifetime, int], int]:

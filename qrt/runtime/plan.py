@@ -12,8 +12,8 @@ import numpy as np
 from qrt.backend_cpu.layer import Context
 from qrt.jit import isa as instruction_sets
 from qrt.jit.kernel import Op, Step
-from qrt.jit.program import Program
-from qrt.runtime.arena import allocate_arena
+from qrt.jit.program import Code, Program
+from qrt.runtime.arena import Arena
 from qrt.runtime.configure import ConfiguredGraph
 from qrt.runtime.numpy_runner import NumpyRunner
 from qrt.runtime.schedule import NumpyStep, Schedule
@@ -48,11 +48,15 @@ class Plan:
     ) -> None:
         self.configured = configured
         isa = instruction_sets.selected() if jit else None
-        schedule = Schedule(configured, outputs, variables, isa)
-        arena, self.arena_bytes = allocate_arena(schedule)
-        ops = [step for step in schedule.steps if isinstance(step, Op)]
-        self._program = Program(ops, arena, isa, threads) if isa and ops else None
-        self._numpy = NumpyRunner(configured, context, arena, schedule.status)
+        with np.errstate(all="ignore"):  # Weights may hold anything.
+            schedule = Schedule(configured, outputs, variables, isa)
+            arena = Arena(schedule)
+            ops = [step for step in schedule.steps if isinstance(step, Op)]
+            code = Code(ops, isa, threads) if isa and ops else None
+        # Out of memory, NumPy raises where LLVM would abort, so the arena comes after the code.
+        arrays, self.arena_bytes = arena.allocate(), arena.nbytes
+        self._program = code and Program(code, arrays)
+        self._numpy = NumpyRunner(configured, context, arrays, schedule.status)
         self._steps = schedule.steps
         self._actions = [
             action

@@ -43,7 +43,7 @@ class Schedule:
         self._views: dict[int, View | None] = {OMITTED: None}
         # Without an instruction set nothing is lowered, and every View stays plain.
         self._lowering = lowering = Lowering(isa or Isa())
-        self.status = lowering.status.buffer.data
+        self.status = lowering.status
         self.inputs = [self._new(at) for at in configured.graph.inputs]
         for call in configured.calls:
             lowering.operator = call.index
@@ -57,6 +57,8 @@ class Schedule:
     def _lower(self, call: Call) -> bool:
         operands = [self._view(at) for at in call.operands]
         if call.layer is None or not all(map(self._has_view, call.results)):
+            return False
+        if any(at in self._variables for at in call.results):
             return False
         if any(view is None and at != OMITTED for at, view in zip(call.operands, operands)):
             return False

@@ -10,7 +10,7 @@ import numpy as np
 
 import qrt
 from qrt.jit import memory, program
-from qrt.runtime import plan
+from qrt.runtime.arena import Arena
 from qrt.runtime.executor import plan_for
 from tests.kit import assert_same, random_inputs
 
@@ -36,20 +36,20 @@ def guarded(nbytes, slack, at_front):
 def guard_pages(at_front):
     """Plans made inside have no arena: each buffer stands alone. Stray writes fail on exit."""
     surroundings = []
-    allocate_arena = plan.allocate_arena
 
     def allocate(nbytes):
         array, around = guarded(nbytes, memory.SLACK, at_front)
         surroundings.extend(around)
         return array
 
-    def separate(schedule):
-        arena, size = allocate_arena(schedule)
-        return {buffer: allocate(buffer.nbytes).view(buffer.dtype) for buffer in arena}, size
+    def apart(arena):
+        return {buffer: allocate(buffer.nbytes).view(buffer.dtype) for buffer in arena.offsets}
 
-    with mock.patch.object(memory, "allocate", allocate):
-        with mock.patch.object(plan, "allocate_arena", separate):
-            yield
+    with (
+        mock.patch.object(memory, "allocate", allocate),
+        mock.patch.object(Arena, "allocate", apart),
+    ):
+        yield
     assert all((part == GARBAGE).all() for part in surroundings), "a kernel wrote outside"
 
 

@@ -36,11 +36,12 @@ def test_fully_connected(type):
 @every_type
 def test_convolution(type):
     cases = [
-        ((1, 9, 11, 3), 8, dict(size=3, stride=2, activation="RELU6")),
-        ((2, 5, 7, 17), 33, dict(size=(1, 3), dilation=2)),
-        ((1, 8, 6, 1), 5, dict(size=(4, 6), padding="VALID", activation="RELU")),
-        ((2, 6, 6, 12), 18, dict(size=3, groups=3)),
-        ((1, 7, 7, 16), 24, dict(stride=2)),
+        ((1, 9, 11, 3), 8, {"size": 3, "stride": 2, "activation": "RELU6"}),
+        ((2, 5, 7, 17), 33, {"size": (1, 3), "dilation": 2}),
+        ((1, 8, 6, 1), 5, {"size": (4, 6), "padding": "VALID", "activation": "RELU"}),
+        ((2, 6, 6, 12), 18, {"size": 3, "groups": 3}),
+        ((2, 5, 16, 3), 2, {"size": 3}),
+        ((1, 7, 7, 16), 24, {"stride": 2}),
     ]
     assert_native(
         each_of(type, lambda net, shape, n, how: net.conv(net.input(*shape), n, **how), cases)
@@ -50,12 +51,12 @@ def test_convolution(type):
 @every_type
 def test_depthwise_convolution(type):
     cases = [
-        ((1, 1, 1, 2), dict()),
-        ((2, 7, 9, 7), dict(stride=2, activation="RELU6")),
-        ((1, 5, 3, 65), dict(size=5)),
-        ((1, 9, 8, 24), dict(dilation=2, padding="VALID")),
-        ((1, 6, 10, 3), dict(size=(2, 4), stride=(1, 3), multiplier=3)),
-        ((1, 4, 4, 1), dict(multiplier=8)),
+        ((1, 1, 1, 2), {}),
+        ((2, 7, 9, 7), {"stride": 2, "activation": "RELU6"}),
+        ((1, 5, 3, 65), {"size": 5}),
+        ((1, 9, 8, 24), {"dilation": 2, "padding": "VALID"}),
+        ((1, 6, 10, 3), {"size": (2, 4), "stride": (1, 3), "multiplier": 3}),
+        ((1, 4, 4, 1), {"multiplier": 8}),
     ]
     assert_native(
         each_of(type, lambda net, shape, how: net.depthwise(net.input(*shape), **how), cases)

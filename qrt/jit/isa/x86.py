@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable
 
 import numpy as np
@@ -82,7 +83,7 @@ class Avx2(Portable):
                 entries = (table + row).load(16).shuffle([*range(16)] * (x.lanes // 16))
                 picks = (x ^ row).apply("uadd.sat", 0x70)
                 found.append(self._call("pshuf.b", table.dtype, entries, picks))
-            return functools.reduce(Value.__or__, found)
+            return functools.reduce(operator.or_, found)
 
         return by_register(register, self.vector_bytes, indices.view(U8))
 

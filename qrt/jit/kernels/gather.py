@@ -33,7 +33,7 @@ def take(fault: int, k: Kernel, source: View, indices: View, target: View, statu
             index = k.at(indices, (batch, n, axis)).load().astype(I64)
             outside = index.view(U64) >= size
             with k.when(outside):
-                for at, note in enumerate((fault, index, size)):
+                for at, note in enumerate(k.alike(fault, index, size)):
                     k.at(status, (at,)).store(note)
             coordinates.append(outside.select(0, index))
         row = k.at(source, (batch, outer)) + offset_of(coordinates, source.strides[2:])

@@ -23,7 +23,7 @@ from qrt.jit.isa.portable import Dot, with_sign
 from qrt.jit.kernel import Kernel, start_within, steps
 from qrt.jit.kernels.elementwise import Writer, write_registers
 from qrt.jit.kernels.products import ColumnTable, Sums, dot_for, weight_zero_point
-from qrt.jit.memory import Buffer, View
+from qrt.jit.memory import Buffer, Frame, View
 from qrt.jit.tile import Piece, Tile
 
 WEIGHT_CACHE_BYTES = 384 * 1024  # of the weights that pixels take turns on: well within an L2
@@ -68,7 +68,40 @@ class Matmul(Writer):
 
     def emit(self, k: Kernel) -> None:
         self.fill_borders(k)
-        _Emitter(k, self._in_longest_rows()).emit()
+        _Emitter(k, self._with_pixels_joined(k.isa.lanes)._in_longest_rows()).emit()
+
+    def _with_pixels_joined(self, lanes: int) -> Matmul:
+        """Where channels are too few for a register, neighbouring pixels become one wider pixel.
+
+        Their patches overlap, so the joint patch is little longer than one of them.
+        """
+        *outer, width, channels = self.shape
+        step = self.source.strides[-1]
+        if isinstance(self.weights, LiveWeights) or self.rows or not 0 < step < self.run:
+            return self
+        counts = [n for n in range(1, lanes // channels + 1) if width % n == 0]
+        count = max(counts, default=1)
+        interiors = [
+            to.interior(0) if isinstance(to, Frame) and to.phases == 1 else to
+            for to in self.destinations
+        ]
+        shape = (*outer, width // count, count * channels)
+        joined = replace(self, destinations=interiors).reshaped(shape) if count > 1 else None
+        if joined is None or len(self.weights) > 1:
+            return self
+        run, zero = self.run + (count - 1) * step, weight_zero_point(self.arithmetic)
+        weights = np.full((count, channels, len(self.runs), run), zero, self.weights.dtype)
+        for pixel, own in enumerate(weights):
+            own[..., pixel * step :][..., : self.run] = self.weights.reshape(channels, -1, self.run)
+        return replace(
+            self,
+            expression=joined[0],
+            destinations=joined[1],
+            source=self.source.narrow(-1, 0, width // count, count),
+            run=run,
+            weights=weights.reshape(1, count * channels, -1),
+            bias=None if self.bias is None else np.tile(self.bias, count),
+        )
 
     def _in_longest_rows(self) -> Matmul:
         """Where images are dense, all their pixels make one row, which tiles with less waste."""
@@ -116,7 +149,9 @@ def choose_tile(
                 cycles += 2 * (pixels * registers + 3) // 4 * 4 + 4 * registers + 16
                 count = steps(height, rows) * steps(width, columns) * steps(vectors, registers)
                 code = 1 + pixels * registers / 150  # Larger tiles take longer to compile.
-                candidates.append((count * cycles * code, TileShape(rows, columns, registers, cycles)))
+                candidates.append(
+                    (count * cycles * code, TileShape(rows, columns, registers, cycles))
+                )
     return min(candidates)[1]
 
 

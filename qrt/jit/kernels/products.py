@@ -52,7 +52,7 @@ class TableColumns(requantize.Columns):
         self._table, self._channels = table, channels
 
     def arrange(self, per_channel: np.ndarray) -> np.ndarray:
-        return per_channel.take(self._channels, mode="clip")  # one number serves all channels
+        return per_channel.take(self._channels, mode="wrap")  # One number may serve them all.
 
     def constants(self, arranged: np.ndarray) -> Value:
         return self._table.add(arranged)

@@ -84,9 +84,8 @@ class Reduce(Writer):
         total = [identity]
         if rest:
             inside = k.constant(np.arange(lanes) < rest, BOOL)
-            total[0] = inside.select(
-                self._load(Tile(k, (row, whole)), terms, rest, lanes), identity
-            )
+            last = self._load(Tile(k, (row, whole)), terms, rest, lanes)
+            total[0] = self.combine(identity, inside.select(last, identity))
         for at in k.range(0, whole, lanes, total):
             total[0] = self.combine(total[0], self._load(Tile(k, (row, at)), terms, lanes, lanes))
         (result,) = total

@@ -64,7 +64,7 @@ class Lowering:
         self.steps: list[Step] = []
         self.operator = 0  # the index of the one at hand
         self.outputs: Sequence[Tensor] = ()  # and its outputs
-        self.status = View.whole(Buffer.state(np.zeros(3, I64)), (3,))
+        self.status = np.zeros(3, I64)
         """Where a kernel that meets a bad index leaves its operator's number plus one, that index
         and the axis's size."""
         self.remembered: dict[object, Any] = {}  # preparations that several operators can share

@@ -94,7 +94,8 @@ def _take(lower: Lowering, source: View, indices: View) -> View:
         source = View.whole(Buffer(table.dtype, table.size, table, in_place=True), table.shape)
     result = lower.new(source.dtype, (*source.shape[:2], indices.shape[1], source.shape[-1]))
     body = functools.partial(take, lower.operator + 1)
-    lower.routine(body, [source, lower.plain(indices)], [result, lower.status])
+    status = View.whole(Buffer.state(lower.status), lower.status.shape)
+    lower.routine(body, [source, lower.plain(indices)], [result, status])
     return result
 
 
