@@ -61,7 +61,8 @@ class LoadedModel:
         self._path = None if isinstance(source, bytes) else Path(source)
         key = self.options.signature
         self._signature = None if key is None else self.model.signatures[key]
-        self.graph = self.model.graphs[self._signature.graph if self._signature else 0]
+        self.graph_index = self._signature.graph if self._signature else 0
+        self.graph = self.model.graphs[self.graph_index]
 
     @property
     def files(self) -> list[Path]:
@@ -93,19 +94,7 @@ class LoadedModel:
 
     @cached_property
     def labels(self) -> Mapping[int, str]:
-        """The file that the metadata names, or else a zipped one whose own name says so."""
-        if self._metadata is None:
-            return {}
-        files = self._metadata.files
-        names = [name for output in self._metadata.outputs for name in output.label_files]
-        names += [name for name in files if "label" in name.lower() and name.endswith(".txt")]
-        for name in filter(files.__contains__, names):
-            try:
-                with naming(name):
-                    return parse_labels(files[name])
-            except (InputError, ModelError) as error:
-                self.warnings.append(f"the model's labels are ignored: {error}")
-        return {}
+        return labels_in(self._metadata, self.warnings) if self._metadata else {}
 
     @cached_property
     def _metadata(self) -> Metadata | None:
@@ -115,3 +104,17 @@ class LoadedModel:
         except ModelError as error:
             self.warnings.append(f"{error}; it is ignored")
             return None
+
+
+def labels_in(metadata: Metadata, warnings: list[str]) -> Mapping[int, str]:
+    """The file that the metadata names, or else a zipped one whose own name says so."""
+    files = metadata.files
+    names = [name for output in metadata.outputs for name in output.label_files]
+    names += [name for name in files if "label" in name.lower() and name.endswith(".txt")]
+    for name in filter(files.__contains__, names):
+        try:
+            with naming(name):
+                return parse_labels(files[name])
+        except (InputError, ModelError) as error:
+            warnings.append(f"the model's labels are ignored: {error}")
+    return {}

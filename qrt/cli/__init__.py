@@ -26,6 +26,10 @@ from qrt.io.files import describe
 
 COMMANDS = {
     "run": "run a model on pictures, sounds or arrays",
+    "compare": "check the results against a peer's, or a quantized model against its float one",
+    "bench": "time models, beside a peer",
+    "profile": "show where the time of a run goes",
+    "inspect": "show what is in a model, or in one layer",
 }
 
 FAILED = 1

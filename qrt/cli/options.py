@@ -9,11 +9,15 @@ from qrt.analysis.loaded import InputOptions, ModelOptions
 from qrt.cker.numerics import PROFILES
 
 
-def add_model_options(parser: argparse.ArgumentParser) -> None:
+def add_model_options(parser: argparse.ArgumentParser, threads: int | None = None) -> None:
     """`numerics` is None where it is not given, so that a command can choose its own default."""
     group = parser.add_argument_group("model options")
     group.add_argument(
-        "--threads", type=positive, metavar="N", help="cores to use (default: as many as pay)"
+        "--threads",
+        type=positive,
+        default=threads,
+        metavar="N",
+        help=f"cores to use (default: {threads or 'as many as pay'})",
     )
     group.add_argument(
         "--numerics", choices=list(PROFILES), help="whose integer rounding to reproduce"
@@ -52,6 +56,18 @@ def add_input_options(parser: argparse.ArgumentParser) -> None:
 
 def input_options(arguments: argparse.Namespace) -> InputOptions:
     return InputOptions(arguments.mean, arguments.std, arguments.sample_rate, arguments.stored)
+
+
+def add_peer_option(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--peer-python", metavar="PYTHON", help="the one that has the peer (default: this one)"
+    )
+
+
+def natural(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 up")
+    return int(text)
 
 
 def positive(text: str) -> int:

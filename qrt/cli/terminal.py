@@ -56,8 +56,20 @@ def warn(message: str) -> None:
     tell(f"warning: {message}")
 
 
+def tell_all(notes: Iterable[str], warnings: Iterable[str]) -> None:
+    for note in notes:
+        tell(note)
+    for warning in warnings:
+        warn(warning)
+
+
+def shortened(text: str) -> str:
+    """Converters join the names of all that they fuse into one tensor."""
+    return text if len(text) <= 48 else f"{text[:45]}..."
+
+
 @contextlib.contextmanager
-def progress(items: Iterable[T], total: int, description: str) -> Iterator[Iterable[T]]:
+def progress(items: Iterable[T], total: int | None, description: str) -> Iterator[Iterable[T]]:
     """Gives the items back, and shows a bar as they are used if standard error is a terminal."""
     if not sys.stderr.isatty():
         yield items

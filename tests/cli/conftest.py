@@ -28,6 +28,22 @@ def folder(tmp_path, monkeypatch, pytestconfig):
 
 
 @pytest.fixture
+def saved(folder):
+    """Writes a model's bytes to the working folder, and returns the file's name."""
+
+    def save(content, name="model.tflite"):
+        (folder / name).write_bytes(content)
+        return name
+
+    return save
+
+
+@pytest.fixture
+def no_peer(monkeypatch):
+    monkeypatch.setattr("qrt.analysis.peer.PACKAGES", {"litert": "a_peer_that_is_not_installed"})
+
+
+@pytest.fixture
 def qrt(folder, capsys):
     """Runs the command in this process: `qrt("run", "--json").json`."""
 

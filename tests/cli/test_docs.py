@@ -22,4 +22,4 @@ def test_the_examples_print_what_the_manual_says(folder, pytestconfig):
             expected, printed.getvalue(), doctest.ELLIPSIS
         )
         assert matches, f"qrt{command}\n{printed.getvalue()}"
-        assert bool(status) == bool(re.search("qrt: (error|skipped)", expected)), command
+        assert bool(status) == bool(re.search("qrt: (error|skipped|mismatch)", expected)), command
