@@ -31,7 +31,7 @@ seen: set[str] = set()
 
 
 def plan(content: bytes) -> None:
-    """One model in eight is compiled too, which takes a hundred times as long as the rest."""
+    """One model in eight is compiled too, which takes far longer than the rest."""
     model = load(content)
     require_supported(model, 0)
     graph = model.graphs[0]

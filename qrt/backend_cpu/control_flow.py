@@ -45,13 +45,12 @@ def branch(params: Callees, selector: np.ndarray, *operands: np.ndarray) -> list
 def loop(params: Callees, *operands: np.ndarray) -> list[np.ndarray]:
     condition, body = params.graphs
     free_turns = FREE_TURNS + max((max(x.shape, default=0) for x in operands if x.size), default=0)
-    # CPU time, so that neither a busy machine nor a suspended process cuts a loop short.
-    values, turns, start = list(operands), 0, time.thread_time()
+    values, turns, start = list(operands), 0, time.monotonic()
     while _single(params.context.call(condition, values)[0]):
         values = params.context.call(body, values)
         turns += 1
         if turns > free_turns and turns % 16 == 0:
-            seconds = math.ceil(time.thread_time() - start)
+            seconds = math.ceil(time.monotonic() - start)
             limits.check("loop_seconds", seconds, f"a loop with no end after {turns:,} turns")
     return values
 

@@ -70,7 +70,6 @@ ONES = np.ones((2, 4), np.int8)
         (2, constant([1, 2, 3], 1), "must have 2 values"),
         (2, constant([1.0, 2.0]), "float32 bias"),
         (3, tensor((), "uint8", 1), "uint8 output"),
-        (3, tensor((), "int8", 1e-30), "output scale must be"),
     ],
 )
 def test_refusals(position, replacement, message):

@@ -3,6 +3,7 @@ from dataclasses import replace
 
 import pytest
 
+import qrt
 from tests.kit import assert_matches_peer, constant, one_operator, random_array, tensor
 from tests.kit.products import KINDS, assert_refused
 
@@ -36,6 +37,12 @@ def test_wide_rounding_refuses_them(scale):
     assert_refused(one_operator("CONV_2D", inputs, [y], **WINDOW), "output scale must be in")
     product = [replace(X, shape=(3, 1)), constant([1])]
     assert_refused(one_operator("REDUCE_PROD", product, [tensor((), "int8", scale)]), "too small")
+
+
+def test_float64_rounding_refuses_them():
+    model = one_operator("FULLY_CONNECTED", [X, weights(5, 3), None], [tensor((), "int8", 1e-12)])
+    with pytest.raises(qrt.ModelError, match="output scale must be in"):
+        qrt.Executor(model, numerics="litert").run(random_array(X.shape, "int8"))
 
 
 def test_a_constant_activation_needs_a_scale():

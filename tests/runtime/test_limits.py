@@ -1,7 +1,7 @@
 """What a small file can ask of a run is bounded, and real work is let through."""
 
 import itertools
-import time
+import types
 
 import numpy as np
 import pytest
@@ -104,7 +104,8 @@ def test_calls_count_as_often_as_they_are_made():
 
 @pytest.fixture
 def slow_machine(monkeypatch):
-    monkeypatch.setattr(time, "thread_time", itertools.count(step=3).__next__)
+    clock = types.SimpleNamespace(monotonic=itertools.count(step=3).__next__)
+    monkeypatch.setattr("qrt.backend_cpu.control_flow.time", clock)
 
 
 def test_an_endless_loop_ends(slow_machine):
