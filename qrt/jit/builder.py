@@ -63,9 +63,6 @@ def _binary(signed: str, unsigned: str = "", real: str = "", *, compares: bool =
     return forward if compares else (forward, reflected)
 
 
-Operator = Callable[["Value", Operand], "Value"]
-
-
 class Value:
     __slots__ = ("code", "dtype", "lanes", "name", "type")
     __array_ufunc__ = None  # so that `numpy_scalar * value` reaches __rmul__
@@ -210,13 +207,6 @@ class Value:
     def split(self, lanes: int) -> list[Value]:
         return [self.slice(start, lanes) for start in range(0, self.lanes, lanes)]
 
-    def reduce(self, combine: Operator) -> Value:
-        """Combine all lanes into a scalar, by halves."""
-        value = self
-        while value.lanes > 1:
-            value = combine(*value.split(value.lanes // 2))
-        return value
-
 
 @functools.lru_cache(maxsize=1024)
 def _shuffle_mask(picks: tuple[int, ...]) -> str:
@@ -237,6 +227,16 @@ def concatenate(parts: Sequence[Value]) -> Value:
         return vector
     low, high = concatenate(parts[:half]), concatenate(parts[half:])
     return low.shuffle(range(2 * low.lanes), high.slice(0, low.lanes))
+
+
+def reduce_each(rows: Sequence[Value], combine: Callable[[Value, Value], Value]) -> Value:
+    """Lane n combines all the lanes of row n. There are at most as many rows as lanes."""
+    lanes = rows[0].lanes
+    halves = [range(first, 2 * lanes, 2) for first in (0, 1)]
+    for _ in range(lanes.bit_length() - 1):
+        pairs = zip(rows[::2], [*rows[1::2], rows[-1]])
+        rows = [combine(*(a.shuffle(half, b) for half in halves)) for a, b in pairs]
+    return rows[0]
 
 
 def minimum(a: Index, b: int) -> Index:

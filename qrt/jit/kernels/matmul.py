@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -17,17 +18,26 @@ import numpy as np
 
 from qrt.cker.arithmetic import Arithmetic
 from qrt.jit import expression as expressions
-from qrt.jit.builder import I8, I32, I64, Index, Pointer, Value, minimum, next_power_of_two
-from qrt.jit.isa import Isa
+from qrt.jit.builder import (
+    I8,
+    I32,
+    I64,
+    Index,
+    Pointer,
+    Value,
+    minimum,
+    next_power_of_two,
+    reduce_each,
+)
 from qrt.jit.isa.portable import Dot, with_sign
 from qrt.jit.kernel import Kernel, start_within, steps
 from qrt.jit.kernels.elementwise import Writer, write_registers
+from qrt.jit.kernels.matmul_tiles import MOST_SHARED_ROWS, Walk, choose_tile
 from qrt.jit.kernels.products import ColumnTable, Sums, dot_for, weight_zero_point
 from qrt.jit.memory import Buffer, Frame, View
 from qrt.jit.tile import Piece, Tile
 
 WEIGHT_CACHE_BYTES = 384 * 1024  # of the weights that pixels take turns on: well within an L2
-INT16_TERMS = 256  # products of int16 and int8 that an int32 is sure to hold
 
 
 class LiveWeights(NamedTuple):
@@ -123,38 +133,6 @@ class Matmul(Writer):
         return self
 
 
-class TileShape(NamedTuple):
-    height: int
-    width: int
-    registers: int
-    cycles: float
-
-
-@functools.lru_cache(maxsize=256)
-def choose_tile(
-    isa: Isa, dot: Dot, height: int, width: int, channels: int, depth_steps: int
-) -> TileShape:
-    """The tile that covers the output in the fewest cycles, on a core that starts two
-    multiply-adds and two loads in a cycle, and takes four for a multiply-add."""
-    vectors = steps(channels, isa.lanes)
-    candidates = []
-    for registers in range(1, min(vectors, 8) + 1):
-        spare = isa.registers - 1 - dot.temporaries
-        most = min(max((spare - registers) // registers, 1), 16)
-        for columns in range(1, min(width, most) + 1):
-            for rows in range(1, min(height, most // columns) + 1):
-                pixels = rows * columns
-                step = max(pixels * registers / 2, (pixels + registers) / 2, 4)
-                cycles = depth_steps * (step + (pixels + 2 * registers) / 16)
-                cycles += 2 * (pixels * registers + 3) // 4 * 4 + 4 * registers + 16
-                count = steps(height, rows) * steps(width, columns) * steps(vectors, registers)
-                code = 1 + pixels * registers / 150  # Larger tiles take longer to compile.
-                candidates.append(
-                    (count * cycles * code, TileShape(rows, columns, registers, cycles))
-                )
-    return min(candidates)[1]
-
-
 def excess_of(weights: np.ndarray, zero_point: int, dot: Dot) -> int:
     """What a byte dot must leave out of each weight for it to fit. The inputs' sum restores it."""
     if dot.weight_type != I8 or (zero_point == 0 and weights.dtype == I8):
@@ -172,26 +150,18 @@ class _Emitter:
         self.depth = len(op.runs) * op.run
         # Bytes that the dot takes as words are widened once for all the tile's channels.
         self.widens = self.dot.input_type.itemsize > op.source.dtype.itemsize
-        self._plan_steps()
-        shape = (self.height, self.width, self.channels, len(self.offsets))
-        self.tile = choose_tile(k.isa, self.dot, *shape)
+        runs, run = ((0,), self.depth) if self.widens else (op.runs, op.run)
+        is_int16 = op.source.dtype.itemsize == 2
+        # With one register of channels the loads set the pace, so a tall tile shares its rows.
+        is_stacked = set(np.diff(runs)) == {op.source.strides[-2]} and len(runs) <= MOST_SHARED_ROWS
+        shared = len(runs) if is_stacked and self.channels <= self.lanes and not is_int16 else 1
+        count = len(runs) * steps(run, self.dot.depth)
+        self.tile = choose_tile(k.isa, self.dot, op.shape[-3:], count, shared)
+        self.walk = Walk.over(runs, run, self.dot.depth, self.tile, is_int16)
         self.pixels = [(y, x) for y in range(self.tile.height) for x in range(self.tile.width)]
         self.block = self.tile.registers * self.lanes
         self.blocks = steps(self.channels, self.block)
         self._plan_weights()
-
-    def _plan_steps(self) -> None:
-        """Each step's offset from a pixel, and which of the patch's entries it multiplies."""
-        runs, run = ((0,), self.depth) if self.widens else (self.op.runs, self.op.run)
-        within = np.arange(steps(run, self.dot.depth) * self.dot.depth)
-        entries = np.where(within < run, np.arange(len(runs))[:, None] * run + within, self.depth)
-        offsets = np.add.outer(runs, within[:: self.dot.depth]).ravel()
-        self.chunks = steps(entries.size, INT16_TERMS) if self.op.source.dtype.itemsize == 2 else 1
-        idle = -len(offsets) % self.chunks
-        self.offsets = np.concatenate([offsets, np.zeros(idle, offsets.dtype)])
-        self.entries = np.concatenate([entries.ravel(), np.full(idle * self.dot.depth, self.depth)])
-        evenly = np.array_equal(self.offsets, np.arange(len(self.offsets)) * self.dot.depth)
-        self.offset_table = None if evenly else self.k.table(self.offsets.astype(I64))
 
     def _plan_weights(self) -> None:
         op, weights = self.op, self.op.weights
@@ -214,10 +184,10 @@ class _Emitter:
         dtype = self.dot.weight_type
         rows = weights.take(columns.ravel(), axis=0).astype(dtype, copy=False)
         rows -= np.array(offset).astype(dtype)
-        if len(self.entries) != self.depth:
-            rows = np.pad(rows, ((0, 0), (0, 1))).take(self.entries, axis=1)
+        if not np.array_equal(self.walk.entries, np.arange(self.depth)):
+            rows = np.pad(rows, ((0, 0), (0, 1))).take(self.walk.entries, axis=1)
         words = rows.view(f"u{dtype.itemsize * self.dot.depth}")
-        return words.reshape(-1, self.block, len(self.offsets)).swapaxes(1, 2).copy().view(dtype)
+        return words.reshape(-1, self.block, self.walk.steps).swapaxes(1, 2).copy().view(dtype)
 
     def emit(self) -> None:
         k, tile = self.k, self.tile
@@ -238,7 +208,7 @@ class _Emitter:
 
     def _blocks_per_part(self, pixel_tiles: int) -> int:
         """Channels are split where weights would not stay in cache, or outweigh the pixels."""
-        block_bytes = self.block * len(self.entries) * self.dot.weight_type.itemsize
+        block_bytes = self.block * len(self.walk.entries) * self.dot.weight_type.itemsize
         if pixel_tiles == 1 and not (self.widens or self.excess):
             return 1
         parts = steps(self.blocks * block_bytes, WEIGHT_CACHE_BYTES)
@@ -259,26 +229,34 @@ class _Emitter:
         pitch = steps(self.depth + lanes, lanes) * lanes
         scratch = k.scratch(self.dot.input_type, pitch * len(patches))
         widened = [scratch + at * pitch for at in range(len(patches))]
-        runs = k.table(np.array(op.runs, I64))
-        for run in k.range(0, len(op.runs)):
-            offset = op.runs[0] if len(op.runs) == 1 else (runs + run).load()
-            for at in k.range(0, op.run, lanes):
-                for patch, copy in zip(
-                    _moved(patches, offset + at), _moved(widened, run * op.run + at)
-                ):
-                    copy.store(patch.load(lanes).astype(copy.dtype))
+        for run, at, pieces in self._pieces(patches, lanes):
+            for piece, copy in zip(pieces, _moved(widened, run * op.run + at)):
+                copy.store(piece.load(lanes).astype(copy.dtype))
         return widened
+
+    def _pieces(
+        self, patches: list[Pointer], lanes: int, carry: list[Value] | None = None
+    ) -> Iterator[tuple[Index, Index, list[Pointer]]]:
+        """A loop through the patches, `lanes` at a time: the run, the place in it, the pointers."""
+        k, op = self.k, self.op
+        runs = k.table(np.array(op.runs, I64)) if len(op.runs) > 1 else None
+        for run in k.range(0, len(op.runs), 1, carry):
+            offset = (runs + run).load() if runs else op.runs[0]
+            for at in k.range(0, op.run, lanes, carry):
+                yield run, at, _moved(patches, offset + at)
 
     def _corrections(self, patches: list[Pointer]) -> list[Pointer]:
         """Each patch's sum times the weights' excess."""
-        k = self.k
-        ones = (self.entries < self.depth).astype(I8).reshape(-1, 1, self.dot.depth)
-        weights = k.table(ones.repeat(self.lanes, axis=1))
+        k, dot, width = self.k, self.dot, self.k.isa.vector_bytes
+        ones = k.table((np.arange(self.op.run + width) < self.op.run).astype(I8))
         sums = [k.constant(0, I32, self.lanes)] * len(patches)
-        self._accumulate(sums, patches, weights, self.lanes * self.dot.depth, 0, len(self.offsets))
-        scratch = k.scratch(I32, len(patches))
-        for at, total in enumerate(sums):
-            (scratch + at).store(total.lane(0) * self.excess)
+        for _, at, pieces in self._pieces(patches, width, sums):
+            inputs = (with_sign(piece.load(width), dot.input_type) for piece in pieces)
+            weights = (ones + at).load(width)
+            sums[:] = [dot.accumulate(total, x, weights) for total, x in zip(sums, inputs)]
+        scratch = k.scratch(I32, len(patches) + self.lanes)
+        for at in range(0, len(patches), self.lanes):
+            (scratch + at).store(reduce_each(sums[at:][: self.lanes], operator.add) * self.excess)
         return [scratch + at for at in range(len(patches))]
 
     def _emit_tile(
@@ -302,7 +280,7 @@ class _Emitter:
                 starts = [(start + at * self.lanes).load(self.lanes) for at in registers]
         else:
             pitch = self.block * self.dot.depth
-            weights = self.packed + block * (pitch * len(self.offsets))
+            weights = self.packed + block * (pitch * self.walk.steps)
 
         sums = starts * len(self.pixels)
         if op.rows:
@@ -330,12 +308,13 @@ class _Emitter:
         self, sums: list[Value], patches: list[Pointer], weights: Pointer, pitch: int
     ) -> list[Value]:
         """int16 inputs could overflow a long sum, so it moves to 64 bits chunk by chunk."""
-        k, count = self.k, len(self.offsets) // self.chunks
-        if self.chunks == 1:
+        k, turns = self.k, len(self.walk.offsets)
+        count = turns // self.walk.chunks
+        if count == turns:
             self._accumulate(sums, patches, weights, pitch, 0, count)
             return sums
         totals = [start.astype(I64) for start in sums]
-        for first in k.range(0, len(self.offsets), count, totals):
+        for first in k.range(0, turns, count, totals):
             sums = [k.constant(0, I32, self.lanes)] * len(totals)
             self._accumulate(sums, patches, weights, pitch, first, count)
             totals[:] = [total + part.astype(I64) for total, part in zip(totals, sums)]
@@ -350,19 +329,24 @@ class _Emitter:
         first: Index,
         count: int,
     ) -> None:
-        dot, registers = self.dot, len(sums) // len(patches)
-        width = self.lanes * dot.depth
-        unroll = max(n for n in (1, 2, 3, 4) if n == 1 or (count % n == 0 and n * len(sums) <= 12))
-        for turn in self.k.range(0, count, unroll, sums):
-            for step in (first + turn + extra for extra in range(unroll)):
-                row = weights + step * pitch
+        """`count` turns of the walk. An input that several pixels need is loaded once."""
+        dot, walk, registers = self.dot, self.walk, len(sums) // len(patches)
+        width, deltas = self.lanes * dot.depth, walk.deltas
+        table = None if walk.is_even else self.k.table_for(walk, lambda: walk.offsets)
+        for turn in self.k.range(first, first + count, 1, sums) if count > 1 else [first]:
+            offset = (table + turn).load() if table else turn * walk.spacing
+            rows = weights + turn * (len(deltas) * pitch)
+            uses: dict[Pointer, list[tuple[int, Value]]] = {}
+            moved = _moved(patches, offset)
+            for step, delta in enumerate(deltas):
+                row = rows + step * pitch
                 factors = [(row + at * width).load(width) for at in range(registers)]
-                table = self.offset_table
-                offset = (table + step).load() if table else step * dot.depth
-                for pixel, patch in enumerate(_moved(patches, offset)):
-                    inputs = self._broadcast(patch)
-                    for at, factor in enumerate(factors, start=pixel * registers):
-                        sums[at] = dot.accumulate(sums[at], inputs, factor)
+                for pixel, patch in enumerate(moved):
+                    uses.setdefault(patch + delta, []).extend(enumerate(factors, pixel * registers))
+            for place, products in uses.items():
+                inputs = self._broadcast(place)
+                for at, factor in products:
+                    sums[at] = dot.accumulate(sums[at], inputs, factor)
 
     def _broadcast(self, pointer: Pointer) -> Value:
         group = pointer if self.dot.depth == 1 else pointer.view(I32)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from qrt.jit import expression as expressions
-from qrt.jit.builder import BOOL, Index, Value, next_power_of_two
+from qrt.jit.builder import BOOL, Index, Value, next_power_of_two, reduce_each
 from qrt.jit.expression import Expression
 from qrt.jit.kernel import Kernel
 from qrt.jit.kernels.elementwise import Writer
@@ -68,14 +68,9 @@ class Reduce(Writer):
             for row in k.range(0, rows):
                 (partial + row * width).store(self._row_to_register(k, terms, first + row))
             registers = [(partial + row * width).load(width) for row in range(rows)]
-            registers += registers[-1:] * (width - rows)
-            while len(registers) > 1:
-                registers = list(map(self._halve, registers[::2], registers[1::2]))
+            results = reduce_each(registers, self.combine)
             pieces = [Piece(row, 1, (row, 0)) for row in range(rows)]
-            Tile(k, (first, 0)).write(self.expression, self.destinations, pieces, width, *registers)
-
-    def _halve(self, a: Value, b: Value) -> Value:
-        return self.combine(*(a.shuffle(range(first, 2 * a.lanes, 2), b) for first in (0, 1)))
+            Tile(k, (first, 0)).write(self.expression, self.destinations, pieces, width, results)
 
     def _row_to_register(self, k: Kernel, terms: Expression, row: Index) -> Value:
         lanes = max(min(_CHAINS * k.isa.lanes, next_power_of_two(self.count)), k.isa.lanes)

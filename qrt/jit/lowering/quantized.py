@@ -5,14 +5,15 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from qrt.cker import quantized_arithmetic as cker
 from qrt.cker.rescale import OutputStage
 from qrt.jit import requantize
-from qrt.jit.builder import BOOL, I32, Value
+from qrt.jit.builder import BOOL, I32, U8, Value
 from qrt.jit.expression import byte_values
 from qrt.jit.isa.portable import with_sign
 from qrt.jit.kernel import Kernel
@@ -59,46 +60,54 @@ def _add_or_sub(sign: int, lower: Lowering, params: cker.AddParams, a: View, b: 
             own.rescale.real * stage.rescale.real * 2**own.left_shift
             for own in (params.a, params.b)
         ]
-        if line := fit_line(stage(sums), float(slopes[0]), sign * float(slopes[1]), stage):
+        if line := fit_line(stage(sums), (float(slopes[0]), sign * float(slopes[1])), stage):
             return lower.map(functools.partial(_on_line, line, stage), stage.dtype, a, b, cost=9)
     return _combined(operator.add if sign > 0 else operator.sub, lower, params, a, b)
 
 
-def fit_line(
-    results: np.ndarray, a_slope: float, b_slope: float, stage: OutputStage
-) -> tuple[int, int, int, int] | None:
-    """(A, B, C, shift) such that clamp((i * A + j * B + C) >> shift) is results[i, j] throughout.
+class Line(NamedTuple):
+    """((i * a + j * b + c) >> shift) + middle, for the i-th and the j-th of the 256 bytes."""
 
-    The reference rounds five times, but always so finely that one line usually gives all 65,536
-    results. This finds it and proves it, or gives None.
+    a: int
+    b: int
+    c: int
+    shift: int
+    middle: int  # taken out of c, so that the sum has all of its 32 bits to itself
+
+
+def fit_line(results: np.ndarray, slopes: Sequence[float], stage: OutputStage) -> Line | None:
+    """A Line that, once clamped, gives results[i, j] throughout.
+
+    The reference rounds five times, but so finely that one line usually gives all 65,536 of its
+    results. This finds such a line and proves it, or gives None.
     """
-    reach = 255 * (abs(a_slope) + abs(b_slope)) + 512
-    shift = 30 - int(np.log2(reach))
-    a, b = (round(slope * 2**shift) for slope in (a_slope, b_slope))
-    positions = np.arange(256)
-    # Each result bounds C from below, and from above, unless the clamp does that for it.
-    least = (results.astype(np.int64) << shift) - np.add.outer(positions * a, positions * b)
+    shift = min(int(31 - np.log2(128 * sum(map(abs, slopes)) + 2)), 31)
     from_below, from_above = results > stage.low, results < stage.high
-    if shift < 12 or not (from_below.any() and from_above.any()):
+    if shift < 18 or not (from_below.any() and from_above.any()):
         return None
-    nudges = range(-2, 3)
+    a, b = (round(slope * 2**shift) for slope in slopes)
+    positions = np.arange(256)
+    # Each result bounds c from below and from above, unless the clamp does that for it.
+    least = (results.astype(np.int64) << shift) - np.add.outer(positions * a, positions * b)
+    nudges = range(-3, 4)
     margin = 4 * 255 * nudges[-1]  # further from the tightest bound, no nudge can matter
     below = np.nonzero(from_below & (least >= least[from_below].max() - margin))
     above = np.nonzero(from_above & (least <= least[from_above].min() + margin))
+    lows, highs = least[below], least[above] + (1 << shift)
     for da, db in itertools.product(nudges, repeat=2):
-        low, high = (least[i, j] - i * da - j * db for i, j in (below, above))
-        c = int(low.max())
-        corners = [c + i * (a + da) + j * (b + db) for i in (0, 255) for j in (0, 255)]
-        if c < high.min() + (1 << shift) and max(map(abs, corners)) < 2**31:
-            return a + da, b + db, c, shift
+        c = int((lows - below[0] * da - below[1] * db).max())
+        if c < (highs - above[0] * da - above[1] * db).min():
+            corners = [c + i * (a + da) + j * (b + db) for i in (0, 255) for j in (0, 255)]
+            middle = sum(corners) // 4 >> shift
+            fits = all(abs(corner - (middle << shift)) < 2**31 for corner in corners)
+            return Line(a + da, b + db, c - (middle << shift), shift, middle) if fits else None
     return None
 
 
-def _on_line(line: tuple[int, ...], stage: OutputStage, k: Kernel, a: Value, b: Value) -> Value:
-    slope_a, slope_b, offset, shift = line
-    i, j = (with_sign(x, np.dtype(np.uint8)).astype(I32) for x in (a, b))
-    stored = (i * slope_a + j * slope_b + offset) >> shift
-    return requantize.narrow(k, stored, 0, stage.low, stage.high, stage.dtype)
+def _on_line(line: Line, stage: OutputStage, k: Kernel, a: Value, b: Value) -> Value:
+    i, j = (with_sign(x, U8).astype(I32) for x in (a, b))
+    steps = (i * line.a + j * line.b + line.c) >> line.shift
+    return requantize.narrow(k, steps, line.middle, stage.low, stage.high, stage.dtype)
 
 
 RULES[cker.quantized_add] = functools.partial(_add_or_sub, 1)
