@@ -146,6 +146,7 @@ INT32_WORD = VectorWord(31)
 
 
 def multiply_by_quantized_multiplier(x: Value, multiplier: Value, shift: Value) -> Value:
-    """For a multiplier that is known only during the run. All are int64."""
+    """For a multiplier that is known only during the run. It gives int64."""
+    x, multiplier, shift = (value.astype(I64) for value in (x, multiplier, shift))
     scaled = (x << shift.maximum(0)).astype(I32)
     return shift_right_ties_away(INT32_WORD.multiply(scaled, multiplier), (-shift).maximum(0))

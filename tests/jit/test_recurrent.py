@@ -1,7 +1,9 @@
 import pytest
 
+from tests.backend_cpu.test_recurrent import direction, svdf
 from tests.jit.harness import assert_native
-from tests.kit.recurrent import lstm
+from tests.kit import one_operator, tensor
+from tests.kit.recurrent import Weights, lstm
 
 pytestmark = pytest.mark.usefixtures("isa")
 
@@ -17,3 +19,22 @@ pytestmark = pytest.mark.usefixtures("isa")
 )
 def test_lstm(kind, features, options):
     assert_native(lstm(kind, features, **options), tolerance=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("matrix", "options"), [("float32", {}), ("int8", {}), ("int8", {"integer": True})]
+)
+def test_svdf(matrix, options):
+    assert_native(svdf(matrix, 2, **options), tolerance=1e-4)
+
+
+def test_bidirectional_rnn():
+    make = Weights()
+    inputs = [
+        tensor((4, 3, 5)),
+        *direction(make, "float32", 4, 6),
+        *direction(make, "float32", 4, 17),
+    ]
+    options = {"fused_activation_function": "TANH", "merge_outputs": True}
+    inputs += [None] * 3
+    assert_native(one_operator("BIDIRECTIONAL_SEQUENCE_RNN", inputs, [tensor(())], **options))

@@ -5,6 +5,7 @@ import pytest
 
 from tests.jit.harness import assert_native
 from tests.jit.networks import Network
+from tests.kit import tensor
 
 pytestmark = pytest.mark.usefixtures("isa")
 every_type = pytest.mark.parametrize("type", ["uint8", "int8", "int16", "float32"])
@@ -76,3 +77,10 @@ def test_softmax_of_long_level_rows(length):
     x = np.zeros((2, length), np.int8)
     x[1, 5] = 127
     assert_native(net.model(net.softmax(net.input(2, length), beta=1.0)), x)
+
+
+@pytest.mark.parametrize(("type", "zero_point"), [("uint8", 128), ("int8", 0), ("float32", 0)])
+def test_l2_normalization(type, zero_point):
+    net = Network(type)
+    output = tensor((19, 70), type, None if type == "float32" else 1 / 128, zero_point)
+    assert_native(net.model(net.graph.operator("L2_NORMALIZATION", [net.input(19, 70)], [output])))

@@ -27,15 +27,13 @@ def lower(
     operands: Sequence[View | None],
     outputs: Sequence[Tensor],
 ) -> list[View] | None:
-    """Add the Ops of one Layer, and give its results. None if it has to run in NumPy.
-
-    Ops that a rule adds before it declines are read by nobody, and dropped with the other such.
-    """
+    """Add the Ops of one Layer, and give its results. None if it has to run in NumPy."""
     lowering.operator, lowering.outputs = index, outputs
     if layer.role is not Role.VIEW:
         operands = [operand and lowering.current(operand) for operand in operands]
     views = [operand for operand in operands if operand]
     tensors: list[View | Tensor] = [*views, *outputs]
+    steps, remembered = len(lowering.steps), len(lowering.remembered)
     try:
         require(all(x.dtype in NATIVE_TYPES and len(x.shape) <= _MOST_AXES for x in tensors))
         require(all(x.size for x in tensors))
@@ -44,6 +42,9 @@ def lower(
         require([view.dtype for view in results] == [tensor.dtype for tensor in outputs])
         return [lowering.reshape(view, *tensor.shape) for view, tensor in zip(results, outputs)]
     except Declined:
+        del lowering.steps[steps:]
+        while len(lowering.remembered) > remembered:
+            lowering.remembered.popitem()
         return None
 
 

@@ -15,10 +15,11 @@ from qrt.jit import expression as expressions
 from qrt.jit.builder import BOOL, F32, I8, I16, I32, I64, U8, Value
 from qrt.jit.expression import Expression, apply
 from qrt.jit.isa import Isa
-from qrt.jit.kernel import Op, Routine, Step
+from qrt.jit.kernel import Kernel, Op, Routine, Step
 from qrt.jit.kernels import elementwise
 from qrt.jit.kernels.elementwise import Map
-from qrt.jit.memory import Buffer, Frame, View, merge_axes
+from qrt.jit.kernels.gather import copy_exactly
+from qrt.jit.memory import Frame, View, merge_axes
 
 NATIVE_TYPES = (BOOL, U8, I8, I16, I32, I64, F32)
 
@@ -120,6 +121,29 @@ class Lowering:
         """A function of operands that broadcast."""
         return self.compute(apply(function, dtype, *self.broadcast(*operands), cost=cost))
 
+    def map_to_pair(self, function: Callable[..., Sequence[Value]], *operands: View) -> list[View]:
+        """A long function with two int32 results, such as a multiplier and its shift."""
+
+        def packed(k: Kernel, *values: Value) -> Value:
+            low, high = function(*values)
+            return low & 0xFFFFFFFF | high << 32
+
+        both = self.map(packed, I64, *operands, cost=150)
+        return [
+            self.map(lambda k, both: both.astype(I32), I32, both),
+            self.map(lambda k, both: (both >> 32).astype(I32), I32, both),
+        ]
+
+    def load_state(self, state: View, *shape: int) -> View:
+        """A copy in the arena, since state has no slack."""
+        require(state.buffer.is_state)
+        copy = self.new(state.dtype, shape)
+        self.routine(copy_exactly, [state], [copy])
+        return copy
+
+    def store_state(self, value: View, state: View) -> None:
+        self.routine(copy_exactly, [value], [state])
+
     def broadcast(self, *operands: View) -> list[View]:
         rank = max(len(operand.shape) for operand in operands)
         padded = [(1,) * (rank - len(operand.shape)) + operand.shape for operand in operands]
@@ -165,6 +189,15 @@ class Lowering:
                 self.routine(elementwise.transpose, [a.transpose(axes)], [b.transpose(axes)])
                 return
         self.write(source, target)
+
+    def concatenate(self, parts: Sequence[View], axis: int) -> View:
+        shape = list(parts[0].shape)
+        shape[axis] = sum(part.shape[axis] for part in parts)
+        result, start = self.new(parts[0].dtype, shape), 0
+        for part in parts:
+            self.copy(part, result.narrow(axis, start, part.shape[axis]))
+            start += part.shape[axis]
+        return result
 
     def fill(self, target: View, value: float | np.ndarray) -> None:
         if target.size:

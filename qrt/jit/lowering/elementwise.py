@@ -58,6 +58,7 @@ def as_table(lower: Lowering, layer: Layer, operands: Sequence[View]) -> View | 
 
 ELTWISE: dict[str, Callable[[Value, float, float], Value]] = {
     "relu": lambda x, a, b: (x > 0).select(x, a * x) if a else x.maximum(0),
+    "linear": lambda x, a, b: x if (a, b) == (1, 0) else a * x + b,
     "clip": lambda x, a, b: x.clamp(a, b),
     "elu": lambda x, a, b: (x > 0).select(x, a * vector.expm1(x.minimum(0))),
     "hardswish": lambda x, a, b: x * (x + 3).clamp(0, 6) * (1 / 6),

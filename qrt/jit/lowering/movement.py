@@ -9,12 +9,12 @@ from dataclasses import replace
 import numpy as np
 
 from qrt.backend_cpu.layer import Layer
-from qrt.cker import concatenation, gather, padding, resize, views
-from qrt.jit.builder import U8
+from qrt.cker import concatenation, embedding, gather, padding, resize, views
+from qrt.jit.builder import F32, U8
 from qrt.jit.expression import byte_values, look_up
 from qrt.jit.kernels.gather import take
 from qrt.jit.kernels.resize import bilinear
-from qrt.jit.lowering.context import Declined, Lowering, constant, is_constant, lowers
+from qrt.jit.lowering.context import Declined, Lowering, constant, is_constant, lowers, require
 from qrt.jit.memory import Buffer, View
 
 
@@ -46,17 +46,13 @@ def _transposed(lower: Lowering, params: views.TransposeParams, x: View) -> View
 
 @lowers(concatenation.concatenate)
 def _concatenate(lower: Lowering, params: concatenation.ConcatenateParams, *parts: View) -> View:
-    shape = list(params.shapes[0])
-    shape[params.axis] = sum(part[params.axis] for part in params.shapes)
-    result, start = lower.new(lower.output.dtype, shape), 0
-    for x, part_shape, table in zip(parts, params.shapes, params.tables):
-        target = result.narrow(params.axis, start, part_shape[params.axis])
-        x, start = lower.reshape(x, *part_shape), start + part_shape[params.axis]
+    def rescaled(x: View, table: np.ndarray | None) -> View:
         if table is None:
-            lower.copy(x, target)
-        else:
-            lower.write(look_up(table[byte_values(x.dtype).view(U8)], x), target)
-    return result
+            return x
+        return lower.compute(look_up(table[byte_values(x.dtype).view(U8)], x))
+
+    shaped = (lower.reshape(x, *shape) for x, shape in zip(parts, params.shapes))
+    return lower.concatenate(list(map(rescaled, shaped, params.tables)), params.axis)
 
 
 @lowers(padding.pad)
@@ -123,6 +119,20 @@ def _gather_nd(lower: Lowering, _: None, x: View, indices: View) -> View:
     depth = indices.shape[-1]
     source = _rows(lower, x, 1, 1, *x.shape[:depth])
     return _take(lower, source, lower.reshape(indices, 1, -1, depth))
+
+
+@lowers(embedding.dequantized_rows)
+def _embed(lower: Lowering, params: embedding.EmbeddingParams, table: View, ids: View) -> View:
+    require(params.dtype == F32)
+    blocks, ids = params.scales.shape[1], lower.reshape(ids, 1, -1, 1)
+    tables = constant(table).view(params.stored), params.zero_points.astype(F32), params.scales
+    taken = (_take(lower, _rows(lower, View.of(x), 1, 1, len(x)), ids) for x in tables)
+    steps, zero_points, scales = (
+        x.regrouped(ids.size, blocks, x.shape[-1] // blocks) for x in taken
+    )
+    return lower.map(
+        lambda k, x, zero, scale: (x.astype(F32) - zero) * scale, F32, steps, zero_points, scales
+    )
 
 
 @lowers(resize.resize_nearest)

@@ -31,7 +31,6 @@ from qrt.jit.expression import Expression, apply
 from qrt.jit.functions import INT32_WORD, shift_right_ties_away
 from qrt.jit.fusion import fuse
 from qrt.jit.kernel import Kernel, Op
-from qrt.jit.kernels.gather import copy_exactly
 from qrt.jit.kernels.scan import Scan
 from qrt.jit.lowering.context import Declined, Lowering, lowers, require
 from qrt.jit.lowering.elementwise import activation, look_up_words
@@ -50,18 +49,18 @@ def _unrolled(
     product: Callable[[View], View],
     cell: Cell,
     state: Sequence[View],
+    backwards: bool = False,
 ) -> View:
-    require(all(part.buffer.is_state for part in state))
     outer = (1, x.shape[0]) if len(x.shape) == 2 else x.shape[:2]
     by_time = (0, 1, 2) if time_major or len(x.shape) == 2 else (1, 0, 2)
     from_input = product(lower.reshape(x, -1, x.shape[-1]))
     from_input = lower.reshape(from_input, *outer, -1).transpose(by_time)
     count, batch, _ = from_input.shape
-    carried = [lower.new(part.dtype, (batch, part.size // batch)) for part in state]
+    carried = [lower.load_state(part, batch, part.size // batch) for part in state]
     result = lower.new(state[0].dtype, (*outer, carried[0].shape[1]))
-    sequences = {
-        Buffer(view.buffer.dtype, 0): view for view in (from_input, result.transpose(by_time))
-    }
+    order = (count - 1, count, -1) if backwards else (0, count, 1)
+    in_order = (view.narrow(0, *order) for view in (from_input, result.transpose(by_time)))
+    sequences = {Buffer(view.buffer.dtype, 0): view for view in in_order}
     step_input, step_output = (
         View(buffer, view.dtype, view.shape[1:], view.strides[1:])
         for buffer, view in sequences.items()
@@ -76,11 +75,9 @@ def _unrolled(
         for source, target in zip([step_output, *following[1:]], carried):
             lower.write(source, target)
 
-    for part, copy in zip(state, carried):
-        lower.routine(copy_exactly, [part], [copy])
     lower.add(Scan(count, [op for op in body + steps if isinstance(op, Op)], sequences))
     for part, copy in zip(state, carried):
-        lower.routine(copy_exactly, [copy], [part])
+        lower.store_state(copy, part)
     return result
 
 
@@ -99,17 +96,18 @@ def _per_row(lower: Lowering, rows: View, terms: Callable[[View], Expression]) -
     return sums.regrouped(rows.shape[0], 1)
 
 
-def _float_product(lower: Lowering, matrix: object, x: View, clip: float = math.inf) -> View:
+def float_product(lower: Lowering, matrix: object, x: View, clip: float = math.inf) -> View:
     if not isinstance(matrix, Dense):
         raise Declined
     arithmetic: Arithmetic = FloatArithmetic(-clip, clip)
     if matrix.scales is not None:
-        arithmetic = HybridArithmetic(matrix.scales, matrix.asymmetric, 0, -clip, clip)
+        rounding = matrix.zero_point_last
+        arithmetic = HybridArithmetic(matrix.scales, matrix.asymmetric, 0, -clip, clip, rounding)
     bias = None if matrix.bias is None else View.of(matrix.bias)
     return dense(lower, arithmetic, x, View.of(matrix.weights), bias, F32)
 
 
-def _activated(function: Activation, x: Expression) -> Expression:
+def activated(function: Activation, x: Expression) -> Expression:
     if isinstance(function, str):
         raise Declined
     compute = activation(function)
@@ -117,12 +115,12 @@ def _activated(function: Activation, x: Expression) -> Expression:
 
 
 def _float_totals(lower: Lowering, matrix: object, from_input: View, hidden: View) -> View:
-    return lower.map(lambda k, a, b: a + b, F32, from_input, _float_product(lower, matrix, hidden))
+    return lower.map(lambda k, a, b: a + b, F32, from_input, float_product(lower, matrix, hidden))
 
 
 def _vanilla_step(lower: Lowering, cell: VanillaCell, from_input: View, hidden: View) -> list[View]:
     totals = _float_totals(lower, cell.recurrent, from_input, hidden)
-    return [lower.compute(_activated(cell.activation, totals))]
+    return [lower.compute(activated(cell.activation, totals))]
 
 
 def _lstm_step(
@@ -139,7 +137,7 @@ def _lstm_step(
             scale, bias = (_like(cell, part[index]) for part in lstm.layer_norm)
             normal = _float_norm(lower, lower.compute(total))
             total = apply(lambda k, x, a, b: x.multiply_add(a, b), F32, normal, scale, bias)
-        return _activated(function, total)
+        return activated(function, total)
 
     def update(k: Kernel, cell: Value, forget: Value, admit: Value, candidate: Value) -> Value:
         return forget.multiply_add(cell, admit * candidate).clamp(-lstm.cell_clip, lstm.cell_clip)
@@ -148,10 +146,10 @@ def _lstm_step(
     admit = apply(lambda k, f: 1 - f, F32, forget) if lstm.coupled else gate(INPUT, LOGISTIC, cell)
     candidate = gate(CANDIDATE, lstm.activation, None)
     cell = lower.compute(apply(update, F32, cell, forget, admit, candidate))
-    factors = gate(OUTPUT, LOGISTIC, cell), _activated(lstm.activation, cell)
+    factors = gate(OUTPUT, LOGISTIC, cell), activated(lstm.activation, cell)
     hidden = lower.compute(apply(lambda k, a, b: a * b, F32, *factors))
     if lstm.projection:
-        hidden = _float_product(lower, lstm.projection, hidden, lstm.projection_clip)
+        hidden = float_product(lower, lstm.projection, hidden, lstm.projection_clip)
     return [hidden, cell]
 
 
@@ -163,7 +161,13 @@ def _float_norm(lower: Lowering, x: View) -> View:
 
 
 @lowers(recurrent.sequence)
-def _sequence(lower: Lowering, params: recurrent.SequenceParams, x: View, *state: View) -> View:
+def _sequence(
+    lower: Lowering,
+    params: recurrent.SequenceParams,
+    x: View,
+    *state: View,
+    backwards: bool = False,
+) -> View:
     cell: Cell
     if isinstance(params.cell, LSTMCell):
         cell = functools.partial(_lstm_step, lower, params.cell)
@@ -171,11 +175,24 @@ def _sequence(lower: Lowering, params: recurrent.SequenceParams, x: View, *state
         cell = functools.partial(_vanilla_step, lower, params.cell)
     else:
         raise Declined
-    product = functools.partial(_float_product, lower, params.input)
-    return _unrolled(lower, x, params.time_major, product, cell, state)
+    product = functools.partial(float_product, lower, params.input)
+    return _unrolled(lower, x, params.time_major, product, cell, state, backwards)
 
 
-def _integer_product(
+@lowers(recurrent.bidirectional_sequence)
+def _bidirectional(
+    lower: Lowering, params: recurrent.BidirectionalParams, x: View, aux: View | None, *state: View
+) -> list[View]:
+    require(aux is None and params.repeats == 1)
+    half, (forward, backward) = len(state) // 2, params.directions
+    results = [
+        _sequence(lower, forward, x, *state[:half]),
+        _sequence(lower, backward, x, *state[half:], backwards=True),
+    ]
+    return [lower.concatenate(results, 2)] if params.merge else results
+
+
+def integer_product(
     lower: Lowering,
     matrix: IntegerDense,
     low: int,
@@ -195,10 +212,10 @@ def _saturated(x: Value) -> Value:
 def _integer_norm(lower: Lowering, norm: IntegerLayerNorm, x: View) -> Expression:
     count = x.shape[1]
 
-    def inverse(part: int, k: Kernel, mean: Value, squares: Value) -> Value:
+    def inverse(mean: Value, squares: Value) -> tuple[Value, Value]:
         variance = (squares * (2**20 // count) - mean * mean) >> 20
         usable = (variance < 1).select(norm.fallback_variance, variance)
-        return fixed_point_math.inverse_sqrt_multiplier(usable, INT32_WORD)[part]
+        return fixed_point_math.inverse_sqrt_multiplier(usable, INT32_WORD)
 
     def normalize(k: Kernel, *operands: Value) -> Value:
         x, mean, multiplier, shift, weight, bias = (operand.astype(I64) for operand in operands)
@@ -209,7 +226,7 @@ def _integer_norm(lower: Lowering, norm: IntegerLayerNorm, x: View) -> Expressio
     totals = _per_row(lower, x, functools.partial(widened, dtype=I64))
     squares = _per_row(lower, x, functools.partial(apply, lambda k, x: (x * x).astype(I64), I64))
     mean = lower.map(lambda k, total: (total << 10) / count, I64, totals)
-    factor = (lower.map(functools.partial(inverse, part), I64, mean, squares) for part in (0, 1))
+    factor = lower.map_to_pair(inverse, mean, squares)
     operands = lower.broadcast(x, mean, *factor, View.of(norm.weights), View.of(norm.bias))
     return apply(normalize, I32, *operands, cost=60)
 
@@ -222,7 +239,7 @@ def _looked_up(table: LookupParams, x: Expression) -> Expression:
 def _integer_step(
     lower: Lowering, lstm: IntegerLSTMParams, from_input: View, hidden: View, cell: View
 ) -> list[View]:
-    remembered = _integer_product(lower, lstm.recurrent, -(2**16), 2**16, hidden)
+    remembered = integer_product(lower, lstm.recurrent, -(2**16), 2**16, hidden)
     summed = lower.map(lambda k, a, b: _saturated(a + b), I32, from_input, remembered)
     totals, update = _gates(summed, 4 - lstm.coupled), lstm.cell_update
 
@@ -257,12 +274,12 @@ def _integer_step(
     hidden = lower.map(lambda k, x: requantize.requantize(k, lstm.gated, x), I8, product, cost=16)
     if projection := lstm.projection:
         stage = projection.low, projection.high, hidden, projection.zero_point, I8
-        hidden = _integer_product(lower, projection.dense, *stage)
+        hidden = integer_product(lower, projection.dense, *stage)
     return [hidden, cell]
 
 
 @lowers(integer_lstm.integer_lstm)
 def _integer_lstm(lower: Lowering, params: IntegerLSTMParams, x: View, *state: View) -> View:
-    product = functools.partial(_integer_product, lower, params.input, -(2**15), 2**15 - 1)
+    product = functools.partial(integer_product, lower, params.input, -(2**15), 2**15 - 1)
     cell = functools.partial(_integer_step, lower, params)
     return _unrolled(lower, x, params.time_major, product, cell, state)

@@ -84,21 +84,17 @@ def _fixed_point_softmax(lower: Lowering, params: SoftmaxParams, x: View) -> Vie
     x, indices = _table_indices(lower, params, x)
     totals, limits = _fixed_point_totals(lower, params, x, indices), np.iinfo(lower.output.dtype)
 
-    def reciprocal(k: Kernel, total: Value) -> Value:
-        """The fraction in the low word, and the shift that follows it in the high."""
+    def reciprocal(total: Value) -> tuple[Value, Value]:
         fraction, exponent = fixed_point_math.reciprocal(total, SUM_BITS, INT32_WORD)
-        return fraction | (exponent + (31 - limits.bits)) << 32
+        return fraction, exponent + (31 - limits.bits)
 
     def share(k: Kernel, exponential: Value, fraction: Value, shift: Value) -> Value:
         product = (exponential.astype(I64) * fraction.astype(I64) + 2**30) >> 31
         doubled = (shift <= 31).select(product.astype(I32) >> (shift - 1).minimum(31), 0)
         return saturate(k, (doubled + 1) >> 1, limits.dtype, limits.min)
 
-    packed = lower.map(reciprocal, I64, totals, cost=100)
-    fractions = lower.map(lambda k, both: both.astype(I32), I32, packed)
-    shifts = lower.map(lambda k, both: (both >> 32).astype(I32), I32, packed)
     exponentials = look_up(np.asarray(params.fixed_point_table, I32), indices)
-    _, *per_row = lower.broadcast(x, fractions, shifts)
+    _, *per_row = lower.broadcast(x, *lower.map_to_pair(reciprocal, totals))
     return lower.compute(apply(share, limits.dtype, exponentials, *per_row, cost=16))
 
 

@@ -1,0 +1,52 @@
+"""SVDF, as a product, a shift of the state, and a reduction over it."""
+
+from __future__ import annotations
+
+import operator
+
+import numpy as np
+
+from qrt.cker import svdf
+from qrt.jit import requantize
+from qrt.jit.builder import F32, I32, Value
+from qrt.jit.expression import apply
+from qrt.jit.kernel import Kernel
+from qrt.jit.lowering.context import Lowering, lowers
+from qrt.jit.lowering.recurrent import activated, float_product, integer_product
+from qrt.jit.lowering.reductions import fold
+from qrt.jit.memory import View
+
+
+def _filtered(lower: Lowering, features: View, state: View, time_weights: np.ndarray) -> View:
+    """Remember the features, and give each unit's weighted sum of its memory: [batch, units]."""
+    batch, (units, _, length) = features.shape[0], time_weights.shape
+    older = lower.load_state(state, features.size, length)
+    kept = [older.narrow(1, 1, length - 1)] if length > 1 else []
+    memory = lower.concatenate([*kept, lower.reshape(features, -1, 1)], 1)
+    lower.store_state(memory, state)
+
+    wide = F32 if state.dtype == F32 else I32
+    weights = View.of(np.tile(time_weights, (batch, 1, 1)).reshape(batch * units, -1, 1))
+    operands = memory.regrouped(*weights.shape), weights
+    products = apply(lambda k, a, b: a.astype(wide) * b.astype(wide), wide, *operands)
+    return fold(lower, products, operator.add, 0).regrouped(batch, units)
+
+
+@lowers(svdf.svdf)
+def _svdf(lower: Lowering, params: svdf.SVDFParams, x: View, state: View) -> View:
+    sums = _filtered(lower, float_product(lower, params.features, x), state, params.time_weights)
+    biased = apply(lambda k, a, b: a + b, F32, *lower.broadcast(sums, View.of(params.bias)))
+    return lower.compute(activated(params.activation, biased))
+
+
+@lowers(svdf.integer_svdf)
+def _integer_svdf(lower: Lowering, params: svdf.IntegerSVDFParams, x: View, state: View) -> View:
+    def finish(k: Kernel, total: Value, bias: Value) -> Value:
+        return requantize.requantize(k, params.output, total + bias)
+
+    limits = np.iinfo(state.dtype)
+    stage = limits.min, limits.max, x, params.state_zero_point, state.dtype
+    sums = _filtered(
+        lower, integer_product(lower, params.features, *stage), state, params.time_weights
+    )
+    return lower.map(finish, params.output.dtype, sums, View.of(params.bias.astype(I32)), cost=16)
