@@ -1,5 +1,8 @@
 """Everything that qrt raises on purpose."""
 
+import contextlib
+from collections.abc import Iterator
+
 
 class Error(Exception):
     """The base of every error that qrt raises on purpose."""
@@ -19,3 +22,12 @@ class InputError(Error, ValueError):
 
 class LimitError(Error):
     """The work is past one of qrt's adjustable limits."""
+
+
+@contextlib.contextmanager
+def naming(subject: object) -> Iterator[None]:
+    """Start the message of any error with what it is about, such as a file or a tensor."""
+    try:
+        yield
+    except Error as error:
+        raise type(error)(f"{subject}: {error}") from error

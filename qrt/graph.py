@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from qrt.errors import InputError
+
 Shape = tuple[int, ...]
 
 OMITTED = -1
@@ -113,3 +115,12 @@ class Model:
     description: str = ""
     metadata: Mapping[str, memoryview] = field(default_factory=dict, repr=False)
     content: memoryview = field(default=memoryview(b""), repr=False)  # the whole model file
+
+    def signature(self, key: str | None) -> Signature:
+        """Without a key, the first graph under its tensors' own names."""
+        if key is None:
+            return Signature(0, {}, {})
+        keys = list(self.signatures)
+        if key not in keys:
+            raise InputError(f"there is no signature {key!r}: the model has {keys}")
+        return self.signatures[key]

@@ -34,12 +34,12 @@ class Limits:
         if value > limit:
             raise LimitError(
                 f"{what} is past the limit on {field.replace('_', ' ')}: {value:,} > {limit:,}. "
-                f"If you trust the file, raise qrt.limits.limits.{field}, "
+                f"If you trust the file, raise qrt.limits.{field}, "
                 f"or set {variable} in the environment"
             )
 
 
-limits = Limits()
+limits = Limits()  # users know it as qrt.limits
 
 
 def out_of_memory(error: MemoryError) -> LimitError:

@@ -1,9 +1,16 @@
 """Whatever is listed here has to keep working. Add to it with care, and take nothing away."""
 
+import dataclasses
 import inspect
+import re
+from pathlib import Path
+
+import pytest
 
 import qrt
+import qrt.cker
 import qrt.interpreter
+from qrt.cli import COMMANDS, main
 
 PUBLIC = """
 qrt.CustomOperator(options, inputs, outputs)
@@ -51,11 +58,47 @@ qrt.interpreter.SignatureRunner.get_input_details(self)
 qrt.interpreter.SignatureRunner.get_output_details(self)
 qrt.interpreter.install()
 qrt.interpreter.load_delegate(library, options=None)
+qrt.cker.EltwiseParams(alg, alpha=0.0, beta=0.0, src_quantization=None, dst_quantization=None)
+qrt.cker.LRNParams(alg='across_channels', local_size=5, alpha=0.0001, beta=0.75, k=1.0, axis=1)
+qrt.cker.RNNParams(cell_kind, direction='left2right', prop_kind='forward_training', \
+activation_kind='tanh', alpha=0.0)
+qrt.cker.SoftmaxParams(beta=1.0, axis=-1, input_multiplier=0, input_left_shift=0, \
+reverse_scaling_divisor=0, reverse_scaling_right_shift=0, diff_min=0, zero_point=0, scale=0.0, \
+table=None, uint8_table1=None, uint8_table2=None, fixed_point_table=None, input_scale=0.0, \
+dtype=None)
+qrt.cker.SoftmaxParams.quantized(self, input_scale, scale, zero_point, dtype, method='fixed_point')
+qrt.cker.eltwise(params, src)
+qrt.cker.eltwise_backward(params, data, diff_dst)
+qrt.cker.log_softmax(params, src)
+qrt.cker.log_softmax_backward(params, dst, diff_dst)
+qrt.cker.lrn(params, src)
+qrt.cker.lrn_backward(params, src, diff_dst)
+qrt.cker.rnn(params, *, src_layer, weights_layer, weights_iter, bias=None, src_iter=None, \
+src_iter_c=None, weights_peephole=None, weights_projection=None)
+qrt.cker.rnn_backward(params, result, *, diff_dst_layer=None, diff_dst_iter=None, \
+diff_dst_iter_c=None)
+qrt.cker.softmax(params, src)
+qrt.cker.softmax_backward(params, dst, diff_dst)
 """
+
+MODEL_FLAGS = "--help --json --numerics --no-jit --signature"
+RUN_FLAGS = f"{MODEL_FLAGS} --threads --mean --std --sample-rate --stored"
+FLAGS = {
+    "run": f"{RUN_FLAGS} --labels --top --threshold --values --output --dequantize --draw "
+    "--resume --scheduler",
+    "compare": f"{RUN_FLAGS} --kernels --layers --random --seed --tolerance --peer-python --plot",
+    "bench": f"{RUN_FLAGS} --input --reference --rounds --peer-python",
+    "profile": f"{RUN_FLAGS} --runs --trace",
+    "inspect": f"{MODEL_FLAGS} --layers --layer",
+}
+LIMITS = """
+tensor_bytes arena_bytes operators tensors nesting work loop_seconds archive_bytes image_pixels
+"""
+ROOT = Path(__file__).parents[1]
 
 
 def described(path, value):
-    if not (inspect.isfunction(value) or "__init__" in vars(value)):
+    if not (inspect.isfunction(value) or (inspect.isclass(value) and "__init__" in vars(value))):
         return path
     bare = [p.replace(annotation=p.empty) for p in inspect.signature(value).parameters.values()]
     return f"{path}{inspect.Signature(bare)}"
@@ -71,7 +114,35 @@ def surface(module):
 
 
 def test_public_names_and_signatures():
-    assert [*surface(qrt), *surface(qrt.interpreter)] == PUBLIC.strip().splitlines()
+    found = [line for module in (qrt, qrt.interpreter, qrt.cker) for line in surface(module)]
+    assert found == PUBLIC.strip().splitlines()
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_flags(command, capsys):
+    with pytest.raises(SystemExit):
+        main([command, "--help"])
+    listed = re.findall(r"^  (?:-\w\b[^-]*)?(--[\w-]+)", capsys.readouterr().out, re.MULTILINE)
+    assert sorted(listed) == sorted(FLAGS[command].split())
+    manual = (ROOT / "docs/cli.md").read_text("utf-8")
+    assert [flag for flag in listed if flag not in manual] == []
+
+
+def test_environment_variables():
+    sources = "".join(path.read_text("utf-8") for path in ROOT.glob("qrt/**/*.py"))
+    assert set(re.findall(r"QRT_\w+", sources)) == {"QRT_CACHE_DIR", "QRT_ISA", "QRT_MAX_"}
+
+
+def test_limits_are_attributes_and_a_misspelt_one_is_refused():
+    assert [field.name for field in dataclasses.fields(qrt.limits)] == LIMITS.split()
+    with pytest.raises(AttributeError):
+        qrt.limits.tensor_size = 1
+
+
+def test_what_describes_a_tensor():
+    (image,) = qrt.Executor(ROOT / "models/digits_int8.tflite").inputs
+    assert {"name", "shape", "shape_signature", "dtype", "quantization"} <= set(dir(image))
+    assert {"scale", "zero_point", "scales", "zero_points", "axis"} <= set(dir(image.quantization))
 
 
 def test_every_error_is_a_qrt_error():

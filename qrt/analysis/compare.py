@@ -12,7 +12,7 @@ from qrt.analysis.loaded import LoadedModel
 from qrt.analysis.peer import Peer, PeerCrashError, PeerError, PeerVersion
 from qrt.analysis.peer.faults import explain_refusal, known_faults
 from qrt.analysis.samples import Case
-from qrt.io.files import naming
+from qrt.errors import naming
 
 TOLERANCE = 1e-4
 _ROUNDING = 1e-6

@@ -79,7 +79,7 @@ class Inspection:
 
 def inspect_model(model: Model, options: ModelOptions) -> Inspection:
     warnings: list[str] = []
-    entry = _entry(model, options)
+    entry = model.signature(options.signature).graph
     graph, unsupported = model.graphs[entry], unsupported_operators(model, entry)
     plan = None
     try:
@@ -126,7 +126,7 @@ def inspect_model(model: Model, options: ModelOptions) -> Inspection:
 
 def inspect_layer(model: Model, index: int, options: ModelOptions) -> LayerInfo:
     """Its Params, which are all that the kernel and the JIT compute with besides its inputs."""
-    entry = _entry(model, options)
+    entry = model.signature(options.signature).graph
     graph = model.graphs[entry]
     if not 0 <= index < len(graph.operators):
         raise InputError(f"there is no layer {index}: the graph has {len(graph.operators)}, from 0")
@@ -153,13 +153,6 @@ def inspect_layer(model: Model, index: int, options: ModelOptions) -> LayerInfo:
         dict(_flattened("", layer.params)) if layer else None,
         problem,
     )
-
-
-def _entry(model: Model, options: ModelOptions) -> int:
-    key = options.signature
-    if key is not None and key not in model.signatures:
-        raise InputError(f"there is no signature {key!r}: the model has {list(model.signatures)}")
-    return 0 if key is None else model.signatures[key].graph
 
 
 def _plan(model: Model, entry: int, options: ModelOptions) -> Plan:

@@ -6,7 +6,6 @@ import contextlib
 import hashlib
 import itertools
 import json
-import os
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, ThreadPoolExecutor, wait
@@ -20,6 +19,7 @@ from qrt.analysis.run import ReportOptions, run_files
 from qrt.errors import Error, InputError
 from qrt.io.files import File, describe, to_json, writing
 from qrt.io.sources import Source
+from qrt.jit.driver import usable_cores
 
 Record = dict[str, Any]
 Submit = Callable[[str, list[tuple[int, File]]], "Future[Record]"]
@@ -89,8 +89,7 @@ def _failure(name: str, error: Exception) -> Record:
 @contextlib.contextmanager
 def _threads(job: Job) -> Iterator[tuple[Submit, int]]:
     """Decoding pictures and running native code both release the interpreter's lock."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    workers = max(1, (cores or 1) // job.threads)
+    workers = max(1, usable_cores() // job.threads)
     pool = ThreadPoolExecutor(workers)
     try:
         yield lambda name, files: pool.submit(job.process, name, files), workers

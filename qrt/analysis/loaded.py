@@ -8,8 +8,7 @@ from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 
-from qrt.errors import InputError, ModelError
-from qrt.io.files import naming
+from qrt.errors import InputError, ModelError, naming
 from qrt.io.images import Normalization
 from qrt.io.inputs import Port
 from qrt.io.labels import parse_labels
@@ -59,9 +58,8 @@ class LoadedModel:
         self.inputs, self.outputs = self.executor.inputs, self.executor.outputs
         self.warnings: list[str] = []  # about metadata that could not be used, once it is asked for
         self._path = None if isinstance(source, bytes) else Path(source)
-        key = self.options.signature
-        self._signature = None if key is None else self.model.signatures[key]
-        self.graph_index = self._signature.graph if self._signature else 0
+        self._signature = self.model.signature(self.options.signature)
+        self.graph_index = self._signature.graph
         self.graph = self.model.graphs[self.graph_index]
 
     @property
@@ -72,7 +70,7 @@ class LoadedModel:
     @property
     def output_indices(self) -> list[int]:
         """Where `outputs` are among the graph's tensors."""
-        if self._signature and self._signature.outputs:
+        if self._signature.outputs:
             return [self._signature.outputs[tensor.name] for tensor in self.outputs]
         return list(self.graph.outputs)
 

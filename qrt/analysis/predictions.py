@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from qrt.graph import Graph, Shape, Tensor
-from qrt.io.values import to_real
+from qrt.runtime.values import to_real
 
 Labels = Mapping[int, str]
 

@@ -12,14 +12,12 @@ import numpy as np
 from qrt.analysis.layers import Layers, same_top_class
 from qrt.analysis.loaded import LoadedModel
 from qrt.analysis.samples import Case
-from qrt.errors import InputError
-from qrt.graph import Graph, Tensor
-from qrt.io.files import naming
+from qrt.errors import InputError, naming
+from qrt.graph import Graph, Tensor, is_quantized
 from qrt.io.images import Normalization
 from qrt.io.inputs import Port
 from qrt.io.sources import listed
-from qrt.io.values import is_quantized, to_real
-from qrt.runtime.values import as_input
+from qrt.runtime.values import as_input, to_real
 
 _CONVERSIONS = ("QUANTIZE", "DEQUANTIZE")
 _FLOAT32_NOISE = float(np.finfo(np.float32).eps) ** 2

@@ -11,11 +11,12 @@ import numpy as np
 
 from qrt.analysis.loaded import LoadedModel
 from qrt.analysis.predictions import Head, Labels, Prediction, Predictor, Summary, summarize
-from qrt.io.files import File, naming
+from qrt.errors import naming
+from qrt.io.files import File
 from qrt.io.images import Layout
 from qrt.io.inputs import Sample, read_sample
 from qrt.io.labels import parse_labels
-from qrt.io.values import to_real
+from qrt.runtime.values import to_real
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,9 @@ import numpy as np
 
 from qrt.analysis.loaded import LoadedModel
 from qrt.errors import InputError
-from qrt.graph import Tensor
+from qrt.graph import Tensor, is_quantized
 from qrt.io.inputs import Port, read_sample
 from qrt.io.sources import find_sources
-from qrt.io.values import is_quantized
 from qrt.limits import limits
 from qrt.runtime.executor import plan_for
 

@@ -8,25 +8,22 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from qrt.backend_cpu.elementwise import (
-    FLOATS,
+from qrt.backend_cpu.elementwise import elementwise, require_types
+from qrt.backend_cpu.layer import Layer, Node, Role
+from qrt.backend_cpu.output_stage import activation_range, output_stage, quantized_range
+from qrt.backend_cpu.registry import ANY, FLOAT, FLOATS, INTEGERS, QUANTIZED, operator
+from qrt.backend_cpu.scales import (
     affine,
     checked_rescale,
-    elementwise,
     integer_limits,
     is_rescaled,
-    require_types,
     scale_ratio,
     unwrapped,
 )
-from qrt.backend_cpu.layer import Layer, Node, Role
-from qrt.backend_cpu.output_stage import activation_range, output_stage, quantized_range
-from qrt.backend_cpu.registry import ANY, FLOAT, INTEGERS, QUANTIZED, operator
 from qrt.cker import quantized_arithmetic as kernels
-from qrt.cker.fixed_point import INT32_MAX
+from qrt.cker.fixed_point import INT32_MAX, power_of_two
 from qrt.cker.functions import BinaryParams, add_n, binary, select_rows
 from qrt.cker.quantize import QuantizeParams
-from qrt.cker.quantized_activations import power_of_two
 from qrt.cker.quantized_arithmetic import InputStage
 from qrt.cker.rescale import Rescale
 
@@ -124,29 +121,29 @@ class Row:
     partial: bool = False  # it refuses some integers as its second operand
 
 
-_NUMBERS = (*FLOATS, *QUANTIZED, *INTEGERS)
+_ARITHMETIC = (*FLOATS, *QUANTIZED, *INTEGERS)
 _BITS = ("uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64")
 _STABLEHLO = (*FLOATS, "float64", *_BITS, "bool")
 
 ROWS = {
-    "ADD": Row("add", _NUMBERS, _add_or_sub, clamped=True),
-    "SUB": Row("subtract", _NUMBERS, _add_or_sub, clamped=True),
-    "MUL": Row("multiply", (*_NUMBERS, "uint32", "complex64"), _mul_or_div, clamped=True),
-    "DIV": Row("divide", _NUMBERS, _mul_or_div, clamped=True, partial=True),
-    "SQUARED_DIFFERENCE": Row("squared_difference", _NUMBERS, _squared_difference),
+    "ADD": Row("add", _ARITHMETIC, _add_or_sub, clamped=True),
+    "SUB": Row("subtract", _ARITHMETIC, _add_or_sub, clamped=True),
+    "MUL": Row("multiply", (*_ARITHMETIC, "uint32", "complex64"), _mul_or_div, clamped=True),
+    "DIV": Row("divide", _ARITHMETIC, _mul_or_div, clamped=True, partial=True),
+    "SQUARED_DIFFERENCE": Row("squared_difference", _ARITHMETIC, _squared_difference),
     "PRELU": Row("prelu", (*FLOATS, *QUANTIZED), _prelu),
-    "MAXIMUM": Row("maximum", _NUMBERS),
-    "MINIMUM": Row("minimum", _NUMBERS),
-    "POW": Row("power", _NUMBERS, _through_float, partial=True),
-    "FLOOR_DIV": Row("floor_divide", _NUMBERS, partial=True),
-    "FLOOR_MOD": Row("floor_mod", _NUMBERS, partial=True),
+    "MAXIMUM": Row("maximum", _ARITHMETIC),
+    "MINIMUM": Row("minimum", _ARITHMETIC),
+    "POW": Row("power", _ARITHMETIC, _through_float, partial=True),
+    "FLOOR_DIV": Row("floor_divide", _ARITHMETIC, partial=True),
+    "FLOOR_MOD": Row("floor_mod", _ARITHMETIC, partial=True),
     "ATAN2": Row("atan2", (*FLOATS, "float64")),
-    "EQUAL": Row("equal", (*_NUMBERS, "bool", "string"), _compare),
-    "NOT_EQUAL": Row("not_equal", (*_NUMBERS, "bool", "string"), _compare),
-    "GREATER": Row("greater", _NUMBERS, _compare),
-    "GREATER_EQUAL": Row("greater_equal", _NUMBERS, _compare),
-    "LESS": Row("less", _NUMBERS, _compare),
-    "LESS_EQUAL": Row("less_equal", _NUMBERS, _compare),
+    "EQUAL": Row("equal", (*_ARITHMETIC, "bool", "string"), _compare),
+    "NOT_EQUAL": Row("not_equal", (*_ARITHMETIC, "bool", "string"), _compare),
+    "GREATER": Row("greater", _ARITHMETIC, _compare),
+    "GREATER_EQUAL": Row("greater_equal", _ARITHMETIC, _compare),
+    "LESS": Row("less", _ARITHMETIC, _compare),
+    "LESS_EQUAL": Row("less_equal", _ARITHMETIC, _compare),
     "LOGICAL_AND": Row("bitwise_and", ("bool",)),
     "LOGICAL_OR": Row("bitwise_or", ("bool",)),
     "BITWISE_XOR": Row("bitwise_xor", _BITS),
@@ -195,7 +192,7 @@ for _name, _row in ROWS.items():
 
 
 @operator("ADD_N", (*FLOAT, *INTEGERS))
-def _add_n(node: Node) -> Layer:
+def configure_add_n(node: Node) -> Layer:
     first = node.input()
     require_types(node, *[first.type] * len(node.inputs), output=first.type)
     return elementwise(node, add_n)
@@ -203,7 +200,7 @@ def _add_n(node: Node) -> Layer:
 
 @operator("SELECT", ANY, typed_input=1)
 @operator("SELECT_V2", ANY, typed_input=1)
-def _select(node: Node) -> Layer:
+def configure_select(node: Node) -> Layer:
     condition, a, b = (node.input(at) for at in range(3))
     require_types(node, "bool", a.type, a.type, output=a.type)
     if node.name == "SELECT" and len(condition.shape) == 1 and len(a.shape) > 1:

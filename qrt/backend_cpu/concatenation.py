@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
+from qrt.backend_cpu.checks import moved_input, valid_shape, with_size
 from qrt.backend_cpu.layer import Layer, Node
 from qrt.backend_cpu.registry import BYTES, operator
-from qrt.backend_cpu.shape_rules import moved_input, valid_shape, with_size
 from qrt.cker.concatenation import ConcatenateParams, concatenate, rescaling_table
 from qrt.graph import Shape, Tensor
 

@@ -6,17 +6,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from qrt.backend_cpu.elementwise import (
-    FLOATS,
-    NARROW_LIMITS,
-    affine,
-    checked_rescale,
-    elementwise,
-    integer_limits,
-)
+from qrt.backend_cpu.checks import require_outputs
+from qrt.backend_cpu.elementwise import elementwise
 from qrt.backend_cpu.layer import Layer, Node
-from qrt.backend_cpu.registry import FLOAT, INTEGERS, QUANTIZED, operator
-from qrt.backend_cpu.shape_rules import require_outputs
+from qrt.backend_cpu.registry import FLOAT, FLOATS, INTEGERS, QUANTIZED, operator
+from qrt.backend_cpu.scales import NARROW_LIMITS, affine, checked_rescale, integer_limits
 from qrt.cker import quantize as kernels
 from qrt.cker.functions import CastParams, cast
 from qrt.cker.lookup import LookupParams, every_value, lookup
@@ -38,7 +32,7 @@ def _source(node: Node) -> Tensor:
 
 
 @operator("CAST", (*_CASTABLE, *_FLOAT8))
-def _cast(node: Node) -> Layer:
+def configure_cast(node: Node) -> Layer:
     _source(node)
     require_outputs(node, _CASTABLE)
     output = node.output
@@ -48,7 +42,7 @@ def _cast(node: Node) -> Layer:
 
 
 @operator("QUANTIZE", (*FLOAT, *QUANTIZED, "int32"))
-def _quantize(node: Node) -> Layer:
+def configure_quantize(node: Node) -> Layer:
     x = _source(node)
     if x.type == "float32":
         require_outputs(node, (*QUANTIZED, *NARROW_LIMITS))
@@ -64,11 +58,11 @@ def _quantize(node: Node) -> Layer:
 
 
 @operator("DEQUANTIZE", ("float16", "bfloat16", *_FLOAT8, *_STORED))
-def _dequantize(node: Node) -> Layer:
+def configure_dequantize(node: Node) -> Layer:
     require_outputs(node, FLOAT)
     x = _source(node)
     if x.dtype.kind == "f":
-        return _cast(node)
+        return configure_cast(node)
     return _by_scales(node, x, kernels.dequantize)
 
 
@@ -97,7 +91,7 @@ def _by_scales(node: Node, stored: Tensor, kernel: Callable[..., np.ndarray]) ->
 
 
 @operator("FAKE_QUANT", FLOAT)
-def _fake_quant(node: Node) -> Layer:
+def configure_fake_quant(node: Node) -> Layer:
     _source(node)
     require_outputs(node, FLOAT)
     low, high, bits = (node.options[name] for name in ("min", "max", "num_bits"))

@@ -9,9 +9,9 @@ from collections.abc import Callable
 import numpy as np
 
 from qrt.backend_cpu.arithmetic import product_arithmetic
+from qrt.backend_cpu.checks import moved_input, valid_shape
 from qrt.backend_cpu.layer import Layer, Node
 from qrt.backend_cpu.registry import FLOAT, QUANTIZED, operator
-from qrt.backend_cpu.shape_rules import moved_input, valid_shape
 from qrt.backend_cpu.window import sliding_window
 from qrt.cker import convolution
 from qrt.cker.arithmetic import Arithmetic
@@ -23,7 +23,7 @@ Kernel = Callable[..., np.ndarray]
 
 
 @operator("CONV_2D", FLOAT + QUANTIZED)
-def conv_2d(node: Node) -> Layer:
+def configure_conv_2d(node: Node) -> Layer:
     x, weights = node.input(0, rank=4), node.input(1, rank=4)
     filters, height, width, depth = weights.shape
     # The reference quantizes a float input symmetrically where one scale serves all the weights.
@@ -33,7 +33,7 @@ def conv_2d(node: Node) -> Layer:
 
 
 @operator("DEPTHWISE_CONV_2D", FLOAT + QUANTIZED)
-def depthwise_conv_2d(node: Node) -> Layer:
+def configure_depthwise_conv_2d(node: Node) -> Layer:
     """The shapes give the depth multiplier: the option of that name is wrong in some files."""
     node.input(0, rank=4)
     leading, height, width, filters = node.input(1, rank=4).shape
@@ -42,28 +42,28 @@ def depthwise_conv_2d(node: Node) -> Layer:
 
 
 @operator("CONV_3D", FLOAT)
-def conv_3d(node: Node) -> Layer:
+def configure_conv_3d(node: Node) -> Layer:
     node.input(0, rank=5)
     shape = node.input(1, rank=5).shape
     return _forward(node, convolution.conv_3d, shape[:3], shape[3], shape[4])
 
 
 @operator("TRANSPOSE_CONV", FLOAT + QUANTIZED, typed_input=2)
-def transpose_conv(node: Node) -> Layer:
+def configure_transpose_conv(node: Node) -> Layer:
     x, shape = node.input(2, rank=4), node.input(1, rank=4).shape
     space, window = _requested_space(node, x, shape[1:3], shape[0])
     return _transposed(node, convolution.transpose_conv, (2, 1, 3), window, space, shape[0])
 
 
 @operator("CONV_3D_TRANSPOSE", FLOAT, typed_input=2)
-def conv_3d_transpose(node: Node) -> Layer:
+def configure_conv_3d_transpose(node: Node) -> Layer:
     x, shape = node.input(2, rank=5), node.input(1, rank=5).shape
     space, window = _requested_space(node, x, shape[:3], shape[3])
     return _transposed(node, convolution.transpose_conv_3d, (2, 1, 3), window, space, shape[3])
 
 
 @operator("Convolution2DTransposeBias", FLOAT)
-def mediapipe_transpose_conv(node: Node) -> Layer:
+def configure_mediapipe_transpose_conv(node: Node) -> Layer:
     """Its options are a C struct: the padding, then the strides in x and y."""
     x, shape = node.input(0, rank=4), node.input(1, rank=4).shape
     options = bytes(node.options.get("custom_options", b""))

@@ -4,10 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from qrt.backend_cpu.layer import Layer, Node
-from qrt.backend_cpu.registry import FLOAT, INTEGERS, operator
-from qrt.backend_cpu.shape_rules import (
-    NUMBERS,
+from qrt.backend_cpu.checks import (
     index_dtype,
     index_input,
     integers_of,
@@ -17,6 +14,8 @@ from qrt.backend_cpu.shape_rules import (
     scalar_input,
     valid_shape,
 )
+from qrt.backend_cpu.layer import Layer, Node
+from qrt.backend_cpu.registry import FLOAT, INTEGERS, NUMBERS, operator
 from qrt.cker import creation
 from qrt.graph import Shape
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from qrt.backend_cpu.checks import valid_shape
 from qrt.backend_cpu.layer import Layer, Node, Role
 from qrt.backend_cpu.registry import operator, registrations
 from qrt.errors import InputError
@@ -37,9 +38,12 @@ def register_operator(
     the shape of each output. Without it, the operators that follow run in NumPy.
     """
 
+    if not (isinstance(name, str) and callable(function) and (shapes is None or callable(shapes))):
+        raise InputError("register_operator takes a name and a function, and a function as shapes")
+
     def configure(node: Node) -> Layer:
         use = CustomOperator(node.options, node.inputs, node.outputs)
-        promised = None if shapes is None else [tuple(shape) for shape in shapes(use)]
+        promised = None if shapes is None else [valid_shape(node, shape) for shape in shapes(use)]
         params = CustomParams(function, use, promised)
         return Layer(run_custom, promised, params, range(len(node.inputs)), Role.STATEFUL)
 

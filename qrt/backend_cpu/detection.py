@@ -4,10 +4,16 @@ from __future__ import annotations
 
 import numpy as np
 
-from qrt.backend_cpu.elementwise import affine
+from qrt.backend_cpu.checks import (
+    count_option,
+    integers_of,
+    real_option,
+    require_outputs,
+    valid_shape,
+)
 from qrt.backend_cpu.layer import Layer, Node
 from qrt.backend_cpu.registry import BYTES, FLOAT, operator
-from qrt.backend_cpu.shape_rules import integers_of, require_outputs, valid_shape
+from qrt.backend_cpu.scales import affine
 from qrt.cker import detection
 from qrt.cker.quantize import QuantizeParams, dequantize
 
@@ -32,19 +38,6 @@ def configure_non_max_suppression(node: Node) -> Layer:
     return Layer(detection.non_max_suppression, [shape, ()], params, operands)
 
 
-def _real(node: Node, name: str, default: float | None = None) -> float:
-    """An option in float32. A custom operator's options can be anything."""
-    value = node.options.get(name, default)
-    node.require(isinstance(value, (int, float)), f"option {name} must be a number, not {value!r}")
-    return float(np.float32(value))
-
-
-def _count(node: Node, name: str, least: int, default: int | None = None) -> int:
-    value = _real(node, name, default)
-    node.require(least <= value < 2**24, f"option {name} must be from {least} to 2^24, not {value}")
-    return int(value)
-
-
 def _quantization(node: Node, position: int) -> QuantizeParams | None:
     tensor = node.input(position)
     if tensor.type not in FLOAT + BYTES:
@@ -62,29 +55,31 @@ def _stored_threshold(quantization: QuantizeParams | None, threshold: float) -> 
 @operator("TFLite_Detection_PostProcess", FLOAT + BYTES)
 def configure_detection_postprocess(node: Node) -> Layer:
     encodings, scores = node.input(0, rank=3).shape, node.input(1, rank=3).shape
-    anchors, classes = node.input(2, rank=2).shape, _count(node, "num_classes", 1)
+    anchors, classes = node.input(2, rank=2).shape, count_option(node, "num_classes", 1)
     node.require(
         encodings[:2] == scores[:2] == (1, anchors[0]) and encodings[2] >= anchors[1] == 4,
         "it needs a batch of one, with an encoding and scores for each anchor",
     )
     node.require(scores[2] - classes in (0, 1), f"the scores are not those of {classes} classes")
     require_outputs(node, *FLOAT * 4)
-    iou_threshold = _real(node, "nms_iou_threshold")
+    iou_threshold = real_option(node, "nms_iou_threshold")
     node.require(0 < iou_threshold <= 1, "option nms_iou_threshold must be in (0, 1]")
     by_class, score_quantization = node.options.get("use_regular_nms"), _quantization(node, 1)
     params = detection.DetectionParams(
         encoding_quantization=_quantization(node, 0),
         score_quantization=score_quantization,
         anchor_quantization=_quantization(node, 2),
-        encoding_scales=np.array([_real(node, f"{axis}_scale") for axis in "yxhw"]),
+        encoding_scales=np.array([real_option(node, f"{axis}_scale") for axis in "yxhw"]),
         classes=classes,
         score_threshold=_stored_threshold(
-            score_quantization, _real(node, "nms_score_threshold", 0)
+            score_quantization, real_option(node, "nms_score_threshold", 0)
         ),
         iou_threshold=iou_threshold,
-        max_detections=_count(node, "max_detections", 0),
-        classes_per_detection=_count(node, "max_classes_per_detection", 1),
-        detections_per_class=_count(node, "detections_per_class", 1, 100) if by_class else None,
+        max_detections=count_option(node, "max_detections", 0),
+        classes_per_detection=count_option(node, "max_classes_per_detection", 1),
+        detections_per_class=count_option(node, "detections_per_class", 1, 100)
+        if by_class
+        else None,
     )
     rows = valid_shape(node, (1, params.max_detections * params.classes_per_detection))
     shapes = [(*rows, 4), rows, rows, (1,)]

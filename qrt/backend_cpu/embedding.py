@@ -6,9 +6,7 @@ import math
 
 import numpy as np
 
-from qrt.backend_cpu.layer import Layer, Node
-from qrt.backend_cpu.registry import FLOAT, operator
-from qrt.backend_cpu.shape_rules import (
+from qrt.backend_cpu.checks import (
     index_input,
     integers_of,
     moved_input,
@@ -16,6 +14,8 @@ from qrt.backend_cpu.shape_rules import (
     shaped_input,
     valid_shape,
 )
+from qrt.backend_cpu.layer import Layer, Node
+from qrt.backend_cpu.registry import FLOAT, operator
 from qrt.cker import embedding
 from qrt.cker.gather import GatherParams, gather
 from qrt.graph import Tensor

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from qrt.backend_cpu.layer import Layer, Node
-from qrt.backend_cpu.registry import operator
-from qrt.backend_cpu.shape_rules import (
+from qrt.backend_cpu.checks import (
     index_input,
     moved_input,
     shaped_input,
     valid_shape,
     with_size,
 )
+from qrt.backend_cpu.layer import Layer, Node
+from qrt.backend_cpu.registry import operator
 from qrt.cker import gather
 
 

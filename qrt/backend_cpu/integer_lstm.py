@@ -14,8 +14,10 @@ from qrt.backend_cpu.layer import Node
 from qrt.backend_cpu.lstm_operands import LSTMOperands, clip_limit
 from qrt.backend_cpu.recurrent_operands import Extent
 from qrt.cker import integer_lstm as cker
+from qrt.cker.fixed_point import power_of_two
 from qrt.cker.integer_lstm import IntegerDense
 from qrt.cker.rescale import OutputStage, Rescale, Rounding
+from qrt.errors import ModelError
 from qrt.graph import Tensor
 
 _TOTAL_SCALE, _GATE_SCALE = np.float32(2**-12), np.float32(2**-15)
@@ -80,12 +82,13 @@ def _product(
 
 
 def _integer_bits(node: Node, state: Tensor) -> int:
-    exponent = math.log2(read.scale_of(node, state))
-    node.require(
-        abs(exponent - round(exponent)) < 1e-3 and -30 <= round(exponent) <= 0,
-        f"the cell state's scale must be a power of two from 2^-30 to 1, not {2**exponent:g}",
-    )
-    return 15 + round(exponent)
+    scale = float(read.scale_of(node, state))
+    exponent = power_of_two(scale)
+    if exponent is None or not -30 <= exponent <= 0:
+        raise ModelError(
+            f"the cell state's scale must be a power of two from 2^-30 to 1, not {scale:g}"
+        )
+    return 15 + exponent
 
 
 def _bounds(node: Node, limit: float, tensor: Tensor) -> tuple[int, int]:

@@ -140,5 +140,5 @@ class Node:
         if not condition:
             raise ModelError(problem)
 
-    def unsupported(self, what: str = "this combination of types") -> UnsupportedError:
+    def unsupported(self, what: str) -> UnsupportedError:
         return UnsupportedError(f"{what} is not supported")

@@ -6,13 +6,13 @@ import numpy as np
 
 from qrt.backend_cpu import integer_lstm
 from qrt.backend_cpu import recurrent_operands as read
-from qrt.backend_cpu.elementwise import affine
+from qrt.backend_cpu.checks import require_outputs
 from qrt.backend_cpu.layer import Layer, Node, Role
 from qrt.backend_cpu.lstm_operands import LSTMOperands, clip_limit, lstm_operands
 from qrt.backend_cpu.recurrent import aux_products, bidirectional_layer
 from qrt.backend_cpu.recurrent_operands import Extent
 from qrt.backend_cpu.registry import FLOAT, operator
-from qrt.backend_cpu.shape_rules import require_outputs
+from qrt.backend_cpu.scales import affine
 from qrt.cker import recurrent
 from qrt.cker.cells import Dense, Diagonal, LSTMCell
 from qrt.cker.integer_lstm import integer_basic_lstm

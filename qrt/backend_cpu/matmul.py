@@ -26,7 +26,7 @@ CURVES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 
 
 @operator("FULLY_CONNECTED", FLOAT + QUANTIZED)
-def fully_connected(node: Node) -> Layer:
+def configure_fully_connected(node: Node) -> Layer:
     if node.options.get("weights_format", "DEFAULT") != "DEFAULT":
         return _shuffled(node)
     in_float64 = node.numerics.float64_fully_connected and node.input(1).type != "int16"
@@ -80,7 +80,7 @@ def _shuffled(node: Node) -> Layer:
 
 
 @operator("BATCH_MATMUL", (*FLOAT, "int8", "int16"))
-def batch_matmul(node: Node) -> Layer:
+def configure_batch_matmul(node: Node) -> Layer:
     x, y = node.input(0), node.input(1)
     node.require(min(len(x.shape), len(y.shape)) >= 2, "both inputs must have rank 2 or more")
     adj_x, adj_y = bool(node.options.get("adj_x")), bool(node.options.get("adj_y"))

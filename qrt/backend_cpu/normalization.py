@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from qrt.backend_cpu.elementwise import affine
+from qrt.backend_cpu.checks import moved_input
 from qrt.backend_cpu.layer import Layer, Node
 from qrt.backend_cpu.output_stage import activation_range, require_output_quantization
 from qrt.backend_cpu.registry import FLOAT, QUANTIZED, operator
-from qrt.backend_cpu.shape_rules import moved_input
+from qrt.backend_cpu.scales import affine
 from qrt.cker import normalization
 from qrt.cker.lrn import LRNParams, lrn
 from qrt.graph import Shape

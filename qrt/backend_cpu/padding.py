@@ -5,15 +5,15 @@ from __future__ import annotations
 import itertools
 import math
 
-from qrt.backend_cpu.layer import Layer, Node
-from qrt.backend_cpu.registry import operator
-from qrt.backend_cpu.shape_rules import (
+from qrt.backend_cpu.checks import (
     integers_of,
     moved_input,
     real_zero,
     scalar_input,
     valid_shape,
 )
+from qrt.backend_cpu.layer import Layer, Node
+from qrt.backend_cpu.registry import operator
 from qrt.cker import padding
 from qrt.cker.views import TransposeParams
 from qrt.graph import Shape

@@ -8,10 +8,10 @@ from functools import partial
 
 import numpy as np
 
+from qrt.backend_cpu.checks import moved_input
 from qrt.backend_cpu.layer import Layer, Node
 from qrt.backend_cpu.output_stage import activation_range, quantized_range
 from qrt.backend_cpu.registry import FLOAT, QUANTIZED, operator
-from qrt.backend_cpu.shape_rules import moved_input
 from qrt.backend_cpu.window import sliding_window
 from qrt.cker import pool
 

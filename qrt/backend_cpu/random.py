@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from qrt.backend_cpu.checks import integers_of, require_outputs, valid_shape
 from qrt.backend_cpu.layer import Layer, Node, Role
 from qrt.backend_cpu.registry import FLOAT, INTEGERS, operator
-from qrt.backend_cpu.shape_rules import integers_of, require_outputs, valid_shape
 from qrt.cker import random
 
 Sampler = Callable[..., tuple[np.ndarray, random.Stream]]

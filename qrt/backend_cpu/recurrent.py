@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from qrt.backend_cpu import recurrent_operands as read
+from qrt.backend_cpu.checks import require_outputs
 from qrt.backend_cpu.layer import Layer, Node, Role
 from qrt.backend_cpu.recurrent_operands import REAL_WEIGHTS, Extent
 from qrt.backend_cpu.registry import FLOAT, operator
-from qrt.backend_cpu.shape_rules import require_outputs
 from qrt.cker import recurrent, svdf
 from qrt.cker.cells import Dense, GRUCell, VanillaCell
 from qrt.cker.integer_lstm import IntegerDense

@@ -6,16 +6,16 @@ import math
 
 import numpy as np
 
-from qrt.backend_cpu.elementwise import affine, is_rescaled
+from qrt.backend_cpu.checks import integers_of, moved_input, with_size
 from qrt.backend_cpu.layer import Layer, Node
 from qrt.backend_cpu.output_stage import output_stage
 from qrt.backend_cpu.registry import FLOAT, INTEGERS, QUANTIZED, operator
-from qrt.backend_cpu.shape_rules import integers_of, moved_input, with_size
+from qrt.backend_cpu.scales import affine, is_rescaled
 from qrt.cker import reduce
 from qrt.cker.rescale import Rescale, Rounding
 from qrt.graph import Shape
 
-NUMBERS = FLOAT + QUANTIZED + INTEGERS
+_REDUCIBLE = FLOAT + QUANTIZED + INTEGERS
 BOOL = ("bool",)
 
 
@@ -51,7 +51,7 @@ def _plain(node: Node, combine: np.ufunc, initial: float) -> Layer:
     return Layer(reduce.reduce, [shape], params)
 
 
-@operator("MEAN", NUMBERS)
+@operator("MEAN", _REDUCIBLE)
 def configure_mean(node: Node) -> Layer:
     axes, count, shape = _reduction(node)
     if not is_rescaled(node.input()):
@@ -61,7 +61,7 @@ def configure_mean(node: Node) -> Layer:
 
 
 @operator("REDUCE_ANY", BOOL)
-@operator("SUM", NUMBERS + BOOL)
+@operator("SUM", _REDUCIBLE + BOOL)
 def configure_sum(node: Node) -> Layer:
     if not is_rescaled(node.input()):
         return _plain(node, np.add, 0)
@@ -70,7 +70,7 @@ def configure_sum(node: Node) -> Layer:
 
 
 @operator("REDUCE_ALL", BOOL)
-@operator("REDUCE_PROD", NUMBERS + BOOL)
+@operator("REDUCE_PROD", _REDUCIBLE + BOOL)
 def configure_product(node: Node) -> Layer:
     if not is_rescaled(node.input()):
         return _plain(node, np.multiply, 1)
@@ -79,8 +79,8 @@ def configure_product(node: Node) -> Layer:
     return _quantized(node, Rescale.by(share, Rounding.WIDE))
 
 
-@operator("REDUCE_MAX", NUMBERS + BOOL)
-@operator("REDUCE_MIN", NUMBERS + BOOL)
+@operator("REDUCE_MAX", _REDUCIBLE + BOOL)
+@operator("REDUCE_MIN", _REDUCIBLE + BOOL)
 def configure_extreme(node: Node) -> Layer:
     x, largest = moved_input(node), node.name == "REDUCE_MAX"
     if is_rescaled(node.input()):
@@ -98,8 +98,8 @@ def _one_axis(node: Node) -> int:
     return node.axis(integers_of(node, 1, 1)[0], len(node.input().shape))
 
 
-@operator("ARG_MAX", NUMBERS + BOOL)
-@operator("ARG_MIN", NUMBERS + BOOL)
+@operator("ARG_MAX", _REDUCIBLE + BOOL)
+@operator("ARG_MIN", _REDUCIBLE + BOOL)
 def configure_arg_extreme(node: Node) -> Layer:
     shape, axis = node.input().shape, _one_axis(node)
     node.require(shape[axis], f"axis {axis} is empty")

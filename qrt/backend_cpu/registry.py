@@ -13,9 +13,14 @@ from qrt.backend_cpu.layer import Layer, Node
 Configure = Callable[[Node], Layer]
 
 FLOAT = ("float32",)
+FLOATS = (*FLOAT, "float16", "bfloat16")
 BYTES = ("uint8", "int8")
 QUANTIZED = (*BYTES, "int16")
 INTEGERS = ("int32", "int64")
+NUMBERS = (
+    *("float16", "float32", "float64"),
+    *(f"{sign}int{bits}" for bits in (8, 16, 32, 64) for sign in ("", "u")),
+)
 ANY = ("any",)
 
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from qrt.backend_cpu.checks import integers_of, moved_input
 from qrt.backend_cpu.layer import Layer, Node
 from qrt.backend_cpu.registry import FLOAT, QUANTIZED, operator
-from qrt.backend_cpu.shape_rules import integers_of, moved_input
 from qrt.cker import resize
 from qrt.graph import Shape
 

@@ -4,10 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from qrt.backend_cpu.layer import Layer, Node
-from qrt.backend_cpu.registry import FLOAT, INTEGERS, operator
-from qrt.backend_cpu.shape_rules import (
-    NUMBERS,
+from qrt.backend_cpu.checks import (
     index_input,
     integers_of,
     moved_input,
@@ -15,6 +12,8 @@ from qrt.backend_cpu.shape_rules import (
     shaped_input,
     valid_shape,
 )
+from qrt.backend_cpu.layer import Layer, Node
+from qrt.backend_cpu.registry import FLOAT, INTEGERS, NUMBERS, operator
 from qrt.cker import scatter
 
 SEGMENT_REDUCTIONS: dict[str, np.ufunc] = {

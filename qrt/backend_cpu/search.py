@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
+from qrt.backend_cpu.checks import index_dtype, integers_of, require_outputs
 from qrt.backend_cpu.layer import Layer, Node
-from qrt.backend_cpu.registry import FLOAT, INTEGERS, operator
-from qrt.backend_cpu.shape_rules import NUMBERS, index_dtype, integers_of, require_outputs
+from qrt.backend_cpu.registry import FLOAT, INTEGERS, NUMBERS, operator
 from qrt.cker import search
 
 

@@ -6,11 +6,11 @@ import math
 
 import numpy as np
 
-from qrt.backend_cpu.elementwise import affine
+from qrt.backend_cpu.checks import moved_input
 from qrt.backend_cpu.layer import Layer, Node
 from qrt.backend_cpu.output_stage import require_output_quantization
 from qrt.backend_cpu.registry import BYTES, FLOAT, QUANTIZED, operator
-from qrt.backend_cpu.shape_rules import moved_input
+from qrt.backend_cpu.scales import affine
 from qrt.cker.softmax import (
     Int16SoftmaxParams,
     Method,

@@ -7,17 +7,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from qrt.backend_cpu.checks import index_input, integers_of, moved_input, shaped_input, valid_shape
 from qrt.backend_cpu.layer import Layer, Node
 from qrt.backend_cpu.padding import spread_layer
-from qrt.backend_cpu.registry import operator
-from qrt.backend_cpu.shape_rules import (
-    NUMBERS,
-    index_input,
-    integers_of,
-    moved_input,
-    shaped_input,
-    valid_shape,
-)
+from qrt.backend_cpu.registry import NUMBERS, operator
 from qrt.cker import stablehlo
 from qrt.cker.padding import SpreadParams
 from qrt.graph import Shape

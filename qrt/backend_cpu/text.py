@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from qrt.backend_cpu.checks import moved_input, require_outputs, shaped_input
 from qrt.backend_cpu.layer import Layer, Node
-from qrt.backend_cpu.registry import operator
-from qrt.backend_cpu.shape_rules import NUMBERS, moved_input, require_outputs, shaped_input
+from qrt.backend_cpu.registry import NUMBERS, operator
 from qrt.cker import text
 
 

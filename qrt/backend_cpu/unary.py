@@ -8,21 +8,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qrt.backend_cpu.elementwise import (
-    FLOATS,
-    affine,
-    checked_rescale,
-    elementwise,
-    is_rescaled,
-    require_types,
-    scale_ratio,
-    unwrapped,
-)
+from qrt.backend_cpu.elementwise import elementwise, require_types
 from qrt.backend_cpu.layer import Layer, Node
 from qrt.backend_cpu.output_stage import quantized_range
-from qrt.backend_cpu.registry import INTEGERS, QUANTIZED, operator
+from qrt.backend_cpu.registry import FLOATS, INTEGERS, QUANTIZED, operator
+from qrt.backend_cpu.scales import affine, checked_rescale, is_rescaled, scale_ratio, unwrapped
 from qrt.cker import quantized_activations as fixed
 from qrt.cker.eltwise import EltwiseParams, eltwise
+from qrt.cker.fixed_point import power_of_two
 from qrt.cker.functions import UnaryParams, unary
 from qrt.cker.lookup import (
     LookupParams,
@@ -107,7 +100,7 @@ def _hard_swish(t: Tabulation) -> np.ndarray:
 
 
 def _sigmoid(function: Callable[[np.ndarray, float], np.ndarray], t: Tabulation) -> np.ndarray:
-    if t.is_int16 and fixed.power_of_two(float(t.target.scale)) == -15:
+    if t.is_int16 and power_of_two(float(t.target.scale)) == -15:
         return t.stored(function(t.steps, float(t.source.scale)))
     return t.sampled()
 
@@ -153,8 +146,10 @@ ROWS = {
     "ELU": Row(EltwiseParams("elu", 1)),
     "GELU": Row(_gelu, Tabulation.interpolated),
     "HARD_SWISH": Row(EltwiseParams("hardswish"), _hard_swish),
-    "LOGISTIC": Row(EltwiseParams("logistic"), functools.partial(_sigmoid, fixed.logistic_int16)),
-    "TANH": Row(EltwiseParams("tanh"), functools.partial(_sigmoid, fixed.tanh_int16)),
+    "LOGISTIC": Row(
+        EltwiseParams("logistic"), functools.partial(_sigmoid, fixed.interpolated_logistic)
+    ),
+    "TANH": Row(EltwiseParams("tanh"), functools.partial(_sigmoid, fixed.interpolated_tanh)),
     "EXP": Row(EltwiseParams("exp"), Tabulation.interpolated),
     "LOG": Row(EltwiseParams("log"), _log),
     "SQRT": Row(EltwiseParams("sqrt"), _sqrt),

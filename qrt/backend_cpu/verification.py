@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qrt.backend_cpu.elementwise import affine
+from qrt.backend_cpu.checks import real_option, require_outputs, shaped_input
 from qrt.backend_cpu.layer import Layer, Node
 from qrt.backend_cpu.registry import QUANTIZED, operator
-from qrt.backend_cpu.shape_rules import require_outputs, shaped_input
+from qrt.backend_cpu.scales import affine
 from qrt.cker.quantize import QuantizeParams, dequantize
 from qrt.errors import InputError
 
@@ -32,10 +32,9 @@ def verify(params: VerifyParams, x: np.ndarray, reference: np.ndarray) -> np.nda
 
 @operator("NumericVerify", (*QUANTIZED, "float16"))
 def configure_numeric_verify(node: Node) -> Layer:
-    x, tolerance = node.input(), node.options.get("tolerance", 0)
+    x, tolerance = node.input(), real_option(node, "tolerance", 0)
     require_outputs(node, "float32")
     node.require(shaped_input(node, 1, x.shape).type == "float32", "input 1 must be float32")
-    node.require(isinstance(tolerance, (int, float)), "option tolerance must be a number")
     quantization, most = None if x.type == "float16" else affine(node, x), math.inf
     if quantization and node.options.get("log_if_failed") and tolerance >= LEAST_TOLERANCE:
         most = float(np.float32(tolerance) * quantization.scale)

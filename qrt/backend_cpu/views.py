@@ -7,9 +7,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from qrt.backend_cpu.layer import Layer, Node, Role
-from qrt.backend_cpu.registry import operator
-from qrt.backend_cpu.shape_rules import (
+from qrt.backend_cpu.checks import (
     index_input,
     integers_of,
     moved_input,
@@ -17,6 +15,8 @@ from qrt.backend_cpu.shape_rules import (
     valid_shape,
     with_size,
 )
+from qrt.backend_cpu.layer import Layer, Node, Role
+from qrt.backend_cpu.registry import operator
 from qrt.cker import gather, views
 from qrt.graph import MAX_RANK, Shape
 

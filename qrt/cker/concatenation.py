@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from qrt.cker.fixed_point import round_half_away, saturate
+from qrt.cker.lookup import every_value
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +34,7 @@ def rescaling_table(
     dtype: np.dtype, scale: float, zero_point: int, output_scale: float, output_zero_point: int
 ) -> np.ndarray:
     """Concatenation's own change of scale: a float32 product and sum, with ties away from zero."""
-    values = np.arange(256, dtype=np.uint8).view(dtype).astype(np.float32)
+    values = every_value(dtype).astype(np.float32)
     factor = np.float32(scale) * (np.float32(1) / np.float32(output_scale))
     steps = round_half_away(values * factor + np.float32(-zero_point) * factor)
     return saturate(np.nan_to_num(steps) + output_zero_point, dtype)

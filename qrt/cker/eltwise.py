@@ -6,12 +6,13 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from numbers import Integral, Real
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from qrt.cker.arguments import floats
+from qrt.cker.arguments import as_array, floats, require_choice, require_numbers
 from qrt.cker.libm import erfc, exp, expm1, log, log1p, power, tanh
 from qrt.cker.lookup import LookupParams, lookup, sampled_table
 from qrt.cker.quantize import QuantizeParams
@@ -136,8 +137,8 @@ class EltwiseParams:
     dst_quantization: tuple[float, int] | None = None
 
     def __post_init__(self) -> None:
-        if self.alg not in KINDS:
-            raise InputError(f"unknown alg {self.alg!r}: choose from {', '.join(KINDS)}")
+        require_choice("alg", self.alg, KINDS)
+        require_numbers(alpha=self.alpha, beta=self.beta)
         # With a negative alpha, the twins could not tell the source's sign from the destination.
         if self.alg in ("bounded_relu", "relu" + _TWIN, "elu" + _TWIN) and self.alpha < 0:
             raise InputError(f"{self.alg} needs alpha >= 0, not {self.alpha}")
@@ -159,7 +160,7 @@ class EltwiseParams:
 
 def eltwise(params: EltwiseParams, src: ArrayLike) -> np.ndarray:
     """The function of each value, with the source's shape and type: float, uint8 or int8."""
-    src = np.asarray(src)
+    src = as_array("src", src)
     with np.errstate(all="ignore"):
         if src.dtype in (np.uint8, np.int8):
             return np.asarray(lookup(params._table(src.dtype), src))
@@ -189,10 +190,12 @@ def _widened(array: np.ndarray) -> np.ndarray:
     return np.atleast_1d(array).astype(np.promote_types(array.dtype, np.float32), copy=False)
 
 
-def _quantization(name: str, given: tuple[float, int] | None, dtype: np.dtype) -> QuantizeParams:
-    if given is None:
-        raise InputError(f"a {dtype} {name} needs {name}_quantization=(scale, zero_point)")
-    params = QuantizeParams.over(dtype, *given)
+def _quantization(name: str, given: object, dtype: np.dtype) -> QuantizeParams:
+    match given:
+        case (Real() as scale, Integral() as zero_point):
+            params = QuantizeParams.over(dtype, float(scale), int(zero_point))
+        case _:
+            raise InputError(f"a {dtype} {name} needs {name}_quantization=(scale, zero_point)")
     if not (0 < params.scale < math.inf and params.low <= params.zero_point <= params.high):
         raise InputError(
             f"{name}_quantization needs a positive scale and a zero point that {dtype} can hold, "

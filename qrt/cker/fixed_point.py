@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -46,6 +48,12 @@ def shift_right_ties_away(x: ArrayLike, exponent: ArrayLike) -> np.ndarray:
     nudged -= x < np.where(exponent > 0, 0, INT64_MIN)  # a shift of 0 has no ties
     nudged >>= exponent
     return nudged
+
+
+def power_of_two(scale: float) -> int | None:
+    """The exponent of a scale that is as near to a power of two as the reference kernels ask."""
+    exponent = math.log2(scale)
+    return round(exponent) if abs(exponent - round(exponent)) < 1e-3 else None
 
 
 def quantize_multiplier(real: ArrayLike) -> tuple[np.ndarray, np.ndarray]:

@@ -22,7 +22,7 @@ from qrt.cker.fixed_point import (
 )
 from qrt.cker.fixed_point_math import inverse_sqrt_multiplier, logistic_int16, tanh_int16
 from qrt.cker.lookup import LookupParams, every_value, lookup
-from qrt.cker.recurrent import as_rows, assign, assign_variables, by_time
+from qrt.cker.recurrent import assign, assign_variables, by_sample, by_time
 from qrt.cker.rescale import OutputStage, Rescale
 
 ONE = 2**15 - 1
@@ -161,7 +161,7 @@ def integer_lstm(
 
     from_input = saturate(params.input(by_time(x, params.time_major)), np.int16)
     steps, batch, _ = from_input.shape
-    hidden, cell = as_rows(hidden_state, batch), as_rows(cell_state, batch)
+    hidden, cell = by_sample(hidden_state, batch), by_sample(cell_state, batch)
     outputs = np.empty((steps, *hidden.shape), np.int8)
     for time in range(steps):
         summed = saturate(from_input[time] + params.recurrent(hidden), np.int16)
@@ -205,7 +205,7 @@ def narrow_lstm(
     params: NarrowLSTMParams, x: np.ndarray, hidden_state: np.ndarray, cell_state: np.ndarray
 ) -> np.ndarray:
     """TFLite's 8x8_8: one coupled step, whose layer norm and gate functions are in float32."""
-    hidden, cell = as_rows(hidden_state, len(x)), as_rows(cell_state, len(x))
+    hidden, cell = by_sample(hidden_state, len(x)), by_sample(cell_state, len(x))
     summed = saturate(params.input(x) + params.recurrent(hidden), np.int16)
     totals = np.array(np.hsplit(summed, 3), np.float32)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from qrt.cker.arguments import checked_axis, floats
+from qrt.cker.arguments import checked_axis, floats, require_choice, require_numbers
 from qrt.errors import InputError
 
 _ALGS = ("across_channels", "within_channel")
@@ -30,8 +30,8 @@ class LRNParams:
     axis: int = 1  # of the channels
 
     def __post_init__(self) -> None:
-        if self.alg not in _ALGS:
-            raise InputError(f"unknown alg {self.alg!r}: choose from {', '.join(_ALGS)}")
+        require_choice("alg", self.alg, _ALGS)
+        require_numbers(alpha=self.alpha, beta=self.beta, k=self.k)
         if not isinstance(self.local_size, (int, np.integer)) or self.local_size < 1:
             raise InputError(f"local_size must be a positive integer, not {self.local_size!r}")
 

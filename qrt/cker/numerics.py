@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from qrt.errors import InputError
+from qrt.cker.arguments import require_choice
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,5 @@ PROFILES = {
 
 
 def profile_named(name: str) -> Numerics:
-    if name not in PROFILES:
-        raise InputError(f"unknown numerics {name!r}: choose from {', '.join(PROFILES)}")
+    require_choice("numerics", name, PROFILES)
     return PROFILES[name]

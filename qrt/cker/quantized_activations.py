@@ -6,14 +6,15 @@ Each takes int64 steps from the input's zero point, and gives steps from the out
 from __future__ import annotations
 
 import functools
-import math
 
 import numpy as np
 
 from qrt.cker.fixed_point import (
     multiply_by_quantized_multiplier,
+    power_of_two,
     saturate,
     shift_right_ties_away,
+    short_multiplier,
 )
 from qrt.cker.fixed_point_math import inverse_sqrt_multiplier
 from qrt.cker.rescale import Rescale
@@ -28,8 +29,7 @@ def hard_swish(x: np.ndarray, to_gate: Rescale, to_output: Rescale) -> np.ndarra
     """
 
     def times_fraction(value: np.ndarray, rescale: Rescale) -> np.ndarray:
-        fraction = min((int(rescale.multiplier) + 2**15) >> 16, 2**15 - 1)
-        return (value * fraction + 2**14) >> 15
+        return (value * short_multiplier(rescale.multiplier) + 2**14) >> 15
 
     def saturating_shift_left(value: np.ndarray, bits: int) -> np.ndarray:
         return saturate(value << bits, np.int16).astype(np.int64)
@@ -53,24 +53,18 @@ def rsqrt(x: np.ndarray, rescale: Rescale) -> np.ndarray:
     return multiply_by_quantized_multiplier(root, rescale.multiplier, rescale.shift - 20)
 
 
-def logistic_int16(x: np.ndarray, scale: float) -> np.ndarray:
+def interpolated_logistic(x: np.ndarray, scale: float) -> np.ndarray:
     """In Q0.15."""
     position = _table_position(x, scale, exact_exponents=(-12,))
     upper = _interpolate_logistic(position, 9, past_the_end=0x7FFF << 10)
     return np.where(position >= 0, upper + 2**9, 2**25 - upper + 2**9 - 1) >> 10
 
 
-def tanh_int16(x: np.ndarray, scale: float) -> np.ndarray:
+def interpolated_tanh(x: np.ndarray, scale: float) -> np.ndarray:
     """In Q0.15, as 2 logistic(2 x) - 1."""
     position = _table_position(x, scale, exact_exponents=(-12, -11))
     above_half = _interpolate_logistic(position, 8, past_the_end=0xFFFF << 8) - 2**23
     return np.where(position >= 0, above_half + 2**7, 2**7 - 1 - above_half) >> 8
-
-
-def power_of_two(scale: float) -> int | None:
-    """The exponent of a scale that is as near to a power of two as the reference kernels ask."""
-    exponent = math.log2(scale)
-    return round(exponent) if abs(exponent - round(exponent)) < 1e-3 else None
 
 
 def _table_position(x: np.ndarray, scale: float, exact_exponents: tuple[int, ...]) -> np.ndarray:

@@ -17,7 +17,7 @@ def by_time(x: np.ndarray, time_major: bool) -> np.ndarray:
     return x if time_major else x.swapaxes(0, 1)
 
 
-def as_rows(state: np.ndarray, batch: int) -> np.ndarray:
+def by_sample(state: np.ndarray, batch: int) -> np.ndarray:
     """State may have any shape that holds its values."""
     return state.reshape(batch, -1 if batch else state.shape[-1])
 
@@ -35,7 +35,7 @@ class SequenceParams:
 
 def _advance(cell: Cell, from_input: np.ndarray, state: tuple[np.ndarray, ...]) -> np.ndarray:
     batch = from_input.shape[1]
-    outputs, last = unroll(cell, from_input, tuple(as_rows(part, batch) for part in state))
+    outputs, last = unroll(cell, from_input, tuple(by_sample(part, batch) for part in state))
     for part, value in zip(state, last):
         assign(part, value)
     return outputs

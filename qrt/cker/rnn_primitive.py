@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from qrt.cker import cells
-from qrt.cker.arguments import floats
+from qrt.cker.arguments import floats, require_choice, require_numbers
 from qrt.cker.cells import Arrays, Cell, Dense
 from qrt.cker.eltwise import EltwiseParams
 from qrt.errors import InputError
@@ -51,9 +51,8 @@ class RNNParams:
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
-            if (value := getattr(self, name)) not in tuple(choices):
-                raise InputError(f"unknown {name} {value!r}: choose from {', '.join(choices)}")
-        self._activation()
+            require_choice(name, getattr(self, name), choices)
+        require_numbers(alpha=self.alpha)
 
     def _activation(self) -> EltwiseParams:
         return EltwiseParams(self.activation_kind, self.alpha)

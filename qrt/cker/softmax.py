@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from qrt.cker import fixed_point_math, libm, lookup
-from qrt.cker.arguments import checked_axis, floats
+from qrt.cker.arguments import as_array, checked_axis, floats, require_choice, require_numbers
 from qrt.cker.fixed_point import (
     INT32_MAX,
     INT32_MIN,
@@ -54,6 +54,9 @@ class SoftmaxParams:
     input_scale: float = 0.0
     dtype: np.dtype | None = None  # the output's, where it is quantized
 
+    def __post_init__(self) -> None:
+        require_numbers(beta=self.beta)
+
     def quantized(
         self,
         input_scale: float,
@@ -67,6 +70,7 @@ class SoftmaxParams:
         The methods are TFLite's reference kernel, onert's, and onert's on 64-bit Arm. Fixed point
         implies the quantization: the type spans [0, 1) for softmax, and (-16, 0] for log_softmax.
         """
+        require_choice("method", method, get_args(Method))
         if np.dtype(dtype) not in (np.uint8, np.int8, np.int16):
             raise InputError(f"dtype must be uint8, int8 or int16, not {np.dtype(dtype)}")
         if not (0 < input_scale < np.inf and 0 < scale < np.inf and np.isfinite(self.beta)):
@@ -85,12 +89,10 @@ class SoftmaxParams:
         table = libm.exp(step * np.arange(-255, 1, dtype=np.float32))
         if method == "table":
             return replace(params, table=table)
-        if method == "uint8_tables":
-            high, low = np.divmod(round_half_away(table * np.float32(65535)), 256)
-            return replace(
-                params, uint8_table1=high.astype(np.uint8), uint8_table2=low.astype(np.uint8)
-            )
-        raise InputError(f"unknown method {method!r}: choose fixed_point, table or uint8_tables")
+        high, low = np.divmod(round_half_away(table * np.float32(65535)), 256)
+        return replace(
+            params, uint8_table1=high.astype(np.uint8), uint8_table2=low.astype(np.uint8)
+        )
 
 
 def _with_fixed_point(params: SoftmaxParams) -> SoftmaxParams:
@@ -119,18 +121,17 @@ class Int16SoftmaxParams:
     """Both tables are for `lookup.interpolate`, and give Q0.15."""
 
     beta: float
-    axis: int
     rescale: Rescale  # takes d to a logit, with -65535 for -10
     exp_table: np.ndarray  # on [-10, 0]
     reciprocal_table: np.ndarray  # 1 / (1 + x) on [0, 1]
+    axis: int = -1
 
     @classmethod
-    def of(cls, input_scale: float, beta: float, axis: int = -1) -> Int16SoftmaxParams:
+    def of(cls, input_scale: float, beta: float) -> Int16SoftmaxParams:
         unit = 1 / 65535
         step = float(np.float32(input_scale) * np.float32(abs(beta))) / (10 * unit)
         return cls(
             beta,
-            axis,
             Rescale.by(min(step, 65535)),
             lookup.interpolation_table(np.exp, 10 * unit, 32767, 2 * unit, np.float64),
             lookup.interpolation_table(lambda x: 1 / (1 + x), unit, -32768, 2 * unit, np.float64),
@@ -239,7 +240,7 @@ def int16_softmax(params: Int16SoftmaxParams, x: np.ndarray) -> np.ndarray:
 
 
 def _source(params: SoftmaxParams, src: ArrayLike) -> np.ndarray:
-    src = floats("src", src) if params.dtype is None else np.asarray(src)
+    src = floats("src", src) if params.dtype is None else as_array("src", src)
     if params.dtype is not None and src.dtype not in (np.uint8, np.int8):
         raise InputError(f"src must hold uint8 or int8 for quantized params, not {src.dtype}")
     checked_axis("src", src, params.axis)

@@ -20,6 +20,7 @@ import sys
 import textwrap
 from collections.abc import Sequence
 
+from qrt import __version__
 from qrt.cli import terminal
 from qrt.errors import Error
 from qrt.io.files import describe
@@ -71,7 +72,7 @@ def _dispatch(argv: list[str]) -> int:
 def _main_parser() -> argparse.ArgumentParser:
     examples = "qrt run\nqrt run model.tflite photo.jpg\nqrt run --help"
     parser = _parser("qrt", "Run, check and time .tflite models.", examples)
-    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    parser.add_argument("--version", action="version", version=f"qrt {__version__}")
     commands = parser.add_subparsers(dest="command", title="commands", required=True)
     for name, summary in COMMANDS.items():
         commands.add_parser(name, help=summary)
@@ -86,13 +87,3 @@ def _parser(program: str, description: str | None, examples: str) -> argparse.Ar
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,  # a new option must not break a script that shortened an old one
     )
-
-
-class _Version(argparse.Action):
-    """Looks the version up only when asked, since that is slow."""
-
-    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
-        from importlib.metadata import version
-
-        print("qrt", version("qrt"))
-        parser.exit()

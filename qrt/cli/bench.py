@@ -16,7 +16,7 @@ from qrt.analysis.loaded import LoadedModel
 from qrt.analysis.peer import NoPeerError, Peer, PeerVersion
 from qrt.analysis.samples import one_case
 from qrt.cli import options, terminal
-from qrt.io.files import naming
+from qrt.errors import naming
 
 EXAMPLES = """
 qrt bench model.tflite

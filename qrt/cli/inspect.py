@@ -26,8 +26,8 @@ _SHOWN_VALUES = 2048  # of one array, which is enough for a table or for each ch
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("model", type=Path, metavar="MODEL")
+    parser.add_argument("model", type=Path, metavar="MODEL")
+    add = parser.add_mutually_exclusive_group().add_argument
     add("--layers", action="store_true", help="also list every operator")
     add(
         "--layer",
@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="show this operator's multipliers, shifts, clamps and tables",
     )
-    options.add_model_options(parser)
+    options.add_model_options(parser, runs=False)
 
 
 def main(arguments: argparse.Namespace) -> int:

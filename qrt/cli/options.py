@@ -9,16 +9,15 @@ from qrt.analysis.loaded import InputOptions, ModelOptions
 from qrt.cker.numerics import PROFILES
 
 
-def add_model_options(parser: argparse.ArgumentParser, threads: int | None = None) -> None:
+def add_model_options(
+    parser: argparse.ArgumentParser, *, threads: int | None = None, runs: bool = True
+) -> None:
     """`numerics` is None where it is not given, so that a command can choose its own default."""
     group = parser.add_argument_group("model options")
-    group.add_argument(
-        "--threads",
-        type=positive,
-        default=threads,
-        metavar="N",
-        help=f"cores to use (default: {threads or 'as many as pay'})",
-    )
+    parser.set_defaults(threads=threads)
+    if runs:
+        summary = f"cores to use (default: {threads or 'as many as pay'})"
+        group.add_argument("--threads", type=positive, metavar="N", help=summary)
     group.add_argument(
         "--numerics", choices=list(PROFILES), help="whose integer rounding to reproduce"
     )

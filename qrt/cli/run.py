@@ -90,6 +90,8 @@ def main(arguments: argparse.Namespace) -> int:
     to_lines = arguments.output and arguments.output.suffix.lower() == ".jsonl"
     if arguments.resume and not to_lines:
         raise InputError("--resume needs the file of results: add -o FILE.jsonl")
+    if arguments.dequantize and not arguments.output:
+        raise InputError("--dequantize is for saved outputs: add -o FILE")
     is_folder = any(Path(name).is_dir() for name in arguments.inputs)
     if not (to_lines or is_folder or len(sources) > 1 or arguments.scheduler):
         return _run_one(arguments, model, sources[0], report)
@@ -104,6 +106,8 @@ def main(arguments: argparse.Namespace) -> int:
 def _run_one(
     arguments: argparse.Namespace, model: LoadedModel, source: Source, report: ReportOptions
 ) -> int:
+    if arguments.values and not arguments.json:
+        raise InputError("--values is for the JSON: add --json, or save the outputs with -o FILE")
     if arguments.output:
         check_output_format(arguments.output, len(model.outputs))
     result = run_files(model, source.read(), report)

@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from qrt.errors import Error, InputError
+from qrt.errors import InputError
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,19 +29,12 @@ def decode(data: bytes) -> str:
     """Text as editors and spreadsheets save it."""
     from charset_normalizer import from_bytes
 
-    match = from_bytes(data, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=10).best()
+    matches = from_bytes(data, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=10)
+    # Valid UTF-8 is no accident, though the library's own ranking can read a lone "°" as "Â°".
+    match = min(matches, key=lambda match: match.encoding == "cp1252", default=None)
     if match is None or "\0" in str(match):
         raise InputError("it is not text in a known encoding: save it as UTF-8")
     return str(match)
-
-
-@contextlib.contextmanager
-def naming(path: object) -> Iterator[None]:
-    """Add the file's name to the message of any error."""
-    try:
-        yield
-    except Error as error:
-        raise type(error)(f"{path}: {error}") from error
 
 
 def describe(error: BaseException) -> str:

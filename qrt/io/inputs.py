@@ -9,14 +9,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from qrt.errors import InputError
-from qrt.graph import Tensor
+from qrt.errors import InputError, naming
+from qrt.graph import Tensor, is_quantized
 from qrt.io import arrays, audio, images, sources, tables
-from qrt.io.files import File, naming
+from qrt.io.files import File
 from qrt.io.images import Layout, Normalization
-from qrt.io.values import is_quantized, to_real
 from qrt.limits import limits
-from qrt.runtime.values import as_input
+from qrt.runtime.values import as_input, to_real
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any
 
-from qrt.errors import Error, ModelError
+from qrt.errors import ModelError, naming
 from qrt.graph import Graph, Model, Operator, Signature
 from qrt.limits import limits, out_of_memory
 from qrt.loader.custom_options import decode_map
@@ -19,14 +20,12 @@ from qrt.loader.wiring import check_calls, wire
 
 def load(source: Source) -> Model:
     """Load a .tflite or .circle model, or an nnpackage with one, from a path or from bytes."""
+    path = os.fspath(source) if isinstance(source, (str, os.PathLike)) else None
     try:
-        return _File(model_bytes(source)).model()
+        with naming(path) if path else nullcontext():
+            return _File(model_bytes(source)).model()
     except MemoryError as error:
         raise out_of_memory(error) from error
-    except Error as error:
-        if isinstance(source, (str, os.PathLike)):
-            raise type(error)(f"{os.fspath(source)}: {error}") from error
-        raise
 
 
 class _File:
@@ -58,16 +57,12 @@ class _File:
         for part in self._counts:
             self._counts[part] += len(record[part])
             limits.check(part, self._counts[part], "the model")
-        try:
+        with naming(f"graph {index}") if index else nullcontext():
             tensors = read_tensors(record["tensors"], self._buffers)
             operators = tuple(map(self._operator, record["operators"]))
             return wire(
                 Graph(record["name"], tensors, operators, record["inputs"], record["outputs"])
             )
-        except Error as error:
-            if index:
-                raise type(error)(f"graph {index}: {error}") from error
-            raise
 
     def _operator(self, record: Record) -> Operator:
         code = record["opcode_index"]

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from qrt.errors import Error, ModelError, UnsupportedError
+from qrt.errors import ModelError, UnsupportedError, naming
 from qrt.graph import MAX_RANK, OMITTED, Quantization, Shape, Sparsity, Tensor
 from qrt.limits import limits
 from qrt.loader.encodings import decode, sparse_positions
@@ -57,23 +56,15 @@ def read_tensors(records: Tables, buffers: Buffers) -> tuple[Tensor, ...]:
     tensors = []
     deferred = {}  # these take their scales from other tensors, which may come later
     for index, record in enumerate(records):
-        with _naming(index, record["name"]):
+        with naming(f"tensor {index} {record['name']!r}"):
             tensors.append(_tensor(record, buffers))
         if details := union_member(record["quantization"], "details"):
             deferred[index] = details
     for index, details in deferred.items():
-        with _naming(index, tensors[index].name):
+        with naming(f"tensor {index} {tensors[index].name!r}"):
             quantization = _quantization_from_tensors(tensors[index], details, tensors, buffers)
         tensors[index] = replace(tensors[index], quantization=quantization)
     return tuple(tensors)
-
-
-@contextlib.contextmanager
-def _naming(index: int, name: str) -> Iterator[None]:
-    try:
-        yield
-    except Error as error:
-        raise type(error)(f"tensor {index} {name!r}: {error}") from error
 
 
 def _tensor(record: Record, buffers: Buffers) -> Tensor:

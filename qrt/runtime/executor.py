@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -94,8 +94,12 @@ class Executor:
         return _bound, (self._session, *self._choices)
 
     def _bind(self, session: Session, key: str | None, outputs: Sequence[str | int] | None) -> None:
-        signature = _signature(session.model, key)
+        signature = session.model.signature(key)
         graph = session.model.graphs[signature.graph]
+        if outputs is not None:
+            if isinstance(outputs, str) or not isinstance(outputs, Iterable):
+                raise InputError(f"outputs must be a list, such as [{outputs!r}]")
+            outputs = tuple(outputs)
         self._session, self._choices = session, (key, outputs)
         self._programs = Programs(session, signature.graph)
         names = {at: name for name, at in signature.inputs.items()}
@@ -152,14 +156,6 @@ def _bound(session: Session, key: str | None, outputs: Sequence[str | int] | Non
     return executor
 
 
-def _signature(model: Model, key: str | None) -> Signature:
-    if key is None:
-        return Signature(0, {}, {})
-    if key not in model.signatures:
-        raise InputError(f"there is no signature {key!r}: the model has {list(model.signatures)}")
-    return model.signatures[key]
-
-
 def _renamed(graph: Graph, index: int, name: str | None) -> Tensor:
     return graph.tensors[index] if name is None else replace(graph.tensors[index], name=name)
 
@@ -175,14 +171,12 @@ def _outputs(graph: Graph, signature: Signature) -> list[tuple[str | None, int]]
 def _chosen(
     graph: Graph, signature: Signature, keys: Sequence[str | int]
 ) -> list[tuple[str | None, int]]:
-    if isinstance(keys, (str, int)):
-        raise InputError(f"outputs must be a list, such as [{keys!r}]")
     readable = readable_tensors(graph)
     indices = {graph.tensors[at].name: at for at in sorted(readable)} | dict(signature.outputs)
     chosen: list[tuple[str | None, int]] = []
     for key in keys:
         name, at = (key, indices.get(key)) if isinstance(key, str) else (None, key)
-        if at is None or at not in readable:
+        if not isinstance(at, (int, np.integer)) or at not in readable:
             raise InputError(f"the graph has no tensor {key!r} that holds a value")
         chosen.append((name, int(at)))
     return chosen

@@ -68,7 +68,10 @@ class State:
 
     def load(self, saved: Mapping[str, ArrayLike]) -> None:
         """All of it is checked before any of it is loaded."""
-        arrays = {name: np.array(saved[name]) for name in saved}
+        try:
+            arrays = {name: np.array(value) for name, value in dict(saved).items()}
+        except (TypeError, ValueError) as error:
+            raise InputError("a state is a dict of arrays, as save_state returns it") from error
         self._check(arrays)
         for name in self._arrays().keys() - arrays.keys():
             del self.resources[name]

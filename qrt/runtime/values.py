@@ -8,7 +8,7 @@ from typing import Any, cast, overload
 import numpy as np
 from numpy.typing import ArrayLike
 
-from qrt.backend_cpu.elementwise import integer_limits
+from qrt.backend_cpu.scales import integer_limits
 from qrt.cker.quantize import QuantizeParams, dequantize, quantize
 from qrt.errors import InputError
 from qrt.graph import Quantization, Shape, Tensor, is_quantized
@@ -37,7 +37,7 @@ class Outputs(Sequence[np.ndarray]):
         return iter(self._arrays)
 
     def __contains__(self, name: object) -> bool:
-        return name in self.keys()
+        return isinstance(name, str) and name in self.keys()
 
     def __repr__(self) -> str:
         described = (f"{name!r}: {x.dtype}{list(x.shape)}" for name, x in zip(self.keys(), self))
@@ -50,15 +50,18 @@ class Outputs(Sequence[np.ndarray]):
     def real(self, key: int | str = 0) -> np.ndarray:
         """An output's real values: float32 if it is quantized, else the output itself."""
         position = self._position(key) if isinstance(key, str) else key
-        array, tensor = self._arrays[position], self._tensors[position]
-        if not is_quantized(tensor):
-            return array
-        return np.asarray(dequantize(_quantize_params(tensor, array.shape), array))
+        return to_real(self._arrays[position], self._tensors[position])
 
     def _position(self, name: str) -> int:
         if name not in self:
             raise InputError(f"there is no output {name!r}: the outputs are {self.keys()}")
         return self.keys().index(name)
+
+
+def to_real(stored: np.ndarray, tensor: Tensor) -> np.ndarray:
+    if not is_quantized(tensor):
+        return stored
+    return np.asarray(dequantize(_quantize_params(tensor, stored.shape), stored))
 
 
 def as_input(value: ArrayLike, tensor: Tensor) -> np.ndarray:

@@ -136,7 +136,7 @@ def test_nesting_runs_up_to_its_limit():
     def nested(depth):
         return model_of(*(composite(level + 1) for level in range(depth)), NEGATE)
 
-    depth = qrt.limits.limits.nesting
+    depth = qrt.limits.nesting
     assert_array_equal(qrt.Executor(nested(depth), jit=False).run(X)[0], -X)
     with pytest.raises(qrt.LimitError, match="nesting"):
         qrt.Executor(nested(depth + 1))

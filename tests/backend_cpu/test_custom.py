@@ -68,3 +68,11 @@ def test_a_custom_operator_is_not_taken_for_its_builtin_namesake():
     graph = replace(graph, operators=(replace(graph.operators[0], name="WHILE"),))
     with pytest.raises(qrt.UnsupportedError, match="WHILE"):
         qrt.Executor(replace(model, graphs=(graph,)))
+
+
+def test_what_is_no_function_or_no_shape_is_refused():
+    with pytest.raises(qrt.InputError, match="a function as shapes"):
+        qrt.register_operator("Wrong", lambda _, x: x, shapes=[(3,)])
+    qrt.register_operator("Wrong", lambda _, x: x, shapes=lambda _: [(-1,)])
+    with pytest.raises(qrt.Error, match="negative size"):
+        qrt.Executor(between_builtins("Wrong")).run(X)

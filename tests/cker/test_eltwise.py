@@ -110,6 +110,10 @@ def test_erfc_is_accurate_far_into_its_tail():
     "call, message",
     [
         (lambda: EltwiseParams("sigmoid"), "choose from.*logistic"),
+        (lambda: EltwiseParams("clip", None), "alpha must be a number"),
+        (lambda: eltwise(EltwiseParams("exp"), [[1.0], [1.0, 2.0]]), "src is no array"),
+        (lambda: eltwise(EltwiseParams("exp", 0, 0, 0.1), np.int8([1])), "scale, zero_point"),
+        (lambda: eltwise(EltwiseParams("exp", 0, 0, (1, 0.5)), np.int8([1])), "scale, zero_point"),
         (lambda: EltwiseParams("bounded_relu", -1), "alpha >= 0"),
         (lambda: EltwiseParams("elu" + TWIN, -1), "alpha >= 0"),
         (lambda: EltwiseParams("clip_v2", 2, 1), "alpha <= beta"),

@@ -49,6 +49,7 @@ def test_channels_can_be_last(alg):
     ("call", "message"),
     [
         (lambda: LRNParams("sideways"), "across_channels, within_channel"),
+        (lambda: LRNParams(k="1"), "k must be a number"),
         (lambda: LRNParams(local_size=0), "local_size"),
         (lambda: lrn(LRNParams(), np.ones(3)), r"src has shape \(3,\)"),
         (lambda: lrn_backward(LRNParams(), np.ones((2, 3)), np.ones(3)), r"diff_dst.*\(2, 3\)"),

@@ -98,6 +98,7 @@ BYTE_TABLES = SoftmaxParams().quantized(0.1, 1 / 256, 0, "uint8", "uint8_tables"
         (lambda: softmax(BYTE_TABLES, np.ones(3)), "uint8 or int8"),
         (lambda: log_softmax(BYTE_TABLES, np.ones(3, "uint8")), "no uint8_tables"),
         (lambda: softmax_backward(SoftmaxParams(), np.ones(3), np.ones(2)), r"diff_dst.*\(3,\)"),
+        (lambda: SoftmaxParams(beta=None), "beta must be a number"),
         (lambda: SoftmaxParams().quantized(0, 1, 0, "int8"), "positive"),
         (lambda: SoftmaxParams().quantized(1, 1, 0, "float32"), "dtype"),
         (lambda: SoftmaxParams().quantized(1, 1, 0, "int8", "guess"), "unknown method"),

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from qrt import __version__
 from qrt.cli import COMMANDS, terminal
 
 
@@ -28,9 +29,8 @@ def test_every_command_has_help_with_an_example_and_json(qrt, command):
     assert "--json" in text
 
 
-def test_version(qrt, monkeypatch):
-    monkeypatch.setattr("importlib.metadata.version", {"qrt": "1.2.3"}.get)
-    assert qrt("--version").out == "qrt 1.2.3\n"
+def test_version(qrt):
+    assert qrt("--version").out == f"qrt {__version__}\n"
 
 
 @pytest.mark.parametrize(

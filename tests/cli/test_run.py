@@ -184,3 +184,10 @@ def test_a_mistake_gets_a_short_message_and_changes_nothing(qrt, folder, argumen
     assert finished.err.startswith("qrt: error: ")
     assert message in finished.err
     assert contents(folder) == before
+
+
+@pytest.mark.parametrize("flag", ["--dequantize", "--values"])
+def test_a_flag_that_would_do_nothing_is_refused(qrt, flag):
+    finished = qrt("run", DEMO, SAMPLE, flag)
+    assert finished.status == 1
+    assert f"error: {flag} is for" in finished.err

@@ -79,6 +79,8 @@ def test_a_large_identifier_keeps_its_digits(read):
     ("text", "labels"),
     [
         ("café\r\ndog, wild\r\n\r\n", {0: "café", 1: "dog, wild"}),
+        ("0°\n90°", {0: "0°", 1: "90°"}),
+        ("€", {0: "€"}),
         ("cat\n\ndog", {0: "cat", 2: "dog"}),
         ("0  cat\n\n5  stop sign\n", {0: "cat", 5: "stop sign"}),
         ("1:cat\n0: dog", {0: "dog", 1: "cat"}),

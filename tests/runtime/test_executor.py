@@ -249,3 +249,14 @@ def test_import_is_light_and_success_is_silent(tmp_path):
     command = [sys.executable, "-W", "error", "-c", script, tmp_path / "model.tflite"]
     child = subprocess.run(command, capture_output=True)
     assert (child.returncode, child.stdout, child.stderr) == (0, b"", b"")
+
+
+def test_chosen_outputs_may_come_from_any_iterable():
+    executor = qrt.Executor(classifier(), outputs=iter([0]))
+    assert pickle.loads(pickle.dumps(executor)).outputs[0].name == executor.outputs[0].name
+
+
+@pytest.mark.parametrize("outputs", [np.int64(0), [[0]], [0.0]])
+def test_outputs_that_name_no_tensors_are_refused(outputs):
+    with pytest.raises(qrt.InputError):
+        qrt.Executor(classifier(), outputs=outputs)

@@ -77,3 +77,9 @@ def test_state_counts_against_the_limits(monkeypatch):
     monkeypatch.setenv("QRT_MAX_ARENA_BYTES", "11")
     with pytest.raises(qrt.LimitError, match="state"):
         qrt.Executor(recurrent())
+
+
+@pytest.mark.parametrize("state", [None, "state.npz", {"ragged": [[1], [2, 3]]}])
+def test_what_is_no_state_is_refused(state):
+    with pytest.raises(qrt.InputError, match="dict of arrays"):
+        qrt.Executor(classifier()).load_state(state)

@@ -1,4 +1,4 @@
-"""Checks that the operators which move data have in common."""
+"""The checks of shapes, types and options that operators have in common."""
 
 from __future__ import annotations
 
@@ -9,12 +9,8 @@ import numpy as np
 
 from qrt.backend_cpu.layer import Node
 from qrt.backend_cpu.registry import QUANTIZED
+from qrt.errors import ModelError
 from qrt.graph import MAX_RANK, Shape, Tensor
-
-NUMBERS = (
-    *("float16", "float32", "float64"),
-    *(f"{sign}int{bits}" for bits in (8, 16, 32, 64) for sign in ("", "u")),
-)
 
 
 def valid_shape(node: Node, sizes: Iterable[int]) -> Shape:
@@ -39,7 +35,7 @@ def moved_input(node: Node, position: int = 0, *, rank: int | None = None) -> Te
     node.require(node.outputs, "it has no output")
     for output in node.outputs:
         if output.type != tensor.type:
-            node.require(False, f"input {position} is {tensor.type}, but it gives {output.type}")
+            raise ModelError(f"input {position} is {tensor.type}, but it gives {output.type}")
     valid_shape(node, tensor.shape)
     return tensor
 
@@ -94,3 +90,16 @@ def real_zero(node: Node) -> np.ndarray:
     zero_point, limits = output.quantization.zero_point, np.iinfo(output.dtype)
     node.require(limits.min <= zero_point <= limits.max, f"the zero point is no {output.type}")
     return np.array(zero_point, output.dtype)
+
+
+def real_option(node: Node, name: str, default: float | None = None) -> float:
+    """In float32. It is of a custom operator, whose options can be anything."""
+    value = node.options.get(name, default)
+    node.require(isinstance(value, (int, float)), f"option {name} must be a number, not {value!r}")
+    return float(np.float32(value))
+
+
+def count_option(node: Node, name: str, least: int, default: int | None = None) -> int:
+    value = real_option(node, name, default)
+    node.require(least <= value < 2**24, f"option {name} must be from {least} to 2^24, not {value}")
+    return int(value)
