@@ -16,8 +16,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-BOOL, U8, I8, U16, I16, U32, I32, U64, I64, F32, F64 = map(
-    np.dtype, ("?", "u1", "i1", "u2", "i2", "u4", "i4", "u8", "i8", "f4", "f8")
+BOOL, U8, I8, I16, I32, U64, I64, F32, F64 = map(
+    np.dtype, ("?", "u1", "i1", "i2", "i4", "u8", "i8", "f4", "f8")
 )
 
 Operand: TypeAlias = "Value | int | float | np.ndarray | np.generic"
@@ -170,6 +170,11 @@ class Value:
         if target == self.type:
             return Value(self.code, self.name, dtype, lanes)
         return self.code.value(f"bitcast {self} to {target}", dtype, lanes)
+
+    def as_indices(self) -> Value:
+        """Its bits as unsigned numbers. Unused lanes get some number too, so any lane may load."""
+        unsigned = np.dtype(f"u{self.dtype.itemsize}")
+        return self.code.value(f"freeze {self}", unsigned, self.lanes).astype(I64)
 
     def splat(self, lanes: int) -> Value:
         if lanes == self.lanes:
@@ -407,5 +412,5 @@ class Builder:
         self.line(f"{block}:")
         self._block = block
 
-    def body(self, result: str = "void") -> str:
-        return "\n".join(["entry:", *self.entry, *self.lines, f"ret {result}"])
+    def body(self) -> str:
+        return "\n".join(["entry:", *self.entry, *self.lines, "ret void"])

@@ -23,10 +23,13 @@ def directory() -> Path:
 
 
 def read(key: str) -> bytes | None:
-    with contextlib.suppress(OSError), open(directory() / (key + _SUFFIX), "rb") as file:
+    path = directory() / (key + _SUFFIX)
+    with contextlib.suppress(OSError), open(path, "rb") as file:
         if _is_private(os.fstat(file.fileno())):
             digest, code = file.read(_DIGEST_BYTES), file.read(MOST_BYTES)
             if digest == _digest(key, code):
+                with contextlib.suppress(OSError):
+                    os.utime(path)
                 return code
     return None
 
@@ -54,7 +57,7 @@ def _is_private(status: os.stat_result) -> bool:
 
 
 def _trim(folder: Path) -> None:
-    """The oldest files go first."""
+    """The files that were used longest ago go first."""
     files = [(path.stat(), path) for path in folder.glob("*" + _SUFFIX)]
     kept = 0
     for status, path in sorted(files, key=lambda file: -file[0].st_mtime_ns):

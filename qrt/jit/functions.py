@@ -22,6 +22,11 @@ _LOG2_NORMAL_TAIL = (  # log2 of the normal distribution's tail beyond a, for a 
 )
 
 
+def round_half_even(x: Value) -> Value:
+    """By addition, since LLVM's own may call a function that older C libraries lack."""
+    return (abs(x) < 2**23).select((abs(x) + 2**23 - 2**23).apply("copysign", x), x)
+
+
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     result = x.multiply_add(*coefficients[:2])
     for coefficient in coefficients[2:]:

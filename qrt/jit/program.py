@@ -26,35 +26,44 @@ CYCLES_FOR_THREADS = 500_000
 CYCLES_PER_CALL = 200_000_000
 """A longer run returns to Python in between, which lets Ctrl-C through."""
 
+KERNELS_PER_LIBRARY = 64
+"""LLVM cannot be interrupted either, so it gets a large graph in pieces."""
+
 DEFAULT_MOST_THREADS = 4
 
 
 class Code:
-    """The Ops' kernels, compiled as one library in which equal kernels stand once."""
+    """The Ops' kernels, compiled. Equal kernels stand once."""
 
     def __init__(self, ops: Sequence[Op], isa: Isa, threads: int | None) -> None:
         self.threads = min(threads or DEFAULT_MOST_THREADS, usable_cores(), MOST_THREADS)
         self.kernels = {op: Kernel(isa, self.threads) for op in ops}
-        bodies: dict[str, str] = {}
-        names, declarations = {}, set[str]()
+        bodies: dict[str, int] = {}
+        numbers, declarations = {}, set[str]()
         for op, kernel in self.kernels.items():
             op.emit(kernel)
-            names[op] = bodies.setdefault(kernel.finish(), f"k{len(bodies)}")
+            numbers[op] = bodies.setdefault(kernel.finish(), len(bodies))
             declarations.update(kernel.declarations.values())
         if threads is None and sum(k.cycles for k in self.kernels.values()) < CYCLES_FOR_THREADS:
             self.threads = 1
-        functions = {f"void @{name}{PARAMETERS}": body for body, name in bodies.items()}
-        self.library = compiler.load(compiler.module_text(functions, declarations), isa)
-        self.addresses = {op: self.library.address(name) for op, name in names.items()}
+        size = KERNELS_PER_LIBRARY
+        functions = [(f"void @k{n}{PARAMETERS}", body) for body, n in bodies.items()]
+        self.libraries = [
+            compiler.load(compiler.module_text(dict(functions[at : at + size]), declarations), isa)
+            for at in range(0, len(functions), size)
+        ]
+        self.addresses = {
+            op: self.libraries[n // size].address(f"k{n}") for op, n in numbers.items()
+        }
         self.driver = driver(available()[0])
 
 
-class Program:
+class BoundCode:
     """Code bound to memory, as the table of steps that the driver walks."""
 
     def __init__(self, code: Code, arena: Mapping[Buffer, np.ndarray]) -> None:
         """`arena` has the memory of every buffer that is neither a constant nor state."""
-        self._library, self._driver = code.library, code.driver
+        self._libraries, self._driver = code.libraries, code.driver
         self._arrays = dict(arena)  # which must live as long as their addresses are in use
         self._arguments: list[np.ndarray] = []
         pitch = max(kernel.scratch_bytes for kernel in code.kernels.values())

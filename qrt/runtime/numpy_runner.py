@@ -54,11 +54,14 @@ class NumpyRunner:
             self._run, step.call, operands, self.slots(step.call.results, step.results)
         )
 
+    def clear_status(self) -> None:
+        self.status[0] = 0
+
     def check_status(self) -> None:
         """Raise what native code could only note."""
         if self.status[0]:
             fault, wrong, size = self.status.tolist()
-            index, self.status[0] = fault - 1, 0
+            index = fault - 1
             with blaming(index, self._configured.graph.operators[index], self._configured.tensors):
                 raise InputError(f"index {wrong} is outside an axis of size {size}")
 

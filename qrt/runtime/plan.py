@@ -12,7 +12,7 @@ import numpy as np
 from qrt.backend_cpu.layer import Context
 from qrt.jit import isa as instruction_sets
 from qrt.jit.kernel import Op, Step
-from qrt.jit.program import Code, Program
+from qrt.jit.program import BoundCode, Code
 from qrt.runtime.arena import Arena
 from qrt.runtime.configure import ConfiguredGraph
 from qrt.runtime.numpy_runner import NumpyRunner
@@ -55,7 +55,7 @@ class Plan:
             code = Code(ops, isa, threads) if isa and ops else None
         # Out of memory, NumPy raises where LLVM would abort, so the arena comes after the code.
         arrays, self.arena_bytes = arena.allocate(), arena.nbytes
-        self._program = code and Program(code, arrays)
+        self._native = code and BoundCode(code, arrays)
         self._numpy = NumpyRunner(configured, context, arrays, schedule.status)
         self._steps = schedule.steps
         self._actions = [
@@ -102,9 +102,10 @@ class Plan:
         first, last = steps[0], steps[-1]
         if isinstance(first, NumpyStep):
             return [self._numpy.action(first)]
-        assert self._program and isinstance(first, Op) and isinstance(last, Op)
+        assert self._native and isinstance(first, Op) and isinstance(last, Op)
         may_fail = any(to.data is self._numpy.status for step in steps for to in step.writes())
-        return self._program.calls(first, last) + [self._numpy.check_status] * may_fail
+        calls = self._native.calls(first, last)
+        return [self._numpy.clear_status, *calls, self._numpy.check_status] if may_fail else calls
 
 
 _copy = np.ndarray.copy

@@ -11,7 +11,7 @@ from qrt.graph import OMITTED
 from qrt.jit.fusion import fuse
 from qrt.jit.isa import Isa
 from qrt.jit.kernel import Step
-from qrt.jit.lowering import Lowering, lower
+from qrt.jit.lowering import Lowering, lower_layer
 from qrt.jit.memory import Buffer, View
 from qrt.runtime.configure import Call, ConfiguredGraph
 
@@ -63,7 +63,7 @@ class Schedule:
         if any(view is None and at != OMITTED for at, view in zip(call.operands, operands)):
             return False
         outputs = [self._configured.tensors[at] for at in call.results]
-        results = lower(self._lowering, call.index, call.layer, operands, outputs)
+        results = lower_layer(self._lowering, call.index, call.layer, operands, outputs)
         self._views.update(zip(call.results, results or ()))
         return results is not None
 

@@ -76,3 +76,6 @@ def test_the_oldest_files_make_room(folder, monkeypatch):
         cache.write(key, bytes(1000))
         os.utime(folder / f"{key}.qrtcode", (age, age))
     assert [cache.read(key) is not None for key in "abc"] == [False, True, True]
+    os.utime(folder / "c.qrtcode", (9, 9))  # b was used later
+    cache.write("d", bytes(1000))
+    assert [cache.read(key) is not None for key in "bcd"] == [True, False, True]

@@ -71,3 +71,8 @@ def test_an_ordinary_run_is_one_call_and_a_long_one_returns_in_between(case, mon
     assert len(plan_for(qrt.Executor(model), [x])[0]._actions) > 6
     with eager_threads():
         assert agrees(case, 3, runs=2)
+
+
+def test_kernels_may_lie_in_several_libraries(case, monkeypatch):
+    monkeypatch.setattr(program, "KERNELS_PER_LIBRARY", 2)
+    assert agrees(case, 1, runs=1)

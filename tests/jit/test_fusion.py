@@ -63,3 +63,15 @@ def test_numpy_and_native_steps_share_tensors_of_either_sign():
         native, plain = (qrt.Executor(model, jit=jit) for jit in (True, False))
         np.testing.assert_array_equal(native.run(*inputs)[0], plain.run(*inputs)[0])
         assert [step.native for step in steps_of(native, inputs)] == [True, False, True]
+
+
+def test_a_rule_that_declines_leaves_no_trace():
+    net = Network("int8")
+    x = net.input(1, 4, 4, 3700)
+    padded, framed = net.pad(x, (0, 0), (1, 1), (1, 1), (0, 0)), net.depthwise(x, 5)
+    too_deep = net.conv(padded, 2, 3, padding="VALID")
+    model = net.model(too_deep, net.elementwise("ADD", x, framed))
+    inputs = random_inputs(model)
+    native, plain = (qrt.Executor(model, jit=jit) for jit in (True, False))
+    np.testing.assert_array_equal(native.run(*inputs)[1], plain.run(*inputs)[1])
+    assert [step.operators for step in steps_of(native, inputs) if not step.native] == [(2,)]

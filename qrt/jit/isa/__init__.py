@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import os
 import sys
 
@@ -50,6 +51,8 @@ def _has_arm_dot_product() -> bool:
     """LLVM does not list this feature, but NumPy asks the system for it."""
     if sys.platform == "darwin":
         return True
-    from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
-
-    return bool(__cpu_features__.get("ASIMDDP"))
+    try:
+        features = importlib.import_module("numpy._core._multiarray_umath").__cpu_features__
+    except (ImportError, AttributeError):  # It is not public, and NEON alone gives the same bytes.
+        return False
+    return bool(features.get("ASIMDDP"))

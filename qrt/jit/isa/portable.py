@@ -148,7 +148,7 @@ class Portable:
 
     def lookup(self, table: Pointer, indices: Value) -> Value:
         """Bytes from a table of 256."""
-        wide = indices.view(U8).astype(I64)
+        wide = indices.as_indices()
         return concatenate([(table + wide.lane(at)).load() for at in range(indices.lanes)])
 
     def pause(self, code: Builder) -> None:

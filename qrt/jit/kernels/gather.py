@@ -20,10 +20,13 @@ def copy_exactly(k: Kernel, source: View, target: View) -> None:
         _copy_row(k, k.at(source), k.at(target), source.size)
 
 
-def take(fault: int, k: Kernel, source: View, indices: View, target: View, status: View) -> None:
+def take(
+    fault: int, k: Kernel, source: View, indices: View, target: View, status: View | None = None
+) -> None:
     """target[batch, outer, n] = source[batch, outer, *indices[batch, n]], which are rows.
 
-    An index outside its axis reads row 0, and is noted in `status`, after `fault`.
+    An index outside its axis reads row 0, and is noted in `status`, after `fault`. Without
+    a status, the indices are constants that have been checked.
     """
     *grid, length = target.shape
     cycles = 4 + length * source.dtype.itemsize / k.isa.vector_bytes
@@ -31,10 +34,12 @@ def take(fault: int, k: Kernel, source: View, indices: View, target: View, statu
         coordinates = []
         for axis, size in enumerate(source.shape[2:-1]):
             index = k.at(indices, (batch, n, axis)).load().astype(I64)
-            outside = index.view(U64) >= size
-            with k.when(outside):
-                for at, note in enumerate(k.alike(fault, index, size)):
-                    k.at(status, (at,)).store(note)
-            coordinates.append(outside.select(0, index))
+            if status:
+                outside = index.view(U64) >= size
+                with k.when(outside):
+                    for at, note in enumerate(k.alike(fault, index, size)):
+                        k.at(status, (at,)).store(note)
+                index = outside.select(0, index)
+            coordinates.append(index)
         row = k.at(source, (batch, outer)) + offset_of(coordinates, source.strides[2:])
         _copy_row(k, row, k.at(target, (batch, outer, n)), length)

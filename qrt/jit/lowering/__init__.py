@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from qrt.backend_cpu.layer import Layer, Role
 from qrt.graph import Tensor
 from qrt.jit.lowering import elementwise, movement
-from qrt.jit.lowering.context import NATIVE_TYPES, RULES, Declined, Lowering, require
+from qrt.jit.lowering.context import NATIVE_TYPES, RULES, Lowering, require
 from qrt.jit.memory import View
 
-__all__ = ["Lowering", "lower"]
+__all__ = ["Lowering", "lower_layer"]
 
 for _module in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{_module.name}")
@@ -20,7 +20,7 @@ for _module in pkgutil.iter_modules(__path__):
 _MOST_AXES = 8
 
 
-def lower(
+def lower_layer(
     lowering: Lowering,
     index: int,
     layer: Layer,
@@ -33,19 +33,14 @@ def lower(
         operands = [operand and lowering.current(operand) for operand in operands]
     views = [operand for operand in operands if operand]
     tensors: list[View | Tensor] = [*views, *outputs]
-    steps, remembered = len(lowering.steps), len(lowering.remembered)
-    try:
+    with lowering.attempt():
         require(all(x.dtype in NATIVE_TYPES and len(x.shape) <= _MOST_AXES for x in tensors))
         require(all(x.size for x in tensors))
         require(layer.role is Role.STATEFUL or not any(view.buffer.is_state for view in views))
         results = _results(lowering, layer, operands)
         require([view.dtype for view in results] == [tensor.dtype for tensor in outputs])
         return [lowering.reshape(view, *tensor.shape) for view, tensor in zip(results, outputs)]
-    except Declined:
-        del lowering.steps[steps:]
-        while len(lowering.remembered) > remembered:
-            lowering.remembered.popitem()
-        return None
+    return None
 
 
 def _results(lowering: Lowering, layer: Layer, operands: Sequence[View | None]) -> list[View]:

@@ -68,7 +68,8 @@ class Lowering:
         self.status = np.zeros(3, I64)
         """Where a kernel that meets a bad index leaves its operator's number plus one, that index
         and the axis's size."""
-        self.remembered: dict[object, Any] = {}  # preparations that several operators can share
+        self.remembered: dict[object, Any] = {}
+        """What later rules can build on. No entry is ever replaced, so `attempt` can undo them."""
 
     @property
     def output(self) -> Tensor:
@@ -87,6 +88,17 @@ class Lowering:
             yield self.steps
         finally:
             self.steps, self.remembered = outer
+
+    @contextlib.contextmanager
+    def attempt(self) -> Iterator[None]:
+        """A rule that declines leaves nothing behind."""
+        steps, remembered = len(self.steps), len(self.remembered)
+        try:
+            yield
+        except Declined:
+            del self.steps[steps:]
+            while len(self.remembered) > remembered:
+                self.remembered.popitem()
 
     def once(self, key: object, make: Callable[[], Any]) -> Any:
         if key not in self.remembered:
@@ -233,7 +245,7 @@ class Lowering:
             require(frame.buffer.size <= 8 * x.size + 2**20)  # or a huge dilation eats the memory
             self.write(self.streamable(x), frame)
             if phases == 1 and not is_constant(x):
-                self.remembered["moved", x] = frame.interior(0)
+                self.remembered.setdefault(("moved", x), frame.interior(0))
             return frame.planes
 
         return self.once((x, before, extent, fill, phases), planes)

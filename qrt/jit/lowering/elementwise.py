@@ -15,7 +15,7 @@ from qrt.cker.eltwise import EltwiseParams, eltwise
 from qrt.errors import Error
 from qrt.jit import functions as vector
 from qrt.jit import requantize
-from qrt.jit.builder import BOOL, F32, I8, I32, I64, U8, U16, Value, concatenate
+from qrt.jit.builder import BOOL, F32, I8, I32, I64, U8, Value, concatenate
 from qrt.jit.expression import byte_values, look_up
 from qrt.jit.kernel import Kernel
 from qrt.jit.lowering.context import Lowering, constant, is_constant, lowers, require
@@ -70,7 +70,7 @@ ELTWISE: dict[str, Callable[[Value, float, float], Value]] = {
     "log": lambda x, a, b: vector.log(x),
     "sqrt": lambda x, a, b: x.apply("sqrt"),
     "square": lambda x, a, b: x * x,
-    "round": lambda x, a, b: x.apply("roundeven"),
+    "round": lambda x, a, b: vector.round_half_even(x),
 }
 _SHORT_ELTWISE = ("relu", "clip", "square", "round", "hardswish")
 
@@ -225,7 +225,7 @@ def _requantize(lower: Lowering, params: quantize.RequantizeParams, x: View) -> 
 
 def look_up_words(k: Kernel, params: lookup.LookupParams, x: Value) -> Value:
     """In a table of 65,536, lane by lane."""
-    table, indices = k.table_for(params, lambda: params.table), x.view(U16).astype(I32)
+    table, indices = k.table_for(params, lambda: params.table), x.as_indices()
     return concatenate([(table + indices.lane(at)).load() for at in range(x.lanes)])
 
 

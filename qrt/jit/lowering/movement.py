@@ -20,7 +20,8 @@ from qrt.jit.memory import Buffer, View
 
 def views_of(lower: Lowering, layer: Layer, x: View) -> list[View]:
     """Let the NumPy kernel take its views of a stand-in, and read their strides off."""
-    for source in (x, lower.dense(x)):
+    for must_copy in (False, True):
+        source = lower.dense(x) if must_copy else x
         memory = np.empty(source.buffer.size, source.dtype)
         size = memory.itemsize
         strides = [stride * size for stride in source.strides]
@@ -89,9 +90,12 @@ def _take(lower: Lowering, source: View, indices: View) -> View:
         table = np.ascontiguousarray(constant(source))
         source = View.whole(Buffer(table.dtype, table.size, table, in_place=True), table.shape)
     result = lower.new(source.dtype, (*source.shape[:2], indices.shape[1], source.shape[-1]))
-    body = functools.partial(take, lower.operator + 1)
-    status = View.whole(Buffer.state(lower.status), lower.status.shape)
-    lower.routine(body, [source, lower.plain(indices)], [result, status])
+    indices, outputs = lower.plain(indices), [result]
+    if is_constant(indices):
+        require(((constant(indices) >= 0) & (constant(indices) < source.shape[2:-1])).all())
+    else:
+        outputs.append(View.whole(Buffer.state(lower.status), lower.status.shape))
+    lower.routine(functools.partial(take, lower.operator + 1), [source, indices], outputs)
     return result
 
 

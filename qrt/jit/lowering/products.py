@@ -21,7 +21,7 @@ from qrt.jit.isa.portable import sign_offset
 from qrt.jit.kernel import Kernel
 from qrt.jit.kernels.depthwise import MOST_TAPS, Depthwise
 from qrt.jit.kernels.matmul import LiveWeights, Matmul, RowQuantization
-from qrt.jit.kernels.products import dot_for, zero_point_as_seen
+from qrt.jit.kernels.products import dot_for, weight_zero_point, zero_point_as_seen
 from qrt.jit.lowering.context import Lowering, constant, is_constant, lowers, require
 from qrt.jit.lowering.hybrid import quantize_rows
 from qrt.jit.lowering.reductions import fold, padded_extent, widened
@@ -167,26 +167,28 @@ def _transpose_conv(
     window, fields = params.window, _operands(params.arithmetic, weights, bias)
     require(math.prod(window.stride) <= 64)
     kernel, result = fields.pop("weights"), lower.new(lower.output.dtype, lower.output.shape)
-    # With the kernel padded to whole strides, every phase has `reach` taps along an axis.
-    reach = tuple(-(-size // step) for size, step in zip(window.size, window.stride))
-    widths = [(0, n * step - size) for n, step, size in zip(reach, window.stride, window.size)]
-    zero = getattr(params.arithmetic, "weight_zero_point", 0)
+    # A kernel smaller than its stride is padded to it, so that every phase has a tap.
+    widths = [(0, max(step - size, 0)) for step, size in zip(window.stride, window.size)]
+    zero = weight_zero_point(params.arithmetic)
     kernel = np.pad(kernel, [(0, 0), *widths, (0, 0)], constant_values=zero)
+    reach = tuple(-(-size // step) for size, step in zip(window.size, window.stride))
     counts = tuple(
         (size + before - 1) // step + 1
         for size, before, step in zip(params.space, window.padding, window.stride)
     )
-    plain = Window(reach, (1, 1), (1, 1), (reach[0] - 1, reach[1] - 1), counts)
-    images, rows = _images(lower, params.arithmetic, x, plain)
+    widest = Window(reach, (1, 1), (1, 1), (reach[0] - 1, reach[1] - 1), counts)
+    images, rows = _images(lower, params.arithmetic, x, widest)
     for phase in itertools.product(*map(range, window.stride)):
         source, target, taps = images, result, kernel
         for axis, (first, step, before) in enumerate(zip(phase, window.stride, window.padding), 1):
             skipped, cell = divmod(first + before, step)
-            target = target.narrow(axis, first, len(range(first, result.shape[axis], step)), step)
-            source = source.narrow(axis, skipped, source.shape[axis] - skipped)
             taps = taps.take(np.arange(cell, taps.shape[axis], step)[::-1], axis)
+            skipped += reach[axis - 1] - taps.shape[axis]
+            source = source.narrow(axis, skipped, source.shape[axis] - skipped)
+            target = target.narrow(axis, first, len(range(first, result.shape[axis], step)), step)
         if target.size:
-            _convolve(lower, plain, source, rows, target, taps, **fields)
+            own = replace(widest, size=taps.shape[1:3])
+            _convolve(lower, own, source, rows, target, taps, **fields)
     return result
 
 

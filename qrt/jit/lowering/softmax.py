@@ -156,6 +156,8 @@ def _table_log_softmax(lower: Lowering, params: SoftmaxParams, x: View) -> View:
 
     def result(k: Kernel, x: Value, offset: Value) -> Value:
         steps = (x.astype(F32) * (input_scale / scale) * beta - offset).clamp(-(2**20), 2**20)
-        return saturate(k, steps.apply("roundeven").astype(I32), limits.dtype, params.zero_point)
+        return saturate(
+            k, functions.round_half_even(steps).astype(I32), limits.dtype, params.zero_point
+        )
 
     return lower.map(result, limits.dtype, x, lower.map(offset, F32, peak, totals, cost=200))
