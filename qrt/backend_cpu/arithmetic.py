@@ -13,8 +13,6 @@ from qrt.graph import Quantization, Tensor
 
 SIGNED_WEIGHTS = ("int8", "int4", "int2")
 
-LARGEST_FACTORS = {Rounding.DOUBLE: np.inf, Rounding.FLOAT64: 2.0**30, Rounding.WIDE: 2.0**14}
-
 # input type: the types that its weights, its bias and its output may have
 OPERAND_TYPES = {
     "float32": (("float32", "uint8", *SIGNED_WEIGHTS), ("float32",), ("float32",)),
@@ -61,7 +59,7 @@ def product_arithmetic(
     real = scale_product.astype(np.float64) / node.quantization(node.output).scale
     if rounding is None:
         rounding = Rounding.WIDE if _sums_in_int64(node, x, weights, bias) else Rounding.DOUBLE
-    largest = LARGEST_FACTORS[rounding]
+    largest = 2.0**30 if rounding is Rounding.FLOAT64 else np.inf
     node.require(
         ((real >= 0) & (real < largest)).all(),
         f"input scale * weight scale / output scale must be in [0, {largest:.0f})",

@@ -70,7 +70,8 @@ def _add_or_sub(node: Node, function: str, a: QuantizeParams, b: QuantizeParams)
         scale, stages = _to_common_scale(15 if a.dtype == np.int16 else 20, a, b)
         factor = scale / float(affine(node, node.output).scale)
     output = output_stage(node, checked_rescale(node, factor))
-    kernel = kernels.quantized_add if function == "add" else kernels.quantized_sub
+    subtract = kernels.quantized_sub_to_dead_output if factor > 1 else kernels.quantized_sub
+    kernel = kernels.quantized_add if function == "add" else subtract
     return elementwise(node, kernel, kernels.AddParams(stages[0], stages[1], output))
 
 

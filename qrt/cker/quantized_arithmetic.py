@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from qrt.cker.fixed_point import (
+    quantize_multiplier,
     saturating_rounding_doubling_high_mul,
     shift_right_ties_away,
 )
@@ -41,6 +42,12 @@ def quantized_add(params: AddParams, a: np.ndarray, b: np.ndarray) -> np.ndarray
 
 def quantized_sub(params: AddParams, a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return params.output(params.a(a) - params.b(b))
+
+
+def quantized_sub_to_dead_output(params: AddParams, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """For an output factor above one, where the reference kernel still shifts to the right."""
+    _, shift = quantize_multiplier(params.output.rescale.real)
+    return _output_by_right_shift(params.output, params.a(a) - params.b(b), -shift)
 
 
 def quantized_squared_difference(params: AddParams, a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -80,11 +87,16 @@ def quantized_div(params: MulParams, a: np.ndarray, b: np.ndarray) -> np.ndarray
     headroom = 31 - bit_length(np.maximum(dividend, ~dividend))
     quotient = saturating_rounding_doubling_high_mul(dividend << headroom, inverse)
     output = params.output
-    scaled = saturating_rounding_doubling_high_mul(quotient, output.rescale.multiplier)
-    shift = exponent + headroom - output.rescale.shift
-    # The reference kernel's shift can leave 0 to 31, mostly for a dividend within a step of zero.
-    # Its result is then no quotient, but what x86 makes of that shift: these are those bytes.
-    wrapped = shift % 32
+    # The shift leaves 0 to 31 mostly for a dividend within a step of zero.
+    return _output_by_right_shift(output, quotient, exponent + headroom - output.rescale.shift)
+
+
+def _output_by_right_shift(output: OutputStage, x: np.ndarray, shift: np.ndarray) -> np.ndarray:
+    """The reference kernels' bytes, even where the shift is outside 0 to 31 and x86 wraps it."""
+    scaled, wrapped = (
+        saturating_rounding_doubling_high_mul(x, output.rescale.multiplier),
+        shift % 32,
+    )
     steps = np.where(
         shift == wrapped,
         shift_right_ties_away(scaled, wrapped),

@@ -30,11 +30,13 @@ class Rescale:
     def by(cls, real: ArrayLike, rounding: Rounding = Rounding.DOUBLE) -> Rescale:
         real = np.asarray(real, np.float64)
         multiplier, shift = fixed_point.quantize_multiplier(real)
-        if rounding is not Rounding.DOUBLE:
-            return cls(real, multiplier, shift, rounding)
         # Real models have dead tensors with scales near zero, and so factors past 2^31. The
-        # reference kernels then shift as x86 does, by the lowest five bits of the count.
-        return cls(real, multiplier, np.where(shift > 31, shift % 32, shift), rounding)
+        # reference kernels then shift as x86 does, by the lowest five or six bits of the count.
+        if rounding is Rounding.DOUBLE:
+            shift = np.where(shift > 31, shift % 32, shift)
+        elif rounding is Rounding.WIDE:
+            shift = np.asarray(15 - (15 - shift) % 64)
+        return cls(real, multiplier, shift, rounding)
 
     def __call__(self, x: ArrayLike) -> np.ndarray:
         if self.rounding is Rounding.FLOAT64:

@@ -55,7 +55,7 @@ def apply(
     return Apply(function, dtype, operands, tuple(operand.dtype for operand in operands), cost)
 
 
-def byte_values(dtype: np.dtype) -> np.ndarray:
+def values_of(dtype: np.dtype) -> np.ndarray:
     return np.arange(np.iinfo(dtype).min, np.iinfo(dtype).max + 1).astype(dtype)
 
 

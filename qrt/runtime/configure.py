@@ -119,9 +119,15 @@ def blaming(index: int, operator: Operator, tensors: Sequence[Tensor]) -> Iterat
     try:
         yield
     except (Error, MemoryError) as error:
-        cause = out_of_memory(error) if isinstance(error, MemoryError) else error
-        inputs = ", ".join(str(tensors[at]) for at in operator.inputs if at != OMITTED)
-        raise type(cause)(f"operator {index}, {operator.name}({inputs}): {cause}") from error
+        raise blamed(error, index, operator, tensors) from error
+
+
+def blamed(
+    error: Error | MemoryError, index: int, operator: Operator, tensors: Sequence[Tensor]
+) -> Error:
+    cause = out_of_memory(error) if isinstance(error, MemoryError) else error
+    inputs = ", ".join(str(tensors[at]) for at in operator.inputs if at != OMITTED)
+    return type(cause)(f"operator {index}, {operator.name}({inputs}): {cause}")
 
 
 def _is_constant(call: Call, layer: Layer, tensors: Sequence[Tensor]) -> bool:

@@ -10,12 +10,19 @@ from typing import Any
 import numpy as np
 
 from qrt.backend_cpu.layer import Context, Layer
-from qrt.errors import InputError
+from qrt.errors import Error, InputError
 from qrt.graph import OMITTED
 from qrt.jit.memory import Buffer, View
 from qrt.limits import limits
 from qrt.runtime.budget import Budget
-from qrt.runtime.configure import Call, ConfiguredGraph, blaming, configure_operator, run_layer
+from qrt.runtime.configure import (
+    Call,
+    ConfiguredGraph,
+    blamed,
+    blaming,
+    configure_operator,
+    run_layer,
+)
 from qrt.runtime.schedule import NumpyStep
 
 Slot = Any
@@ -80,12 +87,14 @@ class NumpyRunner:
 
     def _run(self, call: Call, operands: Sequence[Slot], results: Sequence[Slot]) -> None:
         tensors, values = self._configured.tensors, self.read(operands)
-        with blaming(call.index, call.operator, tensors):
+        try:  # cheaper than `blaming`, which matters in a loop of small operators
             layer = call.layer
             if layer is None:
                 layer = self._configure_late(call, values)
                 values = [values[at] if at < len(values) else None for at in layer.operands]
             self.write(results, run_layer(call, layer, values, tensors))
+        except (Error, MemoryError) as error:
+            raise blamed(error, call.index, call.operator, tensors) from error
 
     def _configure_late(self, call: Call, values: Sequence[np.ndarray]) -> Layer:
         operator, tensors = call.operator, self._configured.tensors

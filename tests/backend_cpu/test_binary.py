@@ -215,3 +215,10 @@ def test_bad_models_are_refused(name, inputs, output, message):
     model = one_operator(name, inputs, [output])
     with pytest.raises(qrt.ModelError, match=message):
         qrt.Executor(model).run(*random_inputs(model))
+
+
+@litert_only
+def test_sub_to_a_dead_output():
+    scale = 7.84e-9  # what the converter gives an int8 tensor that was zero in calibration
+    inputs = [tensor((40, 40), "int8", 0.02, 3), tensor((40, 40), "int8", 0.05, -9)]
+    assert_matches_peer(one_operator("SUB", inputs, [tensor((40, 40), "int8", scale, -128)]))

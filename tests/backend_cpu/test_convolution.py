@@ -173,3 +173,14 @@ def test_empty_batch(kind):
 )
 def test_refusals(build, message):
     assert_refused(build(), message)
+
+
+@pytest.mark.parametrize("scale", [3.587e-43, 1e-25])
+def test_int16_convolution_to_a_dead_output(scale):
+    weights = constant(random_array((4, 1, 1, 3), "int8").clip(-127), [0.01, 0.02, 0.03, 0.04])
+    bias = constant(np.int64([0, 5, -7, 900]), np.float32([0.01, 0.02, 0.03, 0.04]) * 1e-4)
+    inputs, output = (
+        [tensor((1, 5, 5, 3), "int16", 1e-4), weights, bias],
+        tensor((), "int16", scale),
+    )
+    assert_matches_peer(one_operator("CONV_2D", inputs, [output], stride_h=1, stride_w=1))

@@ -117,3 +117,13 @@ def test_tables(type):
     swish = net.elementwise("MUL", x, net.elementwise("LOGISTIC", x))
     real = net.graph.operator("DEQUANTIZE", [chain], [tensor((3, 87))])
     assert_native(net.model(chain, swish, net.graph.operator("SQUARE", [real], [tensor((3, 87))])))
+
+
+@pytest.mark.parametrize("name", ["HARD_SWISH", "GELU", "SIN"])
+def test_floats_between_int16_tensors_are_exact(name):
+    net, shape = Network("int16"), (2**16,)
+    real = net.graph.operator("DEQUANTIZE", [net.input(*shape)], [tensor(shape)])
+    curved = net.graph.operator(name, [real], [tensor(shape)])
+    assert_native(
+        net.model(net.computed("QUANTIZE", [curved], shape)), np.arange(2**16).astype("i2")
+    )

@@ -18,6 +18,7 @@ from qrt.jit.kernel import steps
 
 MOST_SHARED_ROWS = 5
 _MOST_PIXELS = 16
+_L1_BYTES, _L2_BYTES_PER_CYCLE = 32 * 1024, 20
 _INT16_TERMS = 256  # products of int16 and int8 that an int32 is sure to hold
 
 
@@ -38,6 +39,8 @@ def choose_tile(isa: Isa, dot: Dot, output: Shape, depth_steps: int, shared_rows
     """
     height, width, channels = output
     vectors, candidates = steps(channels, isa.lanes), []
+    fits_l1 = vectors * depth_steps * isa.vector_bytes <= _L1_BYTES
+    streaming = 0 if fits_l1 else isa.vector_bytes / _L2_BYTES_PER_CYCLE  # a register of weights
     for registers in range(1, min(vectors, 8) + 1):
         spare = isa.registers - 1 - dot.temporaries - registers * shared_rows
         most = min(max(spare // registers, 1), _MOST_PIXELS)
@@ -48,7 +51,7 @@ def choose_tile(isa: Isa, dot: Dot, output: Shape, depth_steps: int, shared_rows
                 continue
             sums = pixels * registers
             loads = (rows + shared_rows - 1) * columns / shared_rows + registers
-            step = max(sums / 2, loads / 2, 5.5) + (loads + registers) / 16
+            step = max(sums / 2, loads / 2, registers * streaming, 5.5) + (loads + registers) / 16
             cycles = depth_steps * step + 8 * steps(sums, 4) + 4 * registers + 16
             count = steps(height, rows) * steps(width, columns) * steps(vectors, registers)
             compiling = 1 + sums / 120  # Larger tiles are more code, for next to no speed.

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from qrt.backend_cpu.layer import Layer, Role
 from qrt.graph import Tensor
-from qrt.jit.lowering import elementwise, movement
+from qrt.jit.lowering import movement, tables
 from qrt.jit.lowering.context import NATIVE_TYPES, RULES, Lowering, require
 from qrt.jit.memory import View
 
@@ -47,8 +47,8 @@ def _results(lowering: Lowering, layer: Layer, operands: Sequence[View | None]) 
     views = [operand for operand in operands if operand]
     if layer.role is Role.VIEW:
         return movement.views_of(lowering, layer, views[0])
-    if layer.role is Role.ELEMENTWISE and (table := elementwise.as_table(lowering, layer, views)):
-        return [table]
+    if layer.role is Role.ELEMENTWISE and (table := tables.tabulate(lowering, layer, views)):
+        return [tables.lower_table(lowering, layer, views, table)]
     require(layer.kernel in RULES)
     results = RULES[layer.kernel](lowering, layer.params, *operands)
     return [results] if isinstance(results, View) else list(results)

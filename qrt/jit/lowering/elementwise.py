@@ -4,57 +4,18 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable
 
 import numpy as np
 
-from qrt.backend_cpu.layer import Layer
 from qrt.cker import functions, lookup, quantize
 from qrt.cker.eltwise import EltwiseParams, eltwise
-from qrt.errors import Error
 from qrt.jit import functions as vector
 from qrt.jit import requantize
-from qrt.jit.builder import BOOL, F32, I8, I32, I64, U8, Value, concatenate
-from qrt.jit.expression import byte_values, look_up
+from qrt.jit.builder import BOOL, F32, I32, I64, Value, concatenate
 from qrt.jit.kernel import Kernel
 from qrt.jit.lowering.context import Lowering, constant, is_constant, lowers, require
 from qrt.jit.memory import View
-
-
-def as_table(lower: Lowering, layer: Layer, operands: Sequence[View]) -> View | None:
-    """Where all that varies comes from one 8-bit tensor, run the kernel on its 256 values.
-
-    That is exact by construction, and follows chains through floats: DEQUANTIZE, SQRT, QUANTIZE
-    is one table. The floats on the way are computed only if something else reads them.
-    """
-    sources, arguments = set(), []
-    for x in operands:
-        if is_constant(x) and x.size == 1:
-            arguments.append(constant(x).reshape(()))
-            continue
-        own = (x, byte_values(x.dtype)) if x.dtype in (U8, I8) else (None, None)
-        source, values = lower.remembered.get(("function of", x), own)
-        sources.add(source)
-        arguments.append(values)
-    if len(sources) != 1 or (source := sources.pop()) is None:
-        return None
-    try:
-        (table,) = replace(layer, shapes=[(256,)]).run(*arguments)
-    except Error:  # Some byte is refused, and only a run knows whether it comes.
-        return None
-
-    shape = lower.output.shape
-    if table.dtype in (U8, I8) and np.array_equal(table, byte_values(table.dtype)):
-        return replace(source, dtype=table.dtype)
-    if table.itemsize > 1 and layer.kernel in _CHEAPER_THAN_A_TABLE:
-        result = _CHEAPER_THAN_A_TABLE[layer.kernel](lower, layer.params, *operands)
-    else:
-        result = lower.compute(look_up(table, lower.streamable(source)))
-    result = lower.reshape(result, *shape)
-    lower.remembered["function of", result] = source, table
-    return result
-
 
 ELTWISE: dict[str, Callable[[Value, float, float], Value]] = {
     "relu": lambda x, a, b: (x > 0).select(x, a * x) if a else x.maximum(0),
@@ -231,11 +192,5 @@ def look_up_words(k: Kernel, params: lookup.LookupParams, x: Value) -> Value:
 
 @lowers(lookup.lookup)
 def _lookup(lower: Lowering, params: lookup.LookupParams, x: View) -> View:
-    require(x.dtype.itemsize == 2)
+    require(x.dtype.itemsize == 2 and params.table.dtype != BOOL)
     return lower.map(lambda k, x: look_up_words(k, params, x), params.table.dtype, x, cost=40)
-
-
-_CHEAPER_THAN_A_TABLE: dict[object, Callable[..., View]] = {
-    quantize.dequantize: _dequantize,
-    functions.cast: _cast,
-}

@@ -11,7 +11,7 @@ import numpy as np
 from qrt.backend_cpu.layer import Layer
 from qrt.cker import concatenation, embedding, gather, padding, resize, views
 from qrt.jit.builder import F32, U8
-from qrt.jit.expression import byte_values, look_up
+from qrt.jit.expression import look_up, values_of
 from qrt.jit.kernels.gather import take
 from qrt.jit.kernels.resize import bilinear
 from qrt.jit.lowering.context import Declined, Lowering, constant, is_constant, lowers, require
@@ -50,7 +50,7 @@ def _concatenate(lower: Lowering, params: concatenation.ConcatenateParams, *part
     def rescaled(x: View, table: np.ndarray | None) -> View:
         if table is None:
             return x
-        return lower.compute(look_up(table[byte_values(x.dtype).view(U8)], x))
+        return lower.compute(look_up(table[values_of(x.dtype).view(U8)], x))
 
     shaped = (lower.reshape(x, *shape) for x, shape in zip(parts, params.shapes))
     return lower.concatenate(list(map(rescaled, shaped, params.tables)), params.axis)

@@ -14,7 +14,7 @@ from qrt.cker import quantized_arithmetic as cker
 from qrt.cker.rescale import OutputStage
 from qrt.jit import requantize
 from qrt.jit.builder import BOOL, I32, U8, Value
-from qrt.jit.expression import byte_values
+from qrt.jit.expression import values_of
 from qrt.jit.isa.portable import with_sign
 from qrt.jit.kernel import Kernel
 from qrt.jit.lowering.context import RULES, Lowering, lowers
@@ -54,7 +54,7 @@ def _combined(
 def _add_or_sub(sign: int, lower: Lowering, params: cker.AddParams, a: View, b: View) -> View:
     stage = params.output
     if a.dtype.itemsize == 1 and lower.output.size >= _WORTH_FITTING:
-        values = byte_values(a.dtype)
+        values = values_of(a.dtype)
         sums = np.add.outer(params.a(values), sign * params.b(values)).astype(I32)
         slopes = [
             own.rescale.real * stage.rescale.real * 2**own.left_shift
