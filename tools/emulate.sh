@@ -5,7 +5,8 @@
 #
 # Each target is an emulated processor whose best instruction set is the one named, so detection
 # is tested too. Emulation shows correctness, never speed. It needs Debian 12 on x86-64 with
-# qemu-user, and in $PYTHON an environment that runs the tests.
+# qemu-user, and in $PYTHON an environment that runs the tests. That qemu (7.2) gets NumPy's AVX2
+# argsort wrong, so the kernels' generators do without it.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 PYTHON=${PYTHON:-python3}
@@ -15,7 +16,8 @@ targets=()
 while [[ $# -gt 0 && $1 != -- ]]; do targets+=("$1") && shift; done
 [[ $# -gt 0 ]] && shift
 [[ ${#targets[@]} -gt 0 ]] || targets=(neon neondot avx2)
-[[ $# -gt 0 ]] || set -- tests/jit
+# Tests that fork or start a process are left out: qemu-user cannot follow them.
+[[ $# -gt 0 ]] || set -- tests/jit -k "not (forked or llvmlite)"
 
 # Debian's arm64 Python, unpacked into a folder. The system's own package state is left alone.
 unpack_arm_python() {

@@ -97,7 +97,8 @@ class _Emitter:
     def emit(self) -> None:
         k, op, dot = self.k, self.op, self.dot
         starts = np.minimum(np.arange(0, self.run, self.block), max(self.run - self.block, 0))
-        first_channels, kinds = np.unique(starts % self.channels, return_inverse=True)
+        first_channels = np.flatnonzero(np.bincount(starts % self.channels))
+        kinds = first_channels.searchsorted(starts % self.channels)
         channels = (first_channels[:, None] + self.order) % self.channels
         kind_of_block = k.table(kinds.astype(I64))
         dots = len(self.terms) * self.terms[0][..., 0, 0].size
@@ -164,7 +165,7 @@ class _Emitter:
     def _write(self, tile: Tile, sums: list[list[Value]]) -> None:
         """Registers go out in their dealt order, and one shuffle after narrowing undoes that."""
         k, depth = self.k, self.dot.depth
-        natural = np.argsort(self.order)
+        natural = np.arange(self.block).reshape(depth, -1, 4).swapaxes(0, 1).ravel()
 
         def narrow(results: Value) -> Value:
             narrowed = self.sums.narrow(k, results)
