@@ -43,7 +43,10 @@ def load(text: str, isa: Isa) -> Library:
     if (code := cache.read(key)) is None:
         code = compile_object(text, *target)
         cache.write(key, code)
-    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _machine(*target))
+    # llvmlite's own memory manager keeps code and constants within reach of each other.
+    engine = binding.create_mcjit_compiler(
+        binding.parse_assembly(""), _machine(*target), use_lmm=True
+    )
     engine.add_object_file(binding.ObjectFileRef.from_data(code))
     engine.finalize_object()
     library = _loaded[key] = Library(engine)

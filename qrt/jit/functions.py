@@ -1,10 +1,15 @@
-"""Transcendental functions on vectors. The float polynomials are minimax fits."""
+"""Transcendental functions on vectors. The float polynomials are minimax fits.
+
+None may become a call into the C library: generated code is loaded without a symbol table.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from qrt.cker.fixed_point_math import Word
 from qrt.jit.builder import BOOL, F32, I32, I64, Value
@@ -88,15 +93,18 @@ def gelu_tanh(x: Value) -> Value:
     return x * logistic(x * (x * x).multiply_add(0.044715 * slope, slope))
 
 
-def log(x: Value) -> Value:
-    """With x = m 2^n and m around 1, log m is the series of 2 atanh((m - 1) / (m + 1))."""
+def log(x: Value, precision: np.dtype = F32) -> Value:
+    """With x = m 2^n and m around 1, log m is the series of 2 atanh((m - 1) / (m + 1)).
+
+    In float64, the result is rounded to float32 once, as cker's is.
+    """
     is_denormal = x < 2.0**-126
     bits = is_denormal.select(x * 2.0**23, x).view(I32)
     exponent = (bits - 0x3F3504F3) >> 23  # the bits of sqrt(1/2)
-    m = (bits - (exponent << 23)).view(F32)
-    n = exponent.astype(F32) - is_denormal.astype(F32) * 23
-    z = (m - 1) / (m + 1)
-    result = n.multiply_add(math.log(2), z * _polynomial(z * z, [2 / i for i in (9, 7, 5, 3, 1)]))
+    m = (bits - (exponent << 23)).view(F32).astype(precision)
+    n = (exponent - is_denormal.astype(I32) * 23).astype(precision)
+    z, series = (m - 1) / (m + 1), [2 / i for i in range(9 if precision == F32 else 23, 0, -2)]
+    result = n.multiply_add(math.log(2), z * _polynomial(z * z, series)).astype(F32)
     special = x.equals(0).select(x.code.constant(-math.inf, F32), (x < 0).select(math.nan, x))
     return ((x > 0) & (x < math.inf)).select(result, special)
 

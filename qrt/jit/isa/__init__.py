@@ -30,6 +30,8 @@ def available() -> tuple[Isa, ...]:
         features = {"neon": True, "dotprod": _has_arm_dot_product()}
     elif binding.get_process_triple().startswith("x86_64"):
         features = binding.get_host_cpu_features()
+        if not features.get("sse4.1"):  # Rounding would call the C library.
+            return ()
     else:
         features = {}
     present = {f"+{name}" for name, there in features.items() if there}

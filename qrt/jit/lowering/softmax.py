@@ -151,7 +151,7 @@ def _table_log_softmax(lower: Lowering, params: SoftmaxParams, x: View) -> View:
     limits = np.iinfo(lower.output.dtype)
 
     def offset(k: Kernel, peak: Value, total: Value) -> Value:
-        log_total = total.astype(F64).apply("log").astype(F32)  # as exact as cker's
+        log_total = functions.log(total, F64)
         return (peak.astype(F32) * input_scale * beta + log_total) / scale
 
     def result(k: Kernel, x: Value, offset: Value) -> Value:
