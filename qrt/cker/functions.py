@@ -33,7 +33,8 @@ def _floor_divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 def _power(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     if a.dtype.kind == "f":
-        return libm.power(a, b)
+        # NumPy 2 takes a square root for one half, which is not C's result for -inf.
+        return libm.power(np.where((a == -np.inf) & (b == 0.5), -a, a), b)
     if (b < 0).any():
         raise InputError("an integer exponent is negative: cast the operands to float32")
     return np.power(a, b)

@@ -113,7 +113,7 @@ def power(x: Value, exponent: float) -> Value:
     if exponent in (1, 2, 3, 4):
         return math.prod([x] * int(exponent - 1), start=x)
     if exponent == 0.5:
-        return x.apply("sqrt")
+        return x.equals(-math.inf).select(math.inf, x.apply("sqrt"))
     if exponent == 0:
         return x.code.constant(1, F32, x.lanes)
     magnitude = exp(log(abs(x)) * exponent)
