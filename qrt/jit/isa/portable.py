@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -150,6 +150,9 @@ class Portable:
         """Bytes from a table of 256."""
         wide = indices.as_indices()
         return concatenate([(table + wide.lane(at)).load() for at in range(indices.lanes)])
+
+    def settle(self, values: Sequence[Value]) -> None:
+        """Have these registers computed before anything more is loaded."""
 
     def pause(self, code: Builder) -> None:
         """Tell the core that it spins."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -86,6 +86,11 @@ class Avx2(Portable):
             return functools.reduce(operator.or_, found)
 
         return by_register(register, self.vector_bytes, indices.view(U8))
+
+    def settle(self, values: Sequence[Value]) -> None:
+        """An empty instruction that reads them, and that no load may pass."""
+        places, operands = ",".join("v" * len(values)), ", ".join(map(str, values))
+        values[0].code.line(f'call void asm sideeffect "", "{places}"({operands})')
 
     def pause(self, code: Builder) -> None:
         code.declare("llvm.x86.sse2.pause", "void", "")

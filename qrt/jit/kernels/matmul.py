@@ -347,6 +347,8 @@ class _Emitter:
                 inputs = self._broadcast(place)
                 for at, factor in products:
                     sums[at] = dot.accumulate(sums[at], inputs, factor)
+                if self.tile.is_tight:  # LLVM would load early, and spill a sum to make room.
+                    self.k.isa.settle([sums[at] for at, _ in products])
 
     def _broadcast(self, pointer: Pointer) -> Value:
         group = pointer if self.dot.depth == 1 else pointer.view(I32)

@@ -28,6 +28,7 @@ class TileShape(NamedTuple):
     registers: int  # of channels
     shared_rows: int  # rows of the window that one turn takes, so that pixels share their inputs
     cycles: float
+    is_tight: bool  # it needs every register
 
 
 @functools.lru_cache(maxsize=256)
@@ -55,7 +56,7 @@ def choose_tile(isa: Isa, dot: Dot, output: Shape, depth_steps: int, shared_rows
             cycles = depth_steps * step + 8 * steps(sums, 4) + 4 * registers + 16
             count = steps(height, rows) * steps(width, columns) * steps(vectors, registers)
             compiling = 1 + sums / 120  # Larger tiles are more code, for next to no speed.
-            tile = TileShape(rows, columns, registers, shared_rows, cycles)
+            tile = TileShape(rows, columns, registers, shared_rows, cycles, sums >= spare)
             candidates.append((count * cycles * compiling, tile))
     return min(candidates)[1]
 
