@@ -1,8 +1,7 @@
 """The matrix product behind convolutions, FULLY_CONNECTED and BATCH_MATMUL.
 
-A tile is a few pixels by a few registers of channels. Its sums stay in registers while each step
-broadcasts some inputs of every pixel against one row of weights. Tiles at an edge step back and
-overlap their neighbours, so one body of code serves them all.
+A tile is a few pixels by a few registers of channels. Tiles at an edge step back and overlap their
+neighbours, so one body of code serves them all.
 """
 
 from __future__ import annotations
@@ -32,12 +31,11 @@ from qrt.jit.builder import (
 from qrt.jit.isa.portable import Dot, with_sign
 from qrt.jit.kernel import Kernel, start_within, steps
 from qrt.jit.kernels.elementwise import Writer, write_registers
+from qrt.jit.kernels.matmul_loop import InnerLoop, moved
 from qrt.jit.kernels.matmul_tiles import MOST_SHARED_ROWS, Walk, choose_tile
 from qrt.jit.kernels.products import ColumnTable, Sums, dot_for, weight_zero_point
 from qrt.jit.memory import Buffer, Frame, View
 from qrt.jit.tile import Piece, Tile
-
-WEIGHT_CACHE_BYTES = 384 * 1024  # of the weights that pixels take turns on: well within an L2
 
 
 class LiveWeights(NamedTuple):
@@ -157,16 +155,16 @@ class _Emitter:
         shared = len(runs) if is_stacked and self.channels <= self.lanes and not is_int16 else 1
         count = len(runs) * steps(run, self.dot.depth)
         self.tile = choose_tile(k.isa, self.dot, op.shape[-3:], count, shared)
-        self.walk = Walk.over(runs, run, self.dot.depth, self.tile, is_int16)
+        walk = Walk.over(runs, run, self.dot.depth, self.tile, is_int16)
+        self.loop = InnerLoop(k, self.dot, self.tile, walk)
         self.pixels = [(y, x) for y in range(self.tile.height) for x in range(self.tile.width)]
-        self.block = self.tile.registers * self.lanes
+        self.block = self.loop.block
         self.blocks = steps(self.channels, self.block)
         self._plan_weights()
 
     def _plan_weights(self) -> None:
         op, weights = self.op, self.op.weights
-        starts = np.minimum(np.arange(self.blocks) * self.block, max(self.channels - self.block, 0))
-        columns = np.minimum(starts[:, None] + np.arange(self.block), self.channels - 1)
+        columns = self.loop.columns(self.channels)
         if isinstance(weights, LiveWeights):
             self.groups, self.excess = 1, weights.excess
             self.sums = Sums(op.arithmetic, np.zeros(1, self.dot.accumulator_type), None)
@@ -176,23 +174,15 @@ class _Emitter:
             by_channel = weights.reshape(-1, self.depth)
             self.sums = Sums.of(op.arithmetic, op.source, self.dot, by_channel, op.bias)
             columns = np.arange(self.groups)[:, None, None] * self.channels + columns
-            self.packed = self.k.table(self._pack(by_channel, columns, zero_point + self.excess))
+            self.packed = self.loop.pack(by_channel, columns, zero_point + self.excess)
         self.columns = columns.reshape(-1, self.tile.registers, self.lanes)
-
-    def _pack(self, weights: np.ndarray, columns: np.ndarray, offset: int) -> np.ndarray:
-        """[group and block, step, channel, depth], which a tile reads straight through."""
-        dtype = self.dot.weight_type
-        rows = weights.take(columns.ravel(), axis=0).astype(dtype, copy=False)
-        rows -= np.array(offset).astype(dtype)
-        if not np.array_equal(self.walk.entries, np.arange(self.depth)):
-            rows = np.pad(rows, ((0, 0), (0, 1))).take(self.walk.entries, axis=1)
-        words = rows.view(f"u{dtype.itemsize * self.dot.depth}")
-        return words.reshape(-1, self.block, self.walk.steps).swapaxes(1, 2).copy().view(dtype)
 
     def emit(self) -> None:
         k, tile = self.k, self.tile
         grid = (*self.batch, steps(self.height, tile.height), steps(self.width, tile.width))
-        per_part = self._blocks_per_part(math.prod(grid))
+        per_part = self.loop.blocks_per_part(self.channels, math.prod(grid) * len(self.pixels))
+        if math.prod(grid) == 1 and not (self.widens or self.excess):
+            per_part = 1  # Blocks have no work in common, so each can go to any thread.
         parts = steps(self.blocks, per_part)
         cycles = per_part * (tile.cycles + expressions.cost(self.op.expression) * len(self.pixels))
         for part, *batch, y, x in k.share(parts, *grid, cycles=cycles):
@@ -205,16 +195,6 @@ class _Emitter:
             last = minimum(first + per_part, self.blocks)
             for block in k.range(first, last) if per_part > 1 else [part]:
                 self._emit_tile(corner, block, patches, corrections)
-
-    def _blocks_per_part(self, pixel_tiles: int) -> int:
-        """Channels are split where weights would not stay in cache, or outweigh the pixels."""
-        block_bytes = self.block * len(self.walk.entries) * self.dot.weight_type.itemsize
-        if pixel_tiles == 1 and not (self.widens or self.excess):
-            return 1
-        parts = steps(self.blocks * block_bytes, WEIGHT_CACHE_BYTES)
-        if self.k.threads > 1 and self.channels > pixel_tiles * len(self.pixels):
-            parts = steps(parts, self.k.threads) * self.k.threads
-        return steps(self.blocks, parts)
 
     def _at_pixels(self, view: View, corner: Sequence[Index]) -> list[Pointer]:
         origin = self.k.at(view, corner)
@@ -230,7 +210,7 @@ class _Emitter:
         scratch = k.scratch(self.dot.input_type, pitch * len(patches))
         widened = [scratch + at * pitch for at in range(len(patches))]
         for run, at, pieces in self._pieces(patches, lanes):
-            for piece, copy in zip(pieces, _moved(widened, run * op.run + at)):
+            for piece, copy in zip(pieces, moved(widened, run * op.run + at)):
                 copy.store(piece.load(lanes).astype(copy.dtype))
         return widened
 
@@ -243,7 +223,7 @@ class _Emitter:
         for run in k.range(0, len(op.runs), 1, carry):
             offset = (runs + run).load() if runs else op.runs[0]
             for at in k.range(0, op.run, lanes, carry):
-                yield run, at, _moved(patches, offset + at)
+                yield run, at, moved(patches, offset + at)
 
     def _corrections(self, patches: list[Pointer]) -> list[Pointer]:
         """Each patch's sum times the weights' excess."""
@@ -279,8 +259,7 @@ class _Emitter:
                 start = k.at(op.weights.start, [*corner[:-2], channel])
                 starts = [(start + at * self.lanes).load(self.lanes) for at in registers]
         else:
-            pitch = self.block * self.dot.depth
-            weights = self.packed + block * (pitch * self.walk.steps)
+            weights, pitch = self.packed + block * self.loop.block_size, 0
 
         sums = starts * len(self.pixels)
         if op.rows:
@@ -289,7 +268,7 @@ class _Emitter:
         if corrections:
             terms = [correction.load().splat(self.lanes) for correction in corrections]
             sums = [start + term for term in terms for start in starts]
-        sums = self._sum(sums, patches, weights, pitch)
+        sums = self.loop.sum(sums, patches, weights, pitch)
 
         scales = self._at_pixels(op.rows.scales, corner) if op.rows else None
         for register in registers:
@@ -303,60 +282,3 @@ class _Emitter:
         ]
         narrow = functools.partial(self.sums.narrow, k)
         write_registers(Tile(k, [*corner, channel]), op, list(zip(sums, pieces)), narrow)
-
-    def _sum(
-        self, sums: list[Value], patches: list[Pointer], weights: Pointer, pitch: int
-    ) -> list[Value]:
-        """int16 inputs could overflow a long sum, so it moves to 64 bits chunk by chunk."""
-        k, turns = self.k, len(self.walk.offsets)
-        count = turns // self.walk.chunks
-        if count == turns:
-            self._accumulate(sums, patches, weights, pitch, 0, count)
-            return sums
-        totals = [start.astype(I64) for start in sums]
-        for first in k.range(0, turns, count, totals):
-            sums = [k.constant(0, I32, self.lanes)] * len(totals)
-            self._accumulate(sums, patches, weights, pitch, first, count)
-            totals[:] = [total + part.astype(I64) for total, part in zip(totals, sums)]
-        return totals
-
-    def _accumulate(
-        self,
-        sums: list[Value],
-        patches: list[Pointer],
-        weights: Pointer,
-        pitch: int,
-        first: Index,
-        count: int,
-    ) -> None:
-        """`count` turns of the walk. An input that several pixels need is loaded once."""
-        dot, walk, registers = self.dot, self.walk, len(sums) // len(patches)
-        width, deltas = self.lanes * dot.depth, walk.deltas
-        table = None if walk.is_even else self.k.table_for(walk, lambda: walk.offsets)
-        for turn in self.k.range(first, first + count, 1, sums) if count > 1 else [first]:
-            offset = (table + turn).load() if table else turn * walk.spacing
-            rows = weights + turn * (len(deltas) * pitch)
-            uses: dict[Pointer, list[tuple[int, Value]]] = {}
-            moved = _moved(patches, offset)
-            for step, delta in enumerate(deltas):
-                row = rows + step * pitch
-                factors = [(row + at * width).load(width) for at in range(registers)]
-                for pixel, patch in enumerate(moved):
-                    uses.setdefault(patch + delta, []).extend(enumerate(factors, pixel * registers))
-            for place, products in uses.items():
-                inputs = self._broadcast(place)
-                for at, factor in products:
-                    sums[at] = dot.accumulate(sums[at], inputs, factor)
-                if self.tile.is_tight:  # LLVM would load early, and spill a sum to make room.
-                    self.k.isa.settle([sums[at] for at, _ in products])
-
-    def _broadcast(self, pointer: Pointer) -> Value:
-        group = pointer if self.dot.depth == 1 else pointer.view(I32)
-        return with_sign(group.load().splat(self.lanes).view(pointer.dtype), self.dot.input_type)
-
-
-def _moved(pointers: list[Pointer], by: Index) -> list[Pointer]:
-    """Pointers that share a base, moved with one addition."""
-    first = pointers[0] + by
-    shift = first.offset - pointers[0].offset
-    return [replace(first, offset=pointer.offset + shift) for pointer in pointers]

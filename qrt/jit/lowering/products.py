@@ -19,6 +19,7 @@ from qrt.jit.builder import F32, I8, I32, Value
 from qrt.jit.expression import Computed, apply
 from qrt.jit.isa.portable import sign_offset
 from qrt.jit.kernel import Kernel
+from qrt.jit.kernels import winograd
 from qrt.jit.kernels.depthwise import MOST_TAPS, Depthwise
 from qrt.jit.kernels.matmul import LiveWeights, Matmul, RowQuantization
 from qrt.jit.kernels.products import dot_for, weight_zero_point, zero_point_as_seen
@@ -118,7 +119,12 @@ def _conv(lower: Lowering, params: ConvParams, x: View, weights: View, bias: Vie
         return _depthwise(lower, params, x, by_channel, bias)
     result = lower.new(lower.output.dtype, lower.output.shape)
     images, rows = _images(lower, params.arithmetic, x, params.window)
-    _convolve(lower, params.window, images, rows, result, **fields)
+    is_plain_float = isinstance(params.arithmetic, FloatArithmetic) and params.groups == 1
+    if is_plain_float and winograd.pays(params.window, x.shape[-1], result.shape, lower.isa.lanes):
+        fields |= {"expression": Computed(F32), "destinations": [result], "source": images}
+        lower.add(winograd.Winograd(**fields))
+    else:
+        _convolve(lower, params.window, images, rows, result, **fields)
     return result
 
 

@@ -1,0 +1,120 @@
+"""A tile's inner loop, and the layout of the weights that it reads."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from qrt.jit.builder import I32, I64, Index, Pointer, Value
+from qrt.jit.isa.portable import Dot, with_sign
+from qrt.jit.kernel import Kernel, steps
+from qrt.jit.kernels.matmul_tiles import TileShape, Walk
+
+_WEIGHT_CACHE_BYTES = 384 * 1024  # of the weights that pixels take turns on: well within an L2
+
+
+@dataclass(frozen=True)
+class InnerLoop:
+    """Sums stay in registers while each step broadcasts inputs against one row of weights."""
+
+    k: Kernel
+    dot: Dot
+    tile: TileShape
+    walk: Walk
+
+    @property
+    def block(self) -> int:
+        """The channels of a tile."""
+        return self.tile.registers * self.k.isa.lanes
+
+    @property
+    def block_size(self) -> int:
+        """The packed weights of a tile."""
+        return self.block * len(self.walk.entries)
+
+    def columns(self, channels: int) -> np.ndarray:
+        """The channel in each lane of each block."""
+        starts = np.minimum(np.arange(0, channels, self.block), max(channels - self.block, 0))
+        return np.minimum(starts[:, None] + np.arange(self.block), channels - 1)
+
+    def pack(self, weights: np.ndarray, columns: np.ndarray, offset: int = 0) -> Pointer:
+        """[channel, patch] as [block, step, channel, depth], which a tile reads in order."""
+        dtype, entries = self.dot.weight_type, self.walk.entries
+        rows = weights.take(columns.ravel(), axis=0).astype(dtype, copy=False)
+        rows -= np.array(offset).astype(dtype)
+        if not np.array_equal(entries, np.arange(weights.shape[1])):
+            rows = np.pad(rows, ((0, 0), (0, 1))).take(entries, axis=1)
+        words = rows.view(f"u{dtype.itemsize * self.dot.depth}")
+        by_step = words.reshape(-1, self.block, self.walk.steps).swapaxes(1, 2)
+        return self.k.table(by_step.copy().view(dtype))
+
+    def blocks_per_part(self, channels: int, pixels: int, matrices: int = 1) -> int:
+        """Channels are split where weights would not stay in cache, or outweigh the pixels."""
+        blocks, threads = steps(channels, self.block), self.k.threads
+        size = matrices * blocks * self.block_size * self.dot.weight_type.itemsize
+        parts = steps(size, _WEIGHT_CACHE_BYTES)
+        if channels > pixels:
+            parts = steps(parts, threads) * threads
+        return steps(blocks, parts)
+
+    def sum(
+        self, starts: list[Value], patches: list[Pointer], weights: Pointer, pitch: int = 0
+    ) -> list[Value]:
+        """Each patch's registers in turn. Weights that are not packed have a step at each `pitch`.
+
+        int16 inputs could overflow a long sum, so it moves to 64 bits chunk by chunk.
+        """
+        k, turns = self.k, len(self.walk.offsets)
+        count, pitch = turns // self.walk.chunks, pitch or self.block * self.dot.depth
+        if count == turns:
+            return self._accumulate(starts, patches, weights, pitch, 0, count)
+        totals = [start.astype(I64) for start in starts]
+        for first in k.range(0, turns, count, totals):
+            zeros = [k.constant(0, I32, k.isa.lanes)] * len(totals)
+            parts = self._accumulate(zeros, patches, weights, pitch, first, count)
+            totals[:] = [total + part.astype(I64) for total, part in zip(totals, parts)]
+        return totals
+
+    def _accumulate(
+        self,
+        starts: list[Value],
+        patches: list[Pointer],
+        weights: Pointer,
+        pitch: int,
+        first: Index,
+        count: int,
+    ) -> list[Value]:
+        """`count` turns of the walk. An input that several pixels need is loaded once."""
+        k, dot, walk, registers = self.k, self.dot, self.walk, self.tile.registers
+        width, sums = k.isa.lanes * dot.depth, starts.copy()
+        table = None if walk.is_even else k.table_for(walk, lambda: walk.offsets)
+        for turn in k.range(first, first + count, 1, sums) if count > 1 else [first]:
+            offset = (table + turn).load() if table else turn * walk.spacing
+            rows = weights + turn * (len(walk.deltas) * pitch)
+            uses: dict[Pointer, list[tuple[int, Value]]] = {}
+            pieces = moved(patches, offset)
+            for step, delta in enumerate(walk.deltas):
+                row = rows + step * pitch
+                factors = [(row + at * width).load(width) for at in range(registers)]
+                for pixel, piece in enumerate(pieces):
+                    uses.setdefault(piece + delta, []).extend(enumerate(factors, pixel * registers))
+            for place, products in uses.items():
+                inputs = self._broadcast(place)
+                for at, factor in products:
+                    sums[at] = dot.accumulate(sums[at], inputs, factor)
+                if self.tile.is_tight:  # LLVM would load early, and spill a sum to make room.
+                    k.isa.settle([sums[at] for at, _ in products])
+        return sums
+
+    def _broadcast(self, pointer: Pointer) -> Value:
+        group = pointer if self.dot.depth == 1 else pointer.view(I32)
+        inputs = group.load().splat(self.k.isa.lanes).view(pointer.dtype)
+        return with_sign(inputs, self.dot.input_type)
+
+
+def moved(pointers: list[Pointer], by: Index) -> list[Pointer]:
+    """Pointers that share a base, moved with one addition."""
+    first = pointers[0] + by
+    shift = first.offset - pointers[0].offset
+    return [replace(first, offset=pointer.offset + shift) for pointer in pointers]
