@@ -23,6 +23,11 @@ NUMBERS = (
 )
 ANY = ("any",)
 
+_COMMON_FAMILIES = (
+    *("binary", "concatenation", "conversion", "convolution", "matmul", "padding", "pool"),
+    *("reduce", "softmax", "unary", "views"),
+)
+
 
 @dataclass(frozen=True)
 class Registration:
@@ -47,6 +52,18 @@ def operator(
         return configure
 
     return register
+
+
+def registration(name: str) -> Registration | None:
+    """Importing every family takes a tenth of the start-up, and most models need only a few."""
+    return (_registrations if name in _common_operators() else registrations()).get(name)
+
+
+@functools.cache
+def _common_operators() -> frozenset[str]:
+    for family in _COMMON_FAMILIES:
+        importlib.import_module(f"{__package__}.{family}")
+    return frozenset(_registrations)
 
 
 @functools.cache

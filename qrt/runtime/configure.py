@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from qrt.backend_cpu.layer import Context, Layer, NeedsData, Node, Role
-from qrt.backend_cpu.registry import registrations
+from qrt.backend_cpu.registry import registration
 from qrt.errors import Error, ModelError
 from qrt.graph import OMITTED, Graph, Operator, Shape, Tensor
 from qrt.limits import out_of_memory
@@ -91,8 +91,10 @@ def configure_operator(
         tuple(tensors[at] for at in operator.intermediates),
         context,
     )
+    known = registration(operator.name)
+    assert known, "unsupported operators are refused on loading"
     with np.errstate(all="ignore"):
-        layer = registrations()[operator.name].configure(node)
+        layer = known.configure(node)
     if layer.shapes is not None and len(layer.shapes) != len(operator.outputs):
         raise ModelError(f"it has {len(operator.outputs)} outputs, not {len(layer.shapes)}")
     return layer

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from qrt.backend_cpu.custom import user_operators
 from qrt.backend_cpu.random import RANDOM_OPERATORS
-from qrt.backend_cpu.registry import registrations
+from qrt.backend_cpu.registry import registration
 from qrt.errors import UnsupportedError
 from qrt.graph import OMITTED, Graph, Model, Operator
 from qrt.loader.schema import CIRCLE
@@ -18,11 +18,11 @@ def unsupported_operators(model: Model, entry: int = 0) -> list[str]:
     found: dict[str, None] = {}
     for graph, operator in _operators(model, entry):
         types = [None if at == OMITTED else graph.tensors[at].type for at in operator.inputs]
-        registration = registrations().get(operator.name)
-        if registration and not _poses_as_builtin(operator):
-            typed = dict(enumerate(types)).get(registration.typed_input)
+        known = registration(operator.name)
+        if known and not _poses_as_builtin(operator):
+            typed = dict(enumerate(types)).get(known.typed_input)
             # An input that is missing is a fault of the model, which configuring reports.
-            if typed is None or registration.accepts(typed):
+            if typed is None or known.accepts(typed):
                 continue
         found[f"{operator.name}({', '.join(filter(None, types))})"] = None
     return list(found)

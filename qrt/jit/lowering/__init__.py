@@ -14,10 +14,14 @@ from qrt.jit.memory import View
 
 __all__ = ["Lowering", "lower_layer"]
 
-for _module in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_module.name}")
-
 _MOST_AXES = 8
+_ON_DEMAND = ("recurrent", "svdf")  # They are slow to import, and few models need them.
+
+for _module in pkgutil.iter_modules(__path__):
+    if _module.name not in _ON_DEMAND:
+        importlib.import_module(f"{__name__}.{_module.name}")
+
+_COMMON_KERNELS = frozenset(RULES)
 
 
 def lower_layer(
@@ -49,6 +53,9 @@ def _results(lowering: Lowering, layer: Layer, operands: Sequence[View | None]) 
         return movement.views_of(lowering, layer, views[0])
     if layer.role is Role.ELEMENTWISE and (table := tables.tabulate(lowering, layer, views)):
         return [tables.lower_table(lowering, layer, views, table)]
+    if layer.kernel not in _COMMON_KERNELS:
+        for name in _ON_DEMAND:
+            importlib.import_module(f"{__name__}.{name}")
     require(layer.kernel in RULES)
     results = RULES[layer.kernel](lowering, layer.params, *operands)
     return [results] if isinstance(results, View) else list(results)
