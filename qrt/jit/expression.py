@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from qrt.jit.builder import BOOL, I8, U8, Value
+from qrt.jit.builder import BOOL, F32, I8, U8, Value
 from qrt.jit.isa.portable import with_sign
 from qrt.jit.kernel import Kernel
 from qrt.jit.memory import View
@@ -110,6 +110,12 @@ def substitute(
 def block_lanes(k: Kernel, root: Expression) -> int:
     """How many elements to take at once: enough for the narrowest type to fill a register."""
     return k.isa.vector_bytes // min(4, *(node.dtype.itemsize for node in nodes(root)))
+
+
+def chains(root: Expression) -> int:
+    """A long float function waits on its own latencies, unless registers take it side by side."""
+    is_long = any(isinstance(node, Apply) and node.cost >= 16 for node in nodes(root))
+    return 4 if is_long and all(node.dtype == F32 for node in nodes(root)) else 1
 
 
 def evaluate(

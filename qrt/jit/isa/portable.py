@@ -64,6 +64,7 @@ class Portable:
     name = "generic"
     vector_bytes = 16
     registers = 16
+    weight_cache_bytes = 384 * 1024  # of the weights that pixels take turns on: well within an L2
     features: str | None = None  # for LLVM; None is whatever the host has
     byte_type = U8  # how 8-bit tensors are held between native kernels
 

@@ -17,6 +17,7 @@ class Avx2(Portable):
 
     name = "avx2"
     vector_bytes = 32
+    weight_cache_bytes = 128 * 1024  # Many of these processors have an L2 of 256 KiB.
     features = "+avx2,+fma,+bmi2"
 
     def _call(self, instruction: str, dtype: np.dtype, *operands: Value) -> Value:
@@ -99,6 +100,7 @@ class Avx2(Portable):
 
 class AvxVnni(Avx2):
     name = "avxvnni"
+    weight_cache_bytes = Portable.weight_cache_bytes
     features = Avx2.features + ",+avxvnni"
 
     def _dot(self, instruction: str, total: Value, x: Value, weights: Value) -> Value:

@@ -72,6 +72,7 @@ def write_registers(
     """Finish a tile of 32-bit results, as many registers at once as fill one when narrowed."""
     k = tile.k
     together = expressions.block_lanes(k, op.expression) // k.isa.lanes
+    together *= expressions.chains(op.expression)
     for start in range(0, len(registers), together):
         group = registers[start : start + together]
         pieces = [
@@ -99,6 +100,8 @@ class Map(Writer):
         """A tile is a block of one row, or as many short rows as fit in a block."""
         *outer, height, width = self.shape
         block = expressions.block_lanes(k, self.expression)
+        if width % (wider := block * expressions.chains(self.expression)) == 0:
+            block = wider
         if any(isinstance(place, View) and _is_scattered(place) for place in self.places()):
             block = 4
         columns = min(block, width)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,8 +11,6 @@ from qrt.jit.builder import I32, I64, Index, Pointer, Value
 from qrt.jit.isa.portable import Dot, with_sign
 from qrt.jit.kernel import Kernel, steps
 from qrt.jit.kernels.matmul_tiles import TileShape, Walk
-
-_WEIGHT_CACHE_BYTES = 384 * 1024  # of the weights that pixels take turns on: well within an L2
 
 
 @dataclass(frozen=True)
@@ -53,7 +52,7 @@ class InnerLoop:
         """Channels are split where weights would not stay in cache, or outweigh the pixels."""
         blocks, threads = steps(channels, self.block), self.k.threads
         size = matrices * blocks * self.block_size * self.dot.weight_type.itemsize
-        parts = steps(size, _WEIGHT_CACHE_BYTES)
+        parts = steps(size, self.k.isa.weight_cache_bytes)
         if channels > pixels:
             parts = steps(parts, threads) * threads
         return steps(blocks, parts)
@@ -92,17 +91,16 @@ class InnerLoop:
         for turn in k.range(first, first + count, 1, sums) if count > 1 else [first]:
             offset = (table + turn).load() if table else turn * walk.spacing
             rows = weights + turn * (len(walk.deltas) * pitch)
-            uses: dict[Pointer, list[tuple[int, Value]]] = {}
-            pieces = moved(patches, offset)
+            uses: dict[Pointer, list[tuple[int, Pointer]]] = {}
+            pieces, load = moved(patches, offset), functools.cache(lambda at: at.load(width))
             for step, delta in enumerate(walk.deltas):
-                row = rows + step * pitch
-                factors = [(row + at * width).load(width) for at in range(registers)]
+                factors = [rows + (step * pitch + at * width) for at in range(registers)]
                 for pixel, piece in enumerate(pieces):
                     uses.setdefault(piece + delta, []).extend(enumerate(factors, pixel * registers))
             for place, products in uses.items():
                 inputs = self._broadcast(place)
                 for at, factor in products:
-                    sums[at] = dot.accumulate(sums[at], inputs, factor)
+                    sums[at] = dot.accumulate(sums[at], inputs, load(factor))
                 if self.tile.is_tight:  # LLVM would load early, and spill a sum to make room.
                     k.isa.settle([sums[at] for at, _ in products])
         return sums

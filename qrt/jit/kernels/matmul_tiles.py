@@ -36,7 +36,7 @@ def choose_tile(isa: Isa, dot: Dot, output: Shape, depth_steps: int, shared_rows
     """The tile that covers [height, width, channel] in the fewest cycles.
 
     The model is a core that starts two multiply-adds and two loads in a cycle, and needs
-    eleven independent sums to keep that up.
+    ten independent sums to keep that up.
     """
     height, width, channels = output
     vectors, candidates = steps(channels, isa.lanes), []
@@ -52,7 +52,7 @@ def choose_tile(isa: Isa, dot: Dot, output: Shape, depth_steps: int, shared_rows
                 continue
             sums = pixels * registers
             loads = (rows + shared_rows - 1) * columns / shared_rows + registers
-            step = max(sums / 2, loads / 2, registers * streaming, 5.5) + (loads + registers) / 16
+            step = max(sums / 2, loads / 2, registers * streaming, 5) + (loads + registers) / 16
             cycles = depth_steps * step + 8 * steps(sums, 4) + 4 * registers + 16
             count = steps(height, rows) * steps(width, columns) * steps(vectors, registers)
             compiling = 1 + sums / 120  # Larger tiles are more code, for next to no speed.
