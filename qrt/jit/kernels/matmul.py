@@ -155,7 +155,7 @@ class _Emitter:
         shared = len(runs) if is_stacked and self.channels <= self.lanes and not is_int16 else 1
         count = len(runs) * steps(run, self.dot.depth)
         self.tile = choose_tile(k.isa, self.dot, op.shape[-3:], count, shared)
-        walk = Walk.over(runs, run, self.dot.depth, self.tile, is_int16)
+        walk = Walk.over(runs, run, self.dot, self.tile, is_int16)
         self.loop = InnerLoop(k, self.dot, self.tile, walk)
         self.pixels = [(y, x) for y in range(self.tile.height) for x in range(self.tile.width)]
         self.block = self.loop.block

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qrt.graph import Shape
-from qrt.jit.builder import I64
+from qrt.jit.builder import F32, I64
 from qrt.jit.isa import Isa
 from qrt.jit.isa.portable import Dot
 from qrt.jit.kernel import steps
@@ -71,10 +71,9 @@ class Walk:
     chunks: int  # of equally many turns, each short enough for its sum to fit 32 bits
 
     @classmethod
-    def over(
-        cls, runs: Sequence[int], run: int, depth: int, tile: TileShape, is_int16: bool
-    ) -> Walk:
-        """Through runs of `run` elements, `depth` at a step."""
+    def over(cls, runs: Sequence[int], run: int, dot: Dot, tile: TileShape, is_int16: bool) -> Walk:
+        """Through runs of `run` elements, a step of the dot at a time."""
+        depth = dot.depth
         within, idle = np.arange(steps(run, depth) * depth).reshape(-1, depth), len(runs) * run
         entries = np.where(within < run, np.arange(0, idle, run)[:, None, None] + within, idle)
         offsets = np.add.outer(runs, within[:, 0]).astype(I64)
@@ -86,7 +85,10 @@ class Walk:
             padded = np.pad(entries.ravel(), (0, extra * depth), constant_values=idle)
             return cls(np.pad(offsets.ravel(), (0, extra)), [0], padded, chunks)
         sums = tile.height * tile.width * tile.registers
-        unroll = max(n for n in (1, 2, 3, 4) if len(within) % n == 0 and (n - 1) * sums <= 6)
+        # A loop's own instructions count most where a second thread shares the core's decoder.
+        is_short = dot.weight_type == F32 and tile.registers > 1 and sums <= 12
+        fitting = [n for n in (1, 2, 3, 4) if is_short or (n - 1) * sums <= 6]
+        unroll = max(n for n in fitting if len(within) % n == 0)
         return cls(offsets[:, ::unroll].ravel(), within[:unroll, 0].tolist(), entries.ravel(), 1)
 
     @property

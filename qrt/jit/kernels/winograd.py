@@ -91,7 +91,7 @@ class _Emitter:
         taps, self.depth = op.weights.shape[2:]
         run = taps * self.depth
         tile = choose_tile(k.isa, dot, (1, self.width, self.channels), run, 1)
-        self.loop = InnerLoop(k, dot, tile, Walk.over((0,), run, 1, tile, is_int16=False))
+        self.loop = InnerLoop(k, dot, tile, Walk.over((0,), run, dot, tile, is_int16=False))
         self.columns = self.loop.columns(self.channels)
         mixed = _MIX_WEIGHTS.astype(F32) @ op.weights.reshape(-1, _TAPS, run)
         by_point = self.columns[:, None] * _POINTS + np.arange(_POINTS)[:, None]
