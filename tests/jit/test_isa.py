@@ -17,6 +17,8 @@ from tests.kit import random_inputs
     [
         ("avx512vnni avx2 generic", "", "avx512vnni"),
         ("avx512vnni avx2 generic", "avxvnni", "avx2"),
+        ("avx512 avx2 generic", "", "avx512"),
+        ("avx512 avx2 generic", "avxvnni", "avx2"),
         ("avx2 generic", "avx512vnni", "avx2"),
         ("avx2 generic", "neon", "generic"),
         ("neondot neon generic", "neon", "neon"),

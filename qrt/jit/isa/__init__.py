@@ -10,11 +10,20 @@ import sys
 from qrt.errors import InputError
 from qrt.jit.isa.arm import Neon, NeonDot
 from qrt.jit.isa.portable import Portable
-from qrt.jit.isa.x86 import Avx2, Avx512Vbmi, Avx512Vnni, AvxVnni
+from qrt.jit.isa.x86 import Avx2, Avx512, Avx512Vbmi, Avx512Vnni, AvxVnni
 
 Isa = Portable
 
-BEST_FIRST = (Avx512Vbmi(), Avx512Vnni(), AvxVnni(), Avx2(), NeonDot(), Neon(), Portable())
+BEST_FIRST = (
+    Avx512Vbmi(),
+    Avx512Vnni(),
+    Avx512(),
+    AvxVnni(),
+    Avx2(),
+    NeonDot(),
+    Neon(),
+    Portable(),
+)
 
 
 @functools.cache

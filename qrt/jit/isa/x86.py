@@ -1,4 +1,4 @@
-"""AVX2, AVX-VNNI and AVX-512 VNNI."""
+"""AVX2 and AVX-512, each with and without VNNI."""
 
 from __future__ import annotations
 
@@ -116,11 +116,17 @@ class AvxVnni(Avx2):
         return Dot(2, I16, I16, functools.partial(self._dot, "vpdpwssd"))
 
 
-class Avx512Vnni(AvxVnni):
-    name = "avx512vnni"
+class Avx512(Avx2):
+    name = "avx512"
     vector_bytes = 64
     registers = 32
-    features = Avx2.features + ",+avx512f,+avx512bw,+avx512dq,+avx512vl,+avx512vnni"
+    weight_cache_bytes = Portable.weight_cache_bytes
+    features = Avx2.features + ",+avx512f,+avx512bw,+avx512dq,+avx512vl"
+
+
+class Avx512Vnni(Avx512, AvxVnni):
+    name = "avx512vnni"
+    features = Avx512.features + ",+avx512vnni"
 
 
 class Avx512Vbmi(Avx512Vnni):
