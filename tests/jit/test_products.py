@@ -70,6 +70,13 @@ def test_winograd_convolution():
     assert len({call.args[0].shape for call in emit.call_args_list}) == 6
 
 
+@pytest.mark.parametrize("width", [3, 6, 13])
+def test_winograd_with_a_last_register_that_is_not_full(width, isa):
+    net = Network("float32")
+    x = net.input(1, 48, width, 33)
+    assert_native(net.model(*(net.conv(x, n * isa.lanes + 1, size=3) for n in (1, 2, 3))))
+
+
 def test_winograd_rounds_a_row_alike_however_many_follow_it():
     """Or the threads that share an overlap would race for its last bits."""
     x, results = random_array((1, 14, 34, 16)), []

@@ -66,7 +66,23 @@ def random_network(seed):
     return net.model(*{tensors[-1], net.choose(*tensors)})
 
 
+def winograd_network(seed):
+    """The images above are too small for that kernel."""
+    net = Network("float32", seed)
+    tensors = [net.input(net.choose(1, 2), *net.rng.integers((9, 14, 8), (22, 30, 40)))]
+    for _ in range(2):
+        how = {"size": (3, net.choose(1, 2, 3, 3, 5)), "padding": net.choose("SAME", "VALID")}
+        tensors.append(net.conv(tensors[-1], int(net.rng.integers(16, 80)), **how))
+    return net.model(_grow(net, tensors[-1], tensors))
+
+
 @pytest.mark.usefixtures("isa")
 @pytest.mark.parametrize("seed", range(30))
 def test_random_network(seed):
     assert_native(random_network(seed), tolerance=1e-4)
+
+
+@pytest.mark.usefixtures("isa")
+@pytest.mark.parametrize("seed", range(8))
+def test_random_winograd_network(seed):
+    assert_native(winograd_network(seed), tolerance=1e-4)

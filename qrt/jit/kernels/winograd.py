@@ -151,12 +151,13 @@ class _Emitter:
                 points = [
                     (products + (at * size + channel)).load(self.lanes) for at in range(_POINTS)
                 ]
+                count = min(self.lanes, self.channels - channel)
                 for row, factors in enumerate(_MIX_OUTPUTS):
                     with self._unless_done(row, overlap):
                         result = _mix(factors, points, bias).clamp(
                             op.arithmetic.low, op.arithmetic.high
                         )
-                        pieces = [Piece(0, self.lanes, (row, 0, channel))]
+                        pieces = [Piece(0, count, (row, 0, channel))]
                         Tile(k, corner).write(
                             op.expression, op.destinations, pieces, self.lanes, result
                         )
