@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 
 MOST_BYTES = 128 << 20
+_SHARES = 16  # one for each first digit of a key, so that a write need not weigh the whole cache
 _SUFFIX = ".qrtcode"
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
@@ -38,11 +39,11 @@ def write(key: str, code: bytes) -> None:
     with contextlib.suppress(OSError):
         folder = directory()
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        descriptor, unfinished = tempfile.mkstemp(_SUFFIX, dir=folder)  # for this user alone
+        descriptor, unfinished = tempfile.mkstemp(_SUFFIX, key, folder)  # for this user alone
         with open(descriptor, "wb") as file:
             file.write(_digest(key, code) + code)
         os.replace(unfinished, folder / (key + _SUFFIX))
-        _trim(folder)
+        _trim(folder, key[0])
 
 
 def _digest(key: str, code: bytes) -> bytes:
@@ -56,11 +57,11 @@ def _is_private(status: os.stat_result) -> bool:
     return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
-def _trim(folder: Path) -> None:
+def _trim(folder: Path, digit: str) -> None:
     """The files that were used longest ago go first."""
-    files = [(path.stat(), path) for path in folder.glob("*" + _SUFFIX)]
+    files = [(path.stat(), path) for path in folder.glob(f"{digit}*{_SUFFIX}")]
     kept = 0
     for status, path in sorted(files, key=lambda file: -file[0].st_mtime_ns):
         kept += status.st_size
-        if kept > MOST_BYTES:
+        if kept > MOST_BYTES // _SHARES:
             path.unlink()

@@ -71,11 +71,18 @@ def test_a_cache_that_cannot_be_written_costs_only_time(folder):
 
 
 def test_the_oldest_files_make_room(folder, monkeypatch):
-    monkeypatch.setattr(cache, "MOST_BYTES", 2500)
-    for age, key in enumerate("abc"):
+    monkeypatch.setattr(cache, "MOST_BYTES", 16 * 2500)
+    for age, key in enumerate(("0a", "0b", "0c")):
         cache.write(key, bytes(1000))
         os.utime(folder / f"{key}.qrtcode", (age, age))
-    assert [cache.read(key) is not None for key in "abc"] == [False, True, True]
-    os.utime(folder / "c.qrtcode", (9, 9))  # b was used later
-    cache.write("d", bytes(1000))
-    assert [cache.read(key) is not None for key in "bcd"] == [True, False, True]
+    assert [cache.read(f"0{key}") is not None for key in "abc"] == [False, True, True]
+    os.utime(folder / "0c.qrtcode", (9, 9))  # b was used later
+    cache.write("0d", bytes(1000))
+    assert [cache.read(f"0{key}") is not None for key in "bcd"] == [True, False, True]
+
+
+def test_the_cache_stays_within_its_bound(folder, monkeypatch):
+    monkeypatch.setattr(cache, "MOST_BYTES", 50_000)
+    for number in range(256):
+        cache.write(f"{number:02x}", bytes(1000))
+    assert 40_000 < sum(file.stat().st_size for file in folder.iterdir()) <= 50_000
