@@ -5,6 +5,8 @@ import pytest
 
 @pytest.fixture(autouse=True, scope="session")
 def private_code_cache(tmp_path_factory):
+    """The user's own is left alone. Runs that name a folder share their compiled code."""
+    folder = os.environ.get("QRT_CACHE_DIR") or tmp_path_factory.mktemp("code-cache")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("QRT_CACHE_DIR", os.fspath(tmp_path_factory.mktemp("code-cache")))
+        patch.setenv("QRT_CACHE_DIR", os.fspath(folder))
         yield
