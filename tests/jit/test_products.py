@@ -36,6 +36,13 @@ def test_fully_connected(type):
     assert_native(each_of(type, lambda net, m, k, n: net.dense(net.input(m, k), n), sizes))
 
 
+@pytest.mark.parametrize("zero_point", [0, 131, 255])
+def test_one_row_of_odd_length_times_weights_with_a_zero_point(zero_point):
+    weights = constant(random_array((19, 33), "uint8"), 1, zero_point)
+    inputs = [tensor((1, 33), "uint8", 1, 128), weights]
+    assert_native(one_operator("FULLY_CONNECTED", inputs, [tensor((1, 19), "uint8", 2000, 128)]))
+
+
 @every_type
 def test_convolution(type):
     cases = [

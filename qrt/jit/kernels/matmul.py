@@ -174,8 +174,15 @@ class _Emitter:
             by_channel = weights.reshape(-1, self.depth)
             self.sums = Sums.of(op.arithmetic, op.source, self.dot, by_channel, op.bias)
             columns = np.arange(self.groups)[:, None, None] * self.channels + columns
-            self.packed = self.loop.pack(by_channel, columns, zero_point + self.excess)
+            self.loop = replace(self.loop, offset=zero_point + self.excess)
+            if self._reads_weights_once() and weights.itemsize < self.dot.weight_type.itemsize:
+                self.loop = replace(self.loop, byte_type=weights.dtype)
+            self.packed = self.loop.pack(by_channel, columns)
         self.columns = columns.reshape(-1, self.tile.registers, self.lanes)
+
+    def _reads_weights_once(self) -> bool:
+        """Then memory sets the pace, and widening bytes costs less than fetching words."""
+        return math.prod(self.op.shape[:-1]) == self.groups * len(self.pixels)
 
     def emit(self) -> None:
         k, tile = self.k, self.tile

@@ -21,6 +21,12 @@ class InnerLoop:
     dot: Dot
     tile: TileShape
     walk: Walk
+    offset: int = 0  # taken from each weight before the dot sees it
+    byte_type: np.dtype | None = None  # of weights that stay bytes until they are loaded
+
+    @property
+    def packed_type(self) -> np.dtype:
+        return self.dot.weight_type if self.byte_type is None else self.byte_type
 
     @property
     def block(self) -> int:
@@ -37,13 +43,16 @@ class InnerLoop:
         starts = np.minimum(np.arange(0, channels, self.block), max(channels - self.block, 0))
         return np.minimum(starts[:, None] + np.arange(self.block), channels - 1)
 
-    def pack(self, weights: np.ndarray, columns: np.ndarray, offset: int = 0) -> Pointer:
+    def pack(self, weights: np.ndarray, columns: np.ndarray) -> Pointer:
         """[channel, patch] as [block, step, channel, depth], which a tile reads in order."""
-        dtype, entries = self.dot.weight_type, self.walk.entries
+        dtype, entries = self.packed_type, self.walk.entries
         rows = weights.take(columns.ravel(), axis=0).astype(dtype, copy=False)
-        rows -= np.array(offset).astype(dtype)
+        idle = self.offset  # the packed weight that the dot sees as zero
+        if self.byte_type is None:
+            rows -= np.array(self.offset).astype(dtype)
+            idle = 0
         if not np.array_equal(entries, np.arange(weights.shape[1])):
-            rows = np.pad(rows, ((0, 0), (0, 1))).take(entries, axis=1)
+            rows = np.pad(rows, ((0, 0), (0, 1)), constant_values=idle).take(entries, axis=1)
         words = rows.view(f"u{dtype.itemsize * self.dot.depth}")
         by_step = words.reshape(-1, self.block, self.walk.steps).swapaxes(1, 2)
         return self.k.table(by_step.copy().view(dtype))
@@ -51,7 +60,7 @@ class InnerLoop:
     def blocks_per_part(self, channels: int, pixels: int, matrices: int = 1) -> int:
         """Channels are split where weights would not stay in cache, or outweigh the pixels."""
         blocks, threads = steps(channels, self.block), self.k.threads
-        size = matrices * blocks * self.block_size * self.dot.weight_type.itemsize
+        size = matrices * blocks * self.block_size * self.packed_type.itemsize
         parts = steps(size, self.k.isa.weight_cache_bytes)
         if channels > pixels:
             parts = steps(parts, threads) * threads
@@ -92,7 +101,7 @@ class InnerLoop:
             offset = (table + turn).load() if table else turn * walk.spacing
             rows = weights + turn * (len(walk.deltas) * pitch)
             uses: dict[Pointer, list[tuple[int, Pointer]]] = {}
-            pieces, load = moved(patches, offset), functools.cache(lambda at: at.load(width))
+            pieces, load = moved(patches, offset), functools.cache(self._load_weights)
             for step, delta in enumerate(walk.deltas):
                 factors = [rows + (step * pitch + at * width) for at in range(registers)]
                 for pixel, piece in enumerate(pieces):
@@ -104,6 +113,12 @@ class InnerLoop:
                 if self.tile.is_tight:  # LLVM would load early, and spill a sum to make room.
                     k.isa.settle([sums[at] for at, _ in products])
         return sums
+
+    def _load_weights(self, pointer: Pointer) -> Value:
+        weights = pointer.load(self.k.isa.lanes * self.dot.depth)
+        if self.byte_type is None:
+            return weights
+        return weights.astype(self.dot.weight_type) - self.offset
 
     def _broadcast(self, pointer: Pointer) -> Value:
         group = pointer if self.dot.depth == 1 else pointer.view(I32)
