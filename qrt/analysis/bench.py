@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import platform
 import re
 import statistics
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -54,6 +55,8 @@ def bench(
     times: dict[str, list[float]] = {name: [] for name in ("qrt", *kernels)}
     used, failures = {}, {}
     with contextlib.ExitStack() as stack:
+        if model.options.threads == 1:
+            stack.enter_context(_on_one_core())
         for name in kernels:
             peer = stack.enter_context(Peer(python))
             try:
@@ -79,6 +82,20 @@ def bench(
         if name not in failures
     }
     return Timing(float(np.median(ours)), peers, failures)
+
+
+@contextlib.contextmanager
+def _on_one_core() -> Iterator[None]:
+    """This thread and the processes that it starts. Cores differ in speed, and drift apart."""
+    if not hasattr(os, "sched_setaffinity"):
+        yield
+        return
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, cores)
 
 
 def mean_ratios(timings: Iterable[Timing]) -> Mapping[str, float]:

@@ -1,4 +1,5 @@
 import math
+import os
 
 import pytest
 
@@ -27,6 +28,23 @@ def test_ratios_come_from_turns_and_have_a_geometric_mean(qrt, monkeypatch):
         "reference": {"kernels": "reference", "seconds": 10, "ratio": 0.1},
     }
     assert found["mean_ratios"] == pytest.approx({"xnnpack": 1, "reference": 0.2})
+
+
+@needs_peer
+@pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="this system cannot pin a process")
+@pytest.mark.parametrize("threads", [1, 2])
+def test_one_thread_shares_its_core_with_the_peer(qrt, monkeypatch, threads):
+    allowed, seen = os.sched_getaffinity(0), []
+
+    def turn(pid):
+        seen.append(os.sched_getaffinity(pid))
+        return 1.0
+
+    monkeypatch.setattr(bench, "burst", lambda call: turn(0))
+    monkeypatch.setattr(Peer, "time", lambda peer: turn(peer._process.pid))
+    qrt("bench", MODELS[0], "--threads", threads, "--rounds", 1)
+    assert seen == [{min(allowed)} if threads == 1 else allowed] * 2
+    assert os.sched_getaffinity(0) == allowed
 
 
 @needs_peer
