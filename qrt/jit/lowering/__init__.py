@@ -21,6 +21,7 @@ for _module in pkgutil.iter_modules(__path__):
     if _module.name not in _ON_DEMAND:
         importlib.import_module(f"{__name__}.{_module.name}")
 
+# RULES alone would not do: it also lists the rules of a module that another thread is importing.
 _COMMON_KERNELS = frozenset(RULES)
 
 
