@@ -1,10 +1,15 @@
 """A .tflite runtime in pure Python: the reference kernels' bytes, faster than XNNPACK."""
 
-from qrt.backend_cpu.custom import CustomOperator, register_operator
+from typing import TYPE_CHECKING, Any
+
+from qrt import on_demand
 from qrt.errors import Error, InputError, LimitError, ModelError, UnsupportedError
 from qrt.limits import limits
 from qrt.runtime.executor import Executor
 from qrt.runtime.values import Outputs
+
+if TYPE_CHECKING:
+    from qrt.backend_cpu.custom import CustomOperator, register_operator
 
 __version__ = "0.1.0"
 
@@ -20,3 +25,21 @@ __all__ = [
     "limits",
     "register_operator",
 ]
+
+# The public names that a plain run does not need, and the module of each.
+_ON_DEMAND = {
+    "CustomOperator": "qrt.backend_cpu.custom",
+    "register_operator": "qrt.backend_cpu.custom",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "cker":
+        return on_demand.module("qrt.cker")
+    if name not in _ON_DEMAND:
+        raise AttributeError(f"module 'qrt' has no attribute {name!r}")
+    return getattr(on_demand.module(_ON_DEMAND[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_ON_DEMAND})

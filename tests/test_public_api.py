@@ -124,7 +124,7 @@ def test_flags(command, capsys):
         main([command, "--help"])
     listed = re.findall(r"^  (?:-\w\b[^-]*)?(--[\w-]+)", capsys.readouterr().out, re.MULTILINE)
     assert sorted(listed) == sorted(FLAGS[command].split())
-    manual = (ROOT / "docs/cli.md").read_text("utf-8")
+    manual = "".join(page.read_text("utf-8") for page in ROOT.glob("docs/**/*.md"))
     assert [flag for flag in listed if flag not in manual] == []
 
 

@@ -18,8 +18,8 @@ import numpy as np
 with atheris.instrument_imports(include=["qrt"], exclude=["qrt.jit"]):
     import qrt
     from qrt.backend_cpu.registry import registrations
+    from qrt.format import load
     from qrt.limits import limits
-    from qrt.loader import load
     from qrt.runtime.session import Session
     from qrt.runtime.support import require_supported
     from tools.mutate import SECONDS, mutated

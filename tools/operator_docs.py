@@ -6,7 +6,7 @@ from pathlib import Path
 
 from qrt.backend_cpu.custom import user_operators
 from qrt.backend_cpu.registry import ANY, Registration, registrations
-from qrt.loader.schema import CIRCLE
+from qrt.format.schema import CIRCLE
 
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
 COLUMNS = ("float32", "uint8", "int8", "int16", "int32", "int64", "bool")

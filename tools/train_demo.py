@@ -17,7 +17,7 @@ from PIL import Image
 from sklearn.datasets import load_digits
 
 import qrt
-from qrt.loader import metadata
+from qrt.format import metadata
 from tests.kit import GraphBuilder, constant, model_of, tensor, write_flatbuffer
 
 LABELS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]

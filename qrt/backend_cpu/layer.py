@@ -9,9 +9,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from qrt.cker.numerics import Numerics
 from qrt.errors import ModelError, UnsupportedError
 from qrt.graph import Model, Operator, Quantization, Shape, Tensor
+from qrt.numerics import Numerics
 
 
 class Role(enum.Enum):

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import functools
-import importlib
-import pkgutil
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
+from qrt import on_demand
 from qrt.backend_cpu.layer import Layer, Node
 
 Configure = Callable[[Node], Layer]
@@ -22,11 +20,6 @@ NUMBERS = (
     *(f"{sign}int{bits}" for bits in (8, 16, 32, 64) for sign in ("", "u")),
 )
 ANY = ("any",)
-
-_COMMON_FAMILIES = (
-    *("binary", "concatenation", "conversion", "convolution", "matmul", "padding", "pool"),
-    *("reduce", "softmax", "unary", "views"),
-)
 
 
 @dataclass(frozen=True)
@@ -55,21 +48,10 @@ def operator(
 
 
 def registration(name: str) -> Registration | None:
-    """Importing every family takes a tenth of the start-up, and most models need only a few."""
-    return (_registrations if name in _common_operators() else registrations()).get(name)
+    return registrations().get(name)
 
 
-@functools.cache
-def _common_operators() -> frozenset[str]:
-    for family in _COMMON_FAMILIES:
-        importlib.import_module(f"{__package__}.{family}")
-    return frozenset(_registrations)
-
-
-@functools.cache
 def registrations() -> Mapping[str, Registration]:
     """Every module of this package registers its operators on import."""
-    package = importlib.import_module(__package__)
-    for module in pkgutil.iter_modules(package.__path__):
-        importlib.import_module(f"{__package__}.{module.name}")
+    on_demand.every_module("qrt.backend_cpu")
     return _registrations

@@ -8,8 +8,8 @@ import numpy as np
 
 from qrt.backend_cpu.layer import Node
 from qrt.backend_cpu.registry import QUANTIZED
-from qrt.cker.quantize import QuantizeParams
-from qrt.cker.rescale import Rescale
+from qrt.cker.arithmetic.quantize import QuantizeParams
+from qrt.cker.arithmetic.rescale import Rescale
 from qrt.graph import Tensor, is_quantized
 
 Real = float | np.floating | np.ndarray

@@ -13,9 +13,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from qrt.cker.arguments import as_array, floats, require_choice, require_numbers
-from qrt.cker.libm import erfc, exp, expm1, log, log1p, power, tanh
-from qrt.cker.lookup import LookupParams, lookup, sampled_table
-from qrt.cker.quantize import QuantizeParams
+from qrt.cker.arithmetic.libm import erfc, exp, expm1, log, log1p, power, tanh
+from qrt.cker.arithmetic.lookup import LookupParams, lookup, sampled_table
+from qrt.cker.arithmetic.quantize import QuantizeParams
 from qrt.errors import InputError
 
 Formula = Callable[[np.ndarray, float, float], np.ndarray]

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import ArrayLike
 
-from qrt.cker import cells
 from qrt.cker.arguments import floats, require_choice, require_numbers
-from qrt.cker.cells import Arrays, Cell, Dense
 from qrt.cker.eltwise import EltwiseParams
+from qrt.cker.recurrent import cells
+from qrt.cker.recurrent.cells import Arrays, Cell, Dense
 from qrt.errors import InputError
 
 _GATES = {"vanilla_rnn": 1, "vanilla_lstm": 4, "vanilla_gru": 3, "lbr_gru": 3}

@@ -8,9 +8,9 @@ from typing import Literal, get_args
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from qrt.cker import fixed_point_math, libm, lookup
 from qrt.cker.arguments import as_array, checked_axis, floats, require_choice, require_numbers
-from qrt.cker.fixed_point import (
+from qrt.cker.arithmetic import fixed_point_math, libm, lookup
+from qrt.cker.arithmetic.fixed_point import (
     INT32_MAX,
     INT32_MIN,
     multiply_by_quantized_multiplier,
@@ -20,7 +20,7 @@ from qrt.cker.fixed_point import (
     saturating_rounding_doubling_high_mul,
     shift_right_ties_away,
 )
-from qrt.cker.rescale import Rescale
+from qrt.cker.arithmetic.rescale import Rescale
 from qrt.errors import InputError
 
 LOGIT_BITS, SUM_BITS = 5, 12

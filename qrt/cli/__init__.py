@@ -1,6 +1,6 @@
 """The `qrt` command. This package only parses arguments and prints.
 
-A command is a row of COMMANDS and a module of the same name, which is imported only when it is
+A command is a row of COMMANDS and a module of that name in `commands`, imported only when it is
 called. The module's docstring is its help, and it defines:
 
     EXAMPLES: str
@@ -62,7 +62,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _dispatch(argv: list[str]) -> int:
     name = _main_parser().parse_args(argv[:1]).command
-    command = importlib.import_module(f"qrt.cli.{name}")
+    command = importlib.import_module(f"qrt.cli.commands.{name}")
     parser = _parser(f"qrt {name}", command.__doc__, command.EXAMPLES)
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     command.add_arguments(parser)

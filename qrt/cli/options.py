@@ -5,8 +5,8 @@ from __future__ import annotations
 import argparse
 import math
 
-from qrt.analysis.loaded import InputOptions, ModelOptions
-from qrt.cker.numerics import PROFILES
+from qrt.numerics import PROFILES
+from qrt.predict.loaded import InputOptions, ModelOptions
 
 
 def add_model_options(

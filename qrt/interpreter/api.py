@@ -12,10 +12,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from qrt.errors import InputError
+from qrt.format import load
 from qrt.interpreter.details import Details, operator_details
 from qrt.interpreter.errors import ArgumentTypeError, DelegateError, raised_as
 from qrt.interpreter.subgraph import Subgraph
-from qrt.loader import load
 from qrt.runtime.session import Session
 
 _NO_DELEGATES = "qrt runs on the CPU with its own kernels, and cannot use a delegate"

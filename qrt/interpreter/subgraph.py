@@ -16,10 +16,10 @@ from typing import Any
 import numpy as np
 
 from qrt.errors import Error, InputError
+from qrt.format.tensors import check_size
 from qrt.graph import Shape
 from qrt.interpreter.details import Details, tensor_details
 from qrt.interpreter.errors import ArgumentTypeError, RunError, raised_as
-from qrt.loader.tensors import check_size
 from qrt.runtime.program import Program, Programs
 from qrt.runtime.session import Session
 from qrt.runtime.state import Snapshot

@@ -7,8 +7,8 @@ import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from qrt.jit import cache
-from qrt.jit.isa import Isa
+from qrt.image import cache
+from qrt.jit.targets import Isa
 
 # Without the widths, LLVM may split 512-bit vectors in two.
 _ATTRIBUTES = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'

@@ -10,12 +10,13 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from qrt.jit import compiler, memory
-from qrt.jit.builder import I64
-from qrt.jit.driver import MOST_THREADS, STEP, driver, usable_cores
-from qrt.jit.isa import Isa, available
-from qrt.jit.kernel import PARAMETERS, SHARE_BITS, Kernel, Op
-from qrt.jit.memory import SLACK, Buffer
+from qrt.image.driver import MOST_THREADS, STEP, driver, usable_cores
+from qrt.jit import compiler
+from qrt.jit.ir.builder import I64
+from qrt.jit.ir.kernel import PARAMETERS, SHARE_BITS, Kernel, Op
+from qrt.jit.targets import Isa, available
+from qrt.plan import memory
+from qrt.plan.memory import SLACK, Buffer
 
 CYCLES_PER_PART = 4_000
 """Less work than this does not repay handing it to another core."""

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence
 
 from qrt.backend_cpu.layer import Layer
 from qrt.errors import ModelError, UnsupportedError
+from qrt.format.tensors import check_size
 from qrt.graph import MAX_RANK, Shape, Tensor
 from qrt.limits import limits
-from qrt.loader.tensors import check_size
 
 SMALL_BYTES = 128 << 10
 """Up to this size, inputs and constants together get the limit on work as it stands."""

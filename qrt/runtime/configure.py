@@ -11,9 +11,9 @@ import numpy as np
 from qrt.backend_cpu.layer import Context, Layer, NeedsData, Node, Role
 from qrt.backend_cpu.registry import registration
 from qrt.errors import Error, ModelError
+from qrt.format.tensors import check_size
 from qrt.graph import OMITTED, Graph, Operator, Shape, Tensor
 from qrt.limits import out_of_memory
-from qrt.loader.tensors import check_size
 from qrt.runtime.budget import Budget, check_result
 
 

@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from qrt.errors import InputError
+from qrt.format import Source, load
 from qrt.graph import Graph, Model, Signature, Tensor
 from qrt.limits import out_of_memory
-from qrt.loader import Source, load
 from qrt.runtime.plan import Plan
 from qrt.runtime.program import Program, Programs, require_a_result_per_sample
 from qrt.runtime.session import Session

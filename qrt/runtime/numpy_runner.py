@@ -12,8 +12,8 @@ import numpy as np
 from qrt.backend_cpu.layer import Context, Layer
 from qrt.errors import Error, InputError
 from qrt.graph import OMITTED
-from qrt.jit.memory import Buffer, View
 from qrt.limits import limits
+from qrt.plan.memory import Buffer, View
 from qrt.runtime.budget import Budget
 from qrt.runtime.configure import (
     Call,

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from qrt.backend_cpu.layer import Context
-from qrt.jit import isa as instruction_sets
-from qrt.jit.kernel import Op, Step
+from qrt.jit import targets as instruction_sets
+from qrt.jit.ir.kernel import Op, Step
 from qrt.jit.program import BoundCode, Code
-from qrt.runtime.arena import Arena
+from qrt.plan.arena import Arena
 from qrt.runtime.configure import ConfiguredGraph
 from qrt.runtime.numpy_runner import NumpyRunner
 from qrt.runtime.schedule import NumpyStep, Schedule

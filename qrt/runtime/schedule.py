@@ -8,11 +8,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from qrt.graph import OMITTED
-from qrt.jit.fusion import fuse
-from qrt.jit.isa import Isa
-from qrt.jit.kernel import Step
+from qrt.jit.ir.kernel import Step
 from qrt.jit.lowering import Lowering, lower_layer
-from qrt.jit.memory import Buffer, View
+from qrt.jit.passes.fusion import fuse
+from qrt.jit.targets import Isa
+from qrt.plan.memory import Buffer, View
 from qrt.runtime.configure import Call, ConfiguredGraph
 
 

@@ -13,12 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from qrt.backend_cpu.control_flow import Callees, call_once
-from qrt.cker.numerics import profile_named
+from qrt.backend_cpu.control.flow import Callees, call_once
 from qrt.errors import InputError, ModelError
+from qrt.format import load
 from qrt.graph import Model, Shape
 from qrt.limits import out_of_memory
-from qrt.loader import load
+from qrt.numerics import profile_named
 from qrt.runtime.configure import ConfiguredGraph, configure_graph
 from qrt.runtime.plan import Plan
 from qrt.runtime.recent import Recent

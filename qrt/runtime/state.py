@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from qrt.backend_cpu.random import RANDOM_OPERATORS
-from qrt.backend_cpu.resources import declared_variables
+from qrt.backend_cpu.control.resources import declared_variables
+from qrt.backend_cpu.tensor.random import RANDOM_OPERATORS
 from qrt.errors import InputError
 from qrt.graph import Model, Operator, Tensor
 from qrt.limits import limits

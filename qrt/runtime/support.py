@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from qrt.backend_cpu.custom import user_operators
-from qrt.backend_cpu.random import RANDOM_OPERATORS
 from qrt.backend_cpu.registry import registration
+from qrt.backend_cpu.tensor.random import RANDOM_OPERATORS
 from qrt.errors import UnsupportedError
+from qrt.format.schema import CIRCLE
+from qrt.format.wiring import called_graphs
 from qrt.graph import OMITTED, Graph, Model, Operator
-from qrt.loader.schema import CIRCLE
-from qrt.loader.wiring import called_graphs
 
 
 def unsupported_operators(model: Model, entry: int = 0) -> list[str]:

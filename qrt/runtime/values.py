@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from qrt.backend_cpu.scales import integer_limits
-from qrt.cker.quantize import QuantizeParams, dequantize, quantize
+from qrt.cker.arithmetic.quantize import QuantizeParams, dequantize, quantize
 from qrt.errors import InputError
 from qrt.graph import Quantization, Shape, Tensor, is_quantized
 

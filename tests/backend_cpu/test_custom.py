@@ -7,7 +7,7 @@ from numpy.testing import assert_array_equal
 import qrt
 from qrt.backend_cpu.custom import user_operators
 from qrt.backend_cpu.registry import registrations
-from qrt.loader import load
+from qrt.format import load
 from qrt.runtime.executor import plan_for
 from tests.kit import GraphBuilder, one_operator, tensor
 

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import qrt
-from qrt.cker import EltwiseParams, eltwise, eltwise_backward, libm
+from qrt.cker import EltwiseParams, eltwise, eltwise_backward
+from qrt.cker.arithmetic import libm
 from qrt.cker.eltwise import KINDS
 from tests.kit.onednn import TRAINING, Primitive
 

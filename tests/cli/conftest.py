@@ -40,7 +40,7 @@ def saved(folder):
 
 @pytest.fixture
 def no_peer(monkeypatch):
-    monkeypatch.setattr("qrt.analysis.peer.PACKAGES", {"litert": "a_peer_that_is_not_installed"})
+    monkeypatch.setattr("qrt.diagnose.peer.PACKAGES", {"litert": "a_peer_that_is_not_installed"})
 
 
 @pytest.fixture

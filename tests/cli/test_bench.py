@@ -3,8 +3,8 @@ import os
 
 import pytest
 
-from qrt.analysis import bench
-from qrt.analysis.peer import Peer
+from qrt.diagnose import bench
+from qrt.diagnose.peer import Peer
 from tests.kit import PEER, needs_peer, one_operator, tensor
 
 MODELS = "models/digits_int8.tflite", "models/digits_float32.tflite"

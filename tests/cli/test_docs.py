@@ -1,16 +1,23 @@
-"""Runs the `console` examples of docs/cli.md, in order. `...` stands for any text."""
+"""Runs the `console` examples of each command's page, in order. `...` stands for any text."""
 
 import contextlib
 import doctest
 import io
 import re
 import shlex
+from pathlib import Path
+
+import pytest
 
 from qrt.cli import main
 
+DOCS = Path(__file__).parents[2] / "docs"
+PAGES = [page for page in sorted(DOCS.glob("cli/*.md")) if "```console" in page.read_text("utf-8")]
 
-def test_the_examples_print_what_the_manual_says(folder, pytestconfig):
-    manual = (pytestconfig.rootpath / "docs/cli.md").read_text("utf-8")
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_the_examples_print_what_the_manual_says(folder, page):
+    manual = page.read_text("utf-8")
     sessions = "".join(re.findall(r"```console\n(.*?)```", manual, re.DOTALL))
     examples = re.findall(r"^\$ qrt(.*)\n((?:[^$].*\n)*)", sessions, re.MULTILINE)
     assert len(examples) == len(re.findall(r"^\$ ", manual, re.MULTILINE)) > 0

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from qrt.jit import isa
+from qrt.jit import targets
 from tests.kit import GraphBuilder, constant, random_array, tensor
 
 INT8 = "models/digits_int8.tflite"
@@ -23,7 +23,7 @@ def mixed():
     )
 
 
-@pytest.mark.skipif(not isa.available(), reason="needs the JIT")
+@pytest.mark.skipif(not targets.available(), reason="needs the JIT")
 def test_it_says_how_each_layer_ran(qrt, saved):
     found = qrt("profile", saved(mixed()), "--runs", 3, "--json").json
     ran = [(layer["index"], layer["ran"], layer["fused_into"]) for layer in found["layers"]]

@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from qrt.analysis.job import Job, run_job
-from qrt.analysis.loaded import LoadedModel
-from qrt.analysis.run import ReportOptions
 from qrt.io.sources import find_sources
+from qrt.predict.job import Job, run_job
+from qrt.predict.loaded import LoadedModel
+from qrt.predict.run import ReportOptions
 from tests.kit import constant, one_operator, tensor, variable
 
 DEMO, SAMPLE = "models/digits_int8.tflite", "models/digits_sample.png"

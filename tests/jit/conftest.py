@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from qrt.jit import isa as instruction_sets
+from qrt.jit import targets as instruction_sets
 
 # tools/emulate.sh sets this to what the emulated processor should be found to have.
 EXPECTED = os.environ.get("QRT_EXPECTED_ISA")

@@ -9,8 +9,9 @@ from unittest import mock
 import numpy as np
 
 import qrt
-from qrt.jit import memory, program
-from qrt.runtime.arena import Arena
+from qrt.jit import program
+from qrt.plan import memory
+from qrt.plan.arena import Arena
 from qrt.runtime.executor import plan_for
 from tests.kit import assert_same, random_inputs
 

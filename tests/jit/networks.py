@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from qrt.cker.window import Window
+from qrt.cker.nn.window import Window
 from tests.kit import GraphBuilder, constant, random_array, tensor
 
 ACTIVATIONS = ("NONE", "RELU", "RELU6", "RELU_N1_TO_1")

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.backend_cpu.test_recurrent import direction, svdf
+from tests.backend_cpu.recurrent.test_sequences import direction, svdf
 from tests.jit.harness import assert_native
 from tests.kit import one_operator, tensor
 from tests.kit.recurrent import Weights, lstm

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from qrt.format.schema import CIRCLE, DTYPES
 from qrt.graph import OMITTED, Graph, Model, Operator, Quantization, Signature, Sparsity, Tensor
-from qrt.loader.schema import CIRCLE, DTYPES
 from tests.kit.writer import write_model
 
 

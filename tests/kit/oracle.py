@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import qrt
-from qrt.loader import load
+from qrt.format import load
 
 _PACKAGES = {"litert": "ai_edge_litert", "tflite": "tflite_runtime"}
 

@@ -4,10 +4,10 @@ import flatbuffers
 import numpy as np
 from flatbuffers import flexbuffers
 
+from qrt.format.encodings import NARROW_BITS, float8_values, sparse_positions
+from qrt.format.operator_table import CIRCLE_BUILTINS
+from qrt.format.schema import CIRCLE, OPTIONS_OF, TFLITE
 from qrt.graph import OMITTED, Tensor
-from qrt.loader.encodings import NARROW_BITS, float8_values, sparse_positions
-from qrt.loader.operator_table import CIRCLE_BUILTINS
-from qrt.loader.schema import CIRCLE, OPTIONS_OF, TFLITE
 
 # The peers run every feature under any version of an operator that they have.
 OLDEST_VERSIONS = {"BROADCAST_TO": 2}

@@ -14,7 +14,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import qrt
-from qrt.loader import load
+from qrt.format import load
 from qrt.runtime.executor import plan_for
 from qrt.runtime.recent import PLANS_KEPT
 from tests.kit import (

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import qrt
-import qrt.runtime.arena
-from qrt.backend_cpu.control_flow import FREE_TURNS
+import qrt.plan.arena
+from qrt.backend_cpu.control.flow import FREE_TURNS
 from qrt.backend_cpu.layer import Layer
 from qrt.interpreter import Interpreter
 from qrt.limits import limits
@@ -118,7 +118,7 @@ def test_a_loop_over_a_sequence_may_take_any_time(length, slow_machine):
     assert not executor.run(FREE_TURNS + length, np.zeros((length, 2), "f"))[0].any()
 
 
-@pytest.mark.parametrize("place", [(Layer, "run"), (qrt.runtime.arena, "place"), (np, "full")])
+@pytest.mark.parametrize("place", [(Layer, "run"), (qrt.plan.arena, "place"), (np, "full")])
 def test_running_out_of_memory_is_an_error_of_qrt(place, monkeypatch):
     def fail(*arguments):
         raise MemoryError

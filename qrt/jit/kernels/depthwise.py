@@ -12,16 +12,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from qrt.cker.arithmetic import Arithmetic
-from qrt.cker.window import Window
-from qrt.jit import expression as expressions
-from qrt.jit.builder import I64, Pointer, Value
-from qrt.jit.isa.portable import Dot, with_sign
-from qrt.jit.kernel import Kernel, steps
+from qrt.cker.arithmetic.products import Arithmetic
+from qrt.cker.nn.window import Window
+from qrt.jit.ir import expression as expressions
+from qrt.jit.ir.builder import I64, Pointer, Value
+from qrt.jit.ir.kernel import Kernel, ceil_div
+from qrt.jit.ir.tile import Destination, Piece, Tile
 from qrt.jit.kernels.elementwise import Writer, write_registers
 from qrt.jit.kernels.products import ColumnTable, Sums, dot_for, weight_zero_point
-from qrt.jit.memory import Buffer, Frame, View
-from qrt.jit.tile import Destination, Piece, Tile
+from qrt.jit.targets.portable import Dot, with_sign
+from qrt.plan.memory import Buffer, Frame, View
 
 MOST_TAPS = 128  # every tap is unrolled
 
@@ -92,7 +92,7 @@ class _Emitter:
         """More rows share more of their inputs, as long as their sums stay in registers."""
         most = min(self.k.isa.registers // 2 // self.dot.depth, 8, self.height)
         unshared = max(self.op.window.size[0] - self.op.window.stride[0], 0) / 2 + 1
-        return min(range(1, most + 1), key=lambda n: steps(self.height, n) * (2 * n + unshared))
+        return min(range(1, most + 1), key=lambda n: ceil_div(self.height, n) * (2 * n + unshared))
 
     def emit(self) -> None:
         k, op, dot = self.k, self.op, self.dot

@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from qrt.graph import Shape
-from qrt.jit import expression as expressions
-from qrt.jit.builder import Value, concatenate, next_power_of_two
-from qrt.jit.expression import Expression
-from qrt.jit.isa.portable import with_sign
-from qrt.jit.kernel import Kernel, Op
-from qrt.jit.memory import Buffer, Frame, View, merge_axes
-from qrt.jit.tile import Destination, Piece, Tile, fill_border
+from qrt.jit.ir import expression as expressions
+from qrt.jit.ir.builder import Value, concatenate, next_power_of_two
+from qrt.jit.ir.expression import Expression
+from qrt.jit.ir.kernel import Kernel, Op
+from qrt.jit.ir.tile import Destination, Piece, Tile, fill_border
+from qrt.jit.targets.portable import with_sign
+from qrt.plan.memory import Buffer, Frame, View, merge_axes
 
 _NEAR = 4  # the largest stride at which a whole vector's elements are still worth a shuffle
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from qrt.jit.builder import I64, U64, Pointer, next_power_of_two, offset_of
-from qrt.jit.isa.portable import with_sign
-from qrt.jit.kernel import Kernel
-from qrt.jit.memory import View
+from qrt.jit.ir.builder import I64, U64, Pointer, next_power_of_two, offset_of
+from qrt.jit.ir.kernel import Kernel
+from qrt.jit.targets.portable import with_sign
+from qrt.plan.memory import View
 
 
 def _copy_row(k: Kernel, source: Pointer, target: Pointer, length: int) -> None:

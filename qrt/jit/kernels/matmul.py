@@ -15,9 +15,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qrt.cker.arithmetic import Arithmetic
-from qrt.jit import expression as expressions
-from qrt.jit.builder import (
+from qrt.cker.arithmetic.products import Arithmetic
+from qrt.jit.ir import expression as expressions
+from qrt.jit.ir.builder import (
     I8,
     I32,
     I64,
@@ -28,14 +28,14 @@ from qrt.jit.builder import (
     next_power_of_two,
     reduce_each,
 )
-from qrt.jit.isa.portable import Dot, with_sign
-from qrt.jit.kernel import Kernel, start_within, steps
+from qrt.jit.ir.kernel import Kernel, ceil_div, start_within
+from qrt.jit.ir.tile import Piece, Tile
 from qrt.jit.kernels.elementwise import Writer, write_registers
 from qrt.jit.kernels.matmul_loop import InnerLoop, moved
 from qrt.jit.kernels.matmul_tiles import MOST_SHARED_ROWS, Walk, choose_tile
 from qrt.jit.kernels.products import ColumnTable, Sums, dot_for, weight_zero_point
-from qrt.jit.memory import Buffer, Frame, View
-from qrt.jit.tile import Piece, Tile
+from qrt.jit.targets.portable import Dot, with_sign
+from qrt.plan.memory import Buffer, Frame, View
 
 
 class LiveWeights(NamedTuple):
@@ -153,13 +153,13 @@ class _Emitter:
         # With one register of channels the loads set the pace, so a tall tile shares its rows.
         is_stacked = set(np.diff(runs)) == {op.source.strides[-2]} and len(runs) <= MOST_SHARED_ROWS
         shared = len(runs) if is_stacked and self.channels <= self.lanes and not is_int16 else 1
-        count = len(runs) * steps(run, self.dot.depth)
+        count = len(runs) * ceil_div(run, self.dot.depth)
         self.tile = choose_tile(k.isa, self.dot, op.shape[-3:], count, shared)
         walk = Walk.over(runs, run, self.dot, self.tile, is_int16)
         self.loop = InnerLoop(k, self.dot, self.tile, walk)
         self.pixels = [(y, x) for y in range(self.tile.height) for x in range(self.tile.width)]
         self.block = self.loop.block
-        self.blocks = steps(self.channels, self.block)
+        self.blocks = ceil_div(self.channels, self.block)
         self._plan_weights()
 
     def _plan_weights(self) -> None:
@@ -186,11 +186,11 @@ class _Emitter:
 
     def emit(self) -> None:
         k, tile = self.k, self.tile
-        grid = (*self.batch, steps(self.height, tile.height), steps(self.width, tile.width))
+        grid = (*self.batch, ceil_div(self.height, tile.height), ceil_div(self.width, tile.width))
         per_part = self.loop.blocks_per_part(self.channels, math.prod(grid) * len(self.pixels))
         if math.prod(grid) == 1 and not (self.widens or self.excess):
             per_part = 1  # Blocks have no work in common, so each can go to any thread.
-        parts = steps(self.blocks, per_part)
+        parts = ceil_div(self.blocks, per_part)
         cycles = per_part * (tile.cycles + expressions.cost(self.op.expression) * len(self.pixels))
         for part, *batch, y, x in k.share(parts, *grid, cycles=cycles):
             y = start_within(y * tile.height, tile.height, self.height)
@@ -213,7 +213,7 @@ class _Emitter:
         if not self.widens:
             return patches
         lanes = min(k.isa.vector_bytes // 2, next_power_of_two(op.run))
-        pitch = steps(self.depth + lanes, lanes) * lanes
+        pitch = ceil_div(self.depth + lanes, lanes) * lanes
         scratch = k.scratch(self.dot.input_type, pitch * len(patches))
         widened = [scratch + at * pitch for at in range(len(patches))]
         for run, at, pieces in self._pieces(patches, lanes):

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from qrt.jit.builder import I32, I64, Index, Pointer, Value
-from qrt.jit.isa.portable import Dot, with_sign
-from qrt.jit.kernel import Kernel, steps
+from qrt.jit.ir.builder import I32, I64, Index, Pointer, Value
+from qrt.jit.ir.kernel import Kernel, ceil_div
 from qrt.jit.kernels.matmul_tiles import TileShape, Walk
+from qrt.jit.targets.portable import Dot, with_sign
 
 
 @dataclass(frozen=True)
@@ -59,12 +59,12 @@ class InnerLoop:
 
     def blocks_per_part(self, channels: int, pixels: int, matrices: int = 1) -> int:
         """Channels are split where weights would not stay in cache, or outweigh the pixels."""
-        blocks, threads = steps(channels, self.block), self.k.threads
+        blocks, threads = ceil_div(channels, self.block), self.k.threads
         size = matrices * blocks * self.block_size * self.packed_type.itemsize
-        parts = steps(size, self.k.isa.weight_cache_bytes)
+        parts = ceil_div(size, self.k.isa.weight_cache_bytes)
         if channels > pixels:
-            parts = steps(parts, threads) * threads
-        return steps(blocks, parts)
+            parts = ceil_div(parts, threads) * threads
+        return ceil_div(blocks, parts)
 
     def sum(
         self, starts: list[Value], patches: list[Pointer], weights: Pointer, pitch: int = 0

@@ -11,10 +11,10 @@ from typing import NamedTuple
 import numpy as np
 
 from qrt.graph import Shape
-from qrt.jit.builder import F32, I64
-from qrt.jit.isa import Isa
-from qrt.jit.isa.portable import Dot
-from qrt.jit.kernel import steps
+from qrt.jit.ir.builder import F32, I64
+from qrt.jit.ir.kernel import ceil_div
+from qrt.jit.targets import Isa
+from qrt.jit.targets.portable import Dot
 
 MOST_SHARED_ROWS = 5
 _MOST_PIXELS = 16
@@ -39,7 +39,7 @@ def choose_tile(isa: Isa, dot: Dot, output: Shape, depth_steps: int, shared_rows
     ten independent sums to keep that up.
     """
     height, width, channels = output
-    vectors, candidates = steps(channels, isa.lanes), []
+    vectors, candidates = ceil_div(channels, isa.lanes), []
     fits_l1 = vectors * depth_steps * isa.vector_bytes <= _L1_BYTES
     streaming = 0 if fits_l1 else isa.vector_bytes / _L2_BYTES_PER_CYCLE  # a register of weights
     for registers in range(1, min(vectors, 8) + 1):
@@ -53,8 +53,8 @@ def choose_tile(isa: Isa, dot: Dot, output: Shape, depth_steps: int, shared_rows
             sums = pixels * registers
             loads = (rows + shared_rows - 1) * columns / shared_rows + registers
             step = max(sums / 2, loads / 2, registers * streaming, 5) + (loads + registers) / 16
-            cycles = depth_steps * step + 8 * steps(sums, 4) + 4 * registers + 16
-            count = steps(height, rows) * steps(width, columns) * steps(vectors, registers)
+            cycles = depth_steps * step + 8 * ceil_div(sums, 4) + 4 * registers + 16
+            count = ceil_div(height, rows) * ceil_div(width, columns) * ceil_div(vectors, registers)
             compiling = 1 + sums / 120  # Larger tiles are more code, for next to no speed.
             tile = TileShape(rows, columns, registers, shared_rows, cycles, sums >= spare)
             candidates.append((count * cycles * compiling, tile))
@@ -74,13 +74,13 @@ class Walk:
     def over(cls, runs: Sequence[int], run: int, dot: Dot, tile: TileShape, is_int16: bool) -> Walk:
         """Through runs of `run` elements, a step of the dot at a time."""
         depth = dot.depth
-        within, idle = np.arange(steps(run, depth) * depth).reshape(-1, depth), len(runs) * run
+        within, idle = np.arange(ceil_div(run, depth) * depth).reshape(-1, depth), len(runs) * run
         entries = np.where(within < run, np.arange(0, idle, run)[:, None, None] + within, idle)
         offsets = np.add.outer(runs, within[:, 0]).astype(I64)
         if tile.shared_rows > 1:
             return cls(offsets[0] - runs[0], runs, entries.swapaxes(0, 1).ravel(), 1)
         if is_int16:
-            chunks = steps(entries.size, _INT16_TERMS)
+            chunks = ceil_div(entries.size, _INT16_TERMS)
             extra = -offsets.size % chunks
             padded = np.pad(entries.ravel(), (0, extra * depth), constant_values=idle)
             return cls(np.pad(offsets.ravel(), (0, extra)), [0], padded, chunks)

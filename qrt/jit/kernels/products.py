@@ -7,13 +7,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qrt.cker.arithmetic import Arithmetic, FloatArithmetic, HybridArithmetic, IntegerArithmetic
-from qrt.jit import requantize
-from qrt.jit.builder import F32, I32, I64, U8, Index, Value
-from qrt.jit.isa import Isa
-from qrt.jit.isa.portable import Dot, sign_offset
-from qrt.jit.kernel import Kernel
-from qrt.jit.memory import Buffer, View
+from qrt.cker.arithmetic.products import (
+    Arithmetic,
+    FloatArithmetic,
+    HybridArithmetic,
+    IntegerArithmetic,
+)
+from qrt.jit.ir import requantize
+from qrt.jit.ir.builder import F32, I32, I64, U8, Index, Value
+from qrt.jit.ir.kernel import Kernel
+from qrt.jit.targets import Isa
+from qrt.jit.targets.portable import Dot, sign_offset
+from qrt.plan.memory import Buffer, View
 
 
 class ColumnTable:

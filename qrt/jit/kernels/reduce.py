@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qrt.jit import expression as expressions
-from qrt.jit.builder import BOOL, Index, Value, next_power_of_two, reduce_each
-from qrt.jit.expression import Expression
-from qrt.jit.kernel import Kernel
+from qrt.jit.ir import expression as expressions
+from qrt.jit.ir.builder import BOOL, Index, Value, next_power_of_two, reduce_each
+from qrt.jit.ir.expression import Expression
+from qrt.jit.ir.kernel import Kernel
+from qrt.jit.ir.tile import Destination, Piece, Tile
 from qrt.jit.kernels.elementwise import Writer
-from qrt.jit.memory import Buffer, View
-from qrt.jit.tile import Destination, Piece, Tile
+from qrt.plan.memory import Buffer, View
 
 _CHAINS = 4  # independent registers of running results, to cover an addition's latency
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from qrt.cker.resize import WEIGHT_BITS, BilinearParams, Taps
-from qrt.jit import requantize
-from qrt.jit.builder import F32, I32, I64, Index, Value, next_power_of_two
-from qrt.jit.isa.portable import with_sign
-from qrt.jit.kernel import Kernel
-from qrt.jit.memory import View
+from qrt.cker.nn.resize import WEIGHT_BITS, BilinearParams, Taps
+from qrt.jit.ir import requantize
+from qrt.jit.ir.builder import F32, I32, I64, Index, Value, next_power_of_two
+from qrt.jit.ir.kernel import Kernel
+from qrt.jit.targets.portable import with_sign
+from qrt.plan.memory import View
 
 
 def bilinear(params: BilinearParams, k: Kernel, source: View, target: View) -> None:

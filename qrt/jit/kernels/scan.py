@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from qrt.jit.kernel import Kernel, Op
-from qrt.jit.memory import Buffer, View
+from qrt.jit.ir.kernel import Kernel, Op
+from qrt.plan.memory import Buffer, View
 
 
 @dataclass(eq=False)

@@ -13,18 +13,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qrt.cker.arithmetic import FloatArithmetic
-from qrt.cker.window import Window
+from qrt.cker.arithmetic.products import FloatArithmetic
+from qrt.cker.nn.window import Window
 from qrt.graph import Shape
-from qrt.jit import expression as expressions
-from qrt.jit.builder import F32, Index, Pointer, Value, minimum
-from qrt.jit.kernel import Kernel, start_within, steps
+from qrt.jit.ir import expression as expressions
+from qrt.jit.ir.builder import F32, Index, Pointer, Value, minimum
+from qrt.jit.ir.kernel import Kernel, ceil_div, start_within
+from qrt.jit.ir.tile import Piece, Tile
 from qrt.jit.kernels.elementwise import Writer
 from qrt.jit.kernels.matmul_loop import InnerLoop
 from qrt.jit.kernels.matmul_tiles import Walk, choose_tile
 from qrt.jit.kernels.products import ColumnTable
-from qrt.jit.memory import Buffer, View
-from qrt.jit.tile import Piece, Tile
+from qrt.plan.memory import Buffer, View
 
 _BAND, _TAPS, _POINTS = 4, 3, 6
 
@@ -47,7 +47,7 @@ _MIX_OUTPUTS = _powers(_BAND).T
 def pays(window: Window, depth: int, output: Shape, lanes: int) -> bool:
     """Products must outweigh the mixing, and pixels the reading of twice as many weights."""
     _, height, width, channels = output
-    bands = steps(height, _BAND)
+    bands = ceil_div(height, _BAND)
     if (window.size[0], window.stride, window.dilation) != (_TAPS, (1, 1), (1, 1)):
         return False
     fills_bands = height >= max(_BAND, 0.75 * _BAND * bands)
@@ -96,17 +96,17 @@ class _Emitter:
         mixed = _MIX_WEIGHTS.astype(F32) @ op.weights.reshape(-1, _TAPS, run)
         by_point = self.columns[:, None] * _POINTS + np.arange(_POINTS)[:, None]
         self.weights = self.loop.pack(mixed.reshape(-1, run), by_point)
-        self.span = steps((tile.width - 1) * self.depth + run, self.lanes) * self.lanes
+        self.span = ceil_div((tile.width - 1) * self.depth + run, self.lanes) * self.lanes
         self.inputs = k.scratch(F32, _POINTS * self.span)
         self.products = k.scratch(F32, tile.width * _POINTS * self.loop.block)
 
     def emit(self) -> None:
         k, loop, tile, blocks = self.k, self.loop, self.loop.tile, len(self.columns)
-        grid = (self.op.shape[0], steps(self.height, _BAND), steps(self.width, tile.width))
+        grid = (self.op.shape[0], ceil_div(self.height, _BAND), ceil_div(self.width, tile.width))
         per_part = loop.blocks_per_part(self.channels, grid[0] * grid[1] * self.width, _POINTS)
         finishing = _BAND * tile.width * tile.registers * expressions.cost(self.op.expression)
         cycles = per_part * (_POINTS * tile.cycles + finishing)
-        for part, image, band, x in k.share(steps(blocks, per_part), *grid, cycles=cycles):
+        for part, image, band, x in k.share(ceil_div(blocks, per_part), *grid, cycles=cycles):
             y = start_within(band * _BAND, _BAND, self.height)
             x = start_within(x * tile.width, tile.width, self.width)
             self._mix_inputs(k.at(self.op.source, (image, y, x)))

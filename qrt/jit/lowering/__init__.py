@@ -2,27 +2,18 @@
 
 from __future__ import annotations
 
-import importlib
-import pkgutil
 from collections.abc import Sequence
 
+from qrt import on_demand
 from qrt.backend_cpu.layer import Layer, Role
 from qrt.graph import Tensor
 from qrt.jit.lowering import movement, tables
 from qrt.jit.lowering.context import NATIVE_TYPES, RULES, Lowering, require
-from qrt.jit.memory import View
+from qrt.plan.memory import View
 
 __all__ = ["Lowering", "lower_layer"]
 
 _MOST_AXES = 8
-_ON_DEMAND = ("recurrent", "svdf")  # They are slow to import, and few models need them.
-
-for _module in pkgutil.iter_modules(__path__):
-    if _module.name not in _ON_DEMAND:
-        importlib.import_module(f"{__name__}.{_module.name}")
-
-# RULES alone would not do: it also lists the rules of a module that another thread is importing.
-_COMMON_KERNELS = frozenset(RULES)
 
 
 def lower_layer(
@@ -54,9 +45,7 @@ def _results(lowering: Lowering, layer: Layer, operands: Sequence[View | None]) 
         return movement.views_of(lowering, layer, views[0])
     if layer.role is Role.ELEMENTWISE and (table := tables.tabulate(lowering, layer, views)):
         return [tables.lower_table(lowering, layer, views, table)]
-    if layer.kernel not in _COMMON_KERNELS:
-        for name in _ON_DEMAND:
-            importlib.import_module(f"{__name__}.{name}")
+    on_demand.every_module(__name__)
     require(layer.kernel in RULES)
     results = RULES[layer.kernel](lowering, layer.params, *operands)
     return [results] if isinstance(results, View) else list(results)

@@ -11,15 +11,15 @@ from typing import Any, TypeVar
 import numpy as np
 
 from qrt.graph import Shape, Tensor
-from qrt.jit import expression as expressions
-from qrt.jit.builder import BOOL, F32, I8, I16, I32, I64, U8, Value
-from qrt.jit.expression import Expression, apply
-from qrt.jit.isa import Isa
-from qrt.jit.kernel import Kernel, Op, Routine, Step
+from qrt.jit.ir import expression as expressions
+from qrt.jit.ir.builder import BOOL, F32, I8, I16, I32, I64, U8, Value
+from qrt.jit.ir.expression import Expression, apply
+from qrt.jit.ir.kernel import Kernel, Op, Routine, Step
 from qrt.jit.kernels import elementwise
 from qrt.jit.kernels.elementwise import Map
 from qrt.jit.kernels.gather import copy_exactly
-from qrt.jit.memory import Frame, View, merge_axes
+from qrt.jit.targets import Isa
+from qrt.plan.memory import Frame, View, merge_axes
 
 NATIVE_TYPES = (BOOL, U8, I8, I16, I32, I64, F32)
 

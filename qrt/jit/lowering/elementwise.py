@@ -8,14 +8,14 @@ from collections.abc import Callable
 
 import numpy as np
 
-from qrt.cker import functions, lookup, quantize
+from qrt.cker.arithmetic import functions, lookup, quantize
 from qrt.cker.eltwise import EltwiseParams, eltwise
-from qrt.jit import functions as vector
-from qrt.jit import requantize
-from qrt.jit.builder import BOOL, F32, I32, I64, Value, concatenate
-from qrt.jit.kernel import Kernel
+from qrt.jit.ir import functions as vector
+from qrt.jit.ir import requantize
+from qrt.jit.ir.builder import BOOL, F32, I32, I64, Value, concatenate
+from qrt.jit.ir.kernel import Kernel
 from qrt.jit.lowering.context import Lowering, constant, is_constant, lowers, require
-from qrt.jit.memory import View
+from qrt.plan.memory import View
 
 ELTWISE: dict[str, Callable[[Value, float, float], Value]] = {
     "relu": lambda x, a, b: (x > 0).select(x, a * x) if a else x.maximum(0),

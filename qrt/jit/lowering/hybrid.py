@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from qrt.jit import requantize
-from qrt.jit.builder import F32, F64, I8, I32, Value
-from qrt.jit.isa.portable import sign_offset
-from qrt.jit.kernel import Kernel
+from qrt.jit.ir import requantize
+from qrt.jit.ir.builder import F32, F64, I8, I32, Value
+from qrt.jit.ir.kernel import Kernel
+from qrt.jit.ir.requantize import round_half_away
 from qrt.jit.lowering.context import Lowering
 from qrt.jit.lowering.reductions import fold, largest, smallest
-from qrt.jit.memory import View
-from qrt.jit.requantize import round_half_away
+from qrt.jit.targets.portable import sign_offset
+from qrt.plan.memory import View
 
 
 def quantize_rows(

@@ -9,13 +9,14 @@ from dataclasses import replace
 import numpy as np
 
 from qrt.backend_cpu.layer import Layer
-from qrt.cker import concatenation, embedding, gather, padding, resize, views
-from qrt.jit.builder import F32, U8
-from qrt.jit.expression import look_up, values_of
+from qrt.cker.nn import embedding, resize
+from qrt.cker.tensor import concatenation, gather, padding, views
+from qrt.jit.ir.builder import F32, U8
+from qrt.jit.ir.expression import look_up, values_of
 from qrt.jit.kernels.gather import take
 from qrt.jit.kernels.resize import bilinear
 from qrt.jit.lowering.context import Declined, Lowering, constant, is_constant, lowers, require
-from qrt.jit.memory import Buffer, View
+from qrt.plan.memory import Buffer, View
 
 
 def views_of(lower: Lowering, layer: Layer, x: View) -> list[View]:

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import operator
 
-from qrt.cker import fixed_point_math, normalization
-from qrt.jit import functions, requantize
-from qrt.jit.builder import F32, I32, I64, U8, Value
-from qrt.jit.expression import apply
-from qrt.jit.kernel import Kernel
+from qrt.cker.arithmetic import fixed_point_math
+from qrt.cker.nn import normalization
+from qrt.jit.ir import functions, requantize
+from qrt.jit.ir.builder import F32, I32, I64, U8, Value
+from qrt.jit.ir.expression import apply
+from qrt.jit.ir.kernel import Kernel
 from qrt.jit.lowering.context import Lowering, lowers
 from qrt.jit.lowering.reductions import around_axes, fold
-from qrt.jit.memory import View
+from qrt.plan.memory import View
 
 
 @lowers(normalization.l2_normalize)

@@ -11,14 +11,18 @@ from typing import Any
 
 import numpy as np
 
-from qrt.cker import convolution, matmul
-from qrt.cker.arithmetic import Arithmetic, FloatArithmetic, HybridArithmetic, IntegerArithmetic
-from qrt.cker.convolution import ConvParams, TransposeConvParams
-from qrt.cker.window import Window
-from qrt.jit.builder import F32, I8, I32, Value
-from qrt.jit.expression import Computed, apply
-from qrt.jit.isa.portable import sign_offset
-from qrt.jit.kernel import Kernel
+from qrt.cker.arithmetic.products import (
+    Arithmetic,
+    FloatArithmetic,
+    HybridArithmetic,
+    IntegerArithmetic,
+)
+from qrt.cker.nn import convolution, matmul
+from qrt.cker.nn.convolution import ConvParams, TransposeConvParams
+from qrt.cker.nn.window import Window
+from qrt.jit.ir.builder import F32, I8, I32, Value
+from qrt.jit.ir.expression import Computed, apply
+from qrt.jit.ir.kernel import Kernel
 from qrt.jit.kernels import winograd
 from qrt.jit.kernels.depthwise import MOST_TAPS, Depthwise
 from qrt.jit.kernels.matmul import LiveWeights, Matmul, RowQuantization
@@ -26,7 +30,8 @@ from qrt.jit.kernels.products import dot_for, weight_zero_point, zero_point_as_s
 from qrt.jit.lowering.context import Lowering, constant, is_constant, lowers, require
 from qrt.jit.lowering.hybrid import quantize_rows
 from qrt.jit.lowering.reductions import fold, padded_extent, widened
-from qrt.jit.memory import View
+from qrt.jit.targets.portable import sign_offset
+from qrt.plan.memory import View
 
 _MOST_BYTE_TERMS = 2**15  # products of bytes that an int32 is sure to hold
 

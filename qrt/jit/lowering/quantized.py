@@ -10,16 +10,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qrt.cker import quantized_arithmetic as cker
-from qrt.cker.rescale import OutputStage
-from qrt.jit import requantize
-from qrt.jit.builder import BOOL, I32, U8, Value
-from qrt.jit.expression import values_of
-from qrt.jit.isa.portable import with_sign
-from qrt.jit.kernel import Kernel
+from qrt.cker.arithmetic import quantized_arithmetic as cker
+from qrt.cker.arithmetic.rescale import OutputStage
+from qrt.jit.ir import requantize
+from qrt.jit.ir.builder import BOOL, I32, U8, Value
+from qrt.jit.ir.expression import values_of
+from qrt.jit.ir.kernel import Kernel
 from qrt.jit.lowering.context import RULES, Lowering, lowers
 from qrt.jit.lowering.elementwise import function_named
-from qrt.jit.memory import View
+from qrt.jit.targets.portable import with_sign
+from qrt.plan.memory import View
 
 _WORTH_FITTING = 1024  # elements
 

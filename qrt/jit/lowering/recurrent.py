@@ -9,9 +9,17 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from qrt.cker import fixed_point_math, integer_lstm, recurrent
-from qrt.cker.arithmetic import Arithmetic, FloatArithmetic, HybridArithmetic, IntegerArithmetic
-from qrt.cker.cells import (
+from qrt.cker.arithmetic import fixed_point_math
+from qrt.cker.arithmetic.lookup import LookupParams
+from qrt.cker.arithmetic.products import (
+    Arithmetic,
+    FloatArithmetic,
+    HybridArithmetic,
+    IntegerArithmetic,
+)
+from qrt.cker.arithmetic.rescale import OutputStage
+from qrt.cker.recurrent import integer_lstm, sequences
+from qrt.cker.recurrent.cells import (
     CANDIDATE,
     FORGET,
     INPUT,
@@ -22,21 +30,19 @@ from qrt.cker.cells import (
     LSTMCell,
     VanillaCell,
 )
-from qrt.cker.integer_lstm import IntegerDense, IntegerLayerNorm, IntegerLSTMParams
-from qrt.cker.lookup import LookupParams
-from qrt.cker.rescale import OutputStage
-from qrt.jit import functions, requantize
-from qrt.jit.builder import F32, I8, I16, I32, I64, Value
-from qrt.jit.expression import Expression, apply
-from qrt.jit.functions import INT32_WORD, shift_right_ties_away
-from qrt.jit.fusion import fuse
-from qrt.jit.kernel import Kernel, Op
+from qrt.cker.recurrent.integer_lstm import IntegerDense, IntegerLayerNorm, IntegerLSTMParams
+from qrt.jit.ir import functions, requantize
+from qrt.jit.ir.builder import F32, I8, I16, I32, I64, Value
+from qrt.jit.ir.expression import Expression, apply
+from qrt.jit.ir.functions import INT32_WORD, shift_right_ties_away
+from qrt.jit.ir.kernel import Kernel, Op
 from qrt.jit.kernels.scan import Scan
 from qrt.jit.lowering.context import Declined, Lowering, lowers, require
 from qrt.jit.lowering.elementwise import activation, look_up_words
 from qrt.jit.lowering.products import dense
 from qrt.jit.lowering.reductions import fold, widened
-from qrt.jit.memory import Buffer, View
+from qrt.jit.passes.fusion import fuse
+from qrt.plan.memory import Buffer, View
 
 Cell = Callable[..., Sequence[View]]
 """(the input's product, *state) -> the next state, hidden state first. All are [batch, n]."""
@@ -160,10 +166,10 @@ def _float_norm(lower: Lowering, x: View) -> View:
     return lower.map(lambda k, x, s: x / (s / count + 1e-8).apply("sqrt"), F32, centred, squares)
 
 
-@lowers(recurrent.sequence)
+@lowers(sequences.sequence)
 def _sequence(
     lower: Lowering,
-    params: recurrent.SequenceParams,
+    params: sequences.SequenceParams,
     x: View,
     *state: View,
     backwards: bool = False,
@@ -179,9 +185,9 @@ def _sequence(
     return _unrolled(lower, x, params.time_major, product, cell, state, backwards)
 
 
-@lowers(recurrent.bidirectional_sequence)
+@lowers(sequences.bidirectional_sequence)
 def _bidirectional(
-    lower: Lowering, params: recurrent.BidirectionalParams, x: View, aux: View | None, *state: View
+    lower: Lowering, params: sequences.BidirectionalParams, x: View, aux: View | None, *state: View
 ) -> list[View]:
     require(aux is None and params.repeats == 1)
     half, (forward, backward) = len(state) // 2, params.directions

@@ -9,16 +9,17 @@ from collections.abc import Callable
 
 import numpy as np
 
-from qrt.cker import pool, reduce
-from qrt.cker.window import Window
-from qrt.jit import expression as expressions
-from qrt.jit import requantize
-from qrt.jit.builder import F32, F64, I32, I64, Value
-from qrt.jit.expression import Computed, Expression, apply
-from qrt.jit.kernel import Kernel
+from qrt.cker.nn import pool
+from qrt.cker.nn.window import Window
+from qrt.cker.tensor import reduce
+from qrt.jit.ir import expression as expressions
+from qrt.jit.ir import requantize
+from qrt.jit.ir.builder import F32, F64, I32, I64, Value
+from qrt.jit.ir.expression import Computed, Expression, apply
+from qrt.jit.ir.kernel import Kernel
 from qrt.jit.kernels.reduce import Reduce
 from qrt.jit.lowering.context import Lowering, lowers, require
-from qrt.jit.memory import View
+from qrt.plan.memory import View
 
 Combine = Callable[[Value, Value], Value]
 

@@ -6,8 +6,8 @@ import operator
 
 import numpy as np
 
-from qrt.cker import fixed_point_math
-from qrt.cker.fixed_point import multiply_by_quantized_multiplier, shift_right_ties_away
+from qrt.cker.arithmetic import fixed_point_math
+from qrt.cker.arithmetic.fixed_point import multiply_by_quantized_multiplier, shift_right_ties_away
 from qrt.cker.softmax import (
     LOGIT_BITS,
     SUM_BITS,
@@ -19,15 +19,15 @@ from qrt.cker.softmax import (
     table_log_softmax,
     table_softmax,
 )
-from qrt.jit import functions, requantize
-from qrt.jit.builder import F32, F64, I32, I64, U8, Value
-from qrt.jit.expression import Expression, apply, look_up
-from qrt.jit.functions import INT32_WORD
-from qrt.jit.kernel import Kernel
+from qrt.jit.ir import functions, requantize
+from qrt.jit.ir.builder import F32, F64, I32, I64, U8, Value
+from qrt.jit.ir.expression import Expression, apply, look_up
+from qrt.jit.ir.functions import INT32_WORD
+from qrt.jit.ir.kernel import Kernel
+from qrt.jit.ir.requantize import saturate
 from qrt.jit.lowering.context import Lowering, lowers, require
 from qrt.jit.lowering.reductions import around_axes, extreme, fold
-from qrt.jit.memory import View
-from qrt.jit.requantize import saturate
+from qrt.plan.memory import View
 
 
 def _rows(lower: Lowering, params: SoftmaxParams, x: View) -> tuple[View, View]:

@@ -6,15 +6,15 @@ import operator
 
 import numpy as np
 
-from qrt.cker import svdf
-from qrt.jit import requantize
-from qrt.jit.builder import F32, I32, Value
-from qrt.jit.expression import apply
-from qrt.jit.kernel import Kernel
+from qrt.cker.recurrent import svdf
+from qrt.jit.ir import requantize
+from qrt.jit.ir.builder import F32, I32, Value
+from qrt.jit.ir.expression import apply
+from qrt.jit.ir.kernel import Kernel
 from qrt.jit.lowering.context import Lowering, lowers
 from qrt.jit.lowering.recurrent import activated, float_product, integer_product
 from qrt.jit.lowering.reductions import fold
-from qrt.jit.memory import View
+from qrt.plan.memory import View
 
 
 def _filtered(lower: Lowering, features: View, state: View, time_weights: np.ndarray) -> View:

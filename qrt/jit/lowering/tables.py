@@ -13,12 +13,12 @@ from typing import NamedTuple
 import numpy as np
 
 from qrt.backend_cpu.layer import Layer
-from qrt.cker import functions, lookup, quantize
+from qrt.cker.arithmetic import functions, lookup, quantize
 from qrt.errors import Error
-from qrt.jit.builder import F32, I8, I16, U8
-from qrt.jit.expression import look_up, values_of
+from qrt.jit.ir.builder import F32, I8, I16, U8
+from qrt.jit.ir.expression import look_up, values_of
 from qrt.jit.lowering.context import RULES, Lowering, constant, is_constant
-from qrt.jit.memory import View
+from qrt.plan.memory import View
 
 _CONVERSIONS = (quantize.dequantize, functions.cast)  # to floats: exact, and cheaper than a table
 

@@ -1,0 +1,1 @@
+"""Elementwise operators, conversions, and the arithmetic of products."""

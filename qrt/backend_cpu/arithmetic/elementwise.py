@@ -1,0 +1,33 @@
+"""What the Layers of the elementwise operators have in common."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from qrt.backend_cpu.layer import Layer, Node, Role
+from qrt.cker.arithmetic.functions import in_bfloat16
+from qrt.graph import Shape
+
+
+def elementwise(node: Node, kernel: Callable[..., Any], params: Any = None) -> Layer:
+    """A Layer that reads all the inputs, and broadcasts them."""
+    if node.output.type == "bfloat16":
+        kernel = functools.partial(in_bfloat16, kernel)
+    positions = range(len(node.inputs))
+    return Layer(kernel, [broadcast_shape(node)], params, positions, Role.ELEMENTWISE)
+
+
+def broadcast_shape(node: Node) -> Shape:
+    shapes = [node.input(at).shape for at in range(len(node.inputs))]
+    rank = max(map(len, shapes))
+    axes = [set(sizes) - {1} for sizes in zip(*((1,) * (rank - len(s)) + s for s in shapes))]
+    node.require(all(len(sizes) <= 1 for sizes in axes), "the inputs' shapes do not broadcast")
+    return tuple(max(sizes, default=1) for sizes in axes)
+
+
+def require_types(node: Node, *inputs: str, output: str) -> None:
+    given = [node.input(at).type for at in range(len(node.inputs))]
+    node.require(given == list(inputs), f"its inputs must be {', '.join(inputs)}")
+    node.require(node.output.type == output, f"its output must be {output}, not {node.output.type}")

@@ -1,0 +1,185 @@
+"""Activations and other functions of one tensor. Every quantized one becomes a table."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from qrt.backend_cpu.arithmetic.elementwise import elementwise, require_types
+from qrt.backend_cpu.arithmetic.output_stage import quantized_range
+from qrt.backend_cpu.layer import Layer, Node
+from qrt.backend_cpu.registry import FLOATS, INTEGERS, QUANTIZED, operator
+from qrt.backend_cpu.scales import affine, checked_rescale, is_rescaled, scale_ratio, unwrapped
+from qrt.cker.arithmetic import quantized_activations as fixed
+from qrt.cker.arithmetic.fixed_point import power_of_two
+from qrt.cker.arithmetic.functions import UnaryParams, unary
+from qrt.cker.arithmetic.lookup import (
+    LookupParams,
+    every_value,
+    interpolate,
+    interpolation_table,
+    lookup,
+    sampled_table,
+)
+from qrt.cker.arithmetic.quantize import QuantizeParams, dequantize
+from qrt.cker.arithmetic.rescale import Rescale
+from qrt.cker.eltwise import EltwiseParams, eltwise
+
+Params = EltwiseParams | UnaryParams
+
+
+@dataclass(frozen=True, eq=False)
+class Tabulation:
+    """A real function between two quantizations, and the steps from which its table is made."""
+
+    node: Node
+    params: Params
+    source: QuantizeParams
+    target: QuantizeParams
+
+    @property
+    def steps(self) -> np.ndarray:
+        """Every input value, less the zero point."""
+        return every_value(self.source.dtype).astype(np.int64) - self.source.zero_point
+
+    @property
+    def is_int16(self) -> bool:
+        return self.source.dtype == np.int16
+
+    def real(self, x: np.ndarray) -> np.ndarray:
+        params = self.params
+        return eltwise(params, x) if isinstance(params, EltwiseParams) else unary(params, x)
+
+    def rescale(self, factor: float = 1) -> Rescale:
+        return scale_ratio(self.node, [self.source.scale, factor])
+
+    def stored(self, steps: np.ndarray) -> np.ndarray:
+        target = self.target
+        return np.clip(steps + target.zero_point, target.low, target.high).astype(target.dtype)
+
+    def sampled(self) -> np.ndarray:
+        return sampled_table(self.real, self.source, self.target)
+
+    def interpolated(self, at_most_zero: float | None = None) -> np.ndarray:
+        """Sampled for 8 bits. `at_most_zero` is the value where a function is not defined."""
+
+        def function(x: np.ndarray) -> np.ndarray:
+            y = self.real(x)
+            return y if at_most_zero is None else np.where(x > 0, y, np.float32(at_most_zero))
+
+        source, target = self.source, self.target
+        if not self.is_int16 or target.zero_point:
+            return sampled_table(function, source, target)
+        knots = interpolation_table(
+            function, float(source.scale), int(source.zero_point), float(target.scale)
+        )
+        return interpolate(knots, every_value(source.dtype))
+
+
+def _clipped(t: Tabulation) -> np.ndarray:
+    assert isinstance(t.params, EltwiseParams)
+    bounds = (t.params.alpha, t.params.beta) if t.params.alg == "clip" else (0, np.inf)
+    return np.clip(t.stored(t.rescale()(t.steps)), *quantized_range(t.node, bounds))
+
+
+def _leaky_relu(t: Tabulation) -> np.ndarray:
+    alpha, x = t.node.options["alpha"], t.steps
+    below = t.rescale(abs(alpha))(x)
+    return t.stored(np.where(x >= 0, t.rescale()(x), -below if alpha < 0 else below))
+
+
+def _hard_swish(t: Tabulation) -> np.ndarray:
+    to_output = t.rescale(1 / 128)
+    if t.is_int16 or to_output.shift > 0 or to_output.real > 1:
+        return t.sampled()
+    to_gate = checked_rescale(t.node, t.source.scale / np.float32(3 * 128 / 2**15))
+    return t.stored(fixed.hard_swish(t.steps, unwrapped(t.node, to_gate), to_output))
+
+
+def _sigmoid(function: Callable[[np.ndarray, float], np.ndarray], t: Tabulation) -> np.ndarray:
+    if t.is_int16 and power_of_two(float(t.target.scale)) == -15:
+        return t.stored(function(t.steps, float(t.source.scale)))
+    return t.sampled()
+
+
+def _log(t: Tabulation) -> np.ndarray:
+    return t.interpolated(at_most_zero=float(dequantize(t.target, np.array(t.target.low))))
+
+
+def _sqrt(t: Tabulation) -> np.ndarray:
+    """The reference kernel rounds down. A negative input counts as zero."""
+    root = t.real(np.maximum(t.steps, 0).astype(np.float32) * t.source.scale)
+    return t.stored(np.trunc(root / t.target.scale))
+
+
+def _rsqrt(t: Tabulation) -> np.ndarray:
+    """An input that is not positive gives the highest value."""
+    if t.is_int16:
+        return t.interpolated(at_most_zero=float(dequantize(t.target, np.array(t.target.high))))
+    rescale = checked_rescale(t.node, 1 / np.float64(np.sqrt(t.source.scale) * t.target.scale))
+    return t.stored(np.where(t.steps > 0, fixed.rsqrt(t.steps, unwrapped(t.node, rescale)), 255))
+
+
+@dataclass(frozen=True)
+class Row:
+    params: Params | Callable[[Node], Params]
+    table: Callable[[Tabulation], np.ndarray] = Tabulation.sampled
+    types: tuple[str, ...] = (*FLOATS, *QUANTIZED)
+
+
+def _gelu(node: Node) -> Params:
+    return EltwiseParams("gelu_tanh" if node.options.get("approximate") else "gelu_erf")
+
+
+_SIGNED = (*FLOATS, "float64", *QUANTIZED, *INTEGERS)
+_COMPLEX = {"complex64": "float32", "complex128": "float64"}
+
+ROWS = {
+    "RELU": Row(EltwiseParams("relu"), _clipped),
+    "RELU6": Row(EltwiseParams("clip", 0, 6), _clipped),
+    "RELU_N1_TO_1": Row(EltwiseParams("clip", -1, 1), _clipped),
+    "RELU_0_TO_1": Row(EltwiseParams("clip", 0, 1), _clipped),
+    "LEAKY_RELU": Row(lambda node: EltwiseParams("relu", node.options["alpha"]), _leaky_relu),
+    "ELU": Row(EltwiseParams("elu", 1)),
+    "GELU": Row(_gelu, Tabulation.interpolated),
+    "HARD_SWISH": Row(EltwiseParams("hardswish"), _hard_swish),
+    "LOGISTIC": Row(
+        EltwiseParams("logistic"), functools.partial(_sigmoid, fixed.interpolated_logistic)
+    ),
+    "TANH": Row(EltwiseParams("tanh"), functools.partial(_sigmoid, fixed.interpolated_tanh)),
+    "EXP": Row(EltwiseParams("exp"), Tabulation.interpolated),
+    "LOG": Row(EltwiseParams("log"), _log),
+    "SQRT": Row(EltwiseParams("sqrt"), _sqrt),
+    "RSQRT": Row(UnaryParams("rsqrt"), _rsqrt),
+    "SQUARE": Row(EltwiseParams("square")),
+    "ROUND": Row(EltwiseParams("round")),
+    "CEIL": Row(UnaryParams("ceil")),
+    "FLOOR": Row(UnaryParams("floor")),
+    "SIN": Row(UnaryParams("sin")),
+    "COS": Row(UnaryParams("cos")),
+    "ABS": Row(UnaryParams("abs"), lambda t: t.stored(t.rescale()(np.abs(t.steps))), _SIGNED),
+    "NEG": Row(UnaryParams("negative"), types=_SIGNED),
+    "SIGN": Row(UnaryParams("sign"), types=_SIGNED),
+    "LOGICAL_NOT": Row(UnaryParams("logical_not"), types=("bool",)),
+    "REAL": Row(UnaryParams("real"), types=tuple(_COMPLEX)),
+    "IMAG": Row(UnaryParams("imag"), types=tuple(_COMPLEX)),
+    "COMPLEX_ABS": Row(UnaryParams("abs"), types=tuple(_COMPLEX)),
+}
+
+
+def _configure(row: Row, node: Node) -> Layer:
+    x = node.input()
+    require_types(node, x.type, output=_COMPLEX.get(x.type, x.type))
+    params = row.params(node) if callable(row.params) else row.params
+    plain_integers = "int32" in row.types and not is_rescaled(x)
+    if x.type in QUANTIZED and not plain_integers:
+        table = row.table(Tabulation(node, params, affine(node, x), affine(node, node.output)))
+        return elementwise(node, lookup, LookupParams(table))
+    return elementwise(node, eltwise if isinstance(params, EltwiseParams) else unary, params)
+
+
+for _name, _row in ROWS.items():
+    operator(_name, _row.types)(functools.partial(_configure, _row))

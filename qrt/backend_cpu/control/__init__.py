@@ -1,0 +1,1 @@
+"""Operators that call other graphs, and the resources that graphs share."""

@@ -1,0 +1,1 @@
+"""Neural-network layers: products, windows, normalization and detection."""

@@ -1,0 +1,140 @@
+"""Convolutions: plain, grouped, depthwise and transposed, in two and three dimensions."""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Callable
+
+import numpy as np
+
+from qrt.backend_cpu.arithmetic.products import product_arithmetic
+from qrt.backend_cpu.checks import moved_input, valid_shape
+from qrt.backend_cpu.layer import Layer, Node
+from qrt.backend_cpu.nn.window import sliding_window
+from qrt.backend_cpu.registry import FLOAT, QUANTIZED, operator
+from qrt.cker.arithmetic.products import Arithmetic
+from qrt.cker.nn import convolution
+from qrt.cker.nn.convolution import ConvParams, TransposeConvParams
+from qrt.cker.nn.window import Window
+from qrt.graph import Shape, Tensor
+
+Kernel = Callable[..., np.ndarray]
+
+
+@operator("CONV_2D", FLOAT + QUANTIZED)
+def configure_conv_2d(node: Node) -> Layer:
+    x, weights = node.input(0, rank=4), node.input(1, rank=4)
+    filters, height, width, depth = weights.shape
+    # The reference quantizes a float input symmetrically where one scale serves all the weights.
+    scales = np.ones(1) if weights.quantization is None else weights.quantization.scales
+    asymmetric = depth != x.shape[3] or bool((scales != scales.flat[0]).any())
+    return _forward(node, convolution.conv, (height, width), depth, filters, asymmetric)
+
+
+@operator("DEPTHWISE_CONV_2D", FLOAT + QUANTIZED)
+def configure_depthwise_conv_2d(node: Node) -> Layer:
+    """The shapes give the depth multiplier: the option of that name is wrong in some files."""
+    node.input(0, rank=4)
+    leading, height, width, filters = node.input(1, rank=4).shape
+    node.require(leading == 1, "the weights must be [1, height, width, channels]")
+    return _forward(node, convolution.depthwise_conv, (height, width), 1, filters)
+
+
+@operator("CONV_3D", FLOAT)
+def configure_conv_3d(node: Node) -> Layer:
+    node.input(0, rank=5)
+    shape = node.input(1, rank=5).shape
+    return _forward(node, convolution.conv_3d, shape[:3], shape[3], shape[4])
+
+
+@operator("TRANSPOSE_CONV", FLOAT + QUANTIZED, typed_input=2)
+def configure_transpose_conv(node: Node) -> Layer:
+    x, shape = node.input(2, rank=4), node.input(1, rank=4).shape
+    space, window = _requested_space(node, x, shape[1:3], shape[0])
+    return _transposed(node, convolution.transpose_conv, (2, 1, 3), window, space, shape[0])
+
+
+@operator("CONV_3D_TRANSPOSE", FLOAT, typed_input=2)
+def configure_conv_3d_transpose(node: Node) -> Layer:
+    x, shape = node.input(2, rank=5), node.input(1, rank=5).shape
+    space, window = _requested_space(node, x, shape[:3], shape[3])
+    return _transposed(node, convolution.transpose_conv_3d, (2, 1, 3), window, space, shape[3])
+
+
+@operator("Convolution2DTransposeBias", FLOAT)
+def configure_mediapipe_transpose_conv(node: Node) -> Layer:
+    """Its options are a C struct: the padding, then the strides in x and y."""
+    x, shape = node.input(0, rank=4), node.input(1, rank=4).shape
+    options = bytes(node.options.get("custom_options", b""))
+    node.require(len(options) >= 12, "its options must hold the padding and two strides")
+    padding, stride_w, stride_h = struct.unpack_from("<3i", options)
+    size, stride = shape[1:3], (stride_h, stride_w)
+    node.require(padding in (1, 2), f"the padding must be 1 (SAME) or 2 (VALID), not {padding}")
+    node.require(min(*x.shape[1:3], *size, *stride) > 0, "its sizes and strides must be positive")
+    before, space = [], []
+    for length, cells, step in zip(x.shape[1:3], size, stride):
+        cropped = max(cells - 1 - (length - 1) % step, 0) if padding == 1 else 0
+        before.append(cropped // 2)
+        space.append((length - 1) * step + cells - cropped)
+    window = Window(size, stride, (1, 1), tuple(before), x.shape[1:3])
+    return _transposed(node, convolution.transpose_conv, (0, 1, 2), window, tuple(space), shape[0])
+
+
+def _forward(
+    node: Node, kernel: Kernel, size: Shape, depth: int, filters: int, asymmetric: bool = True
+) -> Layer:
+    """Each of the `filters` reads `depth` of the input's channels."""
+    x = node.input(0)
+    groups = x.shape[-1] // depth if depth else 0
+    node.require(
+        groups and groups * depth == x.shape[-1] and filters and filters % groups == 0,
+        f"{filters} filters of {depth} channels do not fit an input of {x.shape[-1]} channels",
+    )
+    window = sliding_window(node, x.shape[1:-1], size)
+    params = ConvParams(window, groups, _arithmetic(node, (0, 1, 2), filters, asymmetric))
+    shape = (x.shape[0], *window.output, filters)
+    multiply_adds = math.prod(shape) * math.prod(size) * depth
+    return Layer(kernel, [shape], params, (0, 1, 2), multiply_adds=multiply_adds)
+
+
+def _requested_space(node: Node, x: Tensor, size: Shape, filters: int) -> tuple[Shape, Window]:
+    """The output size that input 0 asks for, and the window that leads from it back to x."""
+    shape = node.integers(0)
+    node.require(
+        len(shape) == len(x.shape) and min(shape) >= 0 and shape[-1] == filters,
+        f"the output shape {list(shape)} must have rank {len(x.shape)} and {filters} channels",
+    )
+    window = sliding_window(node, shape[1:-1], size)
+    node.require(
+        window.output == x.shape[1:-1],
+        f"the output shape {list(shape)} needs an input of size {list(window.output)}",
+    )
+    return shape[1:-1], window
+
+
+def _transposed(
+    node: Node, kernel: Kernel, operands: Shape, window: Window, space: Shape, filters: int
+) -> Layer:
+    x, weights = node.input(operands[0]), node.input(operands[1])
+    node.require(
+        weights.size and weights.shape[-1] == x.shape[-1],
+        f"the weights {weights} do not fit an input of {x.shape[-1]} channels",
+    )
+    params = TransposeConvParams(window, space, _arithmetic(node, operands, filters))
+    multiply_adds = math.prod(x.shape[:-1]) * weights.size
+    shape = valid_shape(node, (x.shape[0], *space, filters))
+    return Layer(kernel, [shape], params, operands, multiply_adds=multiply_adds)
+
+
+def _arithmetic(node: Node, operands: Shape, filters: int, asymmetric: bool = True) -> Arithmetic:
+    x = moved_input(node, operands[0])
+    return product_arithmetic(
+        node,
+        x,
+        node.input(operands[1]),
+        node.optional(operands[2]),
+        filters,
+        asymmetric=asymmetric,
+        float32_scale_product=x.type == "uint8" and node.numerics.float32_scale_product,
+    )

@@ -1,0 +1,66 @@
+"""Operators that draw random numbers."""
+
+from __future__ import annotations
+
+import os
+import struct
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from qrt.backend_cpu.checks import integers_of, require_outputs, valid_shape
+from qrt.backend_cpu.layer import Layer, Node, Role
+from qrt.backend_cpu.registry import FLOAT, INTEGERS, operator
+from qrt.cker.tensor import random
+
+Sampler = Callable[..., tuple[np.ndarray, random.Stream]]
+
+RANDOM_OPERATORS = ("RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL", "MULTINOMIAL")
+
+
+def _drawing(node: Node, sample: Sampler, sizes: Sequence[int], operands: Sequence[int]) -> Layer:
+    """Each operator has a stream of its own, which goes on from run to run."""
+    # The peers cut each seed to a signed 32-bit number.
+    cut = np.array([node.options.get(name, 0) for name in ("seed", "seed2")]).astype(np.int32)
+    seeds = cut.astype(np.uint64).tolist()
+    held = node.context.streams[node.operator]
+
+    def draw(params: random.SampleParams, *arrays: np.ndarray) -> np.ndarray:
+        stream = random.Stream(*held.tolist())
+        if not any(stream):
+            key, sequence = seeds if any(seeds) else struct.unpack("QQ", os.urandom(16))
+            stream = random.Stream(key, 0, sequence)
+        values, stream = sample(params, stream, *arrays)
+        held[:] = np.array(stream, np.uint64)
+        return values
+
+    params = random.SampleParams(valid_shape(node, sizes), node.output.dtype)
+    return Layer(draw, [params.shape], params, operands, Role.STATEFUL)
+
+
+@operator("RANDOM_UNIFORM", INTEGERS)
+@operator("RANDOM_STANDARD_NORMAL", INTEGERS)
+def configure_random(node: Node) -> Layer:
+    require_outputs(node, "float32")
+    sample = random.uniform if node.name == "RANDOM_UNIFORM" else random.standard_normal
+    return _drawing(node, sample, node.integers(0), ())
+
+
+@operator("MULTINOMIAL", FLOAT)
+def configure_multinomial(node: Node) -> Layer:
+    require_outputs(node, INTEGERS)
+    rows, classes = node.input(rank=2).shape
+    node.require(classes, "it needs at least one class")
+    return _drawing(node, random.multinomial, (rows, *integers_of(node, 1, 1)), (0,))
+
+
+@operator("STABLEHLO_RNG_BIT_GENERATOR", ["uint64"])
+def configure_rng_bit_generator(node: Node) -> Layer:
+    """Nothing but the file's output says how many bits to make."""
+    state, use_threefry = node.input(rank=1), node.options.get("algorithm") == "THREEFRY"
+    fits = state.size == 2 or (state.size == 3 and not use_threefry)
+    node.require(fits, "the state must hold two numbers, or three for Philox")
+    require_outputs(node, "uint64", (*INTEGERS, "uint32", "uint64"))
+    bits = node.outputs[1]
+    params = random.BitsParams(valid_shape(node, bits.shape), bits.dtype, use_threefry)
+    return Layer(random.random_bits, [state.shape, params.shape], params)

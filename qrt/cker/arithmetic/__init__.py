@@ -1,0 +1,1 @@
+"""Fixed-point arithmetic, quantization, and the elementwise kernels."""

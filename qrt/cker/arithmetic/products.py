@@ -1,0 +1,106 @@
+"""The three kinds of arithmetic in which a convolution or a matrix product can run.
+
+An operator supplies only its `Product`: which inputs meet which weights. An arithmetic turns the
+stored operands into numbers for it, and its sums into the stored result.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from qrt.cker.arithmetic.hybrid import Axes, quantize_rows
+from qrt.cker.arithmetic.rescale import OutputStage, Rounding
+
+
+class Product(NamedTuple):
+    sums: Callable[[np.ndarray, np.ndarray], np.ndarray]  # a new array, with the channels last
+    depth: int  # the most terms in one sum
+    sample_axes: Axes = -1  # the input's axes that hybrid arithmetic gives one scale
+
+
+@dataclass(frozen=True, eq=False)
+class FloatArithmetic:
+    low: float
+    high: float
+
+    def __call__(
+        self, product: Product, x: np.ndarray, weights: np.ndarray, bias: np.ndarray | None
+    ) -> np.ndarray:
+        return np.clip(_add_bias(product.sums(x, weights), bias), self.low, self.high)
+
+
+@dataclass(frozen=True, eq=False)
+class IntegerArithmetic:
+    """stage(sum((x - input_zero_point) * (weights - weight_zero_point)) + bias)"""
+
+    input_zero_point: int
+    weight_zero_point: int
+    stage: OutputStage
+
+    def __call__(
+        self, product: Product, x: np.ndarray, weights: np.ndarray, bias: np.ndarray | None
+    ) -> np.ndarray:
+        largest_input = _largest_step(x.dtype, self.input_zero_point)
+        largest_weight = _largest_step(weights.dtype, self.weight_zero_point)
+        largest = product.depth * largest_input * largest_weight
+        exact = exact_type(largest)
+        sums = product.sums(
+            np.subtract(x, self.input_zero_point, dtype=exact),
+            np.subtract(weights, self.weight_zero_point, dtype=exact),
+        )
+        wraps_at_32_bits = self.stage.rescale.rounding is Rounding.DOUBLE and largest < 2**31
+        return self.stage(_add_bias(sums.astype(np.int32 if wraps_at_32_bits else np.int64), bias))
+
+
+@dataclass(frozen=True, eq=False)
+class HybridArithmetic:
+    """Float in and out. The input is quantized during the run, and the sums are of integers."""
+
+    weight_scales: np.ndarray  # float32: one, one for each channel, or [channels, blocks]
+    asymmetric: bool
+    block_size: int  # if not 0, a scale covers this many neighbours in a row of the weights
+    low: float
+    high: float
+    zero_point_last: bool = False  # see quantize_rows
+
+    def __call__(
+        self, product: Product, x: np.ndarray, weights: np.ndarray, bias: np.ndarray | None
+    ) -> np.ndarray:
+        steps, scales = quantize_rows(
+            x, self.asymmetric, product.sample_axes, zero_point_last=self.zero_point_last
+        )
+        weights = weights.view(np.int8)  # Early converters stored these signed bytes as uint8.
+        if self.block_size:
+            sums = product.sums(steps, weights * self.weight_scales.repeat(self.block_size, -1))
+        else:
+            exact = exact_type(product.depth * 255 * 128)
+            sums = product.sums(steps.astype(exact), weights.astype(exact)).astype(np.float32)
+            scales = scales * self.weight_scales
+        return np.clip(_add_bias(sums * scales, bias), self.low, self.high)
+
+
+Arithmetic = FloatArithmetic | IntegerArithmetic | HybridArithmetic
+
+
+def exact_type(largest: int) -> type[np.number]:
+    """The fastest type that holds every integer up to `largest`.
+
+    If that bounds the sum of the terms' magnitudes, no partial sum is rounded in any order, so a
+    float BLAS gives the exact integer result.
+    """
+    return np.float32 if largest <= 2**24 else np.float64 if largest <= 2**53 else np.int64
+
+
+def _largest_step(dtype: np.dtype, zero_point: int) -> int:
+    limits = np.iinfo(dtype)
+    return max(limits.max - zero_point, zero_point - limits.min)
+
+
+def _add_bias(sums: np.ndarray, bias: np.ndarray | None) -> np.ndarray:
+    if bias is not None:
+        sums += bias.reshape(-1)
+    return sums

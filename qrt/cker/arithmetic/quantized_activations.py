@@ -1,0 +1,93 @@
+"""Fixed-point functions of one tensor. Layers run them on every input value, to fill a table.
+
+Each takes int64 steps from the input's zero point, and gives steps from the output's.
+"""
+
+from __future__ import annotations
+
+import functools
+
+import numpy as np
+
+from qrt.cker.arithmetic.fixed_point import (
+    multiply_by_quantized_multiplier,
+    power_of_two,
+    saturate,
+    shift_right_ties_away,
+    short_multiplier,
+)
+from qrt.cker.arithmetic.fixed_point_math import inverse_sqrt_multiplier
+from qrt.cker.arithmetic.rescale import Rescale
+
+_KNOTS_PER_UNIT = 24  # of the int16 logistic's table
+
+
+def hard_swish(x: np.ndarray, to_gate: Rescale, to_output: Rescale) -> np.ndarray:
+    """x times a gate in Q0.15, in 16-bit arithmetic. Both factors apply to 128 x.
+
+    `to_gate` takes [-3, 3] to the whole of int16, and `to_output` is below one.
+    """
+
+    def times_fraction(value: np.ndarray, rescale: Rescale) -> np.ndarray:
+        return (value * short_multiplier(rescale.multiplier) + 2**14) >> 15
+
+    def saturating_shift_left(value: np.ndarray, bits: int) -> np.ndarray:
+        return saturate(value << bits, np.int16).astype(np.int64)
+
+    x, shift = x << 7, int(to_gate.shift)
+    if shift > 0:
+        # The last bit waits until after the product, so that saturation survives the fraction.
+        ramp = times_fraction(saturating_shift_left(x, shift - 1), to_gate)
+        ramp = saturating_shift_left(ramp, 1)
+    else:
+        ramp = shift_right_ties_away(times_fraction(x, to_gate), -shift)
+    product = ((ramp + 2**15) >> 1) * times_fraction(x, to_output)
+    truncated = np.sign(product) * (np.abs(product) >> 15)
+    return shift_right_ties_away(truncated, -to_output.shift)
+
+
+def rsqrt(x: np.ndarray, rescale: Rescale) -> np.ndarray:
+    """For x > 0. The root is held with 20 fractional bits."""
+    multiplier, shift = inverse_sqrt_multiplier(x)
+    root = multiply_by_quantized_multiplier(np.ones_like(x), multiplier, shift + 20)
+    return multiply_by_quantized_multiplier(root, rescale.multiplier, rescale.shift - 20)
+
+
+def interpolated_logistic(x: np.ndarray, scale: float) -> np.ndarray:
+    """In Q0.15."""
+    position = _table_position(x, scale, exact_exponents=(-12,))
+    upper = _interpolate_logistic(position, 9, past_the_end=0x7FFF << 10)
+    return np.where(position >= 0, upper + 2**9, 2**25 - upper + 2**9 - 1) >> 10
+
+
+def interpolated_tanh(x: np.ndarray, scale: float) -> np.ndarray:
+    """In Q0.15, as 2 logistic(2 x) - 1."""
+    position = _table_position(x, scale, exact_exponents=(-12, -11))
+    above_half = _interpolate_logistic(position, 8, past_the_end=0xFFFF << 8) - 2**23
+    return np.where(position >= 0, above_half + 2**7, 2**7 - 1 - above_half) >> 8
+
+
+def _table_position(x: np.ndarray, scale: float, exact_exponents: tuple[int, ...]) -> np.ndarray:
+    """The real value in knots, with 9 fractional bits, by a multiplier cut to 15 bits."""
+    exponent = power_of_two(scale)
+    if exponent is not None and exponent in exact_exponents:
+        scale = 2.0**exponent
+    factor = min(scale * _KNOTS_PER_UNIT * 2**9, 2**31)
+    shift = next((bits for bits in range(31) if factor * 2**bits > (2**15 - 1) / 2), 31)
+    return (x * int(factor * 2**shift) + (1 << shift >> 1)) >> shift
+
+
+def _interpolate_logistic(position: np.ndarray, bits: int, past_the_end: int) -> np.ndarray:
+    knot, within = np.divmod(np.abs(position), 1 << bits)
+    start, end = (_logistic_knots().take(at, mode="clip") for at in (knot, knot + 1))
+    return np.where(knot < 255, (start << bits) + within * (end - start), past_the_end)
+
+
+@functools.cache
+def _logistic_knots() -> np.ndarray:
+    """256 values in 0.16, each raised by half of what a chord around it would fall short."""
+    before, at, after = (
+        2**16 / (1 + np.exp(-(np.arange(255) + offset) / _KNOTS_PER_UNIT))
+        for offset in (-0.5, 0, 0.5)
+    )
+    return np.append(np.rint(at + (at - (before + after) / 2) / 2), 0xFFFF).astype(np.int64)

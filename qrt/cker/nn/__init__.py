@@ -1,0 +1,1 @@
+"""Kernels of neural-network layers: products, windows, normalization and detection."""

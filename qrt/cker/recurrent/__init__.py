@@ -1,0 +1,1 @@
+"""Recurrent cells, and the sequences that run them."""

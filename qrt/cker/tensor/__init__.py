@@ -1,0 +1,1 @@
+"""Kernels that make, move, search or reduce tensors."""

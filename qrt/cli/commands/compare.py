@@ -1,0 +1,234 @@
+"""Check qrt against a real tflite-runtime or ai-edge-litert, and exit with 1 if they differ.
+
+Without INPUT, it runs seeded random inputs. Given a float model and its quantized
+form, it needs no peer, and ranks the layers by the accuracy that they lose.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from qrt.cli import options, terminal
+from qrt.diagnose.compare import TOLERANCE, Comparison, Difference, LayerReport, compare
+from qrt.diagnose.peer import KERNELS, Peer
+from qrt.diagnose.plot import check_plot, save_plot
+from qrt.diagnose.quantization import QuantizationReport, compare_quantized, picture_ports
+from qrt.diagnose.samples import Case, random_cases, read_cases
+from qrt.errors import InputError
+from qrt.io.files import check_destination
+from qrt.io.sources import find_sources
+from qrt.predict.loaded import LoadedModel
+
+EXAMPLES = """
+qrt compare model.tflite photo.jpg
+qrt compare model.tflite --random 100 --kernels xnnpack
+qrt compare model.tflite --layers --peer-python old-env/bin/python
+qrt compare float.tflite int8.tflite photos/ --plot loss.png
+"""
+
+_RANDOM_RUNS = 10
+_FOR_A_PEER = ("kernels", "layers", "random", "seed", "tolerance", "peer_python")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", type=Path, metavar="MODEL", help="or FLOAT and QUANTIZED")
+    parser.add_argument("inputs", nargs="*", metavar="INPUT", help="as for qrt run")
+    group = parser.add_argument_group("against a peer")
+    add = group.add_argument
+    add("--kernels", choices=list(KERNELS), help="the peer's (default: reference)")
+    add("--layers", action="store_true", default=None, help="compare every operator's result")
+    add("--random", type=options.positive, metavar="N", help=f"runs (default: {_RANDOM_RUNS})")
+    add("--seed", type=options.natural, metavar="N", help="of the first random run (default: 0)")
+    add(
+        "--tolerance",
+        type=options.number,
+        metavar="SHARE",
+        help=f"for floats, of a tensor's largest magnitude (default: {TOLERANCE})",
+    )
+    options.add_peer_option(group)
+    add = parser.add_argument_group("float against quantized").add_argument
+    add("--plot", type=Path, metavar="FILE", help="draw the layers as .png, .svg or .pdf")
+    options.add_input_options(parser)
+    options.add_model_options(parser)
+
+
+def main(arguments: argparse.Namespace) -> int:
+    first = arguments.inputs[0] if arguments.inputs else ""
+    is_pair = Path(first).suffix.lower() in (".tflite", ".circle")
+    return _with_quantized(arguments) if is_pair else _with_peer(arguments)
+
+
+def _with_peer(arguments: argparse.Namespace) -> int:
+    if arguments.plot:
+        raise InputError("--plot needs two models: qrt compare FLOAT QUANTIZED INPUT...")
+    if arguments.inputs and (arguments.random or arguments.seed is not None):
+        raise InputError("--random and --seed make the inputs: leave them out, or the files")
+    tolerance = TOLERANCE if arguments.tolerance is None else arguments.tolerance
+    if tolerance < 0:
+        raise InputError("--tolerance cannot be negative")
+    with Peer(arguments.peer_python, arguments.numerics) as peer:
+        numerics = arguments.numerics or peer.version.numerics
+        chosen = replace(options.model_options(arguments), numerics=numerics)
+        model = LoadedModel(arguments.model, chosen, options.input_options(arguments))
+        if arguments.inputs:
+            cases = read_cases(model, arguments.inputs)
+        else:
+            cases = random_cases(model, arguments.random or _RANDOM_RUNS, arguments.seed or 0)
+        with _announced(cases, arguments) as shown:
+            kernels, layers = arguments.kernels or "reference", bool(arguments.layers)
+            found = compare(model, peer, shown, kernels=kernels, layers=layers, tolerance=tolerance)
+    if found.kernels != kernels:
+        terminal.tell(f"XNNPACK takes none of this model, so the {found.kernels} kernels ran")
+    if arguments.json:
+        first = found.first_layer and found.first_layer.index
+        terminal.show_json({"matches": found.matches, "first_layer": first, **vars(found)})
+    else:
+        _show_comparison(found)
+    if not found.matches:
+        _explain(found)
+    return int(not found.matches)
+
+
+def _with_quantized(arguments: argparse.Namespace) -> int:
+    for name in _FOR_A_PEER:
+        if getattr(arguments, name) is not None:
+            raise InputError(f"--{name.replace('_', '-')} is for a peer, and two models need none")
+    paths, names = (arguments.model, Path(arguments.inputs[0])), arguments.inputs[1:]
+    if not names:
+        raise InputError("name some real inputs: random ones say little about quantization")
+    chosen = options.model_options(arguments), options.input_options(arguments)
+    original, quantized = (LoadedModel(path, *chosen) for path in paths)
+    if arguments.plot:
+        check_plot(arguments.plot)
+        read = (path for source in find_sources(names, original.inputs) for _, path in source.files)
+        check_destination(arguments.plot, [*paths, *read])
+    cases = read_cases(original, names, picture_ports(original, quantized))
+    with _announced(cases, arguments) as shown:
+        report = compare_quantized(original, quantized, shown)
+    if arguments.plot:
+        title = f"{paths[1].name} against {paths[0].name}, {_runs(report.runs)}"
+        save_plot(arguments.plot, report, title)
+    if arguments.json:
+        terminal.show_json(replace(report, layers=report.ranked()))
+    else:
+        _show_losses(report)
+    return 0
+
+
+@contextlib.contextmanager
+def _announced(cases: Iterable[Case], arguments: argparse.Namespace) -> Iterator[Iterable[Case]]:
+    """With a progress bar, how the first was read, and the first warnings."""
+
+    def announce() -> Iterator[Case]:
+        notes, warnings = not arguments.json, True
+        for case in cases:
+            terminal.tell_all(case.notes if notes else (), case.warnings if warnings else ())
+            notes, warnings = False, warnings and not case.warnings
+            yield case
+
+    total = None if arguments.inputs else arguments.random or _RANDOM_RUNS
+    with terminal.progress(announce(), total, "comparing") as tracked:
+        yield tracked
+
+
+def _show_comparison(found: Comparison) -> None:
+    terminal.show(
+        f"qrt ({found.numerics} numerics) against {found.peer} ({found.kernels} kernels), "
+        f"{_runs(found.runs)}"
+    )
+    if not found.runs:
+        return
+    header = ("output", "type", "values", "differ", "by up to", "same top class")
+    rows = [
+        (
+            output.name,
+            output.type,
+            output.difference.values,
+            *_cells(output.difference),
+            "" if output.same_top_class is None else f"{output.same_top_class} of {found.runs}",
+        )
+        for output in found.outputs
+    ]
+    terminal.show_table(header, rows, right=header[2:])
+    differing = [x for x in found.layers if x.total.differing or x.own.differing]
+    if differing:
+        terminal.show()
+        numbers = ("layer", "values", "differ", "by up to", "alone", "alone by")
+        layers = [
+            (
+                layer.index,
+                layer.operator,
+                layer.total.values,
+                *_cells(layer.total),
+                *_cells(layer.own),
+                _cause(layer),
+            )
+            for layer in differing
+        ]
+        terminal.show_table(("layer", "operator", *numbers[1:], "cause"), layers, right=numbers)
+    if found.layers:
+        terminal.show(f"{len(found.layers) - len(differing)} of {len(found.layers)} layers match")
+
+
+def _explain(found: Comparison) -> None:
+    if names := found.differing_inputs:
+        terminal.tell(f"mismatch: in {len(names)} of {_runs(found.runs)}, first on {names[0]}")
+    if layer := found.first_layer:
+        worst = layer.total if layer.total.differing else layer.own
+        terminal.tell(
+            f"mismatch: first at layer {layer.index}, {layer.operator} "
+            f"{terminal.shortened(layer.tensor)!r}: "
+            f"{worst.differing} of {worst.values} values, by up to {worst.largest:.3g}"
+        )
+    if found.peer_failure:
+        terminal.tell(f"error: {found.peer_failure}; qrt ran this input")
+    for fault in found.known_faults:
+        terminal.tell(f"a known cause: {found.peer} {fault}")
+    if names or layer:
+        if found.kernels != "reference":
+            terminal.tell("qrt follows the reference kernels, and these round in other ways")
+        elif found.numerics != found.peer.numerics:
+            terminal.tell(f"this peer's bytes are those of --numerics {found.peer.numerics}")
+        if not found.layers:
+            terminal.tell("--layers finds the first operator that differs")
+        elif not any(row.own.differing for row in found.layers):
+            terminal.tell("each layer alone matches: roundings within --tolerance have added up")
+
+
+def _show_losses(report: QuantizationReport) -> None:
+    numbers = ("layer", "own dB", "total dB", "saturated")
+    rows = [
+        (
+            "" if layer.index is None else layer.index,
+            layer.operator,
+            *("exact" if x == math.inf else f"{x:.1f}" for x in (layer.own_snr, layer.total_snr)),
+            f"{layer.saturation:.2%}",
+            terminal.shortened(layer.tensor),
+        )
+        for layer in report.ranked()
+    ]
+    terminal.show_table(("layer", "operator", *numbers[1:], "tensor"), rows, right=numbers)
+    if report.same_top_class is not None:
+        terminal.show(f"the same top class in {report.same_top_class} of {_runs(report.runs)}")
+    if report.unpaired:
+        layers = ", ".join(map(str, report.unpaired))
+        terminal.warn(f"these layers have no counterpart in the float model: {layers}")
+
+
+def _cause(layer: LayerReport) -> str:
+    if layer.known_faults:
+        return "known fault"
+    return "own" if layer.own.differing else "inherited"
+
+
+def _cells(difference: Difference) -> tuple[int, str]:
+    return difference.differing, f"{difference.largest:.3g}"
+
+
+def _runs(count: int) -> str:
+    return f"{count} run{'s' * (count != 1)}"

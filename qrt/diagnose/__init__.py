@@ -1,0 +1,1 @@
+"""Compare, bench, profile and inspect, as functions that return data."""

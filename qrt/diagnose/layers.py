@@ -1,0 +1,80 @@
+"""A model's inner values: as a run leaves them, or with each operator fed from elsewhere."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+
+import numpy as np
+
+from qrt.graph import Shape, Signature
+from qrt.predict.loaded import LoadedModel
+from qrt.runtime.executor import Executor, plan_for
+
+Feeds = Mapping[tuple[int, int], np.ndarray]
+"""By the index of an operator, and that of the input tensor which the array stands in for."""
+
+
+class Layers:
+    """Every run starts from a fresh state."""
+
+    def __init__(self, model: LoadedModel, inputs: Sequence[np.ndarray]) -> None:
+        self.model, self.graph = model, model.graph
+        calls = plan_for(model.executor, inputs)[0].configured.calls
+        shown = {*self.graph.outputs, *(at for call in calls for at in call.results)}
+        # State changes after it is written, and a handle has no value.
+        shown -= {
+            at
+            for at, tensor in enumerate(self.graph.tensors)
+            if tensor.is_variable or tensor.type in ("resource", "variant")
+        }
+        # The operator that computes each tensor, unless that folds to a constant.
+        self.makers = {
+            at: index
+            for index, operator in enumerate(self.graph.operators)
+            for at in operator.outputs
+            if at in shown
+        }
+        self._whole = Executor(model.model, outputs=list(self.makers), **asdict(model.options))
+        self._apart: tuple[list[tuple[tuple[int, int], Shape]], Executor] | None = None
+
+    def run(self, inputs: Sequence[np.ndarray]) -> dict[int, np.ndarray]:
+        """The inputs, and all that is computed from them."""
+        self._whole.reset_state()
+        return dict(zip([*self.graph.inputs, *self.makers], [*inputs, *self._whole.run(*inputs)]))
+
+    def run_apart(self, inputs: Sequence[np.ndarray], feeds: Feeds) -> dict[int, np.ndarray]:
+        """What each operator makes of `feeds`, so that it inherits nothing from those before."""
+        layout = [(key, array.shape) for key, array in feeds.items()]
+        if self._apart is None or self._apart[0] != layout:
+            self._apart = layout, self._rewired(feeds)
+        executor = self._apart[1]
+        executor.reset_state()
+        return dict(zip(self.makers, executor.run(*inputs, *feeds.values())))
+
+    def _rewired(self, feeds: Feeds) -> Executor:
+        """The same graph, with one more input for each feed."""
+        tensors, operators = list(self.graph.tensors), list(self.graph.operators)
+        for (index, at), array in feeds.items():
+            wired = tuple(len(tensors) if one == at else one for one in operators[index].inputs)
+            operators[index] = replace(operators[index], inputs=wired)
+            tensors.append(replace(tensors[at], shape=array.shape, shape_signature=None))
+        graph = replace(
+            self.graph,
+            tensors=tuple(tensors),
+            operators=tuple(operators),
+            inputs=(*self.graph.inputs, *range(len(self.graph.tensors), len(tensors))),
+            outputs=tuple(self.makers),
+        )
+        model, place = self.model.model, self.model.graph_index
+        graphs = (*model.graphs[:place], graph, *model.graphs[place + 1 :])
+        rewired = replace(model, graphs=graphs, signatures={"": Signature(place, {}, {})})
+        return Executor(rewired, **asdict(replace(self.model.options, signature="")))
+
+
+def same_top_class(ours: np.ndarray, theirs: np.ndarray) -> bool | None:
+    """None unless both are one vector of scores."""
+    is_vector = ours.size > 1 and ours.size == ours.shape[-1] and ours.dtype.kind in "iuf"
+    if not is_vector or ours.shape != theirs.shape:
+        return None
+    return bool(ours.argmax() == theirs.argmax())

@@ -1,0 +1,72 @@
+"""Inputs to check or time a model on: a user's files, or seeded random values."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from qrt.errors import InputError
+from qrt.graph import Tensor, is_quantized
+from qrt.io.inputs import Port, read_sample
+from qrt.io.sources import find_sources
+from qrt.limits import limits
+from qrt.predict.loaded import LoadedModel
+from qrt.runtime.executor import plan_for
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    """The inputs of one run, and what was assumed or amiss in reading them."""
+
+    name: str
+    arrays: Sequence[np.ndarray]
+    notes: Sequence[str] = ()
+    warnings: Sequence[str] = ()
+
+
+def random_cases(model: LoadedModel, count: int, seed: int = 0) -> Iterator[Case]:
+    """Each has a seed of its own, so that one can be run again alone."""
+    for own in range(seed, seed + count):
+        generator = np.random.default_rng(own)
+        yield Case(f"seed {own}", [_random(tensor, generator) for tensor in model.inputs])
+
+
+def read_cases(
+    model: LoadedModel, names: Sequence[str | Path], ports: Sequence[Port] | None = None
+) -> Iterator[Case]:
+    """A batch that the model runs one sample at a time gives a case for each sample."""
+    for source in find_sources(names, model.inputs):
+        sample = read_sample(ports or model.ports, source.read())
+        pairs = list(zip(sample.arrays, plan_for(model.executor, sample.arrays)[1]))
+        count = max((len(whole) for whole, one in pairs if whole.shape != one.shape), default=1)
+        for n in range(count):
+            arrays = [x if x.shape == one.shape else x[n : n + 1] for x, one in pairs]
+            name = f"{source.name}[{n}]" if count > 1 else source.name
+            yield Case(name, arrays, sample.notes, sample.warnings)
+
+
+def one_case(model: LoadedModel, names: Iterable[str | Path] = ()) -> Case:
+    """The whole of the input that is named, or else a random one."""
+    if not (names := list(names)):
+        return next(random_cases(model, 1))
+    source, *others = find_sources(names, model.inputs)
+    if others:
+        raise InputError(f"these are the inputs of {1 + len(others)} runs: name those of one")
+    sample = read_sample(model.ports, source.read())
+    return Case(source.name, sample.arrays, sample.notes, sample.warnings)
+
+
+def _random(tensor: Tensor, generator: np.random.Generator) -> np.ndarray:
+    limits.check("tensor_bytes", tensor.nbytes, f"input {tensor.name!r}")
+    dtype, shape = tensor.dtype, tensor.shape
+    if dtype.kind in "fc":
+        return np.asarray(generator.uniform(-1, 1, shape)).astype(dtype)
+    if dtype.kind in "iu" and (dtype.itemsize <= 2 or is_quantized(tensor)):
+        ends = np.iinfo(dtype)
+        return np.asarray(generator.integers(ends.min, ends.max, shape, dtype, endpoint=True))
+    # Wider integers are mostly indices and masks, for which little else is sure to be valid.
+    bits = np.asarray(generator.integers(0, 2, shape))
+    return bits.astype("S").astype(object) if dtype.kind == "O" else bits.astype(dtype)

@@ -1,0 +1,117 @@
+"""The ways in which a buffer stores a constant's values."""
+
+from __future__ import annotations
+
+import math
+from itertools import pairwise
+
+import numpy as np
+
+from qrt.errors import ModelError
+from qrt.format.schema import DTYPES
+from qrt.graph import Shape, Sparsity
+
+# The types that are stored narrower than their arrays.
+NARROW_BITS = {
+    "int2": 2,
+    "int4": 4,
+    "uint4": 4,
+    "float8_e4m3fn": 8,
+    "float8_e5m2": 8,
+    "bfloat16": 16,
+}
+
+
+def decode(raw: memoryview, type: str, count: int) -> np.ndarray:
+    """`count` values in a row: a view of `raw`, where NumPy has their type."""
+    if type == "string":
+        return _strings(raw, count)
+    dtype = np.dtype(DTYPES[type])
+    if dtype.hasobject:
+        raise ModelError(f"a {type} cannot be a constant")
+    bits = NARROW_BITS.get(type, 8 * dtype.itemsize)
+    size = -(-count * bits // 8)
+    if len(raw) < size:
+        raise ModelError(f"its values need {size:,} bytes, but its buffer has {len(raw):,}")
+    stored = np.frombuffer(raw[:size], np.uint8)
+    if bits < 8:
+        # Lowest bits first. Each goes to the top of a byte, and comes down with its sign.
+        lifts = np.arange(8 - bits, -1, -bits, dtype=np.uint8)
+        return ((stored[:, None] << lifts).view(dtype) >> (8 - bits)).ravel()[:count]
+    if type == "bfloat16":
+        return (stored.view("<u2").astype("<u4") << 16).view(dtype)
+    if type in NARROW_BITS:
+        return float8_values(type)[stored]
+    if type == "bool" and stored.max(initial=0) > 1:
+        return stored != 0
+    values = stored.view(dtype)
+    return values if values.flags.aligned else values.copy()
+
+
+def float8_values(type: str) -> np.ndarray:
+    """The value of each byte. Both types are a float16 with fewer bits."""
+    codes = np.arange(256, dtype=np.uint16)
+    if type == "float8_e5m2":
+        return (codes << 8).view(np.float16).astype(np.float32)
+    halves = ((codes & 0x80) << 8 | (codes & 0x7F) << 7).view(np.float16)
+    return np.where(codes & 0x7F == 0x7F, np.float32("nan"), halves.astype(np.float32) * 256)
+
+
+def _strings(raw: memoryview, count: int) -> np.ndarray:
+    """A count, the offset of each string and of the end, then the text."""
+    header = decode(raw, "int32", count + 2)
+    offsets = header[1:].astype(np.int64)
+    if header[0] != count:
+        raise ModelError(f"its shape has {count} strings, but its buffer has {header[0]}")
+    if (np.diff(offsets, prepend=0, append=len(raw)) < 0).any():
+        raise ModelError("its strings lie outside their buffer")
+    return np.array([bytes(raw[start:end]) for start, end in pairwise(offsets.tolist())], object)
+
+
+def sparse_positions(shape: Shape, sparsity: Sparsity, at_most: int) -> np.ndarray:
+    """Where each stored value, of `at_most`, belongs in the flattened dense tensor."""
+    # A dense level is paid for by the values, or by the segments of a later level.
+    at_most += sum(len(level[0]) for level in sparsity.levels if not isinstance(level, int))
+    positions = np.zeros(1, np.int64)
+    for level, (extent, stride) in zip(sparsity.levels, _sparse_axes(shape, sparsity)):
+        if isinstance(level, int):
+            if level != extent:
+                raise ModelError(f"a dense level of its sparsity has size {level}, not {extent}")
+            if not positions.size:
+                continue
+            if positions.size * extent > at_most:
+                raise ModelError("its sparsity describes more values than its buffer has")
+            positions = (positions[:, None] + np.arange(extent) * stride).ravel()
+            continue
+        segments, indices = (array.astype(np.int64) for array in level)
+        counts = np.diff(segments)
+        if (
+            len(segments) != len(positions) + 1
+            or (segments[0], segments[-1]) != (0, len(indices))
+            or ((counts < 0) | (counts > extent)).any()
+            or ((indices < 0) | (indices >= extent)).any()
+        ):
+            raise ModelError("its sparse indices do not fit its shape")
+        positions = np.repeat(positions, counts) + indices * stride
+    return positions
+
+
+def _sparse_axes(shape: Shape, sparsity: Sparsity) -> list[tuple[int, int]]:
+    """The extent and dense stride of each level. Axes past the rank run inside a block."""
+    order, blocked = sparsity.traversal_order, sparsity.block_map
+    rank = len(shape)
+    if (
+        sorted(order) != list(range(rank + len(blocked)))
+        or len(sparsity.levels) != len(order)
+        or len(set(blocked) & set(range(rank))) != len(blocked)
+    ):
+        raise ModelError("its sparsity does not fit its rank")
+    axes = [(extent, math.prod(shape[axis + 1 :])) for axis, extent in enumerate(shape)]
+    for inner, axis in enumerate(blocked, rank):
+        block = sparsity.levels[order.index(inner)]
+        extent, stride = axes[axis]
+        if not isinstance(block, int) or not 0 < block <= extent or extent % block:
+            raise ModelError("its sparse blocks do not divide its shape")
+        axes[axis] = extent // block, stride * block
+        axes.append((block, stride))
+    return [axes[axis] for axis in order]

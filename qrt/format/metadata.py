@@ -1,0 +1,100 @@
+"""What a model says about itself: its TFLITE_METADATA buffer, and the files zipped onto it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from qrt.errors import ModelError
+from qrt.format.archive import Archive
+from qrt.format.flatbuffer import Reader, Record, Schema, Tables, union_member
+from qrt.graph import Model
+
+BUFFER_NAME = "TFLITE_METADATA"
+IDENTIFIER = b"M001"
+SCHEMA = Schema(
+    tables={
+        "Model": """name:string description:string version:string subgraphs:[SubGraph]
+            author:string license:string""",
+        "SubGraph": "_ _ inputs:[Tensor] outputs:[Tensor]",
+        "Tensor": """name:string description:string _ content:Content process_units:[Unit] _
+            files:[File]""",
+        "Content": "properties:Properties",
+        "Image": "color_space:byte",
+        "Audio": "sample_rate:uint",
+        "Unit": "options:UnitOptions",
+        "Normalization": "mean:[float] std:[float]",
+        "File": "name:string _ type:byte",
+    },
+    enums={},
+    unions={"Properties": {2: "Image", 4: "Audio"}, "UnitOptions": {1: "Normalization"}},
+)
+
+_COLOR_SPACES = {1: "RGB", 2: "GRAYSCALE"}
+_LABEL_FILE_TYPES = (2, 3)  # labels for the positions along an axis, and for the values
+
+
+@dataclass(frozen=True)
+class TensorMetadata:
+    name: str = ""
+    description: str = ""
+    mean: tuple[float, ...] = ()  # real = (pixel - mean) / std, for all channels or for each
+    std: tuple[float, ...] = ()
+    color_space: str | None = None  # "RGB" or "GRAYSCALE"
+    sample_rate: int | None = None
+    label_files: tuple[str, ...] = ()  # keys of Metadata.files, the default language first
+
+
+@dataclass(frozen=True)
+class Metadata:
+    inputs: tuple[TensorMetadata, ...]  # one for each input of the first graph, in its order
+    outputs: tuple[TensorMetadata, ...]
+    files: Mapping[str, bytes] = field(repr=False)  # each is unpacked when it is looked up
+    name: str = ""
+    description: str = ""
+    version: str = ""
+    author: str = ""
+    license: str = ""
+
+
+def read_metadata(model: Model) -> Metadata:
+    """What the model does not say is left empty, so this works on any model."""
+    graph, files = model.graphs[0], Archive(model.content)
+    content = model.metadata.get(BUFFER_NAME)
+    try:
+        if content and content[4:8] != IDENTIFIER:
+            raise ModelError(f"it does not have the identifier {IDENTIFIER.decode()}")
+        root = Reader(content, SCHEMA).root("Model") if content else SCHEMA.defaults("Model")
+        subgraphs = root.pop("subgraphs")
+        described = subgraphs[0] if subgraphs else SCHEMA.defaults("SubGraph")
+        inputs = _tensors(described["inputs"], len(graph.inputs))
+        outputs = _tensors(described["outputs"], len(graph.outputs))
+    except ModelError as error:
+        raise ModelError(f"the model's {BUFFER_NAME} cannot be read: {error}") from error
+    return Metadata(inputs, outputs, files, **root)
+
+
+def _tensors(records: Tables, count: int) -> tuple[TensorMetadata, ...]:
+    return tuple(
+        _tensor(records[at]) if at < len(records) else TensorMetadata() for at in range(count)
+    )
+
+
+def _tensor(record: Record) -> TensorMetadata:
+    content = union_member(record["content"], "properties")
+    units = (union_member(unit, "options") for unit in record["process_units"])
+    normalization = next(filter(None, units), {})
+    mean, std = normalization.get("mean", ()), normalization.get("std", ())
+    if len(mean) != len(std) or not all(map(math.isfinite, mean + std)) or 0 in std:
+        raise ModelError(f"{record['name']!r} cannot be normalized by its mean and std")
+    labels = (file["name"] for file in record["files"] if file["type"] in _LABEL_FILE_TYPES)
+    return TensorMetadata(
+        name=record["name"],
+        description=record["description"],
+        mean=mean,
+        std=std,
+        color_space=_COLOR_SPACES.get(content.get("color_space", 0)),
+        sample_rate=content.get("sample_rate") or None,
+        label_files=tuple(labels),
+    )

@@ -1,0 +1,128 @@
+"""Assemble a Model from a file's tables."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+from qrt.errors import ModelError, naming
+from qrt.format.custom_options import decode_map
+from qrt.format.files import Source, model_bytes
+from qrt.format.flatbuffer import Reader, Record, Tables
+from qrt.format.schema import DIALECTS, OPTIONS_OF
+from qrt.format.tensors import Buffers, read_tensors
+from qrt.format.wiring import check_calls, wire
+from qrt.graph import Graph, Model, Operator, Signature
+from qrt.limits import limits, out_of_memory
+
+
+def load(source: Source) -> Model:
+    """Load a .tflite or .circle model, or an nnpackage with one, from a path or from bytes."""
+    path = os.fspath(source) if isinstance(source, (str, os.PathLike)) else None
+    try:
+        with naming(path) if path else nullcontext():
+            return _File(model_bytes(source)).model()
+    except MemoryError as error:
+        raise out_of_memory(error) from error
+
+
+class _File:
+    def __init__(self, content: memoryview) -> None:
+        identifier = bytes(content[4:8])
+        if identifier not in DIALECTS:
+            if content[:23] == b"version https://git-lfs":
+                raise ModelError("this is a Git LFS pointer: fetch the model with `git lfs pull`")
+            raise ModelError(f"not a .tflite or .circle model: it starts {bytes(content[:16])!r}")
+        self._dialect = DIALECTS[identifier]
+        self._reader = Reader(content, self._dialect.schema)
+        self._root = self._reader.root("Model")
+        self._buffers = Buffers(self._reader, self._root["buffers"])
+        self._names: dict[int, tuple[str, bool]] = {}
+        self._counts = {"operators": 0, "tensors": 0}
+
+    def model(self) -> Model:
+        root = self._root
+        if not root["subgraphs"]:
+            raise ModelError("the model has no graph")
+        limits.check("operators", len(root["subgraphs"]), "the number of graphs")
+        graphs = tuple(self._graph(*numbered) for numbered in enumerate(root["subgraphs"]))
+        check_calls(graphs)
+        signatures = dict(_signatures(root["signature_defs"], graphs))
+        metadata = {record["name"]: self._buffers[record["buffer"]] for record in root["metadata"]}
+        return Model(graphs, signatures, root["description"], metadata, self._reader.content)
+
+    def _graph(self, index: int, record: Record) -> Graph:
+        for part in self._counts:
+            self._counts[part] += len(record[part])
+            limits.check(part, self._counts[part], "the model")
+        with naming(f"graph {index}") if index else nullcontext():
+            tensors = read_tensors(record["tensors"], self._buffers)
+            operators = tuple(map(self._operator, record["operators"]))
+            return wire(
+                Graph(record["name"], tensors, operators, record["inputs"], record["outputs"])
+            )
+
+    def _operator(self, record: Record) -> Operator:
+        code = record["opcode_index"]
+        if code not in self._names:
+            self._names[code] = self._operator_name(code)
+        name, is_custom = self._names[code]
+        options = self._custom_options(record) if is_custom else self._options(name, record)
+        return Operator(
+            name, record["inputs"], record["outputs"], options, record["intermediates"], is_custom
+        )
+
+    def _operator_name(self, index: int) -> tuple[str, bool]:
+        codes = self._root["operator_codes"]
+        if index >= len(codes):
+            raise ModelError(f"an operator has code {index}, but the model lists {len(codes)}")
+        record = codes[index]
+        # Old files have only the byte. Newer ones cap it at 127; Circle's own codes are negative.
+        old, new = record["deprecated_builtin_code"], record["builtin_code"]
+        code = max(old, new) if min(old, new) >= 0 else min(old, new)
+        name = self._dialect.operators.get(code, f"BUILTIN_{code}")
+        if name != "CUSTOM":
+            return name, False
+        if not record["custom_code"]:
+            raise ModelError("a custom operator has no name")
+        return record["custom_code"], True
+
+    def _options(self, name: str, record: Record) -> dict[str, Any]:
+        if name not in OPTIONS_OF:
+            return {}
+        field, member, table = OPTIONS_OF[name]
+        found, options = record[field] or (None, {})
+        if found != member:
+            return self._dialect.schema.defaults(table)
+        return {
+            key: self._copy(value) if isinstance(value, memoryview) else value
+            for key, value in options.items()
+        }
+
+    def _custom_options(self, record: Record) -> dict[str, Any]:
+        offset, size = record["large_custom_options_offset"], record["large_custom_options_size"]
+        raw = self._copy(
+            self._reader.span(offset, size) if offset > 1 else record["custom_options"]
+        )
+        return {**decode_map(raw), "custom_options": raw}
+
+    def _copy(self, view: memoryview) -> bytes:
+        self._reader.spend(len(view))
+        return bytes(view)
+
+
+def _signatures(records: Tables, graphs: Sequence[Graph]) -> Iterator[tuple[str, Signature]]:
+    """Tools that edit a graph's ends can leave its signature stale. The graph still runs."""
+    ends = [(set(graph.inputs), set(graph.outputs)) for graph in graphs]
+    for record in records:
+        graph = record["subgraph_index"]
+        inputs, outputs = (
+            {entry["name"]: entry["tensor_index"] for entry in record[side]}
+            for side in ("inputs", "outputs")
+        )
+        if graph < len(graphs) and all(
+            map(set.issuperset, ends[graph], (inputs.values(), outputs.values()))
+        ):
+            yield record["signature_key"], Signature(graph, inputs, outputs)

@@ -1,0 +1,1 @@
+"""What kernels are written in: typed vectors, loops, elementwise expressions and tiles."""

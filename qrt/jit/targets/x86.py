@@ -1,0 +1,147 @@
+"""AVX2 and AVX-512, each with and without VNNI."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from qrt.jit.ir.builder import I8, I16, I32, I64, U8, Builder, Pointer, Value
+from qrt.jit.targets.portable import Constants, Dot, Portable, by_register
+
+
+class Avx2(Portable):
+    """Bytes are widened for vpmaddwd, because vpmaddubsw saturates."""
+
+    name = "avx2"
+    vector_bytes = 32
+    weight_cache_bytes = 128 * 1024  # Many of these processors have an L2 of 256 KiB.
+    features = "+avx2,+fma,+bmi2"
+
+    def _call(self, instruction: str, dtype: np.dtype, *operands: Value) -> Value:
+        name = f"avx512.{instruction}.512" if self.vector_bytes == 64 else f"avx2.{instruction}"
+        code = operands[0].code
+        like = Value(code, "poison", dtype, self.vector_bytes // dtype.itemsize)
+        return code.call(f"llvm.x86.{name}", like, *operands)
+
+    def _accumulate_pairs(self, total: Value, x: Value, weights: Value) -> Value:
+        instruction = "pmaddw.d" if self.vector_bytes == 64 else "pmadd.wd"
+        return total + self._call(instruction, I32, x, weights)
+
+    def high_multiplier(
+        self, constants: Constants, multiplier: np.ndarray, addend: np.ndarray
+    ) -> Callable[[Value], Value]:
+        """vpmuldq multiplies even lanes alone, so the odd ones take a second pass."""
+        halves = [(..., slice(first, None, 2)) for first in (0, 1)]
+        factors = [constants(multiplier[half].astype(I64)) for half in halves]
+        terms = [constants(addend[half].astype(I64)) for half in halves]
+        factors = [factor.view(I32) for factor in factors]
+        odd_lanes = tuple(at | 1 for at in range(self.lanes))
+        high_words = tuple(at + self.lanes if at % 2 else at + 1 for at in range(self.lanes))
+
+        def multiply(x: Value) -> Value:
+            even, odd = (
+                (self._call("pmul.dq", I64, part, factor) + term).view(I32)
+                for part, factor, term in zip((x, x.shuffle(odd_lanes)), factors, terms)
+            )
+            return even.shuffle(high_words, odd)
+
+        return multiply
+
+    def _packed_order(self, parts: int) -> list[int]:
+        """Packs work within 128 bits. These picks put their 32-bit groups back in order."""
+        groups = np.arange(self.lanes).reshape(-1, parts, 4 // parts)
+        return groups.transpose(1, 0, 2).ravel().tolist()
+
+    def saturate_to_words(self, x: Value) -> Value:
+        def pack(pair: Value) -> Value:
+            words = self._call("packssdw", I16, *pair.split(self.lanes))
+            return words.view(I32).shuffle(self._packed_order(2)).view(I16)
+
+        if x.lanes <= self.lanes:
+            return super().saturate_to_words(x)
+        return by_register(pack, 2 * self.lanes, x)
+
+    def saturate_to_bytes(self, x: Value, offset: int, dtype: np.dtype) -> Value:
+        def pack(four: Value) -> Value:
+            parts = four.split(self.lanes)
+            words = [self._call("packssdw", I16, *parts[at : at + 2]) for at in (0, 2)]
+            if offset:
+                words = [half.apply("sadd.sat", offset) for half in words]
+            packed = self._call("packuswb" if dtype == U8 else "packsswb", dtype, *words)
+            return packed.view(I32).shuffle(self._packed_order(4)).view(dtype)
+
+        return by_register(pack, 4 * self.lanes, x)
+
+    def lookup(self, table: Pointer, indices: Value) -> Value:
+        """Sixteen vpshufb. Saturation sets the top bit, which gives zero, in all rows but one."""
+
+        def register(x: Value) -> Value:
+            found = []
+            for row in range(0, 256, 16):
+                entries = (table + row).load(16).shuffle([*range(16)] * (x.lanes // 16))
+                picks = (x ^ row).apply("uadd.sat", 0x70)
+                found.append(self._call("pshuf.b", table.dtype, entries, picks))
+            return functools.reduce(operator.or_, found)
+
+        return by_register(register, self.vector_bytes, indices.view(U8))
+
+    def settle(self, values: Sequence[Value]) -> None:
+        """An empty instruction that reads them, and that no load may pass."""
+        places, operands = ",".join("v" * len(values)), ", ".join(map(str, values))
+        values[0].code.line(f'call void asm sideeffect "", "{places}"({operands})')
+
+    def pause(self, code: Builder) -> None:
+        code.declare("llvm.x86.sse2.pause", "void", "")
+        code.line("call void @llvm.x86.sse2.pause()")
+
+
+class AvxVnni(Avx2):
+    name = "avxvnni"
+    weight_cache_bytes = Portable.weight_cache_bytes
+    features = Avx2.features + ",+avxvnni"
+
+    def _dot(self, instruction: str, total: Value, x: Value, weights: Value) -> Value:
+        name = f"llvm.x86.avx512.{instruction}.{8 * self.vector_bytes}"
+        return total.code.call(name, total, total, x, weights)
+
+    @functools.cached_property
+    def byte_dot(self) -> Dot:
+        return Dot(4, U8, I8, functools.partial(self._dot, "vpdpbusd"))
+
+    @functools.cached_property
+    def word_dot(self) -> Dot:
+        return Dot(2, I16, I16, functools.partial(self._dot, "vpdpwssd"))
+
+
+class Avx512(Avx2):
+    name = "avx512"
+    vector_bytes = 64
+    registers = 32
+    weight_cache_bytes = Portable.weight_cache_bytes
+    features = Avx2.features + ",+avx512f,+avx512bw,+avx512dq,+avx512vl"
+
+
+class Avx512Vnni(Avx512, AvxVnni):
+    name = "avx512vnni"
+    features = Avx512.features + ",+avx512vnni"
+
+
+class Avx512Vbmi(Avx512Vnni):
+    """Every AVX-512 VNNI processor after Cascade Lake also permutes bytes."""
+
+    features = Avx512Vnni.features + ",+avx512vbmi"
+
+    def lookup(self, table: Pointer, indices: Value) -> Value:
+        quarters = [(table + start).load(64) for start in range(0, 256, 64)]
+
+        def register(x: Value) -> Value:
+            low, high = (
+                self._call("vpermi2var.qi", table.dtype, quarters[at], x, quarters[at + 1])
+                for at in (0, 2)
+            )
+            return (x < 0).select(high, low)
+
+        return by_register(register, 64, indices.view(I8))

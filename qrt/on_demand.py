@@ -1,0 +1,32 @@
+"""Importing on demand. A run from a cached Image needs no kernel, rule or compiler, so whatever
+plans is imported by name, here, when it is first used."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import os
+import threading
+from types import ModuleType
+
+planning = threading.RLock()
+"""Held to import, to plan and to compile. A fork waits for it: the child would otherwise inherit
+Python's lock on a half-imported module, or LLVM's, from a thread that it does not have."""
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=planning.acquire, after_in_parent=planning.release, after_in_child=planning.release
+    )
+
+
+@functools.cache
+def module(name: str) -> ModuleType:
+    with planning:
+        return importlib.import_module(name)
+
+
+@functools.cache
+def every_module(package: str) -> None:
+    """For a package whose modules register what they define."""
+    for found in module("pkgutil").walk_packages(module(package).__path__, f"{package}."):
+        module(found.name)

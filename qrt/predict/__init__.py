@@ -1,0 +1,1 @@
+"""From users' files to answers: runs, jobs, decoding and drawing."""
