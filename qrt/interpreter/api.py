@@ -66,7 +66,8 @@ class Interpreter:
         numerics: str = "tflite",
         jit: bool = True,
     ) -> None:
-        if not isinstance(experimental_op_resolver_type, OpResolverType):
+        # By name, since the peers' own enums are as good as this module's.
+        if type(experimental_op_resolver_type).__name__ != OpResolverType.__name__:
             raise InputError(f"{experimental_op_resolver_type!r} is not an OpResolverType")
         source = model_path or model_content
         if not source or (model_path and model_content):
@@ -199,8 +200,10 @@ class SignatureRunner:
                 f"there is no signature {signature_key!r}: the model has {list(signatures)}"
             )
         self._inputs, self._outputs = signatures[signature_key].values()
-        graph = interpreter._session.model.signatures[signature_key].graph
-        self._subgraph = interpreter._subgraph(graph)
+        # Private in the peers too, but packages such as ai-edge-quantizer read them.
+        self._interpreter, self._signature_key = interpreter, signature_key
+        self._subgraph_index = interpreter._session.model.signatures[signature_key].graph
+        self._subgraph = interpreter._subgraph(self._subgraph_index)
 
     def __call__(self, /, **kwargs: ArrayLike) -> dict[str, np.ndarray]:
         if kwargs.keys() != self._inputs.keys():
