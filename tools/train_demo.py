@@ -7,8 +7,6 @@ C. Kaynak (UCI Machine Learning Repository, CC BY 4.0): 1,797 pictures of 8 by 8
 """
 
 import argparse
-import io
-import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +16,9 @@ from sklearn.datasets import load_digits
 
 import qrt
 from qrt.format import metadata
-from tests.kit import GraphBuilder, constant, model_of, tensor, write_flatbuffer
+from qrt.format.writer import write_flatbuffer, write_model
+from qrt.graph import Model, Quantization, Signature
+from qrt.graph.builder import GraphBuilder, activation, constant
 
 LABELS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
 LABELS_FILE = "digits_labels.txt"
@@ -102,6 +102,11 @@ def affine(values, type):
     return scale, np.iinfo(type).min + round(-low / scale)
 
 
+def quantization(scale, zero_point=0):
+    scales = np.float32(scale).ravel()
+    return Quantization(scales, np.full(scales.shape, zero_point, np.int64))
+
+
 def quantized_weights(name, filter, bias, input_scale, type):
     """As the converters do it: int8 is symmetric and per channel, uint8 affine and per tensor."""
     if type == "int8":
@@ -113,48 +118,47 @@ def quantized_weights(name, filter, bias, input_scale, type):
     steps = np.rint(filter.T / scale).T + zero_point
     stored = steps.clip(np.iinfo(type).min, np.iinfo(type).max).astype(type)
     bias_scale = np.float32(input_scale) * np.float32(scale)
+    bias = np.rint(bias / bias_scale).astype(np.int32)
     return [
-        constant(stored, scale, zero_point, name=f"{name}/filter"),
-        constant(np.rint(bias / bias_scale).astype(np.int32), bias_scale, name=f"{name}/bias"),
+        constant(f"{name}/filter", stored, quantization(scale, zero_point)),
+        constant(f"{name}/bias", bias, quantization(bias_scale)),
     ]
 
 
 def export(weights, calibration, type):
-    """A model's bytes. `calibration` has the activations whose ranges it must cover."""
+    """The Model. `calibration` has the activations whose ranges it must cover."""
     graph = GraphBuilder()
 
-    def quantization(name):
+    def grid(name):
         if type == "float32":
-            return None, 0
-        return (
-            (1 / 256, np.iinfo(type).min) if name == "scores" else affine(calibration[name], type)
-        )
+            return None
+        if name == "scores":
+            return quantization(1 / 256, np.iinfo(type).min)
+        return quantization(*affine(calibration[name], type))
 
-    def activation(name):
-        return tensor((1, *calibration[name].shape[1:]), type, *quantization(name), name=name)
+    def result(name):
+        return activation(name, (1, *calibration[name].shape[1:]), type, grid(name))
 
     def layer(operator, name, x, **options):
         filter, bias = weights[f"{name}/filter"], weights[f"{name}/bias"]
         if type == "float32":
-            operands = [
-                constant(filter, name=f"{name}/filter"),
-                constant(bias, name=f"{name}/bias"),
-            ]
+            operands = [constant(f"{name}/filter", filter), constant(f"{name}/bias", bias)]
         else:
             input_scale = graph.tensors[x].quantization.scale
             operands = quantized_weights(name, filter, bias, input_scale, type)
-        return graph.operator(operator, [x, *operands], [activation(name)], **options)
+        return graph.operator(operator, [x, *operands], [result(name)], **options)
 
-    x = graph.input(activation("image"))
+    x = graph.input(result("image"))
     for name, (*_, stride) in CONVOLUTIONS.items():
         options = {"stride_h": stride, "stride_w": stride, "fused_activation_function": "RELU"}
         x = layer("CONV_2D", name, x, padding="SAME", **options)
-    flat = tensor((1, FEATURES), type, *quantization("conv2"), name="features")
-    x = graph.operator("RESHAPE", [x, constant([-1, FEATURES], name="features/shape")], [flat])
+    flat = activation("features", (1, FEATURES), type, grid("conv2"))
+    x = graph.operator("RESHAPE", [x, constant("features/shape", np.int32([-1, FEATURES]))], [flat])
     x = layer("FULLY_CONNECTED", "logits", x)
-    x = graph.operator("SOFTMAX", [x], [activation("scores")], beta=1.0)
+    x = graph.operator("SOFTMAX", [x], [result("scores")], beta=1.0)
     described = {metadata.BUFFER_NAME: description()}
-    return model_of(graph.build(x), signatures={"serving_default": 0}, metadata=described)
+    signature = Signature(0, {"image": graph.inputs[0]}, {"scores": x})
+    return Model((graph.build(x),), {"serving_default": signature}, metadata=described)
 
 
 def description():
@@ -174,14 +178,6 @@ def description():
         "subgraphs": [{"inputs": [image], "outputs": [scores]}],
     }
     return write_flatbuffer(metadata.SCHEMA, "Model", record, metadata.IDENTIFIER)
-
-
-def with_labels(model, labels):
-    """A zip after the flatbuffer is how a .tflite file carries other files."""
-    file = io.BytesIO(model)
-    with zipfile.ZipFile(file, "a") as archive:
-        archive.writestr(zipfile.ZipInfo(LABELS_FILE), labels)
-    return file.getvalue()
 
 
 def main(argv=None):
@@ -206,7 +202,7 @@ def main(argv=None):
         for type in ("float32", "uint8", "int8")
     }
     for path, model in models.items():
-        path.write_bytes(with_labels(model, labels))
+        path.write_bytes(write_model(model, files={LABELS_FILE: labels}))
     for path in models:
         scores = qrt.Executor(path).run(x[:HELD_OUT])[0]
         right = np.sum(scores.argmax(axis=1) == digits[:HELD_OUT])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import reduce
 from itertools import pairwise
 
 import numpy as np
@@ -46,6 +47,25 @@ def decode(raw: memoryview, type: str, count: int) -> np.ndarray:
         return stored != 0
     values = stored.view(dtype)
     return values if values.flags.aligned else values.copy()
+
+
+def encode(values: np.ndarray, type: str) -> bytes | memoryview:
+    """The inverse of `decode`, for contiguous values in a row."""
+    if type == "string":
+        offsets = np.cumsum([4 * (len(values) + 2), *map(len, values)])
+        return np.array([len(values), *offsets], "<i4").tobytes() + b"".join(values)
+    if type == "bfloat16":
+        return (values.view("<u4") >> 16).astype("<u2").tobytes()
+    if type.startswith("float8"):
+        patterns = float8_values(type).view("<u4")  # as bits, so that NaN and -0.0 are found
+        order = np.argsort(patterns, kind="stable").astype(np.uint8)
+        return order[np.searchsorted(patterns[order], values.view("<u4"))].tobytes()
+    stored = values.view(np.uint8)
+    if bits := NARROW_BITS.get(type):
+        fields = np.pad(stored & (2**bits - 1), (0, -len(stored) % (8 // bits)))
+        shifted = (fields[n :: 8 // bits] << n * bits for n in range(8 // bits))
+        return reduce(np.bitwise_or, shifted).tobytes()
+    return stored.data
 
 
 def float8_values(type: str) -> np.ndarray:

@@ -11,7 +11,7 @@ from qrt.errors import ModelError, naming
 from qrt.format.custom_options import decode_map
 from qrt.format.files import Source, model_bytes
 from qrt.format.flatbuffer import Reader, Record, Tables
-from qrt.format.schema import DIALECTS, OPTIONS_OF
+from qrt.format.schema import DIALECTS, OPTIONS_OF, default_options
 from qrt.format.tensors import Buffers, read_tensors
 from qrt.format.wiring import check_calls, wire
 from qrt.graph import Graph, Model, Operator, Signature
@@ -39,7 +39,7 @@ class _File:
         self._reader = Reader(content, self._dialect.schema)
         self._root = self._reader.root("Model")
         self._buffers = Buffers(self._reader, self._root["buffers"])
-        self._names: dict[int, tuple[str, bool]] = {}
+        self._names: dict[int, tuple[str, bool, int]] = {}
         self._counts = {"operators": 0, "tensors": 0}
 
     def model(self) -> Model:
@@ -60,21 +60,42 @@ class _File:
         with naming(f"graph {index}") if index else nullcontext():
             tensors = read_tensors(record["tensors"], self._buffers)
             operators = tuple(map(self._operator, record["operators"]))
-            return wire(
-                Graph(record["name"], tensors, operators, record["inputs"], record["outputs"])
-            )
+            ends = record["inputs"], record["outputs"]
+            annotations = {"debug_metadata_index": record["debug_metadata_index"]}
+            return wire(Graph(record["name"], tensors, operators, *ends, annotations))
 
     def _operator(self, record: Record) -> Operator:
         code = record["opcode_index"]
         if code not in self._names:
             self._names[code] = self._operator_name(code)
-        name, is_custom = self._names[code]
+        name, is_custom, version = self._names[code]
         options = self._custom_options(record) if is_custom else self._options(name, record)
         return Operator(
-            name, record["inputs"], record["outputs"], options, record["intermediates"], is_custom
+            name,
+            record["inputs"],
+            record["outputs"],
+            options,
+            record["intermediates"],
+            is_custom,
+            version,
+            self._operator_annotations(name, is_custom, record),
         )
 
-    def _operator_name(self, index: int) -> tuple[str, bool]:
+    def _operator_annotations(self, name: str, is_custom: bool, record: Record) -> dict[str, Any]:
+        annotations = {}
+        if record["debug_metadata_index"] >= 0:
+            annotations["debug_metadata_index"] = record["debug_metadata_index"]
+        if record["mutating_variable_inputs"]:
+            annotations["mutating_variable_inputs"] = record["mutating_variable_inputs"]
+        if is_custom or name not in OPTIONS_OF:  # it may still name a table that has no fields
+            for field in ("builtin_options", "builtin_options_2"):
+                if record[field]:
+                    annotations[field] = record[field][0], {}
+        elif not record[field := OPTIONS_OF[name][0]] or record[field][0] != OPTIONS_OF[name][1]:
+            annotations[field] = None  # the peers take zeros then, not the schema's defaults
+        return annotations
+
+    def _operator_name(self, index: int) -> tuple[str, bool, int]:
         codes = self._root["operator_codes"]
         if index >= len(codes):
             raise ModelError(f"an operator has code {index}, but the model lists {len(codes)}")
@@ -84,18 +105,18 @@ class _File:
         code = max(old, new) if min(old, new) >= 0 else min(old, new)
         name = self._dialect.operators.get(code, f"BUILTIN_{code}")
         if name != "CUSTOM":
-            return name, False
+            return name, False, record["version"]
         if not record["custom_code"]:
             raise ModelError("a custom operator has no name")
-        return record["custom_code"], True
+        return record["custom_code"], True, record["version"]
 
     def _options(self, name: str, record: Record) -> dict[str, Any]:
         if name not in OPTIONS_OF:
             return {}
-        field, member, table = OPTIONS_OF[name]
+        field, member, _ = OPTIONS_OF[name]
         found, options = record[field] or (None, {})
         if found != member:
-            return self._dialect.schema.defaults(table)
+            return default_options(name)
         return {
             key: self._copy(value) if isinstance(value, memoryview) else value
             for key, value in options.items()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from qrt.format.flatbuffer import Schema, enum
+from qrt.format.flatbuffer import Record, Schema, enum
 from qrt.format.operator_table import BUILTINS, CIRCLE_BUILTINS, OPTIONS, OPTIONS_2
 
 # The format's types in the order of their codes, each with the dtype of its arrays.
@@ -38,24 +38,30 @@ _TYPES = dict(enumerate(map(str.upper, DTYPES)))
 _CIRCLE_TYPES = "UINT4 GGML_Q4_0 GGML_Q4_1 GGML_Q8_0 GGML_Q8_1 MXFP4 MXINT8"  # from -1 down
 
 _TENSOR = """shape:[int] type:TensorType buffer:uint name:string quantization:Quantization
-    is_variable:bool sparsity:Sparsity shape_signature:[int] has_rank:bool _"""
+    is_variable:bool sparsity:Sparsity shape_signature:[int] has_rank:bool
+    variant_tensors:[Variant]"""
 
 _TABLES = {
     "Model": """version:uint operator_codes:[OperatorCode] subgraphs:[SubGraph] description:string
         buffers:[Buffer] _ metadata:[Metadata] signature_defs:[SignatureDef]""",
     "OperatorCode": """deprecated_builtin_code:byte custom_code:string version:int=1
         builtin_code:int""",
-    "SubGraph": "tensors:[Tensor] inputs:[int] outputs:[int] operators:[Operator] name:string",
+    "SubGraph": """tensors:[Tensor] inputs:[int] outputs:[int] operators:[Operator] name:string
+        debug_metadata_index:int=-1""",
     "Buffer": "data:bytes offset:ulong size:ulong",
     "Metadata": "name:string buffer:uint",
     "SignatureDef": """inputs:[TensorMap] outputs:[TensorMap] signature_key:string _
         subgraph_index:uint""",
     "TensorMap": "name:string tensor_index:uint",
     "Operator": """opcode_index:uint inputs:[int] outputs:[int] builtin_options:Options
-        custom_options:bytes _ _ intermediates:[int] large_custom_options_offset:ulong
-        large_custom_options_size:ulong builtin_options_2:Options2""",
+        custom_options:bytes _ mutating_variable_inputs:[bool] intermediates:[int]
+        large_custom_options_offset:ulong large_custom_options_size:ulong
+        builtin_options_2:Options2 debug_metadata_index:int=-1""",
     "Tensor": f"{_TENSOR} external_buffer:uint",
-    "Quantization": "_ _ scale:<float> zero_point:<long> details:Details quantized_dimension:int",
+    "Variant": "shape:[int] type:TensorType has_rank:bool",
+    "Quantization": """min:[float] max:[float] scale:<float> zero_point:<long> details:Details
+        quantized_dimension:int""",
+    "Custom": "custom:bytes",
     "Blockwise": "scales:int zero_points:int block_size:int block_shape:[int]",
     "MultiAxis": "scales:int zero_points:int block_size:int quantized_dimensions:[int]",
     "Sparsity": "traversal_order:[int] block_map:[int] dim_metadata:[Dimension]",
@@ -91,7 +97,7 @@ _ENUMS = {
 _UNIONS = {
     "Options": {member: table for member, (table, _) in OPTIONS.items()},
     "Options2": {member: table for member, (table, _) in OPTIONS_2.items()},
-    "Details": {2: "Blockwise", 3: "MultiAxis"},
+    "Details": {1: "Custom", 2: "Blockwise", 3: "MultiAxis"},
     "Indices": {1: "Int32Vector", 2: "Uint16Vector", 3: "Uint8Vector"},
 }
 
@@ -118,8 +124,13 @@ CIRCLE = Dialect(
         _TABLES | {"Tensor": f"{_TENSOR} compression_type:byte"},
         _ENUMS
         | {"TensorType": ("byte", _TYPES | dict(zip(range(-1, -8, -1), _CIRCLE_TYPES.split())))},
-        _UNIONS | {"Details": {3: "Blockwise"}},
+        _UNIONS | {"Details": {1: "Custom", 3: "Blockwise"}},
     ),
     TFLITE.operators | CIRCLE_BUILTINS,
 )
 DIALECTS = {dialect.identifier: dialect for dialect in (TFLITE, CIRCLE)}
+
+
+def default_options(operator: str) -> Record:
+    """The options of a builtin operator whose file states none."""
+    return TFLITE.schema.defaults(OPTIONS_OF[operator][2]) if operator in OPTIONS_OF else {}

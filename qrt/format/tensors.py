@@ -58,13 +58,24 @@ def read_tensors(records: Tables, buffers: Buffers) -> tuple[Tensor, ...]:
     for index, record in enumerate(records):
         with naming(f"tensor {index} {record['name']!r}"):
             tensors.append(_tensor(record, buffers))
-        if details := union_member(record["quantization"], "details"):
-            deferred[index] = details
-    for index, details in deferred.items():
+        if _has_scale_tensors(record["quantization"]):
+            deferred[index] = record["quantization"]
+    for index, record in deferred.items():
+        member, details = record["details"]
         with naming(f"tensor {index} {tensors[index].name!r}"):
             quantization = _quantization_from_tensors(tensors[index], details, tensors, buffers)
+        roles = (role for role in ("scales", "zero_points") if details[role] != OMITTED)
+        annotations = {
+            "details": (member, details | {role: tensors[details[role]] for role in roles}),
+            "quantized_dimension": record["quantized_dimension"],
+        }
+        quantization = replace(quantization, annotations=annotations)
         tensors[index] = replace(tensors[index], quantization=quantization)
     return tuple(tensors)
+
+
+def _has_scale_tensors(quantization: Record | None) -> bool:
+    return "scales" in union_member(quantization, "details")
 
 
 def _tensor(record: Record, buffers: Buffers) -> Tensor:
@@ -108,7 +119,21 @@ def _tensor(record: Record, buffers: Buffers) -> Tensor:
         signature,
         record["is_variable"],
         sparsity,
+        _annotations(record),
     )
+
+
+def _annotations(record: Record) -> Record:
+    annotations: Record = {} if record["has_rank"] else {"has_rank": False}
+    if record["variant_tensors"]:
+        annotations["variant_tensors"] = tuple(record["variant_tensors"])
+    if quantization := record["quantization"]:
+        kept = {key: quantization[key] for key in ("min", "max") if quantization[key]}
+        if custom := union_member(quantization, "details").get("custom"):
+            kept["details"] = quantization["details"][0], {"custom": bytes(custom)}
+        if kept:
+            annotations["quantization"] = kept
+    return annotations
 
 
 def check_size(shape: Shape, dtype: np.dtype) -> None:
@@ -149,7 +174,7 @@ def _densified(record: Record, raw: memoryview, sparsity: Sparsity, buffers: Buf
 def _quantization(
     record: Record | None, shape: Shape, dtype: np.dtype, is_constant: bool
 ) -> Quantization | None:
-    if not record or not record["scale"].size or union_member(record, "details"):
+    if not record or not record["scale"].size or _has_scale_tensors(record):
         return None
     scales, axis = record["scale"], record["quantized_dimension"]
     if scales.size == 1:

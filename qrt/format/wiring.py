@@ -70,7 +70,10 @@ def _without_placeholders(
     """Two kinds of input may have no value, and count as omitted."""
     inputs = operator.inputs
     if operator.is_custom:  # scratch space that an accelerator's compiler reserves
-        return replace(operator, inputs=tuple(OMITTED if at in valueless else at for at in inputs))
+        placeholders = {n: tensors[at] for n, at in enumerate(inputs) if at in valueless}
+        inputs = tuple(OMITTED if at in valueless else at for at in inputs)
+        annotations = {**operator.annotations, "placeholders": placeholders}
+        return replace(operator, inputs=inputs, annotations=annotations)
     if len(inputs) == 2 and inputs[1] in valueless and len(tensors[inputs[1]].shape) != 1:
         return replace(operator, inputs=inputs[:1])  # an old RESHAPE, whose shape is an option
     return operator

@@ -13,6 +13,9 @@ from qrt.errors import InputError
 
 Shape = tuple[int, ...]
 
+Annotations = Mapping[str, Any]
+"""What a file says that changes no result. Only the writer reads it."""
+
 OMITTED = -1
 """Stands in an operator's inputs for an optional tensor that is left out."""
 
@@ -27,6 +30,7 @@ class Quantization:
     zero_points: np.ndarray  # int64, shaped like scales
     axis: int = 0  # the channel axis, where there are several scales
     block_size: int = 0  # if not 0, a scale covers this many neighbours along the last axis
+    annotations: Annotations = field(default_factory=dict, repr=False)
 
     @property
     def per_tensor(self) -> bool:
@@ -61,6 +65,7 @@ class Tensor:
     shape_signature: Shape | None = None  # -1 where a dimension is free
     is_variable: bool = False  # state, which its operator updates in place
     sparsity: Sparsity | None = field(default=None, repr=False)
+    annotations: Annotations = field(default_factory=dict, repr=False)
 
     @property
     def size(self) -> int:
@@ -88,6 +93,8 @@ class Operator:
     options: Mapping[str, Any] = field(default_factory=dict)
     intermediates: tuple[int, ...] = ()
     is_custom: bool = False
+    version: int | None = None  # as the file declares it; the writer works out a missing one
+    annotations: Annotations = field(default_factory=dict, repr=False)
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,6 +104,7 @@ class Graph:
     operators: tuple[Operator, ...]  # in an order that can run
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
+    annotations: Annotations = field(default_factory=dict, repr=False)
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,6 +9,7 @@ import qrt
 from qrt.format import load
 from qrt.format.custom_options import decode_map
 from qrt.format.schema import TFLITE
+from qrt.format.writer import model_record
 from qrt.limits import limits
 from tests.kit import (
     GraphBuilder,
@@ -19,7 +20,6 @@ from tests.kit import (
     tensor,
     write_flatbuffer,
 )
-from tests.kit.writer import model_record
 
 X = tensor((2, 3))
 HUGE = 2**31 - 1

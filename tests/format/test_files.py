@@ -8,9 +8,9 @@ import pytest
 import qrt
 from qrt.format import load
 from qrt.format.schema import TFLITE
+from qrt.format.writer import model_record
 from qrt.limits import limits
 from tests.kit import constant, one_operator, tensor, write_flatbuffer
-from tests.kit.writer import model_record
 
 MODEL = one_operator("ADD", [tensor((2,)), constant([1.0, 2.0])], [tensor((2,))])
 

@@ -10,6 +10,7 @@ import pytest
 from qrt.format import load
 from qrt.format.operator_table import CIRCLE_BUILTINS
 from qrt.format.schema import CIRCLE, DTYPES, OPTIONS_OF, TFLITE
+from qrt.format.writer import model_record
 from qrt.graph import OMITTED, Signature, Sparsity
 from tests.kit import (
     GraphBuilder,
@@ -27,7 +28,6 @@ from tests.kit import (
     write_flatbuffer,
     write_model,
 )
-from tests.kit.writer import model_record
 
 X = tensor((2, 3))
 

@@ -3,6 +3,7 @@
 assert_matches_peer(one_operator("ABS", [tensor((2, 3))], [tensor((2, 3))]))
 """
 
+from qrt.format.writer import write_flatbuffer, write_model
 from tests.kit.builder import (
     GraphBuilder,
     blockwise,
@@ -24,7 +25,6 @@ from tests.kit.oracle import (
     random_inputs,
     run_peer,
 )
-from tests.kit.writer import write_flatbuffer, write_model
 
 __all__ = [
     "PEER",

@@ -5,8 +5,11 @@ from dataclasses import replace
 import numpy as np
 
 from qrt.format.schema import CIRCLE, DTYPES
-from qrt.graph import OMITTED, Graph, Model, Operator, Quantization, Signature, Sparsity, Tensor
-from tests.kit.writer import write_model
+from qrt.format.writer import write_model
+from qrt.graph import Model, Operator, Quantization, Signature, Sparsity, Tensor, builder
+
+# The peers run every feature under any version of an operator that they have.
+OLDEST_VERSIONS = {"BROADCAST_TO": 2}
 
 
 def tensor(shape, type="float32", scale=None, zero_point=0, *, axis=0, name="", signature=None):
@@ -58,31 +61,13 @@ def sparse(dense, block=None):
     return replace(dense, sparsity=Sparsity(tuple(range(len(levels))), blocked, levels))
 
 
-class GraphBuilder:
-    """Tensors are named by their indices, which `input`, `add` and `operator` return.
+class GraphBuilder(builder.GraphBuilder):
+    """qrt's builder, with shortcuts.
 
     graph = GraphBuilder()
-    x = graph.input(tensor((4,)))
-    y = graph.operator("ADD", [x, constant([1.0])], [tensor((4,))])
+    y = graph.operator("ADD", [tensor((4,)), constant([1.0])], [tensor((4,))])
     model = graph.model(y)  # or model_of(graph.build(y), another_graph)
     """
-
-    def __init__(self, name="main"):
-        self.name = name
-        self.tensors = []
-        self.operators = []
-        self.inputs = []
-
-    def add(self, item):
-        """The index of a new Tensor, of an index, or of None for an omitted input."""
-        if not isinstance(item, Tensor):
-            return OMITTED if item is None else item
-        self.tensors.append(replace(item, name=item.name or f"t{len(self.tensors)}"))
-        return len(self.tensors) - 1
-
-    def input(self, item):
-        self.inputs.append(self.add(item))
-        return self.inputs[-1]
 
     def operator(self, name, inputs, outputs, /, *, intermediates=(), **options):
         """Returns the output's index, or a tuple if there is not just one.
@@ -95,13 +80,11 @@ class GraphBuilder:
         outputs = tuple(map(self.add, [outputs] if isinstance(outputs, Tensor) else outputs))
         intermediates = tuple(map(self.add, intermediates))
         is_custom = name not in CIRCLE.operators.values()
-        self.operators.append(Operator(name, inputs, outputs, options, intermediates, is_custom))
+        version = OLDEST_VERSIONS.get(name, 1)
+        self.operators.append(
+            Operator(name, inputs, outputs, options, intermediates, is_custom, version)
+        )
         return outputs[0] if len(outputs) == 1 else outputs
-
-    def build(self, *outputs):
-        outputs = tuple(map(self.add, outputs))
-        tensors, operators = tuple(self.tensors), tuple(self.operators)
-        return Graph(self.name, tensors, operators, tuple(self.inputs), outputs)
 
     def model(self, *outputs):
         return model_of(self.build(*outputs))
