@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import struct
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
@@ -20,12 +21,16 @@ _DAMAGE = (
     ValueError,
 )
 
+_LOCAL_HEADER = struct.Struct("<4s22xHH")  # its magic, and the lengths of the two fields after it
+_ENCRYPTED = 1  # a bit of a member's flags
+
 
 class Archive(Mapping[str, bytes]):
     """The files of the zip that `content` is, or ends with. Each is unpacked when asked for."""
 
     def __init__(self, content: memoryview) -> None:
         self._members: dict[str, zipfile.ZipInfo] = {}
+        self._content = content
         file = _ViewFile(content)
         try:
             if zipfile.is_zipfile(file):
@@ -46,6 +51,19 @@ class Archive(Mapping[str, bytes]):
                 return file.read(member.file_size)
         except _DAMAGE as error:
             raise ModelError(f"cannot unpack {name!r} from the zip: {error}") from error
+
+    def view(self, name: str) -> memoryview:
+        """A member that is stored as it is stays in place, and its checksum is not read."""
+        member = self._members[name]
+        if member.compress_type != zipfile.ZIP_STORED or member.flag_bits & _ENCRYPTED:
+            return memoryview(self[name])
+        rest = self._content[max(member.header_offset, 0) :]
+        if len(rest) >= _LOCAL_HEADER.size:
+            magic, *lengths = _LOCAL_HEADER.unpack_from(rest)
+            data = rest[_LOCAL_HEADER.size + sum(lengths) :][: member.file_size]
+            if magic == b"PK\3\4" and len(data) == member.file_size:
+                return data
+        raise ModelError(f"the zip is damaged: {name!r} is not where its index says")
 
     def __contains__(self, name: object) -> bool:
         return name in self._members

@@ -1,30 +1,76 @@
-"""Find a model's bytes: in memory, in a file, or in an nnpackage folder or zip."""
+"""Find a model's bytes: in memory, in a file, in an nnpackage folder or in a container."""
 
 from __future__ import annotations
 
-import json
 import mmap
 import os
-from pathlib import Path, PurePosixPath
+import posixpath
+from collections.abc import Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import NamedTuple
 
-from qrt.errors import InputError, ModelError, UnsupportedError
+from qrt import on_demand
+from qrt.errors import InputError, ModelError
 from qrt.format.schema import DIALECTS
-from qrt.limits import limits
+from qrt.graph import Model
 
 Source = str | os.PathLike[str] | bytes | bytearray | memoryview
 
-_MANIFEST = PurePosixPath("metadata/MANIFEST")
+_MAX_NESTING = 4  # MediaPipe puts bundles into bundles, and a zip can hold itself
 
 
-def model_bytes(source: Source) -> memoryview:
-    if isinstance(source, (str, os.PathLike)):
-        path = Path(source)
-        content = _from_folder(path) if os.path.isdir(path) else _map(path)
-    else:
-        content = _frozen(source)
-    if content[:4] == b"PK\3\4" and bytes(content[4:8]) not in DIALECTS:
-        return _from_zip(content)
-    return content
+class ModelFile(NamedTuple):
+    """A model's flatbuffer, and what lies beside it."""
+
+    content: memoryview
+    folder: Path | None = None  # of a file on its own
+    name: str = ""  # within its container
+    parts: Mapping[str, memoryview] = {}  # of its container
+
+    def weights(self, group: str) -> memoryview:
+        """A group of external buffers: the model's weight section, or a file of that name."""
+        for name in (f"{self.name}.weights", posixpath.join(posixpath.dirname(self.name), group)):
+            if (part := self.parts.get(name)) is not None:
+                return part
+        if self.folder is None:
+            raise ModelError(f"its values are in another file, {group!r}, which is not with it")
+        return _map_within(self.folder, group, "the model's folder", "weights")
+
+
+def find_model(source: Source) -> ModelFile:
+    """A path may lead into a container, as into a folder: `hands.task/landmarks.tflite`."""
+    if not isinstance(source, (str, os.PathLike)):
+        return _unpack(ModelFile(_frozen(source)), "FILE", "")
+    path = Path(source)
+    if os.path.isdir(path):
+        return ModelFile(_from_nnpackage(path), path)
+    file = next(filter(os.path.isfile, (path, *path.parents)), path)
+    wanted = "/".join(path.relative_to(file).parts)
+    return _unpack(ModelFile(_map(file), file.parent), str(file), wanted)
+
+
+def file_of(model: Model) -> bytes:
+    """Bytes that `load` turns back into the model, external weights and all."""
+    return _containers().zipped_with_weights(model) if model.weights else bytes(model.content)
+
+
+def _containers() -> ModuleType:
+    return on_demand.module("qrt.format.containers")
+
+
+def _unpack(found: ModelFile, path: str, wanted: str) -> ModelFile:
+    for _ in range(_MAX_NESTING):
+        is_model = bytes(found.content[4:8]) in DIALECTS
+        container = None if is_model else _containers().open_container(found.content)
+        if container is None:
+            if wanted:
+                raise ModelError(f"{path} is no folder or bundle, so it cannot hold {wanted}")
+            return found
+        name = container.choose(wanted, path)
+        found = ModelFile(container.parts[name], None, name, container.parts)
+        path, wanted = f"{path}/{name}", wanted[len(name) + 1 :]
+    raise ModelError(f"it has bundles within bundles, {_MAX_NESTING} deep: unpack it")
 
 
 def _frozen(source: bytes | bytearray | memoryview) -> memoryview:
@@ -46,44 +92,19 @@ def _map(path: Path) -> memoryview:
         raise ModelError(f"cannot read the file: {getattr(error, 'strerror', error)}") from error
 
 
-def _from_folder(folder: Path) -> memoryview:
-    if not os.path.isfile(folder / _MANIFEST):
-        raise ModelError(f"a folder must be an nnpackage, but this one has no {_MANIFEST}")
-    name = _model_named_in(_map(folder / _MANIFEST))
-    path = Path(os.path.realpath(folder / name))
+def _map_within(folder: Path, name: str, place: str, role: str) -> memoryview:
+    """A name from a stranger's file must not reach the user's other folders."""
+    if "\0" in name or not os.path.isfile(folder / name):
+        raise ModelError(f"{place} lacks its {role} {name!r}")
+    path = (folder / name).resolve()
     if not path.is_relative_to(folder.resolve()):
-        raise ModelError(f"the nnpackage's model {str(name)!r} is a link out of the package")
-    if not os.path.isfile(path):
-        raise ModelError(f"the nnpackage lacks its model {str(name)!r}")
+        raise ModelError(f"the path of its {role}, {name!r}, leads out of {place}")
     return _map(path)
 
 
-def _from_zip(content: memoryview) -> memoryview:
-    from qrt.format.archive import Archive
-
-    archive = Archive(content)
-    names = {PurePosixPath(name): name for name in archive}
-    manifests = [path for path in names if path.parts[-2:] == _MANIFEST.parts]
-    if len(manifests) != 1:
-        raise ModelError(
-            f"a zip must be one nnpackage, with one {_MANIFEST}; unpack it and name the model file"
-        )
-    path = manifests[0].parents[1] / _model_named_in(archive[names[manifests[0]]])
-    if path not in names:
-        raise ModelError(f"the nnpackage lacks its model {str(path)!r}")
-    return memoryview(archive[names[path]])
-
-
-def _model_named_in(manifest: bytes | memoryview) -> PurePosixPath:
-    limits.check("archive_bytes", len(manifest), "the nnpackage's MANIFEST")
-    try:
-        names = [PurePosixPath(name) for name in json.loads(bytes(manifest))["models"]]
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise ModelError('the nnpackage\'s MANIFEST must be JSON that lists "models"') from error
-    if len(names) != 1:
-        raise UnsupportedError(
-            f"the nnpackage has {len(names)} models, and qrt runs one: name the model file itself"
-        )
-    if names[0].is_absolute() or ".." in names[0].parts or "\0" in str(names[0]):
-        raise ModelError(f"the nnpackage's model {str(names[0])!r} is outside the package")
-    return names[0]
+def _from_nnpackage(folder: Path) -> memoryview:
+    manifest = _containers().MANIFEST
+    if not os.path.isfile(folder / manifest):
+        raise ModelError(f"a folder must be an nnpackage, but this one has no {manifest}")
+    name = _containers().model_named_in(_map(folder / manifest))
+    return _map_within(folder, str(name), "the package", "model")

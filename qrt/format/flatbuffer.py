@@ -147,6 +147,10 @@ class Reader:
             raise self._outside()
         return self.content[start : start + size]
 
+    def allow(self, size: int) -> None:
+        """Count `size` more bytes, which lie in another file, as this one's."""
+        self._allowance += _MAX_REREADING * size
+
     def spend(self, size: int) -> None:
         self._allowance -= size
         if self._allowance < 0:

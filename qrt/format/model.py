@@ -9,7 +9,7 @@ from typing import Any
 
 from qrt.errors import ModelError, naming
 from qrt.format.custom_options import decode_map
-from qrt.format.files import Source, model_bytes
+from qrt.format.files import ModelFile, Source, find_model
 from qrt.format.flatbuffer import Reader, Record, Tables
 from qrt.format.schema import DIALECTS, OPTIONS_OF, default_options
 from qrt.format.tensors import Buffers, read_tensors
@@ -18,18 +18,19 @@ from qrt.graph import Graph, Model, Operator, Signature
 from qrt.limits import limits, out_of_memory
 
 
-def load(source: Source) -> Model:
-    """Load a .tflite or .circle model, or an nnpackage with one, from a path or from bytes."""
+def load(source: Source | ModelFile) -> Model:
+    """Load a .tflite or .circle model, or a container with one, from a path or from bytes."""
     path = os.fspath(source) if isinstance(source, (str, os.PathLike)) else None
     try:
         with naming(path) if path else nullcontext():
-            return _File(model_bytes(source)).model()
+            return _File(source if isinstance(source, ModelFile) else find_model(source)).model()
     except MemoryError as error:
         raise out_of_memory(error) from error
 
 
 class _File:
-    def __init__(self, content: memoryview) -> None:
+    def __init__(self, file: ModelFile) -> None:
+        content = file.content
         identifier = bytes(content[4:8])
         if identifier not in DIALECTS:
             if content[:23] == b"version https://git-lfs":
@@ -38,7 +39,7 @@ class _File:
         self._dialect = DIALECTS[identifier]
         self._reader = Reader(content, self._dialect.schema)
         self._root = self._reader.root("Model")
-        self._buffers = Buffers(self._reader, self._root["buffers"])
+        self._buffers = Buffers(self._reader, self._root, file)
         self._names: dict[int, tuple[str, bool, int]] = {}
         self._counts = {"operators": 0, "tensors": 0}
 
@@ -51,7 +52,8 @@ class _File:
         check_calls(graphs)
         signatures = dict(_signatures(root["signature_defs"], graphs))
         metadata = {record["name"]: self._buffers[record["buffer"]] for record in root["metadata"]}
-        return Model(graphs, signatures, root["description"], metadata, self._reader.content)
+        content, weights = self._reader.content, self._buffers.weights
+        return Model(graphs, signatures, root["description"], metadata, content, weights)
 
     def _graph(self, index: int, record: Record) -> Graph:
         for part in self._counts:

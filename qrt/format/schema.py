@@ -43,12 +43,15 @@ _TENSOR = """shape:[int] type:TensorType buffer:uint name:string quantization:Qu
 
 _TABLES = {
     "Model": """version:uint operator_codes:[OperatorCode] subgraphs:[SubGraph] description:string
-        buffers:[Buffer] _ metadata:[Metadata] signature_defs:[SignatureDef]""",
+        buffers:[Buffer] _ metadata:[Metadata] signature_defs:[SignatureDef]
+        external_buffer_groups:[ExternalGroup] external_buffers:[ExternalBuffer]""",
     "OperatorCode": """deprecated_builtin_code:byte custom_code:string version:int=1
         builtin_code:int""",
     "SubGraph": """tensors:[Tensor] inputs:[int] outputs:[int] operators:[Operator] name:string
         debug_metadata_index:int=-1""",
     "Buffer": "data:bytes offset:ulong size:ulong",
+    "ExternalGroup": "name:string",
+    "ExternalBuffer": "id:uint group:uint offset:ulong length:ulong packing:string",
     "Metadata": "name:string buffer:uint",
     "SignatureDef": """inputs:[TensorMap] outputs:[TensorMap] signature_key:string _
         subgraph_index:uint""",

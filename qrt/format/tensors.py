@@ -10,6 +10,7 @@ import numpy as np
 
 from qrt.errors import ModelError, UnsupportedError, naming
 from qrt.format.encodings import decode, sparse_positions
+from qrt.format.files import ModelFile
 from qrt.format.flatbuffer import Reader, Record, Tables, union_member
 from qrt.format.schema import DTYPES
 from qrt.graph import MAX_RANK, OMITTED, Quantization, Shape, Sparsity, Tensor
@@ -19,10 +20,13 @@ from qrt.limits import limits
 class Buffers:
     """A file's buffers, and an account of the memory that decoding them takes."""
 
-    def __init__(self, reader: Reader, records: Tables) -> None:
-        self._reader = reader
-        self._records = records
-        self._constants: dict[tuple[int, str, int], np.ndarray] = {}
+    def __init__(self, reader: Reader, root: Record, file: ModelFile) -> None:
+        self._reader, self._file = reader, file
+        self._records = root["buffers"]
+        self._groups = root["external_buffer_groups"]
+        self._external = {record["id"]: record for record in root["external_buffers"]}
+        self.weights: dict[str, memoryview] = {}  # the groups of external buffers in use
+        self._constants: dict[tuple[int, int | None, str, int], np.ndarray] = {}
         self._expanded_bytes = 0
 
     def __getitem__(self, index: int) -> memoryview:
@@ -35,9 +39,27 @@ class Buffers:
             return self._reader.span(record["offset"], record["size"])
         return memoryview(record["data"])
 
-    def values(self, index: int, raw: memoryview, type: str, count: int) -> np.ndarray:
+    def of(self, tensor: Record) -> memoryview:
+        id = tensor.get("external_buffer")
+        if not id:
+            return self[tensor["buffer"]]
+        record = self._external.get(id)
+        if record is None or record["group"] >= len(self._groups):
+            raise ModelError("its values are in another file, but the model does not say which")
+        if record["packing"] not in ("", "unpacked"):
+            raise UnsupportedError(f"its values have the packing {record['packing']!r}")
+        group = self._groups[record["group"]]["name"]
+        if group not in self.weights:
+            self.weights[group] = self._file.weights(group)
+            self._reader.allow(len(self.weights[group]))
+        raw = self.weights[group][record["offset"] :][: record["length"]]
+        if len(raw) < record["length"]:
+            raise ModelError(f"{group!r} is cut short, or holds another model's weights")
+        return raw
+
+    def values(self, tensor: Record, raw: memoryview, type: str, count: int) -> np.ndarray:
         """Tensors that share a buffer share its decoded values."""
-        key = index, type, count
+        key = tensor["buffer"], tensor.get("external_buffer"), type, count
         if key not in self._constants:
             values = decode(raw, type, count)
             if values.flags.writeable or type == "bool":  # no mere view, or one that was scanned
@@ -82,13 +104,13 @@ def _tensor(record: Record, buffers: Buffers) -> Tensor:
     type = record["type"].lower()
     if type not in DTYPES:
         raise UnsupportedError(f"its type {type} is not supported")
-    if record.get("external_buffer") or record.get("compression_type"):
-        raise UnsupportedError("its values are compressed or in another file: export them inline")
+    if record.get("compression_type"):
+        raise UnsupportedError("its values are compressed: export them uncompressed")
     dtype = np.dtype(DTYPES[type])
     shape, signature = record["shape"], record["shape_signature"] or None
     if max(len(shape), len(signature or ())) > MAX_RANK:
         raise UnsupportedError(f"a rank above {MAX_RANK} is not supported")
-    raw = buffers[record["buffer"]]
+    raw = buffers.of(record)
     if min(shape, default=0) < 0:
         if raw:
             raise ModelError(f"a constant cannot have the shape {list(shape)}")
@@ -105,7 +127,7 @@ def _tensor(record: Record, buffers: Buffers) -> Tensor:
     elif raw:
         if 0 in shape:
             check_size(shape, dtype)
-        data = buffers.values(record["buffer"], raw, type, math.prod(shape)).reshape(shape)
+        data = buffers.values(record, raw, type, math.prod(shape)).reshape(shape)
     if data is not None:
         data.flags.writeable = False
     quantization = _quantization(record["quantization"], shape, dtype, data is not None)
@@ -165,7 +187,7 @@ def _densified(record: Record, raw: memoryview, sparsity: Sparsity, buffers: Buf
     check_size(shape, dtype)
     positions = sparse_positions(shape, sparsity, at_most=4 * len(raw))  # if they are 2 bits each
     buffers.expand(len(positions), math.prod(shape) * dtype.itemsize)
-    values = buffers.values(record["buffer"], raw, type, len(positions))
+    values = buffers.values(record, raw, type, len(positions))
     dense = np.zeros(shape, dtype)
     dense.reshape(-1)[positions] = values
     return dense

@@ -122,7 +122,9 @@ class Model:
     signatures: Mapping[str, Signature] = field(default_factory=dict)
     description: str = ""
     metadata: Mapping[str, memoryview] = field(default_factory=dict, repr=False)
-    content: memoryview = field(default=memoryview(b""), repr=False)  # the whole model file
+    content: memoryview = field(default=memoryview(b""), repr=False)  # the whole .tflite file
+    # What holds the values of constants that lie outside `content`, by the file's name for each.
+    weights: Mapping[str, memoryview] = field(default_factory=dict, repr=False)
 
     def signature(self, key: str | None) -> Signature:
         """Without a key, the first graph under its tensors' own names."""

@@ -77,7 +77,7 @@ def test_constants_are_aligned_even_if_the_bytes_are_not():
         (b"<!DOCTYPE html>", "not a .tflite or .circle model: it starts b'<!DOCTYPE"),
         (b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
         (MODEL[:100], "cut short"),
-        (as_zip({"a.tflite": MODEL}), "unpack it"),
+        (as_zip({"notes.txt": b"text"}), "holds no .tflite"),
     ],
     ids=range(6),
 )
@@ -107,7 +107,7 @@ def test_nnpackage_zip(prefix):
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        ({"add.tflite": MODEL}, "metadata/MANIFEST"),
+        ({"add.bin": MODEL}, "metadata/MANIFEST"),
         ({"metadata/MANIFEST": b"[]"}, "must be JSON"),
         (package(3), "must be JSON"),
         (package("add.tflite", "add.tflite"), "has 2 models"),
