@@ -21,6 +21,7 @@ class Numerics:
     coarse_int16_equality: bool = False  # in steps of 1/256, as 8-bit comparisons are
     basic_lstm_ties_up: bool = False  # in the right shift of the uint8 basic LSTM's product
     table_softmax: bool = False  # a float table of exponentials, not fixed point
+    lstm_from_operators: bool = False  # the integer LSTM rounds as int16 LOGISTIC, TANH and MUL do
 
 
 PROFILES = {

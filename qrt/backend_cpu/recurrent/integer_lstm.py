@@ -1,9 +1,10 @@
-"""From an integer LSTM's scales to its Params. Like TFLite, this multiplies scales in float32."""
+"""From an integer LSTM's scales to its Params. TFLite multiplies scales in float32."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,9 @@ from qrt.backend_cpu.layer import Node
 from qrt.backend_cpu.recurrent import operands as read
 from qrt.backend_cpu.recurrent.lstm_operands import LSTMOperands, clip_limit
 from qrt.backend_cpu.recurrent.operands import Extent
+from qrt.backend_cpu.scales import integer_limits
 from qrt.cker.arithmetic.fixed_point import power_of_two
+from qrt.cker.arithmetic.quantized_activations import interpolated_logistic, interpolated_tanh
 from qrt.cker.arithmetic.rescale import OutputStage, Rescale, Rounding
 from qrt.cker.recurrent import integer_lstm as cker
 from qrt.cker.recurrent.integer_lstm import IntegerDense
@@ -27,6 +30,8 @@ def kernel_and_params(
     node: Node, extent: Extent, lstm: LSTMOperands
 ) -> tuple[Callable[..., np.ndarray], Any]:
     """The number of intermediate tensors, which only carry scales, tells the two schemes apart."""
+    if is_from_operators(node, lstm):
+        return cker.integer_lstm, _from_operators(node, extent, lstm)
     if node.name == "LSTM" and len(node.intermediates) == 12:
         return cker.narrow_lstm, _narrow(node, lstm)
     count = len(node.intermediates)
@@ -62,6 +67,37 @@ def _wide(node: Node, extent: Extent, lstm: LSTMOperands) -> cker.IntegerLSTMPar
         gated=OutputStage(to_gated, gated_zero_point, -128, 127, np.dtype(np.int8)),
         projection=projection,
         time_major=extent.time_major,
+        recurrent_bounds=(-(2**16), 2**16),  # past which the sum saturates anyway
+    )
+
+
+def is_from_operators(node: Node, lstm: LSTMOperands) -> bool:
+    """TFLite Micro has only the plain cell. Any other is left as TFLite computes it."""
+    is_plain = not (lstm.coupled or lstm.peephole or lstm.layer_norm or lstm.projection)
+    return node.numerics.lstm_from_operators and node.name != "LSTM" and is_plain
+
+
+def _from_operators(node: Node, extent: Extent, lstm: LSTMOperands) -> cker.IntegerLSTMParams:
+    """The cell as FULLY_CONNECTED, LOGISTIC, TANH and MUL on int16. It needs no intermediates."""
+    hidden, update = lstm.hidden_state, _cell_update(node, lstm)
+    rounding = Rounding.WIDE if hidden.type == "int16" else Rounding.DOUBLE
+    by_row = np.full(4 * lstm.cells, _TOTAL_SCALE, np.float64)
+    to_hidden = read.rescale_by(node, 2**-30 / float(read.scale_of(node, hidden)))
+    zero_point = read.zero_point_of(node, hidden)
+    return cker.IntegerLSTMParams(
+        input=_product(node, node.input(), lstm.input, by_row, lstm.biases, rounding),
+        recurrent=_product(node, hidden, lstm.recurrent, by_row, (), rounding),
+        coupled=False,
+        peephole=None,
+        layer_norms=None,
+        logistic=cker.interpolated_table(interpolated_logistic, cker.GATE_INTEGER_BITS),
+        tanh=cker.interpolated_table(interpolated_tanh, cker.GATE_INTEGER_BITS),
+        cell_update=replace(update, double_rounding=True),
+        cell_tanh=cker.interpolated_table(interpolated_tanh, update.integer_bits),
+        gated=OutputStage(to_hidden, zero_point, *integer_limits(hidden), hidden.dtype),
+        projection=None,
+        time_major=extent.time_major,
+        recurrent_bounds=(-(2**15), 2**15 - 1),
     )
 
 
@@ -71,13 +107,16 @@ def _product(
     matrices: Sequence[Tensor],
     result_scales: np.ndarray,
     biases: Sequence[Tensor] = (),
+    rounding: Rounding = Rounding.DOUBLE,
 ) -> IntegerDense:
-    factors = read.row_scales(node, matrices) * read.scale_of(node, source) / result_scales
+    """Its factors have the precision of `result_scales`."""
+    scales = read.row_scales(node, matrices).astype(result_scales.dtype)
+    factors = scales * read.scale_of(node, source) / result_scales
     return IntegerDense.folding(
         read.zero_point_of(node, source),
         np.concatenate([read.stored(matrix) for matrix in matrices]),
         np.concatenate([read.stored(bias) for bias in biases]) if biases else 0,
-        read.rescale_by(node, factors),
+        read.rescale_by(node, factors, rounding),
     )
 
 

@@ -29,7 +29,8 @@ def configure_lstm(node: Node) -> Layer:
         raise node.unsupported("uint8 outside the basic kernel")
     lstm = lstm_operands(node, extent.batch)
     require_outputs(node, source.type)
-    if source.type == "int8":
+    integer_int16 = source.type == "int16" and integer_lstm.is_from_operators(node, lstm)
+    if source.type == "int8" or integer_int16:
         kernel, params = integer_lstm.kernel_and_params(node, extent, lstm)
     elif source.type == "int16":
         kernel, params = sequences.quantized_sequence, _through_reals(node, extent, lstm)
@@ -86,7 +87,7 @@ def _real(node: Node, extent: Extent, lstm: LSTMOperands) -> sequences.SequenceP
 def _through_reals(
     node: Node, extent: Extent, lstm: LSTMOperands
 ) -> sequences.QuantizedSequenceParams:
-    """The converter writes int16 LSTMs, for which neither peer has a kernel."""
+    """The converter writes int16 LSTMs, for which only TFLite Micro has a kernel."""
     tensors = node.input(), lstm.hidden_state, lstm.cell_state, node.output
     source, hidden, cell, output = (affine(node, tensor) for tensor in tensors)
     real = _real(node, extent, lstm)

@@ -7,6 +7,7 @@ entry for each of their rows.
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,7 +21,7 @@ from qrt.cker.arithmetic.fixed_point import (
 )
 from qrt.cker.arithmetic.fixed_point_math import inverse_sqrt_multiplier, logistic_int16, tanh_int16
 from qrt.cker.arithmetic.lookup import LookupParams, every_value, lookup
-from qrt.cker.arithmetic.rescale import OutputStage, Rescale
+from qrt.cker.arithmetic.rescale import OutputStage, Rescale, Rounding
 from qrt.cker.eltwise import EltwiseParams, eltwise
 from qrt.cker.recurrent.cells import CANDIDATE, FORGET, INPUT, LOGISTIC, OUTPUT, TANH
 from qrt.cker.recurrent.sequences import assign, assign_variables, by_sample, by_time
@@ -43,6 +44,15 @@ def tanh_table(integer_bits: int) -> LookupParams:
 
 
 @functools.cache
+def interpolated_table(
+    function: Callable[[np.ndarray, float], np.ndarray], integer_bits: int
+) -> LookupParams:
+    """The function of the int16 LOGISTIC or TANH operator."""
+    steps = every_value(np.dtype(np.int16)).astype(np.int64)
+    return LookupParams(saturate(function(steps, 2.0 ** (integer_bits - 15)), np.int16))
+
+
+@functools.cache
 def truncated_table(function: EltwiseParams, integer_bits: int) -> LookupParams:
     """A float32 function of int16 values, cut towards zero to Q0.15."""
     real = every_value(np.dtype(np.int16)) * np.float32(2.0 ** (integer_bits - 15))
@@ -54,7 +64,7 @@ class IntegerDense:
     """rescale(x times the transposed weights + bias), not yet saturated."""
 
     weights: np.ndarray  # [outputs, inputs], with no zero point
-    bias: np.ndarray  # int32, with x's zero point folded in
+    bias: np.ndarray  # with x's zero point folded in; int64 under wide rounding, else int32
     rescale: Rescale
 
     @classmethod
@@ -62,7 +72,8 @@ class IntegerDense:
         cls, zero_point: int, weights: np.ndarray, bias: np.ndarray | int, rescale: Rescale
     ) -> IntegerDense:
         folded = bias - zero_point * weights.sum(1, dtype=np.int64)
-        return cls(weights, folded.astype(np.int32), rescale)
+        sums = np.int64 if rescale.rounding is Rounding.WIDE else np.int32
+        return cls(weights, folded.astype(sums), rescale)
 
     @functools.cached_property
     def _columns(self) -> np.ndarray:
@@ -108,16 +119,23 @@ class CellUpdate:
     integer_bits: int  # of the int16 cell state
     low: int
     high: int
+    double_rounding: bool = False  # each product is rounded and saturated as by an int16 MUL
 
     def __call__(
         self, cell: np.ndarray, forget: np.ndarray, admit: np.ndarray, candidate: np.ndarray
     ) -> np.ndarray:
-        total = _times(forget, cell, 15) + _times(admit, candidate, 15 + self.integer_bits)
+        times = _times_rounded_twice if self.double_rounding else _times
+        total = times(forget, cell, 15) + times(admit, candidate, 15 + self.integer_bits)
         return np.clip(total, self.low, self.high).astype(np.int16)
 
 
 def _times(a: np.ndarray, b: np.ndarray, shift: int) -> np.ndarray:
     return shift_right_ties_away(np.multiply(a, b, dtype=np.int64), shift)
+
+
+def _times_rounded_twice(a: np.ndarray, b: np.ndarray, shift: int) -> np.ndarray:
+    rescaled = multiply_by_quantized_multiplier(_times(a, b, 0), 2**30, 1 - shift)
+    return np.clip(rescaled, -ONE - 1, ONE)
 
 
 @dataclass(frozen=True, eq=False)
@@ -142,15 +160,19 @@ class IntegerLSTMParams:
     tanh: LookupParams
     cell_update: CellUpdate
     cell_tanh: LookupParams
-    gated: OutputStage  # takes the output gate times the cell's tanh to int8
+    gated: OutputStage  # takes the output gate times the cell's tanh to the hidden state's type
     projection: Projection | None
     time_major: bool
+    recurrent_bounds: tuple[int, int]  # of that product, before the input's is added to it
 
 
 def integer_lstm(
     params: IntegerLSTMParams, x: np.ndarray, hidden_state: np.ndarray, cell_state: np.ndarray
 ) -> np.ndarray:
-    """int8 activations and weights, with int16 gates and cell state: TFLite's 8x8_16."""
+    """int8 activations and weights, with int16 gates and cell state: TFLite's 8x8_16.
+
+    TFLite Micro's int16 LSTM is the same on int16 activations.
+    """
 
     def gate(index: int, table: LookupParams) -> np.ndarray:
         total = totals[index]
@@ -162,9 +184,10 @@ def integer_lstm(
     from_input = saturate(params.input(by_time(x, params.time_major)), np.int16)
     steps, batch, _ = from_input.shape
     hidden, cell = by_sample(hidden_state, batch), by_sample(cell_state, batch)
-    outputs = np.empty((steps, *hidden.shape), np.int8)
+    outputs = np.empty((steps, *hidden.shape), hidden.dtype)
     for time in range(steps):
-        summed = saturate(from_input[time] + params.recurrent(hidden), np.int16)
+        remembered = np.clip(params.recurrent(hidden), *params.recurrent_bounds)
+        summed = saturate(from_input[time] + remembered, np.int16)
         totals = np.hsplit(summed, 3 if params.coupled else 4)
         forget = gate(FORGET, params.logistic)
         admit = ONE - forget if params.coupled else gate(INPUT, params.logistic)
