@@ -12,6 +12,14 @@ from qrt.format.schema import CIRCLE
 from qrt.format.wiring import called_graphs
 from qrt.graph import OMITTED, Graph, Model, Operator
 
+# An accelerator's compiler replaces the graph with one custom operator that holds its own code.
+COMPILED_FOR = {
+    "edgetpu-custom-op": "an Edge TPU",
+    "ethos-u": "an Arm Ethos-U by Vela",
+    "NeutronGraph": "an NXP Neutron NPU",
+    "DISPATCH_OP": "an NPU by LiteRT",
+}
+
 
 def unsupported_operators(model: Model, entry: int = 0) -> list[str]:
     """Each operator that qrt has no kernel for, with its input types: "ABS(bool)"."""
@@ -29,11 +37,20 @@ def unsupported_operators(model: Model, entry: int = 0) -> list[str]:
 
 
 def require_supported(model: Model, entry: int) -> None:
-    if found := unsupported_operators(model, entry):
-        raise UnsupportedError(
-            f"unsupported operators: {', '.join(found)}. "
-            "You can write one in Python: qrt.register_operator(name, function)"
-        )
+    found = unsupported_operators(model, entry)
+    if not found:
+        return
+    for _, operator in _operators(model, entry):
+        if operator.name in COMPILED_FOR and not registration(operator.name):
+            raise UnsupportedError(
+                f"this file was compiled for {COMPILED_FOR[operator.name]}: only that hardware "
+                f"can run its {operator.name} operator. qrt runs on the CPU, so use the "
+                "uncompiled .tflite file that it was made from"
+            )
+    raise UnsupportedError(
+        f"unsupported operators: {', '.join(found)}. "
+        "You can write one in Python: qrt.register_operator(name, function)"
+    )
 
 
 def has_state(model: Model, entry: int = 0) -> bool:
