@@ -29,7 +29,13 @@ CURVES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 def configure_fully_connected(node: Node) -> Layer:
     if node.options.get("weights_format", "DEFAULT") != "DEFAULT":
         return _shuffled(node)
-    in_float64 = node.numerics.float64_fully_connected and node.input(1).type != "int16"
+    weights = node.input(1)
+    # LiteRT's kernels for int16 weights and for sparse ones still round in fixed point.
+    in_float64 = (
+        node.numerics.float64_fully_connected
+        and weights.type != "int16"
+        and not (weights.sparsity and node.output.type == "int8")
+    )
     layer = _dense(node, Rounding.FLOAT64 if in_float64 else None)
     activation = node.options.get("fused_activation_function")
     if activation not in CURVES:

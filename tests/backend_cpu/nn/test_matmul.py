@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -55,6 +57,14 @@ def test_sparse_weights():
     values = random_array((8, 16)) * (random_array((8, 4), seed=1) > 0).repeat(4, 1)
     inputs = [tensor((3, 16)), sparse(constant(values), (1, 4)), None]
     assert_matches_peer(one_operator("FULLY_CONNECTED", inputs, [tensor(())]))
+
+
+@kinds("int8", "int8-per-channel")
+def test_sparse_integer_weights_round_in_fixed_point(kind):
+    x, weights, bias, y = kind.operands((2000, 32), (16, 32))
+    kept = (random_array((16, 2)) > -0.5).repeat(16, 1)
+    weights = sparse(replace(weights, data=weights.data * kept), (1, 16))
+    assert_matches_peer(one_operator("FULLY_CONNECTED", [x, weights, bias], [y]))
 
 
 @litert_only
