@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from qrt.backend_cpu.scales import integer_limits
+from qrt.cker.arithmetic.functions import round_to_bfloat16
 from qrt.cker.arithmetic.quantize import QuantizeParams, dequantize, quantize
 from qrt.errors import InputError
 from qrt.graph import Quantization, Shape, Tensor, is_quantized
@@ -74,6 +75,13 @@ def as_input(value: ArrayLike, tensor: Tensor) -> np.ndarray:
             f"input {tensor.name!r} must have shape "
             f"{list(tensor.shape_signature or tensor.shape)}, not {list(array.shape)}{hint}"
         )
+    if array.dtype.name == "bfloat16":
+        array = array.astype(np.float32)
+    converted = _converted(array, tensor, is_python_value=not hasattr(value, "dtype"))
+    return round_to_bfloat16(converted) if tensor.type == "bfloat16" else converted
+
+
+def _converted(array: np.ndarray, tensor: Tensor, *, is_python_value: bool) -> np.ndarray:
     if array.dtype.newbyteorder("=") == tensor.dtype:
         return array.astype(tensor.dtype, copy=False)
     given, needed = array.dtype.kind, tensor.dtype.kind
@@ -86,18 +94,20 @@ def as_input(value: ArrayLike, tensor: Tensor) -> np.ndarray:
             return converted
         raise InputError(f"input {tensor.name!r} has values that do not fit {tensor.type}")
     # Python's integers are numbers. An array of them is more likely a picture yet to be scaled.
-    elif needed in "fc" and given in ("f" + needed + ("" if hasattr(value, "dtype") else "iu")):
+    elif needed in "fc" and given in ("f" + needed + ("iu" if is_python_value else "")):
         return array.astype(tensor.dtype)
     real = ", or floats for qrt to quantize" if is_quantized(tensor) else ""
     raise InputError(f"input {tensor.name!r} must be {tensor.type}{real}, not {array.dtype}")
 
 
 def as_array(value: Any, tensor: Tensor) -> np.ndarray:
-    """Text for a string tensor becomes an array of UTF-8 `bytes` objects."""
+    """Text becomes UTF-8 `bytes` objects, and a type that NumPy lacks becomes `tensor.dtype`."""
     try:
         array = np.asarray(value, object if tensor.type == "string" else None)
     except ValueError as error:
         raise InputError(f"the value for {tensor.name!r} is not an array: {error}") from error
+    if array.dtype != tensor.dtype and array.dtype.name == tensor.type:  # as in ml_dtypes
+        return array.astype(tensor.dtype)
     if tensor.type != "string":
         return array
     if not all(isinstance(item, (str, bytes)) for item in array.flat):

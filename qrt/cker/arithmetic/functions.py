@@ -99,11 +99,14 @@ def binary(params: BinaryParams, a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 def in_bfloat16(kernel: Callable[..., np.ndarray], *arguments: Any) -> np.ndarray:
-    """The kernel's float32 result, rounded to its upper 16 bits with ties to even."""
-    result = np.atleast_1d(kernel(*arguments))
-    bits = result.view(np.uint32)
-    rounded = (bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000
-    return np.where(np.isnan(result), result, rounded.view(np.float32))
+    return round_to_bfloat16(np.asarray(kernel(*arguments)))
+
+
+def round_to_bfloat16(x: np.ndarray) -> np.ndarray:
+    """float32, rounded to its upper 16 bits with ties to even."""
+    bits = np.atleast_1d(x).view(np.uint32)
+    rounded = (bits + 0x7FFF + (bits >> 16 & 1)) & np.uint32(0xFFFF0000)
+    return np.where(np.isnan(x), x, rounded.view(np.float32).reshape(x.shape))
 
 
 def add_n(*terms: np.ndarray) -> np.ndarray:

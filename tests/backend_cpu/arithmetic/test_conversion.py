@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import qrt
+import qrt.interpreter
 from tests.kit import (
     GraphBuilder,
     assert_matches_peer,
@@ -132,3 +133,20 @@ def test_fake_quant_with_a_narrow_range_has_one_step_fewer():
 def test_bad_models_are_refused(name, output, options, message):
     with pytest.raises(qrt.Error, match=message):
         qrt.Executor(one_operator(name, [tensor((2,))], [output], **options)).run(np.zeros(2, "f"))
+
+
+def test_bfloat16_inputs():
+    bfloat16 = pytest.importorskip("ml_dtypes").bfloat16
+    x = random_array((50,)) * 5
+    narrow = x.astype(bfloat16)
+    model = one_operator("CAST", [tensor((50,), "bfloat16")], [tensor((50,))])
+    for given in narrow, x, x.tolist():
+        assert_same(run(model, given), narrow.astype(np.float32), 0)
+    assert_same(
+        run(one_operator("NEG", [tensor((50,))], [tensor((50,))]), narrow), -np.float32(narrow)
+    )
+    interpreter = qrt.interpreter.Interpreter(model_content=model)
+    interpreter.allocate_tensors()
+    interpreter.set_tensor(0, narrow)
+    interpreter.invoke()
+    assert_same(interpreter.get_tensor(1), narrow.astype(np.float32), 0)
