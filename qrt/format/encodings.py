@@ -101,7 +101,7 @@ def sparse_positions(shape: Shape, sparsity: Sparsity, at_most: int) -> np.ndarr
                 continue
             if positions.size * extent > at_most:
                 raise ModelError("its sparsity describes more values than its buffer has")
-            positions = (positions[:, None] + np.arange(extent) * stride).ravel()
+            positions = (positions[:, None] + np.arange(extent, dtype=np.int64) * stride).ravel()
             continue
         segments, indices = (array.astype(np.int64) for array in level)
         counts = np.diff(segments)
@@ -112,7 +112,7 @@ def sparse_positions(shape: Shape, sparsity: Sparsity, at_most: int) -> np.ndarr
             or ((indices < 0) | (indices >= extent)).any()
         ):
             raise ModelError("its sparse indices do not fit its shape")
-        positions = np.repeat(positions, counts) + indices * stride
+        positions = np.repeat(positions, counts.astype(np.intp)) + indices * stride
     return positions
 
 

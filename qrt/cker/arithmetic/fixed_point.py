@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 INT32_MIN, INT32_MAX = -(2**31), 2**31 - 1
-INT64_MIN = -(2**63)
 
 
 def round_half_away(x: ArrayLike) -> np.ndarray:
@@ -45,7 +44,7 @@ def shift_right_ties_away(x: ArrayLike, exponent: ArrayLike) -> np.ndarray:
     """x / 2^exponent, to the nearest integer, with ties away from zero."""
     x, exponent = np.asarray(x, np.int64), np.asarray(exponent, np.int64)
     nudged = x + ((np.int64(1) << exponent) >> 1)
-    nudged -= x < np.where(exponent > 0, 0, INT64_MIN)  # a shift of 0 has no ties
+    nudged -= (x < 0) & (exponent > 0)  # a shift of 0 has no ties
     nudged >>= exponent
     return nudged
 

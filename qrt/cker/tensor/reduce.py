@@ -64,7 +64,8 @@ def mean_rescale(ratio: float, count: int) -> Rescale:
     multiplier, shift = map(int, quantize_multiplier(ratio))
     headroom = min(count.bit_length() - 1, 32, 31 + shift)
     divided = (multiplier << headroom) // count
-    return Rescale(np.array(ratio / count), np.array(divided), np.array(shift - headroom))
+    real = np.array(ratio / count)
+    return Rescale(real, np.array(divided, np.int64), np.array(shift - headroom, np.int64))
 
 
 def quantized_sum(params: QuantizedReduceParams, x: np.ndarray) -> np.ndarray:
