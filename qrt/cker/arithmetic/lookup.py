@@ -9,6 +9,7 @@ import numpy as np
 
 from qrt.cker.arithmetic.fixed_point import round_half_away, saturate
 from qrt.cker.arithmetic.quantize import QuantizeParams, dequantize, store
+from qrt.cker.bands import banded
 
 Function = Callable[[np.ndarray], np.ndarray]
 
@@ -21,6 +22,7 @@ class LookupParams:
     table: np.ndarray  # 256 or 65,536 results, indexed by the input's bits read as unsigned
 
 
+@banded
 def lookup(params: LookupParams, x: np.ndarray) -> np.ndarray:
     return params.table.take(x.view(f"u{x.itemsize}"))
 

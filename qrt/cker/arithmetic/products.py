@@ -12,14 +12,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qrt.cker.arithmetic.hybrid import Axes, quantize_rows
+from qrt.cker.arithmetic.hybrid import INT8_MIN, INT8_SPAN, Range, quantize_rows
 from qrt.cker.arithmetic.rescale import OutputStage, Rounding
+
+Sums = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
 class Product(NamedTuple):
-    sums: Callable[[np.ndarray, np.ndarray], np.ndarray]  # a new array, with the channels last
+    sums: Sums  # of inputs times weights: a new array, with the channels last
     depth: int  # the most terms in one sum
-    sample_axes: Axes = -1  # the input's axes that hybrid arithmetic gives one scale
+    span: Range | None = None  # what hybrid arithmetic quantizes, if not each row's own range
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,20 +67,20 @@ class HybridArithmetic:
     block_size: int  # if not 0, a scale covers this many neighbours in a row of the weights
     low: float
     high: float
-    zero_point_last: bool = False  # see quantize_rows
+    zero_point_last: bool = False  # see RowQuantizer
 
     def __call__(
         self, product: Product, x: np.ndarray, weights: np.ndarray, bias: np.ndarray | None
     ) -> np.ndarray:
-        steps, scales = quantize_rows(
-            x, self.asymmetric, product.sample_axes, zero_point_last=self.zero_point_last
+        levels, scales = quantize_rows(
+            x, self.asymmetric, product.span, zero_point_last=self.zero_point_last
         )
         weights = weights.view(np.int8)  # Early converters stored these signed bytes as uint8.
         if self.block_size:
-            sums = product.sums(steps, weights * self.weight_scales.repeat(self.block_size, -1))
+            sums = product.sums(levels, weights * self.weight_scales.repeat(self.block_size, -1))
         else:
-            exact = exact_type(product.depth * 255 * 128)
-            sums = product.sums(steps.astype(exact), weights.astype(exact)).astype(np.float32)
+            exact = exact_type(product.depth * INT8_SPAN * -INT8_MIN)
+            sums = product.sums(levels.astype(exact), weights.astype(exact)).astype(np.float32)
             scales = scales * self.weight_scales
         return np.clip(_add_bias(sums * scales, bias), self.low, self.high)
 

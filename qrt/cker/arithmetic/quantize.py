@@ -8,6 +8,7 @@ import numpy as np
 
 from qrt.cker.arithmetic.fixed_point import round_half_away
 from qrt.cker.arithmetic.rescale import OutputStage
+from qrt.cker.bands import banded
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +49,7 @@ class RequantizeParams:
     output: OutputStage
 
 
+@banded
 def requantize(params: RequantizeParams, x: np.ndarray) -> np.ndarray:
     return params.output(x.astype(np.int64) - params.zero_point)
 

@@ -15,6 +15,7 @@ from qrt.cker.arithmetic.fixed_point_math import bit_length, reciprocal
 from qrt.cker.arithmetic.functions import FUNCTIONS, nonzero_divisor
 from qrt.cker.arithmetic.quantize import QuantizeParams, dequantize, quantize
 from qrt.cker.arithmetic.rescale import OutputStage, Rescale
+from qrt.cker.bands import banded
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,20 +37,24 @@ class AddParams:
     output: OutputStage
 
 
+@banded
 def quantized_add(params: AddParams, a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return params.output(params.a(a) + params.b(b))
 
 
+@banded
 def quantized_sub(params: AddParams, a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return params.output(params.a(a) - params.b(b))
 
 
+@banded
 def quantized_sub_to_dead_output(params: AddParams, a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """For an output factor above one, where the reference kernel still shifts to the right."""
     _, shift = quantize_multiplier(params.output.rescale.real)
     return _output_by_right_shift(params.output, params.a(a) - params.b(b), -shift)
 
 
+@banded
 def quantized_squared_difference(params: AddParams, a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return params.output(np.square(params.a(a) - params.b(b)))
 
@@ -61,6 +66,7 @@ class CompareParams:
     b: InputStage
 
 
+@banded
 def quantized_compare(params: CompareParams, a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return FUNCTIONS[params.function](params.a(a), params.b(b))
 
@@ -75,10 +81,12 @@ class MulParams:
         return a.astype(np.int64) - self.a_zero_point, b.astype(np.int64) - self.b_zero_point
 
 
+@banded
 def quantized_mul(params: MulParams, a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return params.output(np.multiply(*params.centered(a, b)))
 
 
+@banded
 def quantized_div(params: MulParams, a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """The dividend, shifted up to fill 32 bits, times the divisor's fixed-point reciprocal."""
     dividend, divisor = params.centered(a, b)
@@ -113,6 +121,7 @@ class PreluParams:
     negative: OutputStage  # of the input times alpha
 
 
+@banded
 def quantized_prelu(params: PreluParams, x: np.ndarray, alpha: np.ndarray) -> np.ndarray:
     centered = x.astype(np.int64) - params.zero_point
     product = centered * (alpha.astype(np.int64) - params.alpha_zero_point)
@@ -127,6 +136,7 @@ class ThroughFloatParams:
     output: QuantizeParams | None  # None for a comparison
 
 
+@banded
 def through_float(params: ThroughFloatParams, a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """For types that have no integer kernel to be equal to."""
     real = FUNCTIONS[params.function](dequantize(params.a, a), dequantize(params.b, b))

@@ -9,8 +9,10 @@ from functools import partial
 
 import numpy as np
 
-from qrt.cker.arithmetic.products import Arithmetic, Product
-from qrt.cker.nn.window import Window
+from qrt.cker.arithmetic.hybrid import row_range
+from qrt.cker.arithmetic.products import Arithmetic, HybridArithmetic, Product, Sums
+from qrt.cker.bands import Band, in_bands
+from qrt.cker.nn.window import Window, extents
 
 # Taps are gathered into patches of about this many values: enough for BLAS to run well, while the
 # memory that a large window takes stays bounded.
@@ -37,24 +39,34 @@ def conv(
     params: ConvParams, x: np.ndarray, weights: np.ndarray, bias: np.ndarray | None
 ) -> np.ndarray:
     """Weights are [output channels, *size, input channels of one group]."""
-    sums = partial(_gather, params.window, params.groups)
-    return params.arithmetic(_product(sums, params.window, weights.shape[-1]), x, weights, bias)
+    depth = weights.shape[-1]
+    patch = min(math.prod(params.window.size) * depth, PATCH_DEPTH) * params.groups
+    sums = partial(_gather, params.groups)
+    return _forward(params, sums, depth, max(patch, len(weights)), x, weights, bias)
 
 
 def depthwise_conv(
     params: ConvParams, x: np.ndarray, weights: np.ndarray, bias: np.ndarray | None
 ) -> np.ndarray:
     """Weights are [1, *size, output channels]. Each input channel feeds neighbouring outputs."""
-    sums = partial(_gather_by_channel, params.window)
-    return params.arithmetic(_product(sums, params.window, 1), x, weights, bias)
+    return _forward(params, _gather_by_channel, 1, weights.shape[-1], x, weights, bias)
 
 
 def transpose_conv(
     params: TransposeConvParams, x: np.ndarray, weights: np.ndarray, bias: np.ndarray | None
 ) -> np.ndarray:
     """Weights are [output channels, *size, input channels]."""
-    sums = partial(_scatter, params.window, params.space)
-    return params.arithmetic(_product(sums, params.window, weights.shape[-1]), x, weights, bias)
+    window = params.window
+    multiply = _band_product(params, weights.shape[-1], x, weights, bias)
+
+    def compute(band: Band) -> np.ndarray:
+        images, written = band[0], band[1:]
+        read = window.outputs_of(written)
+        sums = partial(_scatter, window.between(written, read), extents(written))
+        return multiply(sums, (images, *read))
+
+    values_each = max(len(weights), x.shape[-1] // math.prod(window.stride))
+    return in_bands(compute, (len(x), *params.space), values_each)
 
 
 def conv_3d(
@@ -71,14 +83,50 @@ def transpose_conv_3d(
     return transpose_conv(params, x, np.moveaxis(weights, -2, 0), bias)
 
 
-def _product(
-    sums: Callable[[np.ndarray, np.ndarray], np.ndarray], window: Window, channels: int
-) -> Product:
-    whole_image = tuple(range(1, len(window.size) + 2))
-    return Product(sums, math.prod(window.size) * channels, whole_image)
+def _forward(
+    params: ConvParams,
+    gather: Callable[[Window, np.ndarray, np.ndarray], np.ndarray],
+    channels: int,
+    values_each: int,
+    x: np.ndarray,
+    weights: np.ndarray,
+    bias: np.ndarray | None,
+) -> np.ndarray:
+    """Each filter reads `channels`, and `gather` holds `values_each` for an output pixel."""
+    window = params.window
+    multiply = _band_product(params, channels, x, weights, bias)
+
+    def compute(band: Band) -> np.ndarray:
+        images, written = band[0], band[1:]
+        read = window.inputs_of(written, x.shape[1:-1])
+        return multiply(partial(gather, window.between(read, written)), (images, *read))
+
+    inputs_each = x.shape[-1] * math.prod(map(min, window.stride, x.shape[1:-1]))
+    return in_bands(compute, (len(x), *window.output), max(values_each, inputs_each))
 
 
-def _gather(window: Window, groups: int, x: np.ndarray, weights: np.ndarray) -> np.ndarray:
+def _band_product(
+    params: ConvParams | TransposeConvParams,
+    channels: int,
+    x: np.ndarray,
+    weights: np.ndarray,
+    bias: np.ndarray | None,
+) -> Callable[[Sums, Band], np.ndarray]:
+    """The arithmetic on a band of x. A hybrid one takes its scale from the whole image."""
+    arithmetic, depth = params.arithmetic, math.prod(params.window.size) * channels
+    span = None
+    if isinstance(arithmetic, HybridArithmetic):
+        span = row_range(x, tuple(range(1, x.ndim)))
+
+    def multiply(sums: Sums, band: Band) -> np.ndarray:
+        images = band[0]
+        own_span = span and (span[0][images], span[1][images])
+        return arithmetic(Product(sums, depth, own_span), x[band], weights, bias)
+
+    return multiply
+
+
+def _gather(groups: int, window: Window, x: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """For each group, a matrix product of the windows' patches with the weights."""
     filters, channels = len(weights), weights.shape[-1]
     pixels = (len(x), *window.output)

@@ -8,6 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from qrt.cker.arithmetic.products import Arithmetic, Product
+from qrt.cker.bands import BAND_VALUES, in_bands
+
+# Integer weights are converted again for each band of rows, which this many rows pay for.
+LEAST_BAND_ROWS = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +32,12 @@ def fully_connected(
     """[rows, units], from weights [units, depth] and an x of any shape read as rows of `depth`."""
     depth = weights.shape[1]
     rows = x.reshape(row_count(x.shape, depth), depth)
-    return params.arithmetic(Product(np.inner, depth), rows, weights, bias)
+    product = Product(np.inner, depth)
+    return in_bands(
+        lambda band: params.arithmetic(product, rows[band], weights, bias),
+        rows.shape[:1],
+        min(max(weights.shape), BAND_VALUES // LEAST_BAND_ROWS),
+    )
 
 
 def row_count(shape: tuple[int, ...], depth: int) -> int:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from qrt.cker.arithmetic.fixed_point import round_half_away
+from qrt.cker.bands import Band, in_bands
 
 WEIGHT_BITS = 10
 
@@ -85,21 +87,39 @@ def resize_nearest(params: NearestParams, x: np.ndarray) -> np.ndarray:
 
 def resize_bilinear(params: BilinearParams, x: np.ndarray) -> np.ndarray:
     """For float32, and for uint8, whose bytes depend on this very order of float32 operations."""
-    rows, columns = params.rows, params.columns
-    down, right = rows.weight[:, None, None], columns.weight[:, None]
-    top, bottom = x[:, rows.low] * (1 - down), x[:, rows.high] * down
-    blend = top.take(columns.low, axis=2) * (1 - right)
-    blend += bottom.take(columns.low, axis=2) * (1 - right)
-    blend += top.take(columns.high, axis=2) * right
-    blend += bottom.take(columns.high, axis=2) * right
-    return blend if x.dtype.kind == "f" else (blend + 0.5).astype(x.dtype)
+
+    def blend(top: np.ndarray, bottom: np.ndarray, down: np.ndarray) -> np.ndarray:
+        columns, right = params.columns, params.columns.weight[:, None]
+        top, bottom = top * (1 - down), bottom * down
+        total = top.take(columns.low, axis=2) * (1 - right)
+        total += bottom.take(columns.low, axis=2) * (1 - right)
+        total += top.take(columns.high, axis=2) * right
+        total += bottom.take(columns.high, axis=2) * right
+        return total if x.dtype.kind == "f" else (total + 0.5).astype(x.dtype)
+
+    return _by_rows(blend, params, x)
 
 
 def fixed_point_resize_bilinear(params: BilinearParams, x: np.ndarray) -> np.ndarray:
     """For int8 and int16: an exact blend, and one rounding with ties away from zero."""
-    rows, columns, one = params.rows, params.columns, 1 << WEIGHT_BITS
-    down, right = rows.weight[:, None, None], columns.weight[:, None]
-    wide = x.astype(np.int32 if x.itemsize == 1 else np.int64)
-    across = wide.take(columns.low, 2) * (one - right) + wide.take(columns.high, 2) * right
-    blend = across[:, rows.low] * (one - down) + across[:, rows.high] * down
-    return ((blend + one * one // 2 - (blend < 0)) >> 2 * WEIGHT_BITS).astype(x.dtype)
+    one, wide = 1 << WEIGHT_BITS, np.int32 if x.itemsize == 1 else np.int64
+
+    def blend(top: np.ndarray, bottom: np.ndarray, down: np.ndarray) -> np.ndarray:
+        columns, right = params.columns, params.columns.weight[:, None]
+        rows = top.astype(wide) * (one - down) + bottom.astype(wide) * down
+        total = rows.take(columns.low, 2) * (one - right) + rows.take(columns.high, 2) * right
+        return ((total + one * one // 2 - (total < 0)) >> 2 * WEIGHT_BITS).astype(x.dtype)
+
+    return _by_rows(blend, params, x)
+
+
+def _by_rows(blend: Callable[..., np.ndarray], params: BilinearParams, x: np.ndarray) -> np.ndarray:
+    """`blend` takes the input rows above and below some output rows, and the lower's weight."""
+
+    def compute(band: Band) -> np.ndarray:
+        images, at = x[band[0]], band[1]
+        low, high, weight = params.rows.low[at], params.rows.high[at], params.rows.weight[at]
+        return blend(images[:, low], images[:, high], weight[:, None, None])
+
+    row_values = max(x.shape[2], len(params.columns.low)) * x.shape[3]
+    return in_bands(compute, (len(x), len(params.rows.low)), row_values)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 
@@ -65,3 +65,47 @@ class Window:
         for overlaps in itertools.product(*map(self.overlaps, itertools.count(), space)):
             cell, outputs, inputs = zip(*overlaps)
             yield Tap(cell, (slice(None), *outputs), (slice(None), *inputs))
+
+    @property
+    def reach(self) -> tuple[int, ...]:
+        """The inputs that one window spans on each axis."""
+        return tuple((cells - 1) * gap + 1 for cells, gap in zip(self.size, self.dilation))
+
+    def inputs_of(self, outputs: Sequence[slice], space: Sequence[int]) -> tuple[slice, ...]:
+        """The box of inputs that a box of outputs reads."""
+        return tuple(
+            _within(part.start * step - before, (part.stop - 1) * step - before + reach, length)
+            for part, step, before, reach, length in zip(
+                outputs, self.stride, self.padding, self.reach, space
+            )
+        )
+
+    def outputs_of(self, inputs: Sequence[slice]) -> tuple[slice, ...]:
+        """The box of outputs that read a box of inputs."""
+        return tuple(
+            _within(
+                (part.start + before - reach) // step + 1,
+                (part.stop - 1 + before) // step + 1,
+                count,
+            )
+            for part, step, before, reach, count in zip(
+                inputs, self.stride, self.padding, self.reach, self.output
+            )
+        )
+
+    def between(self, inputs: Sequence[slice], outputs: Sequence[slice]) -> Window:
+        """The same window, for arrays that hold only these boxes."""
+        padding = tuple(
+            before + read.start - written.start * step
+            for before, read, written, step in zip(self.padding, inputs, outputs, self.stride)
+        )
+        return replace(self, padding=padding, output=extents(outputs))
+
+
+def extents(box: Sequence[slice]) -> tuple[int, ...]:
+    return tuple(part.stop - part.start for part in box)
+
+
+def _within(start: int, stop: int, length: int) -> slice:
+    start = min(max(start, 0), length)
+    return slice(start, min(max(stop, start), length))

@@ -1,0 +1,33 @@
+"""Dynamic-range products on rows that int8 cannot stand for."""
+
+import numpy as np
+import pytest
+
+import qrt
+from tests.backend_cpu.nn.test_convolution import conv, depthwise, transposed
+from tests.backend_cpu.nn.test_matmul import dense, matmul
+from tests.kit import assert_same, random_inputs
+from tests.kit.products import KINDS
+
+PER_TENSOR, PER_CHANNEL = KINDS["hybrid"], KINDS["hybrid-per-channel"]
+IMAGES = (5, 4, 4, 3)
+MODELS = {
+    "symmetric": dense(PER_TENSOR, (5, 37), (9, 37), fused_activation_function="RELU6"),
+    "asymmetric": dense(PER_TENSOR, (5, 37), (9, 37), asymmetric_quantize_inputs=True),
+    "matmul": matmul(PER_TENSOR, (5, 37), (37, 9)),
+    "conv": conv(PER_CHANNEL, IMAGES, (4, 3, 3, 3)),
+    "depthwise": depthwise(PER_CHANNEL, IMAGES, (1, 3, 3, 3)),
+    "transposed": transposed(PER_CHANNEL, IMAGES, (2, 2, 2, 3), (5, 8, 8, 2), stride=(2, 2)),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_nan_or_an_infinity_makes_its_own_row_nan(name):
+    (x,) = random_inputs(MODELS[name])
+    rows = x.reshape(5, -1)
+    rows[0, 7], rows[1, -1], rows[2, 0] = np.nan, np.inf, -np.inf
+    rows[3] = 0
+    rows[3, 1] = 1e-42  # whose scale has no finite inverse
+    numpy, native = (qrt.Executor(MODELS[name], jit=jit).run(x)[0] for jit in (False, True))
+    assert np.isnan(numpy[:3]).all() and np.isfinite(numpy[3:]).all()
+    assert_same(native, numpy)
