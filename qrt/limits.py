@@ -19,7 +19,7 @@ class Limits:
     operators: int = 200_000
     tensors: int = 1_000_000
     nesting: int = 32
-    work: int = 100_000_000
+    work: int = 5_000_000_000
     loop_seconds: int = 8
     archive_bytes: int = 2 * GIB
     image_pixels: int = 250_000_000

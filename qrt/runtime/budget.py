@@ -14,8 +14,8 @@ from qrt.limits import limits
 SMALL_BYTES = 128 << 10
 """Up to this size, inputs and constants together get the limit on work as it stands."""
 
-MULTIPLY_ADDS_PER_UNIT, WINDOW_READS_PER_UNIT = 32, 4
-"""A unit of work is one value of a result. These are so much cheaper."""
+MULTIPLY_ADDS_PER_UNIT, WINDOW_READS_PER_UNIT = 256, 4
+"""A unit of work is one value of a result. The NumPy kernels do this many in about that time."""
 
 
 class Budget:

@@ -76,14 +76,26 @@ def test_results_outside_the_arena_count_together(folded, monkeypatch):
 @pytest.mark.parametrize(
     "model",
     [
-        enlarged(20_000, "MAX_POOL_2D", filter_width=1, filter_height=1),
+        enlarged(20_000, "MAX_POOL_2D", filter_width=30, filter_height=30),
         enlarged(4000, "CONV_2D", constant(np.ones((1, 40, 40, 1), "f"))),
         enlarged(4000, "MAX_POOL_2D", filter_width=2**20, filter_height=2**20),
     ],
-    ids=["resize", "convolution", "pool"],
+    ids=["large picture", "convolution", "large window"],
 )
 def test_a_small_file_cannot_ask_for_minutes(model):
     refused("work", model, np.ones((1, 1, 1, 1), "f"))
+
+
+def test_a_small_model_may_do_much_work():
+    """SRCNN, enlarging fourfold: 73 KB of data and 15 billion multiply-adds."""
+    graph, image = GraphBuilder(), tensor((1, 128, 128, 1), "int8", 1)
+    x = graph.operator("RESIZE_BILINEAR", [image, constant([512, 512])], image)
+    for shape in (64, 9, 9, 1), (32, 5, 5, 64), (1, 5, 5, 32):
+        weights = constant(np.ones(shape, np.int8), 1)
+        x = graph.operator("CONV_2D", [x, weights], image, padding="SAME", stride_w=1, stride_h=1)
+    interpreter = Interpreter(model_content=graph.model(x), jit=False)
+    interpreter.allocate_tensors()
+    assert interpreter.get_output_details()[0]["shape"].tolist() == [1, 512, 512, 1]
 
 
 def test_more_data_earns_more_work(monkeypatch):
@@ -105,7 +117,7 @@ def test_calls_count_as_often_as_they_are_made():
 @pytest.fixture
 def slow_machine(monkeypatch):
     clock = types.SimpleNamespace(monotonic=itertools.count(step=3).__next__)
-    monkeypatch.setattr("qrt.backend_cpu.control_flow.time", clock)
+    monkeypatch.setattr("qrt.backend_cpu.control.flow.time", clock)
 
 
 def test_an_endless_loop_ends(slow_machine):

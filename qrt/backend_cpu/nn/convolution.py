@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import math
-import struct
 from collections.abc import Callable
 
 import numpy as np
 
 from qrt.backend_cpu.arithmetic.products import product_arithmetic
 from qrt.backend_cpu.checks import moved_input, valid_shape
-from qrt.backend_cpu.layer import Layer, Node
+from qrt.backend_cpu.layer import Layer, Node, Role
 from qrt.backend_cpu.nn.window import sliding_window
 from qrt.backend_cpu.registry import FLOAT, QUANTIZED, operator
 from qrt.cker.arithmetic.products import Arithmetic
@@ -52,33 +51,14 @@ def configure_conv_3d(node: Node) -> Layer:
 def configure_transpose_conv(node: Node) -> Layer:
     x, shape = node.input(2, rank=4), node.input(1, rank=4).shape
     space, window = _requested_space(node, x, shape[1:3], shape[0])
-    return _transposed(node, convolution.transpose_conv, (2, 1, 3), window, space, shape[0])
+    return transposed_layer(node, convolution.transpose_conv, (2, 1, 3), window, space, shape[0])
 
 
 @operator("CONV_3D_TRANSPOSE", FLOAT, typed_input=2)
 def configure_conv_3d_transpose(node: Node) -> Layer:
     x, shape = node.input(2, rank=5), node.input(1, rank=5).shape
     space, window = _requested_space(node, x, shape[:3], shape[3])
-    return _transposed(node, convolution.transpose_conv_3d, (2, 1, 3), window, space, shape[3])
-
-
-@operator("Convolution2DTransposeBias", FLOAT)
-def configure_mediapipe_transpose_conv(node: Node) -> Layer:
-    """Its options are a C struct: the padding, then the strides in x and y."""
-    x, shape = node.input(0, rank=4), node.input(1, rank=4).shape
-    options = bytes(node.options.get("custom_options", b""))
-    node.require(len(options) >= 12, "its options must hold the padding and two strides")
-    padding, stride_w, stride_h = struct.unpack_from("<3i", options)
-    size, stride = shape[1:3], (stride_h, stride_w)
-    node.require(padding in (1, 2), f"the padding must be 1 (SAME) or 2 (VALID), not {padding}")
-    node.require(min(*x.shape[1:3], *size, *stride) > 0, "its sizes and strides must be positive")
-    before, space = [], []
-    for length, cells, step in zip(x.shape[1:3], size, stride):
-        cropped = max(cells - 1 - (length - 1) % step, 0) if padding == 1 else 0
-        before.append(cropped // 2)
-        space.append((length - 1) * step + cells - cropped)
-    window = Window(size, stride, (1, 1), tuple(before), x.shape[1:3])
-    return _transposed(node, convolution.transpose_conv, (0, 1, 2), window, tuple(space), shape[0])
+    return transposed_layer(node, convolution.transpose_conv_3d, (2, 1, 3), window, space, shape[3])
 
 
 def _forward(
@@ -94,8 +74,9 @@ def _forward(
     window = sliding_window(node, x.shape[1:-1], size)
     params = ConvParams(window, groups, _arithmetic(node, (0, 1, 2), filters, asymmetric))
     shape = (x.shape[0], *window.output, filters)
-    multiply_adds = math.prod(shape) * math.prod(size) * depth
-    return Layer(kernel, [shape], params, (0, 1, 2), multiply_adds=multiply_adds)
+    taps = math.prod(shape[:-1]) * math.prod(size)
+    work = {"multiply_adds": taps * depth * filters, "window_reads": taps * x.shape[-1]}
+    return Layer(kernel, [shape], params, (0, 1, 2), Role.PURE, **work)
 
 
 def _requested_space(node: Node, x: Tensor, size: Shape, filters: int) -> tuple[Shape, Window]:
@@ -113,7 +94,7 @@ def _requested_space(node: Node, x: Tensor, size: Shape, filters: int) -> tuple[
     return shape[1:-1], window
 
 
-def _transposed(
+def transposed_layer(
     node: Node, kernel: Kernel, operands: Shape, window: Window, space: Shape, filters: int
 ) -> Layer:
     x, weights = node.input(operands[0]), node.input(operands[1])
@@ -122,9 +103,10 @@ def _transposed(
         f"the weights {weights} do not fit an input of {x.shape[-1]} channels",
     )
     params = TransposeConvParams(window, space, _arithmetic(node, operands, filters))
-    multiply_adds = math.prod(x.shape[:-1]) * weights.size
+    taps = math.prod(x.shape[:-1]) * math.prod(window.size)
+    work = {"multiply_adds": taps * x.shape[-1] * filters, "window_reads": taps * filters}
     shape = valid_shape(node, (x.shape[0], *space, filters))
-    return Layer(kernel, [shape], params, operands, multiply_adds=multiply_adds)
+    return Layer(kernel, [shape], params, operands, Role.PURE, **work)
 
 
 def _arithmetic(node: Node, operands: Shape, filters: int, asymmetric: bool = True) -> Arithmetic:
