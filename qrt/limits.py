@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from dataclasses import dataclass
 
 from qrt.errors import InputError, LimitError
@@ -14,8 +15,9 @@ GIB = 1 << 30
 class Limits:
     """Assign to a field to change it. QRT_MAX_<FIELD> in the environment takes precedence."""
 
-    tensor_bytes: int = 2 * GIB
-    arena_bytes: int = 8 * GIB
+    # No array is larger than sys.maxsize, which is below both on a 32-bit Python.
+    tensor_bytes: int = min(2 * GIB, sys.maxsize)
+    arena_bytes: int = min(8 * GIB, sys.maxsize)
     operators: int = 200_000
     tensors: int = 1_000_000
     nesting: int = 32

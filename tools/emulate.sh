@@ -11,6 +11,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 PYTHON=${PYTHON:-python3}
 ROOT=${ARM_ROOT:-$PWD/build/arm64}
+source tools/debian.sh
 
 targets=()
 while [[ $# -gt 0 && $1 != -- ]]; do targets+=("$1") && shift; done
@@ -19,17 +20,8 @@ while [[ $# -gt 0 && $1 != -- ]]; do targets+=("$1") && shift; done
 # Tests that fork or start a process are left out: qemu-user cannot follow them.
 [[ $# -gt 0 ]] || set -- tests/jit -k "not (forked or llvmlite)"
 
-# Debian's arm64 Python, unpacked into a folder. The system's own package state is left alone.
 unpack_arm_python() {
-    local state=$ROOT/apt
-    mkdir -p "$state/lists/partial" "$state/archives/partial"
-    touch "$state/status"
-    local apt=(apt-get -qq -o APT::Architecture=arm64 -o APT::Architectures::=arm64
-        -o "Dir::State=$state" -o "Dir::State::status=$state/status" -o "Dir::Cache=$state"
-        -o "APT::Sandbox::User=$(id -un)")
-    "${apt[@]}" update
-    "${apt[@]}" install --download-only --no-install-recommends -y python3.11 libstdc++6
-    for package in "$state"/archives/*.deb; do dpkg-deb -x "$package" "$ROOT"; done
+    unpack_debian_packages "$ROOT" arm64 bookworm python3.11 libstdc++6
     "$PYTHON" -m pip install -q --target "$ROOT/site" --python-version 3.11 --only-binary :all: \
         --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \
         numpy flatbuffers platformdirs pytest \

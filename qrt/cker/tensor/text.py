@@ -34,7 +34,8 @@ def lsh_projection(
     if params.sparse:
         rows, width = seeds.shape
         # The reference shifts a 32-bit word, which the processor does modulo 32.
-        bits = bits @ (1 << np.arange(width)[::-1]) + (np.arange(rows) << width % 32)
+        place_values = 1 << np.arange(width, dtype=np.int64)[::-1]
+        bits = bits @ place_values + (np.arange(rows, dtype=np.int64) << width % 32)
     return bits.astype(np.int32)
 
 

@@ -1,0 +1,79 @@
+#!/usr/bin/env bash
+# Runs Python as other platforms have it, from the root of the checkout:
+#
+#     tools/platforms.sh [windows] [windows-numpy1] [i386] [-- PYTHON ARGUMENTS]
+#
+#     windows          64-bit Windows under wine, with NumPy 2 and the JIT
+#     windows-numpy1   the same with NumPy 1.26, whose default integer has 32 bits there
+#     i386             32-bit x86 Linux, with Debian 13's NumPy 2 and no llvmlite
+#
+# Without arguments it runs the tests on all three. For recorded cases, end it with
+# `-- -m tools.recorded FOLDER`. It needs Debian 12 on x86-64, and for Windows also Debian's wine
+# and wine64, micromamba and uv. Each platform is set up once, under build/platforms.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+ROOT=${PLATFORMS_ROOT:-$PWD/build/platforms}
+source tools/debian.sh
+
+platforms=()
+while [[ $# -gt 0 && $1 != -- ]]; do platforms+=("$1") && shift; done
+[[ $# -gt 0 ]] && shift
+[[ ${#platforms[@]} -gt 0 ]] || platforms=(windows windows-numpy1 i386)
+[[ $# -gt 0 ]] || set -- -m pytest -q -p no:cacheprovider
+
+# Runs a command unless it has already filled the folder.
+once() {
+    local folder=$1 && shift
+    [[ -e $folder/ready ]] && return
+    mkdir -p "$ROOT"
+    "$@"
+    touch "$folder/ready"
+}
+
+# Windows wheels of qrt's dependencies. uv judges their markers as that platform would.
+install_windows_packages() {
+    uv pip install -q --target "$1" --python-platform x86_64-pc-windows-msvc \
+        --python-version 3.11 --only-binary :all: -r pyproject.toml pytest "$2"
+}
+
+on_windows() {
+    local python=$ROOT/windows site=$ROOT/windows-$1 numpy=$2 && shift 2
+    once "$python" micromamba create -q -y -p "$python" -c conda-forge --platform win-64 python=3.11
+    once "$site" install_windows_packages "$site" "$numpy"
+    # Wine's own C runtime lacks functions that NumPy calls. Python there needs pipes for its
+    # standard streams, and refuses files.
+    : | WINEPREFIX=$ROOT/wine WINEDEBUG=-all WINEDLLOVERRIDES="ucrtbase=n,b;mscoree=;mshtml=" \
+        WINEPATH="Z:$python/Library/bin" PYTHONPATH="Z:$PWD;Z:$site" QRT_CACHE_DIR="Z:$site/cache" \
+        wine "$python/python.exe" "$@" 2>&1 | cat
+}
+
+# The wrapper stands for the interpreter, also where a test starts `sys.executable`.
+install_i386_python() {
+    local root=$1 libraries=$1/usr/lib/i386-linux-gnu
+    unpack_debian_packages "$root" i386 trixie \
+        python3-{numpy,flatbuffers,platformdirs,pil,soundfile,rich,pytest}
+    cat >"$root/usr/bin/python" <<WRAPPER
+#!/bin/sh
+exec "$libraries/ld-linux.so.2" --argv0 "$root/usr/bin/python" \\
+    --library-path "$libraries:$libraries/blas:$libraries/lapack" "$root/usr/bin/python3" "\$@"
+WRAPPER
+    chmod +x "$root/usr/bin/python"
+}
+
+on_i386() {
+    local root=$ROOT/i386
+    once "$root" install_i386_python "$root"
+    PYTHONPATH=$PWD:$root/usr/lib/python3/dist-packages "$root/usr/bin/python" "$@"
+}
+
+unset OPENBLAS_CORETYPE PYTHONDONTWRITEBYTECODE
+export OPENBLAS_NUM_THREADS=1
+for platform in "${platforms[@]}"; do
+    echo "== $platform"
+    case $platform in
+    windows) on_windows numpy2 'numpy>=2' "$@" ;;
+    windows-numpy1) on_windows numpy1 'numpy<2' "$@" ;;
+    i386) on_i386 "$@" ;;
+    *) echo "unknown platform '$platform': choose from windows, windows-numpy1, i386" >&2 && exit 2 ;;
+    esac
+done
