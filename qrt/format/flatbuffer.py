@@ -184,7 +184,7 @@ class Reader:
             raise self._outside()
         try:
             return struct.unpack_from(format, self.content, position)
-        except struct.error:
+        except (struct.error, OverflowError):  # the second where sizes have 32 bits
             raise self._outside() from None
 
     def _outside(self) -> ModelError:

@@ -1,5 +1,6 @@
 import io
 import json
+import sys
 import zipfile
 
 import numpy as np
@@ -47,6 +48,7 @@ def test_constants_are_read_only_views_of_the_file(tmp_path):
     assert not data.flags.writeable
 
 
+@pytest.mark.skipif(sys.maxsize < 2**32, reason="needs 64-bit addresses")
 def test_a_buffer_past_two_gibibytes(tmp_path):
     record = model_record(load(MODEL))
     record["buffers"][1] = {"offset": 2**31 + 16, "size": 8}

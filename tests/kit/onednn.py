@@ -43,7 +43,10 @@ class _Argument(ctypes.Structure):
 @functools.cache
 def _library():
     name = ctypes.util.find_library("dnnl")
-    library = ctypes.CDLL(name) if name else None
+    try:
+        library = ctypes.CDLL(name) if name else None
+    except OSError:  # the one that was found is for another processor
+        return None
     if not hasattr(library, "dnnl_eltwise_forward_desc_init"):
         return None
     library.dnnl_primitive_desc_query_md.restype = c_void_p
