@@ -30,21 +30,22 @@ once() {
     touch "$folder/ready"
 }
 
-# Windows wheels of qrt's dependencies. uv judges their markers as that platform would.
-install_windows_packages() {
-    uv pip install -q --target "$1" --python-platform x86_64-pc-windows-msvc \
-        --python-version 3.11 --only-binary :all: -r pyproject.toml pytest "$2"
+# conda-forge's Python, and wheels of qrt's dependencies, whose markers uv judges as Windows would.
+install_windows_python() {
+    local root=$1 numpy=$2
+    micromamba create -q -y -p "$root" -c conda-forge --platform win-64 python=3.11
+    uv pip install -q --target "$root/Lib/site-packages" --python-platform x86_64-pc-windows-msvc \
+        --python-version 3.11 --only-binary :all: -r pyproject.toml pytest "$numpy"
 }
 
 on_windows() {
-    local python=$ROOT/windows site=$ROOT/windows-$1 numpy=$2 && shift 2
-    once "$python" micromamba create -q -y -p "$python" -c conda-forge --platform win-64 python=3.11
-    once "$site" install_windows_packages "$site" "$numpy"
+    local root=$ROOT/$1 numpy=$2 && shift 2
+    once "$root" install_windows_python "$root" "$numpy"
     # Wine's own C runtime lacks functions that NumPy calls. Python there needs pipes for its
     # standard streams, and refuses files.
     : | WINEPREFIX=$ROOT/wine WINEDEBUG=-all WINEDLLOVERRIDES="ucrtbase=n,b;mscoree=;mshtml=" \
-        WINEPATH="Z:$python/Library/bin" PYTHONPATH="Z:$PWD;Z:$site" QRT_CACHE_DIR="Z:$site/cache" \
-        wine "$python/python.exe" "$@" 2>&1 | cat
+        WINEPATH="Z:$root/Library/bin" PYTHONPATH="Z:$PWD" QRT_CACHE_DIR="Z:$root/cache" \
+        wine "$root/python.exe" "$@" 2>&1 | cat
 }
 
 # The wrapper stands for the interpreter, also where a test starts `sys.executable`.
@@ -63,7 +64,7 @@ WRAPPER
 on_i386() {
     local root=$ROOT/i386
     once "$root" install_i386_python "$root"
-    PYTHONPATH=$PWD:$root/usr/lib/python3/dist-packages "$root/usr/bin/python" "$@"
+    PYTHONPATH=$PWD "$root/usr/bin/python" "$@"
 }
 
 unset OPENBLAS_CORETYPE PYTHONDONTWRITEBYTECODE
@@ -71,8 +72,8 @@ export OPENBLAS_NUM_THREADS=1
 for platform in "${platforms[@]}"; do
     echo "== $platform"
     case $platform in
-    windows) on_windows numpy2 'numpy>=2' "$@" ;;
-    windows-numpy1) on_windows numpy1 'numpy<2' "$@" ;;
+    windows) on_windows "$platform" 'numpy>=2' "$@" ;;
+    windows-numpy1) on_windows "$platform" 'numpy<2' "$@" ;;
     i386) on_i386 "$@" ;;
     *) echo "unknown platform '$platform': choose from windows, windows-numpy1, i386" >&2 && exit 2 ;;
     esac

@@ -19,6 +19,9 @@ Source = str | os.PathLike[str] | bytes | bytearray | memoryview
 
 _MAX_NESTING = 4  # MediaPipe puts bundles into bundles, and a zip can hold itself
 
+# Windows lets nobody replace or delete a mapped file, so there only large models are mapped.
+_LEAST_MAPPED_BYTES = 256 << 20 if os.name == "nt" else 0
+
 
 class ModelFile(NamedTuple):
     """A model's flatbuffer, and what lies beside it."""
@@ -85,8 +88,11 @@ def _frozen(source: bytes | bytearray | memoryview) -> memoryview:
 def _map(path: Path) -> memoryview:
     try:
         with open(path, "rb") as file:
-            if file.seekable() and not os.fstat(file.fileno()).st_size:
+            size = os.fstat(file.fileno()).st_size
+            if file.seekable() and not size:
                 raise ModelError("the file is empty")
+            if size < _LEAST_MAPPED_BYTES:
+                return memoryview(file.read())
             return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
     except (OSError, ValueError) as error:
         raise ModelError(f"cannot read the file: {getattr(error, 'strerror', error)}") from error

@@ -10,12 +10,18 @@ from pathlib import Path
 import pytest
 
 from qrt.cli import main
+from tests.kit import needs_peer
+from tests.kit.platforms import needs_jit, needs_posix
 
 DOCS = Path(__file__).parents[2] / "docs"
 PAGES = [page for page in sorted(DOCS.glob("cli/*.md")) if "```console" in page.read_text("utf-8")]
+NEEDS = {"bench": needs_peer, "compare": needs_peer, "profile": needs_jit}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@needs_posix  # whose paths and shell the examples have
+@pytest.mark.parametrize(
+    "page", [pytest.param(page, id=page.stem, marks=NEEDS.get(page.stem, ())) for page in PAGES]
+)
 def test_the_examples_print_what_the_manual_says(folder, page):
     manual = page.read_text("utf-8")
     sessions = "".join(re.findall(r"```console\n(.*?)```", manual, re.DOTALL))

@@ -12,6 +12,7 @@ from qrt.format.schema import TFLITE
 from qrt.format.writer import model_record
 from qrt.limits import limits
 from tests.kit import constant, one_operator, tensor, write_flatbuffer
+from tests.kit.platforms import needs_posix
 
 MODEL = one_operator("ADD", [tensor((2,)), constant([1.0, 2.0])], [tensor((2,))])
 
@@ -39,6 +40,7 @@ def as_zip(files, root=None, prefix="", method=zipfile.ZIP_DEFLATED):
     return file.getvalue()
 
 
+@needs_posix
 def test_constants_are_read_only_views_of_the_file(tmp_path):
     (tmp_path / "add.tflite").write_bytes(MODEL)
     model = load(tmp_path / "add.tflite")
@@ -57,6 +59,14 @@ def test_a_buffer_past_two_gibibytes(tmp_path):
         file.seek(2**31 + 16)
         file.write(np.float32([3, 4]).tobytes())
     assert weights(tmp_path / "large.tflite").tolist() == [3, 4]
+
+
+def test_a_file_can_be_replaced_while_its_model_is_in_use(tmp_path):
+    (tmp_path / "old").write_bytes(MODEL)
+    (tmp_path / "new").write_bytes(bytes(len(MODEL)))
+    data = weights(tmp_path / "old")
+    (tmp_path / "new").replace(tmp_path / "old")
+    assert data.tolist() == weights(MODEL).tolist()
 
 
 def test_bytes_that_can_change_are_copied():
@@ -123,6 +133,7 @@ def test_bad_nnpackages(pack, files, message, tmp_path):
         load(pack(files, tmp_path))
 
 
+@needs_posix
 def test_a_link_out_of_an_nnpackage(tmp_path):
     (tmp_path / "outside.tflite").write_bytes(MODEL)
     folder = as_folder(package("link.tflite"), tmp_path / "package")

@@ -6,4 +6,4 @@ import os
 import pytest
 
 needs_jit = pytest.mark.skipif(not importlib.util.find_spec("llvmlite"), reason="needs llvmlite")
-needs_posix = pytest.mark.skipif(os.name != "posix", reason="needs fork, signals or POSIX files")
+needs_posix = pytest.mark.skipif(os.name != "posix", reason="needs a POSIX system")
