@@ -86,6 +86,7 @@ RUN_FLAGS = f"{MODEL_FLAGS} --threads --mean --std --sample-rate --stored"
 FLAGS = {
     "run": f"{RUN_FLAGS} --labels --top --threshold --values --output --dequantize --draw "
     "--resume --scheduler",
+    "eval": f"{RUN_FLAGS} --labels --plot --scheduler",
     "compare": f"{RUN_FLAGS} --kernels --layers --random --seed --tolerance --peer-python --plot",
     "bench": f"{RUN_FLAGS} --input --reference --rounds --peer-python",
     "profile": f"{RUN_FLAGS} --runs --trace",

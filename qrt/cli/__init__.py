@@ -27,6 +27,7 @@ from qrt.io.files import describe
 
 COMMANDS = {
     "run": "run a model on pictures, sounds or arrays",
+    "eval": "score classifiers on labelled data",
     "compare": "check the results against a peer's, or a quantized model against its float one",
     "bench": "time models, beside a peer",
     "profile": "show where the time of a run goes",
@@ -44,8 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         status = _dispatch(sys.argv[1:] if argv is None else list(argv))
         sys.stdout.flush()
     except BrokenPipeError:
-        # Python flushes again on its way out, and would complain then.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        terminal.abandon_output()
         return BROKEN_PIPE
     except KeyboardInterrupt:
         terminal.tell("interrupted")
@@ -56,6 +56,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return INTERRUPTED
     except (Error, OSError) as error:
         terminal.tell(f"error: {describe(error)}")
+        terminal.abandon_output()
         return FAILED
     return status
 

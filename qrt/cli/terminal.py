@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import os
 import re
 import sys
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -16,13 +17,25 @@ from qrt.io.files import to_json
 
 T = TypeVar("T")
 
+_LONGEST_NAME = 48
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
 
 def set_up() -> None:
-    """A label that the terminal cannot show must not end the command."""
+    """Neither a closed stream nor a label that the terminal cannot show may end the command."""
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, "w", errors="ignore"))  # noqa: SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+
+
+def abandon_output() -> None:
+    """After a failed write. Python flushes again on its way out, and would complain then."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def show(text: str = "") -> None:
@@ -64,8 +77,8 @@ def tell_all(notes: Iterable[str], warnings: Iterable[str]) -> None:
 
 
 def shortened(text: str) -> str:
-    """Converters join the names of all that they fuse into one tensor."""
-    return text if len(text) <= 48 else f"{text[:45]}..."
+    """Converters write names as long paths, which differ at their ends."""
+    return text if len(text) <= _LONGEST_NAME else f"...{text[3 - _LONGEST_NAME :]}"
 
 
 @contextlib.contextmanager

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import io
 import json
 import math
 import os
-import secrets
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -19,21 +19,46 @@ from qrt.errors import InputError
 
 @dataclasses.dataclass(frozen=True)
 class File:
-    """A file's content, so that a machine that cannot see the file can still read it."""
+    """Read from disk as it is needed, unless its content is given."""
 
     path: Path
-    data: bytes = dataclasses.field(repr=False)
+    content: bytes | None = dataclasses.field(default=None, repr=False)
+
+    @property
+    def data(self) -> bytes:
+        return self.path.read_bytes() if self.content is None else self.content
+
+    def open(self) -> BinaryIO:
+        return self.path.open("rb") if self.content is None else io.BytesIO(self.content)
 
 
-def decode(data: bytes) -> str:
-    """Text as editors and spreadsheets save it."""
+@dataclasses.dataclass(frozen=True, eq=False)
+class Row:
+    """One sample of an .npz that holds many: its arrays, under the archive's names."""
+
+    path: Path
+    arrays: Mapping[str, np.ndarray] = dataclasses.field(repr=False)
+
+
+def decode(data: bytes, warnings: list[str] | None = None) -> str:
+    """UTF-8, or UTF-16 with its mark. Anything else is taken for Windows-1252, with a warning."""
     from charset_normalizer import from_bytes
 
-    matches = from_bytes(data, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=10)
-    # Valid UTF-8 is no accident, though the library's own ranking can read a lone "°" as "Â°".
-    match = min(matches, key=lambda match: match.encoding == "cp1252", default=None)
+    # The first that decodes wins: ranking by content misreads short files, even valid UTF-8.
+    unranked: dict[str, Any] = {
+        "threshold": 10,
+        "language_threshold": 2,
+        "steps": 1,
+        "chunk_size": 1,
+    }
+    match = from_bytes(data, cp_isolation=["utf_8", "utf_16", "cp1252"], **unranked).best()
     if match is None or "\0" in str(match):
         raise InputError("it is not text in a known encoding: save it as UTF-8")
+    if match.encoding == "cp1252" and warnings is not None:
+        warnings.append(
+            "it is not UTF-8, so the encoding Windows-1252 (cp1252) is assumed: "
+            "if names look wrong, save it as UTF-8"
+        )
     return str(match)
 
 
@@ -60,7 +85,7 @@ def check_destination(path: Path, inputs: Iterable[str | os.PathLike[str]]) -> N
 def writing(path: Path) -> Iterator[BinaryIO]:
     """The file gets all that is written, or stays as it was."""
     target = path.resolve()  # write through a link, not over it
-    draft = target.with_name(f".qrt-{secrets.token_hex(6)}.tmp")
+    draft = target.with_name(f".qrt-{os.urandom(6).hex()}.tmp")
     try:
         with draft.open("xb") as file:
             yield file

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -12,7 +12,7 @@ import numpy as np
 from qrt.errors import InputError, naming
 from qrt.graph import Tensor, is_quantized
 from qrt.io import arrays, audio, images, sources, tables
-from qrt.io.files import File
+from qrt.io.files import File, Row
 from qrt.io.images import Layout, Normalization
 from qrt.limits import limits
 from qrt.runtime.values import as_input, to_real
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 DEFAULT_NORMALIZATION = Normalization((127.5,), (127.5,), "qrt's default")
 MUCH_CLIPPING = 0.05
+
+Files = Sequence[tuple[int, File | Row]]  # each with the position of the input that it feeds
 
 
 @dataclass(frozen=True)
@@ -40,12 +42,13 @@ class Sample:
 
     arrays: list[np.ndarray] = field(default_factory=list)  # of the tensors' types, in their order
     notes: list[str] = field(default_factory=list)  # what was assumed in reading them
+    assumptions: list[str] = field(default_factory=list)  # the same, for a job to say once
     warnings: list[str] = field(default_factory=list)
     picture: Image | None = None  # the first picture among them, at its full size
 
 
-def read_sample(ports: Sequence[Port], files: Iterable[tuple[int, File]]) -> Sample:
-    """Each file comes with the position of its input. An input without a file gets zeros."""
+def read_sample(ports: Sequence[Port], files: Files) -> Sample:
+    """An input without a file gets zeros."""
     sample = Sample()
     tensors = [port.tensor for port in ports]
     found: dict[int, np.ndarray] = {}
@@ -64,18 +67,20 @@ def read_sample(ports: Sequence[Port], files: Iterable[tuple[int, File]]) -> Sam
     return sample
 
 
-def _read(file: File, port: Port, sample: Sample) -> np.ndarray | dict[str, np.ndarray]:
-    suffix = file.path.suffix.lower()
-    if not file.data:
+def _read(file: File | Row, port: Port, sample: Sample) -> np.ndarray | dict[str, np.ndarray]:
+    if isinstance(file, Row):
+        return _read_row(file, port, sample)
+    suffix, data = file.path.suffix.lower(), file.data
+    if not data:
         raise InputError("the file is empty")
     if suffix in images.FORMATS:
-        return _read_picture(file.data, port, sample)
+        return _from_picture(images.open_picture(data), port, sample)
     if suffix in audio.SUFFIXES:
-        return _read_sound(file.data, port, sample)
+        return _read_sound(data, port, sample)
     if suffix in sources.NUMPY_SUFFIXES:
-        return arrays.parse_numpy(file.data)
+        return arrays.parse_numpy(data)
     if suffix in sources.TABLE_SUFFIXES:
-        table = tables.parse_table(file.data)
+        table = tables.parse_table(data)
         if min(table.shape) > 1 and (table[0] == np.arange(table.shape[1])).all():
             sample.warnings.append(
                 "the first row counts from 0, as pandas heads its columns, but is read as data: "
@@ -83,22 +88,34 @@ def _read(file: File, port: Port, sample: Sample) -> np.ndarray | dict[str, np.n
             )
         return table
     if suffix == ".json":
-        return tables.parse_json(file.data)
+        return tables.parse_json(data)
     if suffix in arrays.RAW_SUFFIXES:
-        return arrays.parse_raw(file.data, port.tensor)
+        return arrays.parse_raw(data, port.tensor)
     raise InputError(f"its name must end in one of {' '.join(sources.SUFFIXES)}")
 
 
-def _read_picture(data: bytes, port: Port, sample: Sample) -> np.ndarray:
+def _read_row(row: Row, port: Port, sample: Sample) -> np.ndarray | dict[str, np.ndarray]:
+    """Datasets keep pictures as uint8, and these give what the same pictures in files would."""
+    (array, *others), tensor = row.arrays.values(), port.tensor
+    is_picture = array.dtype == np.uint8 and array.ndim > 1 and array.shape[2:] in ((), (1,), (3,))
+    if others or not is_picture or port.stored or not Layout.of(tensor):
+        return dict(row.arrays)
+    from PIL import Image
+
+    pixels = array[..., 0] if array.shape[2:] == (1,) else array
+    return _from_picture(Image.fromarray(pixels).convert("RGB"), port, sample)
+
+
+def _from_picture(picture: Image, port: Port, sample: Sample) -> np.ndarray:
     tensor = port.tensor
     layout = Layout.of(tensor)
     if layout is None:
         raise InputError(f"input {tensor.name!r} takes {tensor}, which is not a picture's shape")
-    picture = images.open_picture(data)
     sample.picture = sample.picture or picture
     pixels = layout.pixels(picture)
     values, rule = _pixel_values(pixels, port)
     height, width, channels = pixels.shape
+    sample.assumptions.append(f"pictures are scaled as: {rule}")
     sample.notes.append(
         f"{picture.width}x{picture.height} picture to {width}x{height} "
         f"{'grey' if channels == 1 else 'RGB'}; {rule}"
@@ -164,7 +181,9 @@ def _fit(array: np.ndarray, port: Port, sample: Sample, from_text: bool) -> np.n
     if not is_quantized(tensor) or port.stored or array.dtype.kind not in "fiu":
         return arrays.fit_type(array, tensor)
     if from_text:  # which cannot tell 1 from 1.0
-        sample.notes.append(f"numbers for {tensor.name!r} are read as real values (see --stored)")
+        note = f"numbers for {tensor.name!r} are read as real values (see --stored)"
+        sample.notes.append(note)
+        sample.assumptions.append(note)
     elif array.dtype.kind != "f":
         if array.dtype.name != tensor.dtype.name:
             raise InputError(

@@ -11,9 +11,9 @@ from qrt.io.files import decode
 _INDEXED = re.compile(r"(\d{1,9})(?:\s*[:,;]\s*|\s+)(.+)")
 
 
-def parse_labels(data: bytes) -> dict[int, str]:
+def parse_labels(data: bytes, warnings: list[str] | None = None) -> dict[int, str]:
     """One label a line. Either every line starts with its own index, or lines count from 0."""
-    lines = [line.strip() for line in re.split(r"\r\n?|\n", decode(data).rstrip())]
+    lines = [line.strip() for line in re.split(r"\r\n?|\n", decode(data, warnings).rstrip())]
     if not any(lines):
         raise InputError("there are no labels in it")
     matches = [match for line in lines if (match := _INDEXED.fullmatch(line))]

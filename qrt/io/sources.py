@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,6 +24,8 @@ SUFFIXES = (
     *arrays.RAW_SUFFIXES,
 )
 
+_DESKTOP_FILES = ("Thumbs.db", "desktop.ini", "__MACOSX")
+
 
 @dataclass(frozen=True)
 class Source:
@@ -30,16 +33,24 @@ class Source:
 
     name: str
     files: tuple[tuple[int, Path], ...]
+    shared: tuple[tuple[int, Path], ...] = ()  # those of them that NAME=FILE gives to every run
+
+    @property
+    def own(self) -> list[Path]:
+        """The files that tell this run from the others."""
+        return [path for at, path in self.files if (at, path) not in self.shared]
 
     def read(self) -> list[tuple[int, File]]:
-        return [(position, File(path, path.read_bytes())) for position, path in self.files]
+        return [(position, File(path)) for position, path in self.files]
 
 
-def find_sources(arguments: Sequence[str | Path], tensors: Sequence[Tensor]) -> list[Source]:
+def find_sources(
+    arguments: Sequence[str | Path], tensors: Sequence[Tensor], warnings: list[str] | None = None
+) -> list[Source]:
     """Each argument is a file, a folder or NAME=FILE.
 
     A named file feeds its input in every run. The others make one run if there is one for each
-    input that is left, and otherwise a run each.
+    input that is left, and otherwise a run each. What is left out of a folder gets a warning.
     """
     named: dict[int, Path] = {}
     paths = []
@@ -57,11 +68,15 @@ def find_sources(arguments: Sequence[str | Path], tensors: Sequence[Tensor]) -> 
         and all(_can_feed(path, tensors[at]) for path, at in zip(paths, left))
     ):
         files = tuple(sorted({**named, **dict(zip(left, paths))}.items()))
-        return [Source(" ".join(str(path) for _, path in files), files)]
+        shared = tuple(named.items()) if paths else ()
+        return [Source(" ".join(str(path) for _, path in files), files, shared)]
     sources = []
-    for file in (file for path in paths for file in _files_in(path)):
+    left_out: list[Path] = []
+    for file in (file for path in paths for file in _files_in(path, left_out)):
         at = next((at for at in left if _can_feed(file, tensors[at])), left[0])
-        sources.append(Source(str(file), ((at, file), *named.items())))
+        sources.append(Source(str(file), ((at, file), *named.items()), tuple(named.items())))
+    if warnings is not None:
+        warnings += about_left_out(left_out)
     return sources
 
 
@@ -82,21 +97,45 @@ def _can_feed(path: Path, tensor: Tensor) -> bool:
     return not path.is_dir() and not (is_picture and images.Layout.of(tensor) is None)
 
 
-def _files_in(path: Path) -> list[Path]:
+def _files_in(path: Path, left_out: list[Path]) -> list[Path]:
     if not path.is_dir():
         return [path]
-    files = list(_walk(path))
+    files = walk(path, left_out)
     if not files:
         raise InputError(f"{path} has no file that qrt reads: {' '.join(SUFFIXES)}")
     return files
 
 
-def _walk(folder: Path) -> Iterator[Path]:
-    """In the order of names. Hidden files are not the user's, and a link to a folder may loop."""
-    for path in sorted(folder.iterdir()):
-        if path.name.startswith("."):
-            continue
-        if path.is_dir():
-            yield from () if path.is_symlink() else _walk(path)
-        elif path.suffix.lower() in SUFFIXES:
-            yield path
+def visible(folder: Path) -> list[Path]:
+    """In the order of names. Hidden files, and those that a desktop leaves, are not the user's."""
+    return sorted(
+        path for path in folder.iterdir() if path.name[0] != "." and path.name not in _DESKTOP_FILES
+    )
+
+
+def walk(folder: Path, left_out: list[Path]) -> list[Path]:
+    """The files that qrt reads, to any depth. The others are added to `left_out`."""
+    files = []
+    for path in visible(folder):
+        if not path.is_dir():
+            # Opening a pipe would wait for ever. A broken link is kept, to be reported.
+            is_special = path.exists() and not path.is_file()
+            is_read = path.suffix.lower() in SUFFIXES and not is_special
+            (files if is_read else left_out).append(path)
+        elif path.is_symlink() or not os.access(path, os.R_OK | os.X_OK):  # a link may loop
+            left_out.append(path)
+        else:
+            files += walk(path, left_out)
+    return files
+
+
+def about_left_out(paths: Sequence[Path]) -> list[str]:
+    """One warning that counts them by kind, or none."""
+    if not paths:
+        return []
+    kinds = Counter(
+        "linked or closed folder" if path.is_dir() else path.suffix.lower() or "without a suffix"
+        for path in paths
+    )
+    counts = ", ".join(f"{count} {kind}" for kind, count in kinds.most_common())
+    return [f"left out: {counts}, such as {paths[0]}"]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from qrt.errors import naming
-from qrt.io.files import File
 from qrt.io.images import Layout
-from qrt.io.inputs import Sample, read_sample
+from qrt.io.inputs import Files, Sample, read_sample
 from qrt.io.labels import parse_labels
 from qrt.predict.loaded import LoadedModel
 from qrt.predict.predictions import Head, Labels, Prediction, Predictor, Summary, summarize
@@ -49,15 +47,23 @@ class Result:
         }
 
 
-def read_labels(path: Path) -> Labels:
+def read_labels(path: Path, warnings: list[str] | None = None) -> Labels:
+    found: list[str] = []
     with naming(path):
-        return parse_labels(path.read_bytes())
+        labels = parse_labels(path.read_bytes(), found)
+    if warnings is not None:
+        warnings += [f"{path}: {warning}" for warning in found]
+    return labels
 
 
-def run_files(
-    model: LoadedModel, files: Iterable[tuple[int, File]], options: ReportOptions
-) -> Result:
-    """Each file comes with the position of its input. A model with state starts afresh."""
+def record_files(model: LoadedModel, files: Files, options: ReportOptions) -> dict[str, Any]:
+    """The task of a job."""
+    result = run_files(model, files, options)
+    return {**result.record(), "assumptions": result.sample.assumptions}
+
+
+def run_files(model: LoadedModel, files: Files, options: ReportOptions) -> Result:
+    """A model with state starts afresh."""
     sample = read_sample(model.ports, files)
     model.executor.reset_state()
     outputs = list(model.executor.run(*sample.arrays))

@@ -9,7 +9,6 @@ import pytest
 from qrt.io.sources import find_sources
 from qrt.predict.job import Job, run_job
 from qrt.predict.loaded import LoadedModel
-from qrt.predict.run import ReportOptions
 from tests.kit import constant, one_operator, tensor, variable
 
 DEMO, SAMPLE = "models/digits_int8.tflite", "models/digits_sample.png"
@@ -52,7 +51,7 @@ def test_resuming_runs_what_is_missing_failed_or_cut_short(qrt):
     Path(GOOD[0]).write_bytes(b"would fail if it ran again")
     shutil.copy(SAMPLE, BAD)
     finished = qrt(*JOB, "--resume", "--no-jit")
-    assert (finished.status, finished.err) == (0, "qrt: 3 done, 1 done earlier\n")
+    assert (finished.status, finished.err.splitlines()[-1]) == (0, "qrt: 3 done, 1 done earlier")
     assert verdicts(results.read_text()) == [(name, "three") for name, _ in EXPECTED]
 
 
@@ -76,8 +75,8 @@ def test_earlier_results_are_never_lost_or_mixed(qrt, content, options, message)
 def test_inputs_are_read_only_as_workers_come_free():
     model = LoadedModel(Path(DEMO))
     sources = iter(find_sources([SAMPLE], model.inputs) * 5000)
-    records = run_job(Job(model, ReportOptions()), sources)
-    assert next(records)["input"] == str(Path(SAMPLE))
+    records = run_job(Job(model, lambda *_: {}), sources)
+    assert next(records)[1]["input"] == str(Path(SAMPLE))
     records.close()
     assert len(list(sources)) > 4000
 

@@ -10,6 +10,7 @@ import argparse
 import contextlib
 import math
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from qrt.cli import options, terminal
@@ -18,10 +19,16 @@ from qrt.io.arrays import check_output_format, save_arrays
 from qrt.io.files import check_destination
 from qrt.io.sources import Source, find_sources
 from qrt.predict.demo import demo_files
-from qrt.predict.job import Job, Journal, run_job
 from qrt.predict.loaded import LoadedModel
 from qrt.predict.predictions import Box, Class, Prediction, Summary
-from qrt.predict.run import ReportOptions, Result, named_outputs, read_labels, run_files
+from qrt.predict.run import (
+    ReportOptions,
+    Result,
+    named_outputs,
+    read_labels,
+    record_files,
+    run_files,
+)
 
 EXAMPLES = """
 qrt run
@@ -81,9 +88,11 @@ def main(arguments: argparse.Namespace) -> int:
     model = LoadedModel(
         arguments.model, options.model_options(arguments), options.input_options(arguments)
     )
-    labels = arguments.labels and read_labels(arguments.labels)
+    warnings: list[str] = []
+    labels = arguments.labels and read_labels(arguments.labels, warnings)
     report = ReportOptions(labels, arguments.top, arguments.threshold, arguments.values)
-    sources = find_sources(arguments.inputs, model.inputs)
+    sources = find_sources(arguments.inputs, model.inputs, warnings)
+    terminal.tell_all([], warnings)
     read = [*model.files, *(path for source in sources for _, path in source.files)]
     for destination in filter(None, (arguments.output, arguments.draw)):
         check_destination(destination, [*read, *filter(None, [arguments.labels])])
@@ -100,7 +109,7 @@ def main(arguments: argparse.Namespace) -> int:
             "--draw, --dequantize and -o for arrays take a single input: "
             "for many, use -o FILE.jsonl, with --values to keep every value"
         )
-    return _run_many(arguments, Job(model, report), sources)
+    return _run_many(arguments, model, sources, report)
 
 
 def _run_one(
@@ -126,27 +135,34 @@ def _run_one(
     return 0
 
 
-def _run_many(arguments: argparse.Namespace, job: Job, sources: Sequence[Source]) -> int:
+def _run_many(
+    arguments: argparse.Namespace, model: LoadedModel, sources: list[Source], report: ReportOptions
+) -> int:
+    from qrt.cli.jobs import Monitor
+    from qrt.predict.job import Job
+    from qrt.predict.journal import Journal, fingerprint
+
+    job, monitor = Job(model, partial(record_files, options=report)), Monitor()
     with contextlib.ExitStack() as stack:
         journal = None
         if arguments.output:
-            journal = stack.enter_context(Journal(arguments.output, job, resume=arguments.resume))
-        left = [source for source in sources if not journal or source.name not in journal.done]
-        records = stack.enter_context(contextlib.closing(run_job(job, left, arguments.scheduler)))
-        failed = warned = 0
-        for record in stack.enter_context(terminal.progress(records, len(left), "running")):
-            (journal.append if journal else terminal.show_json)(record)
-            if "error" in record:
-                failed += 1
-                terminal.tell(f"skipped {record['input']}: {record['error']}")
-            elif record["warnings"]:
-                warned += 1
-                if warned == 1:
-                    terminal.warn(f"{record['input']}: {record['warnings'][0]}")
-    counts = {"failed": failed, "with warnings": warned, "done earlier": len(sources) - len(left)}
+            settings = fingerprint(model, report)
+            journal = Journal(arguments.output, settings, sources, resume=arguments.resume)
+            stack.enter_context(journal)
+        left = [source for source in sources if not (journal and journal.has(source))]
+        for source, record in stack.enter_context(monitor.running(job, left, arguments.scheduler)):
+            if journal:
+                journal.append(source, [record])
+            else:
+                terminal.show_json(record)
+    counts = {
+        "failed": monitor.failed,
+        "with warnings": monitor.warned,
+        "done earlier": len(sources) - len(left),
+    }
     others = "".join(f", {count} {what}" for what, count in counts.items() if count)
-    terminal.tell(f"{len(left) - failed} done{others}")
-    return 1 if failed else 0
+    terminal.tell(f"{monitor.done} done{others}")
+    return 1 if monitor.failed else 0
 
 
 def _draw(path: Path, result: Result) -> None:

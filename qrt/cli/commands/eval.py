@@ -1,0 +1,139 @@
+"""Score classifiers on labelled data, side by side.
+
+DATA is a folder with a folder for each class, a CSV of files and labels, or an .npz
+with the samples as x and the labels as y.
+"""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+from qrt.cli import options, terminal
+from qrt.cli.jobs import Monitor
+from qrt.errors import naming
+from qrt.io.datasets import read_dataset
+from qrt.io.files import check_destination
+from qrt.predict.loaded import LoadedModel
+from qrt.predict.run import read_labels
+from qrt.predict.scoring import Accuracy, Classifier, Disagreement, Score, evaluate
+
+EXAMPLES = """
+qrt eval mobilenet.tflite photos/
+qrt eval float.tflite int8.tflite test.npz --plot confusion.png
+qrt eval keywords.tflite clips/labels.csv --labels words.txt
+"""
+
+_MOST_CLASSES, _MOST_CONFUSIONS, _MOST_EXAMPLES = 20, 5, 5
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("models", nargs="+", type=Path, metavar="MODEL", help="a classifier")
+    add("data", type=Path, metavar="DATA", help="a folder, .csv or .npz")
+    add("--labels", type=Path, metavar="FILE", help="one a line (default: each model's own)")
+    add("--plot", type=Path, metavar="FILE", help="draw the confusion matrix: .png, .svg or .pdf")
+    add("--scheduler", metavar="ADDRESS", help="run on this Dask cluster")
+    options.add_input_options(parser)
+    options.add_model_options(parser)
+
+
+def main(arguments: argparse.Namespace) -> int:
+    dataset = read_dataset(arguments.data)
+    notes, warnings = [*dataset.notes], [*dataset.warnings]
+    labels = arguments.labels and read_labels(arguments.labels, warnings)
+    read = [*dataset.files, *filter(None, [arguments.labels])]
+    classifiers = []
+    for path in arguments.models:
+        model = LoadedModel(
+            path, options.model_options(arguments), options.input_options(arguments)
+        )
+        read += model.files
+        with naming(path):
+            classifier = Classifier(str(path), model, dataset, labels)
+        classifiers.append(classifier)
+        notes += [f"{path}: {note}" for note in classifier.notes]
+        warnings += [f"{path}: {warning}" for warning in model.warnings + classifier.warnings]
+    if arguments.plot:
+        from qrt.diagnose.plot import check_plot
+
+        check_plot(arguments.plot)
+        check_destination(arguments.plot, read)
+    terminal.tell_all(notes, warnings)
+
+    failures = []
+    for classifier in classifiers:
+        monitor = Monitor(f"{classifier.name}: " if len(classifiers) > 1 else "")
+        with monitor.running(classifier.job, dataset.examples, arguments.scheduler) as results:
+            for example, record in results:
+                if "error" in record:
+                    failures.append({"model": classifier.name, **record})
+                else:
+                    classifier.best[example] = record["best"]
+        notes += [f"{classifier.name}: {note}" for note in monitor.assumptions]
+        warnings += [f"{classifier.name}: {warning}" for warning in monitor.warnings]
+    evaluation = evaluate(classifiers, dataset)
+
+    if arguments.json:
+        said = {"failed": failures, "notes": notes, "warnings": warnings}
+        terminal.show_json({"data": dataset.path, **vars(evaluation), **said})
+    else:
+        _show(evaluation.models, evaluation.disagreements)
+    if failures:
+        terminal.tell(
+            f"{evaluation.samples} scored, {len(dataset.examples) - evaluation.samples} failed"
+        )
+    if arguments.plot:
+        from qrt.predict.confusion_plot import save_confusion_plot
+
+        save_confusion_plot(arguments.plot, evaluation.models)
+    return 1 if failures else 0
+
+
+def _show(scores: Sequence[Score], disagreements: Sequence[Disagreement]) -> None:
+    header = ("model", "samples", "top-1", "95% interval", "top-5", "95% interval")
+    rows = [(x.model, x.top1.count, *_cells(x.top1), *_cells(x.top5)) for x in scores]
+    terminal.show_table(header, rows, right=header[1:])
+    _show_classes(scores)
+    for score in scores:
+        if score.confusions:
+            terminal.show(f"\ncommonest confusions of {score.model}")
+            commonest = score.confusions[:_MOST_CONFUSIONS]
+            confused = [(x.count, x.actual, x.predicted) for x in commonest]
+            terminal.show_table(("count", "actual", "predicted"), confused, right=["count"])
+    for disagreement in disagreements:
+        _show_disagreement(disagreement)
+
+
+def _cells(found: Accuracy) -> tuple[str, str]:
+    return f"{found.accuracy:.1%}", f"{100 * found.low:.1f} to {found.high:.1%}"
+
+
+def _show_classes(scores: Sequence[Score]) -> None:
+    first = scores[0].classes
+    names = list(first)
+    terminal.show()
+    if len(names) > _MOST_CLASSES:
+        terminal.show(f"the {_MOST_CLASSES} hardest of {len(names)} classes (--json has all)")
+        names = sorted(names, key=lambda name: first[name].accuracy)[:_MOST_CLASSES]
+    header = ["class", "samples", *(score.model for score in scores)]
+    rows = [
+        [name, first[name].count, *(f"{score.classes[name].accuracy:.1%}" for score in scores)]
+        for name in names
+    ]
+    terminal.show_table(header, rows, right=header[1:])
+
+
+def _show_disagreement(found: Disagreement) -> None:
+    pair = " and ".join(found.models)
+    if not found.count:
+        terminal.show(f"\n{pair} agree on every sample")
+        return
+    verdict = "more than chance explains" if found.p_value < 0.05 else "which may be chance"
+    terminal.show(
+        f"\n{pair} disagree on {found.count}: the first is right on {found.only_right[0]} "
+        f"and the second on {found.only_right[1]}, {verdict} (p = {found.p_value:.2g})"
+    )
+    rows = [(x.input, x.actual, *x.predicted) for x in found.examples[:_MOST_EXAMPLES]]
+    terminal.show_table(("input", "actual", "first", "second"), rows)

@@ -1,0 +1,114 @@
+"""A job's file of results: JSON lines, written as they come, so that an interruption loses none."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from qrt.errors import InputError
+from qrt.io.files import to_json, writing
+from qrt.io.sources import Source
+from qrt.predict.job import Record
+from qrt.predict.loaded import LoadedModel
+from qrt.predict.run import ReportOptions
+
+_DIGEST_DIGITS = 12
+
+
+def fingerprint(model: LoadedModel, report: ReportOptions) -> str:
+    """Of the model and the options that change results. Stored files hold it: keep its text."""
+    given = model.input_options
+    settings = (
+        f"({model.options.numerics!r}, {model.options.signature!r}, "
+        f"InputOptions(mean={given.mean}, std={given.std}, sample_rate={given.sample_rate}, "
+        f"stored={given.stored}), ReportOptions(labels={report.labels}, top={report.top}, "
+        f"threshold={report.threshold}, all_values={report.all_values}))"
+    )
+    digest = hashlib.sha256(model.model.content)
+    digest.update(settings.encode())
+    return digest.hexdigest()[:_DIGEST_DIGITS]
+
+
+class Journal(contextlib.AbstractContextManager["Journal"]):
+    """Each line has three fields beside its record:
+
+    "job" is the fingerprint. "path" says where the input is from the results file, whatever the
+    command called it. "named" is a digest of the files that NAME=FILE feeds to every run.
+    """
+
+    def __init__(self, path: Path, job: str, sources: Sequence[Source], *, resume: bool) -> None:
+        self._path, self._job = path, job
+        self._folder = path.resolve().parent
+        self._named = _digest(sources[0].shared)
+        self._done: set[str] = set()
+        self._done_by_name: set[str] = set()  # lines without a "path"
+        if path.exists() and path.stat().st_size:
+            if not resume:
+                raise InputError(f"{path} has results already: add --resume, or remove it")
+            with writing(path) as kept, path.open("rb") as lines:
+                kept.writelines(self._successes(lines))
+        self._file = path.open("ab")
+
+    def has(self, source: Source) -> bool:
+        return self._place(source) in self._done or source.name in self._done_by_name
+
+    def append(self, source: Source, records: Iterable[Record]) -> None:
+        """The records of one input: one, or one for each window."""
+        added = {"path": self._place(source)} | ({"named": self._named} if self._named else {})
+        for record in records:
+            self._file.write(to_json({"job": self._job, **record, **added}).encode() + b"\n")
+        self._file.flush()
+
+    def __exit__(self, *_: object) -> None:
+        self._file.close()
+
+    def _place(self, source: Source) -> str:
+        return " ".join(self._relative(path) for path in source.own)
+
+    def _relative(self, path: Path) -> str:
+        # Two links to one file are two inputs, so only the folder is resolved.
+        whole = path.parent.resolve() / path.name
+        same_drive = whole.drive == self._folder.drive
+        return Path(os.path.relpath(whole, self._folder) if same_drive else whole).as_posix()
+
+    def _successes(self, lines: Iterable[bytes]) -> Iterator[bytes]:
+        """Failures are dropped, to be tried again. So is a last input that was cut short."""
+        unfinished: list[bytes] = []
+        for number, line in enumerate(lines, 1):
+            record = self._parse(line, number) if line.strip() else None
+            if record is None or "error" in record:
+                continue
+            unfinished.append(line.rstrip() + b"\n")
+            if record.get("last", True):
+                yield from unfinished
+                unfinished.clear()
+                self._done.add(record.get("path") or self._relative(Path(record["input"])))
+                if "path" not in record:
+                    self._done_by_name.add(record["input"])
+
+    def _parse(self, line: bytes, number: int) -> Record | None:
+        """None for a last line that was cut short."""
+        try:
+            record = json.loads(line)
+            is_ours = isinstance(record["input"], str) and record["job"] == self._job
+        except (ValueError, KeyError, TypeError):
+            start = to_json({"job": self._job}).encode()[:-1]
+            if not line.endswith(b"\n") and start.startswith(line[: len(start)]):
+                return None
+            is_ours = False
+        where = f"{self._path}, line {number}"
+        advice = "repeat the command as it was, or write to another file"
+        if not is_ours:
+            raise InputError(f"{where} is no result of this model with these options: {advice}")
+        if "path" in record and record.get("named") != self._named:
+            raise InputError(f"{where} was made with other content for NAME=FILE: {advice}")
+        return record
+
+
+def _digest(files: Iterable[tuple[int, Path]]) -> str | None:
+    parts = [f"{at}:{hashlib.sha256(path.read_bytes()).hexdigest()}" for at, path in sorted(files)]
+    return hashlib.sha256(" ".join(parts).encode()).hexdigest()[:_DIGEST_DIGITS] if parts else None

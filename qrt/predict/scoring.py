@@ -1,0 +1,195 @@
+"""How often classifiers are right on labelled data."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import combinations
+
+import numpy as np
+
+from qrt.errors import InputError
+from qrt.io.classes import class_numbers
+from qrt.io.datasets import Dataset, Example, Label
+from qrt.io.inputs import Files, read_sample
+from qrt.predict.job import Job, Record
+from qrt.predict.loaded import LoadedModel
+from qrt.runtime.values import to_real
+
+TOP = 5
+_Z = 1.959964  # 95% of a normal distribution lies within this many standard deviations
+_MOST_LISTED = 10
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    """With Wilson's 95% interval, which holds for few samples and near 100% too."""
+
+    correct: int
+    count: int
+    accuracy: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, correct: int, count: int) -> Accuracy:
+        centre = (correct + _Z**2 / 2) / (count + _Z**2)
+        reach = _Z * math.sqrt(correct * (count - correct) / count + _Z**2 / 4) / (count + _Z**2)
+        return cls(correct, count, correct / count, max(centre - reach, 0), min(centre + reach, 1))
+
+
+@dataclass(frozen=True)
+class Confusion:
+    actual: str
+    predicted: str
+    count: int
+
+
+@dataclass(frozen=True)
+class Score:
+    model: str
+    top1: Accuracy
+    top5: Accuracy
+    classes: dict[str, Accuracy]  # top-1, in the model's order
+    confusions: list[Confusion]  # every pair that was confused, the commonest first
+
+
+@dataclass(frozen=True)
+class Difference:
+    input: str
+    actual: str
+    predicted: tuple[str, str]
+
+
+@dataclass(frozen=True)
+class Disagreement:
+    """Between two models' top classes."""
+
+    models: tuple[str, str]
+    count: int
+    only_right: tuple[int, int]  # how often each was right where the other was wrong
+    p_value: float  # McNemar's exact test: the chance of so uneven a split between equal models
+    examples: list[Difference]  # the first few
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    samples: int
+    models: list[Score]
+    disagreements: list[Disagreement]
+
+
+class Classifier:
+    """A model beside a dataset: its job, and the answers that the job has given."""
+
+    def __init__(
+        self, name: str, model: LoadedModel, dataset: Dataset, labels: Mapping[int, str] | None
+    ) -> None:
+        self.name = name
+        self.notes: list[str] = []
+        self.warnings: list[str] = []
+        task = _Rank(_class_output(model))
+        self.job = Job(model, task)
+        count = max(2, model.outputs[task.output].shape[-1])
+        labels = model.labels if labels is None else labels
+        if labels and max(labels) + 1 != count:
+            self.warnings.append(
+                f"the model has {count} classes but the labels cover {max(labels) + 1}, "
+                "so names may be shifted or wrong"
+            )
+        self._numbers = class_numbers(dataset, labels, count, self.notes)
+        self._names = _unique_names(labels, self._numbers, count)
+        self.best: dict[Example, list[int]] = {}
+
+    def name_of(self, label: Label) -> str:
+        return self._names[self._numbers[label]]
+
+    def adopt_names(self, other: Classifier) -> None:
+        """Call the data's classes what `other` does, though the two may number them apart."""
+        for label, number in self._numbers.items():
+            self._names[number] = other.name_of(label)
+
+    def actual(self, example: Example) -> str:
+        return self.name_of(example.label)
+
+    def predicted(self, example: Example) -> str:
+        return self._names[self.best[example][0]]
+
+    def is_right(self, example: Example, top: int = 1) -> bool:
+        return self._numbers[example.label] in self.best[example][:top]
+
+    def score(self, examples: Sequence[Example]) -> Score:
+        pairs = Counter((self.actual(example), self.predicted(example)) for example in examples)
+        sizes = Counter(map(self.actual, examples))
+        top1, top5 = (
+            Accuracy.of(sum(self.is_right(example, top) for example in examples), len(examples))
+            for top in (1, TOP)
+        )
+        classes = {x: Accuracy.of(pairs[x, x], sizes[x]) for x in self._names if x in sizes}
+        confusions = [Confusion(a, b, count) for (a, b), count in pairs.most_common() if a != b]
+        return Score(self.name, top1, top5, classes, confusions)
+
+
+def evaluate(classifiers: Sequence[Classifier], dataset: Dataset) -> Evaluation:
+    """On the examples that every model answered, so that their figures can be compared."""
+    examples = [x for x in dataset.examples if all(x in one.best for one in classifiers)]
+    if not examples:
+        raise InputError(f"no sample of {dataset.path} could be scored")
+    for classifier in classifiers[1:]:
+        classifier.adopt_names(classifiers[0])
+    return Evaluation(
+        len(examples),
+        [classifier.score(examples) for classifier in classifiers],
+        [_disagreement(a, b, examples) for a, b in combinations(classifiers, 2)],
+    )
+
+
+def mcnemar(first: int, second: int) -> float:
+    """Twice the binomial tail of the smaller count, with even odds."""
+    count, term, tail = first + second, 1, 0
+    for k in range(min(first, second) + 1):
+        tail += term
+        term = term * (count - k) // (k + 1)
+    return min(1.0, 2 * tail / 2**count)
+
+
+def _disagreement(a: Classifier, b: Classifier, examples: Sequence[Example]) -> Disagreement:
+    differing = [example for example in examples if a.predicted(example) != b.predicted(example)]
+    only_right = sum(map(a.is_right, differing)), sum(map(b.is_right, differing))
+    listed = [
+        Difference(x.name, a.actual(x), (a.predicted(x), b.predicted(x)))
+        for x in differing[:_MOST_LISTED]
+    ]
+    return Disagreement((a.name, b.name), len(differing), only_right, mcnemar(*only_right), listed)
+
+
+def _unique_names(labels: Mapping[int, str], numbers: Mapping[Label, int], count: int) -> list[str]:
+    """The model's label, or else the data's name, or else the number."""
+    known = {number: str(label) for label, number in numbers.items()} | dict(labels)
+    names = [known.get(number, str(number)) for number in range(count)]
+    uses = Counter(names)
+    return [name if uses[name] == 1 else f"{name} ({at})" for at, name in enumerate(names)]
+
+
+def _class_output(model: LoadedModel) -> int:
+    vectors = [at for at, x in enumerate(model.outputs) if x.shape and x.size == x.shape[-1]]
+    if not vectors:
+        raise InputError("it is no classifier: none of its outputs has a score for each class")
+    return vectors[0]
+
+
+@dataclass(frozen=True)
+class _Rank:
+    """The job's task: the best classes for one example."""
+
+    output: int
+
+    def __call__(self, model: LoadedModel, files: Files) -> Record:
+        sample = read_sample(model.ports, files)
+        model.executor.reset_state()
+        stored = model.executor.run(*sample.arrays)[self.output]
+        scores = to_real(stored, model.outputs[self.output]).ravel()
+        best = np.argsort(-scores.astype(float), kind="stable")[:TOP].tolist()
+        return {"best": best, "assumptions": sample.assumptions, "warnings": sample.warnings}

@@ -1,0 +1,129 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from qrt import InputError
+from qrt.io.classes import class_numbers
+from qrt.io.datasets import Dataset, Example, read_dataset
+
+X = np.arange(6.0).reshape(3, 2)
+
+
+@pytest.fixture
+def listed(tmp_path):
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in/a.png").touch()
+
+    def read(text, encoding="utf-8"):
+        (tmp_path / "list.csv").write_bytes(text.encode(encoding))
+        examples = read_dataset(tmp_path / "list.csv").examples
+        return [(x.content.relative_to(tmp_path).as_posix(), x.label) for x in examples]
+
+    return read
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "in/a.png,é\nb.png,7",
+        'file,label\r\n"in/a.png", é\r\n\r\nb.png,7\r\n,\r\n',
+        "My photos, 2024\n\nKlasse;Datei\né;in\\a.png\n7;b.png\n",
+        ",path,kind\n0,in/a.png,é\n1,b.png,7",
+        "in/a.png,12,é\nb.png,12,7",
+        "name\tsize\tLabel\nin/a.png\t1\té\nb.png\t2\t7",
+        "# a comment\nin/a.png é\nb.png 7",
+    ],
+)
+def test_tables_as_people_save_them(listed, text, encoding):
+    assert listed(text, encoding) == [("in/a.png", "é"), ("b.png", "7")]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("in/a.png,1,2\nb.png,3,4", "could be column 2 or 3"),
+        ("in/a.png,1\nb.png,2\nc.png", "line 3 has no label"),
+        ("b.png,1", "none of its files, such as b.png"),
+        ("1,2\n3,4", "a file's name"),
+        ("in/a.png,", "no labels"),
+    ],
+)
+def test_an_unclear_table_is_refused(listed, text, message):
+    with pytest.raises(InputError, match=message):
+        listed(text)
+
+
+@pytest.mark.parametrize(
+    ("arrays", "labels"),
+    [
+        ({"x": X, "y": [2, 0, 1]}, [2, 0, 1]),
+        ({"labels": [[2.0], [0], [1]], "images": X}, [2, 0, 1]),
+        ({"arr_0": X, "arr_1": np.eye(3)[[2, 0, 1]]}, [2, 0, 1]),
+        ({"x_train": X[:1], "y_train": [0], "x_test": X, "y_test": [2, 0, 1]}, [2, 0, 1]),
+        ({"x": X, "y": [b"c", b"a", b"b"]}, ["c", "a", "b"]),
+        ({"x": X, "y": [2, 0, 1], "classes": ["a", "b", "c"]}, ["c", "a", "b"]),
+    ],
+)
+def test_archives(tmp_path, arrays, labels):
+    np.savez(tmp_path / "data.npz", **arrays)
+    examples = read_dataset(tmp_path / "data.npz").examples
+    assert [example.label for example in examples] == labels
+    assert [row.tolist() for x in examples for row in x.content.arrays.values()] == X.tolist()
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ({"a": X, "b": X}, "the labels as y"),
+        ({"x": X, "y": [0, 1]}, "it has 2 labels, but 'x' has shape"),
+        ({"x": X, "y": [0.5, 1, 2]}, "labels are whole numbers"),
+    ],
+)
+def test_an_unclear_archive_is_refused(tmp_path, arrays, message):
+    np.savez(tmp_path / "data.npz", **arrays)
+    with pytest.raises(InputError, match=message):
+        read_dataset(tmp_path / "data.npz")
+
+
+def test_folders_and_what_they_leave_out(tmp_path):
+    for name in ("cat/a.png", "cat/deep/b.png", "cat/c.doc", "dog/a.png", ".git/a.png", "x.png"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    dataset = read_dataset(tmp_path)
+    assert [example.label for example in dataset.examples] == ["cat", "cat", "dog"]
+    assert "1 .doc, 1 .png" in dataset.warnings[0]
+
+
+def numbers(classes, labels, count=3):
+    dataset = Dataset(Path(), [Example("", label, Path()) for label in classes])
+    found = class_numbers(dataset, dict(enumerate(labels)), count, [])
+    return [found[label] for label in classes]
+
+
+@pytest.mark.parametrize(
+    ("classes", "labels", "expected"),
+    [
+        (["Tabby", "sea_lion"], ["sea lion", "x", "tabby, tabby cat"], [2, 0]),
+        (["3", "1"], ["1", "2", "3"], [2, 0]),
+        ([2, 1], ["1", "2", "3"], [2, 1]),
+        (["2", "0"], ["a", "b", "c"], [2, 0]),
+        (["b", "c", "a"], [], [1, 2, 0]),
+    ],
+)
+def test_class_numbers(classes, labels, expected):
+    assert numbers(classes, labels) == expected
+
+
+@pytest.mark.parametrize(
+    ("classes", "labels", "message"),
+    [
+        ([1, 2, 3], [], "go from 1 to 3, but the model's go from 0 to 2"),
+        (["a", "b"], [], "3 classes without names"),
+        (["crane"], ["crane", "b", "crane"], "class 0 or 2"),
+    ],
+)
+def test_classes_that_do_not_match(classes, labels, message):
+    with pytest.raises(InputError, match=message):
+        numbers(classes, labels)
