@@ -10,6 +10,7 @@ from qrt.runtime.values import Outputs
 
 if TYPE_CHECKING:
     from qrt.backend_cpu.custom import CustomOperator, register_operator
+    from qrt.language.generator import Generator
 
 __version__ = "0.1.0"
 
@@ -17,6 +18,7 @@ __all__ = [
     "CustomOperator",
     "Error",
     "Executor",
+    "Generator",
     "InputError",
     "LimitError",
     "ModelError",
@@ -29,6 +31,7 @@ __all__ = [
 # The public names that a plain run does not need, and the module of each.
 _ON_DEMAND = {
     "CustomOperator": "qrt.backend_cpu.custom",
+    "Generator": "qrt.language.generator",
     "register_operator": "qrt.backend_cpu.custom",
 }
 

@@ -21,6 +21,11 @@ qrt.Executor.reset_state(self)
 qrt.Executor.run(self, /, *inputs, **named)
 qrt.Executor.save_state(self)
 qrt.Executor.with_signature(self, signature)
+qrt.Generator(model, *, tokenizer=None, threads=None, jit=True)
+qrt.Generator.stream(self, prompt, *, raw=False, max_tokens=None, temperature=None, top_k=None, \
+top_p=None, seed=None, stop=None)
+qrt.Generator.tokens(self, ids, *, max_tokens=None, temperature=None, top_k=None, top_p=None, \
+seed=None, stop=None)
 qrt.InputError
 qrt.LimitError
 qrt.ModelError
@@ -87,6 +92,8 @@ FLAGS = {
     "run": f"{RUN_FLAGS} --labels --top --threshold --values --output --dequantize --draw "
     "--resume --scheduler",
     "eval": f"{RUN_FLAGS} --labels --plot --scheduler",
+    "generate": "--help --json --no-jit --threads --tokenizer --system --raw --max-tokens "
+    "--temperature --top-k --top-p --seed",
     "compare": f"{RUN_FLAGS} --kernels --layers --random --seed --tolerance --peer-python --plot",
     "bench": f"{RUN_FLAGS} --input --reference --rounds --peer-python",
     "profile": f"{RUN_FLAGS} --runs --trace",

@@ -28,6 +28,7 @@ from qrt.io.files import describe
 COMMANDS = {
     "run": "run a model on pictures, sounds or arrays",
     "eval": "score classifiers on labelled data",
+    "generate": "answer a prompt with a language model, or chat with it",
     "compare": "check the results against a peer's, or a quantized model against its float one",
     "bench": "time models, beside a peer",
     "profile": "show where the time of a run goes",

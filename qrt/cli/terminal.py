@@ -42,6 +42,11 @@ def show(text: str = "") -> None:
     print(_printable(text))
 
 
+def show_piece(text: str) -> None:
+    """Part of a running text, shown at once. Its tabs are kept."""
+    print("\t".join(map(_printable, text.split("\t"))), end="", flush=True)
+
+
 def show_json(value: object) -> None:
     """One line, flushed, so that a pipe sees each result as it comes."""
     print(to_json(value), flush=True)

@@ -27,7 +27,7 @@ def read_arrays(content: memoryview) -> dict[str, memoryview]:
         literals = initializer.rstrip().removesuffix(b",").split(b",")
         values = {literal: _byte(literal) for literal in set(literals)}
         identifier = [values[literal] for literal in literals[4:8]]
-        if identifier not in map(list, DIALECTS):
+        if identifier not in [list(known) for known in DIALECTS]:
             continue
         if not closing_brace:
             raise ModelError(f"the file is cut short: the array {name.decode()} does not end")

@@ -1,0 +1,173 @@
+"""Answer a prompt with a language model, or chat with it.
+
+The answer streams to standard output, and its speed goes to standard error. Without a PROMPT,
+it is read from a pipe, and a terminal starts a chat: Ctrl-C stops an answer, and Ctrl-D leaves.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from qrt.cli import options, terminal
+from qrt.errors import InputError, naming
+from qrt.io.files import decode
+from qrt.language.generator import Answer, Generator
+from qrt.language.prompt import Message
+
+EXAMPLES = """
+qrt generate model.litertlm "Why is the sky blue?"
+qrt generate model.task --system "Answer in French." --temperature 0.7
+qrt generate model.litertlm --json < question.txt
+qrt generate model.tflite "Once upon a time" --raw --tokenizer tokenizer.json
+"""
+
+_NEW_CHAT = "/new"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", type=Path, metavar="MODEL", help=".litertlm, .task, or .tflite with --tokenizer")
+    add("prompt", nargs="?", metavar="PROMPT")
+    add("--system", metavar="TEXT", help="instructions that come before the conversation")
+    add("--raw", action="store_true", help="continue the prompt itself, with no chat template")
+    add("--max-tokens", type=options.positive, metavar="N", help="default: until the cache is full")
+    add = parser.add_argument_group(
+        "sampling",
+        "The defaults are the model's own. If it has none, the likeliest token is taken.",
+    ).add_argument
+    add("--temperature", type=options.number, metavar="T", help="0 takes the likeliest token")
+    add("--top-k", type=options.natural, metavar="K", help="sample among the K likeliest tokens")
+    add("--top-p", type=options.number, metavar="P", help="among the fewest that add up to P")
+    add("--seed", type=options.natural, metavar="N", help="makes the sampling repeatable")
+    add = parser.add_argument_group("model options").add_argument
+    summary = "a tokenizer.json, a SentencePiece model, or a Hugging Face folder"
+    add("--tokenizer", type=Path, metavar="PATH", help=summary)
+    summary = "cores to use (default: as many as pay)"
+    add("--threads", type=options.positive, metavar="N", help=summary)
+    add("--no-jit", action="store_true", help="run the NumPy kernels only")
+
+
+def main(arguments: argparse.Namespace) -> int:
+    if arguments.raw and arguments.system is not None:
+        raise InputError("--system needs the chat template, which --raw leaves out")
+    generator = Generator(
+        arguments.model,
+        tokenizer=arguments.tokenizer,
+        threads=arguments.threads,
+        jit=not arguments.no_jit,
+    )
+    opening = [{"role": "system", "content": arguments.system}] if arguments.system else []
+    if arguments.prompt is None and sys.stdin.isatty():
+        _chat(generator, opening, arguments)
+        return 0
+    text = arguments.prompt if arguments.prompt is not None else _piped_text()
+    if not text.strip():
+        raise InputError("the prompt is empty: give it as an argument, or pipe it in")
+    answer = _ask(generator, opening, text, arguments)
+    _note_a_missing_template(generator, arguments)
+    _show(answer, arguments.json)
+    return 0
+
+
+def _piped_text() -> str:
+    data = sys.stdin.buffer.read()
+    with naming("standard input"):
+        return decode(data).replace("\r\n", "\n").removesuffix("\n") if data else ""
+
+
+def _chat(generator: Generator, opening: Sequence[Message], arguments: argparse.Namespace) -> None:
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401  (it gives `input` editing and history)
+    # An answer that is not generated checks the tokenizer and the options before the user types.
+    _ask(generator, opening, "?", arguments)
+    _note_a_missing_template(generator, arguments)
+    terminal.tell(f"Ctrl-C stops an answer, {_NEW_CHAT} starts again, and Ctrl-D leaves")
+    history = list(opening)
+    while (text := _read_line()) is not None:
+        if text.strip() == _NEW_CHAT:
+            history = list(opening)
+        elif text.strip():
+            try:
+                answer = _ask(generator, history, text, arguments)
+            except InputError as error:
+                terminal.tell(f"error: {error}. {_NEW_CHAT} starts again")
+                continue
+            with contextlib.suppress(KeyboardInterrupt):
+                _show(answer, arguments.json)
+            history.append({"role": "user", "content": text})
+            history.append({"role": "assistant", "content": answer.text})
+
+
+def _read_line() -> str | None:
+    try:
+        if sys.stdout.isatty():
+            return input("> ")
+        print("> ", end="", file=sys.stderr, flush=True)
+        return input()
+    except EOFError:
+        print(file=sys.stderr)
+        return None
+
+
+def _ask(
+    generator: Generator, history: Sequence[Message], text: str, arguments: argparse.Namespace
+) -> Answer:
+    return generator.stream(
+        text if arguments.raw else [*history, {"role": "user", "content": text}],
+        raw=arguments.raw,
+        max_tokens=arguments.max_tokens,
+        temperature=arguments.temperature,
+        top_k=arguments.top_k,
+        top_p=arguments.top_p,
+        seed=arguments.seed,
+    )
+
+
+def _note_a_missing_template(generator: Generator, arguments: argparse.Namespace) -> None:
+    if not (generator.has_template or arguments.raw):
+        terminal.tell(
+            "the model has no chat template, so it continues the text as it is. "
+            "--tokenizer takes a Hugging Face folder that has one"
+        )
+
+
+def _show(answer: Answer, as_json: bool) -> None:
+    """What has come of an interrupted answer is reported too."""
+    try:
+        for piece in answer:
+            if not as_json:
+                terminal.show_piece(piece)
+    except KeyboardInterrupt:
+        answer.finish_reason = "interrupted"
+        _report(answer, as_json)
+        raise
+    _report(answer, as_json)
+
+
+def _report(answer: Answer, as_json: bool) -> None:
+    first, later = next(iter(answer.seconds), None), answer.seconds[1:]
+    rate = len(later) / sum(later) if later else None
+    if as_json:
+        report = {
+            "text": answer.text,
+            "tokens": answer.tokens,
+            "prompt_tokens": answer.prompt_tokens,
+            "finish_reason": answer.finish_reason,
+            "first_token_seconds": first,
+            "tokens_per_second": rate,
+        }
+        terminal.show_json(report)
+        return
+    terminal.show_piece("" if answer.text.endswith("\n") else "\n")
+    summary = f"{answer.prompt_tokens:,} tokens in, {len(answer.tokens):,} out"
+    if first is not None:
+        summary += f"; the first after {first:.2f} s"
+    if rate is not None:
+        summary += f", then {rate:.1f} tokens/s"
+    terminal.tell(summary)
+    if answer.finish_reason == "cache_full":
+        terminal.warn("the answer is cut short: the model's KV cache is full")

@@ -1,0 +1,1 @@
+"""Generating text with a language model. `generator` joins the other modules."""

@@ -1,0 +1,116 @@
+import io
+import json
+
+import pytest
+
+from qrt.language.decoder import Decoder
+from qrt.language.generator import Generator
+from tests.kit.language import END, Network, chat_model, tokenizer_json
+
+
+@pytest.fixture
+def generate(qrt, saved):
+    def call(*arguments, answer=b"Yes."):
+        return qrt("generate", saved(chat_model(answer), "m.litertlm"), "--no-jit", *arguments)
+
+    return call
+
+
+@pytest.fixture
+def prompts(monkeypatch):
+    """What each answer was asked."""
+    log, stream = [], Generator.stream
+
+    def logged(self, prompt, **options):
+        log.append([message["content"] for message in prompt])
+        return stream(self, prompt, **options)
+
+    monkeypatch.setattr(Generator, "stream", logged)
+    return log
+
+
+@pytest.fixture
+def typed(monkeypatch):
+    class Keyboard(io.StringIO):
+        def isatty(self):
+            return True
+
+    return lambda text: monkeypatch.setattr("sys.stdin", Keyboard(text))
+
+
+@pytest.fixture
+def ctrl_c(monkeypatch):
+    """Interrupts the third token."""
+    calls, logits = [], Decoder.logits
+
+    def interrupted(self, tokens):
+        calls.append(tokens)
+        if len(calls) == 3:
+            raise KeyboardInterrupt
+        return logits(self, tokens)
+
+    monkeypatch.setattr(Decoder, "logits", interrupted)
+
+
+def test_the_answer_and_its_speed_go_apart(generate):
+    done = generate("Hi")
+    assert (done.status, done.out) == (0, "Yes.\n")
+    assert "21 tokens in, 4 out" in done.err and "tokens/s" in done.err
+
+
+def test_json(generate):
+    report = generate("Hi", "--json", "--max-tokens", 2, "--top-k", 2, "--seed", 1).json
+    assert report.pop("first_token_seconds") > 0 and report.pop("tokens_per_second") > 0
+    expected = {"text": "Ye", "tokens": [*b"Ye"], "prompt_tokens": 21}
+    assert report == expected | {"finish_reason": "max_tokens"}
+
+
+def test_an_answer_cannot_drive_the_terminal(generate):
+    assert generate("Hi", answer="\x1b[2J\r\x9b\t".encode()).out == "\\x1b[2J\\r\\x9b\t\n"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_piped_prompt(generate, prompts, monkeypatch, encoding):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO("Café?\r\n".encode(encoding))))
+    assert generate("--system", "Be brief.").out == "Yes.\n"
+    assert prompts == [["Be brief.", "Café?"]]
+
+
+def test_a_chat_remembers_and_survives_an_interruption(generate, prompts, typed, ctrl_c):
+    typed(f"A\n\n{'long' * 30}\nB\n/new\nC\n")
+    done = generate()
+    assert (done.status, done.out) == (0, "Ye\nYes.\nYes.\n")
+    assert "KV cache holds 96" in done.err
+    assert prompts[-2:] == [["A", "Ye", "B"], ["C"]]
+
+
+def test_an_interrupted_answer_is_still_reported(generate, ctrl_c):
+    done = generate("Hi", "--json")
+    report = json.loads(done.out)
+    assert (done.status, report["text"], report["finish_reason"]) == (130, "Ye", "interrupted")
+
+
+def test_a_tflite_with_a_tokenizer(qrt, saved):
+    model = saved(Network(script=(*b"abc", END)).tflite())
+    arguments = "generate", model, "a", "--no-jit"
+    assert "--tokenizer" in qrt(*arguments).err
+    done = qrt(*arguments, "--tokenizer", saved(tokenizer_json(), "t.json"))
+    assert done.out == "bc\n" and "no chat template" in done.err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([" "], "the prompt is empty"),
+        (["Hi", "--raw", "--system", "x"], "--system needs"),
+        (["Hi", "--tokenizer", "absent.json"], "absent.json: No such file"),
+        (["Hi", "--top-p", "2"], "top_p"),
+    ],
+)
+def test_mistakes(generate, arguments, message):
+    done = generate(*arguments)
+    assert (done.status, done.out) == (1, "") and message in done.err
+
+
+def test_a_model_that_is_no_language_model(qrt):
+    assert "not a language model" in qrt("generate", "models/digits_int8.tflite", "Hi").err
