@@ -26,6 +26,9 @@ from qrt.errors import InputError
 LOGIT_BITS, SUM_BITS = 5, 12
 """The integer bits of a fixed-point logit, and of a sum of exponentials."""
 
+LOG_OUTPUT_BITS = 4
+"""The integer bits of a fixed-point log-softmax result, which spans (-16, 0]."""
+
 Method = Literal["fixed_point", "table", "uint8_tables"]
 
 
@@ -182,8 +185,8 @@ def fixed_point_softmax(params: SoftmaxParams, x: np.ndarray) -> np.ndarray:
     fraction, exponent = fixed_point_math.reciprocal(total, SUM_BITS)
     limits = np.iinfo(params.dtype)
     shares = saturating_rounding_doubling_high_mul(fraction, exponentials)
-    steps = shift_right_ties_away(shares, exponent + 31 - limits.bits)
-    return saturate(steps + limits.min, limits.dtype)
+    scaled = shift_right_ties_away(shares, exponent + 31 - limits.bits)
+    return saturate(scaled + limits.min, limits.dtype)
 
 
 def fixed_point_log_softmax(params: SoftmaxParams, x: np.ndarray) -> np.ndarray:
@@ -195,15 +198,16 @@ def fixed_point_log_softmax(params: SoftmaxParams, x: np.ndarray) -> np.ndarray:
     )
     logits = multiply_by_quantized_multiplier(d, params.input_multiplier, params.input_left_shift)
     limits = np.iinfo(params.dtype)
-    steps = shift_right_ties_away(logits - log_total, 31 - LOGIT_BITS - (limits.bits - 4))
+    shift = 31 - LOGIT_BITS - (limits.bits - LOG_OUTPUT_BITS)
+    scaled = shift_right_ties_away(logits - log_total, shift)
     fits = (d >= params.diff_min) & (d > underflow)
-    return saturate(np.where(fits, steps + limits.max, limits.min), limits.dtype)
+    return saturate(np.where(fits, scaled + limits.max, limits.min), limits.dtype)
 
 
 def table_softmax(params: SoftmaxParams, x: np.ndarray) -> np.ndarray:
     exponentials, total = _float_exponentials(params, x)
-    steps = exponentials * (1 / (total * np.float32(params.scale)))
-    rounded = np.trunc(steps + 0.5) if params.dtype == np.uint8 else round_half_away(steps)
+    scaled = exponentials * (1 / (total * np.float32(params.scale)))
+    rounded = np.trunc(scaled + 0.5) if params.dtype == np.uint8 else round_half_away(scaled)
     return _stored(params, rounded)
 
 
@@ -211,8 +215,8 @@ def table_log_softmax(params: SoftmaxParams, x: np.ndarray) -> np.ndarray:
     input_scale, beta, scale = map(np.float32, (params.input_scale, params.beta, params.scale))
     log_total = libm.log(_float_exponentials(params, x)[1])
     offset = (input_scale * _peak(params, x).astype(np.float32) * beta + log_total) / scale
-    steps = input_scale / scale * x.astype(np.float32) * beta - offset
-    return _stored(params, np.rint(steps))
+    scaled = input_scale / scale * x.astype(np.float32) * beta - offset
+    return _stored(params, np.rint(scaled))
 
 
 def uint8_tables_softmax(params: SoftmaxParams, x: np.ndarray) -> np.ndarray:
@@ -221,8 +225,8 @@ def uint8_tables_softmax(params: SoftmaxParams, x: np.ndarray) -> np.ndarray:
     exponentials = high.astype(np.int64) << 8 | low
     total = exponentials.sum(params.axis, keepdims=True).astype(np.float32)
     multiplier, shift = quantize_multiplier(1 / (total * np.float32(params.scale)))
-    steps = multiply_by_quantized_multiplier(exponentials, multiplier, shift)
-    return _stored(params, steps)
+    scaled = multiply_by_quantized_multiplier(exponentials, multiplier, shift)
+    return _stored(params, scaled)
 
 
 def int16_softmax(params: Int16SoftmaxParams, x: np.ndarray) -> np.ndarray:
@@ -272,8 +276,8 @@ def _look_up(table: np.ndarray | None, d: np.ndarray) -> np.ndarray:
     return table.take(255 + d)
 
 
-def _stored(params: SoftmaxParams, steps: np.ndarray) -> np.ndarray:
-    return saturate(steps + params.zero_point, np.dtype(params.dtype))
+def _stored(params: SoftmaxParams, scaled: np.ndarray) -> np.ndarray:
+    return saturate(scaled + params.zero_point, np.dtype(params.dtype))
 
 
 def _logits(params: SoftmaxParams, x: np.ndarray) -> np.ndarray:

@@ -10,6 +10,9 @@ from qrt.cker.arithmetic.fixed_point import multiply_by_quantized_multiplier, sa
 from qrt.cker.arithmetic.fixed_point_math import inverse_sqrt_multiplier
 from qrt.cker.arithmetic.quantize import QuantizeParams, dequantize, quantize
 
+L2_EPSILON = 1e-6  # the smallest norm that a row is divided by
+L2_OUTPUT_BITS = 7  # the fraction bits of an 8-bit result
+
 
 @dataclass(frozen=True, eq=False)
 class L2Params:
@@ -31,17 +34,22 @@ class RopeParams:
 
 
 def l2_normalize(x: np.ndarray) -> np.ndarray:
-    return x / np.maximum(np.sqrt(np.square(x).sum(-1, keepdims=True)), np.float32(1e-6))
+    return x / np.maximum(np.sqrt(np.square(x).sum(-1, keepdims=True)), np.float32(L2_EPSILON))
 
 
 def fixed_point_l2_normalize(params: L2Params, x: np.ndarray) -> np.ndarray:
     """For bytes. The output's scale is 1/128."""
     centred = x.astype(np.int64) - params.source.zero_point
     multiplier, shift = inverse_sqrt_multiplier(np.square(centred).sum(-1, keepdims=True))
-    # The reference multiplies by 128 before rounding for uint8, and within the shift for int8.
-    before = 7 if x.dtype == np.uint8 else 0
-    steps = multiply_by_quantized_multiplier(centred << before, multiplier, shift + 7 - before)
-    return saturate(steps + params.target.zero_point, x.dtype)
+    early = l2_shift_before_rounding(x.dtype)
+    shift = shift + L2_OUTPUT_BITS - early
+    scaled = multiply_by_quantized_multiplier(centred << early, multiplier, shift)
+    return saturate(scaled + params.target.zero_point, x.dtype)
+
+
+def l2_shift_before_rounding(dtype: np.dtype) -> int:
+    """The reference multiplies by 128 before rounding for uint8, and within the shift for int8."""
+    return L2_OUTPUT_BITS if dtype == np.uint8 else 0
 
 
 def int16_l2_normalize(params: L2Params, x: np.ndarray) -> np.ndarray:

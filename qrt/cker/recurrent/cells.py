@@ -31,6 +31,8 @@ _LOGISTIC_FROM_DST = EltwiseParams("logistic_use_dst_for_bwd")
 # An LSTM's gates. They count from the end, because a coupled LSTM has no input gate.
 INPUT, FORGET, CANDIDATE, OUTPUT = -4, -3, -2, -1
 
+LAYER_NORM_EPSILON = 1e-8  # added to the variance
+
 
 def activate(activation: Activation, x: np.ndarray) -> np.ndarray:
     return np.signbit(x).astype(x.dtype) if activation == "sign_bit" else eltwise(activation, x)
@@ -130,7 +132,9 @@ class LSTMCell:
                 scale, bias = self.layer_norm
                 centred = total - total.mean(-1, keepdims=True)
                 variance = np.square(centred).mean(-1, keepdims=True)
-                total = centred / np.sqrt(variance + 1e-8) * scale[index] + bias[index]
+                total = (
+                    centred / np.sqrt(variance + LAYER_NORM_EPSILON) * scale[index] + bias[index]
+                )
             return activate(activation, total)
 
         forget = gate(FORGET, LOGISTIC, cell)

@@ -26,8 +26,10 @@ from qrt.cker.eltwise import EltwiseParams, eltwise
 from qrt.cker.recurrent.cells import CANDIDATE, FORGET, INPUT, LOGISTIC, OUTPUT, TANH
 from qrt.cker.recurrent.sequences import assign, assign_variables, by_sample, by_time
 
-ONE = 2**15 - 1
-GATE_INTEGER_BITS = 3
+GATE_FRACTION_BITS = 15
+ONE = 2**GATE_FRACTION_BITS - 1
+GATE_INTEGER_BITS = 3  # of a gate's total, before its activation
+NORM_FRACTION_BITS = 10  # of the mean and the normalized values inside a layer norm
 
 
 @functools.cache
@@ -100,13 +102,13 @@ class IntegerLayerNorm:
     fallback_variance: int  # for a row whose variance rounds to zero
 
     def __call__(self, totals: np.ndarray) -> np.ndarray:
-        x, count = totals.astype(np.int64), totals.shape[-1]
-        mean = _divide_towards_zero(x.sum(-1, keepdims=True) << 10, count)
-        mean_square = np.square(x).sum(-1, keepdims=True) * (2**20 // count)
-        variance = (mean_square - mean * mean) >> 20
+        x, count, bits = totals.astype(np.int64), totals.shape[-1], NORM_FRACTION_BITS
+        mean = _divide_towards_zero(x.sum(-1, keepdims=True) << bits, count)
+        mean_square = np.square(x).sum(-1, keepdims=True) * (4**bits // count)
+        variance = (mean_square - mean * mean) >> 2 * bits
         inverse = inverse_sqrt_multiplier(np.where(variance < 1, self.fallback_variance, variance))
-        normal = multiply_by_quantized_multiplier((x << 10) - mean, *inverse)
-        weighted = shift_right_ties_away(wrap_to_int32(normal * self.weights + self.bias), 10)
+        normal = multiply_by_quantized_multiplier((x << bits) - mean, *inverse)
+        weighted = shift_right_ties_away(wrap_to_int32(normal * self.weights + self.bias), bits)
         return saturate(self.rescale(weighted), np.int16)
 
 
@@ -125,8 +127,9 @@ class CellUpdate:
         self, cell: np.ndarray, forget: np.ndarray, admit: np.ndarray, candidate: np.ndarray
     ) -> np.ndarray:
         times = _times_rounded_twice if self.double_rounding else _times
-        total = times(forget, cell, 15) + times(admit, candidate, 15 + self.integer_bits)
-        return np.clip(total, self.low, self.high).astype(np.int16)
+        kept = times(forget, cell, GATE_FRACTION_BITS)
+        added = times(admit, candidate, GATE_FRACTION_BITS + self.integer_bits)
+        return np.clip(kept + added, self.low, self.high).astype(np.int16)
 
 
 def _times(a: np.ndarray, b: np.ndarray, shift: int) -> np.ndarray:

@@ -1,4 +1,7 @@
-"""Elementwise work as trees, which fuse by substitution. Their leaves are views of one shape."""
+"""Elementwise expressions: graphs of functions whose leaves are views of one shape.
+
+Fusion substitutes one expression for a leaf of another, and `evaluate` emits the result.
+"""
 
 from __future__ import annotations
 
@@ -8,37 +11,44 @@ from typing import TypeAlias
 
 import numpy as np
 
+from qrt.jit.ir import costs
 from qrt.jit.ir.builder import BOOL, F32, I8, U8, Value
 from qrt.jit.ir.kernel import Kernel
-from qrt.jit.targets.portable import with_sign
+from qrt.jit.targets.portable import SIGN_BIT, with_sign
 from qrt.plan.memory import View
+
+_INTERLEAVED_REGISTERS = 4  # enough independent work to cover a multiply-add's latency
+_TABLE_ENTRIES = 256
 
 
 @dataclass(frozen=True, eq=False)
 class Computed:
-    """The leaf that stands for a kernel's own result, in the work that is fused after it."""
+    """In a kernel's epilogue, the leaf that stands for the result of its main loop."""
 
     dtype: np.dtype
 
 
 @dataclass(frozen=True, eq=False)
 class Apply:
+    """A function of other expressions."""
+
     function: Callable[..., Value]  # (k, *operands), on vectors of any width
     dtype: np.dtype
     operands: tuple[Expression, ...]
-    operand_types: tuple[np.dtype, ...]  # bytes may come with the other sign
-    cost: int  # instructions per register of 32-bit lanes
+    operand_types: tuple[np.dtype, ...]  # as `function` expects them, whatever sign is stored
+    cost: int  # see `costs`
 
 
 @dataclass(frozen=True, eq=False)
 class Lookup:
-    """A function of 8 bits. The table is in the order of the operand's values."""
+    """A function of one 8-bit operand. Its table starts at the operand's lowest value."""
 
     table: np.ndarray
     operands: tuple[Expression]
 
     @property
     def cost(self) -> int:
+        """Each byte of an entry is one lookup, whose result is widened to the entry's size."""
         return self.dtype.itemsize**2 + 1
 
     @property
@@ -50,17 +60,21 @@ Expression: TypeAlias = View | Computed | Apply | Lookup
 
 
 def apply(
-    function: Callable[..., Value], dtype: np.dtype, *operands: Expression, cost: int = 2
+    function: Callable[..., Value],
+    dtype: np.dtype,
+    *operands: Expression,
+    cost: int = costs.ARITHMETIC,
 ) -> Apply:
     return Apply(function, dtype, operands, tuple(operand.dtype for operand in operands), cost)
 
 
 def values_of(dtype: np.dtype) -> np.ndarray:
+    """Every value of an integer type, in ascending order."""
     return np.arange(np.iinfo(dtype).min, np.iinfo(dtype).max + 1).astype(dtype)
 
 
 def look_up(table: np.ndarray, operand: Expression) -> Lookup:
-    """A table of a table is one table."""
+    """A Lookup. If the operand is one too, their tables are composed into one."""
     if isinstance(operand, Lookup):
         inner = operand.table.astype(np.intp) - np.iinfo(operand.dtype).min
         return Lookup(table[inner], operand.operands)
@@ -86,7 +100,8 @@ def views(root: Expression) -> list[View]:
 
 
 def cost(root: Expression) -> int:
-    return sum(getattr(node, "cost", 1) for node in nodes(root))
+    """The sum over its nodes. A leaf counts as one load."""
+    return sum(node.cost if isinstance(node, Apply | Lookup) else 1 for node in nodes(root))
 
 
 def substitute(
@@ -113,15 +128,23 @@ def block_lanes(k: Kernel, root: Expression) -> int:
 
 
 def chains(root: Expression) -> int:
-    """A long float function waits on its own latencies, unless registers take it side by side."""
-    is_long = any(isinstance(node, Apply) and node.cost >= 16 for node in nodes(root))
-    return 4 if is_long and all(node.dtype == F32 for node in nodes(root)) else 1
+    """How many registers to evaluate side by side.
+
+    Each instruction of a long float function waits for the one before, so one register alone would
+    leave the processor idle. Expressions with narrower types already span several registers.
+    """
+    is_long = any(isinstance(n, Apply) and n.cost >= costs.LATENCY_BOUND for n in nodes(root))
+    is_all_float = all(node.dtype == F32 for node in nodes(root))
+    return _INTERLEAVED_REGISTERS if is_long and is_all_float else 1
 
 
 def evaluate(
     k: Kernel, root: Expression, load: Callable[[View], Value], computed: Value | None = None
 ) -> Value:
-    """Bytes flow with whichever sign they come in, and change it only for arithmetic."""
+    """Emit the expression for one vector. `load` reads a view, and `computed` is that leaf's value.
+
+    An 8-bit value keeps the sign that it was stored with until a function needs its own.
+    """
     values: dict[Expression, Value] = {}
     for node in nodes(root):
         if isinstance(node, Apply):
@@ -138,18 +161,20 @@ def evaluate(
 
 
 def _lookup(k: Kernel, node: Lookup, indices: Value) -> Value:
-    """Entries wider than a byte are looked up byte by byte."""
+    """The hardware looks up bytes, so wider entries are split into one table for each byte."""
     size, is_byte = node.dtype.itemsize, node.dtype in (U8, I8)
 
-    def planes() -> np.ndarray:
-        table = np.roll(node.table, 128) if indices.dtype == I8 else node.table
-        flip = 0x80 if is_byte and node.dtype != k.isa.byte_type else 0
-        return np.ascontiguousarray(table).view(U8).reshape(256, size).T ^ np.uint8(flip)
+    def byte_tables() -> np.ndarray:
+        # The index is a byte's bits read as unsigned, so int8's negative values come last.
+        table = np.roll(node.table, _TABLE_ENTRIES // 2) if indices.dtype == I8 else node.table
+        if is_byte and node.dtype != k.isa.byte_type:  # Store it with the target's sign.
+            table = table.view(U8) ^ np.uint8(SIGN_BIT)
+        return np.ascontiguousarray(table).view(U8).reshape(_TABLE_ENTRIES, size).T.copy()
 
-    table, whole = k.table_for((node, indices.dtype), planes), np.dtype(f"u{size}")
-    found = k.isa.lookup(table, indices).astype(whole)
-    for at in range(1, size):
-        found |= k.isa.lookup(table + 256 * at, indices).astype(whole) << 8 * at
+    tables, unsigned = k.table_for((node, indices.dtype), byte_tables), np.dtype(f"u{size}")
+    found = k.isa.lookup(tables, indices).astype(unsigned)
+    for byte in range(1, size):
+        found |= k.isa.lookup(tables + _TABLE_ENTRIES * byte, indices).astype(unsigned) << 8 * byte
     if node.dtype == BOOL:
         return found.astype(BOOL)
     return found.view(k.isa.byte_type if is_byte else node.dtype)

@@ -7,43 +7,54 @@ import numpy as np
 from qrt.cker.nn.resize import WEIGHT_BITS, BilinearParams, Taps
 from qrt.jit.ir import requantize
 from qrt.jit.ir.builder import F32, I32, I64, Index, Value, next_power_of_two
+from qrt.jit.ir.functions import sign_mask
 from qrt.jit.ir.kernel import Kernel
 from qrt.jit.targets.portable import with_sign
 from qrt.plan.memory import View
 
+_REGISTERS_PER_PIXEL = 4  # the most that one pixel's channels take at once
+_CYCLES_PER_REGISTER = 4
+_TAP_COST = 8  # of loading a pixel's two indices and its weight, in channels
+
 
 def bilinear(params: BilinearParams, k: Kernel, source: View, target: View) -> None:
-    """Both are dense. Float weights keep cker's order of operations, on which uint8 depends."""
+    """Both views are dense NHWC.
+
+    Integer blends are exact, so the two weighted rows are added at once. Float blends keep them
+    apart, to add the four products in cker's order: uint8 results depend on that order.
+    """
     batch, height, width, channels = target.shape
     in_floats = params.rows.weight.dtype == F32
     wide = F32 if in_floats else I32 if source.dtype.itemsize == 1 else I64
     one = 1 if in_floats else 1 << WEIGHT_BITS
-    run = source.shape[2] * channels
-    lanes = min(4 * k.isa.lanes, next_power_of_two(channels))
-    blends = [k.scratch(wide, run + 4 * k.isa.lanes) for _ in range(2 if in_floats else 1)]
+    row_size = source.shape[2] * channels
+    most_lanes = _REGISTERS_PER_PIXEL * k.isa.lanes
+    lanes = min(most_lanes, next_power_of_two(channels))
+    weighted_rows = [k.scratch(wide, row_size + most_lanes) for _ in range(2 if in_floats else 1)]
 
-    def tap(taps: Taps, at: Index) -> tuple[Value, Value, Value]:
+    def neighbours(taps: Taps, at: Index) -> tuple[Value, Value, Value]:
+        """The two input positions of an output position, and the weight of the second."""
         low, high = ((k.table(table.astype(I64)) + at).load() for table in (taps.low, taps.high))
         return low, high, (k.table(taps.weight.astype(wide)) + at).load()
 
-    cycles = (run + width * (channels + 8)) * 4 / k.isa.lanes
+    cycles = (row_size + width * (channels + _TAP_COST)) * _CYCLES_PER_REGISTER / k.isa.lanes
     for image, y in k.share(batch, height, cycles=cycles):
-        above, below, down = tap(params.rows, y)
-        for at in k.range(0, run, k.isa.lanes):
+        above, below, y_weight = neighbours(params.rows, y)
+        for at in k.range(0, row_size, k.isa.lanes):
             top, bottom = (
                 with_sign((k.at(source, (image, row)) + at).load(k.isa.lanes), source.dtype)
                 for row in (above, below)
             )
-            parts = [top.astype(wide) * (one - down), bottom.astype(wide) * down]
-            for blend, part in zip(blends, parts if in_floats else [parts[0] + parts[1]]):
-                (blend + at).store(part)
+            parts = [top.astype(wide) * (one - y_weight), bottom.astype(wide) * y_weight]
+            for row, part in zip(weighted_rows, parts if in_floats else [parts[0] + parts[1]]):
+                (row + at).store(part)
         for x in k.range(0, width):
-            left, right, across = tap(params.columns, x)
+            left, right, x_weight = neighbours(params.columns, x)
             for at in k.cover(channels, lanes):
                 first, *rest = (
-                    (blend + (column * channels + at)).load(lanes) * weight
-                    for column, weight in ((left, one - across), (right, across))
-                    for blend in blends
+                    (row + (column * channels + at)).load(lanes) * weight
+                    for column, weight in ((left, one - x_weight), (right, x_weight))
+                    for row in weighted_rows
                 )
                 result = k.at(target, (image, y, x, at))
                 rounded = _rounded(k, sum(rest, first), source.dtype)
@@ -51,11 +62,12 @@ def bilinear(params: BilinearParams, k: Kernel, source: View, target: View) -> N
 
 
 def _rounded(k: Kernel, blend: Value, dtype: np.dtype) -> Value:
+    """A blend as the output's type, with ties away from zero."""
     if dtype == F32:
         return blend
-    if blend.dtype == F32:
-        whole = blend + 0.5
+    if blend.dtype == F32:  # of uint8 values, so it is not negative and the cast rounds it down
+        rounded = blend + 0.5
     else:
-        is_negative = blend >> 8 * blend.dtype.itemsize - 1
-        whole = (blend + 2 ** (2 * WEIGHT_BITS - 1) + is_negative) >> 2 * WEIGHT_BITS
-    return requantize.saturate(k, whole.astype(I32), dtype)
+        fraction_bits = 2 * WEIGHT_BITS
+        rounded = (blend + 2 ** (fraction_bits - 1) + sign_mask(blend)) >> fraction_bits
+    return requantize.saturate(k, rounded.astype(I32), dtype)

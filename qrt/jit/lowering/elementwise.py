@@ -10,13 +10,14 @@ import numpy as np
 
 from qrt.cker.arithmetic import functions, lookup, quantize
 from qrt.cker.eltwise import EltwiseParams, eltwise
+from qrt.jit.ir import costs, requantize
 from qrt.jit.ir import functions as vector
-from qrt.jit.ir import requantize
 from qrt.jit.ir.builder import BOOL, F32, I32, I64, Value, concatenate
 from qrt.jit.ir.kernel import Kernel
 from qrt.jit.lowering.context import Lowering, constant, is_constant, lowers, require
 from qrt.plan.memory import View
 
+# (x, alpha, beta) -> y, by the names of cker's eltwise algorithms.
 ELTWISE: dict[str, Callable[[Value, float, float], Value]] = {
     "relu": lambda x, a, b: (x > 0).select(x, a * x) if a else x.maximum(0),
     "linear": lambda x, a, b: x if (a, b) == (1, 0) else a * x + b,
@@ -33,7 +34,7 @@ ELTWISE: dict[str, Callable[[Value, float, float], Value]] = {
     "square": lambda x, a, b: x * x,
     "round": lambda x, a, b: vector.round_half_even(x),
 }
-_SHORT_ELTWISE = ("relu", "clip", "square", "round", "hardswish")
+_CHEAP_ELTWISE = ("relu", "clip", "square", "round", "hardswish")
 
 
 def activation(params: EltwiseParams) -> Callable[[Value], Value]:
@@ -44,10 +45,12 @@ def activation(params: EltwiseParams) -> Callable[[Value], Value]:
 @lowers(eltwise)
 def _eltwise(lower: Lowering, params: EltwiseParams, x: View) -> View:
     require(x.dtype == F32)
-    function, cost = activation(params), 3 if params.alg in _SHORT_ELTWISE else 24
+    function = activation(params)
+    cost = costs.PIECEWISE_LINEAR if params.alg in _CHEAP_ELTWISE else costs.TRANSCENDENTAL
     return lower.map(lambda k, x: function(x), F32, x, cost=cost)
 
 
+# By the names in cker's FUNCTIONS.
 _FLOAT_FUNCTIONS: dict[str, Callable[..., Value]] = {
     "ceil": lambda x: x.apply("ceil"),
     "floor": lambda x: x.apply("floor"),
@@ -80,6 +83,7 @@ _BOOLEAN_FUNCTIONS = {"logical_not": operator.invert} | {
 
 
 def function_named(name: str, dtype: np.dtype) -> Callable[..., Value]:
+    """The native form of one of cker's FUNCTIONS. Declines if it has none for this type."""
     known = {BOOL: _BOOLEAN_FUNCTIONS, F32: _FUNCTIONS | _FLOAT_FUNCTIONS}.get(dtype, _FUNCTIONS)
     require(name in known)
     return known[name]
@@ -103,18 +107,19 @@ def _binary(lower: Lowering, params: functions.BinaryParams, a: View, b: View) -
 
 
 def _by_constant(name: str, b: View) -> Callable[[Value, Value], Value] | None:
-    """Functions that are native only where their second operand is one known number."""
+    """Functions that are native only where their second operand is one constant."""
     if not is_constant(b) or b.size != 1:
         return None
     number = constant(b).item()
     if b.dtype == F32:
         return (lambda a, _: vector.power(a, number)) if name == "power" else None
-    if b.dtype not in (I32, I64) or number <= 0:  # A division that could trap stays in NumPy.
+    if b.dtype not in (I32, I64) or number <= 0:  # Dividing by 0 or -1 can trap.
         return None
 
     def floor_quotient(a: Value) -> Value:
-        sign = a >> 8 * a.dtype.itemsize - 1
-        return (a ^ sign) / number ^ sign
+        """Division truncates, so a negative a takes ~(~a / number), where ~a is not negative."""
+        sign = vector.sign_mask(a)
+        return ((a ^ sign) / number) ^ sign
 
     divisions: dict[str, Callable[[Value, Value], Value]] = {
         "divide": lambda a, _: a / number,
@@ -139,33 +144,32 @@ def _cast(lower: Lowering, params: functions.CastParams, x: View) -> View:
     dtype = params.dtype
     if x.dtype != F32 or dtype.kind not in "iu":
         return lower.map(lambda k, x: x.astype(dtype), dtype, x)
-    carrier = I64 if dtype == I64 else I32
-    lowest = int(np.iinfo(carrier).min)
+    # In LLVM, casting a float that does not fit is undefined, so such floats are replaced first.
+    wide = I64 if dtype == I64 else I32
+    lowest = int(np.iinfo(wide).min)
 
     def truncate(k: Kernel, x: Value) -> Value:
-        if params.limits is None:
-            return (abs(x) < -lowest).select(x, lowest).astype(carrier).astype(dtype)
+        if params.limits is None:  # As on x86, all that does not fit becomes the lowest integer.
+            return (abs(x) < -lowest).select(x, lowest).astype(wide).astype(dtype)
         low, high = params.limits
-        return (x < high).select(x.maximum(low).astype(carrier), high).astype(dtype)
+        return (x < high).select(x.maximum(low).astype(wide), high).astype(dtype)
 
     return lower.map(truncate, dtype, x)
 
 
-def to_steps(k: Kernel, whole: Value, params: quantize.QuantizeParams) -> Value:
-    """cker's `store`."""
-    zero_point, low, high = int(params.zero_point), params.low, params.high
-    inside = (whole > low - zero_point).select(whole, low - zero_point).minimum(high - zero_point)
-    return requantize.narrow(k, inside.astype(I32), zero_point, low, high, params.dtype)
-
-
 @lowers(quantize.quantize)
 def _quantize(lower: Lowering, params: quantize.QuantizeParams, x: View) -> View:
-    require(params.dtype.itemsize <= 2)
+    require(params.dtype.itemsize <= 2)  # so that the bounds are exact in float32
+    zero_point = int(params.zero_point)
+    lowest, highest = params.low - zero_point, params.high - zero_point
 
     def compute(k: Kernel, x: Value) -> Value:
-        return to_steps(k, requantize.round_half_away(x / params.scale), params)
+        rounded = requantize.round_half_away(x / params.scale)
+        # The comparison is false for NaN, which becomes the lowest value, as in cker.
+        clamped = (rounded > lowest).select(rounded, lowest).minimum(highest).astype(I32)
+        return requantize.narrow(k, clamped, zero_point, params.low, params.high, params.dtype)
 
-    return lower.map(compute, params.dtype, x, cost=12)
+    return lower.map(compute, params.dtype, x, cost=costs.QUANTIZE)
 
 
 @lowers(quantize.dequantize)
@@ -173,7 +177,7 @@ def _dequantize(lower: Lowering, params: quantize.QuantizeParams, x: View) -> Vi
     def compute(k: Kernel, x: Value) -> Value:
         return (x.astype(F32) - params.zero_point) * params.scale
 
-    return lower.map(compute, F32, x, cost=4)
+    return lower.map(compute, F32, x, cost=costs.DEQUANTIZE)
 
 
 @lowers(quantize.requantize)
@@ -181,11 +185,11 @@ def _requantize(lower: Lowering, params: quantize.RequantizeParams, x: View) -> 
     def compute(k: Kernel, x: Value) -> Value:
         return requantize.requantize(k, params.output, x.astype(I32) - params.zero_point)
 
-    return lower.map(compute, params.output.dtype, x, cost=16)
+    return lower.map(compute, params.output.dtype, x, cost=costs.REQUANTIZE)
 
 
 def look_up_words(k: Kernel, params: lookup.LookupParams, x: Value) -> Value:
-    """In a table of 65,536, lane by lane."""
+    """Look 16-bit values up in a table of 65,536 entries, with one scalar load for each lane."""
     table, indices = k.table_for(params, lambda: params.table), x.as_indices()
     return concatenate([(table + indices.lane(at)).load() for at in range(x.lanes)])
 
@@ -193,4 +197,9 @@ def look_up_words(k: Kernel, params: lookup.LookupParams, x: Value) -> Value:
 @lowers(lookup.lookup)
 def _lookup(lower: Lowering, params: lookup.LookupParams, x: View) -> View:
     require(x.dtype.itemsize == 2 and params.table.dtype != BOOL)
-    return lower.map(lambda k, x: look_up_words(k, params, x), params.table.dtype, x, cost=40)
+    return lower.map(
+        lambda k, x: look_up_words(k, params, x),
+        params.table.dtype,
+        x,
+        cost=costs.LANE_BY_LANE_LOOKUP,
+    )

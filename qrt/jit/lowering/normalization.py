@@ -1,4 +1,4 @@
-"""Normalization by a row's length."""
+"""L2 normalization: a sum of squares for each row, then a map."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import operator
 
 from qrt.cker.arithmetic import fixed_point_math
 from qrt.cker.nn import normalization
-from qrt.jit.ir import functions, requantize
-from qrt.jit.ir.builder import F32, I32, I64, U8, Value
+from qrt.jit.ir import costs, functions, requantize
+from qrt.jit.ir.builder import F32, I32, I64, Value
 from qrt.jit.ir.expression import apply
 from qrt.jit.ir.kernel import Kernel
 from qrt.jit.lowering.context import Lowering, lowers
@@ -19,23 +19,28 @@ from qrt.plan.memory import View
 def _l2_normalize(lower: Lowering, _: None, x: View) -> View:
     x = around_axes(lower, x, (len(x.shape) - 1,))
     squares = fold(lower, apply(lambda k, x: x * x, F32, x), operator.add, 0)
-    return lower.map(lambda k, x, total: x / total.apply("sqrt").maximum(1e-6), F32, x, squares)
+
+    def normalize(k: Kernel, x: Value, squares: Value) -> Value:
+        return x / squares.apply("sqrt").maximum(normalization.L2_EPSILON)
+
+    return lower.map(normalize, F32, x, squares)
 
 
 @lowers(normalization.fixed_point_l2_normalize)
 def _fixed_point_l2_normalize(lower: Lowering, params: normalization.L2Params, x: View) -> View:
-    x, before = around_axes(lower, x, (len(x.shape) - 1,)), 7 if x.dtype == U8 else 0
+    x = around_axes(lower, x, (len(x.shape) - 1,))
+    early = normalization.l2_shift_before_rounding(x.dtype)
 
     def centred(x: Value) -> Value:
         return x.astype(I64) - params.source.zero_point
 
     def normalize(k: Kernel, x: Value, multiplier: Value, shift: Value) -> Value:
-        scaled = centred(x) << before, multiplier, shift + (7 - before)
-        steps = functions.multiply_by_quantized_multiplier(*scaled).astype(I32)
-        return requantize.saturate(k, steps, x.dtype, int(params.target.zero_point))
+        shift = shift + (normalization.L2_OUTPUT_BITS - early)
+        scaled = functions.multiply_by_quantized_multiplier(centred(x) << early, multiplier, shift)
+        return requantize.saturate(k, scaled.astype(I32), x.dtype, int(params.target.zero_point))
 
     squares = fold(lower, apply(lambda k, x: centred(x) * centred(x), I64, x), operator.add, 0)
-    factor = lower.map_to_pair(
+    inverse_norm = lower.map_to_pair(
         lambda total: fixed_point_math.inverse_sqrt_multiplier(total, functions.INT32_WORD), squares
     )
-    return lower.map(normalize, x.dtype, x, *factor, cost=30)
+    return lower.map(normalize, x.dtype, x, *inverse_norm, cost=costs.WIDE_RESCALE + costs.NARROW)

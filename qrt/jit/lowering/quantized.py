@@ -12,7 +12,7 @@ import numpy as np
 
 from qrt.cker.arithmetic import quantized_arithmetic as cker
 from qrt.cker.arithmetic.rescale import OutputStage
-from qrt.jit.ir import requantize
+from qrt.jit.ir import costs, requantize
 from qrt.jit.ir.builder import BOOL, I32, U8, Value
 from qrt.jit.ir.expression import values_of
 from qrt.jit.ir.kernel import Kernel
@@ -21,7 +21,10 @@ from qrt.jit.lowering.elementwise import function_named
 from qrt.jit.targets.portable import with_sign
 from qrt.plan.memory import View
 
-_WORTH_FITTING = 1024  # elements
+_LEAST_SIZE_TO_FIT = 1024  # elements; below this, `fit_affine` takes longer than it can save
+_LEAST_FRACTION_BITS = 18  # with fewer, the slopes are too coarse to give every result
+_MOST_SLOPE_CHANGE = 3  # how far from its rounded value `fit_affine` looks for each slope
+_LAST_BYTE = 255
 
 
 def _span(x: View) -> int:
@@ -31,89 +34,110 @@ def _span(x: View) -> int:
 
 def _input_stage(k: Kernel, stage: cker.InputStage, x: Value) -> Value:
     shifted = (x.astype(I32) - stage.zero_point) << stage.left_shift
-    return requantize.rescale(k, stage.rescale, shifted, 256**x.dtype.itemsize << stage.left_shift)
+    bound = 256**x.dtype.itemsize << stage.left_shift
+    return requantize.rescale(k, stage.rescale, shifted, bound)
 
 
-def _combined(
+def _on_common_scale(
     combine: Callable[[Value, Value], Value],
     lower: Lowering,
     params: cker.AddParams,
     a: View,
     b: View,
 ) -> View:
+    """The reference's way: rescale both operands to one scale, combine them, and requantize."""
+    # The input stages multiply by at most one half, apart from their shift and their rounding.
+    operand_bound = _span(a) << params.a.left_shift
+    is_linear = combine in (operator.add, operator.sub)
+    bound = 2 * operand_bound if is_linear else (operand_bound + 2) ** 2
+
     def compute(k: Kernel, a: Value, b: Value) -> Value:
         total = combine(_input_stage(k, params.a, a), _input_stage(k, params.b, b))
         return requantize.requantize(k, params.output, total, bound)
 
-    # The input stages multiply by less than one.
-    bound = 2 * (_span(a) << params.a.left_shift)
-    bound = bound if combine in (operator.add, operator.sub) else (bound // 2 + 2) ** 2
-    return lower.map(compute, params.output.dtype, a, b, cost=36)
+    return lower.map(compute, params.output.dtype, a, b, cost=2 * costs.RESCALE + costs.REQUANTIZE)
 
 
 def _add_or_sub(sign: int, lower: Lowering, params: cker.AddParams, a: View, b: View) -> View:
+    """`sign` is that of b. On bytes, one affine function usually replaces the three rescales."""
     stage = params.output
-    if a.dtype.itemsize == 1 and lower.output.size >= _WORTH_FITTING:
+    if a.dtype.itemsize == 1 and lower.output.size >= _LEAST_SIZE_TO_FIT:
         values = values_of(a.dtype)
-        sums = np.add.outer(params.a(values), sign * params.b(values)).astype(I32)
-        slopes = [
-            own.rescale.real * stage.rescale.real * 2**own.left_shift
-            for own in (params.a, params.b)
-        ]
-        if line := fit_line(stage(sums), (float(slopes[0]), sign * float(slopes[1])), stage):
-            return lower.map(functools.partial(_on_line, line, stage), stage.dtype, a, b, cost=9)
-    return _combined(operator.add if sign > 0 else operator.sub, lower, params, a, b)
+        results = stage(np.add.outer(params.a(values), sign * params.b(values)).astype(I32))
+        a_slope, b_slope = (
+            float(operand.rescale.real * stage.rescale.real * 2**operand.left_shift)
+            for operand in (params.a, params.b)
+        )
+        if affine := fit_affine(results, (a_slope, sign * b_slope), stage):
+            compute = functools.partial(_evaluate_affine, affine, stage)
+            return lower.map(compute, stage.dtype, a, b, cost=2 * costs.ARITHMETIC + costs.NARROW)
+    return _on_common_scale(operator.add if sign > 0 else operator.sub, lower, params, a, b)
 
 
-class Line(NamedTuple):
-    """((i * a + j * b + c) >> shift) + middle, for the i-th and the j-th of the 256 bytes."""
+class Affine(NamedTuple):
+    """((i * a + j * b + c) >> shift) + offset, where i and j count from a byte's lowest value."""
 
     a: int
     b: int
     c: int
     shift: int
-    middle: int  # taken out of c, so that the sum has all of its 32 bits to itself
+    offset: int  # taken out of c, which centres the sum on zero so that it fits in 32 bits
 
 
-def fit_line(results: np.ndarray, slopes: Sequence[float], stage: OutputStage) -> Line | None:
-    """A Line that, once clamped, gives results[i, j] throughout.
+def fit_affine(results: np.ndarray, slopes: Sequence[float], stage: OutputStage) -> Affine | None:
+    """An Affine that, after the stage's clamp, equals results[i, j] for all 65,536 pairs of bytes.
 
-    The reference rounds five times, but so finely that one line usually gives all 65,536 of its
-    results. This finds such a line and proves it, or gives None.
+    The reference rounds five times, but so finely that one usually exists. Given a and b, each
+    result confines c to an interval. This tries the integers near the real `slopes` until all the
+    intervals overlap, which is also the proof. It gives None if they never do.
     """
-    shift = min(int(31 - np.log2(128 * sum(map(abs, slopes)) + 2)), 31)
-    from_below, from_above = results > stage.low, results < stage.high
-    if shift < 18 or not (from_below.any() and from_above.any()):
+    largest_centred_sum = 128 * sum(map(abs, slopes)) + 2
+    shift = min(int(31 - np.log2(largest_centred_sum)), 31)
+    # Where a result is at the clamp's limit, the sum may lie anywhere beyond it.
+    has_lower_bound, has_upper_bound = results > stage.low, results < stage.high
+    if shift < _LEAST_FRACTION_BITS or not (has_lower_bound.any() and has_upper_bound.any()):
         return None
     a, b = (round(slope * 2**shift) for slope in slopes)
-    positions = np.arange(256)
-    # Each result bounds c from below and from above, unless the clamp does that for it.
-    least = (results.astype(np.int64) << shift) - np.add.outer(positions * a, positions * b)
-    nudges = range(-3, 4)
-    margin = 4 * 255 * nudges[-1]  # further from the tightest bound, no nudge can matter
-    below = np.nonzero(from_below & (least >= least[from_below].max() - margin))
-    above = np.nonzero(from_above & (least <= least[from_above].min() + margin))
-    lows, highs = least[below], least[above] + (1 << shift)
-    for da, db in itertools.product(nudges, repeat=2):
-        c = int((lows - below[0] * da - below[1] * db).max())
-        if c < (highs - above[0] * da - above[1] * db).min():
-            corners = [c + i * (a + da) + j * (b + db) for i in (0, 255) for j in (0, 255)]
-            middle = sum(corners) // 4 >> shift
-            fits = all(abs(corner - (middle << shift)) < 2**31 for corner in corners)
-            return Line(a + da, b + db, c - (middle << shift), shift, middle) if fits else None
+    positions = np.arange(_LAST_BYTE + 1)
+    least_c = (results.astype(np.int64) << shift) - np.add.outer(positions * a, positions * b)
+
+    # Changing the slopes moves a bound by at most half this margin, so only the bounds within it
+    # of the tightest one can become the tightest.
+    margin = 4 * _LAST_BYTE * _MOST_SLOPE_CHANGE
+    low_i, low_j = np.nonzero(
+        has_lower_bound & (least_c >= least_c[has_lower_bound].max() - margin)
+    )
+    high_i, high_j = np.nonzero(
+        has_upper_bound & (least_c <= least_c[has_upper_bound].min() + margin)
+    )
+    lower_bounds, upper_bounds = least_c[low_i, low_j], least_c[high_i, high_j] + (1 << shift)
+
+    changes = range(-_MOST_SLOPE_CHANGE, _MOST_SLOPE_CHANGE + 1)
+    for da, db in itertools.product(changes, repeat=2):
+        c = int((lower_bounds - low_i * da - low_j * db).max())
+        if c < (upper_bounds - high_i * da - high_j * db).min():
+            return _centred(a + da, b + db, c, shift)
     return None
 
 
-def _on_line(line: Line, stage: OutputStage, k: Kernel, a: Value, b: Value) -> Value:
+def _centred(a: int, b: int, c: int, shift: int) -> Affine | None:
+    """None if the sum leaves int32 even when it is centred. Its extremes are at the corners."""
+    corners = [i * a + j * b + c for i in (0, _LAST_BYTE) for j in (0, _LAST_BYTE)]
+    offset = (sum(corners) // len(corners)) >> shift
+    fits = all(abs(corner - (offset << shift)) < 2**31 for corner in corners)
+    return Affine(a, b, c - (offset << shift), shift, offset) if fits else None
+
+
+def _evaluate_affine(affine: Affine, stage: OutputStage, k: Kernel, a: Value, b: Value) -> Value:
     i, j = (with_sign(x, U8).astype(I32) for x in (a, b))
-    steps = (i * line.a + j * line.b + line.c) >> line.shift
-    return requantize.narrow(k, steps, line.middle, stage.low, stage.high, stage.dtype)
+    centred = (i * affine.a + j * affine.b + affine.c) >> affine.shift
+    return requantize.narrow(k, centred, affine.offset, stage.low, stage.high, stage.dtype)
 
 
 RULES[cker.quantized_add] = functools.partial(_add_or_sub, 1)
 RULES[cker.quantized_sub] = functools.partial(_add_or_sub, -1)
 RULES[cker.quantized_squared_difference] = functools.partial(
-    _combined, function_named("squared_difference", I32)
+    _on_common_scale, function_named("squared_difference", I32)
 )
 
 
@@ -124,7 +148,7 @@ def _compare(lower: Lowering, params: cker.CompareParams, a: View, b: View) -> V
     def compute(k: Kernel, a: Value, b: Value) -> Value:
         return compare(_input_stage(k, params.a, a), _input_stage(k, params.b, b))
 
-    return lower.map(compute, BOOL, a, b, cost=26)
+    return lower.map(compute, BOOL, a, b, cost=2 * costs.RESCALE + costs.ARITHMETIC)
 
 
 @lowers(cker.quantized_mul)
@@ -135,7 +159,7 @@ def _mul(lower: Lowering, params: cker.MulParams, a: View, b: View) -> View:
         product = (a.astype(I32) - params.a_zero_point) * (b.astype(I32) - params.b_zero_point)
         return requantize.requantize(k, params.output, product, bound)
 
-    return lower.map(compute, params.output.dtype, a, b, cost=16)
+    return lower.map(compute, params.output.dtype, a, b, cost=costs.REQUANTIZE)
 
 
 @lowers(cker.quantized_prelu)
@@ -149,4 +173,4 @@ def _prelu(lower: Lowering, params: cker.PreluParams, x: View, alpha: View) -> V
         negative = requantize.rescale(k, params.negative.rescale, product, bound)
         return requantize.narrow_for(k, stage, (centered >= 0).select(positive, negative))
 
-    return lower.map(compute, stage.dtype, x, alpha, cost=26)
+    return lower.map(compute, stage.dtype, x, alpha, cost=costs.RESCALE + costs.REQUANTIZE)

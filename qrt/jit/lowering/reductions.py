@@ -1,4 +1,4 @@
-"""Reductions and pools."""
+"""Reductions and pools. A reduction sees its input as [outer, count, inner], and folds `count`."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ import numpy as np
 from qrt.cker.nn import pool
 from qrt.cker.nn.window import Window
 from qrt.cker.tensor import reduce
+from qrt.jit.ir import costs, requantize
 from qrt.jit.ir import expression as expressions
-from qrt.jit.ir import requantize
 from qrt.jit.ir.builder import F32, F64, I32, I64, Value
 from qrt.jit.ir.expression import Computed, Expression, apply
 from qrt.jit.ir.kernel import Kernel
@@ -23,11 +23,14 @@ from qrt.plan.memory import View
 
 Combine = Callable[[Value, Value], Value]
 
-_MOST_POOL_TAPS = 32  # along one axis; all are unrolled
+_MOST_POOL_TAPS = 32  # along one axis, since the code is unrolled over them
+_LEAST_COUNT_TO_SPLIT = 64  # a shorter reduction gains less than a second pass costs
+_REGISTERS_TO_FILL = 4  # as many as Reduce accumulates side by side
+_FLOAT32_EXACT_BELOW = 2**24  # for integers
 
 
 def largest(a: Value, b: Value) -> Value:
-    """It passes over a NaN in b."""
+    """A NaN in b is ignored, as by np.fmax."""
     return a.maximum(b)
 
 
@@ -38,7 +41,10 @@ def smallest(a: Value, b: Value) -> Value:
 def fold(
     lower: Lowering, terms: Expression, combine: Combine, identity: float, in_order: bool = False
 ) -> View:
-    """From [outer, count, inner] to [outer, 1, inner]."""
+    """Reduce [outer, count, inner] to [outer, 1, inner].
+
+    `in_order` combines the terms from first to last, where a float result must round as cker's.
+    """
     outer, count, inner = expressions.views(terms)[0].shape
     result = lower.new(terms.dtype, (outer, inner))
     lower.add(
@@ -56,24 +62,28 @@ def fold(
 
 
 def widened(x: View, dtype: np.dtype = I32) -> Expression:
-    """As at least 32 bits."""
+    """Integers that are narrower than `dtype`, cast to it. Reduce works in 32 or 64 bits."""
     if x.dtype == F32 or x.dtype.itemsize >= dtype.itemsize:
         return x
-    return apply(lambda k, x: x.astype(dtype), dtype, x, cost=1)
+    return apply(lambda k, x: x.astype(dtype), dtype, x, cost=costs.CAST)
 
 
 def extreme(lower: Lowering, x: View, is_largest: bool) -> View:
+    """The maximum or minimum along the middle axis."""
     terms = widened(x)
-    limits = (
-        (-math.inf, math.inf)
-        if x.dtype == F32
-        else (np.iinfo(terms.dtype).min, np.iinfo(terms.dtype).max)
-    )
-    return fold(lower, terms, largest if is_largest else smallest, limits[not is_largest])
+    lowest, highest = -math.inf, math.inf
+    if x.dtype != F32:
+        lowest, highest = np.iinfo(terms.dtype).min, np.iinfo(terms.dtype).max
+    if is_largest:
+        return fold(lower, terms, largest, lowest)
+    return fold(lower, terms, smallest, highest)
 
 
 def around_axes(lower: Lowering, x: View, axes: tuple[int, ...]) -> View:
-    """As [outer, count, inner]. Axes that are apart are brought together first."""
+    """x as [outer, count, inner], with `axes` merged into `count`.
+
+    Other axes that lie between them are moved in front, which may take a copy.
+    """
     axes = tuple(axis for axis in axes if x.shape[axis] > 1)
     last = axes[-1] if axes else -1
     before = [axis for axis in range(last) if axis not in axes]
@@ -85,10 +95,15 @@ def around_axes(lower: Lowering, x: View, axes: tuple[int, ...]) -> View:
 def _reduced(
     lower: Lowering, x: View, combine: Combine, identity: float, dtype: np.dtype = I32
 ) -> View:
-    """Of [outer, count, inner]. Where `inner` would not fill the lanes, neighbours join it."""
+    """Fold a view, in `dtype` if it holds narrower integers.
+
+    Reduce vectorizes along `inner`. Where that is short, as for the three channels of an image, a
+    first pass takes x as [outer, count / factor, factor * inner], which fills the lanes.
+    """
     outer, count, inner = x.shape
-    most = 4 * lower.isa.lanes // inner if inner > 1 and count >= 64 else 1
-    factor = next((n for n in range(most, 1, -1) if count % n == 0), 1)
+    is_worth_splitting = inner > 1 and count >= _LEAST_COUNT_TO_SPLIT
+    largest_factor = _REGISTERS_TO_FILL * lower.isa.lanes // inner if is_worth_splitting else 1
+    factor = next((n for n in range(largest_factor, 1, -1) if count % n == 0), 1)
     if factor > 1:
         wide = widened(lower.reshape(x, outer, -1, factor * inner), dtype)
         x = fold(lower, wide, combine, identity).regrouped(outer, factor, inner)
@@ -96,9 +111,9 @@ def _reduced(
 
 
 def _sum(lower: Lowering, x: View) -> View:
-    """Integers are summed exactly, in 32 bits where that is sure to do."""
-    fits = 256**x.dtype.itemsize * x.shape[1] < 2**31
-    return _reduced(lower, x, operator.add, 0, I32 if fits else I64)
+    """Integers are summed exactly: in 32 bits if no input can overflow them, or else in 64."""
+    fits_int32 = 256**x.dtype.itemsize * x.shape[1] < 2**31
+    return _reduced(lower, x, operator.add, 0, I32 if fits_int32 else I64)
 
 
 _COMBINE: dict[np.ufunc, Combine] = {
@@ -114,9 +129,9 @@ def _reduce(lower: Lowering, params: reduce.ReduceParams, x: View) -> View:
     terms = around_axes(lower, x, params.axes)
     result = _reduced(lower, terms, _COMBINE[params.combine], params.initial.item())
     dtype = x.dtype
-    return (
-        result if result.dtype == dtype else lower.map(lambda k, x: x.astype(dtype), dtype, result)
-    )
+    if result.dtype == dtype:
+        return result
+    return lower.map(lambda k, x: x.astype(dtype), dtype, result)
 
 
 @lowers(reduce.mean)
@@ -134,41 +149,48 @@ def _quantized_sum(lower: Lowering, params: reduce.QuantizedReduceParams, x: Vie
         return requantize.requantize(k, params.output, centered, bound)
 
     total = _sum(lower, around_axes(lower, x, params.axes))
-    return lower.map(finish, params.output.dtype, total, cost=12)
+    return lower.map(finish, params.output.dtype, total, cost=costs.REQUANTIZE)
 
 
 @lowers(reduce.arg_extreme)
 def _arg_extreme(lower: Lowering, params: reduce.ArgParams, x: View) -> View:
-    """First the extreme, then the first place that has it."""
+    """Two reductions: the extreme value, then the lowest position that holds it."""
     x = around_axes(lower, x, (params.axis,))
     count = x.shape[1]
 
-    def place(k: Kernel, x: Value, best: Value, position: Value) -> Value:
+    def position_if_best(k: Kernel, x: Value, best: Value, position: Value) -> Value:
         return x.astype(best.dtype).equals(best).select(position, count)
 
+    def as_result(k: Kernel, position: Value) -> Value:
+        """In a row of NaNs nothing equals the extreme, and the result is 0."""
+        return (position < count).select(position, 0).astype(params.dtype)
+
     positions = View.of(np.arange(count, dtype=I32).reshape(count, 1))
-    places = apply(place, I32, *lower.broadcast(x, extreme(lower, x, params.largest), positions))
-    first = fold(lower, places, smallest, count)
-    return lower.map(
-        lambda k, at: (at < count).select(at, 0).astype(params.dtype), params.dtype, first
-    )
+    operands = lower.broadcast(x, extreme(lower, x, params.largest), positions)
+    first = fold(lower, apply(position_if_best, I32, *operands), smallest, count)
+    return lower.map(as_result, params.dtype, first)
 
 
 def padded_extent(window: Window) -> tuple[int, ...]:
-    """How far the windows reach, from the start of the padding."""
+    """For each axis, the size of the padded input that the windows cover."""
     axes = zip(window.output, window.stride, window.size, window.dilation)
-    return tuple((count - 1) * step + (size - 1) * gap + 1 for count, step, size, gap in axes)
+    return tuple(
+        (count - 1) * stride + (size - 1) * dilation + 1 for count, stride, size, dilation in axes
+    )
 
 
 def _pooled(lower: Lowering, window: Window, x: View, combine: Combine, identity: float) -> View:
-    """A window is a box: its rows are combined, and then its columns. Sums widen, maxima not."""
+    """Combine each window's values. Integer sums are widened.
+
+    A global pool is a reduction. Any other is separable: one pass down, then one across.
+    """
     batch, height, width, channels = x.shape
     is_sum = combine is operator.add
-    covers = all(
+    covers_image = all(
         size - before >= length
         for size, before, length in zip(window.size, window.padding, (height, width))
     )
-    if window.output == (1, 1) and covers:
+    if window.output == (1, 1) and covers_image:
         pixels = lower.streamable(lower.reshape(x, batch, -1, channels))
         total = _sum(lower, pixels) if is_sum else _reduced(lower, pixels, combine, identity)
         return total.regrouped(batch, 1, 1, channels)
@@ -181,19 +203,21 @@ def _pooled(lower: Lowering, window: Window, x: View, combine: Combine, identity
     def combined(k: Kernel, *taps: Value) -> Value:
         return functools.reduce(combine, (tap.astype(dtype) for tap in taps))
 
-    for axis, (count, size, step) in enumerate(zip(window.output, window.size, window.stride), 1):
-        taps = [x.narrow(axis, cell, count, step) for cell in range(size)]
-        x = lower.compute(apply(combined, dtype, *taps, cost=size))
+    for axis, (count, size, stride) in enumerate(zip(window.output, window.size, window.stride), 1):
+        taps = [x.narrow(axis, tap, count, stride) for tap in range(size)]
+        x = lower.compute(apply(combined, dtype, *taps, cost=len(taps)))
     return x
 
 
 @lowers(pool.max_pool)
 def _max_pool(lower: Lowering, params: pool.PoolParams, x: View) -> View:
-    def propagating(a: Value, b: Value) -> Value:
+    def largest_or_nan(a: Value, b: Value) -> Value:
         return ((a > b) | a.differs(a)).select(a, b)
 
     dtype = x.dtype
-    peaks = _pooled(lower, params.window, x, propagating if dtype == F32 else largest, params.low)
+    peaks = _pooled(
+        lower, params.window, x, largest_or_nan if dtype == F32 else largest, params.low
+    )
     return lower.map(lambda k, x: x.clamp(params.low, params.high).astype(dtype), dtype, peaks)
 
 
@@ -201,22 +225,28 @@ def _max_pool(lower: Lowering, params: pool.PoolParams, x: View) -> View:
 def _average_pool(lower: Lowering, params: pool.PoolParams, x: View) -> View:
     window, dtype = params.window, x.dtype
     totals = _pooled(lower, window, x, operator.add, 0)
-    cells = [np.zeros(count) for count in window.output]
-    for axis, along in enumerate(cells):
-        for _, outputs, _ in window.overlaps(axis, x.shape[axis + 1]):
-            along[outputs] += 1
-    counts = np.multiply.outer(*cells)[..., None]
-    counts = counts[:1, :1] if np.ptp(counts) == 0 else counts
-    # The quotient of two whole floats is never rounded up to the next whole one.
-    exact = F32 if dtype == F32 or 256**dtype.itemsize * 2 * counts.max() < 2**24 else F64
+    counts = _window_counts(window, x)
+    # Integers are divided as floats, which have a vector instruction. That is exact while the float
+    # holds the total with a bit to spare: the quotient then never rounds up to the next integer.
+    fits_float32 = 2 * 256**dtype.itemsize * counts.max() < _FLOAT32_EXACT_BELOW
+    float_type = F32 if dtype == F32 or fits_float32 else F64
 
     def mean(k: Kernel, total: Value, count: Value) -> Value:
         if dtype == F32:
             return (total / count).clamp(params.low, params.high)
-        real = total.astype(exact)
-        quotient = (real + (count * 0.5).apply("floor").apply("copysign", real)) / count
-        return requantize.narrow(
-            k, quotient.astype(I32), 0, int(params.low), int(params.high), dtype
-        )
+        real = total.astype(float_type)
+        half = (count * 0.5).apply("floor").apply("copysign", real)  # for ties away from zero
+        quotient = ((real + half) / count).astype(I32)
+        return requantize.narrow(k, quotient, 0, int(params.low), int(params.high), dtype)
 
-    return lower.map(mean, dtype, totals, View.of(counts.astype(exact)), cost=10)
+    return lower.map(mean, dtype, totals, View.of(counts.astype(float_type)), cost=costs.QUANTIZE)
+
+
+def _window_counts(window: Window, x: View) -> np.ndarray:
+    """How many pixels of each window are not padding: [height, width, 1], or one for all."""
+    by_axis = [np.zeros(count) for count in window.output]
+    for axis, counts in enumerate(by_axis):
+        for _, outputs, _ in window.overlaps(axis, x.shape[axis + 1]):
+            counts[outputs] += 1
+    counts = np.multiply.outer(*by_axis)[..., None]
+    return counts[:1, :1] if np.ptp(counts) == 0 else counts

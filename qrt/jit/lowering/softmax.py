@@ -1,4 +1,7 @@
-"""Softmax and log-softmax, as reductions and maps over [outer, axis, inner]."""
+"""Softmax and log-softmax, as reductions and maps over [outer, axis, inner].
+
+As in cker, d is an input minus the maximum of its row, and 255 + d indexes the 8-bit tables.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +12,7 @@ import numpy as np
 from qrt.cker.arithmetic import fixed_point_math
 from qrt.cker.arithmetic.fixed_point import multiply_by_quantized_multiplier, shift_right_ties_away
 from qrt.cker.softmax import (
+    LOG_OUTPUT_BITS,
     LOGIT_BITS,
     SUM_BITS,
     SoftmaxParams,
@@ -19,7 +23,7 @@ from qrt.cker.softmax import (
     table_log_softmax,
     table_softmax,
 )
-from qrt.jit.ir import functions, requantize
+from qrt.jit.ir import costs, functions, requantize
 from qrt.jit.ir.builder import F32, F64, I32, I64, U8, Value
 from qrt.jit.ir.expression import Expression, apply, look_up
 from qrt.jit.ir.functions import INT32_WORD
@@ -29,10 +33,13 @@ from qrt.jit.lowering.context import Lowering, lowers, require
 from qrt.jit.lowering.reductions import around_axes, extreme, fold
 from qrt.plan.memory import View
 
+_LAST_INDEX = 255  # of a table: the entry for d = 0
+_SATURATED = 2**20  # past every output type's range, and safe to cast to int32
+
 
 def _rows(lower: Lowering, params: SoftmaxParams, x: View) -> tuple[View, View]:
-    """x and the largest of each of its rows."""
-    require(params.beta >= 0)
+    """x as [outer, axis, inner], and the maximum of each of its rows."""
+    require(params.beta >= 0)  # or the largest logit is the smallest input's
     x = around_axes(lower, x, (params.axis % len(x.shape),))
     return x, lower.once(("peaks", x), lambda: extreme(lower, x, is_largest=True))
 
@@ -45,23 +52,27 @@ def _float_logits(lower: Lowering, params: SoftmaxParams, x: View) -> Expression
 
 
 def _exponentials(logits: Expression) -> Expression:
-    return apply(lambda k, logit: functions.exp_of_negative(logit), F32, logits, cost=16)
+    return apply(lambda k, logit: functions.exp_of_negative(logit), F32, logits, cost=costs.EXP)
 
 
 def _table_indices(lower: Lowering, params: SoftmaxParams, x: View) -> tuple[View, Expression]:
-    """x in rows, and 255 + d for each of its values."""
+    """x in rows, and 255 + d for each value. In a byte, that is the complement of -d."""
     x, peak = _rows(lower, params, x)
     dtype = x.dtype
     peak = lower.map(lambda k, peak: peak.astype(dtype), dtype, peak)
     return x, apply(lambda k, x, peak: (~(peak - x)).view(U8), U8, *lower.broadcast(x, peak))
 
 
-def _fixed_point_totals(lower: Lowering, params: SoftmaxParams, x: View, at: Expression) -> View:
-    terms = shift_right_ties_away(np.asarray(params.fixed_point_table), SUM_BITS).astype(I32)
-    found: Expression = look_up(terms, at)
-    if x.shape[1] >= 2**SUM_BITS:
-        found = apply(lambda k, term: term.astype(I64), I64, found)
-    return fold(lower, found, operator.add, 0)
+def _fixed_point_totals(
+    lower: Lowering, params: SoftmaxParams, x: View, indices: Expression
+) -> View:
+    """Each row's sum of exponentials, with SUM_BITS integer bits."""
+    table = shift_right_ties_away(np.asarray(params.fixed_point_table), SUM_BITS).astype(I32)
+    terms: Expression = look_up(table, indices)
+    may_overflow = x.shape[1] >= 2**SUM_BITS  # A term is at most one.
+    if may_overflow:
+        terms = apply(lambda k, term: term.astype(I64), I64, terms)
+    return fold(lower, terms, operator.add, 0)
 
 
 @lowers(softmax)
@@ -88,43 +99,49 @@ def _fixed_point_softmax(lower: Lowering, params: SoftmaxParams, x: View) -> Vie
         fraction, exponent = fixed_point_math.reciprocal(total, SUM_BITS, INT32_WORD)
         return fraction, exponent + (31 - limits.bits)
 
-    def share(k: Kernel, exponential: Value, fraction: Value, shift: Value) -> Value:
-        product = (exponential.astype(I64) * fraction.astype(I64) + 2**30) >> 31
-        doubled = (shift <= 31).select(product.astype(I32) >> (shift - 1).minimum(31), 0)
+    def probability(k: Kernel, exponential: Value, fraction: Value, shift: Value) -> Value:
+        product = ((exponential.astype(I64) * fraction.astype(I64) + 2**30) >> 31).astype(I32)
+        # Shifting by one bit less, and rounding with that bit, cannot overflow int32.
+        doubled = (shift <= 31).select(product >> (shift - 1).minimum(31), 0)
         return saturate(k, (doubled + 1) >> 1, limits.dtype, limits.min)
 
     exponentials = look_up(np.asarray(params.fixed_point_table, I32), indices)
     _, *per_row = lower.broadcast(x, *lower.map_to_pair(reciprocal, totals))
-    return lower.compute(apply(share, limits.dtype, exponentials, *per_row, cost=16))
+    return lower.compute(
+        apply(probability, limits.dtype, exponentials, *per_row, cost=costs.REQUANTIZE)
+    )
 
 
 @lowers(fixed_point_log_softmax)
 def _fixed_point_log_softmax(lower: Lowering, params: SoftmaxParams, x: View) -> View:
     x, indices = _table_indices(lower, params, x)
     totals, limits = _fixed_point_totals(lower, params, x, indices), np.iinfo(lower.output.dtype)
-    d = np.arange(-255, 1)
+    d = np.arange(-_LAST_INDEX, 1)
     logits = multiply_by_quantized_multiplier(d, params.input_multiplier, params.input_left_shift)
 
     def log(k: Kernel, total: Value) -> Value:
         return fixed_point_math.log(total, SUM_BITS, LOGIT_BITS, INT32_WORD)
 
     def lowest_index(k: Kernel, log_total: Value) -> Value:
+        """The first table index whose logit, less log_total, does not underflow int32."""
         reverse = (params.reverse_scaling_divisor, -params.reverse_scaling_right_shift)
         underflow = functions.multiply_by_quantized_multiplier(
             *k.alike(log_total - 2**31, *reverse)
         )
-        return (underflow + 1).maximum(params.diff_min) + 255
+        return (underflow + 1).maximum(params.diff_min) + _LAST_INDEX
 
-    def result(k: Kernel, at: Value, logit: Value, log_total: Value, lowest: Value) -> Value:
-        shift = 31 - LOGIT_BITS - (limits.bits - 4)
-        steps = functions.shift_right_ties_away(logit.astype(I64) - log_total, shift)
-        fitting = (at.astype(I64) >= lowest).select(steps, limits.min - limits.max).astype(I32)
-        return saturate(k, fitting, limits.dtype, limits.max)
+    def result(k: Kernel, index: Value, logit: Value, log_total: Value, lowest: Value) -> Value:
+        shift = 31 - LOGIT_BITS - (limits.bits - LOG_OUTPUT_BITS)
+        scaled = functions.shift_right_ties_away(logit.astype(I64) - log_total, shift)
+        scaled = (index.astype(I64) >= lowest).select(scaled, limits.min - limits.max)
+        return saturate(k, scaled.astype(I32), limits.dtype, zero_point=limits.max)
 
-    logs = lower.map(log, I64, totals, cost=200)
-    _, *per_row = lower.broadcast(x, logs, lower.map(lowest_index, I64, logs, cost=20))
+    logs = lower.map(log, I64, totals, cost=costs.FIXED_POINT_FUNCTION)
+    lowest = lower.map(lowest_index, I64, logs, cost=costs.WIDE_RESCALE)
+    _, *per_row = lower.broadcast(x, logs, lowest)
     operands = (indices, look_up(logits.astype(I32), indices), *per_row)
-    return lower.compute(apply(result, limits.dtype, *operands, cost=24))
+    cost = costs.WIDE_RESCALE + costs.NARROW
+    return lower.compute(apply(result, limits.dtype, *operands, cost=cost))
 
 
 @lowers(table_softmax)
@@ -133,14 +150,15 @@ def _table_softmax(lower: Lowering, params: SoftmaxParams, x: View) -> View:
     exponentials, limits = look_up(np.asarray(params.table), indices), np.iinfo(lower.output.dtype)
     totals = fold(lower, exponentials, operator.add, 0, in_order=True)
 
-    def share(k: Kernel, exponential: Value, factor: Value) -> Value:
-        steps = (exponential * factor).minimum(2**20)
-        rounded = steps + 0.5 if limits.dtype == U8 else requantize.round_half_away(steps)
-        whole = rounded.astype(I32)
-        return saturate(k, whole, limits.dtype, params.zero_point)
+    def probability(k: Kernel, exponential: Value, factor: Value) -> Value:
+        scaled = (exponential * factor).minimum(_SATURATED)
+        # onert rounds uint8 by adding a half and truncating, and the other types by round().
+        rounded = scaled + 0.5 if limits.dtype == U8 else requantize.round_half_away(scaled)
+        return saturate(k, rounded.astype(I32), limits.dtype, params.zero_point)
 
     _, factors = lower.broadcast(x, lower.map(lambda k, x: 1 / (x * params.scale), F32, totals))
-    return lower.compute(apply(share, limits.dtype, exponentials, factors, cost=8))
+    cost = costs.ARITHMETIC + costs.NARROW
+    return lower.compute(apply(probability, limits.dtype, exponentials, factors, cost=cost))
 
 
 @lowers(table_log_softmax)
@@ -155,9 +173,9 @@ def _table_log_softmax(lower: Lowering, params: SoftmaxParams, x: View) -> View:
         return (peak.astype(F32) * input_scale * beta + log_total) / scale
 
     def result(k: Kernel, x: Value, offset: Value) -> Value:
-        steps = (x.astype(F32) * (input_scale / scale) * beta - offset).clamp(-(2**20), 2**20)
-        return saturate(
-            k, functions.round_half_even(steps).astype(I32), limits.dtype, params.zero_point
-        )
+        scaled = x.astype(F32) * (input_scale / scale) * beta - offset
+        rounded = functions.round_half_even(scaled.clamp(-_SATURATED, _SATURATED))
+        return saturate(k, rounded.astype(I32), limits.dtype, params.zero_point)
 
-    return lower.map(result, limits.dtype, x, lower.map(offset, F32, peak, totals, cost=200))
+    offsets = lower.map(offset, F32, peak, totals, cost=costs.FLOAT64_FUNCTION)
+    return lower.map(result, limits.dtype, x, offsets)

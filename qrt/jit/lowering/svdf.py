@@ -7,7 +7,7 @@ import operator
 import numpy as np
 
 from qrt.cker.recurrent import svdf
-from qrt.jit.ir import requantize
+from qrt.jit.ir import costs, requantize
 from qrt.jit.ir.builder import F32, I32, Value
 from qrt.jit.ir.expression import apply
 from qrt.jit.ir.kernel import Kernel
@@ -18,7 +18,10 @@ from qrt.plan.memory import View
 
 
 def _filtered(lower: Lowering, features: View, state: View, time_weights: np.ndarray) -> View:
-    """Remember the features, and give each unit's weighted sum of its memory: [batch, units]."""
+    """Push the features into the state, and filter it over time. The result is [batch, units].
+
+    The state has a row for each feature, of its last `length` values with the newest at the end.
+    """
     batch, (units, _, length) = features.shape[0], time_weights.shape
     older = lower.load_state(state, features.size, length)
     kept = [older.narrow(1, 1, length - 1)] if length > 1 else []
@@ -45,8 +48,9 @@ def _integer_svdf(lower: Lowering, params: svdf.IntegerSVDFParams, x: View, stat
         return requantize.requantize(k, params.output, total + bias)
 
     limits = np.iinfo(state.dtype)
-    stage = limits.min, limits.max, x, params.state_zero_point, state.dtype
-    sums = _filtered(
-        lower, integer_product(lower, params.features, *stage), state, params.time_weights
+    features = integer_product(
+        lower, params.features, x, limits.min, limits.max, params.state_zero_point, state.dtype
     )
-    return lower.map(finish, params.output.dtype, sums, View.of(params.bias.astype(I32)), cost=16)
+    sums = _filtered(lower, features, state, params.time_weights)
+    bias = View.of(params.bias.astype(I32))
+    return lower.map(finish, params.output.dtype, sums, bias, cost=costs.REQUANTIZE)

@@ -1,7 +1,7 @@
-"""Whatever depends on one narrow tensor alone is a table, made by running cker on all its values.
+"""An elementwise function of one 8-bit tensor is a table, made by running cker on all its values.
 
-That is exact by construction, and it follows chains through floats: DEQUANTIZE, SIN, QUANTIZE is
-one table. The floats on the way are computed only if something else reads them.
+That is exact by construction. Tables compose, also through floats: DEQUANTIZE, SIN, QUANTIZE is one
+table of the first operator's input. The floats between them are computed only if they are read.
 """
 
 from __future__ import annotations
@@ -24,20 +24,26 @@ _CONVERSIONS = (quantize.dequantize, functions.cast)  # to floats: exact, and ch
 
 
 class Table(NamedTuple):
+    """A tensor as a function of `source`."""
+
     source: View
-    results: np.ndarray  # in the order of the source's values
+    results: np.ndarray  # for each value of the source's type, from the lowest up
 
 
 def tabulate(lower: Lowering, layer: Layer, operands: Sequence[View]) -> Table | None:
-    """An int16 table is slow to read, so it is made only to keep a chain of floats exact."""
-    narrow = (U8, I8, I16) if lower.output.dtype == F32 else (U8, I8)
+    """The Layer's result as a Table, if its operands are scalar constants and Tables of one source.
+
+    An int16 table is slow to read, so one is started only where the result is float. A chain of
+    floats that ends in a QUANTIZE then gives cker's exact integers.
+    """
+    source_types = (U8, I8, I16) if lower.output.dtype == F32 else (U8, I8)
     sources, arguments = set(), []
     for x in operands:
         if is_constant(x) and x.size == 1:
             arguments.append(constant(x).reshape(()))
             continue
-        own = Table(x, values_of(x.dtype)) if x.dtype in narrow else None
-        if (table := lower.remembered.get(("table", x), own)) is None:
+        identity = Table(x, values_of(x.dtype)) if x.dtype in source_types else None
+        if (table := lower.remembered.get(("table", x), identity)) is None:
             return None
         sources.add(table.source)
         arguments.append(table.results)
@@ -46,29 +52,32 @@ def tabulate(lower: Lowering, layer: Layer, operands: Sequence[View]) -> Table |
     source = sources.pop()
     try:
         (results,) = replace(layer, shapes=[(256**source.dtype.itemsize,)]).run(*arguments)
-    except Error:  # Some value is refused, and only a run knows whether it comes.
+    except Error:  # cker refuses some value, such as a zero divisor, which a run may never meet.
         return None
     return Table(source, results)
 
 
 def lower_table(lower: Lowering, layer: Layer, operands: Sequence[View], table: Table) -> View:
+    """Compute a Table's tensor, and record the Table so that the next operator can extend it."""
     source, results = table
     if results.itemsize == source.dtype.itemsize == 1 and _is_identity(results):
         return replace(source, dtype=results.dtype)
     if results.dtype == F32 and layer.kernel in _CONVERSIONS:
         result = RULES[layer.kernel](lower, layer.params, *operands)
     elif source.dtype == I16:
+        # cker's table is indexed by the bits read as unsigned, so negative values come last.
         params = lookup.LookupParams(np.roll(results, len(results) // 2))
         result = RULES[lookup.lookup](lower, params, source)
     else:
         result = lower.compute(look_up(results, lower.streamable(source)))
     assert isinstance(result, View)
     result = lower.reshape(result, *lower.output.shape)
-    if source.dtype != I16 or results.dtype == F32:
+    is_worth_extending = source.dtype != I16 or results.dtype == F32
+    if is_worth_extending:
         lower.remembered["table", result] = table
     return result
 
 
 def _is_identity(results: np.ndarray) -> bool:
-    """Up to the offset between uint8 and int8, which a View takes care of."""
+    """Whether it changes nothing, or only converts between uint8 and int8, which a View can do."""
     return results.dtype in (U8, I8) and np.array_equal(results, values_of(results.dtype))

@@ -10,8 +10,11 @@ import numpy as np
 from qrt.jit.ir.builder import I8, I16, I32, U8, Builder, Pointer, Value
 from qrt.jit.targets.portable import Constants, Dot, Portable, by_register
 
+_FULL_SYSTEM = 15  # the only option that `isb` has
+
 
 def _neon(instruction: str, like: Value, *operands: Value) -> Value:
+    """An intrinsic whose result has the type of `like`."""
     return like.code.call(f"llvm.aarch64.neon.{instruction}.{like.suffix}", like, *operands)
 
 
@@ -34,20 +37,23 @@ class Neon(Portable):
         bound: int,
         negatives_matter: bool,
     ) -> Callable[[Value], Value]:
+        """sqrdmulh is the first rounding, and srshl by a negative count is the second."""
         factor = constants(multiplier.astype(I32))
-        down = constants(np.minimum(shift, 0).astype(I32))
-        up = constants(np.maximum(shift, 0).astype(I32)) if shift.max() > 0 else None
+        minus_right = constants(np.minimum(shift, 0).astype(I32))
+        left = constants(np.maximum(shift, 0).astype(I32)) if shift.max() > 0 else None
 
         def rescale(x: Value) -> Value:
-            high = _neon("sqrdmulh", x, x if up is None else x << up, factor)
-            if negatives_matter:  # srshl ties upwards, so negatives that shift lose one first
-                high += (high & down) >> 31
-            return _neon("srshl", high, high, down)
+            high = _neon("sqrdmulh", x, x if left is None else x << left, factor)
+            if negatives_matter:
+                # srshl rounds ties upwards. To round them away from zero, subtract one where the
+                # value is negative and is shifted at all: there, both have their sign bit set.
+                high += (high & minus_right) >> 31
+            return _neon("srshl", high, high, minus_right)
 
         return rescale
 
     def lookup(self, table: Pointer, indices: Value) -> Value:
-        """tbx looks 64 entries up, and leaves lanes whose index is past them alone."""
+        """tbl and tbx look up 64 entries each. tbx keeps the lanes whose index is out of range."""
         rows = [(table + start).load(16) for start in range(0, 256, 16)]
 
         def register(x: Value) -> Value:
@@ -59,9 +65,9 @@ class Neon(Portable):
         return by_register(register, 16, indices.view(U8))
 
     def pause(self, code: Builder) -> None:
-        """A barrier, since `yield` takes no time on most cores."""
+        """An instruction barrier, as a short delay: `yield` does nothing on most cores."""
         code.declare("llvm.aarch64.isb", "void", "i32")
-        code.line("call void @llvm.aarch64.isb(i32 15)")
+        code.line(f"call void @llvm.aarch64.isb(i32 {_FULL_SYSTEM})")
 
 
 class NeonDot(Neon):

@@ -11,7 +11,10 @@ import numpy as np
 from qrt.jit.ir.builder import F32, I8, I16, I32, I64, U8, Builder, Pointer, Value, concatenate
 
 Constants = Callable[[np.ndarray], Value]
-"""Makes a vector of an array whose last axis is the lanes. Other axes select at run time."""
+"""Loads a register from an array whose last axis is the lanes. Any other axes run over the output
+channels, and the kernel indexes them at run time."""
+
+SIGN_BIT = 0x80  # of a byte
 
 
 @dataclass(frozen=True)
@@ -22,7 +25,7 @@ class Dot:
     input_type: np.dtype
     weight_type: np.dtype
     accumulate: Callable[[Value, Value, Value], Value]  # (accumulator, inputs, weights)
-    temporaries: int = 0  # registers that it needs on the way
+    temporaries: int = 0  # registers that it needs beside its operands
 
     @property
     def accumulator_type(self) -> np.dtype:
@@ -38,10 +41,10 @@ def by_register(function: Callable[..., Value], lanes: int, *values: Value) -> V
 
 
 def with_sign(value: Value, dtype: np.dtype) -> Value:
-    """Bytes move between uint8 and int8 by an offset of 128, which keeps their order."""
+    """Convert between uint8 and int8 by an offset of 128, which keeps the values' order."""
     if value.dtype == dtype:
         return value
-    return (value ^ 0x80).view(dtype)
+    return (value ^ SIGN_BIT).view(dtype)
 
 
 def sign_offset(source: np.dtype, target: np.dtype) -> int:
@@ -50,10 +53,12 @@ def sign_offset(source: np.dtype, target: np.dtype) -> int:
 
 
 class Portable:
+    """The sizes that kernels choose their tiles from, and the primitives that they emit."""
+
     name = "generic"
     vector_bytes = 16
     registers = 16
-    weight_cache_bytes = 384 * 1024  # of the weights that pixels take turns on: well within an L2
+    weight_cache_bytes = 384 * 1024  # the block of weights that all pixels reuse: well within an L2
     features: str | None = None  # for LLVM; None is whatever the host has
     byte_type = U8  # how 8-bit tensors are held between native kernels
 
@@ -61,15 +66,17 @@ class Portable:
 
     @property
     def lanes(self) -> int:
-        """Of 32 bits."""
+        """How many 32-bit values a register holds."""
         return self.vector_bytes // 4
 
     @functools.cached_property
     def word_dot(self) -> Dot:
+        """For int16 operands."""
         return Dot(2, I16, I16, self._accumulate_pairs, temporaries=1)
 
     @functools.cached_property
     def byte_dot(self) -> Dot:
+        """For 8-bit operands. Without an exact instruction for those, they are widened."""
         return self.word_dot
 
     def _accumulate_pairs(self, total: Value, x: Value, weights: Value) -> Value:
@@ -92,63 +99,89 @@ class Portable:
         bound: int,
         negatives_matter: bool,
     ) -> Callable[[Value], Value]:
-        """cker's double rounding, for one register of values no larger than `bound`.
+        """cker's double rounding, for one register of values whose magnitude is at most `bound`.
 
-        Where a clamp hides negative results, they need only come out as zero or less.
+        That is (x * multiplier + 2^30) >> 31, then a right shift with ties away from zero. Of three
+        forms, this picks the shortest that is exact for the given parameters. Unless
+        `negatives_matter`, a negative result may come out as any value up to zero.
         """
+        # A multiplier of zero gives zero under any shift, and a shift of one allows every form.
         right = np.where(multiplier == 0, 1, np.maximum(-shift, 0))
         left = np.maximum(shift, 0)
         if not negatives_matter and right.min() > 0:
-            # Both roundings tie upwards here, so they merge into one addend.
-            multiply = self.high_multiplier(constants, multiplier, 2**30 + (2**30 << right))
-            rest = constants((right - 1).astype(I32))
-            return lambda x: multiply(x) >> rest
+            return self._rescale_ties_up(constants, multiplier, right)
+        can_double = bound << int(left.max()) < 2**30
+        if can_double and multiplier.min() >= 0:
+            return self._rescale_doubled(constants, multiplier, left, right)
+        return self._rescale_in_two_roundings(constants, multiplier, left, right)
 
-        down = constants(right.astype(I32))
-        if bound << int(left.max()) < 2**30 and multiplier.min() >= 0:
-            # Doubling x puts the high multiply's result in the upper word, with the second
-            # rounding's half already added. Ties go away from zero if negatives lose one.
-            half = (1 << right) >> 1
-            multiply = self.high_multiplier(constants, multiplier, 2**31 + (half << 32))
-            up = constants((left + 1).astype(I32)) if left.any() else 1
-            if right.min() > 0:
-                return lambda x: (multiply(x + x) + (x >> 31)) >> down
-            rounds = constants(-(right > 0).astype(I32))
-            return lambda x: (multiply(x << up) + ((x >> 31) & rounds)) >> down
+    def _rescale_ties_up(
+        self, constants: Constants, multiplier: np.ndarray, right: np.ndarray
+    ) -> Callable[[Value], Value]:
+        """For positive results both roundings tie upwards, so their halves make one addend."""
+        multiply = self.high_multiplier(constants, multiplier, 2**30 + (2**30 << right))
+        remaining_shift = constants((right - 1).astype(I32))  # the high word is >> 32, not >> 31
+        return lambda x: multiply(x) >> remaining_shift
 
-        up, factor = constants(left.astype(I32)), constants(multiplier.astype(I32))
-        mask = constants(((1 << right) - 1).astype(I32))
+    def _rescale_doubled(
+        self, constants: Constants, multiplier: np.ndarray, left: np.ndarray, right: np.ndarray
+    ) -> Callable[[Value], Value]:
+        """Doubling x puts the first rounding's result in the product's high word.
+
+        The addend holds the second rounding's half too. Subtracting one where x is negative,
+        which `x >> 31` does, makes its ties go away from zero.
+        """
+        right_shift, half = constants(right.astype(I32)), (1 << right) >> 1
+        multiply = self.high_multiplier(constants, multiplier, 2**31 + (half << 32))
+        if right.min() > 0:
+            return lambda x: (multiply(x + x) + (x >> 31)) >> right_shift
+        left_shift = constants((left + 1).astype(I32)) if left.any() else 1
+        has_ties = constants(-(right > 0).astype(I32))  # a mask: a shift of zero does not round
+        return lambda x: (multiply(x << left_shift) + ((x >> 31) & has_ties)) >> right_shift
+
+    def _rescale_in_two_roundings(
+        self, constants: Constants, multiplier: np.ndarray, left: np.ndarray, right: np.ndarray
+    ) -> Callable[[Value], Value]:
+        """The definition, which holds for every input."""
+        right_shift, left_shift = constants(right.astype(I32)), constants(left.astype(I32))
+        factor = constants(multiplier.astype(I32))
+        remainder_mask = constants(((1 << right) - 1).astype(I32))
 
         def rescale(x: Value) -> Value:
-            high = (((x << up).astype(I64) * factor.astype(I64) + 2**30) >> 31).astype(I32)
-            past_half = (high & mask) > (mask >> 1) - (high >> 31)
-            return (high >> down) + past_half.astype(I32)
+            product = (x << left_shift).astype(I64) * factor.astype(I64)
+            high = ((product + 2**30) >> 31).astype(I32)
+            threshold = (remainder_mask >> 1) - (high >> 31)  # one more for negative values
+            return (high >> right_shift) + ((high & remainder_mask) > threshold).astype(I32)
 
         return rescale
 
     def saturate_to_words(self, x: Value) -> Value:
+        """Pack int32 values into int16."""
         return x.clamp(-(2**15), 2**15 - 1).astype(I16)
 
     def saturate_to_bytes(self, x: Value, offset: int, dtype: np.dtype) -> Value:
-        """Of int32 values plus a small offset."""
+        """Pack int32 values plus an offset, which fits int16, into uint8 or int8."""
         words, limits = self.saturate_to_words(x), np.iinfo(dtype)
         if offset:
             words = words.apply("sadd.sat", offset)
         return words.clamp(limits.min, limits.max).astype(dtype)
 
     def lookup(self, table: Pointer, indices: Value) -> Value:
-        """Bytes from a table of 256."""
+        """Look bytes up in a table of 256 bytes. The indices are read as unsigned."""
         wide = indices.as_indices()
         return concatenate([(table + wide.lane(at)).load() for at in range(indices.lanes)])
 
     def settle(self, values: Sequence[Value]) -> None:
-        """Have these registers computed before anything more is loaded."""
+        """A scheduling barrier: these values are computed before any later load.
+
+        Without one, LLVM hoists loads, and spills accumulators of a tile that needs every register.
+        """
 
     def pause(self, code: Builder) -> None:
-        """Tell the core that it spins."""
+        """The hint that goes in a spin-wait loop."""
 
     def transpose(self, rows: list[Value]) -> list[Value]:
-        """A square matrix, by rounds of zips."""
+        """Transpose a square matrix: log2(size) times, interleave row i with row i + size / 2."""
         size = len(rows)
         zips = [[at // 2 + at % 2 * size + half for at in range(size)] for half in (0, size // 2)]
         for _ in range(size.bit_length() - 1):

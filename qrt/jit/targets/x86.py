@@ -9,7 +9,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from qrt.jit.ir.builder import I8, I16, I32, I64, U8, Builder, Pointer, Value
-from qrt.jit.targets.portable import Constants, Dot, Portable, by_register
+from qrt.jit.targets.portable import SIGN_BIT, Constants, Dot, Portable, by_register
+
+_SHUFFLE_BYTES = 16  # vpshufb looks up this many entries
 
 
 class Avx2(Portable):
@@ -21,6 +23,7 @@ class Avx2(Portable):
     features = "+avx2,+fma,+bmi2"
 
     def _call(self, instruction: str, dtype: np.dtype, *operands: Value) -> Value:
+        """The intrinsic for this vector width, whose result is a register of `dtype`."""
         name = f"avx512.{instruction}.512" if self.vector_bytes == 64 else f"avx2.{instruction}"
         code = operands[0].code
         like = Value(code, "poison", dtype, self.vector_bytes // dtype.itemsize)
@@ -51,7 +54,10 @@ class Avx2(Portable):
         return multiply
 
     def _packed_order(self, parts: int) -> list[int]:
-        """Packs work within 128 bits. These picks put their 32-bit groups back in order."""
+        """The shuffle of 32-bit groups that restores the order after packing `parts` registers.
+
+        A pack instruction works on each 128 bits apart, so it interleaves its operands.
+        """
         groups = np.arange(self.lanes).reshape(-1, parts, 4 // parts)
         return groups.transpose(1, 0, 2).ravel().tolist()
 
@@ -76,22 +82,27 @@ class Avx2(Portable):
         return by_register(pack, 4 * self.lanes, x)
 
     def lookup(self, table: Pointer, indices: Value) -> Value:
-        """Sixteen vpshufb. Saturation sets the top bit, which gives zero, in all rows but one."""
+        """One vpshufb for each of the table's 16 rows, and an OR of the results.
+
+        vpshufb gives zero where an index has its top bit set. XOR with the row's start brings the
+        indices within that row below 16, and a saturating addition sets the top bit of all others.
+        """
 
         def register(x: Value) -> Value:
             found = []
-            for row in range(0, 256, 16):
-                entries = (table + row).load(16).shuffle([*range(16)] * (x.lanes // 16))
-                picks = (x ^ row).apply("uadd.sat", 0x70)
+            for row in range(0, 256, _SHUFFLE_BYTES):
+                repeated = [at % _SHUFFLE_BYTES for at in range(x.lanes)]
+                entries = (table + row).load(_SHUFFLE_BYTES).shuffle(repeated)
+                picks = (x ^ row).apply("uadd.sat", SIGN_BIT - _SHUFFLE_BYTES)
                 found.append(self._call("pshuf.b", table.dtype, entries, picks))
             return functools.reduce(operator.or_, found)
 
         return by_register(register, self.vector_bytes, indices.view(U8))
 
     def settle(self, values: Sequence[Value]) -> None:
-        """An empty instruction that reads them, and that no load may pass."""
-        places, operands = ",".join("v" * len(values)), ", ".join(map(str, values))
-        values[0].code.line(f'call void asm sideeffect "", "{places}"({operands})')
+        """Empty inline assembly that reads the values. LLVM moves no load across it."""
+        constraints, operands = ",".join("v" * len(values)), ", ".join(map(str, values))
+        values[0].code.line(f'call void asm sideeffect "", "{constraints}"({operands})')
 
     def pause(self, code: Builder) -> None:
         code.declare("llvm.x86.sse2.pause", "void", "")
@@ -99,6 +110,8 @@ class Avx2(Portable):
 
 
 class AvxVnni(Avx2):
+    """VNNI adds dot products that do not saturate: uint8 by int8, and int16 by int16."""
+
     name = "avxvnni"
     weight_cache_bytes = Portable.weight_cache_bytes
     features = Avx2.features + ",+avxvnni"
@@ -135,6 +148,7 @@ class Avx512Vbmi(Avx512Vnni):
     features = Avx512Vnni.features + ",+avx512vbmi"
 
     def lookup(self, table: Pointer, indices: Value) -> Value:
+        """vpermi2b looks up 128 entries, and the index's top bit chooses between two of those."""
         quarters = [(table + start).load(64) for start in range(0, 256, 64)]
 
         def register(x: Value) -> Value:
