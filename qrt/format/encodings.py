@@ -36,9 +36,7 @@ def decode(raw: memoryview, type: str, count: int) -> np.ndarray:
         raise ModelError(f"its values need {size:,} bytes, but its buffer has {len(raw):,}")
     stored = np.frombuffer(raw[:size], np.uint8)
     if bits < 8:
-        # Lowest bits first. Each goes to the top of a byte, and comes down with its sign.
-        lifts = np.arange(8 - bits, -1, -bits, dtype=np.uint8)
-        return ((stored[:, None] << lifts).view(dtype) >> (8 - bits)).ravel()[:count]
+        return _unpacked(stored, bits, dtype)[:count]
     if type == "bfloat16":
         return (stored.view("<u2").astype("<u4") << 16).view(dtype)
     if type in NARROW_BITS:
@@ -66,6 +64,18 @@ def encode(values: np.ndarray, type: str) -> bytes | memoryview:
         shifted = (fields[n :: 8 // bits] << n * bits for n in range(8 // bits))
         return reduce(np.bitwise_or, shifted).tobytes()
     return stored.data
+
+
+def _unpacked(stored: np.ndarray, bits: int, dtype: np.dtype) -> np.ndarray:
+    """Lowest bits first. Each value goes to the top of a byte, and comes down with its sign."""
+    per_byte, spare = 8 // bits, 8 - bits
+    words = stored.astype(f"<u{per_byte}")
+    spread = words << spare
+    for at in range(2, per_byte + 1):
+        spread |= words << (at * spare)
+    values = spread.view(dtype)
+    values >>= spare
+    return values
 
 
 def float8_values(type: str) -> np.ndarray:

@@ -14,8 +14,10 @@ from __future__ import annotations
 
 import dataclasses
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,6 +42,8 @@ SCALARS = {
 # A reader stops when it has read this many times the file's size.
 _MAX_REREADING = 8
 _TABLE_COST = 32  # in bytes, about the size of a real one
+
+_uint, _int = struct.Struct("<I").unpack_from, struct.Struct("<i").unpack_from
 
 
 class Field(NamedTuple):
@@ -110,37 +114,36 @@ def union_member(record: Record | None, union: str) -> Record:
     return record[union][1] if record and record[union] else {}
 
 
+class _Layout(NamedTuple):
+    """What one vtable says. A file has few vtables and many tables, so each is parsed once."""
+
+    defaults: Record
+    present: list[tuple[str, int, Callable[[int], Any]]]  # a name, an offset, and how to read there
+
+
 class Reader:
     def __init__(self, content: memoryview, schema: Schema) -> None:
         self.content = content
         self.schema = schema
         self._allowance = _MAX_REREADING * len(content) + (1 << 16)
+        self._layouts: dict[tuple[str, int], _Layout] = {}
 
     def root(self, table: str) -> Record:
-        return self.table(self.follow(0), table)
+        return self.table(table, 0)
 
-    def table(self, position: int, table: str) -> Record:
+    def table(self, table: str, reference: int) -> Record:
+        """The table that the offset at `reference` leads to."""
         self.spend(_TABLE_COST)
-        fields = self.schema.fields(table)
-        vtable = position - self._unpack("<i", position)[0]
-        slots = min(self._unpack("<H", vtable)[0] // 2 - 2, fields[-1].slot + 1)
-        offsets = self._unpack(f"<{max(slots, 0)}H", vtable + 4)
-        record = {}
-        for field in fields:
-            name, slot, kind, type, _, value = field
-            if slot < slots and offsets[slot]:
-                if kind != "union":
-                    value = self._value(position + offsets[slot], field)
-                elif offsets[slot - 1]:
-                    (member,) = self._unpack("<B", position + offsets[slot - 1])
-                    known = self.schema.unions[type].get(member)
-                    target = self.follow(position + offsets[slot])
-                    value = member, self.table(target, known) if known else {}
-            record[name] = value
+        try:
+            position = reference + _uint(self.content, reference)[0]
+            key = table, position - _int(self.content, position)[0]
+            defaults, present = self._layouts.get(key) or self._parse_layout(*key)
+            record = defaults.copy()
+            for name, offset, read in present:
+                record[name] = read(position + offset)
+        except (struct.error, OverflowError):  # the second where sizes have 32 bits
+            raise self._outside() from None
         return record
-
-    def follow(self, position: int) -> int:
-        return position + self._unpack("<I", position)[0]
 
     def span(self, start: int, size: int) -> memoryview:
         if start + size > len(self.content):
@@ -156,36 +159,77 @@ class Reader:
         if self._allowance < 0:
             raise ModelError("the file is damaged: it refers to the same parts over and over")
 
-    def _value(self, position: int, field: Field) -> Any:
-        _, _, kind, type, format, _ = field
-        if kind == "scalar":
-            (number,) = self._unpack("<" + format, position)
-            return number if type in SCALARS else self.schema.member(type, number)
-        position = self.follow(position)
-        if kind == "table":
-            return self.table(position, type)
-        (count,) = self._unpack("<I", position)
-        if kind == "tables":
-            self.span(position + 4, 4 * count)
-            return Tables(self, type, range(position + 4, position + 4 + 4 * count, 4))
-        raw = self.span(position + 4, count * struct.calcsize("<" + (format or "B")))
-        if kind == "bytes":
-            return raw
-        self.spend(len(raw))
-        if kind == "string":
-            return str(raw, "utf-8", "replace")
-        if kind == "array":
-            return np.frombuffer(raw, "<" + format)
-        numbers = struct.unpack(f"<{count}{format}", raw)
-        return numbers if type in SCALARS else tuple(self.schema.member(type, n) for n in numbers)
-
-    def _unpack(self, format: str, position: int) -> tuple[Any, ...]:
-        if position < 0:  # struct would count from the end
+    def _parse_layout(self, table: str, vtable: int) -> _Layout:
+        if vtable < 0:  # struct would count from the end
             raise self._outside()
-        try:
-            return struct.unpack_from(format, self.content, position)
-        except (struct.error, OverflowError):  # the second where sizes have 32 bits
-            raise self._outside() from None
+        fields = self.schema.fields(table)
+        (size,) = struct.unpack_from("<H", self.content, vtable)
+        slots = max(min(size // 2 - 2, fields[-1].slot + 1), 0)
+        offsets = struct.unpack_from(f"<{slots}H", self.content, vtable + 4)
+        layout = _Layout(self.schema.defaults(table), [])
+        for field in fields:
+            if field.slot >= slots or not (offset := offsets[field.slot]):
+                continue
+            if field.kind != "union":
+                layout.present.append((field.name, offset, self._reader_of(field)))
+            elif member := offsets[field.slot - 1]:
+                read = partial(self._union, field.type, member - offset)
+                layout.present.append((field.name, offset, read))
+        self._layouts[table, vtable] = layout
+        return layout
+
+    def _reader_of(self, field: Field) -> Callable[[int], Any]:
+        """A function from the field's position to its value."""
+        _, _, kind, type, format, _ = field
+        content, vector, member = self.content, self._vector, self.schema.member
+        item = struct.Struct("<" + (format or "B"))
+        size, unpack = item.size, item.unpack_from
+
+        def numbers(position: int) -> tuple[Any, ...]:
+            raw = vector(position, size)
+            return struct.unpack(f"<{len(raw) // size}{format}", raw)
+
+        if kind == "scalar" and type in SCALARS:
+            return lambda position: unpack(content, position)[0]
+        if kind == "scalar":
+            return lambda position: member(type, unpack(content, position)[0])
+        if kind == "tuple" and type in SCALARS:
+            return numbers
+        if kind == "tuple":
+            return lambda position: tuple(member(type, number) for number in numbers(position))
+        if kind == "string":
+            return lambda position: str(vector(position, size), "utf-8", "replace")
+        if kind == "array":
+            return lambda position: np.frombuffer(vector(position, size), item.format)
+        if kind == "bytes":
+            return lambda position: self.span(*self._extent(position))
+        return partial(self.table if kind == "table" else self._tables, type)
+
+    def _extent(self, reference: int) -> tuple[int, int]:
+        """Where the items of a vector that is not read yet start, and how many there are."""
+        position = reference + _uint(self.content, reference)[0]
+        return position + 4, _uint(self.content, position)[0]
+
+    def _vector(self, reference: int, item_size: int) -> memoryview:
+        """The items' bytes. Most of a file's fields come this way, so it makes few calls."""
+        content = self.content
+        position = reference + _uint(content, reference)[0]
+        size = _uint(content, position)[0] * item_size
+        raw = content[position + 4 : position + 4 + size]
+        if len(raw) < size:
+            raise self._outside()
+        self.spend(size)
+        return raw
+
+    def _tables(self, table: str, reference: int) -> Tables:
+        start, count = self._extent(reference)
+        self.span(start, 4 * count)
+        return Tables(self, table, range(start, start + 4 * count, 4))
+
+    def _union(self, union: str, member_offset: int, reference: int) -> tuple[int, Record]:
+        (member,) = struct.unpack_from("B", self.content, reference + member_offset)
+        known = self.schema.unions[union].get(member)
+        return member, self.table(known, reference) if known else {}
 
     def _outside(self) -> ModelError:
         return ModelError(
@@ -205,7 +249,7 @@ class Tables:
         return len(self.positions)
 
     def __getitem__(self, index: int) -> Record:
-        return self.reader.table(self.reader.follow(self.positions[index]), self.table)
+        return self.reader.table(self.table, self.positions[index])
 
     def __iter__(self) -> Iterator[Record]:
-        return map(self.__getitem__, range(len(self)))
+        return map(self.reader.table, repeat(self.table), self.positions)

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from qrt.errors import ModelError, UnsupportedError, naming
+from qrt.errors import Error, ModelError, UnsupportedError, naming
 from qrt.format.encodings import decode, sparse_positions
 from qrt.format.files import ModelFile
 from qrt.format.flatbuffer import Reader, Record, Tables, union_member
@@ -78,8 +78,11 @@ def read_tensors(records: Tables, buffers: Buffers) -> tuple[Tensor, ...]:
     tensors = []
     deferred = {}  # these take their scales from other tensors, which may come later
     for index, record in enumerate(records):
-        with naming(f"tensor {index} {record['name']!r}"):
+        try:
             tensors.append(_tensor(record, buffers))
+        except Error:  # entering `naming` for every tensor would be slow
+            with naming(f"tensor {index} {record['name']!r}"):
+                raise
         if _has_scale_tensors(record["quantization"]):
             deferred[index] = record["quantization"]
     for index, record in deferred.items():
@@ -108,10 +111,10 @@ def _tensor(record: Record, buffers: Buffers) -> Tensor:
         raise UnsupportedError("its values are compressed: export them uncompressed")
     dtype = np.dtype(DTYPES[type])
     shape, signature = record["shape"], record["shape_signature"] or None
-    if max(len(shape), len(signature or ())) > MAX_RANK:
+    if len(shape) > MAX_RANK or len(signature or ()) > MAX_RANK:
         raise UnsupportedError(f"a rank above {MAX_RANK} is not supported")
     raw = buffers.of(record)
-    if min(shape, default=0) < 0:
+    if shape and min(shape) < 0:
         if raw:
             raise ModelError(f"a constant cannot have the shape {list(shape)}")
         signature = tuple(max(extent, -1) for extent in shape)
@@ -149,7 +152,8 @@ def _annotations(record: Record) -> Record:
     annotations: Record = {} if record["has_rank"] else {"has_rank": False}
     if record["variant_tensors"]:
         annotations["variant_tensors"] = tuple(record["variant_tensors"])
-    if quantization := record["quantization"]:
+    quantization = record["quantization"]
+    if quantization and (quantization["min"] or quantization["max"] or quantization["details"]):
         kept = {key: quantization[key] for key in ("min", "max") if quantization[key]}
         if custom := union_member(quantization, "details").get("custom"):
             kept["details"] = quantization["details"][0], {"custom": bytes(custom)}
@@ -257,11 +261,12 @@ def _checked(
 ) -> tuple[np.ndarray, np.ndarray]:
     if zero_points.size not in (0, 1, scales.size):
         raise ModelError(f"it has {scales.size} scales, but {zero_points.size} zero points")
-    zero_points = np.full(scales.size, zero_points if zero_points.size else 0, np.int64)
+    expanded = np.zeros(scales.size, np.int64)  # which takes no memory until it is written
     if not np.isfinite(scales).all():
         raise ModelError("it has a scale that is not finite")
     if zero_points.any():
         bounds = np.iinfo(dtype if dtype.kind in "iu" and dtype.itemsize < 4 else np.int32)
         if zero_points.min() < bounds.min or zero_points.max() > bounds.max:
             raise ModelError(f"it has a zero point outside {bounds.dtype}")
-    return scales.astype(np.float32), zero_points
+        expanded[:] = zero_points
+    return scales.astype(np.float32), expanded
