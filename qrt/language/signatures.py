@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from qrt.errors import ModelError, UnsupportedError
 from qrt.graph import OMITTED, Model, Tensor
+from qrt.limits import limits
 
 LOGITS = "logits"
 # The role of an input, by the names that exporters give it.
@@ -60,11 +61,8 @@ def find_layout(model: Model) -> Layout:
         )
     decode = max(decodes, key=lambda step: (_capacity(model, step), "decode" in step.key))
     prefills = [s for s in steps if s.key.startswith("prefill") and _shapes(s) == _shapes(decode)]
-    if any(-1 in (tensor.shape_signature or ())[1:] for tensor in decode.cache.values()):
-        raise UnsupportedError("its KV cache has no fixed length: export it without dynamic shapes")
     for step in (decode, *prefills):
-        if unknown := model.signatures[step.key].inputs.keys() - step.inputs - step.cache.keys():
-            raise UnsupportedError(f"qrt does not know what to give {step.key} as {min(unknown)!r}")
+        _check_inputs(model, step)
     signature, capacity = model.signatures[decode.key], _capacity(model, decode)
     logits = model.graphs[signature.graph].tensors[signature.outputs[LOGITS]]
     if not (logits.shape and logits.size and capacity):
@@ -86,6 +84,17 @@ def _step(model: Model, key: str) -> Step | None:
     if not (cache and positions and positions.size and by_role.keys() & {"tokens", "embeddings"}):
         return None
     return Step(key, positions.shape[-1] if positions.shape else 1, inputs, cache)
+
+
+def _check_inputs(model: Model, step: Step) -> None:
+    if unknown := model.signatures[step.key].inputs.keys() - step.inputs - step.cache.keys():
+        raise UnsupportedError(f"qrt does not know what to give {step.key} as {min(unknown)!r}")
+    if any(-1 in (tensor.shape_signature or ())[1:] for tensor in step.cache.values()):
+        raise UnsupportedError("its KV cache has no fixed length: export it without dynamic shapes")
+    for name, tensor in (step.inputs | step.cache).items():
+        limits.check("tensor_bytes", tensor.nbytes, f"the input {name!r}")
+        if "mask" in ROLES.get(name, "") and not (tensor.shape and tensor.size):
+            raise ModelError(f"its {name} cannot be {tensor}")
 
 
 def _shapes(step: Step) -> dict[str, tuple[int, ...]]:

@@ -160,12 +160,14 @@ def with_decode_input(tensor):
     [
         (tensor((1,), name="pixels"), "what to give decode as 'pixels'"),
         (tensor((1, 8), name="local_mask"), "sliding window"),
+        (tensor((), name="attn_mask"), r"cannot be float32\[\]"),
+        (tensor((2**30, 2), name="attn_mask"), "limit on tensor bytes"),
         (tensor((1, 1, 8), name="kv_cache_k_0", signature=(1, -1, 8)), "no fixed length"),
     ],
-    ids=range(3),
+    ids=range(5),
 )
 def test_an_input_that_cannot_be_filled(extra, message):
-    with pytest.raises(qrt.UnsupportedError, match=message):
+    with pytest.raises(qrt.Error, match=message):
         qrt.Generator(with_decode_input(extra))
 
 
