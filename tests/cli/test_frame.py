@@ -84,6 +84,7 @@ class TestEndingEarly:
 
     def test_a_closed_pipe_is_silent(self, start):
         with start(*self.JOB) as process:
+            assert "scaled" in process.stderr.readline()
             process.stdout.readline()
             process.stdout.close()
             assert (process.stderr.read(), process.wait()) == ("", 141)
@@ -95,5 +96,5 @@ class TestEndingEarly:
             signal.signal(signal.SIGINT, previous)
             process.stdout.readline()
             process.send_signal(signal.SIGINT)
-            assert process.communicate()[1] == "qrt: interrupted\n"
+            assert process.communicate()[1].splitlines()[1:] == ["qrt: interrupted"]
             assert process.returncode == -signal.SIGINT
