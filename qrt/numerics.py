@@ -16,11 +16,17 @@ class Numerics:
     float64_fully_connected: bool = False  # round(accumulator * scale), not double rounding
     hybrid_zero_point_last: bool = False  # added to a dynamic-range input after rounding it
     int64_sums_without_bias: bool = False  # for int16 products, where no bias type says so
-    float32_scale_ratio: bool = True  # of an elementwise operator's input and output scales
+    float32_scale_ratio: bool = True  # of the scales in elementwise operators and SVDF
     saturating_cast: bool = False  # from floats to integers, which otherwise wrap
     coarse_int16_equality: bool = False  # in steps of 1/256, as 8-bit comparisons are
     basic_lstm_ties_up: bool = False  # in the right shift of the uint8 basic LSTM's product
     table_softmax: bool = False  # a float table of exponentials, not fixed point
+    float32_softmax_tables: bool = False  # the int16 SOFTMAX's, which are otherwise made in float64
+    int16_like_int8: bool = False  # RSQRT and SQUARED_DIFFERENCE in fixed point, not through floats
+    int16_add_by_shifts: bool = True  # in ADD and SUB, where the scales are powers of two
+    fixed_point_sigmoids: bool = False  # int8 LOGISTIC and TANH, not tables of float results
+    unscaled_relu6: bool = False  # RELU6 clamps the stored values, and ignores its output's scale
+    space_to_batch_pads_stored_zero: bool = False  # and not the zero point
     lstm_from_operators: bool = False  # the integer LSTM rounds as int16 LOGISTIC, TANH and MUL do
 
 
@@ -40,6 +46,19 @@ PROFILES = {
             int64_sums_without_bias=True,
         ),
         Numerics("onert", table_softmax=True),
+        Numerics(
+            "micro",
+            int64_sums_without_bias=True,
+            float32_scale_product=False,
+            float32_scale_ratio=False,
+            float32_softmax_tables=True,
+            int16_like_int8=True,
+            int16_add_by_shifts=False,
+            fixed_point_sigmoids=True,
+            unscaled_relu6=True,
+            space_to_batch_pads_stored_zero=True,
+            lstm_from_operators=True,
+        ),
     )
 }
 

@@ -37,9 +37,13 @@ def affine(node: Node, tensor: Tensor) -> QuantizeParams:
     return QuantizeParams(scale, zero_point, low, high, tensor.dtype)
 
 
+def ratio_precision(node: Node) -> type[np.floating]:
+    return np.float32 if node.numerics.float32_scale_ratio else np.float64
+
+
 def scale_ratio(node: Node, factors: Sequence[Real], divisors: Sequence[Real] = ()) -> Rescale:
     """The product of `factors`, over that of `divisors` and the output's scale."""
-    precision = np.float32 if node.numerics.float32_scale_ratio else np.float64
+    precision = ratio_precision(node)
     below = [*divisors, affine(node, node.output).scale]
     ratio = np.array(factors, precision).prod() / np.array(below, precision).prod()
     return checked_rescale(node, ratio)

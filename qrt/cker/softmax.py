@@ -130,14 +130,22 @@ class Int16SoftmaxParams:
     axis: int = -1
 
     @classmethod
-    def of(cls, input_scale: float, beta: float) -> Int16SoftmaxParams:
+    def of(
+        cls,
+        input_scale: float,
+        beta: float,
+        scale_precision: type[np.floating] = np.float32,
+        table_precision: type[np.floating] = np.float64,
+    ) -> Int16SoftmaxParams:
         unit = 1 / 65535
-        step = float(np.float32(input_scale) * np.float32(abs(beta))) / (10 * unit)
+        step = float(scale_precision(input_scale) * np.float32(abs(beta))) / (10 * unit)
         return cls(
             beta,
             Rescale.by(min(step, 65535)),
-            lookup.interpolation_table(np.exp, 10 * unit, 32767, 2 * unit, np.float64),
-            lookup.interpolation_table(lambda x: 1 / (1 + x), unit, -32768, 2 * unit, np.float64),
+            lookup.interpolation_table(np.exp, 10 * unit, 32767, 2 * unit, table_precision),
+            lookup.interpolation_table(
+                lambda x: 1 / (1 + x), unit, -32768, 2 * unit, table_precision
+            ),
         )
 
 

@@ -52,7 +52,8 @@ def _to_common_scale(left_shift: int, *operands: QuantizeParams) -> tuple[float,
 
 def _by_shifts_alone(node: Node, *operands: QuantizeParams) -> list[InputStage] | None:
     """Where int16 scales are powers of two, one operand is shifted to the other's and output's."""
-    if node.output.type != "int16" or not node.options.get("pot_scale_int16"):
+    allowed = node.numerics.int16_add_by_shifts and node.options.get("pot_scale_int16")
+    if node.output.type != "int16" or not allowed:
         return None
     tensors = (*operands, affine(node, node.output))
     exponents = [power_of_two(float(x.scale)) for x in tensors if x.zero_point == 0]
@@ -76,9 +77,9 @@ def _add_or_sub(node: Node, function: str, a: QuantizeParams, b: QuantizeParams)
 
 
 def _squared_difference(node: Node, function: str, a: QuantizeParams, b: QuantizeParams) -> Layer:
-    if a.dtype == np.int16:
+    if a.dtype == np.int16 and not node.numerics.int16_like_int8:
         return _through_float(node, function, a, b)
-    scale, stages = _to_common_scale(7, a, b)
+    scale, stages = _to_common_scale(0 if a.dtype == np.int16 else 7, a, b)
     rescale = checked_rescale(node, scale * scale / float(affine(node, node.output).scale))
     params = kernels.AddParams(stages[0], stages[1], output_stage(node, rescale))
     return elementwise(node, kernels.quantized_squared_difference, params)

@@ -12,7 +12,14 @@ from qrt.backend_cpu.arithmetic.elementwise import elementwise, require_types
 from qrt.backend_cpu.arithmetic.output_stage import quantized_range
 from qrt.backend_cpu.layer import Layer, Node
 from qrt.backend_cpu.registry import FLOATS, INTEGERS, QUANTIZED, operator
-from qrt.backend_cpu.scales import affine, checked_rescale, is_rescaled, scale_ratio, unwrapped
+from qrt.backend_cpu.scales import (
+    affine,
+    checked_rescale,
+    is_rescaled,
+    ratio_precision,
+    scale_ratio,
+    unwrapped,
+)
 from qrt.cker.arithmetic import quantized_activations as fixed
 from qrt.cker.arithmetic.fixed_point import power_of_two
 from qrt.cker.arithmetic.functions import UnaryParams, unary
@@ -24,11 +31,12 @@ from qrt.cker.arithmetic.lookup import (
     lookup,
     sampled_table,
 )
-from qrt.cker.arithmetic.quantize import QuantizeParams, dequantize
+from qrt.cker.arithmetic.quantize import QuantizeParams, dequantize, quantize
 from qrt.cker.arithmetic.rescale import Rescale
 from qrt.cker.eltwise import EltwiseParams, eltwise
 
 Params = EltwiseParams | UnaryParams
+Sigmoid = Callable[[np.ndarray, float], np.ndarray]
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,6 +93,13 @@ def _clipped(t: Tabulation) -> np.ndarray:
     return np.clip(t.stored(t.rescale()(t.steps)), *quantized_range(t.node, bounds))
 
 
+def _relu6(t: Tabulation) -> np.ndarray:
+    if not t.node.numerics.unscaled_relu6:
+        return _clipped(t)
+    zero, six = quantize(t.source, np.array([0, 6], np.float32))
+    return np.clip(every_value(t.source.dtype), zero, six)
+
+
 def _leaky_relu(t: Tabulation) -> np.ndarray:
     alpha, x = t.node.options["alpha"], t.steps
     below = t.rescale(abs(alpha))(x)
@@ -99,9 +114,11 @@ def _hard_swish(t: Tabulation) -> np.ndarray:
     return t.stored(fixed.hard_swish(t.steps, unwrapped(t.node, to_gate), to_output))
 
 
-def _sigmoid(function: Callable[[np.ndarray, float], np.ndarray], t: Tabulation) -> np.ndarray:
+def _sigmoid(of_int8: Sigmoid, of_int16: Sigmoid, t: Tabulation) -> np.ndarray:
     if t.is_int16 and power_of_two(float(t.target.scale)) == -15:
-        return t.stored(function(t.steps, float(t.source.scale)))
+        return t.stored(of_int16(t.steps, float(t.source.scale)))
+    if t.source.dtype == np.int8 and t.node.numerics.fixed_point_sigmoids:
+        return of_int8(t.steps, float(t.source.scale))
     return t.sampled()
 
 
@@ -117,10 +134,12 @@ def _sqrt(t: Tabulation) -> np.ndarray:
 
 def _rsqrt(t: Tabulation) -> np.ndarray:
     """An input that is not positive gives the highest value."""
-    if t.is_int16:
+    if t.is_int16 and not t.node.numerics.int16_like_int8:
         return t.interpolated(at_most_zero=float(dequantize(t.target, np.array(t.target.high))))
-    rescale = checked_rescale(t.node, 1 / np.float64(np.sqrt(t.source.scale) * t.target.scale))
-    return t.stored(np.where(t.steps > 0, fixed.rsqrt(t.steps, unwrapped(t.node, rescale)), 255))
+    root_scale = np.sqrt(t.source.scale, dtype=ratio_precision(t.node))
+    rescale = checked_rescale(t.node, 1 / np.float64(root_scale * t.target.scale))
+    roots = fixed.rsqrt(t.steps, unwrapped(t.node, rescale))
+    return t.stored(np.where(t.steps > 0, roots, t.target.high - t.target.low))
 
 
 @dataclass(frozen=True)
@@ -139,7 +158,7 @@ _COMPLEX = {"complex64": "float32", "complex128": "float64"}
 
 ROWS = {
     "RELU": Row(EltwiseParams("relu"), _clipped),
-    "RELU6": Row(EltwiseParams("clip", 0, 6), _clipped),
+    "RELU6": Row(EltwiseParams("clip", 0, 6), _relu6),
     "RELU_N1_TO_1": Row(EltwiseParams("clip", -1, 1), _clipped),
     "RELU_0_TO_1": Row(EltwiseParams("clip", 0, 1), _clipped),
     "LEAKY_RELU": Row(lambda node: EltwiseParams("relu", node.options["alpha"]), _leaky_relu),
@@ -147,9 +166,12 @@ ROWS = {
     "GELU": Row(_gelu, Tabulation.interpolated),
     "HARD_SWISH": Row(EltwiseParams("hardswish"), _hard_swish),
     "LOGISTIC": Row(
-        EltwiseParams("logistic"), functools.partial(_sigmoid, fixed.interpolated_logistic)
+        EltwiseParams("logistic"),
+        functools.partial(_sigmoid, fixed.int8_logistic, fixed.interpolated_logistic),
     ),
-    "TANH": Row(EltwiseParams("tanh"), functools.partial(_sigmoid, fixed.interpolated_tanh)),
+    "TANH": Row(
+        EltwiseParams("tanh"), functools.partial(_sigmoid, fixed.int8_tanh, fixed.interpolated_tanh)
+    ),
     "EXP": Row(EltwiseParams("exp"), Tabulation.interpolated),
     "LOG": Row(EltwiseParams("log"), _log),
     "SQRT": Row(EltwiseParams("sqrt"), _sqrt),

@@ -10,7 +10,7 @@ from qrt.backend_cpu.arithmetic.output_stage import require_output_quantization
 from qrt.backend_cpu.checks import moved_input
 from qrt.backend_cpu.layer import Layer, Node
 from qrt.backend_cpu.registry import BYTES, FLOAT, QUANTIZED, operator
-from qrt.backend_cpu.scales import affine
+from qrt.backend_cpu.scales import affine, ratio_precision
 from qrt.cker.softmax import (
     Int16SoftmaxParams,
     Method,
@@ -46,7 +46,9 @@ def configure_softmax(node: Node) -> Layer:
     params = _params(node, node.options["beta"])
     if x.type == "int16":
         require_output_quantization(node, 2**-15, 0)
-        wide = Int16SoftmaxParams.of(float(affine(node, x).scale), params.beta)
+        tables = np.float32 if node.numerics.float32_softmax_tables else np.float64
+        scale = float(affine(node, x).scale)
+        wide = Int16SoftmaxParams.of(scale, params.beta, ratio_precision(node), tables)
         return Layer(int16_softmax, [x.shape], wide)
     # The reference takes any other output to span [0, 1), whatever the file says.
     if node.output.type == "int8":

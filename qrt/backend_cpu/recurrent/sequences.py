@@ -11,6 +11,7 @@ from qrt.backend_cpu.layer import Layer, Node, Role
 from qrt.backend_cpu.recurrent import operands as read
 from qrt.backend_cpu.recurrent.operands import REAL_WEIGHTS, Extent
 from qrt.backend_cpu.registry import FLOAT, operator
+from qrt.backend_cpu.scales import ratio_precision
 from qrt.cker.arithmetic.rescale import OutputStage
 from qrt.cker.recurrent import sequences, svdf
 from qrt.cker.recurrent.cells import Dense, GRUCell, VanillaCell
@@ -139,10 +140,12 @@ def configure_svdf(node: Node) -> Layer:
         params = svdf.SVDFParams(read.dense(node, [matrix]), time_weights, offsets, activation)
         return Layer(svdf.svdf, shapes, params, (0, 4), Role.STATEFUL, work)
 
+    precision = ratio_precision(node)
     source_scale, time_scale, state_scale, output_scale = (
-        read.scale_of(node, tensor) for tensor in (source, time, state, node.output)
+        precision(read.scale_of(node, tensor)) for tensor in (source, time, state, node.output)
     )
-    to_state = read.rescale_by(node, source_scale * read.row_scales(node, [matrix]) / state_scale)
+    matrix_scales = read.row_scales(node, [matrix]).astype(precision)
+    to_state = read.rescale_by(node, source_scale * matrix_scales / state_scale)
     to_output = read.rescale_by(node, state_scale * time_scale / output_scale)
     zero_point = read.zero_point_of(node, state) if state.type == "int8" else 0
     integer = svdf.IntegerSVDFParams(

@@ -5,6 +5,8 @@ from __future__ import annotations
 import itertools
 import math
 
+import numpy as np
+
 from qrt.backend_cpu.checks import (
     integers_of,
     moved_input,
@@ -81,7 +83,10 @@ def configure_space_to_batch(node: Node) -> Layer:
     shape = valid_shape(node, (batch * math.prod(blocks), *counts))
     split = (batch, *itertools.chain(*zip(counts, blocks)))
     order = (*range(2, len(split), 2), 0, *range(1, len(split), 2))
-    pad = padding.PadParams(((0, 0), *widths), real_zero(node))
+    value = real_zero(node)
+    if node.numerics.space_to_batch_pads_stored_zero and node.output.type == "int8":
+        value = np.zeros_like(value)
+    pad = padding.PadParams(((0, 0), *widths), value)
     params = padding.SpaceToBatchParams(pad, TransposeParams(split, order))
     return Layer(padding.space_to_batch, [shape], params)
 

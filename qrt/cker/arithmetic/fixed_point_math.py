@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -109,18 +110,22 @@ def exp_on_negative_values(x: ArrayLike, integer_bits: int) -> np.ndarray:
     return _exp(_INT32, np.asarray(x, np.int64), integer_bits)
 
 
-def tanh_int16(x: ArrayLike, integer_bits: int) -> np.ndarray:
-    """In Q0.15, as (1 - e) / (1 + e) with e = exp(-2 |x|)."""
+def _tanh(word: Word, x: ArrayLike, integer_bits: int) -> np.ndarray:
+    """In Q0, as (1 - e) / (1 + e) with e = exp(-2 |x|)."""
     x = np.asarray(x, np.int64)
-    ratio = _two_over_one_plus(_INT16, _exp(_INT16, -np.abs(x), integer_bits + 1))
-    return np.sign(x) * _INT16.saturating_shift_left(ratio - _INT16.constant(1, 2), 2)
+    ratio = _two_over_one_plus(word, _exp(word, -np.abs(x), integer_bits + 1))
+    return np.sign(x) * word.saturating_shift_left(ratio - word.constant(1, 2), 2)
 
 
-def logistic_int16(x: ArrayLike, integer_bits: int) -> np.ndarray:
-    """In Q0.15, mirrored about (0, 1/2) for a negative x."""
+def _logistic(word: Word, x: ArrayLike, integer_bits: int) -> np.ndarray:
+    """In Q0, mirrored about (0, 1/2) for a negative x."""
     x = np.asarray(x, np.int64)
-    upper = _one_over_one_plus(_INT16, _exp(_INT16, -np.abs(x), integer_bits))
-    return np.where(x > 0, upper, np.where(x < 0, _INT16.largest - upper, 1 << 14))
+    upper = _one_over_one_plus(word, _exp(word, -np.abs(x), integer_bits))
+    return np.where(x > 0, upper, np.where(x < 0, word.largest - upper, word.constant(1 / 2)))
+
+
+tanh_int16, tanh_int32 = partial(_tanh, _INT16), partial(_tanh, _INT32)
+logistic_int16, logistic_int32 = partial(_logistic, _INT16), partial(_logistic, _INT32)
 
 
 def _leading_31_bits(word: Word, x: np.ndarray, length: np.ndarray) -> np.ndarray:

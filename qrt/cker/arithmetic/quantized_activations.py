@@ -1,11 +1,14 @@
 """Fixed-point functions of one tensor. Layers run them on every input value, to fill a table.
 
-Each takes int64 steps from the input's zero point, and gives steps from the output's.
+Each takes int64 steps from the input's zero point, and gives steps from the output's, or
+stored values where it fixes the output's quantization.
 """
 
 from __future__ import annotations
 
 import functools
+import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -16,10 +19,11 @@ from qrt.cker.arithmetic.fixed_point import (
     shift_right_ties_away,
     short_multiplier,
 )
-from qrt.cker.arithmetic.fixed_point_math import inverse_sqrt_multiplier
+from qrt.cker.arithmetic.fixed_point_math import inverse_sqrt_multiplier, logistic_int32, tanh_int32
 from qrt.cker.arithmetic.rescale import Rescale
 
 _KNOTS_PER_UNIT = 24  # of the int16 logistic's table
+_SIGMOID_INTEGER_BITS = 4  # of the int32 argument of the int8 logistic and tanh
 
 
 def hard_swish(x: np.ndarray, to_gate: Rescale, to_output: Rescale) -> np.ndarray:
@@ -51,6 +55,31 @@ def rsqrt(x: np.ndarray, rescale: Rescale) -> np.ndarray:
     multiplier, shift = inverse_sqrt_multiplier(x)
     root = multiply_by_quantized_multiplier(np.ones_like(x), multiplier, shift + 20)
     return multiply_by_quantized_multiplier(root, rescale.multiplier, rescale.shift - 20)
+
+
+def int8_logistic(x: np.ndarray, scale: float) -> np.ndarray:
+    """Stored values, with scale 1/256 and zero point -128."""
+    return _int8_sigmoid(logistic_int32, x, scale, fraction_bits=8, zero_point=-128)
+
+
+def int8_tanh(x: np.ndarray, scale: float) -> np.ndarray:
+    """Stored values, with scale 1/128 and zero point 0."""
+    return _int8_sigmoid(tanh_int32, x, scale, fraction_bits=7, zero_point=0)
+
+
+def _int8_sigmoid(
+    function: Callable[[np.ndarray, int], np.ndarray],
+    x: np.ndarray,
+    scale: float,
+    fraction_bits: int,
+    zero_point: int,
+) -> np.ndarray:
+    """An input that might overflow Q4.27 saturates the result, judged by the scale's exponent."""
+    radius = math.floor((2**_SIGMOID_INTEGER_BITS - 1) / 2 ** math.frexp(scale)[1])
+    to_argument = Rescale.by(scale * 2 ** (31 - _SIGMOID_INTEGER_BITS))
+    result = function(to_argument(x), _SIGMOID_INTEGER_BITS)
+    stored = shift_right_ties_away(result, 31 - fraction_bits) + zero_point
+    return saturate(np.select([x <= -radius, x >= radius], [-128, 127], stored), np.int8)
 
 
 def interpolated_logistic(x: np.ndarray, scale: float) -> np.ndarray:

@@ -55,7 +55,6 @@ Cell = Callable[..., Sequence[View]]
 """(the input's product, *state) -> the next state, hidden state first. All are [batch, n]."""
 
 _INT16_MIN, _INT16_MAX = -(2**15), 2**15 - 1
-_SATURATES_INT16 = 2**16  # adding this much to any int16 saturates it, so more changes nothing
 
 
 def _over_time(
@@ -274,9 +273,7 @@ def _looked_up(table: LookupParams, x: Expression) -> Expression:
 def _integer_step(
     lower: Lowering, lstm: IntegerLSTMParams, from_input: View, hidden: View, cell: View
 ) -> list[View]:
-    from_hidden = integer_product(
-        lower, lstm.recurrent, hidden, -_SATURATES_INT16, _SATURATES_INT16
-    )
+    from_hidden = integer_product(lower, lstm.recurrent, hidden, *lstm.recurrent_bounds)
     summed = lower.map(lambda k, a, b: _saturated(a + b), I32, from_input, from_hidden)
     totals, update = _gates(summed, lstm.coupled), lstm.cell_update
 
@@ -295,12 +292,18 @@ def _integer_step(
             total = _integer_layer_norm(lower, lstm.layer_norms[index], lower.compute(total))
         return _looked_up(table, total)
 
+    def rounded(product: Value, shift: int) -> Value:
+        if update.double_rounding:
+            return _saturated(shift_right_ties_away((product + 1) >> 1, shift - 1))
+        return shift_right_ties_away(product, shift)
+
     def advance(k: Kernel, cell: Value, forget: Value, admit: Value, candidate: Value) -> Value:
-        kept = shift_right_ties_away(forget * cell.astype(I32), GATE_FRACTION_BITS)
-        added = shift_right_ties_away(admit * candidate, GATE_FRACTION_BITS + update.integer_bits)
+        kept = rounded(forget * cell.astype(I32), GATE_FRACTION_BITS)
+        added = rounded(admit * candidate, GATE_FRACTION_BITS + update.integer_bits)
         return (kept + added).clamp(update.low, update.high).astype(I16)
 
     require(abs(update.integer_bits) <= GATE_FRACTION_BITS)  # so that the shift fits in 32 bits
+    require(update.integer_bits > -GATE_FRACTION_BITS or not update.double_rounding)
     forget = gate(FORGET, lstm.logistic)
     complement = apply(lambda k, forget: integer_lstm.ONE - forget, I32, forget)
     admit = complement if lstm.coupled else gate(INPUT, lstm.logistic)
@@ -308,7 +311,10 @@ def _integer_step(
     factors = gate(OUTPUT, lstm.logistic), _looked_up(lstm.cell_tanh, cell)
     product = lower.compute(apply(lambda k, a, b: a * b, I32, *factors))
     hidden = lower.map(
-        lambda k, x: requantize.requantize(k, lstm.gated, x), I8, product, cost=costs.REQUANTIZE
+        lambda k, x: requantize.requantize(k, lstm.gated, x),
+        lstm.gated.dtype,
+        product,
+        cost=costs.REQUANTIZE,
     )
     if projection := lstm.projection:
         hidden = integer_product(

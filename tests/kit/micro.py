@@ -1,0 +1,34 @@
+"""The tflite-micro wheel, as the judge of numerics="micro"."""
+
+import importlib.util
+
+import pytest
+
+import qrt
+from tests.kit.oracle import assert_same, random_inputs
+
+needs_micro = pytest.mark.skipif(
+    importlib.util.find_spec("tflite_micro") is None, reason="needs tflite-micro"
+)
+
+
+def micro_runs(model, runs):
+    """The first output of each of consecutive runs. It is in this process, which may abort."""
+    runtime = pytest.importorskip("tflite_micro").runtime
+    interpreter, outputs = runtime.Interpreter.from_bytes(model, arena_size=2**22), []
+    for inputs in runs:
+        for index, array in enumerate(inputs):
+            interpreter.set_input(array, index)
+        interpreter.invoke()
+        outputs.append(interpreter.get_output(0))
+    return outputs
+
+
+def assert_matches_micro(model, *runs, jits=(False, True)):
+    """Over consecutive runs: by default one, on random inputs."""
+    runs = runs or [random_inputs(model)]
+    expected = micro_runs(model, runs)
+    for jit in jits:
+        executor = qrt.Executor(model, numerics="micro", jit=jit)
+        for number, (inputs, want) in enumerate(zip(runs, expected)):
+            assert_same(executor.run(*inputs)[0], want, message=f"run {number}, jit={jit}:")
