@@ -27,6 +27,13 @@ SUFFIXES = (
 _DESKTOP_FILES = ("Thumbs.db", "desktop.ini", "__MACOSX")
 
 
+@dataclass(frozen=True, eq=False)
+class AliasedInput(Tensor):
+    """An input that also goes by the name that the model's only signature gives it."""
+
+    alias: str = ""
+
+
 @dataclass(frozen=True)
 class Source:
     """The files of one run, each with the position of the input that it feeds."""
@@ -81,8 +88,9 @@ def find_sources(
 
 
 def position_of(name: str, tensors: Sequence[Tensor]) -> int:
-    """An input goes by its name or by its position."""
-    for names in ([tensor.name for tensor in tensors], [*map(str, range(len(tensors)))]):
+    """An input goes by its name, its alias or its position."""
+    aliases = [x.alias if isinstance(x, AliasedInput) else None for x in tensors]
+    for names in ([x.name for x in tensors], aliases, [*map(str, range(len(tensors)))]):
         if name in names:
             return names.index(name)
     raise InputError(f"the model has no input {name!r}: it takes {listed(tensors)}")

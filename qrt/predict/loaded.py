@@ -11,9 +11,11 @@ from pathlib import Path
 from qrt.errors import InputError, ModelError, naming
 from qrt.format import load
 from qrt.format.metadata import Metadata, TensorMetadata, read_metadata
+from qrt.graph import Signature, Tensor
 from qrt.io.images import Normalization
 from qrt.io.inputs import Port
 from qrt.io.labels import parse_labels
+from qrt.io.sources import AliasedInput
 from qrt.runtime.executor import Executor
 
 
@@ -61,6 +63,15 @@ class LoadedModel:
         self._signature = self.model.signature(self.options.signature)
         self.graph_index = self._signature.graph
         self.graph = self.model.graphs[self.graph_index]
+        if self.options.signature is None and len(self.model.signatures) == 1:
+            self.inputs = self._aliased(*self.model.signatures.values())
+
+    def _aliased(self, signature: Signature) -> tuple[Tensor, ...]:
+        aliases = {at: name for name, at in signature.inputs.items() if signature.graph == 0}
+        return tuple(
+            AliasedInput(**vars(tensor), alias=aliases[at]) if at in aliases else tensor
+            for at, tensor in zip(self.graph.inputs, self.inputs)
+        )
 
     @property
     def files(self) -> list[Path]:
