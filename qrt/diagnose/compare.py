@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from qrt.diagnose.layers import Layers, same_top_class
+from qrt.diagnose.micro import file_faults
 from qrt.diagnose.peer import Peer, PeerCrashError, PeerError, PeerVersion
 from qrt.diagnose.peer.faults import explain_refusal, known_faults
 from qrt.diagnose.samples import Case
@@ -16,6 +18,7 @@ from qrt.predict.loaded import LoadedModel
 
 TOLERANCE = 1e-4
 _ROUNDING = 1e-6
+_MOST_DRIFT = 0.1  # between two of qrt's plans for one model, as a share of an output's magnitude
 
 
 @dataclass
@@ -66,6 +69,7 @@ class LayerReport:
     total: Difference = field(default_factory=Difference)
     own: Difference = field(default_factory=Difference)  # when it is given the peer's inputs
     known_faults: list[str] = field(default_factory=list)  # that can explain its own difference
+    mismatches: bool = False  # it differs by more than the roundings before it explain
 
 
 @dataclass
@@ -79,11 +83,13 @@ class Comparison:
     differing_inputs: list[str] = field(default_factory=list)
     peer_failure: str | None = None  # which ended the comparison
     known_faults: list[str] = field(default_factory=list)  # of the peer, that may be the cause
+    drifting_inputs: list[str] = field(default_factory=list)  # where only roundings have added up
+    other_kernels: list[str] = field(default_factory=list)  # that run what `kernels` refused
 
     @property
     def first_layer(self) -> LayerReport | None:
-        """The first that differs."""
-        return next((x for x in self.layers if x.total.differing or x.own.differing), None)
+        """The first that mismatches."""
+        return next((layer for layer in self.layers if layer.mismatches), None)
 
     @property
     def matches(self) -> bool:
@@ -97,63 +103,115 @@ def compare(
     *,
     kernels: str = "reference",
     layers: bool = False,
-    tolerance: float = TOLERANCE,
+    tolerance: float | None = None,
 ) -> Comparison:
-    """Both sides start each case from a fresh state."""
-    outputs = [OutputReport(tensor.name, tensor.type) for tensor in model.outputs]
-    report = Comparison(peer.version, kernels, model.options.numerics, outputs)
-    inner, crashed = None, False
+    """Both sides start each case from a fresh state.
+
+    A `tolerance` is strict. Without one, floats may drift past the default, as long as each layer
+    agrees when it is given the peer's inputs.
+    """
+    comparer = _Comparer(model, peer, kernels, tolerance)
+    report, crashed = comparer.report, False
     for case in cases:
         try:
             with naming(case.name):
-                _compare_outputs(report, model, peer, case, tolerance)
-                if layers:
-                    inner = inner or Layers(model, case.arrays)
-                    _compare_layers(report, inner, peer, case, tolerance)
+                comparer.add(case, layers)
         except PeerError as error:
             report.peer_failure, crashed = str(error), isinstance(error, PeerCrashError)
+            if not crashed and not report.runs:
+                report.other_kernels = _kernels_that_run(model, peer, case, refused=kernels)
             break
     _explain(report, model, crashed)
     return report
 
 
-def _compare_outputs(
-    report: Comparison, model: LoadedModel, peer: Peer, case: Case, tolerance: float
-) -> None:
-    model.executor.reset_state()
-    results = model.executor.run(*case.arrays)
-    expected = peer.run(model, case.arrays, report.kernels)
-    report.kernels, differs = peer.kernels_used(model, report.kernels), False
-    for output, ours, theirs in zip(report.outputs, results, expected):
-        differs |= output.difference.add(ours, theirs, tolerance)
-        if (same := same_top_class(ours, theirs)) is not None:
-            output.same_top_class = (output.same_top_class or 0) + same
-    report.runs += 1
-    report.differing_inputs += [case.name] * differs
+class _Comparer:
+    def __init__(
+        self, model: LoadedModel, peer: Peer, kernels: str, tolerance: float | None
+    ) -> None:
+        self._model, self._peer = model, peer
+        self._tolerance = TOLERANCE if tolerance is None else tolerance
+        has_floats = any(tensor.dtype.kind in "fc" for tensor in model.graph.tensors)
+        self._may_drift = tolerance is None and has_floats
+        self._layers: Layers | None = None
+        self._rows: dict[int, LayerReport] = {}
+        outputs = [OutputReport(tensor.name, tensor.type) for tensor in model.outputs]
+        self.report = Comparison(peer.version, kernels, model.options.numerics, outputs)
+
+    def add(self, case: Case, layers: bool) -> None:
+        self._model.executor.reset_state()
+        results = list(self._model.executor.run(*case.arrays))
+        differs, drifts = self._outputs_differ(case, results), False
+        try:
+            if layers or (differs and self._may_drift):
+                drifts = self._compare_layers(case, results, differs)
+        finally:  # the peer may fail on its layers
+            if drifts:
+                self.report.drifting_inputs.append(case.name)
+            elif differs:
+                self.report.differing_inputs.append(case.name)
+
+    def _outputs_differ(self, case: Case, results: Sequence[np.ndarray]) -> bool:
+        report, differs = self.report, False
+        expected = self._peer.run(self._model, case.arrays, report.kernels)
+        report.kernels = self._peer.kernels_used(self._model, report.kernels)
+        for output, ours, theirs in zip(report.outputs, results, expected):
+            differs |= output.difference.add(ours, theirs, self._tolerance)
+            if (same := same_top_class(ours, theirs)) is not None:
+                output.same_top_class = (output.same_top_class or 0) + same
+        report.runs += 1
+        return differs
+
+    def _compare_layers(
+        self, case: Case, results: Sequence[np.ndarray], outputs_differ: bool
+    ) -> bool:
+        """Whether something differs, and only because roundings of floats have added up."""
+        layers = self._layers = self._layers or Layers(self._model, case.arrays)
+        graph, makers, tolerance = layers.graph, layers.makers, self._tolerance
+        inner = self._peer.run(self._model, case.arrays, self.report.kernels, list(makers))
+        theirs = dict(zip(makers, inner))
+        feeds = {
+            (index, at): theirs[at]
+            for index, operator in enumerate(graph.operators)
+            for at in operator.inputs
+            if at in theirs
+        }
+        ours, apart = layers.run(case.arrays), layers.run_apart(case.arrays, feeds)
+        in_total, alone, rounded = [], [], False
+        for at, index in makers.items():
+            operator = graph.operators[index]
+            new = LayerReport(index, operator.name, graph.tensors[at].name)
+            row = self._rows.setdefault(index, new)
+            # Where inputs cancel, as in the mean of normalized values, only their rounding is left.
+            inputs = [ours[source] for source in operator.inputs if source in ours]
+            noise = min(tolerance, _ROUNDING) * max(map(_magnitude, inputs), default=0)
+            if row.total.add(ours[at], theirs[at], tolerance, noise):
+                in_total.append(row)
+            if row.own.add(apart[at], theirs[at], tolerance, noise):
+                alone.append(row)
+            rounded |= ours[at].dtype.kind in "fc" and not np.array_equal(ours[at], theirs[at])
+        self.report.layers = list(self._rows.values())
+
+        # The ordinary run fuses layers, so a fault there would show in no layer alone.
+        fusion_differs = any(
+            Difference().add(result, ours[at], _MOST_DRIFT)
+            for at, result in zip(self._model.output_indices, results)
+            if at in ours
+        )
+        excused = self._may_drift and rounded and not fusion_differs
+        for row in alone if excused else alone + in_total:
+            row.mismatches = True
+        return excused and not alone and bool(outputs_differ or in_total)
 
 
-def _compare_layers(
-    report: Comparison, layers: Layers, peer: Peer, case: Case, tolerance: float
-) -> None:
-    graph, makers = layers.graph, layers.makers
-    theirs = dict(zip(makers, peer.run(layers.model, case.arrays, report.kernels, list(makers))))
-    feeds = {
-        (index, at): theirs[at]
-        for index, operator in enumerate(graph.operators)
-        for at in operator.inputs
-        if at in theirs
-    }
-    ours, apart = layers.run(case.arrays), layers.run_apart(case.arrays, feeds)
-    rows = {row.index: row for row in report.layers}
-    for at, index in makers.items():
-        new = LayerReport(index, graph.operators[index].name, graph.tensors[at].name)
-        row = rows.setdefault(index, new)
-        # Where inputs cancel, as in the mean of normalized values, only their rounding is left.
-        inputs = [ours[source] for source in graph.operators[index].inputs if source in ours]
-        noise = min(tolerance, _ROUNDING) * max(map(_magnitude, inputs), default=0)
-        row.total.add(ours[at], theirs[at], tolerance, noise)
-        row.own.add(apart[at], theirs[at], tolerance, noise)
-    report.layers = list(rows.values())
+def _kernels_that_run(model: LoadedModel, peer: Peer, case: Case, refused: str) -> list[str]:
+    found = []
+    for kernels in peer.kernels:
+        if kernels != refused:
+            with contextlib.suppress(PeerError):
+                peer.run(model, case.arrays, kernels)
+                found.append(peer.kernels_used(model, kernels))
+    return list(dict.fromkeys(found))
 
 
 def _magnitude(array: np.ndarray) -> float:
@@ -167,6 +225,8 @@ def _explain(report: Comparison, model: LoadedModel, crashed: bool) -> None:
         return known_faults(model.graph, operator, peer, report.kernels, crashes=crashes)
 
     everywhere, found = range(len(model.graph.operators)), []
+    if report.peer.numerics == "micro" and not report.matches:
+        found += file_faults(model.model)
     for row in report.layers:
         row.known_faults = faults(row.index) if row.own.differing else []
         found += row.known_faults
@@ -175,5 +235,5 @@ def _explain(report: Comparison, model: LoadedModel, crashed: bool) -> None:
     if crashed:
         found += [fault for index in everywhere for fault in faults(index, crashes=True)]
     elif report.peer_failure:
-        found += explain_refusal(report.peer_failure, report.kernels)
+        found += explain_refusal(report.peer_failure)
     report.known_faults = list(dict.fromkeys(found))

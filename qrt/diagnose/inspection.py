@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from qrt.backend_cpu.layer import NeedsData
+from qrt.diagnose.micro import micro_warnings
 from qrt.errors import Error, InputError, ModelError
 from qrt.format.encodings import NARROW_BITS
 from qrt.format.metadata import read_metadata
@@ -100,6 +101,7 @@ def inspect_model(model: Model, options: ModelOptions) -> Inspection:
         for index, operator in enumerate(graph.operators)
     ]
     metadata, labels = _metadata(model, warnings)
+    warnings += micro_warnings(model, targets_micro=options.numerics == "micro")
     counts = Counter(operator.name for one in model.graphs for operator in one.operators)
     return Inspection(
         description=model.description,

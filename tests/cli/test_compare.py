@@ -4,7 +4,13 @@ import re
 import numpy as np
 import pytest
 
+from qrt.diagnose.peer import PACKAGES
+from qrt.format import load
+from qrt.format.writer import write_model
+from qrt.predict.loaded import LoadedModel
 from tests.kit import PEER, GraphBuilder, constant, needs_peer, one_operator, random_array, tensor
+from tests.kit.micro import needs_micro
+from tests.kit.recurrent import lstm
 from tests.runtime import models
 
 pytestmark = needs_peer
@@ -29,6 +35,99 @@ def in_place_chain():
     for name in ("ADD", "MUL", "ADD"):
         x = graph.operator(name, [x, constant(random_array((1, 16)))], values)
     return graph.model(graph.operator("NEG", [x], values))
+
+
+def amplifying(wrong=False):
+    """Sums that differ in their last bits, of which a large multiple's fraction is all noise."""
+    graph, values = GraphBuilder(), tensor((1, 2, 2, 8))
+    inputs = [tensor((4, 300)), constant(random_array((8, 300))), None]
+    x = graph.operator("FULLY_CONNECTED", inputs, tensor((4, 8)))
+    x = graph.operator("RESHAPE", [x, constant(list(values.shape))], values)
+    x = graph.operator("MUL", [x, constant([1e4])], values)
+    x = graph.operator("SUB", [x, graph.operator("FLOOR", [x], values)], values)
+    if wrong:
+        options = {"radius": 2, "bias": 1.0, "alpha": 1.0, "beta": 0.5}
+        x = graph.operator("LOCAL_RESPONSE_NORMALIZATION", [x], values, **options)
+    return graph.model(x)
+
+
+def test_roundings_that_add_up_pass_unless_a_tolerance_is_given(qrt, saved):
+    model = saved(amplifying())
+    for options in (), ("--layers",):
+        finished = qrt("compare", model, "--random", 2, "--json", *options)
+        found = finished.json
+        assert (found["first_layer"], found["drifting_inputs"]) == (None, ["seed 0", "seed 1"])
+        assert found["outputs"][0]["difference"]["differing"] > 0
+        assert "each layer alone matches" in finished.err
+        assert qrt("compare", model, "--random", 2, "--tolerance", 1e-4, *options).status == 1
+
+
+def test_a_wrong_layer_is_found_behind_roundings_that_add_up(qrt, saved):
+    finished = qrt("compare", saved(amplifying(wrong=True)), "--random", 2)
+    assert finished.status == 1
+    assert "first at layer 5, LOCAL_RESPONSE_NORMALIZATION" in finished.err
+
+
+def test_a_fault_of_the_ordinary_run_alone_is_not_taken_for_rounding(qrt, saved, monkeypatch):
+    def faulty(*arguments):
+        model = LoadedModel(*arguments)
+        run = model.executor.run
+        model.executor.run = lambda *inputs: [-run(*inputs)[0]]
+        return model
+
+    monkeypatch.setattr("qrt.cli.commands.compare.LoadedModel", faulty)
+    finished = qrt("compare", saved(amplifying()), "--random", 1)
+    assert (finished.status, "arises between them" in finished.err) == (1, True)
+
+
+def test_inputs_go_by_the_only_signatures_names_too(qrt, saved):
+    model, x = saved(models.classifier()), random_array((1, 6), "int8")
+    np.save("x.npy", x)
+    np.savez("named.npz", features=x)
+    for argument in "features=x.npy", "x=x.npy", "named.npz":
+        assert qrt("compare", model, argument, "--json").json["runs"] == 1
+
+
+def test_kernels_that_run_a_refused_model_are_suggested(qrt, saved):
+    weights, bias = constant(random_array((2, 2, 2, 3))), constant(random_array((2,)))
+    same_padding_and_strides = np.array([1, 2, 2], "<i4").tobytes()
+    model = one_operator(
+        "Convolution2DTransposeBias",
+        [tensor((1, 4, 4, 3)), weights, bias],
+        [tensor((1, 8, 8, 2))],
+        custom_options=same_padding_and_strides,
+    )
+    finished = qrt("compare", saved(model), "--random", 1)
+    assert (finished.status, "try --kernels xnnpack\n" in finished.err) == (1, True)
+    assert qrt("compare", saved(model), "--random", 1, "--kernels", "xnnpack").status == 0
+
+
+@needs_micro
+@pytest.mark.parametrize(
+    ("model", "layers"), [(lstm("int8", cells=16), 1), (models.classifier(), 3)], ids=["lstm", "fc"]
+)
+def test_tflite_micro_is_the_peer_of_its_numerics(qrt, saved, model, layers):
+    found = qrt("compare", saved(model), "--numerics", "micro", "--layers", "--json").json
+    assert (found["peer"]["package"], found["runs"]) == ("tflite-micro", 10)
+    assert len(found["layers"]) == layers
+
+
+@needs_micro
+def test_what_tflite_micro_refuses_or_gets_wrong_is_explained(qrt, saved):
+    def errors(model, *options):
+        finished = qrt("compare", saved(model), "--numerics", "micro", "--random", 1, *options)
+        assert finished.status == 1
+        return finished.err
+
+    assert "builtin opcode 'SIGN'" in errors(one_operator("SIGN", *[[tensor((4,))]] * 2))
+    assert "past the flatbuffer" in errors(write_model(load(INT8), trailing_buffers=True))
+    assert "only reference kernels" in errors(models.classifier(), "--kernels", "xnnpack")
+
+
+def test_no_other_peer_stands_in_for_tflite_micro(qrt, monkeypatch):
+    monkeypatch.setitem(PACKAGES, "micro", "a_peer_that_is_not_installed")
+    finished = qrt("compare", INT8, "--numerics", "micro")
+    assert (finished.status, "pip install tflite-micro" in finished.err) == (1, True)
 
 
 def test_it_says_which_peer_kernels_and_profile_it_used(qrt):

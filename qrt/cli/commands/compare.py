@@ -1,4 +1,4 @@
-"""Check qrt against a real tflite-runtime or ai-edge-litert, and exit with 1 if they differ.
+"""Check qrt against a real LiteRT, tflite-runtime or TFLite Micro, and exit with 1 if they differ.
 
 Without INPUT, it runs seeded random inputs. Given a float model and its quantized
 form, it needs no peer, and ranks the layers by the accuracy that they lose.
@@ -28,6 +28,7 @@ EXAMPLES = """
 qrt compare model.tflite photo.jpg
 qrt compare model.tflite --random 100 --kernels xnnpack
 qrt compare model.tflite --layers --peer-python old-env/bin/python
+qrt compare model.tflite --numerics micro --layers
 qrt compare float.tflite int8.tflite photos/ --plot loss.png
 """
 
@@ -48,7 +49,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--tolerance",
         type=options.number,
         metavar="SHARE",
-        help=f"for floats, of a tensor's largest magnitude (default: {TOLERANCE})",
+        help="for floats, of a tensor's largest magnitude "
+        f"(default: {TOLERANCE}, at the outputs or else in each layer alone)",
     )
     options.add_peer_option(group)
     add = parser.add_argument_group("float against quantized").add_argument
@@ -68,10 +70,10 @@ def _with_peer(arguments: argparse.Namespace) -> int:
         raise InputError("--plot needs two models: qrt compare FLOAT QUANTIZED INPUT...")
     if arguments.inputs and (arguments.random or arguments.seed is not None):
         raise InputError("--random and --seed make the inputs: leave them out, or the files")
-    tolerance = TOLERANCE if arguments.tolerance is None else arguments.tolerance
-    if tolerance < 0:
+    tolerance = arguments.tolerance
+    if tolerance is not None and tolerance < 0:
         raise InputError("--tolerance cannot be negative")
-    with Peer(arguments.peer_python, arguments.numerics) as peer:
+    with Peer(arguments.peer_python, arguments.numerics, micro=True) as peer:
         numerics = arguments.numerics or peer.version.numerics
         chosen = replace(options.model_options(arguments), numerics=numerics)
         model = LoadedModel(arguments.model, chosen, options.input_options(arguments))
@@ -88,9 +90,17 @@ def _with_peer(arguments: argparse.Namespace) -> int:
         first = found.first_layer and found.first_layer.index
         terminal.show_json({"matches": found.matches, "first_layer": first, **vars(found)})
     else:
-        _show_comparison(found)
+        _show_outputs(found)
+        if layers or not found.matches:
+            _show_layers(found)
     if not found.matches:
         _explain(found)
+    elif found.drifting_inputs:
+        terminal.tell(
+            f"passed: floats drift past the default tolerance in {len(found.drifting_inputs)} of "
+            f"{_runs(found.runs)}, but each layer alone matches, so only roundings have added up. "
+            "An explicit --tolerance is strict"
+        )
     return int(not found.matches)
 
 
@@ -136,7 +146,7 @@ def _announced(cases: Iterable[Case], arguments: argparse.Namespace) -> Iterator
         yield tracked
 
 
-def _show_comparison(found: Comparison) -> None:
+def _show_outputs(found: Comparison) -> None:
     terminal.show(
         f"qrt ({found.numerics} numerics) against {found.peer} ({found.kernels} kernels), "
         f"{_runs(found.runs)}"
@@ -155,6 +165,9 @@ def _show_comparison(found: Comparison) -> None:
         for output in found.outputs
     ]
     terminal.show_table(header, rows, right=header[2:])
+
+
+def _show_layers(found: Comparison) -> None:
     differing = [x for x in found.layers if x.total.differing or x.own.differing]
     if differing:
         terminal.show()
@@ -179,7 +192,7 @@ def _explain(found: Comparison) -> None:
     if names := found.differing_inputs:
         terminal.tell(f"mismatch: in {len(names)} of {_runs(found.runs)}, first on {names[0]}")
     if layer := found.first_layer:
-        worst = layer.total if layer.total.differing else layer.own
+        worst = layer.own if layer.own.differing else layer.total
         terminal.tell(
             f"mismatch: first at layer {layer.index}, {layer.operator} "
             f"{terminal.shortened(layer.tensor)!r}: "
@@ -187,6 +200,9 @@ def _explain(found: Comparison) -> None:
         )
     if found.peer_failure:
         terminal.tell(f"error: {found.peer_failure}; qrt ran this input")
+    if found.other_kernels:
+        flags = " or ".join(f"--kernels {name}" for name in found.other_kernels)
+        terminal.tell(f"the peer runs this model with other kernels: try {flags}")
     for fault in found.known_faults:
         terminal.tell(f"a known cause: {found.peer} {fault}")
     if names or layer:
@@ -197,7 +213,7 @@ def _explain(found: Comparison) -> None:
         if not found.layers:
             terminal.tell("--layers finds the first operator that differs")
         elif not any(row.own.differing for row in found.layers):
-            terminal.tell("each layer alone matches: roundings within --tolerance have added up")
+            terminal.tell("each layer alone matches: the difference arises between them")
 
 
 def _show_losses(report: QuantizationReport) -> None:

@@ -6,7 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from qrt.graph import OMITTED, Graph, Operator, Tensor
+from qrt.graph import OMITTED, Graph, Operator, Tensor, is_quantized
+
+_OLDER, _MICRO = ("tflite",), ("micro",)
+_DESKTOP = ("tflite", "litert")
 
 
 @dataclass(frozen=True)
@@ -36,13 +39,29 @@ class _Use:
     def is_grouped(self) -> bool:
         return self.inputs[0].shape[-1:] != self.inputs[1].shape[-1:]
 
+    def input_type(self, position: int) -> str | None:
+        return self.inputs[position].type if position < len(self.inputs) else None
+
+    def has_channel_scales(self) -> bool:
+        return any(x.quantization and not x.quantization.per_tensor for x in self.inputs)
+
+    def requantizes(self) -> bool:
+        before, after = self.inputs[0].quantization, self.output.quantization
+        if not (before and after and is_quantized(self.output)):
+            return False
+        return (before.scale, before.zero_point) != (after.scale, after.zero_point)
+
+    def pads_with_a_zero_point(self) -> bool:
+        quantization, widths = self.output.quantization, self.inputs[-1].data
+        return bool(quantization and quantization.zero_point and (widths is None or widths.any()))
+
 
 @dataclass(frozen=True)
 class Fault:
     operators: str
     applies: Callable[[_Use], object]
     text: str
-    only_2_14: bool = False
+    peers: tuple[str, ...] = _DESKTOP  # by their numerics profiles
     only_reference: bool = False
     crashes: bool = False  # as opposed to giving a wrong result
 
@@ -52,51 +71,51 @@ _FAULTS = (
         "SUM",
         lambda op: op.output.type == "int8",
         "is wrong on int8 SUM",
-        only_2_14=True,
+        peers=_OLDER,
         only_reference=True,
     ),
-    Fault("SUM", lambda op: op.output.type == "int16", "is wrong on int16 SUM", only_2_14=True),
+    Fault("SUM", lambda op: op.output.type == "int16", "is wrong on int16 SUM", peers=_OLDER),
     Fault(
         "FULLY_CONNECTED",
         lambda op: len(op.weight_scales()) > 1 and op.rank() > 2,
         "is wrong on per-channel FULLY_CONNECTED with an input above rank 2",
-        only_2_14=True,
+        peers=_OLDER,
     ),
     Fault(
         "FULLY_CONNECTED BATCH_MATMUL",
         lambda op: op.is_hybrid() and len(op.weight_scales()) > 1,
         "is wrong on dynamic-range products with per-channel scales",
-        only_2_14=True,
+        peers=_OLDER,
     ),
     Fault(
         "CONV_2D",
         lambda op: op.is_hybrid() and len(op.weight_scales()) > len({*op.weight_scales()}) == 1,
         "is wrong on dynamic-range CONV_2D whose per-channel scales are all equal",
-        only_2_14=True,
+        peers=_OLDER,
     ),
     Fault(
         "BATCH_MATMUL",
         lambda op: op.options.get("adj_x"),
         "is wrong on BATCH_MATMUL with adj_x",
-        only_2_14=True,
+        peers=_OLDER,
     ),
     Fault(
         "CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED",
         lambda op: "int4" in op.types(),
         "is wrong on int4 weights",
-        only_2_14=True,
+        peers=_OLDER,
     ),
     Fault(
         "TFLite_Detection_PostProcess",
         lambda op: op.options.get("use_regular_nms"),
         "puts boxes with tied scores in another order",
-        only_2_14=True,
+        peers=_OLDER,
     ),
     Fault(
         "ADD SUB MUL DIV MAXIMUM MINIMUM SQUARED_DIFFERENCE BITWISE_XOR RIGHT_SHIFT",
         lambda op: op.rank() > 4 and len({tensor.shape for tensor in op.inputs}) > 1,
         "crashes on some broadcasts above rank 4",
-        only_2_14=True,
+        peers=_OLDER,
         crashes=True,
     ),
     Fault(
@@ -129,6 +148,7 @@ _FAULTS = (
         "SOFTMAX",
         _Use.has_long_byte_rows,
         "aborts in an 8-bit SOFTMAX whose exponentials add up to 512 or more",
+        peers=_DESKTOP + _MICRO,
         only_reference=True,
         crashes=True,
     ),
@@ -136,13 +156,55 @@ _FAULTS = (
         "SOFTMAX",
         _Use.has_long_byte_rows,
         "is wrong on an 8-bit SOFTMAX whose exponentials add up to 512 or more",
-        only_2_14=True,
+        peers=_OLDER,
         only_reference=True,
     ),
     Fault(
         "RANDOM_UNIFORM RANDOM_STANDARD_NORMAL MULTINOMIAL",
         lambda op: not (op.options.get("seed") or op.options.get("seed2")),
         "draws other random numbers, as it should, since the operator has no seed",
+    ),
+    Fault(
+        "DEQUANTIZE EMBEDDING_LOOKUP UNIDIRECTIONAL_SEQUENCE_LSTM",
+        _Use.has_channel_scales,
+        "is wrong on DEQUANTIZE, EMBEDDING_LOOKUP and LSTM with per-channel scales",
+        peers=_MICRO,
+    ),
+    Fault(
+        "CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED",
+        lambda op: any(tensor.sparsity for tensor in op.inputs),
+        "reads sparse weights as if they were dense",
+        peers=_MICRO,
+    ),
+    Fault(
+        "DEPTHWISE_CONV_2D",
+        lambda op: op.types()[0] == "int16" and op.input_type(2) == "int32",
+        "is wrong on int16 DEPTHWISE_CONV_2D with an int32 bias",
+        peers=_MICRO,
+    ),
+    Fault(
+        "TRANSPOSE_CONV",
+        lambda op: op.output.type == "int16" and op.input_type(3) == "int32",
+        "is wrong on int16 TRANSPOSE_CONV with an int32 bias",
+        peers=_MICRO,
+    ),
+    Fault(
+        "RELU6",
+        _Use.requantizes,
+        "ignores the output's scale and zero point in RELU6",
+        peers=_MICRO,
+    ),
+    Fault(
+        "SPACE_TO_BATCH_ND",
+        _Use.pads_with_a_zero_point,
+        "pads with 0 in SPACE_TO_BATCH_ND, and not with the zero point",
+        peers=_MICRO,
+    ),
+    Fault(
+        "SLICE",
+        lambda op: op.inputs[-1].data is None and -1 in (op.output.shape_signature or ()),
+        "keeps the file's shape for a SLICE whose size changes, so a loop is wrong or never ends",
+        peers=_MICRO,
     ),
 )
 
@@ -157,16 +219,16 @@ def known_faults(
         for fault in _FAULTS
         if operator.name in fault.operators.split()
         and fault.crashes == crashes
-        and (numerics == "tflite" or not fault.only_2_14)
+        and numerics in fault.peers
         and (kernels == "reference" or not fault.only_reference)
+        and inputs
+        and operator.outputs
         and fault.applies(_Use(inputs, graph.tensors[operator.outputs[0]], operator.options))
     ]
 
 
-def explain_refusal(message: str, kernels: str) -> list[str]:
+def explain_refusal(message: str) -> list[str]:
     """These show only in the peer's own words."""
     if "quantized_dimension must be in range [0, 1)" in message:
         return ["refuses a rank-1 bias with a stale quantized_dimension"]
-    if "Didn't find op" in message and kernels == "reference":
-        return ["has fewer reference kernels than others: try --kernels optimized"]
     return []

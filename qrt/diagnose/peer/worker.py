@@ -10,6 +10,7 @@ import importlib
 import importlib.util
 import os
 import pickle
+import signal
 import statistics
 import sys
 import time
@@ -20,6 +21,8 @@ import numpy as np
 
 PROTOCOL = 4
 BURST_SECONDS = 0.02
+MICRO_SECONDS = 120  # where a loop's shapes change, TFLite Micro may never return
+MICRO_ARENA_BYTES = 2**30  # only the pages that a model uses take memory
 
 Packed = tuple[str, tuple[int, ...], Any]
 
@@ -57,7 +60,8 @@ class Worker:
         for package in filter(importlib.util.find_spec, packages):
             if package == "tflite_runtime" and not np.__version__.startswith("1."):
                 raise ImportError(f"tflite-runtime needs numpy 1, and has {np.__version__}")
-            self._peer = importlib.import_module(f"{package}.interpreter")
+            module = "python.tflite_micro.runtime" if package == "tflite_micro" else "interpreter"
+            self._peer = importlib.import_module(f"{package}.{module}")
             return package, sys.modules[package].__version__
         return None
 
@@ -69,6 +73,20 @@ class Worker:
         self._interpreter, self._call = self._set_up(*setup)
         self._call()
         return [pack(self._interpreter.get_tensor(at, graph)) for at in tensors]
+
+    def run_micro(self, key: int, inputs: Sequence[Packed], outputs: Sequence[int]) -> list[Packed]:
+        """TFLite Micro has an API of its own, which takes inputs and outputs by position."""
+        signal.alarm(MICRO_SECONDS)
+        try:
+            micro = self._peer.Interpreter.from_bytes(
+                self._models[key], arena_size=MICRO_ARENA_BYTES
+            )
+            for position, packed in enumerate(inputs):
+                micro.set_input(unpack(packed), position)
+            micro.invoke()
+        finally:
+            signal.alarm(0)
+        return [pack(micro.get_output(position)) for position in outputs]
 
     def time(self) -> float:
         return burst(self._call)
