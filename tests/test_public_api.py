@@ -35,6 +35,27 @@ qrt.Outputs.real(self, key=0)
 qrt.UnsupportedError
 qrt.limits
 qrt.register_operator(name, function, *, shapes=None)
+qrt.interpreter.CompiledModel(entries, environment)
+qrt.interpreter.CompiledModel.close(self)
+qrt.interpreter.CompiledModel.create_input_buffer_by_name(self, signature_key, input_name)
+qrt.interpreter.CompiledModel.create_input_buffers(self, signature_index)
+qrt.interpreter.CompiledModel.create_output_buffer_by_name(self, signature_key, output_name)
+qrt.interpreter.CompiledModel.create_output_buffers(self, signature_index)
+qrt.interpreter.CompiledModel.get_input_buffer_requirements(self, input_index, signature_index=0)
+qrt.interpreter.CompiledModel.get_input_tensor_details(self, signature_key)
+qrt.interpreter.CompiledModel.get_num_signatures(self)
+qrt.interpreter.CompiledModel.get_output_buffer_requirements(self, output_index, signature_index=0)
+qrt.interpreter.CompiledModel.get_output_tensor_details(self, signature_key)
+qrt.interpreter.CompiledModel.get_signature_by_index(self, index)
+qrt.interpreter.CompiledModel.get_signature_index(self, key)
+qrt.interpreter.CompiledModel.get_signature_list(self)
+qrt.interpreter.CompiledModel.is_fully_accelerated(self)
+qrt.interpreter.CompiledModel.resize_input_tensor(self, input_index, dims, signature_index=0, \
+strict=True)
+qrt.interpreter.CompiledModel.resize_input_tensor_by_name(self, signature_key, input_name, dims, \
+strict=True)
+qrt.interpreter.CompiledModel.run_by_index(self, signature_index, input_buffers, output_buffers)
+qrt.interpreter.CompiledModel.run_by_name(self, signature_key, input_map, output_map)
 qrt.interpreter.Delegate(library, options=None)
 qrt.interpreter.Interpreter(model_path=None, model_content=None, experimental_delegates=None, \
 num_threads=None, experimental_op_resolver_type=<OpResolverType.AUTO: 0>, \
@@ -61,6 +82,11 @@ qrt.interpreter.OpResolverType
 qrt.interpreter.SignatureRunner(interpreter=None, signature_key=None)
 qrt.interpreter.SignatureRunner.get_input_details(self)
 qrt.interpreter.SignatureRunner.get_output_details(self)
+qrt.interpreter.TensorBuffer(array, *, borrowed=False)
+qrt.interpreter.TensorBuffer.destroy(self)
+qrt.interpreter.TensorBuffer.get_tensor_details(self)
+qrt.interpreter.TensorBuffer.read(self, num_elements, output_dtype)
+qrt.interpreter.TensorBuffer.write(self, data_array)
 qrt.interpreter.install()
 qrt.interpreter.load_delegate(library, options=None)
 qrt.cker.EltwiseParams(alg, alpha=0.0, beta=0.0, src_quantization=None, dst_quantization=None)
@@ -138,7 +164,7 @@ def test_flags(command, capsys):
 
 def test_environment_variables():
     sources = "".join(path.read_text("utf-8") for path in ROOT.glob("qrt/**/*.py"))
-    assert set(re.findall(r"QRT_\w+", sources)) == {"QRT_CACHE_DIR", "QRT_ISA", "QRT_MAX_"}
+    assert set(re.findall(r"\bQRT_\w+", sources)) == {"QRT_CACHE_DIR", "QRT_ISA", "QRT_MAX_"}
 
 
 def test_limits_are_attributes_and_a_misspelt_one_is_refused():
