@@ -42,10 +42,9 @@ def externalized(content, group="tflite_weights", **overrides):
     for graph in root["subgraphs"]:
         for tensor in graph["tensors"]:
             if tensor.get("buffer"):
-                data = bytes(root["buffers"][tensor.pop("buffer")]["data"])
+                data = bytes(root["buffers"][tensor.pop("buffer")].pop("data"))
                 tensor["external_buffer"] = id = 0x80000000 + len(external)
                 external.append({"id": id, "offset": len(weights), "length": len(data)} | overrides)
                 weights += data + bytes(-len(data) % 64)
-    root |= {"buffers": [{}], "external_buffers": external}
-    root["external_buffer_groups"] = [{"name": group}]
+    root |= {"external_buffers": external, "external_buffer_groups": [{"name": group}]}
     return write_flatbuffer(TFLITE.schema, "Model", root, TFLITE.identifier), weights
