@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import Any, Protocol, TypeVar
 
 from qrt.errors import Error
+from qrt.format import file_of
 from qrt.image.driver import usable_cores
 from qrt.io.files import File, Row, describe
 from qrt.io.inputs import Files
@@ -40,7 +41,7 @@ class Job:
     def __init__(self, model: LoadedModel, task: Task) -> None:
         # The cores are busy with inputs already.
         options = replace(model.options, threads=model.options.threads or 1)
-        self._model = bytes(model.model.content), options, model.input_options
+        self._model = file_of(model.model), options, model.input_options
         self._task = task
         self._per_thread: dict[int, LoadedModel] = {}
         self.threads = options.threads or 1

@@ -29,6 +29,8 @@ def fingerprint(model: LoadedModel, report: ReportOptions) -> str:
         f"threshold={report.threshold}, all_values={report.all_values}))"
     )
     digest = hashlib.sha256(model.model.content)
+    for weights in model.model.weights.values():
+        digest.update(weights)
     digest.update(settings.encode())
     return digest.hexdigest()[:_DIGEST_DIGITS]
 
