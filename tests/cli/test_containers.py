@@ -9,8 +9,8 @@ def test_a_job_takes_external_weights_along(qrt, saved, folder):
     container = saved(litertlm_file({"TF_LITE_AUX": model, "TF_LITE_AUX.weights": weights}))
     pictures = "models/digits_sample.png", shutil.copy("models/digits_sample.png", "again.png")
     lines = qrt("run", container, *pictures, "--no-jit").out.splitlines()
-    labels = [json.loads(line)["predictions"][0]["classes"][0]["label"] for line in lines]
-    assert labels == ["three", "three"]
+    classes = [json.loads(line)["predictions"][0]["classes"][0]["index"] for line in lines]
+    assert classes == [3, 3]
 
 
 def test_the_path_that_a_bundle_suggests_works(qrt, saved, folder):
