@@ -11,6 +11,7 @@ from qrt.runtime.values import Outputs
 if TYPE_CHECKING:
     from qrt.backend_cpu.custom import CustomOperator, register_operator
     from qrt.language.generator import Generator
+    from qrt.optimize.training.trainer import Trainer
 
 __version__ = "0.1.0"
 
@@ -23,6 +24,7 @@ __all__ = [
     "LimitError",
     "ModelError",
     "Outputs",
+    "Trainer",
     "UnsupportedError",
     "limits",
     "register_operator",
@@ -32,6 +34,7 @@ __all__ = [
 _ON_DEMAND = {
     "CustomOperator": "qrt.backend_cpu.custom",
     "Generator": "qrt.language.generator",
+    "Trainer": "qrt.optimize.training.trainer",
     "register_operator": "qrt.backend_cpu.custom",
 }
 

@@ -32,6 +32,13 @@ qrt.ModelError
 qrt.Outputs(arrays, tensors)
 qrt.Outputs.keys(self)
 qrt.Outputs.real(self, key=0)
+qrt.Trainer(model, *, loss='categorical_crossentropy', optimizer='adam', learning_rate=None, \
+momentum=None, weight_decay=0.0, trainable='head', labels=None, threads=None)
+qrt.Trainer.evaluate(self, x, targets)
+qrt.Trainer.load_checkpoint(self, path)
+qrt.Trainer.save(self, path)
+qrt.Trainer.save_checkpoint(self, path)
+qrt.Trainer.step(self, x, targets)
 qrt.UnsupportedError
 qrt.limits
 qrt.register_operator(name, function, *, shapes=None)
@@ -120,6 +127,9 @@ FLAGS = {
     "eval": f"{RUN_FLAGS} --labels --plot --scheduler",
     "generate": "--help --json --no-jit --threads --tokenizer --system --raw --max-tokens "
     "--temperature --top-k --top-p --seed",
+    "train": "--help --json --threads --mean --std --sample-rate --stored --output --trainable "
+    "--keep-head --plot --checkpoint --resume --epochs --batch-size --validation --seed --loss "
+    "--optimizer --learning-rate --momentum --weight-decay",
     "compare": f"{RUN_FLAGS} --kernels --layers --random --seed --tolerance --peer-python --plot",
     "bench": f"{RUN_FLAGS} --input --reference --rounds --peer-python",
     "profile": f"{RUN_FLAGS} --runs --trace",

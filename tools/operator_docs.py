@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from qrt.backend_cpu.custom import user_operators
-from qrt.backend_cpu.registry import ANY, Registration, registrations
+from qrt.backend_cpu.registry import ANY, INTERNAL, Registration, registrations
 from qrt.format.schema import CIRCLE
 
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
@@ -40,7 +40,8 @@ def table(names: set[str]) -> str:
 
 
 def page() -> str:
-    names, builtins = set(registrations()) - user_operators, set(CIRCLE.operators.values())
+    names = {name for name in registrations() if not name.startswith(INTERNAL)} - user_operators
+    builtins = set(CIRCLE.operators.values())
     sections = {"Builtin operators": names & builtins, "Custom operators": names - builtins}
     return INTRODUCTION + "".join(f"\n## {title}\n\n{table(of)}" for title, of in sections.items())
 

@@ -21,6 +21,9 @@ NUMBERS = (
 )
 ANY = ("any",)
 
+INTERNAL = "qrt."
+"""Starts the name of an operator that only qrt's own graphs can hold."""
+
 
 @dataclass(frozen=True)
 class Registration:

@@ -13,22 +13,43 @@ from qrt.graph import Model
 
 BUFFER_NAME = "TFLITE_METADATA"
 IDENTIFIER = b"M001"
+IMAGE, NORMALIZATION = 2, 1  # members of the two unions
+
+# All that `qrt.format.writer.metadata` carries over: it lacks only dimension names and groups.
 SCHEMA = Schema(
     tables={
         "Model": """name:string description:string version:string subgraphs:[SubGraph]
-            author:string license:string""",
-        "SubGraph": "_ _ inputs:[Tensor] outputs:[Tensor]",
-        "Tensor": """name:string description:string _ content:Content process_units:[Unit] _
-            files:[File]""",
-        "Content": "properties:Properties",
-        "Image": "color_space:byte",
-        "Audio": "sample_rate:uint",
+            author:string license:string files:[File] min_parser_version:string""",
+        "SubGraph": """name:string description:string inputs:[Tensor] outputs:[Tensor] files:[File]
+            input_process_units:[Unit] output_process_units:[Unit]""",
+        "Tensor": """name:string description:string _ content:Content process_units:[Unit]
+            stats:Stats files:[File]""",
+        "Content": "properties:Properties range:Range",
+        "Range": "min:int max:int",
+        "Image": "color_space:byte default_size:Size",
+        "Size": "width:uint height:uint",
+        "Box": "index:[uint] type:byte coordinate_type:byte",
+        "Audio": "sample_rate:uint channels:uint",
+        "Stats": "max:[float] min:[float]",
         "Unit": "options:UnitOptions",
         "Normalization": "mean:[float] std:[float]",
-        "File": "name:string _ type:byte",
+        "Calibration": "transformation:byte default_score:float",
+        "Threshold": "score:float",
+        "Bert": "vocabulary:[File]",
+        "SentencePiece": "model:[File] vocabulary:[File]",
+        "Regex": "delimiter:string vocabulary:[File]",
+        "File": "name:string description:string type:byte locale:string version:string",
     },
     enums={},
-    unions={"Properties": {2: "Image", 4: "Audio"}, "UnitOptions": {1: "Normalization"}},
+    unions={
+        "Properties": {IMAGE: "Image", 3: "Box", 4: "Audio"},
+        "UnitOptions": dict(
+            enumerate(
+                ["Normalization", "Calibration", "Threshold", "Bert", "SentencePiece", "Regex"],
+                start=NORMALIZATION,
+            )
+        ),
+    },
 )
 
 _COLOR_SPACES = {1: "RGB", 2: "GRAYSCALE"}
@@ -61,18 +82,23 @@ class Metadata:
 def read_metadata(model: Model) -> Metadata:
     """What the model does not say is left empty, so this works on any model."""
     graph, files = model.graphs[0], Archive(model.content)
-    content = model.metadata.get(BUFFER_NAME)
     try:
-        if content and content[4:8] != IDENTIFIER:
-            raise ModelError(f"it does not have the identifier {IDENTIFIER.decode()}")
-        root = Reader(content, SCHEMA).root("Model") if content else SCHEMA.defaults("Model")
-        subgraphs = root.pop("subgraphs")
+        root = root_record(model)
+        subgraphs = root["subgraphs"]
         described = subgraphs[0] if subgraphs else SCHEMA.defaults("SubGraph")
         inputs = _tensors(described["inputs"], len(graph.inputs))
         outputs = _tensors(described["outputs"], len(graph.outputs))
     except ModelError as error:
         raise ModelError(f"the model's {BUFFER_NAME} cannot be read: {error}") from error
-    return Metadata(inputs, outputs, files, **root)
+    about = (root[name] for name in ("name", "description", "version", "author", "license"))
+    return Metadata(inputs, outputs, files, *about)
+
+
+def root_record(model: Model) -> Record:
+    content = model.metadata.get(BUFFER_NAME)
+    if content and content[4:8] != IDENTIFIER:
+        raise ModelError(f"it does not have the identifier {IDENTIFIER.decode()}")
+    return Reader(content, SCHEMA).root("Model") if content else SCHEMA.defaults("Model")
 
 
 def _tensors(records: Tables, count: int) -> tuple[TensorMetadata, ...]:
@@ -84,7 +110,7 @@ def _tensors(records: Tables, count: int) -> tuple[TensorMetadata, ...]:
 def _tensor(record: Record) -> TensorMetadata:
     content = union_member(record["content"], "properties")
     units = (union_member(unit, "options") for unit in record["process_units"])
-    normalization = next(filter(None, units), {})
+    normalization = next((unit for unit in units if "mean" in unit), {})
     mean, std = normalization.get("mean", ()), normalization.get("std", ())
     if len(mean) != len(std) or not all(map(math.isfinite, mean + std)) or 0 in std:
         raise ModelError(f"{record['name']!r} cannot be normalized by its mean and std")

@@ -103,7 +103,10 @@ class VanillaCell:
 
 @dataclass(frozen=True, eq=False)
 class LSTMCell:
-    """Gates: input, forget, candidate, output. Backward covers the first three fields only."""
+    """Gates: input, forget, candidate, output.
+
+    Backward covers the first three fields, and `cell_clip`.
+    """
 
     recurrent: Dense | Diagonal
     peephole: np.ndarray | None = None  # [gates, cells]; the candidate's row is not used
@@ -152,12 +155,13 @@ class LSTMCell:
         self, saved: Arrays, diff_hidden: np.ndarray, diff_cell: np.ndarray
     ) -> tuple[Arrays, Arrays]:
         assert isinstance(self.recurrent, Dense)
-        _, cell, _, admit, forget, candidate, output, squashed = saved
+        _, cell, new_cell, admit, forget, candidate, output, squashed = saved
         peephole = np.zeros(4, cell.dtype) if self.peephole is None else self.peephole
         diff_gated = self.projection.backward(diff_hidden) if self.projection else diff_hidden
         diff_output = eltwise_backward(_LOGISTIC_FROM_DST, output, diff_gated * squashed)
         diff_cell = diff_cell + eltwise_backward(_TANH_FROM_DST, squashed, diff_gated * output)
         diff_cell += diff_output * peephole[OUTPUT]
+        diff_cell *= np.abs(new_cell) < self.cell_clip
         diff_admit = eltwise_backward(_LOGISTIC_FROM_DST, admit, diff_cell * candidate)
         diff_forget = eltwise_backward(_LOGISTIC_FROM_DST, forget, diff_cell * cell)
         diff_candidate = eltwise_backward(_TANH_FROM_DST, candidate, diff_cell * admit)

@@ -1,0 +1,1 @@
+"""Quantizing and training: from one model to another."""

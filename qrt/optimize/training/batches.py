@@ -1,0 +1,89 @@
+"""From the arrays that users give to checked batches."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from qrt.errors import InputError
+from qrt.graph import Shape, Tensor
+from qrt.optimize.training.network import sample_shape
+from qrt.runtime.values import as_input
+
+Inputs = ArrayLike | Sequence[ArrayLike] | Mapping[str, ArrayLike]
+
+
+def as_samples(x: Any, tensors: Sequence[Tensor]) -> list[np.ndarray]:
+    """For each input, an array whose first axis is new, and counts the runs of the model."""
+    names = [tensor.name for tensor in tensors]
+    if isinstance(x, Mapping) and set(x) == set(names):
+        given = [x[name] for name in names]
+    elif len(tensors) == 1 and not isinstance(x, Mapping):
+        given = [x]
+    elif isinstance(x, (list, tuple)) and len(x) == len(tensors):
+        given = list(x)
+    else:
+        raise InputError(f"x must be a list of batches for {names}, or a dict with those keys")
+    arrays = [_samples_of(array, tensor) for array, tensor in zip(given, tensors)]
+    if len(counts := {len(array) for array in arrays}) > 1:
+        raise InputError(f"the inputs' batches differ in size: {sorted(counts)}")
+    return arrays
+
+
+def _samples_of(given: ArrayLike, tensor: Tensor) -> np.ndarray:
+    array, shape = _numbers(given, f"input {tensor.name!r}", tensor.dtype), sample_shape(tensor)
+    allowed = (*shape[:1], *(tensor.shape_signature or shape)[1:])
+    samples = array
+    if shape and array.ndim == len(shape) and array.size and len(array) % shape[0] == 0:
+        samples = array.reshape(-1, shape[0], *array.shape[1:])
+    fits = all(wanted in (size, -1) for size, wanted in zip(samples.shape[1:], allowed))
+    if not (fits and samples.ndim == len(shape) + 1 and samples.size):
+        batch = "n" if shape[:1] == (1,) else f"n * {shape[0]}" if shape else "n"
+        wanted = ", ".join([batch, *map(str, allowed[1:])])
+        raise InputError(f"input {tensor.name!r} takes batches [{wanted}], not {list(array.shape)}")
+    return np.stack([as_input(sample, tensor) for sample in samples])
+
+
+def as_targets(given: ArrayLike, count: int, output: Shape) -> np.ndarray:
+    """As [sample, position, class], from class numbers or from values like the output's."""
+    array = _numbers(given, "the targets", np.dtype(np.float32))
+    *positions, classes = output or (1,)
+    shape = (count, math.prod(positions), classes)
+
+    def has_axes(*sizes: int) -> bool:
+        merged = (count * sizes[0], *sizes[1:]) if sizes else (count,)
+        return _long_axes(array.shape) in (_long_axes((count, *sizes)), _long_axes(merged))
+
+    if has_axes(*positions, classes):
+        return array.astype(np.float32).reshape(shape)
+    if not has_axes(*positions):
+        numbers, values = _long_axes((count, *positions)) or [1], _long_axes((count, *output))
+        raise InputError(
+            f"the targets must be class numbers {numbers}, or values {values or [1]} "
+            f"like the output's, not {list(array.shape)}"
+        )
+    if (wrong := array[(array < 0) | (array >= classes) | (array % 1 != 0)]).size:
+        raise InputError(
+            f"the model's classes go from 0 to {classes - 1}, but a target is {wrong[0]}"
+        )
+    return (array.reshape(*shape[:2], 1) == np.arange(classes)).astype(np.float32)
+
+
+def _long_axes(shape: Sequence[int]) -> list[int]:
+    return [size for size in shape if size != 1]
+
+
+def _numbers(given: ArrayLike, what: str, dtype: np.dtype) -> np.ndarray:
+    try:
+        array = np.asarray(given)
+    except ValueError as error:
+        raise InputError(f"{what} must be an array: {error}") from error
+    if array.dtype.kind not in "biuf" and dtype.kind != "O":
+        raise InputError(f"{what} must hold numbers, not {array.dtype}")
+    if array.dtype.kind == "f" and not np.isfinite(array).all():
+        raise InputError(f"{what} must be finite, not NaN or infinite")
+    return array

@@ -1,0 +1,181 @@
+"""A model's head: finding it, replacing it, and storing its trained weights as integers."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from qrt.errors import UnsupportedError
+from qrt.format.schema import default_options
+from qrt.graph import OMITTED, Graph, Model, Operator, Quantization, Tensor, is_quantized
+from qrt.graph.builder import GraphBuilder, activation, constant, with_graph
+from qrt.optimize.training.trace import needed_operators
+
+CONVERSIONS = ("QUANTIZE", "DEQUANTIZE")
+_SCORERS = ("SOFTMAX", "LOG_SOFTMAX", "LOGISTIC")
+_RESHAPES = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")
+_LOGIT_MARGIN = 1.25  # for samples that are scored more surely than those that set the range
+
+
+@dataclass(frozen=True)
+class Head:
+    """A last layer that gives one row of logits, with only reshapes and a softmax after it."""
+
+    layer: Operator
+    logits: tuple[int, ...]  # its output, and the tensors that hold the same values
+
+    @property
+    def features(self) -> int:
+        return self.layer.inputs[0]
+
+
+def find_head(graph: Graph) -> Head | None:
+    layer, logits = _last_computation(graph)
+    if layer is None or layer.name not in ("FULLY_CONNECTED", "CONV_2D"):
+        return None
+    features, weights, result = (graph.tensors[at] for at in (*layer.inputs[:2], logits[0]))
+    is_linear = layer.options.get("fused_activation_function", "NONE") == "NONE"
+    is_one_row = result.size == result.shape[0] * weights.shape[0]
+    is_dense = features.size * weights.shape[0] == result.shape[0] * weights.size
+    return Head(layer, logits) if is_linear and is_one_row and is_dense else None
+
+
+def _last_computation(graph: Graph) -> tuple[Operator | None, tuple[int, ...]]:
+    """The operator before the output's softmax and reshapes, and the tensors with its values."""
+    makers = {at: operator for operator in graph.operators for at in operator.outputs}
+    chain = [graph.outputs[0]]
+    while (maker := makers.get(chain[0])) and maker.name in (*_SCORERS, *_RESHAPES, *CONVERSIONS):
+        chain = [maker.inputs[0], *([] if maker.name in _SCORERS else chain)]
+    return maker, tuple(chain)
+
+
+def with_new_head(model: Model, classes: int) -> Model:
+    """A FULLY_CONNECTED of zeros and a SOFTMAX take the place of a classifier's head.
+
+    A model without a head gets them after its first output, averaged over its positions. The head
+    is quantized as the model is, and the output keeps its name and its type.
+    """
+    graph = model.graphs[0]
+    builder, old_output = GraphBuilder.rewriting(graph), graph.tensors[graph.outputs[0]]
+    head = find_head(graph)
+    features = head.features if head else _last_computation(graph)[1][0]
+    source = graph.tensors[features]
+    if source.type != "float32" and not is_quantized(source):
+        raise UnsupportedError(f"a new head needs real features, but the model gives {source}")
+    builder.operators += needed_operators(graph.operators, [features])
+    batch = source.shape[0] if len(source.shape) > 1 else 1
+    is_free = (graph.tensors[graph.inputs[0]].shape_signature or ())[:1] == (-1,)
+
+    def rows(name: str, width: int, dtype: np.dtype, quantization: Quantization | None) -> Tensor:
+        tensor = activation(name, (batch, width), dtype, quantization)
+        return replace(tensor, shape_signature=(-1, width) if is_free else None)
+
+    def add(name: str, inputs: list[int | Tensor], output: Tensor, **options: object) -> int:
+        return builder.operator(name, inputs, [output], **(default_options(name) | options))
+
+    if not head and len(source.shape) > 2:
+        axes = constant("head/axes", np.arange(1, len(source.shape) - 1, dtype=np.int32))
+        source = rows("head/features", source.shape[-1], source.dtype, source.quantization)
+        features = add("MEAN", [features, axes], source)
+    weights, bias = _zero_weights(graph, source, classes, source.size // batch)
+    logits = rows("head/logits", classes, source.dtype, _covering(-1, 1, source.dtype))
+    scores = rows("head/scores", classes, source.dtype, _of_probabilities(source.dtype))
+    output = add("FULLY_CONNECTED", [features, weights, bias], logits)
+    output = add("SOFTMAX", [output], scores, beta=1.0)
+    if is_quantized(source) and old_output.dtype != source.dtype:
+        dtype = old_output.dtype if is_quantized(old_output) else np.dtype(np.float32)
+        conversion = "DEQUANTIZE" if dtype.kind == "f" else "QUANTIZE"
+        output = add(conversion, [output], rows("", classes, dtype, _of_probabilities(dtype)))
+    builder.tensors[output] = replace(builder.tensors[output], name=old_output.name)
+    builder.tensors[graph.outputs[0]] = replace(old_output, name=f"{old_output.name}/before_head")
+    return with_graph(_with_first_output_only(model), 0, builder.build(output))
+
+
+def _with_first_output_only(model: Model) -> Model:
+    first = model.graphs[0].outputs[0]
+    signatures = {
+        key: replace(own, outputs={name: at for name, at in own.outputs.items() if at == first})
+        for key, own in model.signatures.items()
+        if own.graph == 0
+    }
+    return replace(model, signatures={**model.signatures, **signatures})
+
+
+def _zero_weights(
+    graph: Graph, features: Tensor, classes: int, depth: int
+) -> tuple[Tensor, Tensor]:
+    weights = constant("head/weights", np.zeros((classes, depth), np.float32))
+    bias = constant("head/bias", np.zeros(classes, np.float32))
+    if not any(map(is_quantized, graph.tensors)):
+        return weights, bias
+    stored = np.dtype(np.uint8 if features.type == "uint8" else np.int8)
+    weights = constant(weights.name, np.zeros(weights.shape, stored), _covering(-1, 1, stored))
+    if is_quantized(features):
+        bias = constant(bias.name, np.zeros(classes, "i8" if features.type == "int16" else "i4"))
+    zeros = np.zeros((classes, depth), np.float32)
+    return _stored(zeros, zeros[:, 0], features, weights, bias)
+
+
+def with_quantized_head(
+    graph: Graph, head: Head, weights: np.ndarray, bias: np.ndarray, features: np.ndarray
+) -> Graph:
+    """Store real weights as the head has its own. Rows of real `features` set the logits' range."""
+    builder, (source, old_weights, *old_bias) = GraphBuilder.rewriting(graph), head.layer.inputs
+    tensors = builder.tensors
+    like = tensors[old_bias[0]] if old_bias and old_bias[0] != OMITTED else None
+    stored = _stored(weights, bias, tensors[source], tensors[old_weights], like)
+    inputs = (source, *builder.add_all(stored if like else (stored[0], None)))
+    layer = replace(head.layer, inputs=inputs, version=None)
+    builder.operators += [layer if old is head.layer else old for old in graph.operators]
+    if len(features):
+        logits = features @ weights.reshape(len(weights), -1).T + bias
+        low, high = min(logits.min(), -1) * _LOGIT_MARGIN, max(logits.max(), 1) * _LOGIT_MARGIN
+        for at in head.logits:
+            tensors[at] = replace(tensors[at], quantization=_covering(low, high, tensors[at].dtype))
+    return builder.build(*graph.outputs)
+
+
+def _stored(
+    weights: np.ndarray, bias: np.ndarray, features: Tensor, like: Tensor, like_bias: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Symmetric bytes, with a scale for each class if `like` has several."""
+    assert like.quantization
+    input_scale = features.quantization.scale if features.quantization else 0
+    peaks = np.abs(weights).reshape(len(weights), -1).max(1)
+    scales = np.maximum(peaks / 127, 2**-24)
+    if is_quantized(features):  # The bias must fit 32 bits, with room for the products.
+        scales = np.maximum(scales, np.abs(bias) / (input_scale * 2**30))
+    scales = (scales.max(keepdims=True) if like.quantization.per_tensor else scales).astype("f4")
+    zero_point = 128 if features.type == "uint8" else 0
+    steps = np.rint(weights.T / scales).T + zero_point
+    zeros = np.zeros(scales.shape, np.int64)
+    quantization = Quantization(scales, zeros + zero_point)
+    stored = constant(like.name, steps.astype(np.uint8 if zero_point else np.int8), quantization)
+    name = like_bias.name if like_bias else ""
+    if not (is_quantized(features) and like_bias):
+        return stored, constant(name, bias.astype(np.float32))
+    bias_scales = (scales * np.float64(input_scale)).astype(np.float32)
+    sums = np.rint(bias / bias_scales).astype(like_bias.dtype)
+    return stored, constant(name, sums, Quantization(bias_scales, zeros))
+
+
+def _per_tensor(scale: float, zero_point: int) -> Quantization:
+    return Quantization(np.array([scale], np.float32), np.array([zero_point], np.int64))
+
+
+def _covering(low: float, high: float, dtype: np.dtype) -> Quantization | None:
+    if dtype.kind == "f":
+        return None
+    if dtype == np.int16:
+        return _per_tensor(max(-low, high) / 32767, 0)
+    scale = (high - low) / 255
+    return _per_tensor(scale, int(np.iinfo(dtype).min) + math.floor(0.5 - low / scale))
+
+
+def _of_probabilities(dtype: np.dtype) -> Quantization | None:
+    """What the format fixes for a SOFTMAX's output."""
+    if dtype.kind == "f":
+        return None
+    return _per_tensor(2**-15, 0) if dtype == np.int16 else _per_tensor(2**-8, np.iinfo(dtype).min)

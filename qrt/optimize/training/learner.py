@@ -1,0 +1,231 @@
+"""The state of a training run, which `qrt.Trainer` and `qrt train` both drive."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from qrt.errors import Error, InputError
+from qrt.format.writer import write_model
+from qrt.format.writer.metadata import Normalizations, described
+from qrt.graph import Model
+from qrt.io.files import writing
+from qrt.io.labels import parse_labels
+from qrt.optimize.training.batches import Inputs, as_samples, as_targets
+from qrt.optimize.training.checkpoint import Checkpoint
+from qrt.optimize.training.head import with_new_head
+from qrt.optimize.training.network import Network, Shapes
+from qrt.optimize.training.optimizers import OPTIMIZERS
+from qrt.optimize.training.settings import Settings, number
+from qrt.optimize.training.step import Recipe, Result, Step, initial_variables, micro_batch
+
+_LARGEST = 1e30  # Sums saturate at the largest float32, so anything beyond this counts as infinite.
+_FEATURE_NORM = 16  # of a new head's standardized features, whatever their number and their scale
+_CALIBRATION_ROWS = 512  # the latest features, which set the range of a quantized head's logits
+
+WEIGHT_ARRAYS = ("weights", "head_mean", "head_scale", "calibration")
+"""Those of a snapshot's arrays that `save` reads, where it has them."""
+
+
+class Diverged(Error, FloatingPointError):
+    """The loss or the weights are no longer finite."""
+
+
+@dataclass(frozen=True)
+class Metrics:
+    """Means over the samples. The accuracy is categorical: output and target peak at one class."""
+
+    loss: float
+    accuracy: float
+
+
+@dataclass(frozen=True, eq=False)
+class Features:
+    """A batch as the frozen layers leave it."""
+
+    shapes: Shapes
+    arrays: Sequence[np.ndarray]
+
+    def __len__(self) -> int:
+        return len(self.arrays[0])
+
+
+class Learner:
+    def __init__(
+        self, model: Model, settings: Settings, learning_rate: float | None, threads: int | None
+    ) -> None:
+        rate = settings.default_learning_rate if learning_rate is None else learning_rate
+        self.learning_rate = number("learning_rate", rate)
+        self._source, self._settings, labels = model, settings, settings.labels
+        model = with_new_head(model, len(labels)) if labels else model
+        self.network = network = Network(model, settings.trainable, threads)
+        optimizer = OPTIMIZERS[settings.optimizer](settings.momentum, settings.weight_decay)
+        self._recipe = Recipe(settings.loss, optimizer, has_new_head=bool(labels))
+        self._updates = self._largest_batch = 0
+        self._calibration = np.zeros((0, network.head_depth if network.head else 0), np.float32)
+        # The variables lie in the Step that ran last or, before any has run, in `_initial`.
+        self._initial = initial_variables(network, self._recipe)
+        self._steps: dict[tuple[Shapes, int], Step] = {}
+        self._current: Step | None = None
+
+    def features(self, x: Inputs) -> Features:
+        inputs = as_samples(x, self.network.inputs)
+        shapes = tuple(array.shape[1:] for array in inputs)
+        return Features(shapes, self.network.features(shapes, inputs))
+
+    def evaluate(self, features: Features, targets: ArrayLike, *, strict: bool = False) -> Metrics:
+        """If `strict`, a loss that is not finite has the consequences that it has in `learn`."""
+        wanted = self._targets(features, targets)
+        step = self._step_for(features.shapes, self._largest_batch or len(features))
+        result = step.forward(features.arrays, wanted)
+        if strict:
+            self._require_finite(result, step, features, wanted)
+        return _metrics(result, wanted)
+
+    def learn(self, features: Features, targets: ArrayLike) -> Metrics:
+        """One update. The metrics are from before it."""
+        wanted, is_first = self._targets(features, targets), not self._largest_batch
+        step = self._step_for(features.shapes, max(self._largest_batch, len(features)))
+        if is_first and self._recipe.has_new_head:
+            self._standardize(step.forward(features.arrays, wanted))
+        result = step.backward(features.arrays, wanted)
+        self._require_finite(result, step, features, wanted)
+        self._updates += 1
+        self._largest_batch = max(self._largest_batch, len(features))
+        if not _is_finite(step.update(self.learning_rate, self._updates)):
+            self._undo_update()
+            raise self._diverged("the weights are not finite after an update, so it is undone")
+        if self.network.is_quantized:
+            rows = features.arrays[0].reshape(-1, self.network.head_depth)
+            self._calibration = np.concatenate([self._calibration, rows])[-_CALIBRATION_ROWS:]
+        return _metrics(result, wanted)
+
+    def snapshot(self) -> Checkpoint:
+        progress = {"updates": self._updates, "largest_batch": self._largest_batch}
+        header = {"trainer": self._identity, "learning_rate": self.learning_rate, **progress}
+        return Checkpoint(header, self._variables() | {"calibration": self._calibration})
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        """All of it is checked before any of it is used."""
+        checkpoint.require("trainer", self._identity)
+        header, arrays = checkpoint.header, checkpoint.arrays
+        for name, own in (self._initial | {"calibration": self._calibration}).items():
+            array = arrays.get(name)
+            if array is None or (array.dtype, array.shape[-1:]) != (own.dtype, own.shape[-1:]):
+                raise InputError(f"it is damaged: its {name!r} does not fit the model")
+        names = ("learning_rate", "updates", "largest_batch")
+        self.learning_rate, *counts = (number(name, header.get(name)) for name in names)
+        self._updates, self._largest_batch = map(int, counts)
+        self._calibration = arrays["calibration"]
+        self._load({name: arrays[name] for name in self._initial})
+
+    def save(
+        self, path: Path, arrays: Mapping[str, np.ndarray], normalizations: Normalizations
+    ) -> None:
+        """The model with a snapshot's weights."""
+        weights, labels = arrays["weights"].copy(), self._settings.labels
+        if labels:  # The standardization of the features goes into the head.
+            classes, depth = len(labels), self.network.head_depth
+            matrix = weights[-classes * (depth + 1) : -classes].reshape(classes, depth)
+            matrix *= arrays["head_scale"]
+            weights[-classes:] -= matrix.astype(np.float64) @ arrays["head_mean"]
+        model, files = self.network.with_weights(weights, arrays["calibration"]), None
+        if labels or normalizations:
+            model, files = described(model, normalizations, _label_file(labels))
+        content = write_model(model, files=files)
+        with writing(path) as file:
+            file.write(content)
+
+    @functools.cached_property
+    def _identity(self) -> dict[str, Any]:
+        return {"model": hashlib.sha256(self._source.content).hexdigest(), **asdict(self._settings)}
+
+    def _targets(self, features: Features, targets: ArrayLike) -> np.ndarray:
+        wanted = as_targets(targets, len(features), self.network.part(features.shapes).output.shape)
+        if wanted.shape[-1] == 1 and self._settings.loss == "categorical_crossentropy":
+            raise InputError(
+                "the model gives one value, and categorical_crossentropy needs one for each class: "
+                "use mean_squared_error, or a new head"
+            )
+        return wanted
+
+    def _step_for(self, shapes: Shapes, batch: int) -> Step:
+        part = self.network.part(shapes)
+        key = shapes, micro_batch(self.network, part, batch)
+        if key not in self._steps:
+            self._steps[key] = Step(self.network, part, self._recipe, key[1])
+        step = self._steps[key]
+        if step is not self._current:
+            step.load(self._variables())
+            self._current = step
+        return step
+
+    def _variables(self) -> dict[str, np.ndarray]:
+        return self._current.variables() if self._current else self._initial
+
+    def _load(self, variables: dict[str, np.ndarray]) -> None:
+        if self._current:
+            self._current.load(variables)
+        else:
+            self._initial = variables
+
+    def _standardize(self, first_batch: Result) -> None:
+        """Centre and scale a new head's features, so that one learning rate suits all models."""
+        rows = np.asarray(first_batch.head_features, np.float64)
+        rows = rows.reshape(-1, self.network.head_depth)
+        mean = rows.mean(0)
+        # Samples that are all alike, or just one, say nothing about the spread.
+        spread = np.linalg.norm(rows - mean) or np.linalg.norm(rows) or 1.0
+        if _is_finite(float(spread)):
+            scale = np.array([_FEATURE_NORM * math.sqrt(len(rows)) / spread], np.float32)
+            found = {"head_mean": mean.astype(np.float32), "head_scale": scale}
+            self._load(self._variables() | found)
+
+    def _require_finite(
+        self, result: Result, step: Step, features: Features, targets: np.ndarray
+    ) -> None:
+        """The weights from before the last update tell whether it or the batch is at fault."""
+        if _is_finite(result.loss):
+            return
+        latest = self._undo_update()
+        if _is_finite(step.forward(features.arrays, targets).loss):
+            raise self._diverged("the loss is not finite, so the last update is undone")
+        self._load(latest)
+        raise Diverged("the loss is not finite on this batch: check the scale of its values")
+
+    def _undo_update(self) -> dict[str, np.ndarray]:
+        """Returns the variables as they were."""
+        variables = self._variables()
+        self._load(variables | {"weights": variables["previous_weights"]})
+        return variables
+
+    def _diverged(self, what: str) -> Diverged:
+        """The optimizer starts afresh, since its moments led there."""
+        zeros = np.zeros(self.network.size, np.float32)
+        self._load(self._variables() | dict.fromkeys(self._recipe.optimizer.moments, zeros))
+        self._updates = 0
+        return Diverged(f"{what}: lower the learning rate from {self.learning_rate:g}")
+
+
+def _is_finite(value: float) -> bool:
+    return abs(value) < _LARGEST
+
+
+def _metrics(result: Result, targets: np.ndarray) -> Metrics:
+    return Metrics(result.loss, float(np.mean(result.outputs.argmax(-1) == targets.argmax(-1))))
+
+
+def _label_file(labels: Sequence[str]) -> bytes:
+    """Lines get their numbers where the names, such as "1 star", would be read as numbered."""
+    plain = "".join(f"{name}\n" for name in labels).encode(errors="replace")
+    if not labels or parse_labels(plain) == dict(enumerate(labels)):
+        return plain
+    return "".join(f"{at} {name}\n" for at, name in enumerate(labels)).encode(errors="replace")

@@ -1,0 +1,196 @@
+"""A model in two parts: a frozen trunk, which runs as any model does, and the part that trains."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from qrt.backend_cpu.layer import Layer
+from qrt.errors import ModelError, UnsupportedError
+from qrt.graph import OMITTED, Model, Operator, Shape, Tensor, is_quantized
+from qrt.graph.builder import activation, with_graph, without_unused_tensors
+from qrt.optimize.training.batching import Batch, NoGradient
+from qrt.optimize.training.head import CONVERSIONS, find_head, with_quantized_head
+from qrt.optimize.training.parameters import find_parameters
+from qrt.optimize.training.trace import Symbol, Trace, needed_operators, split
+from qrt.runtime.configure import configure_graph, configure_operator
+from qrt.runtime.executor import Executor
+from qrt.runtime.session import Session
+from qrt.runtime.support import has_state, require_supported
+from qrt.runtime.values import to_real
+
+Shapes = tuple[Shape, ...]  # of the model's inputs, for one sample
+
+
+@dataclass(frozen=True, eq=False)
+class TrainablePart:
+    """Configured for one sample, in floats."""
+
+    tensors: Sequence[Tensor]
+    features: Sequence[int]  # the tensors that it takes from the trunk, or from the inputs
+    layers: Sequence[tuple[Operator, Layer]]
+    output: Tensor
+
+
+class Network:
+    def __init__(self, model: Model, last_layers: int | None, threads: int | None) -> None:
+        require_supported(model, 0)
+        self.model, self.threads = model, threads
+        self.context = Session(model, "tflite", False, threads)
+        self._graph = graph = model.graphs[0]
+        self.inputs = [graph.tensors[at] for at in graph.inputs]
+        self.head = find_head(graph)
+        self._parameters = found = find_parameters(graph, last_layers)
+        self._operators = found.varying_operators()
+        self._stored = [found.graph.tensors[at] for at in found.indices]
+        self.size = sum(tensor.size for tensor in self._stored)
+        results = (graph.tensors[at] for operator in self._operators for at in operator.outputs)
+        self.is_quantized = found.were_integers or any(map(is_quantized, results))
+        self.trains_the_head_only = (
+            self.head is not None and self._operators[0].outputs == self.head.layer.outputs
+        )
+        if self.is_quantized and not self.trains_the_head_only:
+            raise UnsupportedError(
+                "a quantized model trains only its head. Leave `trainable` as it is, with labels "
+                "for a new head, or train the float model and then run `qrt quantize`"
+            )
+        self.part = functools.cache(self._configure)
+        self._trunks: dict[tuple[int, ...], Executor] = {}
+        self._keeps_state = has_state(model)
+        self._check_gradients()
+
+    def initial_weights(self) -> np.ndarray:
+        """All the parameters as one vector. The head's come last."""
+        return np.concatenate([np.asarray(tensor.data).ravel() for tensor in self._stored])
+
+    def features(self, shapes: Shapes, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """What the trainable part takes, as real values. Samples lie along a new first axis."""
+        wanted = self.part(shapes).features
+        values = dict(zip(self._graph.inputs, inputs))
+        if computed := tuple(at for at in wanted if at not in values):
+            trunk, rows = self._trunk(computed), []
+            for sample in zip(*inputs):
+                if self._keeps_state:
+                    trunk.reset_state()
+                rows.append(trunk.run(*sample))
+            values.update(zip(computed, map(np.stack, zip(*rows))))
+        tensors = self._graph.tensors
+        return [
+            to_real(values[at], tensors[at]) if is_quantized(tensors[at]) else values[at]
+            for at in wanted
+        ]
+
+    def forward(
+        self,
+        part: TrainablePart,
+        features: Sequence[Symbol],
+        weights: Symbol,
+        standardization: tuple[Symbol, Symbol] | None = None,
+    ) -> Forward:
+        """With a `standardization`, the head reads (its features - the first) * the second."""
+        parameters = split(weights, [tensor.size for tensor in self._stored])
+        given = dict(zip(part.features, features))
+        for at, flat, tensor in zip(self._parameters.indices, parameters, self._stored):
+            given[at] = flat.reshape(1, *tensor.shape)
+        batch, rows = Batch(weights.trace, part.tensors, given), None
+        for operator, layer in part.layers:
+            if self.head and operator.outputs == self.head.layer.outputs:
+                x = batch.value(self.head.features)
+                rows = x.reshape(-1, self.head_depth)
+                if standardization:
+                    centred = (rows - standardization[0]) * standardization[1]
+                    batch.values[self.head.features] = centred.reshape(*x.shape)
+            try:
+                batch.run(operator, layer)
+            except NoGradient as error:
+                raise self._refusal(operator, str(error)) from error
+        return Forward(batch.value(self._graph.outputs[0]), parameters, rows)
+
+    @property
+    def head_depth(self) -> int:
+        assert self.head
+        weights = self._graph.tensors[self.head.layer.inputs[1]]
+        return weights.size // weights.shape[0]
+
+    def with_weights(self, weights: np.ndarray, head_features: np.ndarray) -> Model:
+        """A quantized head's range is set by some rows of its features."""
+        ends = np.cumsum([tensor.size for tensor in self._stored])
+        pieces = zip(np.split(weights, ends[:-1]), self._stored)
+        values = [flat.reshape(tensor.shape) for flat, tensor in pieces]
+        if self.is_quantized:
+            assert self.head
+            bias = values[1].ravel() if len(values) > 1 else np.zeros(len(values[0]), np.float32)
+            graph = with_quantized_head(self._graph, self.head, values[0], bias, head_features)
+        else:
+            tensors = list(self._parameters.graph.tensors)
+            for at, data in zip(self._parameters.indices, values):
+                tensors[at] = replace(tensors[at], data=data)
+            graph = replace(self._parameters.graph, tensors=tuple(tensors))
+        graph = replace(graph, operators=needed_operators(graph.operators, graph.outputs))
+        return with_graph(self.model, 0, without_unused_tensors(graph))
+
+    def _trunk(self, outputs: tuple[int, ...]) -> Executor:
+        if outputs not in self._trunks:
+            operators = needed_operators(self._graph.operators, outputs)
+            graph = replace(self._graph, operators=operators, outputs=outputs)
+            model = Model((graph, *self.model.graphs[1:]))
+            self._trunks[outputs] = Executor(model, threads=self.threads)
+        return self._trunks[outputs]
+
+    def _configure(self, shapes: Shapes) -> TrainablePart:
+        whole = configure_graph(self._graph, dict(zip(self._graph.inputs, shapes)), self.context)
+        tensors = [*whole.tensors, *self._parameters.graph.tensors[len(whole.tensors) :]]
+        known = {OMITTED, *self._parameters.indices}
+        features, layers = [], []
+        for operator in self._operators:
+            touched = [at for at in (*operator.inputs, *operator.outputs) if at != OMITTED]
+            if not whole.dynamic.isdisjoint(touched):
+                raise self._refusal(operator, f"{operator.name} with shapes that depend on data")
+            for at in touched:
+                if is_quantized(tensors[at]):
+                    tensors[at] = activation(tensors[at].name, tensors[at].shape)
+            for at in operator.inputs:
+                if at not in known and tensors[at].data is None and not tensors[at].is_variable:
+                    features.append(at)
+                known.add(at)
+            known.update(operator.outputs)
+            if operator.name in CONVERSIONS and self.is_quantized:
+                options = {"new_shape": tensors[operator.outputs[0]].shape}
+                operator = replace(operator, name="RESHAPE", options=options)
+            layers.append((operator, configure_operator(operator, tensors, self.context)))
+        return TrainablePart(tensors, features, layers, tensors[self._graph.outputs[0]])
+
+    def _check_gradients(self) -> None:
+        """A model whose sizes are free may not fit those in its file. Its first batch tells."""
+        is_free = any(-1 in (tensor.shape_signature or ())[1:] for tensor in self.inputs)
+        with contextlib.suppress(*[ModelError] * is_free):
+            part, trace = self.part(tuple(map(sample_shape, self.inputs))), Trace("", self.context)
+            given = [part.tensors[at] for at in part.features]
+            features = [trace.input(x.name, (2, *x.shape), x.dtype) for x in given]
+            self.forward(part, features, trace.input("", (self.size,)))
+
+    def _refusal(self, operator: Operator, what: str) -> UnsupportedError:
+        place = next(
+            at for at, own in enumerate(self._graph.operators) if own.outputs == operator.outputs
+        )
+        after = sum(at > place for at in self._parameters.layers)
+        advice = f"Set `trainable` to {after} or fewer layers" if after else "Give it a new head"
+        return UnsupportedError(
+            f"operator {place}, {what}, has no gradient. {advice}, so that it stays frozen"
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Forward:
+    output: Symbol
+    parameters: Sequence[Symbol]  # the pieces of the weights' vector
+    head_features: Symbol | None  # as rows, before any standardization
+
+
+def sample_shape(tensor: Tensor) -> Shape:
+    is_free = (tensor.shape_signature or ())[:1] == (-1,)
+    return (1, *tensor.shape[1:]) if is_free else tensor.shape

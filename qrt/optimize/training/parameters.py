@@ -1,0 +1,108 @@
+"""Which of a graph's constants train."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from qrt.errors import InputError
+from qrt.graph import OMITTED, Graph, Operator, Tensor, is_quantized
+from qrt.graph.builder import GraphBuilder, constant
+from qrt.optimize.training.trace import needed_operators
+from qrt.runtime.values import to_real
+
+# The operators that count as layers, if they have constant weights.
+_PRODUCTS = {
+    *("CONV_2D", "DEPTHWISE_CONV_2D", "CONV_3D", "FULLY_CONNECTED", "BATCH_MATMUL"),
+    *("TRANSPOSE_CONV", "CONV_3D_TRANSPOSE", "Convolution2DTransposeBias"),
+    *("RNN", "UNIDIRECTIONAL_SEQUENCE_RNN", "BIDIRECTIONAL_SEQUENCE_RNN", "SVDF"),
+    *("LSTM", "UNIDIRECTIONAL_SEQUENCE_LSTM", "BIDIRECTIONAL_SEQUENCE_LSTM"),
+}
+_LAYERS = _PRODUCTS | {"EMBEDDING_LOOKUP", "GATHER", "GATHER_ND"}
+_DECODERS = ("DEQUANTIZE", "DENSIFY")
+_READ_ONLY_THE_SHAPE = ("SHAPE", "RANK", "ZEROS_LIKE")
+_MASKED = 1e4  # A constant that reaches this is an attention mask.
+
+
+@dataclass(frozen=True, eq=False)
+class Parameters:
+    """A graph whose trainable constants are float32 tensors of their own, after all the others.
+
+    Its other tensors, and its operators, have the places that they have in the original.
+    """
+
+    graph: Graph
+    indices: tuple[int, ...]
+    layers: tuple[int, ...]  # the positions of all the layers, frozen or not
+    were_integers: bool  # whether the original stores any of them quantized
+
+    def varying_operators(self) -> list[Operator]:
+        """Those between the parameters and the first output."""
+        varying, operators = set(self.indices), []
+        for operator in needed_operators(
+            self.graph.operators, self.graph.outputs[:1], effects=False
+        ):
+            if operator.name not in _READ_ONLY_THE_SHAPE and varying.intersection(operator.inputs):
+                varying.update(operator.outputs)
+                operators.append(operator)
+        return operators
+
+
+def find_parameters(graph: Graph, last_layers: int | None) -> Parameters:
+    """Those from one of the last layers on, or with None all that the first output depends on."""
+    needed = set(needed_operators(graph.operators, graph.outputs[:1], effects=False))
+    makers = {at: operator for operator in graph.operators for at in operator.outputs}
+    weights = {
+        place: _weights_of(operator, graph, makers)
+        for place, operator in enumerate(graph.operators)
+        if operator in needed and operator.name not in _DECODERS
+    }
+    layers = [at for at, own in weights.items() if own and graph.operators[at].name in _LAYERS]
+    first = layers[-last_layers] if last_layers and last_layers < len(layers) else 0
+    builder = GraphBuilder.rewriting(graph)
+    indices: dict[object, int] = {}
+    were_integers = False
+    for place, operator in enumerate(graph.operators):
+        inputs = list(operator.inputs)
+        for position, stored in weights.get(place, {}).items() if place >= first else ():
+            assert stored.data is not None
+            were_integers |= is_quantized(stored)
+            # Converters merge equal constants, such as unrelated biases that are still zero.
+            is_uniform = stored.data.min() == stored.data.max()
+            key = (place, position) if is_uniform else inputs[position]
+            if key not in indices:
+                values = to_real(stored.data, stored).astype(np.float32)
+                indices[key] = builder.add(constant(graph.tensors[inputs[position]].name, values))
+            inputs[position] = indices[key]
+        builder.operators.append(replace(operator, inputs=tuple(inputs)))
+    if not indices:
+        raise InputError("the model has no weights to train: give it labels for a new head")
+    rewired = builder.build(*graph.outputs)
+    return Parameters(rewired, tuple(indices.values()), tuple(layers), were_integers)
+
+
+def _weights_of(
+    operator: Operator, graph: Graph, makers: Mapping[int, Operator]
+) -> dict[int, Tensor]:
+    """By their positions among its inputs, the constants that the file stores them in."""
+    found = {}
+    for position, at in enumerate(operator.inputs):
+        while at in makers and makers[at].name in _DECODERS:
+            at = makers[at].inputs[0]
+        if at != OMITTED and _is_weights(graph.tensors[at], operator):
+            found[position] = graph.tensors[at]
+    return found
+
+
+def _is_weights(tensor: Tensor, reader: Operator) -> bool:
+    """Not a mask, nor a lone number such as an epsilon."""
+    if tensor.data is None or tensor.is_variable or not tensor.size:
+        return False
+    is_float = tensor.dtype.kind == "f"
+    if reader.name in _PRODUCTS:
+        return is_float or is_quantized(tensor)
+    if tensor.size == 1 and reader.name != "PRELU":
+        return False
+    return bool(np.abs(tensor.data).max() < _MASKED) if is_float else is_quantized(tensor)

@@ -1,0 +1,85 @@
+"""A Trainer's options, checked."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from numbers import Integral, Real
+
+from qrt.errors import InputError
+from qrt.optimize.training.losses import LOSSES
+from qrt.optimize.training.optimizers import OPTIMIZERS
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What a run must share with a checkpoint in order to go on from it."""
+
+    loss: str
+    optimizer: str
+    momentum: float
+    weight_decay: float
+    trainable: int | None  # how many of the last layers, or None for all
+    labels: list[str]  # of a new head, if there is one
+
+    @classmethod
+    def of(
+        cls,
+        loss: str,
+        optimizer: str,
+        momentum: float | None,
+        weight_decay: float,
+        trainable: str | int,
+        labels: Iterable[object] | None,
+    ) -> Settings:
+        if momentum is None:
+            momentum = 0.9 if optimizer == "adam" else 0.0
+        return cls(
+            _choice("loss", loss, LOSSES),
+            _choice("optimizer", optimizer, OPTIMIZERS),
+            number("momentum", momentum, below=1),
+            number("weight_decay", weight_decay),
+            _layer_count(trainable),
+            [] if labels is None else _names(labels),
+        )
+
+    @property
+    def default_learning_rate(self) -> float:
+        if self.trainable != 1:
+            return 1e-4
+        return 1e-2 if self.labels else 1e-3
+
+
+def number(name: str, value: object, below: float = math.inf) -> float:
+    if not (isinstance(value, Real) and 0 <= float(value) < below):
+        limit = f"from 0 to below {below}" if below < math.inf else "from 0 up"
+        raise InputError(f"{name} must be a number {limit}, not {value!r}")
+    return float(value)
+
+
+def _choice(name: str, value: object, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise InputError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}")
+    return value
+
+
+def _layer_count(trainable: object) -> int | None:
+    if isinstance(trainable, Integral) and not isinstance(trainable, bool) and int(trainable) > 0:
+        return int(trainable)
+    if isinstance(trainable, str) and trainable in ("head", "all"):
+        return 1 if trainable == "head" else None
+    raise InputError(f"trainable must be 'head', 'all' or a number of layers, not {trainable!r}")
+
+
+def _names(labels: Iterable[object]) -> list[str]:
+    is_list = isinstance(labels, Iterable) and not isinstance(labels, str)
+    names = [str(label).strip() for label in labels] if is_list else []
+    if len(names) < 2 or len(set(names)) < len(names):
+        raise InputError(
+            f"a new head needs the distinct names of two classes or more, not {labels!r}"
+        )
+    for name in names:
+        if len(name.splitlines()) != 1:
+            raise InputError(f"a class's name must be one line of text, not {name!r}")
+    return names

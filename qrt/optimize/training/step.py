@@ -1,0 +1,171 @@
+"""The graphs of a training step. They are the signatures of one model, and share its variables.
+
+A batch goes through in micro-batches, whose gradients add up. Activations then stay in cache,
+memory does not grow with the batch, and a batch of another size needs no new plan.
+
+| Signature | Takes | Gives |
+| --- | --- | --- |
+| `backward` | features, targets, shares, is_first | loss, output; adds to `gradient` |
+| `forward` | features, targets, shares | loss, output, the head's features |
+| `update` | learning rate, the optimizer's corrections | the sum of the new weights' magnitudes |
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from qrt.graph import Graph, Model, Signature
+from qrt.optimize.training.gradients import gradients
+from qrt.optimize.training.losses import LOSSES, Loss
+from qrt.optimize.training.network import Forward, Network, TrainablePart
+from qrt.optimize.training.optimizers import Optimizer
+from qrt.optimize.training.trace import BOOL, F32, Symbol, Trace, concatenate
+from qrt.runtime.executor import Executor
+
+_LARGEST_MICRO_BATCH = 32
+_ACTIVATIONS_PER_WEIGHT = 8  # Each micro-batch packs the weights and adds up their gradients.
+_NEGLIGIBLE_GRADIENT = 1e-15  # Less would become denormal on its way back, and those are slow.
+_NEW_HEAD_SPEED = 10  # how much faster a new head learns than layers that were trained before
+_PREFIX = "variable/"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    loss: str
+    optimizer: Optimizer
+    has_new_head: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Result:
+    """Of a batch."""
+
+    loss: float
+    outputs: np.ndarray  # [sample, position, class]
+    head_features: np.ndarray | None = None
+
+
+def initial_variables(network: Network, recipe: Recipe) -> dict[str, np.ndarray]:
+    weights = network.initial_weights()
+    variables = {"weights": weights, "previous_weights": weights}
+    variables |= dict.fromkeys(recipe.optimizer.moments, np.zeros_like(weights))
+    if recipe.has_new_head:
+        variables |= {"head_mean": np.zeros(network.head_depth, F32), "head_scale": np.ones(1, F32)}
+    return variables
+
+
+def micro_batch(network: Network, part: TrainablePart, batch: int) -> int:
+    """The fewest samples, up to a whole batch, that repay the work on the weights."""
+    results = (part.tensors[at] for operator, _ in part.layers for at in operator.outputs)
+    enough = _ACTIVATIONS_PER_WEIGHT * network.size / sum(tensor.size for tensor in results)
+    most = min(2 ** max(math.ceil(math.log2(enough)), 0), _LARGEST_MICRO_BATCH)
+    return math.ceil(batch / math.ceil(batch / most))
+
+
+class Step:
+    def __init__(self, network: Network, part: TrainablePart, recipe: Recipe, samples: int) -> None:
+        """`samples` is the size of a micro-batch."""
+        self._network, self._part, self._recipe, self._samples = network, part, recipe, samples
+        graphs = self._backward_graph(), self._forward_graph(), self._update_graph()
+        signatures = {graph.name: Signature(at, {}, {}) for at, graph in enumerate(graphs)}
+        self._backward = Executor(Model(graphs, signatures), threads=network.threads)
+        self._forward = self._backward.with_signature("forward")
+        self._update = self._backward.with_signature("update")
+
+    def load(self, variables: Mapping[str, np.ndarray]) -> None:
+        variables = {**variables, "gradient": np.zeros(self._network.size, F32)}
+        self._backward.load_state({_PREFIX + name: value for name, value in variables.items()})
+
+    def variables(self) -> dict[str, np.ndarray]:
+        state = self._backward.save_state()
+        del state[_PREFIX + "gradient"]
+        return {name.removeprefix(_PREFIX): value for name, value in state.items()}
+
+    def forward(self, features: Sequence[np.ndarray], targets: np.ndarray) -> Result:
+        runs = [self._forward.run(*inputs) for inputs in self._micro_batches(features, targets)]
+        return _joined(runs, len(targets))
+
+    def backward(self, features: Sequence[np.ndarray], targets: np.ndarray) -> Result:
+        """Leaves the gradient of the mean loss for `update`."""
+        runs = [
+            self._backward.run(*inputs, np.array([at == 0]))
+            for at, inputs in enumerate(self._micro_batches(features, targets))
+        ]
+        return _joined(runs, len(targets))
+
+    def update(self, learning_rate: float, step: int) -> float:
+        numbers = [learning_rate, *self._recipe.optimizer.corrections(step)]
+        return self._update.run(*np.array(numbers, F32)[:, None])[0].item()
+
+    def _micro_batches(
+        self, features: Sequence[np.ndarray], targets: np.ndarray
+    ) -> Iterator[list[np.ndarray]]:
+        """The last is filled up with copies of a sample, whose share of the loss is zero."""
+        count, positions, _ = targets.shape
+        for start in range(0, count, self._samples):
+            wanted = np.arange(start, start + self._samples)
+            shares = ((wanted < count) / (count * positions)).astype(F32)
+            yield [*(array.take(wanted, 0, mode="clip") for array in (*features, targets)), shares]
+
+    def _traced_loss(self, name: str) -> tuple[Forward, Loss, Symbol]:
+        """The last is the micro-batch's part of the batch's mean loss."""
+        network, part, trace = self._network, self._part, Trace(name, self._network.context)
+        given = [part.tensors[at] for at in part.features]
+        features = [trace.input(x.name, (self._samples, *x.shape), x.dtype) for x in given]
+        standardization = None
+        if self._recipe.has_new_head:
+            mean = trace.read("head_mean", (network.head_depth,))
+            standardization = mean, trace.read("head_scale", (1,))
+        weights = trace.read("weights", (network.size,))
+        forward = network.forward(part, features, weights, standardization)
+        rows = forward.output.reshape(-1, *(part.output.shape[-1:] or (1,)))
+        shape = (self._samples, rows.shape[0] // self._samples, rows.shape[1])
+        loss = LOSSES[self._recipe.loss](rows, trace.input("targets", shape).reshape(*rows.shape))
+        shares = trace.input("shares", shape[:1]).reshape(-1, 1)
+        total = (loss.values.reshape(*shape[:2]) * shares).sum(0, 1)
+        return Forward(rows.reshape(*shape), forward.parameters, forward.head_features), loss, total
+
+    def _forward_graph(self) -> Graph:
+        forward, _, total = self._traced_loss("forward")
+        rows = forward.head_features
+        head_features = [rows.reshape(self._samples, -1)] if rows else []
+        return total.trace.build(total, forward.output, *head_features)
+
+    def _backward_graph(self) -> Graph:
+        forward, loss, total = self._traced_loss("backward")
+        trace = total.trace
+        (diff,) = gradients(total, trace.constant(np.ones(total.shape, F32)), [loss.scores])
+        diff = (diff.apply("ABS") < _NEGLIGIBLE_GRADIENT).select(0, diff)
+        gradient = concatenate(gradients(loss.scores, diff, forward.parameters))
+        so_far = trace.input("is_first", (1,), BOOL).select(
+            0, trace.read("gradient", gradient.shape)
+        )
+        trace.assign("gradient", so_far + gradient)
+        return trace.build(total, forward.output)
+
+    def _update_graph(self) -> Graph:
+        network, optimizer = self._network, self._recipe.optimizer
+        trace, shape = Trace("update", network.context), (network.size,)
+        rate = trace.input("learning_rate", (1,))
+        corrections = [
+            trace.input(f"correction{at}", (1,)) for at in range(len(optimizer.corrections(1)))
+        ]
+        weights, gradient = trace.read("weights", shape), trace.read("gradient", shape)
+        change = optimizer.direction(weights, gradient, *corrections) * rate
+        if self._recipe.has_new_head and not network.trains_the_head_only:
+            first = network.size - self._part.output.shape[-1] * (network.head_depth + 1)
+            change = concatenate([change[:first], change[first:] * _NEW_HEAD_SPEED])
+        updated = weights - change
+        trace.assign("previous_weights", weights)
+        trace.assign("weights", updated)
+        return trace.build(updated.apply("ABS").sum(0))
+
+
+def _joined(runs: Sequence[Sequence[np.ndarray]], count: int) -> Result:
+    losses, *arrays = zip(*runs)
+    loss = sum(loss.item() for loss in losses)
+    return Result(loss, *(np.concatenate(parts)[:count] for parts in arrays))

@@ -1,0 +1,83 @@
+"""The internal operators of training graphs."""
+
+import numpy as np
+import pytest
+
+from qrt.cker.eltwise import EltwiseParams
+from qrt.cker.lrn import LRNParams
+from qrt.cker.nn.backward import BackwardParams
+from qrt.cker.nn.window import Window
+from qrt.cker.softmax import SoftmaxParams
+from qrt.graph import Model
+from qrt.jit.lowering.backward import ELTWISE_BACKWARD
+from qrt.optimize.training.trace import Trace
+from qrt.runtime.session import Session
+from tests.jit.harness import assert_native
+from tests.kit import random_array
+
+pytestmark = pytest.mark.usefixtures("isa")
+
+
+class Operators:
+    def __init__(self):
+        self.trace = Trace("", Session(Model(()), "tflite", False, None))
+        self.inputs, self.outputs = [], []
+
+    def add(self, name, params, *operands):
+        """An operand is an array, or the shape of a random one."""
+        arrays = [
+            x if isinstance(x, np.ndarray) else random_array(x, seed=len(self.inputs) + at)
+            for at, x in enumerate(operands)
+        ]
+        symbols = [self.trace.input("", array.shape) for array in arrays]
+        self.inputs += arrays
+        self.outputs.append(self.trace.internal(name, params, *symbols))
+
+    def check(self):
+        assert_native(Model((self.trace.build(*self.outputs),)), *self.inputs)
+
+
+def sliding(source, size, stride=(1, 1), dilation=(1, 1), same=True):
+    window = Window.over(source[1:3], size, stride, dilation, same=same)
+    return BackwardParams(window, source[1:3]), (source[0], *window.output)
+
+
+def test_functions():
+    operators = Operators()
+    x = np.float32([0, 1e-30, -1e-9, *np.linspace(-12, 12, 97), 1e4, -1e4])
+    for name in ELTWISE_BACKWARD:
+        alpha, beta = (-1, 6) if name.startswith("clip") else (0.25, 0)
+        operators.add("eltwise_backward", EltwiseParams(name, alpha, beta), x, x.shape)
+    results = np.abs(random_array((3, 21)))
+    operators.add("softmax_backward", SoftmaxParams(0.5), results, (3, 21))
+    operators.add("log_softmax_backward", SoftmaxParams(), -results, (3, 21))
+    operators.add("lrn_backward", LRNParams(alpha=0.5, axis=-1), (2, 3, 19), (2, 3, 19))
+    operators.check()
+
+
+def test_conv_weights():
+    operators = Operators()
+    for source, filters, *geometry in [
+        ((2, 7, 9, 3), 17, (3, 3), (2, 1)),
+        ((1, 6, 8, 21), 5, (2, 3), (1, 2), (2, 2), False),
+        ((5, 30, 31, 2), 1, (1, 3)),  # several parts, each of several chunks
+        ((1, 1, 131, 40), 9, (1, 1)),
+    ]:
+        params, pixels = sliding(source, *geometry)
+        operators.add("conv_backward_weights", params, source, (*pixels, filters))
+    operators.check()
+
+
+def test_depthwise_and_max_pool():
+    operators = Operators()
+    for source, *geometry in [
+        ((2, 7, 8, 19), (3, 3), (2, 2)),
+        ((1, 9, 11, 3), (2, 5), (3, 2), (1, 1), False),
+        ((8, 24, 48, 2), (1, 2)),  # several parts, with pixels joined
+    ]:
+        params, pixels = sliding(source, *geometry)
+        result, weights = (*pixels, source[3]), (1, *params.window.size, source[3])
+        operators.add("depthwise_backward_weights", params, source, result)
+        operators.add("depthwise_backward_data", params, weights, result)
+        operators.add("max_pool_backward", params, random_array(source).round(), result)  # ties
+    operators.check()
