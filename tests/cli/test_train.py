@@ -157,13 +157,15 @@ def test_a_bad_file_is_named_and_skipped(train, folder):
     assert "on 24 samples" in finished.err
 
 
-@pytest.mark.parametrize("options", [[], ["--batch-size", 30, "--epochs", 2, "--validation", 0]])
-def test_divergence_stops_the_run_and_saves_weights_that_work(qrt, train, options):
-    """A new head is zero, so it is the second update that reaches the layers before it."""
-    finished = train("--trainable", "all", "--learning-rate", 1e15, *options)
-    assert finished.status == 1 and re.search("not finite.*out.tflite has", finished.err)
-    scores = Executor("out.tflite").run(np.ones((1, 8, 8, 1), np.float32))[0]
-    assert scores.sum() == pytest.approx(1)
+@pytest.mark.parametrize("options", [["--batch-size", 4], ["--epochs", 1, "--validation", 0]])
+def test_divergence_stops_the_run_and_saves_the_last_good_weights(qrt, saved, options):
+    """The first update is ruinous. With the second options, it is also the last."""
+    content, (x, classes) = classifier("float32"), pictures(12)
+    np.savez("data.npz", x, classes)
+    options = [*options, "--keep-head", "--trainable", "all", "--learning-rate", 1e20]
+    finished = qrt("train", saved(content), "data.npz", "-o", "out.tflite", *options)
+    assert finished.status == 1 and re.search("not finite.*has the last good", finished.err)
+    np.testing.assert_array_equal(Executor("out.tflite").run(x)[0], Executor(content).run(x)[0])
 
 
 def test_the_models_own_head_on_arrays_with_a_plot(qrt, saved, folder):
