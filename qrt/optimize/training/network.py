@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from qrt.backend_cpu.layer import Layer
+from qrt.backend_cpu.layer import Layer, NeedsData
 from qrt.errors import ModelError, UnsupportedError
 from qrt.graph import OMITTED, Model, Operator, Shape, Tensor, is_quantized
 from qrt.graph.builder import activation, with_graph, without_unused_tensors
@@ -55,11 +55,11 @@ class Network:
         )
         if self.is_quantized and not self.trains_the_head_only:
             raise UnsupportedError(
-                "a quantized model trains only its head. Leave `trainable` as it is, with labels "
-                "for a new head, or train the float model and then run `qrt quantize`"
+                "a quantized model trains only its head, a last layer that scores classes. Train "
+                "a new head alone, or train the float model and then run `qrt quantize`"
             )
         self.part = functools.cache(self._configure)
-        self._trunks: dict[tuple[int, ...], Executor] = {}
+        self._trunk = functools.cache(self._make_trunk)
         self._keeps_state = has_state(model)
         self._check_gradients()
 
@@ -69,20 +69,12 @@ class Network:
 
     def features(self, shapes: Shapes, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         """What the trainable part takes, as real values. Samples lie along a new first axis."""
-        wanted = self.part(shapes).features
-        values = dict(zip(self._graph.inputs, inputs))
-        if computed := tuple(at for at in wanted if at not in values):
-            trunk, rows = self._trunk(computed), []
-            for sample in zip(*inputs):
-                if self._keeps_state:
-                    trunk.reset_state()
-                rows.append(trunk.run(*sample))
-            values.update(zip(computed, map(np.stack, zip(*rows))))
-        tensors = self._graph.tensors
-        return [
-            to_real(values[at], tensors[at]) if is_quantized(tensors[at]) else values[at]
-            for at in wanted
-        ]
+        part = self.part(shapes)
+        arrays = self._run_trunk(part.features, inputs)
+        for at, array in zip(part.features, arrays):
+            if array.shape[1:] != part.tensors[at].shape:
+                raise _varying_shape(part.tensors[at])
+        return arrays
 
     def forward(
         self,
@@ -133,36 +125,54 @@ class Network:
         graph = replace(graph, operators=needed_operators(graph.operators, graph.outputs))
         return with_graph(self.model, 0, without_unused_tensors(graph))
 
-    def _trunk(self, outputs: tuple[int, ...]) -> Executor:
-        if outputs not in self._trunks:
-            operators = needed_operators(self._graph.operators, outputs)
-            graph = replace(self._graph, operators=operators, outputs=outputs)
-            model = Model((graph, *self.model.graphs[1:]))
-            self._trunks[outputs] = Executor(model, threads=self.threads)
-        return self._trunks[outputs]
+    def _run_trunk(self, wanted: Sequence[int], inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        tensors, values = self._graph.tensors, dict(zip(self._graph.inputs, inputs))
+        if computed := tuple(at for at in wanted if at not in values):
+            trunk, runs = self._trunk(computed), []
+            for sample in zip(*inputs):
+                if self._keeps_state:
+                    trunk.reset_state()
+                runs.append(trunk.run(*sample))
+            for at, samples in zip(computed, zip(*runs)):
+                if len({sample.shape for sample in samples}) > 1:
+                    raise _varying_shape(tensors[at])
+                values[at] = np.stack(samples)
+        return [to_real(values[at], tensors[at]) for at in wanted]
+
+    def _make_trunk(self, outputs: tuple[int, ...]) -> Executor:
+        operators = needed_operators(self._graph.operators, outputs)
+        graph = replace(self._graph, operators=operators, outputs=outputs)
+        return Executor(Model((graph, *self.model.graphs[1:])), threads=self.threads)
 
     def _configure(self, shapes: Shapes) -> TrainablePart:
         whole = configure_graph(self._graph, dict(zip(self._graph.inputs, shapes)), self.context)
         tensors = [*whole.tensors, *self._parameters.graph.tensors[len(whole.tensors) :]]
-        known = {OMITTED, *self._parameters.indices}
-        features, layers = [], []
-        for operator in self._operators:
-            touched = [at for at in (*operator.inputs, *operator.outputs) if at != OMITTED]
-            if not whole.dynamic.isdisjoint(touched):
-                raise self._refusal(operator, f"{operator.name} with shapes that depend on data")
-            for at in touched:
-                if is_quantized(tensors[at]):
-                    tensors[at] = activation(tensors[at].name, tensors[at].shape)
-            for at in operator.inputs:
-                if at not in known and tensors[at].data is None and not tensors[at].is_variable:
-                    features.append(at)
-                known.add(at)
-            known.update(operator.outputs)
-            if operator.name in CONVERSIONS and self.is_quantized:
-                options = {"new_shape": tensors[operator.outputs[0]].shape}
-                operator = replace(operator, name="RESHAPE", options=options)
-            layers.append((operator, configure_operator(operator, tensors, self.context)))
+        read = dict.fromkeys(at for op in self._operators for at in op.inputs if at != OMITTED)
+        written = {at for operator in self._operators for at in operator.outputs}
+        given = [at for at in read if at not in written and not tensors[at].is_variable]
+        features = [at for at in given if tensors[at].data is None]
+        if not whole.dynamic.isdisjoint(features):  # Only a run of the trunk tells their shapes.
+            zeros = [np.zeros((1, *shape), x.dtype) for shape, x in zip(shapes, self.inputs)]
+            for at, array in zip(features, self._run_trunk(features, zeros)):
+                tensors[at] = replace(tensors[at], shape=array.shape[1:])
+        for at in (*read, *written):
+            if is_quantized(tensors[at]):
+                tensors[at] = activation(tensors[at].name, tensors[at].shape)
+        layers = [self._layer(operator, tensors) for operator in self._operators]
         return TrainablePart(tensors, features, layers, tensors[self._graph.outputs[0]])
+
+    def _layer(self, operator: Operator, tensors: list[Tensor]) -> tuple[Operator, Layer]:
+        """Also gives its outputs their shapes."""
+        if operator.name in CONVERSIONS and self.is_quantized:
+            options = {"new_shape": tensors[operator.inputs[0]].shape}
+            operator = replace(operator, name="RESHAPE", options=options)
+        with contextlib.suppress(NeedsData):
+            layer = configure_operator(operator, tensors, self.context)
+            if layer.shapes is not None:
+                for at, shape in zip(operator.outputs, layer.shapes):
+                    tensors[at] = replace(tensors[at], shape=tuple(map(int, shape)))
+                return operator, layer
+        raise self._refusal(operator, f"{operator.name} with shapes that depend on data")
 
     def _check_gradients(self) -> None:
         """A model whose sizes are free may not fit those in its file. Its first batch tells."""
@@ -189,6 +199,13 @@ class Forward:
     output: Symbol
     parameters: Sequence[Symbol]  # the pieces of the weights' vector
     head_features: Symbol | None  # as rows, before any standardization
+
+
+def _varying_shape(tensor: Tensor) -> UnsupportedError:
+    return UnsupportedError(
+        f"the layers that train need features of one shape, but that of {tensor.name!r} "
+        "depends on the sample"
+    )
 
 
 def sample_shape(tensor: Tensor) -> Shape:

@@ -60,7 +60,7 @@ def find_parameters(graph: Graph, last_layers: int | None) -> Parameters:
         if operator in needed and operator.name not in _DECODERS
     }
     layers = [at for at, own in weights.items() if own and graph.operators[at].name in _LAYERS]
-    first = layers[-last_layers] if last_layers and last_layers < len(layers) else 0
+    first = layers[-last_layers] if last_layers and last_layers <= len(layers) else 0
     builder = GraphBuilder.rewriting(graph)
     indices: dict[object, int] = {}
     were_integers = False

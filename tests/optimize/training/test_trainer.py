@@ -227,6 +227,16 @@ def test_a_frozen_recurrence_starts_each_sample_afresh():
         assert loss == pytest.approx(crossentropy(alone, CLASSES, is_logits=True), rel=1e-5)
 
 
+def test_frozen_layers_may_have_shapes_that_only_a_run_tells():
+    """UNIQUE has no gradient either, and the constant before it stays frozen."""
+    net = Network("float32")
+    x = net.reshape(net.elementwise("MUL", net.input(1, 4), net.constant(4)), 4)
+    x, _ = net.graph.operator("UNIQUE", [x], [tensor((4,)), tensor((4,), "int32")])
+    content = net.model(net.dense(net.reshape(net.reduce("SUM", x, 0), 1, 1), 3))
+    expected = crossentropy(outputs_of(content, ROWS), CLASSES, is_logits=True)
+    assert qrt.Trainer(content).step(ROWS, CLASSES) == pytest.approx(expected, rel=1e-5)
+
+
 @pytest.mark.parametrize("type", ["hybrid", "int8"])
 def test_a_quantized_model_trains_no_more_than_its_head(type):
     with pytest.raises(qrt.UnsupportedError, match=r"only its head.*qrt quantize"):
