@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -28,7 +27,9 @@ from qrt.optimize.training.settings import Settings, number
 from qrt.optimize.training.step import Recipe, Result, Step, initial_variables, micro_batch
 
 _LARGEST = 1e30  # Sums saturate at the largest float32, so anything beyond this counts as infinite.
-_FEATURE_NORM = 16  # of a new head's standardized features, whatever their number and their scale
+# Adam moves each weight by about the learning rate, and a logit by up to that times the sum of the
+# features' magnitudes. A new head's features are scaled to this sum, unless they are very few.
+_FEATURE_SUM, _LARGEST_SPREAD = 128, 2
 _CALIBRATION_ROWS = 512  # the latest features, which set the range of a quantized head's logits
 
 WEIGHT_ARRAYS = ("weights", "head_mean", "head_scale", "calibration")
@@ -183,9 +184,9 @@ class Learner:
         rows = rows.reshape(-1, self.network.head_depth)
         mean = rows.mean(0)
         # Samples that are all alike, or just one, say nothing about the spread.
-        spread = np.linalg.norm(rows - mean) or np.linalg.norm(rows) or 1.0
-        if _is_finite(float(spread)):
-            scale = np.array([_FEATURE_NORM * math.sqrt(len(rows)) / spread], np.float32)
+        spread = float(np.std(rows - mean) or np.abs(rows).mean() or 1)
+        if _is_finite(spread):
+            scale = np.array([min(_FEATURE_SUM / len(mean), _LARGEST_SPREAD) / spread], np.float32)
             found = {"head_mean": mean.astype(np.float32), "head_scale": scale}
             self._load(self._variables() | found)
 

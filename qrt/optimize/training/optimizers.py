@@ -7,12 +7,11 @@ from typing import ClassVar
 
 from qrt.optimize.training.trace import Symbol
 
-_NEGLIGIBLE = 1e-30
+_LEAST_MOMENT = 1e-30
 
 
 def _remember(name: str, value: Symbol) -> Symbol:
-    """A moment that decays for long would end as a denormal number, and those are slow."""
-    value = (value.apply("ABS") < _NEGLIGIBLE).select(0, value)
+    value = value.flushed(_LEAST_MOMENT)
     value.trace.assign(name, value)
     return value
 

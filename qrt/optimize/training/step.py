@@ -28,7 +28,9 @@ from qrt.runtime.executor import Executor
 
 _LARGEST_MICRO_BATCH = 32
 _ACTIVATIONS_PER_WEIGHT = 8  # Each micro-batch packs the weights and adds up their gradients.
-_NEGLIGIBLE_GRADIENT = 1e-15  # Less would become denormal on its way back, and those are slow.
+# Smaller ones count as zero. Weight decay leaves dead channels with weights near 1e-35, and a
+# sample that is classified surely has such gradients.
+_LEAST_WEIGHT = _LEAST_GRADIENT = 1e-15
 _NEW_HEAD_SPEED = 10  # how much faster a new head learns than layers that were trained before
 _PREFIX = "variable/"
 
@@ -51,6 +53,7 @@ class Result:
 
 def initial_variables(network: Network, recipe: Recipe) -> dict[str, np.ndarray]:
     weights = network.initial_weights()
+    weights[np.abs(weights) < _LEAST_WEIGHT] = 0
     variables = {"weights": weights, "previous_weights": weights}
     variables |= dict.fromkeys(recipe.optimizer.moments, np.zeros_like(weights))
     if recipe.has_new_head:
@@ -139,7 +142,7 @@ class Step:
         forward, loss, total = self._traced_loss("backward")
         trace = total.trace
         (diff,) = gradients(total, trace.constant(np.ones(total.shape, F32)), [loss.scores])
-        diff = (diff.apply("ABS") < _NEGLIGIBLE_GRADIENT).select(0, diff)
+        diff = diff.flushed(_LEAST_GRADIENT)
         gradient = concatenate(gradients(loss.scores, diff, forward.parameters))
         so_far = trace.input("is_first", (1,), BOOL).select(
             0, trace.read("gradient", gradient.shape)
@@ -159,7 +162,7 @@ class Step:
         if self._recipe.has_new_head and not network.trains_the_head_only:
             first = network.size - self._part.output.shape[-1] * (network.head_depth + 1)
             change = concatenate([change[:first], change[first:] * _NEW_HEAD_SPEED])
-        updated = weights - change
+        updated = (weights - change).flushed(_LEAST_WEIGHT)
         trace.assign("previous_weights", weights)
         trace.assign("weights", updated)
         return trace.build(updated.apply("ABS").sum(0))

@@ -165,6 +165,10 @@ class Symbol:
     def select(self, if_true: Operand, if_false: Operand) -> Symbol:
         return self.trace.apply("SELECT_V2", self, if_true, if_false)
 
+    def flushed(self, least: float) -> Symbol:
+        """With zeros for smaller magnitudes, which lead to denormal numbers, and those are slow."""
+        return (self.apply("ABS") < least).select(0, self)
+
     @property
     def unshaped(self) -> Symbol:
         """What this is a reshape of, or else itself."""
