@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -20,6 +20,7 @@ from qrt.cker.arithmetic.fixed_point import (
     saturating_rounding_doubling_high_mul,
     shift_right_ties_away,
 )
+from qrt.cker.arithmetic.fixed_point_math import Word
 from qrt.cker.arithmetic.rescale import Rescale
 from qrt.errors import InputError
 
@@ -28,6 +29,11 @@ LOGIT_BITS, SUM_BITS = 5, 12
 
 LOG_OUTPUT_BITS = 4
 """The integer bits of a fixed-point log-softmax result, which spans (-16, 0]."""
+
+INT16_ONE = 2**15 - 1
+"""In Q0.15. On the axis of the int16 table of exponentials, it stands for a logit of zero."""
+
+_INT32 = Word(31)
 
 Method = Literal["fixed_point", "table", "uint8_tables"]
 
@@ -128,6 +134,11 @@ class Int16SoftmaxParams:
     exp_table: np.ndarray  # on [-10, 0]
     reciprocal_table: np.ndarray  # 1 / (1 + x) on [0, 1]
     axis: int = -1
+
+    @property
+    def lowest_difference(self) -> int:
+        """Far past -10 is as good as -10, and stopping there keeps the rescaling within 32 bits."""
+        return -(2**30 >> max(int(self.rescale.shift), 0))
 
     @classmethod
     def of(
@@ -239,16 +250,18 @@ def uint8_tables_softmax(params: SoftmaxParams, x: np.ndarray) -> np.ndarray:
 
 def int16_softmax(params: Int16SoftmaxParams, x: np.ndarray) -> np.ndarray:
     """The output is in Q0.15."""
-    # Far past -10 is as good as -10, and stopping there keeps the rescaling within 32 bits.
-    lowest = -(2**30 >> max(int(params.rescale.shift), 0))
-    logits = params.rescale(np.maximum(_differences(params, x), lowest))
-    exponentials = lookup.interpolate(params.exp_table, saturate(logits + 32767, np.int16))
-    total = exponentials.sum(params.axis, np.int64, keepdims=True)
-    length = fixed_point_math.bit_length(total)
-    one_to_two = shift_right_ties_away(total << 17, length)  # with 16 bits of fraction
-    above_one = saturate(one_to_two - 2**16 - 2**15, np.int16)
-    shares = exponentials * lookup.interpolate(params.reciprocal_table, above_one).astype(np.int64)
-    return saturate(shift_right_ties_away(shares, np.maximum(length - 1, 0)), np.int16)
+    logits = params.rescale(np.maximum(_differences(params, x), params.lowest_difference))
+    exponentials = lookup.interpolate(params.exp_table, saturate(logits + INT16_ONE, np.int16))
+    above_one, shift = normalized_total(exponentials.sum(params.axis, np.int64, keepdims=True))
+    inverse = lookup.interpolate(params.reciprocal_table, saturate(above_one, np.int16))
+    return saturate(shift_right_ties_away(exponentials * inverse.astype(np.int64), shift), np.int16)
+
+
+def normalized_total(total: Any, word: Word = _INT32) -> tuple[Any, Any]:
+    """With total = (1 + x) 2^shift: x on the reciprocal table's int16 axis, and the shift."""
+    length = word.bit_length(total)
+    one_to_two = word.shift_right_ties_away(total << 17, length)  # with 16 bits of fraction
+    return one_to_two - 2**16 - 2**15, word.maximum(length - 1, 0)
 
 
 def _source(params: SoftmaxParams, src: ArrayLike) -> np.ndarray:

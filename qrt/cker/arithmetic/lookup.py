@@ -13,8 +13,8 @@ from qrt.cker.bands import banded
 
 Function = Callable[[np.ndarray], np.ndarray]
 
-_SEGMENT_BITS = 7
-_SEGMENTS = 2**16 >> _SEGMENT_BITS
+SEGMENT_BITS = 7
+_SEGMENTS = 2**16 >> SEGMENT_BITS
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,6 +71,6 @@ def interpolation_table(
 def interpolate(table: np.ndarray, x: np.ndarray) -> np.ndarray:
     """Linear interpolation at int16 values, with ties upwards. Like the result, a slope wraps."""
     x = np.asarray(x, np.int32)
-    segment, within = (x >> _SEGMENT_BITS) + _SEGMENTS // 2, x & (2**_SEGMENT_BITS - 1)
-    rise = (np.diff(table).take(segment) * within + 2 ** (_SEGMENT_BITS - 1)) >> _SEGMENT_BITS
+    segment, within = (x >> SEGMENT_BITS) + _SEGMENTS // 2, x & (2**SEGMENT_BITS - 1)
+    rise = (np.diff(table).take(segment) * within + 2 ** (SEGMENT_BITS - 1)) >> SEGMENT_BITS
     return (table.take(segment) + rise).astype(np.int16)

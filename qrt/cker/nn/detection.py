@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from qrt.cker.arithmetic import libm
 from qrt.cker.arithmetic.quantize import QuantizeParams, dequantize
 from qrt.errors import InputError
 
@@ -66,6 +67,11 @@ def _intersection_over_union(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return np.where(shared > 0, shared / union, 0)
 
 
+def soft_decay(sigma: float) -> np.float32:
+    """A choice multiplies another box's score by exp(decay * overlap^2)."""
+    return np.float32(-0.5 / sigma if sigma > 0 else 0)
+
+
 def soft_non_max_suppression(
     params: SuppressionParams,
     boxes: np.ndarray,
@@ -77,7 +83,7 @@ def soft_non_max_suppression(
     """Indices, scores and their count. With sigma > 0, a choice lowers its neighbours' scores."""
     if sigma.item() < 0:
         raise InputError(f"sigma must not be negative, but is {sigma.item()}")
-    decay = np.float32(-0.5 / sigma.item() if sigma.item() > 0 else 0)
+    decay = soft_decay(sigma.item())
     candidates = np.flatnonzero(scores > score_threshold.item())
     corners = np.sort(boxes[candidates].T.reshape(2, 2, -1), axis=0).reshape(4, -1)
     scores, suppressed = scores[candidates], np.zeros(len(candidates), bool)
@@ -96,7 +102,7 @@ def soft_non_max_suppression(
             chosen[count], chosen_scores[count] = candidates[at], score
             count += 1
             overlap = _intersection_over_union(corners[:, at, None], corners)[0]
-            scores *= np.exp(decay * overlap * overlap)
+            scores *= libm.exp(decay * overlap * overlap)
             suppressed |= overlap >= iou_threshold.item()
             suppressed[at] = True
         if score > score_threshold.item():

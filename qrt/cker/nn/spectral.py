@@ -9,6 +9,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from qrt.errors import InputError
 
+LEAST_ENERGY = 1e-12  # of a mel band, before its logarithm
+
 
 @dataclass(frozen=True, eq=False)
 class FFTParams:
@@ -27,13 +29,18 @@ class SpectrogramParams:
     squared: bool
 
 
+def hann(size: int) -> np.ndarray:
+    """The periodic window."""
+    return np.hanning(size + 1)[:-1]
+
+
 def spectrogram(params: SpectrogramParams, samples: np.ndarray) -> np.ndarray:
-    """From [time, channel] to [channel, frame, frequency], through a periodic Hann window."""
+    """From [time, channel] to [channel, frame, frequency], through a Hann window."""
     size = params.window_size
     if len(samples) < size or not samples.size:
         return np.empty(0, np.float32)
     frames = sliding_window_view(samples.T, size, axis=1)[:, :: params.stride]
-    spectrum = np.fft.rfft(frames * np.hanning(size + 1)[:-1], params.fft_length)
+    spectrum = np.fft.rfft(frames * hann(size), params.fft_length)
     power = (spectrum.real**2 + spectrum.imag**2).astype(np.float32)
     return power if params.squared else np.sqrt(power)
 
@@ -48,15 +55,28 @@ class MfccParams:
 def mfcc(params: MfccParams, power: np.ndarray, sample_rate: np.ndarray) -> np.ndarray:
     """Cepstral coefficients of a squared spectrogram, through triangular bands in mel."""
     bins, rate = power.shape[-1], sample_rate.item()
-    step = rate / 2 / (bins - 1)
-    if rate <= 0 or params.high_hertz / step >= bins:
+    if not reaches_mel_bands(params, bins, rate):
         raise InputError(f"a sample rate of {rate} does not reach {params.high_hertz} Hz")
+    used, triangles = mel_filters(params, bins, rate)
+    energies = np.sqrt(power[..., used], dtype=np.float64) @ triangles
+    return (np.log(np.maximum(energies, LEAST_ENERGY)) @ params.cosines).astype(np.float32)
+
+
+def reaches_mel_bands(params: MfccParams, bins: int, rate: int) -> bool:
+    return rate > 0 and params.high_hertz / _hertz_per_bin(bins, rate) < bins
+
+
+def mel_filters(params: MfccParams, bins: int, rate: int) -> tuple[np.ndarray, np.ndarray]:
+    """The range of bins that count, and their weights as [bin, band]."""
+    step = _hertz_per_bin(bins, rate)
     used = np.arange(int(params.low_hertz / step + 1.5), int(params.high_hertz / step) + 1)
     low, high, bands = _mel(params.low_hertz), _mel(params.high_hertz), len(params.cosines)
     places = (_mel(used * step) - low) / (high - low) * (bands + 1)
-    triangles = np.maximum(0, 1 - np.abs(places[:, None] - np.arange(1, bands + 1)))
-    energies = np.sqrt(power[..., used], dtype=np.float64) @ triangles
-    return (np.log(np.maximum(energies, 1e-12)) @ params.cosines).astype(np.float32)
+    return used, np.maximum(0, 1 - np.abs(places[:, None] - np.arange(1, bands + 1)))
+
+
+def _hertz_per_bin(bins: int, rate: int) -> float:
+    return rate / 2 / (bins - 1)
 
 
 def dct_matrix(inputs: int, outputs: int) -> np.ndarray:

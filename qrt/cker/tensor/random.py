@@ -4,11 +4,16 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from qrt.cker.arithmetic import libm
+
 WORD = 2**32 - 1
+BLOCK_WORDS = 4  # that Philox gives for each count
+FRACTION_BITS, WIDE_FRACTION_BITS = 23, 52  # that make a uniform float32, and a float64
+LEAST_FRACTION = 1e-7  # which keeps the logarithm in a normal draw finite
 
 
 class Stream(NamedTuple):
@@ -22,30 +27,36 @@ class Stream(NamedTuple):
         return self._replace(position=(self.position + blocks) % 2**64)
 
 
-def _counters(stream: Stream, blocks: int) -> tuple[np.ndarray, np.ndarray]:
-    positions = np.arange(blocks, dtype=np.uint64) + np.uint64(stream.position)
-    return positions & WORD, positions >> 32
+def _positions(stream: Stream, blocks: int) -> np.ndarray:
+    return np.arange(blocks, dtype=np.uint64) + np.uint64(stream.position)
+
+
+def philox_rounds(key: Any, positions: Any, sequences: Any) -> tuple[Any, Any, Any, Any]:
+    """The four words of each block, in uint64. The JIT runs this text on its own vectors."""
+    a, b, c, d = positions & WORD, positions >> 32, sequences & WORD, sequences >> 32
+    for round_ in range(10):
+        low_key = (key + round_ * 0x9E3779B9) & WORD
+        high_key = ((key >> 32) + round_ * 0xBB67AE85) & WORD
+        left, right = a * 0xD2511F53, c * 0xCD9E8D57
+        a, b = (right >> 32) ^ b ^ low_key, right & WORD
+        c, d = (left >> 32) ^ d ^ high_key, left & WORD
+    return a, b, c, d
 
 
 def philox(stream: Stream, count: int) -> tuple[np.ndarray, Stream]:
     """The next `count` 32-bit words, and the stream after their last block."""
-    blocks = -(-count // 4)
-    a, b = _counters(stream, blocks)
-    d, c = (np.full_like(a, half) for half in divmod(stream.sequence, 2**32))
-    for round_ in range(10):
-        low_key = (stream.key + round_ * 0x9E3779B9) & WORD
-        high_key = ((stream.key >> 32) + round_ * 0xBB67AE85) & WORD
-        left, right = a * 0xD2511F53, c * 0xCD9E8D57
-        a, b = (right >> 32) ^ b ^ low_key, right & WORD
-        c, d = (left >> 32) ^ d ^ high_key, left & WORD
-    return np.stack([a, b, c, d], 1).astype(np.uint32).ravel()[:count], stream.skip(blocks)
+    blocks = -(-count // BLOCK_WORDS)
+    sequences = np.full(blocks, stream.sequence, np.uint64)
+    words = philox_rounds(stream.key, _positions(stream, blocks), sequences)
+    return np.stack(words, 1).astype(np.uint32).ravel()[:count], stream.skip(blocks)
 
 
 def threefry(stream: Stream, count: int) -> tuple[np.ndarray, Stream]:
     blocks = -(-count // 2)
     high, low = divmod(stream.key, 2**32)
     keys = np.array([low, high, low ^ high ^ 0x1BD11BDA], np.uint32)
-    a, b = (half.astype(np.uint32) + key for half, key in zip(_counters(stream, blocks), keys))
+    positions = _positions(stream, blocks)
+    a, b = (half.astype(np.uint32) + key for half, key in zip((positions, positions >> 32), keys))
     for group in range(1, 6):
         for bits in (13, 15, 26, 6) if group % 2 else (17, 29, 16, 24):
             a += b
@@ -75,9 +86,9 @@ def standard_normal(params: SampleParams, stream: Stream) -> tuple[np.ndarray, S
     """The Box-Muller transform of pairs of uniform values."""
     words, stream = philox(stream, params.count + params.count % 2)
     first, second = _fractions(words).reshape(-1, 2).T
-    radius = np.sqrt(-2 * np.log(np.maximum(first, np.float32(1e-7))))
+    radius = np.sqrt(-2 * libm.log(np.maximum(first, np.float32(LEAST_FRACTION))))
     angle = (2 * np.pi * second.astype(np.float64)).astype(np.float32)
-    pairs = np.stack([np.sin(angle) * radius, np.cos(angle) * radius], 1)
+    pairs = np.stack([libm.sin(angle) * radius, libm.cos(angle) * radius], 1)
     return pairs.ravel()[: params.count], stream
 
 
@@ -87,18 +98,23 @@ def multinomial(
     """Draw classes for each row. A class whose logit is not finite is never drawn."""
     rows, draws = params.shape
     high, low = philox(stream, 2 * params.count)[0].reshape(-1, 2).T
-    fractions = (((high & 0xFFFFF) * 2.0**32 + low) / 2.0**52).reshape(params.shape)
+    mantissas = (high & (2 ** (WIDE_FRACTION_BITS - 32) - 1)) * 2.0**32 + low
+    fractions = (mantissas / 2.0**WIDE_FRACTION_BITS).reshape(params.shape)
     finite = np.where(np.isfinite(logits), logits, -np.inf).astype(np.float64)
     largest = finite.max(axis=1, keepdims=True, initial=np.finfo(np.float32).min)
     classes = np.empty(params.shape, params.dtype)
     for row, totals in enumerate(np.cumsum(np.exp(finite - largest), axis=1)):
         classes[row] = np.searchsorted(totals, fractions[row] * totals[-1], side="right")
-    # TensorFlow sets aside far more blocks than it uses.
-    return classes, stream.skip(rows * -(-draws // 4) * 4 * 512)
+    return classes, stream.skip(multinomial_blocks(rows, draws))
+
+
+def multinomial_blocks(rows: int, draws: int) -> int:
+    """TensorFlow sets aside far more blocks than it uses."""
+    return rows * -(-draws // BLOCK_WORDS) * BLOCK_WORDS * 512
 
 
 def _fractions(words: np.ndarray) -> np.ndarray:
-    return (words & 0x7FFFFF).astype(np.float32) / np.float32(2**23)
+    return (words & (2**FRACTION_BITS - 1)).astype(np.float32) / np.float32(2**FRACTION_BITS)
 
 
 @dataclass(frozen=True, eq=False)

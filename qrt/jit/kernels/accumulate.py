@@ -1,0 +1,58 @@
+"""Kernels that accumulate in a fixed order: running sums, and updates at computed indices."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from qrt.jit.ir.builder import I64, Value, next_power_of_two
+from qrt.jit.ir.kernel import Kernel
+from qrt.jit.ir.scalar import load, store
+from qrt.plan.memory import View
+
+_CYCLES_PER_TERM = 4  # an addition's latency
+
+
+def running_sum(exclusive: bool, k: Kernel, source: View, target: View) -> None:
+    """Along the middle axis of [outer, count, inner]. The last axis is contiguous."""
+    outer, count, inner = source.shape
+    columns = min(inner, k.isa.lanes)
+    lanes = next_power_of_two(columns)
+    cycles = _CYCLES_PER_TERM * source.buffer.size / max(source.strides[1], 1)
+    for row, column in k.tiles((outer, inner), (1, columns), cycles):
+        total = [k.constant(0, source.dtype, lanes)]
+        for at in k.range(0, count, 1, total):
+            before = total[0]
+            total[0] = before + load(k, source, row, at, column, lanes=lanes)
+            store(
+                k, target, row, at, column, value=before if exclusive else total[0], count=columns
+            )
+
+
+def scatter(
+    combine: Callable[[Value, Value], Value],
+    k: Kernel,
+    initial: View,
+    rows: View,
+    updates: View,
+    target: View,
+) -> None:
+    """Fill the dense target with `initial`, then combine each update into target[rows[n]].
+
+    `rows` have been checked against the target. A negative one leaves its update out.
+    """
+    count, width = updates.shape
+    lanes = k.isa.lanes
+    for _ in k.share(1, cycles=target.size / lanes + updates.buffer.size):
+        flat, first = target.regrouped(target.size), load(k, initial).splat(lanes)
+        for at in k.cover(target.size, lanes):
+            store(k, flat, at, value=first, count=min(lanes, target.size))
+        for n in k.range(0, count):
+            row = load(k, rows, n).astype(I64)
+            with k.when(row >= 0):
+                # Pieces must not overlap, as they may elsewhere, or an update would count twice.
+                whole = width // lanes * lanes
+                for start, stop, size in ((0, whole, lanes), (whole, width, width - whole)):
+                    for at in k.range(start, stop, size) if size else ():
+                        old = load(k, target, row, at, lanes=lanes)
+                        new = combine(old, load(k, updates, n, at, lanes=lanes))
+                        store(k, target, row, at, value=new, count=size)

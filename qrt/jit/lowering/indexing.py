@@ -1,0 +1,171 @@
+"""Operators that compute from positions, or write at indices that arrive at run time."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+
+import numpy as np
+
+from qrt.cker.arithmetic import functions
+from qrt.cker.tensor import creation, gather, reduce, scatter
+from qrt.jit.ir.builder import BOOL, I32, I64, Value
+from qrt.jit.ir.kernel import Kernel
+from qrt.jit.kernels import accumulate
+from qrt.jit.lowering import movement  # noqa: F401 (for its GATHER rule)
+from qrt.jit.lowering.context import RULES, Lowering, lowers, require
+from qrt.jit.lowering.reductions import _COMBINE as COMBINE
+from qrt.jit.lowering.reductions import Combine
+from qrt.plan.memory import View
+
+
+def _positions(count: int, dtype: np.dtype = I32) -> View:
+    return View.of(np.arange(count, dtype=dtype))
+
+
+def _gathered(lower: Lowering, params: gather.GatherParams, x: View, indices: View) -> View:
+    result = RULES[gather.gather](lower, params, x, indices)
+    assert isinstance(result, View)
+    return result
+
+
+def rows_at(lower: Lowering, x: View, indices: View) -> View:
+    """x[indices] as a matrix. An index outside the first axis fails the run."""
+    return lower.reshape(_gathered(lower, gather.GatherParams(0), x, indices), indices.size, -1)
+
+
+def _checked(lower: Lowering, indices: View, size: int) -> View:
+    """The indices as int32 [n], each below `size` even in a run that fails because one was not."""
+    require(size < 2**31)
+    return lower.reshape(rows_at(lower, _positions(size), indices), -1)
+
+
+def _row_numbers(lower: Lowering, coordinates: View, shape: tuple[int, ...]) -> View:
+    """cker's `row_numbers`, of [n, len(shape)]."""
+    require(shape)
+    by_axis = [
+        _checked(lower, coordinates.narrow(1, axis, 1), size) for axis, size in enumerate(shape)
+    ]
+
+    def row_major(k: Kernel, *indices: Value) -> Value:
+        row = indices[0].astype(I64)
+        for index, size in zip(indices[1:], shape[1:]):
+            row = row * size + index.astype(I64)
+        return row
+
+    return lower.map(row_major, I64, *by_axis)
+
+
+def _scattered(lower: Lowering, combine: Combine, initial: View, rows: View, updates: View) -> View:
+    """The operator's output, as rows as wide as those of `updates`."""
+    width = updates.shape[1]
+    updates = updates if width == 1 or updates.strides[1] == 1 else lower.dense(updates)
+    result = lower.new(updates.dtype, (lower.output.size // width, width))
+    kernel = functools.partial(accumulate.scatter, combine)
+    lower.routine(kernel, [initial, rows, updates], [result])
+    return result
+
+
+@lowers(scatter.scatter_nd)
+def _scatter_nd(lower: Lowering, params: scatter.ScatterParams, indices: View, x: View) -> View:
+    depth = indices.shape[-1]
+    rows = _row_numbers(lower, lower.reshape(indices, -1, depth), params.shape[:depth])
+    add = operator.or_ if x.dtype == BOOL else operator.add
+    updates = lower.reshape(x, -1, math.prod(params.shape[depth:]))
+    return _scattered(lower, add, View.of(np.zeros((), x.dtype)), rows, updates)
+
+
+@lowers(scatter.sparse_to_dense)
+def _sparse_to_dense(
+    lower: Lowering, params: scatter.ScatterParams, indices: View, values: View, default: View
+) -> View:
+    require(params.shape)
+    rows = _row_numbers(lower, lower.reshape(indices, -1, len(params.shape)), params.shape)
+    updates = lower.reshape(values, -1, 1).broadcast_to((rows.size, 1))
+    return _scattered(lower, lambda old, new: new, default, rows, updates)
+
+
+@lowers(scatter.reduce_segments)
+def _segments(lower: Lowering, params: scatter.SegmentParams, x: View, segments: View) -> View:
+    segments = lower.reshape(segments, -1)
+    not_negative = lower.map(lambda k, at: at.maximum(0), segments.dtype, segments)
+    checked = _checked(lower, not_negative, params.count)
+    rows = lower.map(lambda k, at, row: (at < 0).select(-1, row), I32, segments, checked)
+    updates = lower.reshape(x, segments.size, -1)
+    return _scattered(lower, COMBINE[params.combine], View.of(params.empty), rows, updates)
+
+
+def running_sums(lower: Lowering, x: View, exclusive: bool = False, reverse: bool = False) -> View:
+    """Along the middle axis of [outer, count, inner]."""
+    x = x if x.shape[2] == 1 or x.strides[2] == 1 else lower.dense(x)
+    result, count = lower.new(x.dtype, x.shape), x.shape[1]
+    source, target = (
+        view.narrow(1, count - 1, count, -1) if reverse else view for view in (x, result)
+    )
+    lower.routine(functools.partial(accumulate.running_sum, exclusive), [source], [target])
+    return result
+
+
+@lowers(reduce.cumsum)
+def _cumsum(lower: Lowering, params: reduce.CumsumParams, x: View) -> View:
+    x = lower.reshape(x, math.prod(x.shape[: params.axis]), x.shape[params.axis], -1)
+    return running_sums(lower, x, params.exclusive, params.reverse)
+
+
+@lowers(creation.one_hot)
+def _one_hot(
+    lower: Lowering, params: creation.OneHotParams, indices: View, on: View, off: View
+) -> View:
+    def choose(k: Kernel, index: Value, label: Value, on: Value, off: Value) -> Value:
+        return index.equals(label).select(on, off)
+
+    require(params.depth <= np.iinfo(indices.dtype).max)
+    indices = lower.reshape(indices, math.prod(indices.shape[: params.axis]), 1, -1)
+    labels = _positions(params.depth, indices.dtype).regrouped(params.depth, 1)
+    return lower.map(choose, on.dtype, indices, labels, on.regrouped(), off.regrouped())
+
+
+@lowers(gather.reverse_sequence)
+def _reverse_sequence(
+    lower: Lowering, params: gather.ReverseSequenceParams, x: View, lengths: View
+) -> View:
+    """A gather along time, with its own indices for each sequence."""
+
+    def source_time(k: Kernel, length: Value, time: Value) -> Value:
+        return (time < length).select(length - 1 - time, time)
+
+    leading = [params.batch_axis, params.time_axis]
+    axes = leading + [axis for axis in range(len(x.shape)) if axis not in leading]
+    x = x.transpose(axes)
+    batch, duration = x.shape[:2]
+    lengths = _checked(lower, lengths, duration + 1).regrouped(batch, 1)
+    times = lower.map(source_time, I32, lengths, _positions(duration))
+    result = _gathered(lower, gather.GatherParams(axis=1, batch_dims=1), x, times)
+    return lower.reshape(result, *x.shape).transpose(np.argsort(axes).tolist())
+
+
+@lowers(functions.select_rows)
+def _select_rows(lower: Lowering, _: None, condition: View, a: View, b: View) -> View:
+    operands = (lower.reshape(x, condition.size, -1) for x in (condition, a, b))
+    return lower.map(lambda k, choice, x, y: choice.select(x, y), a.dtype, *operands)
+
+
+@lowers(scatter.set_diagonal)
+def _set_diagonal(lower: Lowering, _: None, x: View, diagonal: View) -> View:
+    """The diagonal is broadcast along the matrices' longer axis."""
+    height, width = x.shape[-2:]
+    spread = (height, 1) if height <= width else (1, width)
+    diagonal = lower.reshape(diagonal, *diagonal.shape[:-1], *spread)
+    rows, columns = _positions(height).regrouped(height, 1), _positions(width)
+
+    def choose(k: Kernel, row: Value, column: Value, new: Value, old: Value) -> Value:
+        return row.equals(column).select(new, old)
+
+    return lower.map(choose, x.dtype, rows, columns, diagonal, x)
+
+
+@lowers(scatter.diagonal_matrix)
+def _diagonal_matrix(lower: Lowering, _: None, diagonal: View) -> View:
+    zeros = View.of(np.zeros((), diagonal.dtype)).broadcast_to(lower.output.shape)
+    return _set_diagonal(lower, None, zeros, diagonal)

@@ -1,0 +1,41 @@
+"""TOPK_V2 and the binary searches."""
+
+import numpy as np
+import pytest
+
+from tests.jit.harness import assert_native
+from tests.kit import GraphBuilder, constant, one_operator, random_array, tensor
+
+pytestmark = pytest.mark.usefixtures("isa")
+
+
+@pytest.mark.parametrize("type", ["float32", "int8", "uint8", "int32"])
+def test_top_k_with_ties_across_runs_and_refills(type):
+    rng, graph, outputs, inputs = np.random.default_rng(0), GraphBuilder(), [], []
+    for shape, k in [((3, 1), 1), ((2, 16), 16), ((2, 17), 3), ((2, 300), 70), ((131,), 131)]:
+        results = [tensor((), type), tensor((), "int32")]
+        outputs += graph.operator("TOPK_V2", [tensor(shape, type), constant(k)], results)
+        special = (
+            [np.nan, 0.0, -0.0, np.inf, -np.inf] if type == "float32" else [np.iinfo(type).min]
+        )
+        values = np.append(random_array((40,), np.dtype(type), rng), np.array(special * 3, type))
+        inputs.append(rng.choice(values, shape))
+    inputs[3][0].sort()  # Every element passes the threshold.
+    assert_native(graph.model(*outputs), *inputs, tolerance=0)
+
+
+@pytest.mark.parametrize("boundaries", [[0.0], [-1.0, 0.0, 0.0, 2.0], [-3.0, -2, -1, 0, 1, 2, 3]])
+def test_bucketize(boundaries):
+    x = np.array([*np.arange(-4, 4, 0.5), np.nan, np.inf, -np.inf], np.float32)
+    model = one_operator(
+        "BUCKETIZE", [tensor(x.shape)], [tensor((), "int32")], boundaries=boundaries
+    )
+    assert_native(model, x)
+
+
+@pytest.mark.parametrize("type", ["float32", "int8"])
+def test_hashtable_lookup(type):
+    inputs = [tensor((12,), "int32"), constant([-2, 0, 1, 5, 7]), tensor((5, 9), type)]
+    model = one_operator("HASHTABLE_LOOKUP", inputs, [tensor((), type), tensor((), "uint8")])
+    values = np.arange(1, 46).astype(type).reshape(5, 9)
+    assert_native(model, np.arange(-3, 9, dtype=np.int32), values, tolerance=0)
