@@ -1,4 +1,4 @@
-"""Run real packages that use tflite-runtime, unchanged, on that peer and on this checkout of qrt.
+"""Run real packages that use tflite-runtime or LiteRT, unchanged, on that peer and on this qrt.
 
 Prints how far their results differ and how long each took, and exits non-zero on a mismatch.
 The packages go into an environment of their own, since some of their models may not be passed on.
@@ -30,6 +30,7 @@ PACKAGES = ["openwakeword==0.5.1", "birdnetlib==0.18.1", "basic-pitch==0.4.0"]
 DEPENDENCIES = [
     *("numpy<2", "tflite-runtime==2.14.0", "librosa", "audioread", "resampy", "pydub", "tqdm"),
     *("matplotlib", "requests", "scikit-learn", "onnxruntime", "mir_eval", "pretty_midi"),
+    "ai-edge-quantizer==0.10.0",
 ]
 
 TOLERANCE = 1e-3  # of each result's largest magnitude, as float sums are taken in other orders
@@ -114,7 +115,31 @@ def basic_pitch(folder: Path) -> Callable[[], Results]:
     return work
 
 
-CLIENTS = {client.__name__: client for client in (openwakeword, birdnetlib, basic_pitch)}
+def ai_edge_quantizer(folder: Path) -> Callable[[], Results]:
+    """Calibrates the float demo on 200 digits, which reads every tensor after each run."""
+    from ai_edge_quantizer import quantizer, recipe
+    from sklearn.datasets import load_digits
+
+    images = (load_digits().images[:200, None, :, :, None] / 8 - 1).astype(np.float32)
+    samples = {"serving_default": [{"image": image} for image in images]}
+
+    def work() -> Results:
+        tool = quantizer.Quantizer(str(ROOT / "models/digits_float32.tflite"))
+        tool.load_quantization_recipe(recipe.static_wi8_ai8())
+        ranges = dict(sorted(tool.calibrate(samples, num_threads=1).items()))
+        bounds = [[np.min(found["min"]), np.max(found["max"])] for found in ranges.values()]
+        return {"tensors": np.array(list(ranges)), "ranges": np.array(bounds)}
+
+    return work
+
+
+CLIENTS = {
+    client.__name__: client for client in (openwakeword, birdnetlib, basic_pitch, ai_edge_quantizer)
+}
+
+
+def peer_of(client: str) -> str:
+    return "ai_edge_litert" if client == "ai_edge_quantizer" else "tflite_runtime"
 
 
 def measure(client: str, runtime: str, folder: Path) -> None:
@@ -129,7 +154,7 @@ def measure(client: str, runtime: str, folder: Path) -> None:
         start = time.perf_counter()
         work()
         seconds.append(time.perf_counter() - start)
-    used = sys.modules["tflite_runtime.interpreter"].__name__
+    used = sys.modules[f"{peer_of(client)}.interpreter"].__name__
     if used.startswith("qrt") != (runtime == "qrt"):
         raise RuntimeError(f"{client} ran on {used}, not on {runtime}")
     np.savez(folder / f"{runtime}.npz", seconds=min(seconds), **results)
@@ -171,7 +196,8 @@ def difference(got: np.ndarray, want: np.ndarray) -> float:
 def compare(python: Path, client: str) -> bool:
     peer, ours = run_on(python, client, "peer"), run_on(python, client, "qrt")
     theirs, mine = (1e3 * float(results.pop("seconds")) for results in (peer, ours))
-    print(f"{client}: qrt {mine:.0f} ms, tflite-runtime {theirs:.0f} ms, ratio {mine / theirs:.2f}")
+    times = f"qrt {mine:.0f} ms, {peer_of(client)} {theirs:.0f} ms"
+    print(f"{client}: {times}, ratio {mine / theirs:.2f}")
     gaps = {name: difference(ours[name], want) for name, want in peer.items()}
     for name, gap in gaps.items():
         verdict = "matches" if gap <= TOLERANCE else "DIFFERS"
