@@ -7,9 +7,11 @@ from qrt.cker.eltwise import EltwiseParams
 from qrt.cker.lrn import LRNParams
 from qrt.cker.nn.backward import BackwardParams
 from qrt.cker.nn.window import Window
+from qrt.cker.recurrent.training import RecurrenceParams
 from qrt.cker.softmax import SoftmaxParams
 from qrt.graph import Model
 from qrt.jit.lowering.backward import ELTWISE_BACKWARD
+from qrt.optimize.training.gradients import gradients
 from qrt.optimize.training.trace import Trace
 from qrt.runtime.session import Session
 from tests.jit.harness import assert_native
@@ -23,15 +25,18 @@ class Operators:
         self.trace = Trace("", Session(Model(()), "tflite", False, None))
         self.inputs, self.outputs = [], []
 
+    def given(self, *operands):
+        """An operand is an array, the shape of a random one, or else omitted."""
+        symbols = []
+        for x in operands:
+            array = random_array(x, seed=len(self.inputs)) if isinstance(x, tuple) else x
+            is_given = isinstance(array, np.ndarray)
+            symbols.append(self.trace.input("", array.shape) if is_given else None)
+            self.inputs += [array] * is_given
+        return symbols
+
     def add(self, name, params, *operands):
-        """An operand is an array, or the shape of a random one."""
-        arrays = [
-            x if isinstance(x, np.ndarray) else random_array(x, seed=len(self.inputs) + at)
-            for at, x in enumerate(operands)
-        ]
-        symbols = [self.trace.input("", array.shape) for array in arrays]
-        self.inputs += arrays
-        self.outputs.append(self.trace.internal(name, params, *symbols))
+        self.outputs.append(self.trace.internal(name, params, *self.given(*operands)))
 
     def check(self):
         assert_native(Model((self.trace.build(*self.outputs),)), *self.inputs)
@@ -80,4 +85,23 @@ def test_depthwise_and_max_pool():
         operators.add("depthwise_backward_weights", params, source, result)
         operators.add("depthwise_backward_data", params, weights, result)
         operators.add("max_pool_backward", params, random_array(source).round(), result)  # ties
+    operators.check()
+
+
+@pytest.mark.parametrize(
+    ("params", "outputs", "has_peephole"),
+    [
+        (RecurrenceParams(EltwiseParams("clip", 0, 6)), None, False),
+        (RecurrenceParams(None), None, False),
+        (RecurrenceParams(None, cell_clip=0.5), 3, True),
+    ],
+)
+def test_recurrences(params, outputs, has_peephole):
+    operators, cells = Operators(), 5
+    gates = cells if params.activation else 4 * cells
+    weights = (gates, outputs or cells), has_peephole and (3, cells), outputs and (outputs, cells)
+    operands = operators.given((4, 2, gates), *weights)
+    hidden = operators.trace.internal("recurrence", params, *operands)
+    (diff,) = operators.given(hidden.shape)
+    operators.outputs += [hidden, *gradients(hidden, diff, [*filter(None, operands)])]
     operators.check()

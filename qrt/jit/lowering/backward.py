@@ -15,6 +15,7 @@ from qrt.cker.nn import backward
 from qrt.cker.nn.backward import BackwardParams
 from qrt.cker.nn.window import Window
 from qrt.cker.softmax import SoftmaxParams, log_softmax_backward, softmax_backward
+from qrt.jit.ir import costs
 from qrt.jit.ir import functions as vector
 from qrt.jit.ir.builder import F32, Value
 from qrt.jit.ir.expression import apply
@@ -65,7 +66,8 @@ ELTWISE_BACKWARD: dict[str, Callable[[Value, Value, float, float], Value]] = {
 @lowers(eltwise_backward)
 def _eltwise_backward(lower: Lowering, params: EltwiseParams, data: View, diff: View) -> View:
     require(params.alg in ELTWISE_BACKWARD)
-    function, cost = ELTWISE_BACKWARD[params.alg], 48 if params.alg.startswith("gelu") else 3
+    function, is_gelu = ELTWISE_BACKWARD[params.alg], params.alg.startswith("gelu")
+    cost = costs.TRANSCENDENTAL + costs.EXP if is_gelu else costs.PIECEWISE_LINEAR
     return lower.map(
         lambda k, x, diff: function(x, diff, params.alpha, params.beta), F32, data, diff, cost=cost
     )
@@ -88,7 +90,7 @@ def _log_softmax_backward(lower: Lowering, params: SoftmaxParams, dst: View, dif
         return (diff - vector.exp_of_negative(y) * total) * params.beta
 
     dst, diff = _rows(lower, params.axis, dst, diff)
-    return lower.map(compute, F32, dst, diff, fold(lower, diff, operator.add, 0), cost=18)
+    return lower.map(compute, F32, dst, diff, fold(lower, diff, operator.add, 0), cost=costs.EXP)
 
 
 @lowers(lrn_backward)
@@ -109,7 +111,7 @@ def _lrn_backward(lower: Lowering, params: LRNParams, src: View, diff: View) -> 
     alpha = params.alpha / params.local_size
     squares = window_sums(lower.map(lambda k, x: x * x, F32, src))
     base = lower.map(lambda k, total: total * alpha + params.k, F32, squares)
-    direct = lower.map(scaled, F32, diff, base, cost=48)
+    direct = lower.map(scaled, F32, diff, base, cost=costs.TRANSCENDENTAL + costs.EXP)
     shared = window_sums(lower.map(lambda k, d, x, base: d * x / base, F32, direct, src, base))
     factor = 2 * alpha * params.beta
     return lower.map(lambda k, d, x, total: d - x * factor * total, F32, direct, src, shared)

@@ -106,16 +106,11 @@ def _with_first_output_only(model: Model) -> Model:
 def _zero_weights(
     graph: Graph, features: Tensor, classes: int, depth: int
 ) -> tuple[Tensor, Tensor]:
-    weights = constant("head/weights", np.zeros((classes, depth), np.float32))
-    bias = constant("head/bias", np.zeros(classes, np.float32))
+    weights = constant("head/weights", zeros := np.zeros((classes, depth), np.float32))
     if not any(map(is_quantized, graph.tensors)):
-        return weights, bias
-    stored = np.dtype(np.uint8 if features.type == "uint8" else np.int8)
-    weights = constant(weights.name, np.zeros(weights.shape, stored), _covering(-1, 1, stored))
-    if is_quantized(features):
-        bias = constant(bias.name, np.zeros(classes, "i8" if features.type == "int16" else "i4"))
-    zeros = np.zeros((classes, depth), np.float32)
-    return _stored(zeros, zeros[:, 0], features, weights, bias)
+        return weights, constant("head/bias", zeros[:, 0].copy())
+    sums = np.int64 if features.type == "int16" else np.int32
+    return _stored(zeros, zeros[:, 0], features, weights, activation("head/bias", (classes,), sums))
 
 
 def with_quantized_head(
@@ -141,13 +136,13 @@ def _stored(
     weights: np.ndarray, bias: np.ndarray, features: Tensor, like: Tensor, like_bias: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """Symmetric bytes, with a scale for each class if `like` has several."""
-    assert like.quantization
     input_scale = features.quantization.scale if features.quantization else 0
     peaks = np.abs(weights).reshape(len(weights), -1).max(1)
     scales = np.maximum(peaks / 127, 2**-24)
     if is_quantized(features):  # The bias must fit 32 bits, with room for the products.
         scales = np.maximum(scales, np.abs(bias) / (input_scale * 2**30))
-    scales = (scales.max(keepdims=True) if like.quantization.per_tensor else scales).astype("f4")
+    is_by_class = like.quantization and not like.quantization.per_tensor
+    scales = (scales if is_by_class else scales.max(keepdims=True)).astype(np.float32)
     zero_point = 128 if features.type == "uint8" else 0
     steps = np.rint(weights.T / scales).T + zero_point
     zeros = np.zeros(scales.shape, np.int64)

@@ -73,7 +73,7 @@ def find_parameters(graph: Graph, last_layers: int | None) -> Parameters:
             is_uniform = stored.data.min() == stored.data.max()
             key = (place, position) if is_uniform else inputs[position]
             if key not in indices:
-                values = to_real(stored.data, stored).astype(np.float32)
+                values = _real_values(stored, graph.tensors[operator.outputs[0]])
                 indices[key] = builder.add(constant(graph.tensors[inputs[position]].name, values))
             inputs[position] = indices[key]
         builder.operators.append(replace(operator, inputs=tuple(inputs)))
@@ -81,6 +81,15 @@ def find_parameters(graph: Graph, last_layers: int | None) -> Parameters:
         raise InputError("the model has no weights to train: give it labels for a new head")
     rewired = builder.build(*graph.outputs)
     return Parameters(rewired, tuple(indices.values()), tuple(layers), were_integers)
+
+
+def _real_values(weights: Tensor, result: Tensor) -> np.ndarray:
+    """Old converters labelled their signed dynamic-range weights uint8."""
+    assert weights.data is not None
+    if weights.type == "uint8" and weights.quantization and result.type == "float32":
+        is_signed = not weights.quantization.zero_points.any()
+        return to_real(weights.data.view(np.int8) if is_signed else weights.data, weights)
+    return to_real(weights.data, weights).astype(np.float32)
 
 
 def _weights_of(

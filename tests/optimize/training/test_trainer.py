@@ -196,6 +196,18 @@ def test_a_head_trains_on_the_models_own_features_and_is_stored_like_it(type, la
     assert_matches_peer(trained, tolerance=0.02 if type == "hybrid" else 1e-5)
 
 
+@pytest.mark.parametrize("form", ["dequantized", "labelled uint8"])
+def test_a_head_with_integer_weights_beside_floats_starts_from_them(form, saved):
+    graph, steps = GraphBuilder(), np.rint(ROWS[:3] * 50).astype(np.int8)
+    weights = constant(steps.view(np.uint8), 0.02)
+    if form == "dequantized":
+        weights = graph.operator("DEQUANTIZE", [constant(steps, 0.02)], [tensor((3, 4))])
+    y = graph.operator("FULLY_CONNECTED", [tensor((1, 4)), weights, None], [tensor((1, 3))])
+    trainer = qrt.Trainer(graph.model(y), learning_rate=1e-6)
+    trainer.step(ROWS, CLASSES)
+    np.testing.assert_allclose(outputs_of(saved(trainer), ROWS), ROWS @ steps.T * 0.02, atol=0.05)
+
+
 def test_a_new_head_on_an_embedding_model(saved):
     (x, classes), labels = sentences(12), ["1 star", "2 stars", "3 stars"]
     trainer = qrt.Trainer(encoder(None), labels=labels, trainable="all", learning_rate=0.01)
