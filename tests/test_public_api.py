@@ -123,7 +123,7 @@ MODEL_FLAGS = "--help --json --numerics --no-jit --signature"
 RUN_FLAGS = f"{MODEL_FLAGS} --threads --mean --std --sample-rate --stored"
 FLAGS = {
     "run": f"{RUN_FLAGS} --labels --top --threshold --values --output --dequantize --draw "
-    "--resume --scheduler",
+    "--resume --scheduler --decoder --hop --window",
     "eval": f"{RUN_FLAGS} --labels --plot --scheduler",
     "generate": "--help --json --no-jit --threads --tokenizer --system --raw --max-tokens "
     "--temperature --top-k --top-p --seed",

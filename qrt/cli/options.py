@@ -44,7 +44,7 @@ def add_input_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--mean", type=numbers, metavar="M[,M,M]", help="0 if only --std is given")
     group.add_argument("--std", type=numbers, metavar="S[,S,S]", help="1 if only --mean is given")
     group.add_argument(
-        "--sample-rate", type=positive, metavar="HZ", help="refuse a sound at any other rate"
+        "--sample-rate", type=positive, metavar="HZ", help="resample sounds to this rate"
     )
     group.add_argument(
         "--stored",

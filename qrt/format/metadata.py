@@ -53,6 +53,8 @@ SCHEMA = Schema(
 )
 
 _COLOR_SPACES = {1: "RGB", 2: "GRAYSCALE"}
+_TRANSFORMATIONS = {0: "IDENTITY", 1: "LOG", 2: "INVERSE_LOGISTIC"}
+_CALIBRATION_FILE_TYPE = 4
 _LABEL_FILE_TYPES = (2, 3)  # labels for the positions along an axis, and for the values
 
 
@@ -65,6 +67,10 @@ class TensorMetadata:
     color_space: str | None = None  # "RGB" or "GRAYSCALE"
     sample_rate: int | None = None
     label_files: tuple[str, ...] = ()  # keys of Metadata.files, the default language first
+    calibration_file: str = ""  # a line of a sigmoid's parameters for each class
+    score_transformation: str | None = None  # applied before that sigmoid; None if there is none
+    default_score: float = 0.0  # for a class that the calibration leaves out
+    threshold: float | None = None  # the lowest score that is worth reporting
 
 
 @dataclass(frozen=True)
@@ -109,12 +115,17 @@ def _tensors(records: Tables, count: int) -> tuple[TensorMetadata, ...]:
 
 def _tensor(record: Record) -> TensorMetadata:
     content = union_member(record["content"], "properties")
-    units = (union_member(unit, "options") for unit in record["process_units"])
-    normalization = next((unit for unit in units if "mean" in unit), {})
+    units = [union_member(unit, "options") for unit in record["process_units"]]
+    normalization, calibration, thresholding = (
+        next((unit for unit in units if key in unit), {})
+        for key in ("mean", "transformation", "score")
+    )
     mean, std = normalization.get("mean", ()), normalization.get("std", ())
-    if len(mean) != len(std) or not all(map(math.isfinite, mean + std)) or 0 in std:
+    are_paired = len(mean) == len(std) or min(len(mean), len(std)) == 1  # one serves all channels
+    if not are_paired or not all(map(math.isfinite, mean + std)) or 0 in std:
         raise ModelError(f"{record['name']!r} cannot be normalized by its mean and std")
     labels = (file["name"] for file in record["files"] if file["type"] in _LABEL_FILE_TYPES)
+    calibrations = (x["name"] for x in record["files"] if x["type"] == _CALIBRATION_FILE_TYPE)
     return TensorMetadata(
         name=record["name"],
         description=record["description"],
@@ -123,4 +134,8 @@ def _tensor(record: Record) -> TensorMetadata:
         color_space=_COLOR_SPACES.get(content.get("color_space", 0)),
         sample_rate=content.get("sample_rate") or None,
         label_files=tuple(labels),
+        calibration_file=next(calibrations, ""),
+        score_transformation=_TRANSFORMATIONS.get(calibration.get("transformation", -1)),
+        default_score=calibration.get("default_score", 0.0),
+        threshold=thresholding.get("score"),
     )

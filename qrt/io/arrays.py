@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from qrt.errors import Error, InputError
+from qrt.format import encodings
 from qrt.graph import Shape, Tensor
 from qrt.io.files import to_json, writing
 from qrt.limits import limits
@@ -47,11 +48,33 @@ def parse_raw(data: bytes, tensor: Tensor) -> np.ndarray:
     """The tensor's own bytes, little-endian. A string tensor gets the file as one string."""
     if tensor.dtype == object:
         return np.array([data], object)
-    free = -1 in (tensor.shape_signature or ())[1:]
-    if len(data) % tensor.dtype.itemsize if free else len(data) != tensor.nbytes:
-        raise InputError(f"it has {len(data)} bytes, but {tensor} takes {tensor.nbytes}")
+    width = 2 if tensor.type == "bfloat16" else tensor.dtype.itemsize
+    is_free = -1 in (tensor.shape_signature or ())[1:]
+    if len(data) % (width if is_free else max(width * tensor.size, 1)):
+        raise InputError(f"it has {len(data)} bytes, but {tensor} takes {width * tensor.size}")
+    if tensor.type == "bfloat16":
+        return encodings.decode(memoryview(data), tensor.type, len(data) // width)
     stored = np.dtype(np.uint8) if tensor.dtype == bool else tensor.dtype.newbyteorder("<")
     return np.frombuffer(data, stored).astype(tensor.dtype)
+
+
+def as_frames(array: np.ndarray, tensor: Tensor) -> np.ndarray | None:
+    """[frames, *tensor.shape], if the array goes on past the tensor along its first axis."""
+    if -1 in (tensor.shape_signature or ())[1:] or not 0 < tensor.size < array.size:
+        return None
+    given, wanted = _squeeze(array.shape), _squeeze(tensor.shape)
+    if given[1:] not in ((), (tensor.size,), wanted, wanted[1:]):
+        return None
+    count = array.size // tensor.size
+    return array.ravel()[: count * tensor.size].reshape(count, *tensor.shape)
+
+
+def fits(array: np.ndarray, tensor: Tensor) -> bool:
+    try:
+        fit_shape(array, tensor)
+    except InputError:
+        return False
+    return True
 
 
 def fit_shape(array: np.ndarray, tensor: Tensor) -> np.ndarray:
@@ -81,6 +104,9 @@ def fit_shape(array: np.ndarray, tensor: Tensor) -> np.ndarray:
 def fit_type(array: np.ndarray, tensor: Tensor) -> np.ndarray:
     """Convert where that keeps every value, up to the rounding of floats."""
     kind = tensor.dtype.kind
+    if tensor.type == "bfloat16" and array.dtype == np.dtype("V2"):  # as NumPy saves that type
+        values = encodings.decode(memoryview(array.tobytes()), tensor.type, array.size)
+        array = values.reshape(array.shape)
     if kind == "O" and array.dtype.kind in "OSU":
         return (np.char.encode(array) if array.dtype.kind == "U" else array).astype(object)
     if kind == "O" or array.dtype.kind not in ("biufc" if kind == "c" else "biuf"):
@@ -99,13 +125,14 @@ def fit_type(array: np.ndarray, tensor: Tensor) -> np.ndarray:
 def check_output_format(path: Path, count: int) -> None:
     suffix = path.suffix.lower()
     if suffix not in OUTPUT_SUFFIXES:
-        raise InputError(f"cannot write {path}: name it {', '.join(OUTPUT_SUFFIXES)} or .jsonl")
+        raise InputError(f"cannot write {path}: name it {', '.join(OUTPUT_SUFFIXES)}, .jsonl or .h")
     if count != 1 and suffix not in (".npz", ".json"):
         raise InputError(f"{path} can hold one output, but the model has {count}: use .npz")
 
 
-def save_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
-    """Strings become NumPy's own, since reading objects back would take pickle."""
+def save_arrays(path: Path, arrays: Mapping[str, np.ndarray], raw_type: str = "") -> None:
+    """Strings become NumPy's own, since reading objects back would take pickle. `raw_type` is the
+    tensor's, where a raw file should hold a type that NumPy lacks."""
     check_output_format(path, len(arrays))
     plain = {name: a.astype(bytes) if a.dtype == object else a for name, a in arrays.items()}
     with writing(path) as file:
@@ -120,6 +147,8 @@ def save_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
                 file.write(to_json(plain).encode() + b"\n")
             case ".npy":
                 np.save(file, next(iter(plain.values())))
+            case _ if raw_type == "bfloat16":
+                file.write(encodings.encode(next(iter(plain.values())).ravel(), raw_type))
             case _:
                 (array,) = plain.values()
                 file.write(array.astype(array.dtype.newbyteorder("<")).tobytes())

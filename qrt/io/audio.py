@@ -1,60 +1,177 @@
-"""Sound files to the waveform that a model takes."""
+"""Sound files to the waveforms that a model takes, a block at a time."""
 
 from __future__ import annotations
 
-import io
-from dataclasses import dataclass
+import contextlib
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from qrt.errors import InputError
-from qrt.graph import Tensor
+from qrt.errors import InputError, UnsupportedError
+from qrt.graph import Tensor, is_quantized
+from qrt.io.files import File
+from qrt.io.samples import Port, Sample, Step
 from qrt.limits import limits
 
-SUFFIXES = (".wav", ".flac")
+SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".aif", ".aiff")
+
+_BLOCK_FRAMES = 1 << 16
+_FREE = -1
+_INT16_RANGE = 1 << 15
 
 
-@dataclass(frozen=True, eq=False)
-class Sound:
-    samples: np.ndarray  # float32[frames, channels], from -1 to 1
-    rate: int
+def is_sound(path: Path) -> bool:
+    return path.suffix.lower() in SUFFIXES
 
 
-def open_sound(data: bytes) -> Sound:
-    import soundfile
+def windows(file: File, port: Port, sample: Sample) -> Iterator[tuple[np.ndarray, Step]]:
+    """The waveform of each run. What was done to the sound is noted in `sample`."""
+    with _opened(file) as sound:
+        length, is_mono = _waveform_shape(port.tensor, sound.channels)
+        rate = port.sample_rate or sound.samplerate
+        blocks = _blocks(sound)
+        if is_mono:
+            blocks = (block.mean(axis=1) for block in blocks)
+        if rate != sound.samplerate:
+            blocks = _resampled(blocks, sound.samplerate, rate, 1 if is_mono else sound.channels)
+        sample.assume(_treatment(sound, port, is_mono))
+        length, hop = _length_and_hop(length, rate, port)
+        if length == _FREE:
+            whole = _whole(blocks)
+            blocks, length, hop = iter([whole]), len(whole), len(whole)
+        for number, (window, is_last) in enumerate(_slide(blocks, length, hop)):
+            if number == 0:
+                _note_length(sample, len(window), length, None if is_last else hop, rate)
+            start = number * hop
+            step = Step(number, is_last, start / rate, (start + len(window)) / rate)
+            silence = np.zeros((length - len(window), *window.shape[1:]), np.float32)
+            yield _levels(np.concatenate([window, silence]), port.tensor), step
+
+
+@contextlib.contextmanager
+def _opened(file: File) -> Iterator[Any]:
+    try:
+        import soundfile
+    except (ImportError, OSError) as error:
+        raise UnsupportedError(f"sound needs soundfile, with libsndfile: {error}") from error
+
+    class Stream(soundfile.SoundFile):
+        """soundfile seeks after each read if it may. That fails in a FLAC with no stated length,
+        and restarts an MP3's decoder."""
+
+        def seekable(self) -> bool:
+            return False
 
     try:
-        with soundfile.SoundFile(io.BytesIO(data)) as file:
-            limits.check("tensor_bytes", 4 * file.frames * file.channels, "the sound")
-            return Sound(file.read(dtype="float32", always_2d=True), file.samplerate)
+        # By name, libsndfile reads without calling back into Python, where Ctrl-C would be lost.
+        name = str(file.path) if os.name == "nt" else os.fsencode(file.path)
+        with file.open() as stream, Stream(name if file.content is None else stream) as sound:
+            yield sound
     except soundfile.LibsndfileError as error:
         raise InputError(f"it is not a sound that can be read: {error.error_string}") from error
 
 
-def waveform(sound: Sound, tensor: Tensor, rate: int | None) -> np.ndarray:
-    """Nothing is resampled, cut or padded, since each can be done in many ways."""
-    if rate and sound.rate != rate:
-        raise InputError(
-            f"its sample rate is {sound.rate} Hz, but the model takes {rate} Hz: resample it"
-        )
-    frames, channels = sound.samples.shape
+def _blocks(sound: Any) -> Iterator[np.ndarray]:
+    """float32[frames, channels], from -1 to 1. The length that a file states is not relied on."""
+    while len(block := sound.read(_BLOCK_FRAMES, dtype="float32", always_2d=True)):
+        yield block
+
+
+def _resampled(
+    blocks: Iterable[np.ndarray], given: int, wanted: int, channels: int
+) -> Iterator[np.ndarray]:
+    try:
+        import soxr
+    except ImportError:
+        raise UnsupportedError(
+            f"its sample rate is {given} Hz, but the model takes {wanted} Hz: "
+            "resample it, or let qrt do so with `pip install soxr`"
+        ) from None
+    limits.check("tensor_bytes", 4 * channels * _BLOCK_FRAMES * wanted // given, "the sound")
+    resampler = soxr.ResampleStream(given, wanted, channels)
+    block = None
+    for block in blocks:
+        yield resampler.resample_chunk(block)
+    if block is not None:
+        yield resampler.resample_chunk(block[:0], last=True)
+
+
+def _waveform_shape(tensor: Tensor, channels: int) -> tuple[int, bool]:
+    """The number of frames that the tensor holds, and whether they are mono."""
     signature = tensor.shape_signature or tensor.shape
     if len(signature) > 1 and tensor.shape[0] == 1:
         signature = signature[1:]
     match [size for size in signature if size != 1]:
-        case [length]:
-            samples = sound.samples.mean(axis=1)
-        case [length, width] if width == channels:
-            samples = sound.samples
-        case _:
-            raise InputError(
-                f"the model takes {tensor}, which is no waveform of {channels} channels: "
-                "if it takes features, such as a spectrogram, give them as .npy"
-            )
-    if frames == 0 or length not in (-1, frames):
-        wanted = "at least 1" if length == -1 else f"{length} ({length / sound.rate:.3f} s)"
-        raise InputError(
-            f"its length is {frames} samples ({frames / sound.rate:.3f} s), "
-            f"but the model takes {wanted}: cut or pad it"
-        )
-    return samples
+        case [length] if length:
+            return length, True
+        case [length, width] if length and width == channels:
+            return length, False
+    raise InputError(
+        f"the model takes {tensor}, which is no waveform of {channels} channels: "
+        "if it takes features, such as a spectrogram, give them as .npy"
+    )
+
+
+def _length_and_hop(length: int, rate: int, port: Port) -> tuple[int, int]:
+    if port.window is not None:
+        asked = max(1, round(port.window * rate))
+        if length not in (_FREE, asked):
+            raise InputError(f"the model fixes its window at {length / rate:g} s: drop --window")
+        length = asked
+    if port.hop is not None and length == _FREE:
+        raise InputError("the model takes a sound of any length, so --hop needs --window")
+    limits.check("tensor_bytes", 4 * length, "a window")
+    return length, length if port.hop is None else max(1, round(port.hop * rate))
+
+
+def _whole(blocks: Iterable[np.ndarray]) -> np.ndarray:
+    kept, size = [], 0
+    for block in blocks:
+        size += block.nbytes
+        limits.check("tensor_bytes", size, "the sound, without --window,")
+        kept.append(block)
+    return np.concatenate(kept) if kept else np.zeros(0, np.float32)
+
+
+def _slide(
+    blocks: Iterable[np.ndarray], length: int, hop: int
+) -> Iterator[tuple[np.ndarray, bool]]:
+    """Each window, and whether it is the last: the one that reaches the end, and may be short."""
+    reach = max(length, hop)  # a window has a successor if the sound goes on past this
+    pending = None
+    for block in filter(len, blocks):
+        pending = block if pending is None else np.concatenate([pending, block])
+        while len(pending) > reach:
+            yield pending[:length], False
+            pending = pending[hop:]
+    if pending is None:
+        raise InputError("there is no sound in it")
+    yield pending[:length], True
+
+
+def _treatment(sound: Any, port: Port, is_mono: bool) -> str:
+    note = f"sound at {sound.samplerate} Hz"
+    if port.sample_rate not in (None, sound.samplerate):
+        note += f", resampled to {port.sample_rate} Hz by soxr"
+    if is_mono and sound.channels > 1:
+        note += ", mixed down to mono"
+    if not port.sample_rate:
+        note += "; the model states no sample rate, so this one is unchecked (see --sample-rate)"
+    return note
+
+
+def _note_length(sample: Sample, first: int, length: int, hop: int | None, rate: int) -> None:
+    window = f"{length} samples ({length / rate:g} s)"
+    if hop is not None:
+        sample.assume(f"a window of {window} every {hop / rate:g} s, the last padded with silence")
+    elif first < length:
+        sample.assume(f"a short sound is padded with silence to {window}")
+
+
+def _levels(waveform: np.ndarray, tensor: Tensor) -> np.ndarray:
+    if tensor.dtype == np.int16 and not is_quantized(tensor):
+        return np.rint(waveform * _INT16_RANGE).clip(-_INT16_RANGE, _INT16_RANGE - 1)
+    return waveform

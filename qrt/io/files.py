@@ -31,6 +31,9 @@ class File:
     def open(self) -> BinaryIO:
         return self.path.open("rb") if self.content is None else io.BytesIO(self.content)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _at_path, (File, self.path.as_posix(), self.content)
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Row:
@@ -38,6 +41,14 @@ class Row:
 
     path: Path
     arrays: Mapping[str, np.ndarray] = dataclasses.field(repr=False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _at_path, (Row, self.path.as_posix(), self.arrays)
+
+
+def _at_path(kind: type, path: str, content: object) -> Any:
+    """Paths are pickled as text, since Linux cannot unpickle one from Windows."""
+    return kind(Path(path), content)
 
 
 def decode(data: bytes, warnings: list[str] | None = None) -> str:
@@ -81,16 +92,23 @@ def check_destination(path: Path, inputs: Iterable[str | os.PathLike[str]]) -> N
         raise InputError(f"{path} is an input, and would be overwritten: choose another name")
 
 
+class _Checked(io.BufferedWriter):
+    """Given a descriptor, NumPy writes past Python, and loses the error of its last write."""
+
+    def fileno(self) -> int:
+        raise io.UnsupportedOperation("fileno")
+
+
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[BinaryIO]:
     """The file gets all that is written, or stays as it was."""
     target = path.resolve()  # write through a link, not over it
     draft = target.with_name(f".qrt-{os.urandom(6).hex()}.tmp")
     try:
-        with draft.open("xb") as file:
+        with _Checked(raw := io.FileIO(draft, "xb")) as file:
             yield file
             file.flush()
-            os.fsync(file.fileno())
+            os.fsync(raw.fileno())
         if target.exists():
             draft.chmod(target.stat().st_mode)
         draft.replace(target)

@@ -1,60 +1,38 @@
-"""Pictures, as they look in a viewer, to the pixels that a model takes."""
+"""How a picture lies in a tensor: its axes, its place and its scaling."""
 
 from __future__ import annotations
 
-import io
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
-from qrt.errors import Error, InputError
+from qrt.errors import InputError
 from qrt.graph import Tensor
 from qrt.limits import limits
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-# Pillow knows more formats, but hands some to other programs.
-FORMATS = {
-    **dict.fromkeys((".jpg", ".jpeg", ".jfif"), "JPEG"),
-    **dict.fromkeys((".tif", ".tiff"), "TIFF"),
-    **dict.fromkeys((".ppm", ".pgm", ".pbm"), "PPM"),
-    ".png": "PNG",
-    ".bmp": "BMP",
-    ".gif": "GIF",
-    ".webp": "WEBP",
-}
+Fit = Literal["stretch", "letterbox", "crop"]
+
+_LETTERBOX_GREY = 114  # what YOLO models are trained with
 
 
-def open_picture(data: bytes) -> Image:
-    """Upright 8-bit RGB, with anything transparent laid over white."""
-    from PIL import Image, ImageOps, UnidentifiedImageError
+@dataclass(frozen=True)
+class Placement:
+    """Where a picture lies in the model's input. A cropped one reaches past its edges."""
 
-    Image.MAX_IMAGE_PIXELS = None  # qrt's own limit, which can be raised, stands in for Pillow's
-    try:
-        picture: Image.Image = Image.open(io.BytesIO(data), formats=sorted({*FORMATS.values()}))
-        limits.check("image_pixels", picture.width * picture.height, "the picture")
-        picture.load()
-        ImageOps.exif_transpose(picture, in_place=True)
-    except UnidentifiedImageError as error:
-        raise InputError("it is not a picture, or its start is damaged") from error
-    except Error:
-        raise
-    except Exception as error:  # Pillow's decoders raise many kinds
-        raise InputError(f"the picture is damaged: {error}") from error
-    if picture.mode[0] in "IF":  # Pillow's own conversion would clip these at 255
-        levels = np.asarray(picture)
-        if levels.dtype.kind == "f" or levels.min() < 0 or levels.max() > 65535:
-            raise InputError("32-bit pixels have no fixed range: save them as .npy, or in 16 bits")
-        levels = np.where(levels == picture.info.get("transparency"), 65535, levels)
-        picture = Image.fromarray(((levels.astype(np.uint32) + 128) // 257).astype(np.uint8))
-    if picture.mode in ("RGBA", "LA", "PA") or "transparency" in picture.info:
-        picture = Image.alpha_composite(
-            Image.new("RGBA", picture.size, "white"), picture.convert("RGBA")
-        )
-    return picture if picture.mode == "RGB" else picture.convert("RGB")
+    picture: tuple[int, int]  # its own width and height
+    left: float = 0  # these four are fractions of the input's width and height
+    top: float = 0
+    width: float = 1
+    height: float = 1
+
+    def to_picture(self, points: np.ndarray) -> np.ndarray:
+        """[..., (x, y)] from fractions of the input to fractions of the picture."""
+        return (points - np.array([self.left, self.top])) / np.array([self.width, self.height])
 
 
 @dataclass(frozen=True)
@@ -89,15 +67,25 @@ class Layout:
                 return cls(math.isqrt(size), math.isqrt(size), 1)
         return None
 
-    def pixels(self, picture: Image) -> np.ndarray:
-        """The picture stretched to this size, as uint8[height, width, channels]."""
-        from PIL.Image import Resampling
+    def place(self, picture: Image, fit: Fit) -> tuple[np.ndarray, Placement]:
+        """The picture at this size, as uint8[height, width, channels]."""
+        from PIL import Image, ImageOps
 
-        width, height = self.width or picture.width, self.height or picture.height
-        limits.check("image_pixels", width * height, "the model's picture")
+        size = self.width or picture.width, self.height or picture.height
+        limits.check("image_pixels", math.prod(size), "the model's picture")
         if self.channels == 1:
             picture = picture.convert("L")
-        return np.atleast_3d(np.asarray(picture.resize((width, height), Resampling.BILINEAR)))
+        if fit == "letterbox":
+            placed, placement = _letterboxed(picture, size)
+        elif fit == "crop":
+            placed = ImageOps.fit(picture, size, Image.Resampling.BILINEAR)
+            ratios = np.divide(picture.size, size)
+            width, height = (ratios / ratios.min()).tolist()
+            placement = Placement(picture.size, (1 - width) / 2, (1 - height) / 2, width, height)
+        else:
+            placed = picture.resize(size, Image.Resampling.BILINEAR)
+            placement = Placement(picture.size)
+        return np.atleast_3d(np.asarray(placed)), placement
 
     def arrange(self, pixels: np.ndarray, tensor: Tensor) -> np.ndarray:
         """From [height, width, channels] to the tensor's axes."""
@@ -107,6 +95,24 @@ class Layout:
             order = (2, 0, 1) if self.channels_first else (0, 1, 2)
             shape = (1,) * (len(tensor.shape) - 3) + tuple(pixels.shape[axis] for axis in order)
         return (np.moveaxis(pixels, 2, 0) if self.channels_first else pixels).reshape(shape)
+
+
+def _letterboxed(picture: Image, size: tuple[int, int]) -> tuple[Image, Placement]:
+    """Whole and centred between grey bars."""
+    from PIL import Image
+
+    scale = min(size[0] / picture.width, size[1] / picture.height)
+    width, height = (max(1, round(side * scale)) for side in picture.size)
+    left, top = (size[0] - width) // 2, (size[1] - height) // 2
+    # Unlike `resize`, this does not smooth first. Nor does OpenCV, which YOLO is trained through.
+    whole = (0, 0, *picture.size)
+    inner = picture.transform(
+        (width, height), Image.Transform.EXTENT, whole, Image.Resampling.BILINEAR
+    )
+    placed = Image.new(picture.mode, size, (_LETTERBOX_GREY,) * len(picture.getbands()))
+    placed.paste(inner, (left, top))
+    fractions = np.divide((left, top, width, height), size * 2).tolist()
+    return placed, Placement(picture.size, *fractions)
 
 
 @dataclass(frozen=True)

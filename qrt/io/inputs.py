@@ -2,69 +2,115 @@
 
 from __future__ import annotations
 
+import itertools
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from qrt.errors import InputError, naming
 from qrt.graph import Tensor, is_quantized
-from qrt.io import arrays, audio, images, sources, tables
+from qrt.io import arrays, audio, picture_files, sources, tables
 from qrt.io.files import File, Row
-from qrt.io.images import Layout, Normalization
+from qrt.io.images import Layout
+from qrt.io.pixels import DEFAULT_NORMALIZATION, from_picture
+from qrt.io.samples import Port, Sample, Step
 from qrt.limits import limits
 from qrt.runtime.values import as_input, to_real
 
-if TYPE_CHECKING:
-    from PIL.Image import Image
+__all__ = ["DEFAULT_NORMALIZATION", "Files", "Port", "Sample", "read_sample", "read_steps"]
 
-DEFAULT_NORMALIZATION = Normalization((127.5,), (127.5,), "qrt's default")
 MUCH_CLIPPING = 0.05
 
 Files = Sequence[tuple[int, File | Row]]  # each with the position of the input that it feeds
-
-
-@dataclass(frozen=True)
-class Port:
-    """An input of a model, with what its metadata or the user says about it."""
-
-    tensor: Tensor
-    normalization: Normalization | None = None
-    sample_rate: int | None = None
-    stored: bool = False  # numbers in text are the stored integers, not real values
-
-
-@dataclass
-class Sample:
-    """The inputs of one run."""
-
-    arrays: list[np.ndarray] = field(default_factory=list)  # of the tensors' types, in their order
-    notes: list[str] = field(default_factory=list)  # what was assumed in reading them
-    assumptions: list[str] = field(default_factory=list)  # the same, for a job to say once
-    warnings: list[str] = field(default_factory=list)
-    picture: Image | None = None  # the first picture among them, at its full size
+Stream = Iterator[tuple[np.ndarray, Step]]
 
 
 def read_sample(ports: Sequence[Port], files: Files) -> Sample:
-    """An input without a file gets zeros."""
-    sample = Sample()
+    """For callers that make one run of the files. Of a long sound, that is the first window."""
+    sample = next(read_steps(ports, files))
+    if sample.step:
+        sample.warnings.append(f"only the first {sample.step.end:g} s of the sound are used")
+    return sample
+
+
+def read_steps(
+    ports: Sequence[Port], files: Files, has_state: Callable[[], bool] = lambda: False
+) -> Iterator[Sample]:
+    """One run, or one for each window of a sound, or for each frame if the model has state.
+
+    The other inputs are the same in every run, and one without a file gets zeros.
+    """
+    common = Sample()
     tensors = [port.tensor for port in ports]
-    found: dict[int, np.ndarray] = {}
+    fixed: dict[int, np.ndarray] = {}
+    streams: dict[int, Stream] = {}
     for position, file in files:
         with naming(file.path):
-            content = _read(file, ports[position], sample)
-            from_text = file.path.suffix.lower() in (*sources.TABLE_SUFFIXES, ".json")
-            for at, array in _assign(content, position, tensors).items():
-                if at in found:
+            for at, content in _open(file, position, ports, common, has_state):
+                if at in fixed or at in streams:
                     raise InputError(f"input {tensors[at].name!r} is given twice")
-                found[at] = _fit(array, ports[at], sample, from_text)
-    for at, tensor in enumerate(tensors):
-        if at not in found:
-            sample.warnings.append(f"no file was given for input {tensor.name!r}, so it is zeros")
-        sample.arrays.append(found[at] if at in found else _zeros(tensor))
-    return sample
+                if isinstance(content, np.ndarray):
+                    fixed[at] = content
+                else:
+                    streams[at] = _named(content, file)
+    if missing := [at for at in range(len(tensors)) if at not in fixed and at not in streams]:
+        names = sources.some_of([repr(tensors[at].name) for at in missing])
+        common.warnings.append(f"no file was given for input {names}, so zeros are used")
+        fixed |= {at: _zeros(tensors[at]) for at in missing}
+    if not streams:
+        yield replace(common, arrays=[fixed[at] for at in range(len(tensors))])
+    for parts in itertools.zip_longest(*streams.values()):
+        if len({step.last for _, step in parts}) > 1:
+            names = " and ".join(repr(tensors[at].name) for at in streams)
+            raise InputError(f"the files for {names} differ in length")
+        found, step = fixed | {at: x for at, (x, _) in zip(streams, parts)}, parts[0][1]
+        sample = replace(common, arrays=[found[at] for at in range(len(tensors))])
+        yield sample if step.last and step.step == 0 else replace(sample, step=step)
+
+
+def _open(
+    file: File | Row,
+    position: int,
+    ports: Sequence[Port],
+    sample: Sample,
+    has_state: Callable[[], bool],
+) -> Iterator[tuple[int, np.ndarray | Stream]]:
+    """What the file gives to each input that it feeds."""
+    suffix = file.path.suffix.lower()
+    if isinstance(file, File) and audio.is_sound(file.path):
+        yield position, _sound(file, ports[position], sample)
+        return
+    content = _read(file, ports[position], sample)
+    from_text = suffix in (*sources.TABLE_SUFFIXES, ".json")
+    for at, array in _assign(content, position, [port.tensor for port in ports]).items():
+        port = ports[at]
+        frames = arrays.as_frames(array, port.tensor)
+        if frames is None or not has_state():
+            yield at, _fit(arrays.fit_shape(array, port.tensor), port, sample, from_text)
+            continue
+        sample.assume("the model has state, so the frames run in order")
+        if spare := array.size - frames.size:
+            sample.warnings.append(f"the last {spare} values make no whole frame, and are left out")
+        steps = (Step(n, n == len(frames) - 1) for n in range(len(frames)))
+        yield at, zip(_fit(frames, port, sample, from_text), steps)
+
+
+def _named(stream: Stream, file: File | Row) -> Stream:
+    with naming(file.path):
+        yield from stream
+
+
+def _sound(file: File, port: Port, sample: Sample) -> Stream:
+    has_clipped = False
+    for waveform, step in audio.windows(file, port, sample):
+        aside = Sample()  # so that the first window that clips gives the only warning
+        fitted = _fit(arrays.fit_shape(waveform, port.tensor), port, aside, from_text=False)
+        if aside.warnings and not has_clipped:
+            sample.warnings += aside.warnings
+            has_clipped = True
+        yield fitted, step
 
 
 def _read(file: File | Row, port: Port, sample: Sample) -> np.ndarray | dict[str, np.ndarray]:
@@ -73,22 +119,14 @@ def _read(file: File | Row, port: Port, sample: Sample) -> np.ndarray | dict[str
     suffix, data = file.path.suffix.lower(), file.data
     if not data:
         raise InputError("the file is empty")
-    if suffix in images.FORMATS:
-        return _from_picture(images.open_picture(data), port, sample)
-    if suffix in audio.SUFFIXES:
-        return _read_sound(data, port, sample)
+    if suffix in picture_files.FORMATS:
+        return from_picture(picture_files.open_picture(data, sample.warnings), port, sample)
     if suffix in sources.NUMPY_SUFFIXES:
         return arrays.parse_numpy(data)
     if suffix in sources.TABLE_SUFFIXES:
-        table = tables.parse_table(data)
-        if min(table.shape) > 1 and (table[0] == np.arange(table.shape[1])).all():
-            sample.warnings.append(
-                "the first row counts from 0, as pandas heads its columns, but is read as data: "
-                "if it is a header, remove it"
-            )
-        return table
+        return tables.parse_table(data, lambda x: arrays.fits(x, port.tensor), sample.warnings)
     if suffix == ".json":
-        return tables.parse_json(data)
+        return tables.parse_json(data, sample.warnings)
     if suffix in arrays.RAW_SUFFIXES:
         return arrays.parse_raw(data, port.tensor)
     raise InputError(f"its name must end in one of {' '.join(sources.SUFFIXES)}")
@@ -103,60 +141,7 @@ def _read_row(row: Row, port: Port, sample: Sample) -> np.ndarray | dict[str, np
     from PIL import Image
 
     pixels = array[..., 0] if array.shape[2:] == (1,) else array
-    return _from_picture(Image.fromarray(pixels).convert("RGB"), port, sample)
-
-
-def _from_picture(picture: Image, port: Port, sample: Sample) -> np.ndarray:
-    tensor = port.tensor
-    layout = Layout.of(tensor)
-    if layout is None:
-        raise InputError(f"input {tensor.name!r} takes {tensor}, which is not a picture's shape")
-    sample.picture = sample.picture or picture
-    pixels = layout.pixels(picture)
-    values, rule = _pixel_values(pixels, port)
-    height, width, channels = pixels.shape
-    sample.assumptions.append(f"pictures are scaled as: {rule}")
-    sample.notes.append(
-        f"{picture.width}x{picture.height} picture to {width}x{height} "
-        f"{'grey' if channels == 1 else 'RGB'}; {rule}"
-    )
-    return layout.arrange(values, tensor)
-
-
-def _pixel_values(pixels: np.ndarray, port: Port) -> tuple[np.ndarray, str]:
-    """Real or stored values, and the rule that made them."""
-    tensor, normalization = port.tensor, port.normalization
-    if tensor.dtype.kind == "f" or (is_quantized(tensor) and tensor.dtype.itemsize > 1):
-        normalization = normalization or DEFAULT_NORMALIZATION
-        return normalization(pixels), str(normalization)
-    # An 8-bit input was calibrated on the range of its pictures, however they were normalized.
-    offset = 128 if tensor.dtype == np.int8 else 0
-    shifted = (pixels.astype(np.int16) - offset).astype(tensor.dtype)
-    if normalization is None:
-        return shifted, f"{'pixel - 128' if offset else 'pixels as they are'}, by qrt's default"
-    quantization = tensor.quantization
-    if quantization is None:
-        return np.rint(normalization(pixels)), str(normalization)
-    # Where the rule only restates that, its rounding would move some pixels by one step.
-    ends = np.array([[0], [255]]).repeat(pixels.shape[-1], axis=1)
-    steps = normalization(ends) / quantization.scale + quantization.zero_point
-    if np.abs(steps - (ends - offset)).max() < 1.01:
-        return shifted, str(normalization)
-    return normalization(pixels), str(normalization)
-
-
-def _read_sound(data: bytes, port: Port, sample: Sample) -> np.ndarray:
-    sound = audio.open_sound(data)
-    samples = audio.waveform(sound, port.tensor, port.sample_rate)
-    note = f"{len(samples)} samples at {sound.rate} Hz"
-    if samples.size < sound.samples.size:
-        note += ", mixed down to mono"
-    if not port.sample_rate:
-        note += "; the model states no sample rate, so this one is unchecked (see --sample-rate)"
-    sample.notes.append(note)
-    if port.tensor.dtype == np.int16 and not is_quantized(port.tensor):
-        return np.rint(samples * 32768).clip(-32768, 32767)
-    return samples
+    return from_picture(Image.fromarray(pixels).convert("RGB"), port, sample)
 
 
 def _assign(
@@ -176,14 +161,12 @@ def _assign(
 
 
 def _fit(array: np.ndarray, port: Port, sample: Sample, from_text: bool) -> np.ndarray:
+    """To the type that the input stores."""
     tensor = port.tensor
-    array = arrays.fit_shape(array, tensor)
     if not is_quantized(tensor) or port.stored or array.dtype.kind not in "fiu":
         return arrays.fit_type(array, tensor)
     if from_text:  # which cannot tell 1 from 1.0
-        note = f"numbers for {tensor.name!r} are read as real values (see --stored)"
-        sample.notes.append(note)
-        sample.assumptions.append(note)
+        sample.assume(f"numbers for {tensor.name!r} are read as real values (see --stored)")
     elif array.dtype.kind != "f":
         if array.dtype.name != tensor.dtype.name:
             raise InputError(

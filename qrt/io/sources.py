@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import os
 from collections import Counter
 from collections.abc import Sequence
@@ -10,13 +11,13 @@ from pathlib import Path
 
 from qrt.errors import InputError
 from qrt.graph import Tensor
-from qrt.io import arrays, audio, images
+from qrt.io import arrays, audio, images, picture_files
 from qrt.io.files import File
 
 NUMPY_SUFFIXES = (".npy", ".npz")
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
 SUFFIXES = (
-    *images.FORMATS,
+    *picture_files.FORMATS,
     *audio.SUFFIXES,
     *NUMPY_SUFFIXES,
     *TABLE_SUFFIXES,
@@ -24,6 +25,7 @@ SUFFIXES = (
     *arrays.RAW_SUFFIXES,
 )
 
+_MOST_LISTED = 6
 _DESKTOP_FILES = ("Thumbs.db", "desktop.ini", "__MACOSX")
 
 
@@ -64,7 +66,7 @@ def find_sources(
     for argument in map(str, arguments):
         name, equals, path = argument.partition("=")
         if not equals or os.path.exists(argument):
-            paths.append(Path(argument))
+            paths += _expanded(argument)
         elif named.setdefault(position_of(name, tensors), Path(path)) != Path(path):
             raise InputError(f"input {name!r} is given twice")
     left = [at for at in range(len(tensors)) if at not in named]
@@ -97,11 +99,22 @@ def position_of(name: str, tensors: Sequence[Tensor]) -> int:
 
 
 def listed(tensors: Sequence[Tensor]) -> str:
-    return ", ".join(f"{tensor.name!r} {tensor}" for tensor in tensors) or "none"
+    return some_of([f"{tensor.name!r} {tensor}" for tensor in tensors]) or "none"
+
+
+def some_of(items: Sequence[str]) -> str:
+    more = f" and {len(items) - _MOST_LISTED} more" if len(items) > _MOST_LISTED else ""
+    return ", ".join(items[:_MOST_LISTED]) + more
+
+
+def _expanded(argument: str) -> list[Path]:
+    """Windows's shells leave *.png to the program."""
+    matches = [] if os.path.exists(argument) else sorted(glob.glob(argument))
+    return [Path(name) for name in matches or [argument]]
 
 
 def _can_feed(path: Path, tensor: Tensor) -> bool:
-    is_picture = path.suffix.lower() in images.FORMATS
+    is_picture = path.suffix.lower() in picture_files.FORMATS
     return not path.is_dir() and not (is_picture and images.Layout.of(tensor) is None)
 
 
@@ -123,7 +136,7 @@ def visible(folder: Path) -> list[Path]:
 
 def walk(folder: Path, left_out: list[Path]) -> list[Path]:
     """The files that qrt reads, to any depth. The others are added to `left_out`."""
-    files = []
+    files: list[Path] = []
     for path in visible(folder):
         if not path.is_dir():
             # Opening a pipe would wait for ever. A broken link is kept, to be reported.

@@ -6,26 +6,74 @@ import csv
 import io
 import json
 import re
+from collections.abc import Callable
 
 import numpy as np
 
 from qrt.errors import InputError
 from qrt.io.files import decode
 
+Rows = list[tuple[int, list[str]]]  # the cells of each line that has any, with the line's number
+
 _COMMENT = re.compile(r"(^|\s)#\s.*")  # not a spreadsheet's #DIV/0! or ####
 _DECIMAL_COMMA = re.compile(r"[-+]?\d*,\d+([eE][-+]?\d+)?")
+_SURELY_DECIMAL = re.compile(r"-0,\d+|.*,0\d+")  # nobody writes the whole numbers -0 or 05
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 _MISSING = ("NA", "N/A", "#N/A", "NULL", "NONE", "?")  # a row of these is no header
 _BOOLEANS = {"true": 1, "false": 0}
 
 
-def parse_table(data: bytes) -> np.ndarray:
-    """A matrix. Blank rows, `#` comments, and titles and headers above the numbers are skipped."""
-    rows = _rows(decode(data))
-    while rows and not any(_is_number(cell) or cell.upper() in _MISSING for cell in rows[0][1]):
-        del rows[0]
-    if not rows:
-        raise InputError("there are no numbers in it")
+def parse_table(
+    data: bytes,
+    fits: Callable[[np.ndarray], bool] = lambda _: True,
+    warnings: list[str] | None = None,
+) -> np.ndarray:
+    """A matrix. Blank rows, `#` comments, and titles and headers above the numbers are skipped.
+
+    A line such as 1,5 is two numbers or one. If the file does not show which, `fits` is asked.
+    """
+    warnings = [] if warnings is None else warnings
+    text = decode(data).replace("\N{MINUS SIGN}", "-")
+    lines = [_COMMENT.sub("", line).strip(" \n") for line in io.StringIO(text, newline=None)]
+    # A title or a header may hold any punctuation, so the last line of numbers decides.
+    last = next((line for line in reversed(lines) if re.search(r"\d", line)), "")
+    delimiter = next((mark for mark in ";\t|," if mark in last.strip()), " ")
+    header, rows = _header_and_rows(lines, delimiter)
+    column = [(line, [lines[line - 1]]) for line, _ in rows]
+    if delimiter == "," and len(header) != 2 and all(_is_number(cell) for _, (cell,) in column):
+        rows = _column_or_pairs(column, rows, len(header) == 1, fits, warnings)
+    table = _matrix(rows)
+    if min(table.shape) > 1 and (table[0] == np.arange(table.shape[1])).all():
+        warnings.append(
+            "the first row counts from 0, as pandas heads its columns, but is read as data: "
+            "if it is a header, remove it"
+        )
+    return table
+
+
+def _column_or_pairs(
+    column: Rows,
+    pairs: Rows,
+    has_title: bool,
+    fits: Callable[[np.ndarray], bool],
+    warnings: list[str],
+) -> Rows:
+    """For lines that could each be one number with a decimal comma."""
+    lines = [cell for _, (cell,) in column]
+    column_fits, pairs_fit = (fits(np.empty((len(lines), width))) for width in (1, 2))
+    if not column_fits:
+        return pairs
+    is_shown = has_title or any("," not in x or _SURELY_DECIMAL.fullmatch(x) for x in lines)
+    if is_shown or not pairs_fit:
+        return column
+    warnings.append(
+        f"line {column[0][0]}: {lines[0]!r} is read as two numbers: if the comma marks "
+        "decimals, write a point instead, and if it does not, head the two columns with names"
+    )
+    return pairs
+
+
+def _matrix(rows: Rows) -> np.ndarray:
     _refuse_ambiguous_commas(rows)
     width = len(rows[0][1])
     matrix = []
@@ -44,10 +92,12 @@ def parse_table(data: bytes) -> np.ndarray:
     return np.array(matrix)
 
 
-def parse_json(data: bytes) -> np.ndarray | dict[str, np.ndarray]:
+def parse_json(
+    data: bytes, warnings: list[str] | None = None
+) -> np.ndarray | dict[str, np.ndarray]:
     """Nested lists, or an object that has them under the inputs' names."""
     try:
-        value = json.loads(decode(data), object_pairs_hook=_unique)
+        value = json.loads(decode(data, warnings), object_pairs_hook=_unique)
     except (json.JSONDecodeError, RecursionError) as error:
         raise InputError(f"it is not JSON: {error}") from error
     if isinstance(value, dict):
@@ -71,13 +121,17 @@ def _array(value: object) -> np.ndarray:
     return array
 
 
-def _rows(text: str) -> list[tuple[int, list[str]]]:
-    """The cells of each line that has any, with the line's number."""
-    text = text.replace("\N{MINUS SIGN}", "-")
-    lines = [_COMMENT.sub("", line).strip(" \n") for line in io.StringIO(text, newline=None)]
-    # A title or a header may hold any punctuation, so the last line of numbers decides.
-    last = next((line for line in reversed(lines) if re.search(r"\d", line)), "")
-    delimiter = next((mark for mark in ";\t|," if mark in last.strip()), " ")
+def _header_and_rows(lines: list[str], delimiter: str) -> tuple[list[str], Rows]:
+    rows = _rows(lines, delimiter)
+    header: list[str] = []
+    while rows and not any(_is_number(cell) or cell.upper() in _MISSING for cell in rows[0][1]):
+        _, header = rows.pop(0)
+    if not rows:
+        raise InputError("there are no numbers in it")
+    return header, rows
+
+
+def _rows(lines: list[str], delimiter: str) -> Rows:
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     rows = []
     try:
@@ -92,7 +146,7 @@ def _rows(text: str) -> list[tuple[int, list[str]]]:
     return rows
 
 
-def _refuse_ambiguous_commas(rows: list[tuple[int, list[str]]]) -> None:
+def _refuse_ambiguous_commas(rows: Rows) -> None:
     """1,234 is a fraction only in a file whose other numbers show that commas are decimal."""
     cells = [(line, cell) for line, row in rows for cell in row]
     commas = [(line, cell) for line, cell in cells if _DECIMAL_COMMA.fullmatch(cell)]

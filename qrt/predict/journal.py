@@ -12,6 +12,7 @@ from pathlib import Path
 from qrt.errors import InputError
 from qrt.io.files import to_json, writing
 from qrt.io.sources import Source
+from qrt.predict.decoders.base import DEFAULT_THRESHOLD, DEFAULT_TOP
 from qrt.predict.job import Record
 from qrt.predict.loaded import LoadedModel
 from qrt.predict.run import ReportOptions
@@ -21,13 +22,16 @@ _DIGEST_DIGITS = 12
 
 def fingerprint(model: LoadedModel, report: ReportOptions) -> str:
     """Of the model and the options that change results. Stored files hold it: keep its text."""
-    given = model.input_options
+    given, top = model.input_options, report.top or DEFAULT_TOP
+    threshold = DEFAULT_THRESHOLD if report.threshold is None else report.threshold
     settings = (
         f"({model.options.numerics!r}, {model.options.signature!r}, "
         f"InputOptions(mean={given.mean}, std={given.std}, sample_rate={given.sample_rate}, "
-        f"stored={given.stored}), ReportOptions(labels={report.labels}, top={report.top}, "
-        f"threshold={report.threshold}, all_values={report.all_values}))"
+        f"stored={given.stored}), ReportOptions(labels={report.labels}, top={top}, "
+        f"threshold={threshold}, all_values={report.all_values}))"
     )
+    if given.window or given.hop or given.decoder:
+        settings += f"{given.window} {given.hop} {given.decoder}"
     digest = hashlib.sha256(model.model.content)
     for weights in model.model.weights.values():
         digest.update(weights)
@@ -59,7 +63,7 @@ class Journal(contextlib.AbstractContextManager["Journal"]):
         return self._place(source) in self._done or source.name in self._done_by_name
 
     def append(self, source: Source, records: Iterable[Record]) -> None:
-        """The records of one input: one, or one for each window."""
+        """The records of one input: one, or one for each step."""
         added = {"path": self._place(source)} | ({"named": self._named} if self._named else {})
         for record in records:
             self._file.write(to_json({"job": self._job, **record, **added}).encode() + b"\n")

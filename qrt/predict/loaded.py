@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from qrt.errors import InputError, ModelError, naming
+from qrt import on_demand
+from qrt.errors import ModelError
 from qrt.format import load
 from qrt.format.metadata import Metadata, TensorMetadata, read_metadata
+from qrt.format.ultralytics import Export, read_export
 from qrt.graph import Signature, Tensor
-from qrt.io.images import Normalization
+from qrt.io.images import Fit, Layout, Normalization
 from qrt.io.inputs import Port
-from qrt.io.labels import parse_labels
 from qrt.io.sources import AliasedInput
+from qrt.predict.decoders import movenet, yolo
+from qrt.predict.heads import Head, calibration_of, labels_by_output, producer
 from qrt.runtime.executor import Executor
 
 
@@ -37,6 +40,9 @@ class InputOptions:
     std: tuple[float, ...] | None = None
     sample_rate: int | None = None
     stored: bool = False
+    window: float | None = None
+    hop: float | None = None
+    decoder: str | None = None  # which also says how a picture goes in
 
 
 class LoadedModel:
@@ -86,24 +92,58 @@ class LoadedModel:
         return list(self.graph.outputs)
 
     @cached_property
+    def has_state(self) -> bool:
+        return on_demand.module("qrt.runtime.support").has_state(self.model, self.graph_index)
+
+    @cached_property
     def ports(self) -> list[Port]:
         options, described = self.input_options, self._metadata
         ports = []
         for at, tensor in enumerate(self.inputs):
             said = described.inputs[at] if described else TensorMetadata()
-            normalization = None
+            normalization, fit = self._convention(tensor)
             if options.mean or options.std:
                 mean, std = options.mean or (0,), options.std or (1,)
                 normalization = Normalization(mean, std, "--mean and --std")
             elif said.mean:
                 normalization = Normalization(said.mean, said.std, "the model's metadata")
             rate = options.sample_rate or said.sample_rate
-            ports.append(Port(tensor, normalization, rate, options.stored))
+            port = Port(
+                tensor, normalization, rate, options.stored, fit, options.window, options.hop
+            )
+            ports.append(port)
         return ports
 
     @cached_property
+    def heads(self) -> list[Head]:
+        """One for each of `outputs`."""
+        heads = [
+            Head(tensor, *producer(self.graph, index))
+            for tensor, index in zip(self.outputs, self.output_indices)
+        ]
+        if (metadata := self._metadata) is None:
+            return heads
+        labels, are_owned = labels_by_output(metadata, self.export, self.warnings)
+        for position, index in enumerate(self.output_indices):
+            if index in self.graph.outputs:  # in whose order the metadata is
+                at = self.graph.outputs.index(index)
+                heads[position] = replace(
+                    heads[position],
+                    labels=labels[at],
+                    owns_labels=are_owned,
+                    calibration=calibration_of(metadata, metadata.outputs[at], self.warnings),
+                    threshold=metadata.outputs[at].threshold,
+                )
+        return heads
+
+    @property
     def labels(self) -> Mapping[int, str]:
-        return labels_in(self._metadata, self.warnings) if self._metadata else {}
+        """Of the first output that has any."""
+        return next((head.labels for head in self.heads if head.labels), {})
+
+    @cached_property
+    def export(self) -> Export | None:
+        return _export(self._metadata, self.warnings) if self._metadata else None
 
     @cached_property
     def _metadata(self) -> Metadata | None:
@@ -114,16 +154,32 @@ class LoadedModel:
             self.warnings.append(f"{error}; it is ignored")
             return None
 
+    def _convention(self, tensor: Tensor) -> tuple[Normalization | None, Fit]:
+        """How a known family of models takes its pictures."""
+        layout, chosen = Layout.of(tensor), self.input_options.decoder
+        if layout is None:
+            return None, "stretch"
+        if self.export and self.export.task == "classify":
+            return yolo.NORMALIZATION, "crop"
+        if self.export:
+            return yolo.NORMALIZATION, "stretch" if self.export.is_detr else "letterbox"
+        shapes, size = [x.shape for x in self.outputs], (layout.height or 0, layout.width or 0)
+        if chosen == "yolo" or (chosen is None and yolo.has_shapes(shapes, size)):
+            return yolo.NORMALIZATION, "letterbox"
+        if movenet.has_shapes(shapes) and tensor.dtype.kind == "f":
+            return movenet.NORMALIZATION, "stretch"
+        return None, "stretch"
+
 
 def labels_in(metadata: Metadata, warnings: list[str]) -> Mapping[int, str]:
-    """The file that the metadata names, or else a zipped one whose own name says so."""
-    files = metadata.files
-    names = [name for output in metadata.outputs for name in output.label_files]
-    names += [name for name in files if "label" in name.lower() and name.endswith(".txt")]
-    for name in filter(files.__contains__, names):
-        try:
-            with naming(name):
-                return parse_labels(files[name])
-        except (InputError, ModelError) as error:
-            warnings.append(f"the model's labels are ignored: {error}")
-    return {}
+    """Of the first output that has any."""
+    labels, _ = labels_by_output(metadata, _export(metadata, warnings), warnings)
+    return next(filter(None, labels), {})
+
+
+def _export(metadata: Metadata, warnings: list[str]) -> Export | None:
+    try:
+        return read_export(metadata.files)
+    except ModelError as error:
+        warnings.append(f"{error}; it is ignored")
+        return None

@@ -1,27 +1,31 @@
-"""One run of a model, from files to what they were found to be."""
+"""Runs of a model, from files to what they were found to be."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from qrt.errors import naming
+from qrt.errors import InputError, naming
 from qrt.io.images import Layout
-from qrt.io.inputs import Files, Sample, read_sample
+from qrt.io.inputs import Files, Sample, read_steps
 from qrt.io.labels import parse_labels
+from qrt.predict import decoders
+from qrt.predict.decoders.base import DEFAULT_THRESHOLD, Run
+from qrt.predict.heads import Head
 from qrt.predict.loaded import LoadedModel
-from qrt.predict.predictions import Head, Labels, Prediction, Predictor, Summary, summarize
+from qrt.predict.predictions import Labels, Prediction, Summary, summarize
 from qrt.runtime.values import to_real
 
 
 @dataclass(frozen=True)
 class ReportOptions:
     labels: Labels | None = None  # in place of the model's own
-    top: int = 5
-    threshold: float = 0.3
+    top: int | None = None  # given, it also says that the model is a classifier
+    threshold: float | None = None
     all_values: bool = False
 
 
@@ -39,7 +43,9 @@ class Result:
             {kind: found for kind, found in vars(prediction).items() if isinstance(found, list)}
             for prediction in self.predictions
         ]
+        step = vars(self.sample.step) if self.sample.step else {}
         return {
+            **{key: value for key, value in step.items() if value is not None},
             "predictions": predictions,
             "outputs": self.summaries,
             "notes": self.sample.notes,
@@ -56,42 +62,72 @@ def read_labels(path: Path, warnings: list[str] | None = None) -> Labels:
     return labels
 
 
-def record_files(model: LoadedModel, files: Files, options: ReportOptions) -> dict[str, Any]:
-    """The task of a job."""
-    result = run_files(model, files, options)
-    return {**result.record(), "assumptions": result.sample.assumptions}
-
-
-def run_files(model: LoadedModel, files: Files, options: ReportOptions) -> Result:
-    """A model with state starts afresh."""
-    sample = read_sample(model.ports, files)
+def run_steps(model: LoadedModel, files: Files) -> Iterator[tuple[Sample, list[np.ndarray]]]:
+    """Each run's inputs and outputs. State starts afresh, and is kept from one step to the next."""
     model.executor.reset_state()
-    outputs = list(model.executor.run(*sample.arrays))
-    heads = [
-        Head.of(model.graph, index, tensor)
-        for index, tensor in zip(model.output_indices, model.outputs)
-    ]
-    labels = model.labels if options.labels is None else options.labels
-    predictor = Predictor(heads, labels, options.top, options.threshold)
-    predictions, warnings = predictor(outputs, _picture_size(model, sample))
-    summaries = [
-        summarize(tensor, array, all_values=options.all_values)
-        for tensor, array in zip(model.outputs, outputs)
-    ]
-    return Result(
-        sample, outputs, summaries, predictions, [*model.warnings, *sample.warnings, *warnings]
+    for sample in read_steps(model.ports, files, lambda: model.has_state):
+        yield sample, list(model.executor.run(*sample.arrays))
+
+
+def run_files(model: LoadedModel, files: Files, options: ReportOptions) -> Iterator[Result]:
+    """One result, or one for each window of a sound or frame of a sequence, as it is computed."""
+    heads = labelled(model.heads, options.labels)
+    for sample, outputs in run_steps(model, files):
+        run = Run(
+            heads,
+            list(map(to_real, outputs, model.outputs)),
+            size=_picture_size(model, sample),
+            placement=sample.placement,
+            export=model.export,
+            decoder=model.input_options.decoder,
+            top=options.top,
+            threshold=box_threshold(model, options),
+        )
+        predictions = decoders.decode(run)
+        summaries = [
+            summarize(tensor, array, all_values=options.all_values)
+            for tensor, array in zip(model.outputs, outputs)
+        ]
+        warnings = [*model.warnings, *sample.warnings, *run.warnings]
+        yield Result(sample, outputs, summaries, predictions, warnings)
+
+
+def record_files(model: LoadedModel, files: Files, options: ReportOptions) -> dict[str, Any]:
+    """The task of a job: the "lines" of one input, and what a Monitor tells of it."""
+    lines = []
+    for result in run_files(model, files, options):
+        lines.append(result.record())
+    return {"lines": lines, "assumptions": result.sample.assumptions, "warnings": result.warnings}
+
+
+def labelled(heads: Sequence[Head], labels: Labels | None) -> Sequence[Head]:
+    """With the user's labels, if there are any, in place of the model's."""
+    return (
+        heads if labels is None else [replace(x, labels=labels, owns_labels=False) for x in heads]
     )
 
 
-def named_outputs(model: LoadedModel, result: Result, *, real: bool) -> dict[str, np.ndarray]:
-    """By name, or by position where the file's names do not tell them apart."""
+def box_threshold(model: LoadedModel, options: ReportOptions) -> float:
+    choices = options.threshold, *(head.threshold for head in model.heads), DEFAULT_THRESHOLD
+    return next(choice for choice in choices if choice is not None)
+
+
+def named_outputs(
+    model: LoadedModel, steps: Sequence[Sequence[np.ndarray]], *, real: bool
+) -> dict[str, np.ndarray]:
+    """By name, or by position where the file's names do not tell them apart. Several steps are
+    joined like the samples of a batch."""
     names = [tensor.name for tensor in model.outputs]
     if not all(names) or len(set(names)) < len(names):
         names = [str(position) for position in range(len(names))]
-    return {
-        name: to_real(array, tensor) if real else array
-        for name, array, tensor in zip(names, result.outputs, model.outputs)
-    }
+    outputs = {}
+    for name, tensor, arrays in zip(names, model.outputs, zip(*steps)):
+        if len({array.shape for array in arrays}) > 1:
+            raise InputError(f"output {name!r} changes its shape: use -o FILE.jsonl with --values")
+        parts = [to_real(array, tensor) if real else array for array in arrays]
+        join = np.concatenate if parts[0].shape[:1] == (1,) else np.stack
+        outputs[name] = join(parts) if len(parts) > 1 else parts[0]
+    return outputs
 
 
 def _picture_size(model: LoadedModel, sample: Sample) -> tuple[int, int] | None:

@@ -13,9 +13,13 @@ import numpy as np
 from qrt.errors import InputError
 from qrt.io.classes import class_numbers
 from qrt.io.datasets import Dataset, Example, Label
-from qrt.io.inputs import Files, read_sample
+from qrt.io.inputs import Files
+from qrt.predict.decoders.base import label_count_warning
+from qrt.predict.decoders.classes import best_first, class_count, class_outputs, score_rows
+from qrt.predict.heads import Head
 from qrt.predict.job import Job, Record
 from qrt.predict.loaded import LoadedModel
+from qrt.predict.run import labelled, run_steps
 from qrt.runtime.values import to_real
 
 TOP = 5
@@ -90,15 +94,17 @@ class Classifier:
         self.name = name
         self.notes: list[str] = []
         self.warnings: list[str] = []
-        task = _Rank(_class_output(model))
+        heads = labelled(model.heads, labels)
+        task = _Rank(_class_output(heads))
         self.job = Job(model, task)
-        count = max(2, model.outputs[task.output].shape[-1])
-        labels = model.labels if labels is None else labels
-        if labels and max(labels) + 1 != count:
-            self.warnings.append(
-                f"the model has {count} classes but the labels cover {max(labels) + 1}, "
-                "so names may be shifted or wrong"
-            )
+        head = heads[task.output]
+        count, labels = class_count(head.tensor.shape) or 0, head.labels
+        if count == 1:
+            count = 2
+            self.notes.append("its one score stands for class 1")
+            labels = {} if head.label_count == 1 else labels
+        if labels and head.label_count != count:
+            self.warnings.append(label_count_warning(count, head.label_count))
         self._numbers = class_numbers(dataset, labels, count, self.notes)
         self._names = _unique_names(labels, self._numbers, count)
         self.best: dict[Example, list[int]] = {}
@@ -173,23 +179,39 @@ def _unique_names(labels: Mapping[int, str], numbers: Mapping[Label, int], count
     return [name if uses[name] == 1 else f"{name} ({at})" for at, name in enumerate(names)]
 
 
-def _class_output(model: LoadedModel) -> int:
-    vectors = [at for at, x in enumerate(model.outputs) if x.shape and x.size == x.shape[-1]]
-    if not vectors:
-        raise InputError("it is no classifier: none of its outputs has a score for each class")
-    return vectors[0]
+def _class_output(heads: Sequence[Head]) -> int:
+    shapes = [head.tensor.shape for head in heads]
+    if chosen := class_outputs(heads, shapes, any_vector=True):
+        return chosen[0]
+    if len(heads) == 1 and class_count(shapes[0]) == 1 and heads[0].operator != "ARG_MAX":
+        return 0
+    raise InputError("it is no classifier: none of its outputs has a score for each class")
 
 
 @dataclass(frozen=True)
 class _Rank:
-    """The job's task: the best classes for one example."""
+    """The job's task: the best classes for one example.
+
+    Of a long sound or a sequence, a model with state has the last word. Without state, the
+    windows' scores are averaged.
+    """
 
     output: int
 
     def __call__(self, model: LoadedModel, files: Files) -> Record:
-        sample = read_sample(model.ports, files)
-        model.executor.reset_state()
-        stored = model.executor.run(*sample.arrays)[self.output]
-        scores = to_real(stored, model.outputs[self.output]).ravel()
-        best = np.argsort(-scores.astype(float), kind="stable")[:TOP].tolist()
+        head, total, steps = model.heads[self.output], np.zeros(()), 0
+        for sample, outputs in run_steps(model, files):
+            rows = score_rows(head, to_real(outputs[self.output], head.tensor))
+            if len(rows) != 1:
+                raise InputError(f"it holds {len(rows)} samples, but has one label")
+            if sample.step and model.has_state:
+                total, steps = np.zeros(()), 0
+            total, steps = total + rows[0], steps + 1
+        scores = total / steps
+        if np.isnan(scores).any():
+            raise InputError("the model's scores for it are NaN")
+        if len(scores) == 1:
+            is_logit = head.operator in ("FULLY_CONNECTED", "CONV_2D")
+            scores = np.array([0 if is_logit else 0.5, scores[0]])
+        best = best_first(scores, TOP)
         return {"best": best, "assumptions": sample.assumptions, "warnings": sample.warnings}

@@ -89,6 +89,17 @@ class TestEndingEarly:
             process.stdout.close()
             assert (process.stderr.read(), process.wait()) == ("", 141)
 
+    @pytest.mark.parametrize("descriptor", [1, 2])
+    def test_a_closed_stream_does_not_cost_the_result(self, folder, pytestconfig, descriptor):
+        finished = subprocess.run(
+            [sys.executable, "-m", "qrt", "run", "--no-jit", "-o", "y.npy"],
+            env=os.environ | {"PYTHONPATH": str(pytestconfig.rootpath)},
+            capture_output=True,
+            preexec_fn=lambda: os.close(descriptor),
+        )
+        assert (finished.returncode, (folder / "y.npy").exists()) == (0, True)
+        assert b"qrt:" not in finished.stdout
+
     def test_ctrl_c_leaves_no_traceback(self, start):
         # A shell starts background jobs with the signal ignored, and children inherit that.
         previous = signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -191,3 +191,13 @@ def test_a_flag_that_would_do_nothing_is_refused(qrt, flag):
     finished = qrt("run", DEMO, SAMPLE, flag)
     assert finished.status == 1
     assert f"error: {flag} is for" in finished.err
+
+
+def test_long_names_keep_their_ends_and_many_inputs_are_not_all_listed(qrt):
+    inputs = [tensor((1,), name=f"x{at}") for at in range(60)]
+    output = tensor((60,), name="model/block/" * 9 + "scores_2")
+    model = save("m.tflite", one_operator("CONCATENATION", inputs, [output]))
+    finished = qrt("run", model, "--no-jit")
+    assert finished.out.splitlines()[1].split()[0] == f"...{output.name[-45:]}"
+    assert finished.err.count("no file was given") == 1
+    assert qrt("run", model, "y=a.npy").err.endswith("'x5' float32[1] and 54 more\n")

@@ -1,3 +1,4 @@
+import hashlib
 import json
 import shutil
 import sys
@@ -70,6 +71,59 @@ def test_earlier_results_are_never_lost_or_mixed(qrt, content, options, message)
     before = results.read_bytes()
     assert message in qrt(*JOB, *options).err
     assert results.read_bytes() == before
+
+
+def test_a_job_says_once_what_it_guessed_and_what_it_left_out(qrt, saved):
+    model = saved(one_operator("ABS", [tensor((1, 2, 2, 3))], [tensor((1, 2, 2, 3))]))
+    told = qrt("run", model, "photos").err
+    assert told.count("(pixel - 127.5) / 127.5 from qrt's default (a guess") == 1
+    assert "warning: left out: 1 .doc" in told
+
+
+def test_a_pattern_that_the_shell_left_is_expanded(qrt):
+    assert verdicts(qrt("run", DEMO, "photos/*.png").out) == [(GOOD[0], "three"), (BAD, "error")]
+
+
+def test_whatever_one_file_raises_the_job_goes_on():
+    def task(model, files):
+        return {"inverse": 1 / (files[0][1].path.name != "a.png")}
+
+    model = LoadedModel(Path(DEMO))
+    results = run_job(Job(model, task), find_sources(["photos"], model.inputs))
+    errors = [record.get("error") for _, record in results]
+    assert sorted(errors, key=bool) == [None] * 3 + ["ZeroDivisionError: division by zero"]
+
+
+def test_resuming_knows_a_folder_by_any_spelling(qrt, folder, monkeypatch):
+    Path(BAD).unlink()
+    qrt(*JOB)
+    before = Path("results.jsonl").read_text()
+    monkeypatch.chdir("photos")
+    for spelling in (".", folder / "photos", "inner/.."):
+        finished = qrt("run", folder / DEMO, spelling, "-o", "../results.jsonl", "--resume")
+        assert "0 done, 3 done earlier" in finished.err
+    assert Path("../results.jsonl").read_text() == before
+
+
+def test_resuming_refuses_a_named_input_that_changed(qrt, saved):
+    model = saved(one_operator("ADD", [tensor((2,)), tensor((2,), name="bias")], [tensor((2,))]))
+    for name in ("x.csv", "b.csv", "same.csv"):
+        Path(name).write_text("1 2")
+    job = "run", model, "x.csv", "-o", "r.jsonl", "--resume"
+    assert qrt(*job, "bias=b.csv").status == 0
+    assert "1 done earlier" in qrt(*job, "bias=same.csv").err
+    Path("b.csv").write_text("3 4")
+    assert "other content for NAME=FILE" in qrt(*job, "bias=b.csv").err
+
+
+def test_lines_of_the_first_release_resume(qrt):
+    settings = (
+        "('tflite', None, InputOptions(mean=None, std=None, sample_rate=None, stored=False), "
+        "ReportOptions(labels=None, top=5, threshold=0.3, all_values=False))"
+    )
+    job = hashlib.sha256(Path(DEMO).read_bytes() + settings.encode()).hexdigest()[:12]
+    Path("results.jsonl").write_text(json.dumps({"job": job, "input": GOOD[0]}) + "\n")
+    assert "2 done, 1 failed, 1 done earlier" in qrt(*JOB, "--resume").err
 
 
 def test_inputs_are_read_only_as_workers_come_free():

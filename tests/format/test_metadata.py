@@ -55,7 +55,7 @@ def test_labels_zipped_onto_the_model(tmp_path):
     "content",
     [
         described([normalized([0], [0])]),
-        described([normalized([0, 0], [1])]),
+        described([normalized([0, 0], [1, 1, 1])]),
         model_of(GRAPH, metadata={BUFFER_NAME: b"{}"}),
         model_of(GRAPH, metadata={BUFFER_NAME: b"\xff\0\0\0M001"}),
     ],

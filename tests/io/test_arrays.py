@@ -80,7 +80,7 @@ def test_raw_bytes_are_the_tensors_own(read):
     assert read("x.bin", b"\1\0\xff\xff", tensor((1, 2), "int16", 9)).arrays[0].tolist() == [
         [1, -1]
     ]
-    with pytest.raises(InputError, match="it has 8 bytes, but int8.1, 2. takes 2"):  # noqa: RUF043
+    with pytest.raises(InputError, match="takes int8.1, 2."):  # noqa: RUF043
         read("x.bin", bytes(8), tensor((1, 2), "int8", 9))
 
 
@@ -122,3 +122,26 @@ def test_an_input_is_known_under_another_name(tmp_path, link):
     getattr(tmp_path / "y", link)(tmp_path / "x")
     with pytest.raises(InputError, match="would be overwritten"):
         check_destination(tmp_path / "y", [tmp_path / "absent", tmp_path / "x"])
+
+
+def test_bfloat16_has_two_bytes_a_value(read, tmp_path):
+    stored, port = b"\x80\x3f\x20\xc0", tensor((1, 2), "bfloat16")
+    np.save(tmp_path / "x.npy", np.frombuffer(stored, "V2"))
+    for name, data in {"x.bin": stored, "x.npy": (tmp_path / "x.npy").read_bytes()}.items():
+        assert read(name, data, port).arrays[0].tolist() == [[1, -2.5]]
+    save_arrays(tmp_path / "y.bin", {"y": np.float32([[1, -2.5]])}, "bfloat16")
+    assert (tmp_path / "y.bin").read_bytes() == stored
+
+
+@pytest.mark.parametrize("suffix", [".npy", ".npz", ".json", ".bin"])
+def test_a_write_that_runs_out_of_room_keeps_the_old_file(tmp_path, suffix):
+    resource = pytest.importorskip("resource")
+    (path := tmp_path / f"y{suffix}").write_bytes(b"old")
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.raises(OSError, match="too large"):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1024, before[1]))
+        try:
+            save_arrays(path, {"y": np.zeros(300)})
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"old"]

@@ -1,13 +1,18 @@
 import io
+import sys
+import tracemalloc
 import wave
+from pathlib import Path
 
 import numpy as np
 import pytest
 
-from qrt import InputError
+from qrt import InputError, UnsupportedError
+from qrt.io.files import File
+from qrt.io.inputs import Port, read_steps
 from tests.kit import tensor
 
-pytest.importorskip("soundfile")
+soundfile = pytest.importorskip("soundfile")
 
 RAMP = np.array([-1, -0.5, 0, 0.25])
 
@@ -44,13 +49,88 @@ def test_a_free_length_follows_the_sound(read):
 @pytest.mark.parametrize(
     ("data", "shape", "message"),
     [
-        (wav(RAMP, rate=44100), (1, 4), "44100 Hz, but the model takes 16000 Hz"),
-        (wav(RAMP), (1, 8000), r"4 samples \(0.000 s\), but the model takes 8000 \(0.500 s\)"),
+        (wav(RAMP)[:44], (1, 4), "there is no sound in it"),
         (wav(RAMP), (1, 49, 10, 1), "spectrogram"),
         (b"RIFF", (1, 4), "not a sound"),
     ],
-    ids=range(4),
+    ids=range(3),
 )
 def test_what_is_wrong_is_named(read, data, shape, message):
     with pytest.raises(InputError, match=message):
         read("x.wav", data, tensor(shape), sample_rate=16000)
+
+
+def tone(rate, seconds=1):
+    return 0.5 * np.sin(2 * np.pi * 440 * np.arange(rate * seconds) / rate)
+
+
+def encoded(samples, rate, format, subtype=None):
+    if not soundfile.check_format(format, subtype):
+        pytest.skip(f"this libsndfile has no {format}")
+    soundfile.write(file := io.BytesIO(), samples, rate, subtype, format=format)
+    return file.getvalue()
+
+
+def steps(data, length, name="x.wav", **options):
+    port = Port(tensor((1, length or 1), signature=(1, length or -1)), **options)
+    return read_steps([port], [(0, File(Path(name), data))])
+
+
+@pytest.mark.parametrize(
+    ("format", "subtype"),
+    [("WAV", "GSM610"), ("WAV", "G721_32"), ("MP3", None), ("OGG", None), ("OGG", "OPUS")],
+)
+def test_codecs_give_what_one_whole_read_gives(format, subtype):
+    data = encoded(tone(8000, 9), 8000, format, subtype)  # longer than a block
+    (sample,) = steps(data, None, f"x.{format}")
+    with soundfile.SoundFile(io.BytesIO(data)) as file:
+        np.testing.assert_allclose(sample.arrays[0][0], file.read(10**5), atol=1e-6)
+
+
+def test_a_flac_that_states_no_length():
+    data = bytearray(encoded(RAMP, 8000, "FLAC"))
+    data[21] &= 0xF0
+    data[22:26] = bytes(4)
+    (sample,) = steps(bytes(data), None, "x.flac")
+    assert sample.arrays[0].tolist() == [RAMP.tolist()]
+
+
+@pytest.mark.parametrize(("length", "hop"), [(30_000, 30_000), (70_000, 9_000), (100, 69_000)])
+def test_windows_cover_the_sound_across_blocks(length, hop):
+    sound = np.random.default_rng(0).integers(-99, 99, 150_000) / 128
+    samples = list(steps(wav(sound, rate=1000), length, hop=hop / 1000))
+    padded = np.pad(sound, (0, length))
+    for n, sample in enumerate(samples):
+        assert sample.step.start == n * hop / 1000
+        assert np.array_equal(sample.arrays[0][0], padded[n * hop :][:length])
+        assert sample.step.last == (n * hop + max(length, hop) >= len(sound))
+    assert samples[-1].step.last
+
+
+def test_a_short_sound_is_padded_and_a_free_length_takes_a_window():
+    (sample,) = steps(wav(RAMP), 6)
+    assert sample.arrays[0].tolist() == [[*RAMP, 0, 0]]
+    assert "padded with silence" in sample.notes[1]
+    halves = [sample.arrays[0][0] for sample in steps(wav(RAMP, rate=4), None, window=0.5)]
+    assert np.array_equal(halves, RAMP.reshape(2, 2))
+
+
+def test_resampling_keeps_a_tone_and_says_so(monkeypatch):
+    pytest.importorskip("soxr")
+    data = wav(tone(44100, 2), rate=44100)
+    (sample,) = steps(data, 32000, sample_rate=16000)
+    np.testing.assert_allclose(sample.arrays[0][0, 99:-99], tone(16000, 2)[99:-99], atol=1e-3)
+    assert "44100 Hz, resampled to 16000 Hz" in sample.notes[0]
+    monkeypatch.setitem(sys.modules, "soxr", None)
+    with pytest.raises(UnsupportedError, match="pip install soxr"):
+        next(steps(data, 32000, sample_rate=16000))
+
+
+def test_a_long_file_is_never_in_memory(tmp_path):
+    soundfile.write(path := tmp_path / "x.wav", np.zeros(4_000_000, np.int16), 16000)
+    tracemalloc.start()
+    count = sum(1 for _ in steps(None, 16000, path))
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert count == 250
+    assert peak < path.stat().st_size / 4

@@ -1,11 +1,14 @@
 import io
+import struct
+import sys
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps, features
 
-from qrt import InputError, LimitError
-from qrt.io.images import Normalization, open_picture
+from qrt import InputError, LimitError, UnsupportedError
+from qrt.io.images import Normalization
+from qrt.io.picture_files import open_picture
 from qrt.limits import limits
 from tests.kit import tensor
 
@@ -111,11 +114,12 @@ def test_each_channel_has_its_own_mean_in_nchw_too(read):
         (b"<html>", (1, 2, 4, 3), None, "x.png: it is not a picture"),
         (encoded(GREY)[:48], (1, 2, 4, 3), None, "damaged"),
         (encoded(GREY.astype(np.float32), "TIFF"), (1, 2, 4, 3), None, "no fixed range"),
+        (encoded(GREY.astype(np.int32), "TIFF"), (1, 2, 4, 3), None, "no fixed range"),
         (encoded(GREY), (1, 640), None, "not a picture's shape"),
         (encoded(GREY), (1, 2, 4, 3), Normalization((1, 2), (1,), ""), "3 channels"),
         (encoded(GREY), (1, 2, 4, 3), Normalization((1,), (0,), ""), "no finite result"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_refusals(read, data, shape, rule, message):
     with pytest.raises(InputError, match=message):
@@ -128,3 +132,67 @@ def test_a_huge_picture_is_refused_by_its_header(monkeypatch):
     monkeypatch.setattr(limits, "image_pixels", 255)
     with pytest.raises(LimitError):
         open_picture(encoded(GREY))
+
+
+@pytest.mark.parametrize("format", ["PNG", "TIFF", "WEBP"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_orientation_is_turned_as_pillow_turns_it(format, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    data = encoded(PIXELS, format, exif=exif)
+    expected = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
+    assert np.array_equal(open_picture(data), expected)
+
+
+TURNED = b"Exif\0\0II*\0\x08\0\0\0\2\0" + struct.pack("<HHII", 274, 3, 1, 6)
+
+
+@pytest.mark.parametrize(
+    ("options", "size"),
+    [
+        ({"exif": TURNED + struct.pack("<HHI4sI", 282, 2, 3, b"72", 0)}, (2, 4)),
+        ({"exif": TURNED}, (2, 4)),
+        ({"exif": b"Exif\0\0nonsense"}, (4, 2)),
+        ({"icc_profile": bytes(3 << 20)}, (4, 2)),
+    ],
+    ids=["mistyped", "cut short", "nonsense", "large profile"],
+)
+@pytest.mark.parametrize("format", ["JPEG", "PNG"])
+def test_odd_tags_do_not_stop_a_picture(format, options, size):
+    assert open_picture(encoded(PIXELS, format, **options)).size == size
+
+
+def test_sixteen_bits_of_which_few_are_used_get_a_warning(read):
+    sample = read("x.tif", encoded(GREY.astype(np.uint16), "TIFF"), tensor((1, 16, 16)))
+    assert "nearly black: its levels reach 255 of 65535" in sample.warnings[0]
+
+
+@pytest.mark.parametrize("format", ["GIF", "PNG", "TIFF"])
+def test_an_animation_says_that_its_first_frame_ran(read, format):
+    data = encoded(GREY, format, save_all=True, append_images=[Image.fromarray(~GREY)])
+    sample = read(f"x.{format}", data, tensor((1, 16, 16), "uint8"))
+    assert np.array_equal(sample.arrays[0][0], GREY)
+    assert "only its first frame" in sample.warnings[0]
+
+
+@pytest.mark.skipif("avif" not in features.get_supported_modules(), reason="needs Pillow 11.3")
+def test_avif_whatever_its_name(read):
+    for name in ("x.avif", "x.jpg"):
+        sample = read(name, encoded(GREY, "AVIF", quality=100), tensor((1, 16, 16), "uint8"))
+        np.testing.assert_allclose(sample.arrays[0][0].astype(int), GREY, atol=2)
+
+
+def test_heic_is_read_with_its_extra(pytestconfig, monkeypatch):
+    data = (pytestconfig.rootpath / "tests/io/orange.heic").read_bytes()
+    with monkeypatch.context() as patch, pytest.raises(UnsupportedError, match="`heic` extra"):
+        patch.setitem(sys.modules, "pi_heif", None)
+        open_picture(data)
+    pytest.importorskip("pi_heif")
+    assert open_picture(data).getpixel((9, 9)) == pytest.approx((240, 120, 20), abs=3)
+
+
+def test_a_crop_keeps_the_middle(read):
+    wide = np.pad(GREY, ((0, 0), (8, 8)))
+    sample = read("x.png", encoded(wide), tensor((1, 16, 16), "uint8"), fit="crop")
+    assert np.array_equal(sample.arrays[0][0], GREY)
+    assert sample.placement.to_picture(np.array([0, 1])).tolist() == [0.25, 1]

@@ -28,7 +28,7 @@ def test_tables_as_people_save_them(text, encoding):
     ("text", "message"),
     [
         ("a,b\n", "no numbers"),
-        ("1,2\n3\n4,5", "line 2 has 1 values, but line 1 has 2"),
+        ("1,2,3\n3\n4,5,6", "line 2 has 1 values, but line 1 has 3"),
         ("1,,2\n", "line 1, column 2: ''"),
         ("1,N/A\n2,3", "line 1, column 2: 'N/A'"),
         ("N/A,N/A\n2,3", "line 1, column 1: 'N/A'"),
@@ -98,3 +98,21 @@ def test_labels(text, labels, encoding):
 def test_what_is_no_list_of_labels_is_refused(data):
     with pytest.raises(InputError):
         parse_labels(data)
+
+
+@pytest.mark.parametrize(
+    ("text", "shape", "expected", "warns"),
+    [
+        ("0,5\n1,25\n2,75", (1, 3), [[0.5, 1.25, 2.75]], False),
+        ("0,5\n1,25\n2,75", (1, 2), [[0, 5], [1, 25], [2, 75]], False),
+        ("0,5\n1,25", (1, -1), [[0, 5], [1, 25]], True),
+        ("a,b\n0,5\n1,25", (1, -1), [[0, 5], [1, 25]], False),
+        ("Wert\n0,5\n1,25", (1, -1), [[0.5, 1.25]], False),
+        ("0,5\n1,05", (1, -1), [[0.5, 1.05]], False),
+        ("2\n-1,5", (1, -1), [[2, -1.5]], False),
+    ],
+)
+def test_a_column_of_decimal_commas_or_two_columns(read, text, shape, expected, warns):
+    sample = read("x.csv", text, tensor(tuple(map(abs, shape)), signature=shape))
+    np.testing.assert_allclose(sample.arrays[0], expected, rtol=1e-6)
+    assert bool(sample.warnings) == warns

@@ -1,41 +1,47 @@
 """Run a model, and print its top classes, its boxes or a summary of its outputs.
 
 With no arguments, a bundled model reads a handwritten digit. A folder, or several
-files, are run on all cores and give one line of JSON each.
+files, are run on all cores and give one line of JSON each. A long sound gives a line
+for each window.
 """
 
 from __future__ import annotations
 
 import argparse
 import contextlib
-import math
-from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from qrt.cli import options, terminal
+from qrt.cli import options, results, terminal
 from qrt.errors import InputError
 from qrt.io.arrays import check_output_format, save_arrays
+from qrt.io.audio import is_sound
 from qrt.io.files import check_destination
 from qrt.io.sources import Source, find_sources
+from qrt.predict.decoders import DECODERS
+from qrt.predict.decoders.base import DEFAULT_THRESHOLD, DEFAULT_TOP
 from qrt.predict.demo import demo_files
 from qrt.predict.loaded import LoadedModel
-from qrt.predict.predictions import Box, Class, Prediction, Summary
 from qrt.predict.run import (
     ReportOptions,
     Result,
+    box_threshold,
     named_outputs,
     read_labels,
     record_files,
     run_files,
+    run_steps,
 )
 
 EXAMPLES = """
 qrt run
 qrt run mobilenet.tflite parrot.jpg --labels birds.txt
-qrt run detector.tflite street.jpg --draw boxes.png
+qrt run yolo11n_int8.tflite street.jpg --draw boxes.png
+qrt run yamnet.tflite night.mp3 --hop 0.5 --top 2
 qrt run encoder.tflite ids=ids.npy mask=mask.csv -o outputs.npz
 qrt run mobilenet.tflite photos/ -o results.jsonl --resume
+qrt run keywords.tflite yes.npy no.npy --numerics micro -o golden.h
 """
 
 
@@ -46,34 +52,37 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "inputs",
         nargs="*",
         metavar="INPUT",
-        help="a picture, .wav, .npy, .npz, .csv, .json or .bin, NAME=FILE, or a folder",
+        help="a picture, a sound, .npy, .npz, .csv, .json or .bin, NAME=FILE, or a folder",
     )
     add = parser.add_argument_group("results").add_argument
     add("--labels", type=Path, metavar="FILE", help="one a line (default: the model's own)")
     add(
         "--top",
         type=options.positive,
-        default=ReportOptions.top,
         metavar="N",
-        help="classes to show (default: %(default)s)",
+        help=f"classes to show (default: {DEFAULT_TOP})",
     )
     add(
         "--threshold",
         type=options.number,
-        default=ReportOptions.threshold,
         metavar="SCORE",
-        help="the lowest score of a box (default: %(default)s)",
+        help=f"the least for a box or keypoint (default: the model's own, or {DEFAULT_THRESHOLD})",
     )
+    add("--decoder", choices=list(DECODERS), help="how to read the outputs (default: as they fit)")
     add("--values", action="store_true", help="put all of each output's values in the JSON")
     add(
         "-o",
         "--output",
         type=Path,
         metavar="FILE",
-        help="save the outputs as .npz, .npy, .json or .bin, or a line for each input as .jsonl",
+        help="save the outputs as .npz, .npy, .json or .bin, a line for each input as .jsonl, "
+        "or inputs and outputs as a C header, .h",
     )
     add("--dequantize", action="store_true", help="save real values, not stored integers")
     add("--draw", type=Path, metavar="FILE", help="paint the result on the picture")
+    add = parser.add_argument_group("long sounds").add_argument
+    add("--hop", type=_seconds, metavar="SECONDS", help="between windows (default: a window)")
+    add("--window", type=_seconds, metavar="SECONDS", help="for a model that takes any length")
     add = parser.add_argument_group("many files").add_argument
     add("--resume", action="store_true", help="skip the inputs that -o already has results for")
     add("--scheduler", metavar="ADDRESS", help="run on this Dask cluster")
@@ -85,9 +94,13 @@ def main(arguments: argparse.Namespace) -> int:
     if arguments.model is None:
         arguments.model, *arguments.inputs = demo_files()
         terminal.tell(f'the demo: qrt run "{arguments.model}" "{arguments.inputs[0]}"')
-    model = LoadedModel(
-        arguments.model, options.model_options(arguments), options.input_options(arguments)
+    reading = replace(
+        options.input_options(arguments),
+        window=arguments.window,
+        hop=arguments.hop,
+        decoder=arguments.decoder,
     )
+    model = LoadedModel(arguments.model, options.model_options(arguments), reading)
     warnings: list[str] = []
     labels = arguments.labels and read_labels(arguments.labels, warnings)
     report = ReportOptions(labels, arguments.top, arguments.threshold, arguments.values)
@@ -96,11 +109,17 @@ def main(arguments: argparse.Namespace) -> int:
     read = [*model.files, *(path for source in sources for _, path in source.files)]
     for destination in filter(None, (arguments.output, arguments.draw)):
         check_destination(destination, [*read, *filter(None, [arguments.labels])])
-    to_lines = arguments.output and arguments.output.suffix.lower() == ".jsonl"
+    suffix = arguments.output and arguments.output.suffix.lower()
+    to_lines = suffix == ".jsonl"
     if arguments.resume and not to_lines:
         raise InputError("--resume needs the file of results: add -o FILE.jsonl")
     if arguments.dequantize and not arguments.output:
         raise InputError("--dequantize is for saved outputs: add -o FILE")
+    files = (path for source in sources for _, path in source.files)
+    if (arguments.hop or arguments.window) and not any(map(is_sound, files)):
+        raise InputError("--hop and --window are for sounds, and none of the inputs is one")
+    if suffix == ".h":
+        return _save_golden(arguments, model, sources)
     is_folder = any(Path(name).is_dir() for name in arguments.inputs)
     if not (to_lines or is_folder or len(sources) > 1 or arguments.scheduler):
         return _run_one(arguments, model, sources[0], report)
@@ -119,19 +138,51 @@ def _run_one(
         raise InputError("--values is for the JSON: add --json, or save the outputs with -o FILE")
     if arguments.output:
         check_output_format(arguments.output, len(model.outputs))
-    result = run_files(model, source.read(), report)
-    if arguments.draw:
-        _draw(arguments.draw, result)
-    if arguments.output:
-        save_arrays(arguments.output, named_outputs(model, result, real=arguments.dequantize))
+    threshold, saved, told = box_threshold(model, report), [], set[str]()
+    in_pixels = any(port.fit == "letterbox" for port in model.ports)
+    for number, result in enumerate(run_files(model, source.read(), report)):
+        if arguments.draw and number == 0:
+            _draw(arguments.draw, result, threshold)
+        if arguments.output:
+            saved.append(result.outputs)
+        if arguments.output and (result.sample.step is None or result.sample.step.last):
+            # Before printing, so that a closed pipe does not cost the file.
+            outputs = named_outputs(model, saved, real=arguments.dequantize)
+            save_arrays(
+                arguments.output, outputs, "" if arguments.dequantize else model.outputs[0].type
+            )
+        if arguments.json:
+            terminal.show_json({"input": source.name, **result.record()})
+        else:
+            terminal.tell_all(result.sample.notes if number == 0 else [], [])
+            results.show(result, threshold, in_pixels=in_pixels)
+        terminal.tell_all([], [warning for warning in result.warnings if warning not in told])
+        told.update(result.warnings)
+    return 0
+
+
+def _save_golden(arguments: argparse.Namespace, model: LoadedModel, sources: list[Source]) -> int:
+    from qrt.io.golden import GoldenRun, check_types, save_golden
+
+    if arguments.draw or arguments.dequantize or arguments.scheduler or arguments.values:
+        raise InputError("a C header goes without --draw, --dequantize, --values and --scheduler")
+    check_types([*model.inputs, *model.outputs])
+    runs: list[GoldenRun] = []
+    notes, warnings = dict[str, None](), dict[str, None]()  # each once, in order
+    for source in sources:
+        for number, (sample, outputs) in enumerate(run_steps(model, source.read())):
+            runs.append(GoldenRun(sample.arrays, outputs, resets=number == 0))
+            notes |= dict.fromkeys(sample.assumptions)
+            warnings |= dict.fromkeys(f"{source.name}: {warning}" for warning in sample.warnings)
+    numerics = model.options.numerics
+    count = save_golden(arguments.output, model.inputs, model.outputs, runs, numerics)
+    if not arguments.numerics:
+        notes["for the bytes of TFLite Micro, add --numerics micro"] = None
+    terminal.tell_all(notes, warnings)
     if arguments.json:
-        terminal.show_json({"input": source.name, **result.record()})
+        terminal.show_json({"output": arguments.output, "runs": count, "numerics": numerics})
     else:
-        for note in result.sample.notes:
-            terminal.tell(note)
-        _show(result, report.threshold)
-    for warning in result.warnings:
-        terminal.warn(warning)
+        terminal.show(f"{arguments.output} has {count} run{'s' * (count > 1)}")
     return 0
 
 
@@ -151,10 +202,12 @@ def _run_many(
             stack.enter_context(journal)
         left = [source for source in sources if not (journal and journal.has(source))]
         for source, record in stack.enter_context(monitor.running(job, left, arguments.scheduler)):
+            lines = [{"input": source.name, **line} for line in record.get("lines", [record])]
             if journal:
-                journal.append(source, [record])
+                journal.append(source, lines)
             else:
-                terminal.show_json(record)
+                for line in lines:
+                    terminal.show_json(line)
     counts = {
         "failed": monitor.failed,
         "with warnings": monitor.warned,
@@ -165,51 +218,19 @@ def _run_many(
     return 1 if monitor.failed else 0
 
 
-def _draw(path: Path, result: Result) -> None:
+def _draw(path: Path, result: Result, threshold: float) -> None:
     from qrt.predict.drawing import draw, save_picture
 
     if result.sample.picture is None:
         raise InputError("--draw needs a picture among the inputs")
     if not result.predictions:
-        raise InputError("there is nothing to draw: the outputs are no classes, boxes or mask")
-    save_picture(path, draw(result.sample.picture, result.predictions[0]))
+        raise InputError(
+            "there is nothing to draw: the outputs are no classes, boxes, pose or mask"
+        )
+    save_picture(path, draw(result.sample.picture, result.predictions[0], threshold))
 
 
-def _show(result: Result, threshold: float) -> None:
-    if not result.predictions:
-        header = ("output", "type", "min", "max", "mean", "values")
-        terminal.show_table(header, map(_summary_row, result.summaries), right=header[2:5])
-    for number, prediction in enumerate(result.predictions):
-        if len(result.predictions) > 1:
-            terminal.show(f"sample {number}")
-        _show_prediction(prediction, threshold)
-
-
-def _show_prediction(prediction: Prediction, threshold: float) -> None:
-    if prediction.boxes == []:
-        terminal.show(f"no box has a score of {threshold:g} or more (see --threshold)")
-        return
-    found: Sequence[Class | Box] = (
-        prediction.boxes or prediction.classes or prediction.segments or []
-    )
-    edges = ("left", "top", "right", "bottom") if prediction.boxes else ()
-    header = ["area" if prediction.segments else "score", *edges, "class"]
-    rows = [
-        [*(f"{getattr(one, name):.3f}" for name in ("score", *edges)), one.index, one.label or ""]
-        for one in found
-    ]
-    has_labels = any(one.label for one in found)
-    terminal.show_table([*header, "label" if has_labels else ""], rows, right=header)
-
-
-def _summary_row(summary: Summary) -> list[str]:
-    first = summary.values.flat[:4].tolist()
-    values = [f"{x:.4g}" if isinstance(x, (float, complex)) else f"{x!r:.40}" for x in first]
-    more = ["..."] if math.prod(summary.shape) > len(first) else []
-    statistics = (summary.min, summary.max, summary.mean)
-    return [
-        summary.name,
-        f"{summary.type}{list(summary.shape)}",
-        *("" if x is None else f"{x:.4g}" for x in statistics),
-        " ".join(values + more),
-    ]
+def _seconds(text: str) -> float:
+    if options.number(text) <= 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")
+    return float(text)

@@ -1,0 +1,100 @@
+"""How `qrt run` prints a result as text."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from qrt.cli import terminal
+from qrt.io.samples import Step
+from qrt.predict.predictions import Box, Class, Keypoint, Prediction, Summary
+from qrt.predict.run import Result
+
+_EDGES = ("left", "top", "right", "bottom")
+_SHOWN_VALUES = 4
+
+
+def show(result: Result, threshold: float, *, in_pixels: bool) -> None:
+    if result.sample.step:
+        _show_step(result.sample.step, result)
+        return
+    if not result.predictions:
+        header = ("output", "type", "min", "max", "mean", "values")
+        terminal.show_table(header, map(_summary_row, result.summaries), right=header[2:5])
+    for number, prediction in enumerate(result.predictions):
+        if len(result.predictions) > 1:
+            terminal.show(f"sample {number}")
+        _show_prediction(prediction, threshold, in_pixels)
+
+
+def _show_prediction(prediction: Prediction, threshold: float, in_pixels: bool) -> None:
+    if prediction.boxes == []:
+        terminal.show(f"no box has a score of {threshold:g} or more (see --threshold)")
+    elif prediction.boxes:
+        _show_boxes(prediction.boxes, in_pixels)
+    elif prediction.poses:
+        _show_table(prediction.poses[0], ["score", "x", "y", "keypoint"])
+    elif prediction.segments:
+        _show_table(prediction.segments, ["area", "class"])
+    elif prediction.rankings:
+        for ranking in prediction.rankings:
+            terminal.show(f"output {ranking.output}")
+            _show_table(ranking.classes, ["score", "class"])
+    elif prediction.classes:
+        _show_table(prediction.classes, ["score", "class"])
+
+
+def _show_boxes(boxes: Sequence[Box], in_pixels: bool) -> None:
+    pixels = [
+        " ".join(f"{x:4.0f}" for x in box.pixels) for box in boxes if in_pixels and box.pixels
+    ]
+    _show_table(boxes, ["score", *_EDGES, "class"], pixels)
+
+
+def _show_table(
+    found: Sequence[Class | Box | Keypoint], header: list[str], pixels: Sequence[str] = ()
+) -> None:
+    """The header's first column is the score, its last the index, and the others name fields."""
+    rows = [
+        [*(f"{getattr(one, name):.3f}" for name in ("score", *header[1:-1])), str(one.index)]
+        for one in found
+    ]
+    if pixels:
+        header.insert(-1, "in pixels")
+        for row, edges in zip(rows, pixels):
+            row.insert(-1, edges)
+    title = "label" if any(one.label for one in found) else ""
+    labelled = [[*row, one.label or ""] for row, one in zip(rows, found)]
+    terminal.show_table([*header, title], labelled, right=header)
+
+
+def _show_step(step: Step, result: Result) -> None:
+    """One line, printed as it comes, so its columns have fixed widths."""
+    classes = result.predictions[0].classes if result.predictions else None
+    if step.start is None:
+        title, place = f"{'frame':>6}", f"{step.step:6}"
+    else:
+        title, place = f"{'start':>9}  {'end':>9}", f"{step.start:9.3f}  {step.end:9.3f}"
+    if step.step == 0:
+        terminal.show(f"{title}  {'top classes' if classes else 'values'}")
+    if classes:
+        cells = [f"{one.score:.3f} {one.label or f'class {one.index}'}" for one in classes]
+    else:
+        cells = [_first_values(summary) for summary in result.summaries]
+    terminal.show(f"{place}  {' | '.join(cells)}")
+
+
+def _summary_row(summary: Summary) -> list[str]:
+    statistics = (summary.min, summary.max, summary.mean)
+    return [
+        terminal.shortened(summary.name),
+        f"{summary.type}{list(summary.shape)}",
+        *("" if x is None else f"{x:.4g}" for x in statistics),
+        _first_values(summary),
+    ]
+
+
+def _first_values(summary: Summary) -> str:
+    first = summary.values.flat[:_SHOWN_VALUES].tolist()
+    values = [f"{x:.4g}" if isinstance(x, (float, complex)) else f"{x!r:.40}" for x in first]
+    return " ".join(values + ["..."] * (math.prod(summary.shape) > len(first)))

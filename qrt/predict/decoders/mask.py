@@ -1,0 +1,51 @@
+"""Segmenters: an output with a class, or with scores, for each pixel."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from qrt.predict.decoders.base import SCORERS, Run
+from qrt.predict.heads import Head
+from qrt.predict.predictions import Class, Labels, Prediction
+
+
+def decode(run: Run) -> list[Prediction] | None:
+    for head, real in run.numeric() if run.size or run.decoder else ():
+        if head.operator == "ARG_MAX":
+            masks = real[..., 0] if real.shape[3:] == (1,) else real
+            if masks.ndim == 3 and min(masks.shape[1:]) > 1:
+                return [_prediction(mask.astype(np.int64), head.labels) for mask in masks]
+        elif (scores := _scores(run, head, real)) is not None:
+            if scores.shape[-1] == 1:
+                return _binary(head, scores[..., 0])
+            run.check_labels(head, scores.shape[-1])
+            return [_prediction(mask, head.labels) for mask in scores.argmax(-1)]
+    return None
+
+
+def _scores(run: Run, head: Head, real: np.ndarray) -> np.ndarray | None:
+    """[batch, height, width, classes], if that is what the output holds."""
+    if real.ndim != 4:
+        return None
+    if run.size in (real.shape[1:3], real.shape[2:]):
+        scores = real if real.shape[1:3] == run.size else np.moveaxis(real, 1, -1)
+        # One channel or three may as well be a picture, unless something says otherwise.
+        is_said = run.decoder or head.labels or head.operator in SCORERS
+        return scores if is_said or scores.shape[-1] not in (1, 3) else None
+    is_coarse = min(real.shape[1:3]) > 1 and real.shape[-1] == head.label_count
+    return real if run.decoder or is_coarse else None
+
+
+def _binary(head: Head, scores: np.ndarray) -> list[Prediction]:
+    """The one channel scores the subject, which becomes class 1. A lone label is the subject's."""
+    labels = {1: head.labels[0]} if head.labels.keys() == {0} else head.labels
+    are_logits = head.operator != "LOGISTIC" and scores.min() < -1
+    masks = scores >= (0 if are_logits else 0.5)
+    return [_prediction(mask.astype(np.int64), labels) for mask in masks]
+
+
+def _prediction(mask: np.ndarray, labels: Labels) -> Prediction:
+    indices, counts = np.unique(mask, return_counts=True)
+    by_area = sorted(zip(indices.tolist(), counts.tolist()), key=lambda pair: -pair[1])
+    segments = [Class(index, labels.get(index), count / mask.size) for index, count in by_area]
+    return Prediction(segments=segments, mask=mask)

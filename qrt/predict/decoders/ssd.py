@@ -1,0 +1,33 @@
+"""Detectors that end in TFLite_Detection_PostProcess, such as SSD and EfficientDet."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from qrt.predict.decoders.base import Run
+from qrt.predict.predictions import Prediction
+
+_OPERATOR = "TFLite_Detection_PostProcess"
+_BOXES, _CLASSES, _SCORES, _COUNT = range(4)
+
+
+def decode(run: Run) -> list[Prediction] | None:
+    found = {head.position: at for at, head in enumerate(run.heads) if head.operator == _OPERATOR}
+    if not found.keys() >= {_BOXES, _CLASSES, _SCORES, _COUNT}:
+        return None
+    # Some writers describe these outputs in the operator's order, where the graph has another.
+    heads = [run.heads[found[position]] for position in (_CLASSES, _SCORES, _BOXES, _COUNT)]
+    labels = next((head.labels for head in heads if head.labels), {})
+    scorer = next((head for head in heads if head.calibration), heads[0])
+    predictions = []
+    for edges, classes, scores, count in zip(*(run.outputs[found[at]] for at in range(4))):
+        corners = run.in_picture(edges.reshape(-1, 2, 2)[..., ::-1])  # stored as (y, x)
+        classes = classes.ravel().astype(np.int64)
+        scores = scorer.calibrated(scores.ravel(), classes)
+        kept = [
+            at for at in range(len(corners)) if at < count.sum() and scores[at] >= run.threshold
+        ]
+        kept.sort(key=lambda at: -scores[at])
+        boxes = [run.box(int(classes[at]), labels, scores[at], corners[at]) for at in kept]
+        predictions.append(Prediction(boxes=boxes))
+    return predictions
