@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from qrt.diagnose.layers import Layers, same_top_class
+from qrt.diagnose.layers import Layers, quantizes_its_own_results, same_top_class
 from qrt.diagnose.micro import file_faults
 from qrt.diagnose.peer import Peer, PeerCrashError, PeerError, PeerVersion
 from qrt.diagnose.peer.faults import explain_refusal, known_faults
@@ -18,6 +18,7 @@ from qrt.predict.loaded import LoadedModel
 
 TOLERANCE = 1e-4
 _ROUNDING = 1e-6
+_INT8_STEP = 1 / 127
 _MOST_DRIFT = 0.1  # between two of qrt's plans for one model, as a share of an output's magnitude
 
 
@@ -187,6 +188,8 @@ class _Comparer:
             noise = min(tolerance, _ROUNDING) * max(map(_magnitude, inputs), default=0)
             if row.total.add(ours[at], theirs[at], tolerance, noise):
                 in_total.append(row)
+            if self._may_drift and quantizes_its_own_results(self._model.model, graph, operator):
+                noise = max(noise, _INT8_STEP * _magnitude(theirs[at]))
             if row.own.add(apart[at], theirs[at], tolerance, noise):
                 alone.append(row)
             rounded |= ours[at].dtype.kind in "fc" and not np.array_equal(ours[at], theirs[at])

@@ -7,7 +7,8 @@ from dataclasses import asdict, replace
 
 import numpy as np
 
-from qrt.graph import Shape, Signature
+from qrt.format.wiring import called_graphs
+from qrt.graph import OMITTED, Graph, Model, Operator, Shape, Signature, is_quantized
 from qrt.predict.loaded import LoadedModel
 from qrt.runtime.executor import Executor, plan_for
 
@@ -70,6 +71,22 @@ class Layers:
         graphs = (*model.graphs[:place], graph, *model.graphs[place + 1 :])
         rewired = replace(model, graphs=graphs, signatures={"": Signature(place, {}, {})})
         return Executor(rewired, **asdict(replace(self.model.options, signature="")))
+
+
+def quantizes_its_own_results(model: Model, graph: Graph, operator: Operator) -> bool:
+    """Whether a last-bit difference can become an int8 step inside this one layer."""
+    if operator.name.endswith(("LSTM", "RNN")):
+        return _is_dynamic_range(graph, operator)
+    return any(
+        _is_dynamic_range(body, inner) or quantizes_its_own_results(model, body, inner)
+        for body in (model.graphs[index] for index in called_graphs(operator))
+        for inner in body.operators
+    )
+
+
+def _is_dynamic_range(graph: Graph, operator: Operator) -> bool:
+    inputs = [graph.tensors[at] for at in operator.inputs if at != OMITTED]
+    return len(inputs) > 1 and inputs[0].type == "float32" and any(map(is_quantized, inputs[1:]))
 
 
 def same_top_class(ours: np.ndarray, theirs: np.ndarray) -> bool | None:
