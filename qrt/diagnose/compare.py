@@ -233,7 +233,9 @@ def _explain(report: Comparison, model: LoadedModel, crashed: bool) -> None:
     for row in report.layers:
         row.known_faults = faults(row.index) if row.own.differing else []
         found += row.known_faults
-    if report.differing_inputs and not report.layers:
+    # What gives wrong values in TFLite Micro can also overrun its arena, or never end.
+    micro_crashed = crashed and report.peer.numerics == "micro"
+    if micro_crashed or (report.differing_inputs and not report.layers):
         found += [fault for index in everywhere for fault in faults(index)]
     if crashed:
         found += [fault for index in everywhere for fault in faults(index, crashes=True)]

@@ -2,7 +2,6 @@
 
 from typing import TYPE_CHECKING, Any
 
-from qrt import __version__ as __version__
 from qrt import on_demand
 from qrt.interpreter.aliases import install
 from qrt.interpreter.api import (
@@ -31,6 +30,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return on_demand.module("qrt").__version__
     if name not in ("CompiledModel", "TensorBuffer"):
         raise AttributeError(f"module 'qrt.interpreter' has no attribute {name!r}")
     return getattr(on_demand.module("qrt.interpreter.compiled_model"), name)

@@ -58,7 +58,7 @@ class TensorBuffer:
         if self._borrowed:
             self.write(result)
         else:
-            self._memory = np.require(result, requirements="CW")
+            self._memory = np.require(result, requirements=["C_CONTIGUOUS", "WRITEABLE"])
 
     def _start(self, size: int) -> np.ndarray:
         if size > self._array.nbytes:

@@ -8,7 +8,16 @@ from qrt.diagnose.peer import PACKAGES
 from qrt.format import load
 from qrt.format.writer import write_model
 from qrt.predict.loaded import LoadedModel
-from tests.kit import PEER, GraphBuilder, constant, needs_peer, one_operator, random_array, tensor
+from tests.kit import (
+    PEER,
+    GraphBuilder,
+    constant,
+    litert_only,
+    needs_peer,
+    one_operator,
+    random_array,
+    tensor,
+)
 from tests.kit.micro import needs_micro
 from tests.kit.recurrent import lstm
 from tests.runtime import models
@@ -88,6 +97,7 @@ def test_inputs_go_by_the_only_signatures_names_too(qrt, saved):
         assert qrt("compare", model, argument, "--json").json["runs"] == 1
 
 
+@litert_only
 def test_kernels_that_run_a_refused_model_are_suggested(qrt, saved):
     weights, bias = constant(random_array((2, 2, 2, 3))), constant(random_array((2,)))
     same_padding_and_strides = np.array([1, 2, 2], "<i4").tobytes()
