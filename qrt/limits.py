@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 from qrt.errors import InputError, LimitError
 
@@ -25,19 +25,26 @@ class Limits:
     loop_seconds: int = 8
     archive_bytes: int = 2 * GIB
     image_pixels: int = 250_000_000
+    cache_bytes: int = 4 * GIB  # of the cache on disk; 0 turns it off
 
-    def check(self, field: str, value: int, what: str = "its result") -> None:
-        """Refuse a `value` past the limit in `field`. `what` is a noun, such as "tensor 'x'"."""
+    def value(self, field: str) -> int:
         variable = f"QRT_MAX_{field.upper()}"
         setting = os.environ.get(variable)
         if setting and not setting.isdecimal():
             raise InputError(f"{variable} must be a whole number, not {setting!r}")
-        limit = int(setting) if setting else getattr(self, field)
-        if value > limit:
+        return int(setting) if setting else getattr(self, field)
+
+    def on_models(self) -> list[int]:
+        """The values that could decide whether a plan is made."""
+        return [self.value(field.name) for field in fields(self) if field.name != "cache_bytes"]
+
+    def check(self, field: str, value: int, what: str = "its result") -> None:
+        """Refuse a `value` past the limit in `field`. `what` is a noun, such as "tensor 'x'"."""
+        if value > (limit := self.value(field)):
             raise LimitError(
                 f"{what} is past the limit on {field.replace('_', ' ')}: {value:,} > {limit:,}. "
                 f"If you trust the file, raise qrt.limits.{field}, "
-                f"or set {variable} in the environment"
+                f"or set QRT_MAX_{field.upper()} in the environment"
             )
 
 

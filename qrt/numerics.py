@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from qrt.cker.arguments import require_choice
+from qrt.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -64,5 +64,6 @@ PROFILES = {
 
 
 def profile_named(name: str) -> Numerics:
-    require_choice("numerics", name, PROFILES)
+    if name not in tuple(PROFILES):
+        raise InputError(f"unknown numerics {name!r}: choose from {', '.join(PROFILES)}")
     return PROFILES[name]

@@ -8,6 +8,7 @@ import importlib
 import os
 import threading
 from types import ModuleType
+from typing import Any
 
 planning = threading.RLock()
 """Held to import, to plan and to compile. A fork waits for it: the child would otherwise inherit
@@ -23,6 +24,16 @@ if hasattr(os, "register_at_fork"):
 def module(name: str) -> ModuleType:
     with planning:
         return importlib.import_module(name)
+
+
+class Module:
+    """Stands in for a module, which it imports when an attribute is first read."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, attribute: str) -> Any:
+        return getattr(module(self._name), attribute)
 
 
 @functools.cache

@@ -15,12 +15,13 @@ from qrt.cli import COMMANDS, main
 PUBLIC = """
 qrt.CustomOperator(options, inputs, outputs)
 qrt.Error
-qrt.Executor(model, *, threads=None, numerics='tflite', jit=True, signature=None, outputs=None)
+qrt.Executor(model, *, threads=None, numerics='tflite', jit=True, signature=None, outputs=None, \
+feedback=None)
 qrt.Executor.load_state(self, state)
 qrt.Executor.reset_state(self)
 qrt.Executor.run(self, /, *inputs, **named)
 qrt.Executor.save_state(self)
-qrt.Executor.with_signature(self, signature)
+qrt.Executor.with_signature(self, signature, *, feedback=None)
 qrt.Generator(model, *, tokenizer=None, threads=None, jit=True)
 qrt.Generator.stream(self, prompt, *, raw=False, max_tokens=None, temperature=None, top_k=None, \
 top_p=None, seed=None, stop=None)
@@ -137,6 +138,7 @@ FLAGS = {
 }
 LIMITS = """
 tensor_bytes arena_bytes operators tensors nesting work loop_seconds archive_bytes image_pixels
+cache_bytes
 """
 ROOT = Path(__file__).parents[1]
 

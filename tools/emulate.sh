@@ -24,7 +24,7 @@ unpack_arm_python() {
     unpack_debian_packages "$ROOT" arm64 bookworm python3.11 libstdc++6
     "$PYTHON" -m pip install -q --target "$ROOT/site" --python-version 3.11 --only-binary :all: \
         --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \
-        numpy flatbuffers platformdirs pytest \
+        numpy flatbuffers platformdirs blake3 pytest \
         "llvmlite==$("$PYTHON" -c 'import llvmlite; print(llvmlite.__version__)')"
     touch "$ROOT/ready"
 }

@@ -20,8 +20,8 @@ with atheris.instrument_imports(include=["qrt"], exclude=["qrt.jit"]):
     from qrt.backend_cpu.registry import registrations
     from qrt.format import load
     from qrt.limits import limits
+    from qrt.planner.support import require_supported
     from qrt.runtime.session import Session
-    from qrt.runtime.support import require_supported
     from tools.mutate import SECONDS, mutated
 
     registrations()

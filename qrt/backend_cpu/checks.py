@@ -2,26 +2,64 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from qrt.backend_cpu.layer import Node
 from qrt.backend_cpu.registry import QUANTIZED
 from qrt.errors import ModelError
-from qrt.graph import MAX_RANK, Shape, Tensor
+from qrt.graph import MAX_RANK, Shape, Tensor, extents
+from qrt.graph.extents import Condition, Extent, Size
+
+_UNBOUNDED = 2**28  # A bound this large comes from an integer type, and not from any tensor's size.
+_LEAST_ROOM = (
+    1040  # 1024 and a cache line, since rows that are a power of two apart share cache sets
+)
 
 
 def valid_shape(node: Node, sizes: Iterable[int]) -> Shape:
     """Sizes that come from a model's data or options, as a shape that an array can have."""
-    shape = tuple(map(int, sizes))
+    shape = tuple(_live_size(node, x) if isinstance(x, Extent) else int(x) for x in sizes)
+    most = extents.capacities(shape)
     node.require(len(shape) <= MAX_RANK, f"rank {len(shape)} is more than {MAX_RANK}")
-    node.require(min(shape, default=0) >= 0, f"shape {list(shape)} has a negative size")
+    node.require(min(most, default=0) >= 0, f"shape {list(shape)} has a negative size")
     # Even an empty array needs strides that fit in 64 bits.
-    fits = max(shape, default=0) < 2**31 and math.prod(filter(None, shape)) < 2**58
+    fits = max(most, default=0) < 2**31 and math.prod(filter(None, most)) < 2**58
     node.require(fits, f"shape {list(shape)} is too large for a tensor")
     return shape
+
+
+def _live_size(node: Node, size: Extent) -> Size:
+    """With guards that it is not negative and, if nothing else bounds it, within a guess."""
+    node.require(size >= 0, "a size is negative")
+    if size.high < _UNBOUNDED or node.planning is None:
+        return extents.within(size, 0, size.high)
+    room = node.planning.guess_capacity(max(_LEAST_ROOM, size.low))
+    extents.guard(Condition(room - size, ">=", is_capacity=True))
+    return extents.within(size, 0, room)
+
+
+def require_same_shape(node: Node, a: Shape, b: Shape, problem: str) -> None:
+    """`a == b` would guess that live extents differ. This guards that they are equal."""
+    node.require(len(a) == len(b), problem)
+    for size, other in zip(a, b):
+        node.require(size == other, problem)
+
+
+def broadcast_shape(node: Node, shapes: Sequence[Shape], problem: str) -> Shape:
+    """A live extent is taken to equal the other sizes on its axis, unless it is never above 1."""
+    result = []
+    for sizes in itertools.zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1):
+        candidates = [size for size in sizes if not extents.same(size, 1)] or [1]
+        size = max(candidates, key=lambda x: (extents.capacity(x) > 1, not isinstance(x, Extent)))
+        for other in candidates:
+            is_broadcast = extents.capacity(other) == 1 and not extents.same(other, size)
+            node.require(other == (1 if is_broadcast else size), problem)
+        result.append(size)
+    return tuple(result[::-1])
 
 
 def with_size(shape: Shape, axis: int, *sizes: int) -> Shape:
@@ -47,7 +85,14 @@ def index_input(node: Node, position: int, *, rank: int | None = None) -> Tensor
 
 
 def integers_of(node: Node, position: int, count: int) -> tuple[int, ...]:
-    values = node.integers(position)
+    return _counted(node, position, node.integers(position), count)
+
+
+def sizes_of(node: Node, position: int, count: int) -> tuple[Size, ...]:
+    return _counted(node, position, node.sizes(position), count)
+
+
+def _counted(node: Node, position: int, values: tuple[Size, ...], count: int) -> tuple[Size, ...]:
     node.require(len(values) == count, f"input {position} needs {count} values, not {len(values)}")
     return values
 
@@ -69,7 +114,7 @@ def index_dtype(node: Node, position: int = 0) -> np.dtype:
 
 def shaped_input(node: Node, position: int, shape: Shape) -> Tensor:
     tensor = node.input(position)
-    node.require(tensor.shape == shape, f"input {position} must have shape {list(shape)}")
+    require_same_shape(node, tensor.shape, shape, f"input {position} must have shape {list(shape)}")
     return tensor
 
 

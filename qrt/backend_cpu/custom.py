@@ -11,10 +11,9 @@ import numpy as np
 from qrt.backend_cpu.checks import valid_shape
 from qrt.backend_cpu.layer import Layer, Node, Role
 from qrt.backend_cpu.registry import operator, registrations
+from qrt.backend_cpu.user_operators import user_operators
 from qrt.errors import InputError
 from qrt.graph import Shape, Tensor
-
-user_operators: set[str] = set()
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
 
 from qrt.errors import ModelError, UnsupportedError
-from qrt.graph import Model, Operator, Quantization, Shape, Tensor
+from qrt.graph import Model, Operator, Quantization, Shape, Tensor, extents
+from qrt.graph.extents import Condition, Size
+from qrt.graph.variables import FixedVariable
 from qrt.numerics import Numerics
 
 
@@ -28,7 +30,7 @@ class Layer:
     """Calls kernel(params, *operands), or kernel(*operands) where there are no params.
 
     The kernel returns an array or a sequence of them. Each is reshaped to its entry in `shapes`,
-    which is None where shapes depend on data.
+    which may hold live extents, and is None where shapes depend on data and have no capacity.
     """
 
     kernel: Callable[..., Any]
@@ -38,6 +40,7 @@ class Layer:
     role: Role = Role.PURE
     multiply_adds: int = 0
     window_reads: int = 0  # the values that its windows cover, each time counted, but for products
+    known_results: Mapping[int, np.ndarray] = field(default_factory=dict)  # constants, by position
 
     def run(self, *operands: np.ndarray | None) -> list[np.ndarray]:
         arguments = operands if self.params is None else (self.params, *operands)
@@ -54,14 +57,43 @@ class Context(Protocol):
 
     model: Model
     numerics: Numerics
-    resources: dict[Any, Any]  # variables and hash tables, emptied by a reset
-    streams: dict[Operator, np.ndarray]  # of random operators: three uint64, zeroed by a reset
+    variables: list[dict[int, np.ndarray]]  # for each graph, its variable tensors
+    fixed_variables: dict[str, FixedVariable]
+    resources: dict[Any, Any]  # hash tables, and variables whose shapes may change
+    streams: dict[Operator, np.ndarray]  # of random operators: three uint64
+
+    def state_name(self, array: np.ndarray) -> str:
+        """How a plan names one of the arrays above."""
 
     def call(self, graph: int, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Run another graph of the model."""
 
-    def output_shapes(self, graph: int, shapes: tuple[Shape, ...]) -> tuple[Shape, ...] | None:
-        """What a graph gives for inputs of these shapes, or None if only a run tells."""
+
+class Body(Protocol):
+    """A called graph, configured for its operands."""
+
+    @property
+    def outputs(self) -> list[Tensor] | None:
+        """None unless each has a shape or a capacity."""
+
+
+class Planning(Protocol):
+    """What a Node can ask of the plan that it is part of.
+
+    The last three raise NeedsData in a plan that has no live extents.
+    """
+
+    def configure(self, graph: int, operands: Sequence[Tensor]) -> Body | None:
+        """None if the graph cannot take these operands."""
+
+    def values(self, tensor: Tensor) -> Sequence[Size]:
+        """Those of a small integer tensor that is no constant."""
+
+    def variable(self, low: int, high: int) -> Size:
+        """A new live extent, which the operator's native code must store."""
+
+    def guess_capacity(self, least: int) -> int:
+        """For an extent that has no bound. A run that outgrows it is repeated with more room."""
 
 
 class NeedsData(Exception):
@@ -81,6 +113,7 @@ class Node:
     outputs: tuple[Tensor, ...]
     intermediates: tuple[Tensor, ...]
     context: Context
+    planning: Planning | None = None  # None during a run, when every input has its data
 
     @property
     def name(self) -> str:
@@ -122,6 +155,25 @@ class Node:
         self.require(value.dtype.kind in "iu", f"input {position} must hold integers")
         return tuple(value.ravel().tolist())
 
+    def sizes(self, position: int) -> tuple[Size, ...]:
+        """As `integers`, but with live extents for values that the graph computes."""
+        tensor = self.input(position)
+        if tensor.data is not None or self.planning is None:
+            return self.integers(position)
+        return tuple(self.planning.values(tensor))
+
+    def counted(self, most: Size) -> Size:
+        """A size from 0 to `most`, which the kernel finds out as it runs."""
+        if self.planning is None:
+            raise NeedsData
+        return extents.capacity(most) and self.planning.variable(0, extents.capacity(most))
+
+    def bounded(self, size: Size, low: Size, high: Size, problem: str) -> Size:
+        """Require `low <= size <= high`, and give the size with those bounds."""
+        self.require(size >= low, problem)
+        self.require(size <= high, problem)
+        return extents.within(size, extents.bounds(low)[0], extents.bounds(high)[1])
+
     def axis(self, axis: int, rank: int) -> int:
         self.require(-rank <= axis < rank, f"axis {axis} is outside rank {rank}")
         return axis % rank
@@ -136,8 +188,10 @@ class Node:
         return quantization
 
     def require(self, condition: object, problem: str) -> None:
-        """The runtime adds which operator it was."""
-        if not condition:
+        """The runtime adds which operator it was. A condition on live extents becomes a guard."""
+        if isinstance(condition, Condition):
+            extents.guard(condition)
+        elif not condition:
             raise ModelError(problem)
 
     def unsupported(self, what: str) -> UnsupportedError:

@@ -18,11 +18,13 @@ from qrt.errors import Error, InputError, ModelError
 from qrt.format.encodings import NARROW_BITS
 from qrt.format.metadata import read_metadata
 from qrt.graph import OMITTED, Graph, Model, Quantization, Shape, Tensor
+from qrt.graph.calls import has_state
+from qrt.planner.configure import configure_operator
+from qrt.planner.request import Request
+from qrt.planner.support import require_supported, unsupported_operators
 from qrt.predict.loaded import ModelOptions, labels_in
-from qrt.runtime.configure import configure_operator
 from qrt.runtime.plan import Plan
 from qrt.runtime.session import Session
-from qrt.runtime.support import has_state, require_supported, unsupported_operators
 
 
 @dataclass(frozen=True)
@@ -162,7 +164,7 @@ def _plan(model: Model, entry: int, options: ModelOptions) -> Plan:
     graph = model.graphs[entry]
     shapes = tuple(graph.tensors[at].shape for at in graph.inputs)
     session = Session(model, options.numerics, options.jit, options.threads)
-    return session.plan(entry, shapes, graph.outputs, options.jit)
+    return session.plan(Request(entry, shapes, graph.outputs))
 
 
 def _described(graph: Graph, at: int) -> TensorInfo:

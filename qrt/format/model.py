@@ -53,7 +53,9 @@ class _File:
         signatures = dict(_signatures(root["signature_defs"], graphs))
         metadata = {record["name"]: self._buffers[record["buffer"]] for record in root["metadata"]}
         content, weights = self._reader.content, self._buffers.weights
-        return Model(graphs, signatures, root["description"], metadata, content, weights)
+        model = Model(graphs, signatures, root["description"], metadata, content, weights)
+        object.__setattr__(model, "is_as_read", True)  # It is frozen.
+        return model
 
     def _graph(self, index: int, record: Record) -> Graph:
         for part in self._counts:

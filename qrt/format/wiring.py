@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import graphlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from qrt.errors import ModelError
 from qrt.format.tensors import check_size
 from qrt.graph import OMITTED, Graph, Operator, Tensor
+from qrt.graph.calls import called_graphs
 from qrt.limits import limits
 
 
@@ -92,15 +93,6 @@ def _check_indices(graph: Graph) -> None:
         who = f"operator {index}, {operator.name},"
         check(operator.inputs, OMITTED, who)
         check(operator.outputs + operator.intermediates, 0, who)
-
-
-def called_graphs(operator: Operator) -> Iterator[int]:
-    if not operator.is_custom:
-        for name, value in operator.options.items():
-            if name.endswith(("subgraph", "subgraph_index")):
-                yield value
-            elif name in ("branch_subgraph_indices", "called_computations"):
-                yield from value
 
 
 def check_calls(graphs: Sequence[Graph]) -> None:

@@ -126,6 +126,9 @@ class Model:
     # What holds the values of constants that lie outside `content`, by the file's name for each.
     weights: Mapping[str, memoryview] = field(default_factory=dict, repr=False)
 
+    is_as_read: bool = field(default=False, init=False, repr=False)
+    """Whether it is what `content` and `weights` say. `load` sets it, and `replace` drops it."""
+
     def signature(self, key: str | None) -> Signature:
         """Without a key, the first graph under its tensors' own names."""
         if key is None:

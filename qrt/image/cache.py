@@ -1,67 +1,111 @@
-"""Object files on disk, by the hash of what they were made from. A fault here only costs time."""
+"""Files on disk, each named by the hash of all that it was made from. A fault only costs time.
+
+They hold machine code and weights, so they are private to their user. Each is written whole or not
+at all, and starts with a digest of its key and its content.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import hashlib
+import mmap
 import os
 import stat
-import tempfile
+from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-MOST_BYTES = 128 << 20
-_SHARES = 16  # one for each first digit of a key, so that a write need not weigh the whole cache
+import numpy as np
+
+from qrt import on_demand
+from qrt.image.keys import hasher
+from qrt.limits import limits
+from qrt.plan.spaces import ALIGNMENT, SLACK, allocate
+
+if TYPE_CHECKING:
+    import tempfile
+
+    import platformdirs
+else:
+    platformdirs, tempfile = on_demand.Module("platformdirs"), on_demand.Module("tempfile")
+
 _SUFFIX = ".qrtcode"
-_DIGEST_BYTES = hashlib.sha256().digest_size
+_HEADER_BYTES = ALIGNMENT  # of the digest, which keeps the content aligned
+_MAPPED_FROM = 1 << 18  # bytes; a mapping holds a file descriptor, which a small file is not worth
+
+# Trimming lists the whole folder. So it follows every large write, and one small write in sixteen.
+_ALWAYS_TRIM_FROM = 1 << 18
 
 
 def directory() -> Path:
-    if chosen := os.environ.get("QRT_CACHE_DIR"):
-        return Path(chosen)
-    import platformdirs
-
-    return platformdirs.user_cache_path("qrt")
+    return Path(os.environ.get("QRT_CACHE_DIR") or platformdirs.user_cache_path("qrt"))
 
 
-def read(key: str) -> bytes | None:
+def read(key: str) -> np.ndarray | None:
+    """The content, aligned and with slack. Processes that read a large one share its pages."""
+    if not limits.value("cache_bytes"):
+        return None
     path = directory() / (key + _SUFFIX)
     with contextlib.suppress(OSError), open(path, "rb") as file:
-        if _is_private(os.fstat(file.fileno())):
-            digest, code = file.read(_DIGEST_BYTES), file.read(MOST_BYTES)
-            if digest == _digest(key, code):
-                with contextlib.suppress(OSError):
-                    os.utime(path)
-                return code
+        status = os.fstat(file.fileno())
+        if not _is_private(status) or status.st_size < _HEADER_BYTES + SLACK:
+            return None
+        if status.st_size >= _MAPPED_FROM:
+            whole = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+        else:
+            file.readinto((whole := allocate(status.st_size)).data)
+        content = whole[_HEADER_BYTES:-SLACK]
+        if whole[:_HEADER_BYTES].tobytes() == _digest(key, [content.data]):
+            with contextlib.suppress(OSError):
+                os.utime(path)  # so that trimming knows it is in use
+            return content
     return None
 
 
-def write(key: str, code: bytes) -> None:
+def write(key: str, pieces: Sequence[Any]) -> None:
+    """The content is the pieces' bytes, one after another."""
+    size, room = sum(memoryview(piece).nbytes for piece in pieces), limits.value("cache_bytes")
+    if _HEADER_BYTES + size + SLACK > room:
+        return
     with contextlib.suppress(OSError):
         folder = directory()
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         descriptor, unfinished = tempfile.mkstemp(_SUFFIX, key, folder)  # for this user alone
-        with open(descriptor, "wb") as file:
-            file.write(_digest(key, code) + code)
-        os.replace(unfinished, folder / (key + _SUFFIX))
-        _trim(folder, key[0])
+        try:
+            with open(descriptor, "wb") as file:
+                file.writelines([_digest(key, pieces), *pieces, bytes(SLACK)])
+            os.replace(unfinished, folder / (key + _SUFFIX))
+        finally:
+            Path(unfinished).unlink(missing_ok=True)
+        if size >= min(_ALWAYS_TRIM_FROM, room >> 10) or key.endswith("0"):
+            trim(room)
 
 
-def _digest(key: str, code: bytes) -> bytes:
-    return hashlib.sha256(key.encode() + code).digest()
+def files() -> list[tuple[Path, os.stat_result]]:
+    """The most recently used first."""
+    found = []
+    for path in directory().glob(f"*{_SUFFIX}"):
+        with contextlib.suppress(OSError):  # Another process may be trimming.
+            found.append((path, path.stat()))
+    return sorted(found, key=lambda file: -file[1].st_mtime_ns)
+
+
+def trim(room: int) -> None:
+    """Remove the files that were used longest ago, until the rest fit in `room` bytes."""
+    for path, status in files():
+        room -= status.st_size
+        if room < 0:
+            with contextlib.suppress(OSError):  # Windows keeps a file that is mapped.
+                path.unlink()
+
+
+def _digest(key: str, pieces: Sequence[Any]) -> bytes:
+    digest = hasher(key.encode())
+    for piece in pieces:
+        digest.update(memoryview(piece).cast("B"))
+    return digest.digest(_HEADER_BYTES)
 
 
 def _is_private(status: os.stat_result) -> bool:
-    """The file is executable code, so nobody else may have written it."""
     if not hasattr(os, "geteuid"):
         return True  # Windows keeps the user's cache folder private by inherited rights.
     return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
-
-
-def _trim(folder: Path, digit: str) -> None:
-    """The files that were used longest ago go first."""
-    files = [(path.stat(), path) for path in folder.glob(f"{digit}*{_SUFFIX}")]
-    kept = 0
-    for status, path in sorted(files, key=lambda file: -file[0].st_mtime_ns):
-        kept += status.st_size
-        if kept > MOST_BYTES // _SHARES:
-            path.unlink()

@@ -6,10 +6,9 @@ import enum
 import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from qrt.errors import InputError
 from qrt.format import load
@@ -17,6 +16,9 @@ from qrt.interpreter.details import Details, operator_details
 from qrt.interpreter.errors import ArgumentTypeError, DelegateError, raised_as
 from qrt.interpreter.subgraph import Subgraph
 from qrt.runtime.session import Session
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
 
 _NO_DELEGATES = "qrt runs on the CPU with its own kernels, and cannot use a delegate"
 

@@ -10,20 +10,23 @@ import contextlib
 import functools
 import operator
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from qrt.errors import Error, InputError
 from qrt.format.tensors import check_size
-from qrt.graph import Shape
+from qrt.graph import Graph, Shape
+from qrt.graph.calls import draws_random_numbers, has_state
 from qrt.interpreter.details import Details, tensor_details
 from qrt.interpreter.errors import ArgumentTypeError, RunError, raised_as
+from qrt.interpreter.history import History
+from qrt.interpreter.inputs import Input, run_in_place
 from qrt.runtime.program import Program, Programs
+from qrt.runtime.recent import Recent
 from qrt.runtime.session import Session
-from qrt.runtime.state import Snapshot
-from qrt.runtime.support import draws_random_numbers, has_state
 from qrt.runtime.values import as_array
 
 
@@ -37,25 +40,33 @@ class _Loan:
 
 class Subgraph:
     def __init__(self, session: Session, index: int) -> None:
-        self._session, self._index = session, index
-        self.graph = session.model.graphs[index]
+        self._session, self._index, self._model = session, index, session.model
         self._variables = session.state.variables[index]
-        self._positions = {at: position for position, at in enumerate(self.graph.inputs)}
-        self._shapes = [self.graph.tensors[at].shape for at in self.graph.inputs]
-        self._programs: Programs | None = None
+        self._shapes = {at: self.graph.tensors[at].shape for at in self.graph.inputs}
+        self._shapes |= {at: array.shape for at, array in self._variables.items()}
+        self._programs: Recent[Programs] = Recent()  # by the tensors that they return
         self._program: Program | None = None  # as last allocated
-        self._run: Callable[[Any], list[np.ndarray]] | None = None  # None until allocated
-        self._inputs: list[np.ndarray] = []
-        self._always_returned = self.graph.outputs
-        if draws_random_numbers(session.model, index):  # such a run cannot be repeated
-            self._always_returned += tuple(sorted(self._computed))
-        self._returned = self._always_returned  # by self._run
-        self._values: dict[int, np.ndarray] = {}  # of the last run
+        self._run: Callable[[], Sequence[Any]] | None = None  # None until allocated
+        self._inputs: dict[int, Input] = {}
+        self._runs = 0  # since it was allocated
+        self._returned = self.graph.outputs  # by self._run
+        self._returns_inner = False
+        self._output_positions = {at: position for position, at in enumerate(self._returned)}
+        self._results: Sequence[Any] = ()  # of the last run, which may lie in the plan's memory
+        self._values: dict[int, np.ndarray] = {}  # others of the last run, and those on loan
         self._inner_read: set[int] = set()  # since the last run
-        self._last_inputs: Sequence[np.ndarray] | None = None
-        self._state_before: Snapshot | None = None
-        self._has_state = has_state(session.model, index)
         self._loans: set[weakref.ref[_Loan]] = set()
+        remembers = any(
+            has_state(self._model, signature.graph) for signature in self._model.signatures.values()
+        )
+        remembers = (
+            remembers or has_state(self._model, index) or draws_random_numbers(self._model, index)
+        )
+        self._history = History(session.state) if remembers else None
+
+    @property
+    def graph(self) -> Graph:
+        return self._session.model.graphs[self._index]
 
     def details(self, index: int) -> Details:
         at = self._checked(index)
@@ -74,11 +85,9 @@ class Subgraph:
             )
         if shape == self._shape(at):
             return
-        if at in self._variables:
-            raise RunError(f"tensor {at} is state, which keeps the shape that the model gives it")
-        # The shapes of all other tensors follow from the inputs'.
-        if at in self._positions:
-            self._shapes[self._positions[at]] = shape
+        # The shapes of all other tensors follow from these.
+        if at in self._shapes:
+            self._shapes[at] = shape
         self._run = None
 
     def allocate(self) -> None:
@@ -86,14 +95,20 @@ class Subgraph:
         if self._run is not None:
             return
         with raised_as(RunError), self._session.lock:
-            kept = dict(enumerate(self._inputs))
-            self._inputs = [
-                kept[n] if n in kept and kept[n].shape == self._shapes[n] else self._zeros(at)
-                for n, at in enumerate(self.graph.inputs)
-            ]
+            if self._program is None:
+                self._session.images.require_supported(self._index)
+            for at, shape in self._shapes.items():
+                if at in self._variables:
+                    self._allocate_state(at, shape)
+                elif at not in self._inputs or self._inputs[at].array.shape != shape:
+                    if at in self._inputs:
+                        self._inputs[at].unbind()
+                    self._inputs[at] = Input(self.graph.tensors[at], shape)
             self._select(self._returned)
             self._session.state.reset_variables(self._index)
-        self._values, self._last_inputs = {}, None
+        self._results, self._values, self._runs = (), {}, 0
+        for input in self._inputs.values():
+            input.set_after = 0
 
     def invoke(self) -> None:
         if self._loans:
@@ -102,30 +117,33 @@ class Subgraph:
             raise RunError("call allocate_tensors() before invoke(), and again after a resize")
         try:
             with self._session.lock:
-                if self._inner_read or self._returned is not self._always_returned:
-                    self._select(self._with_inner_read())
-                    self._inner_read.clear()
-                state = self._session.state
-                before = state.snapshot() if self._has_state or state.resources else None
-                inputs = tuple(self._inputs)
-                self._values = dict(zip(self._returned, self._run(inputs)))
-                self._last_inputs, self._state_before = inputs, before
+                if (
+                    self._values
+                    or self._returns_inner
+                    or self._inner_read
+                    or self._model is not self._session.model
+                ):
+                    self._values = {}
+                    self._select_for_next_run()
+                if self._history and self._program:
+                    self._history.record(
+                        self._program.run, [x.array for x in self._inputs.values()]
+                    )
+                self._results = self._run()
+                self._runs += 1
         except (Error, MemoryError):
+            self._session.state.last_editor, self._results, self._runs = None, (), 0
             with raised_as(RunError):  # only now, since entering it takes as long as a small run
                 raise
 
     def set(self, index: int, value: Any) -> None:
-        position = self._positions.get(index) if type(index) is int else None
-        if position is not None and self._run is not None and not self._loans:
-            present = self._inputs[position]
-            if (
-                type(value) is np.ndarray
-                and value.shape == present.shape
-                and value.dtype == present.dtype
-                and not value.dtype.hasobject
-            ):
-                # A new array, since the last run's inputs may be needed again.
-                self._inputs[position] = value.copy()
+        input = self._inputs.get(index) if type(index) is int else None
+        if input and self._run and not self._loans and type(value) is np.ndarray:
+            present = input.array
+            if value.shape == present.shape and value.dtype == present.dtype and input.is_plain:
+                if input.set_after != self._runs:
+                    input.swap(self._runs)
+                input.array[...] = value
                 return
         at = self._checked(index)
         tensor, shape = self.graph.tensors[at], self._shape(at)
@@ -136,14 +154,17 @@ class Subgraph:
         ):
             if found != needed:
                 raise InputError(f"tensor {at} {tensor.name!r} must be {needed}, not {found}")
-        if tensor.data is not None and at not in self._positions:
-            raise InputError(f"tensor {at} {tensor.name!r} is a constant of the model")
-        self._writable(at)[...] = array
+        if self._is_constant(at):
+            self._set_constant(at, array)
+        else:
+            self._writable(at)[...] = array
 
     def get(self, index: int) -> Any:
         # Outputs take the short way.
-        array = self._values.get(index) if type(index) is int else None
-        if array is None or self._run is None or index not in self.graph.outputs:
+        position = self._output_positions.get(index) if type(index) is int else None
+        if position is not None and self._results and self._run and not self._values:
+            array = self._results[position]
+        else:
             array = self._array(self._checked(index))
         return array.copy() if array.ndim or array.dtype.hasobject else array[()]
 
@@ -170,66 +191,118 @@ class Subgraph:
                 "keep the function that tensor() returns, or use get_tensor()"
             )
 
+    def _is_constant(self, at: int) -> bool:
+        return self.graph.tensors[at].data is not None and at not in self._shapes
+
     def _shape(self, at: int) -> Shape:
-        if at in self._positions:
-            return self._shapes[self._positions[at]]
+        if at in self._shapes:
+            return self._shapes[at]
         if at in self._values:
             return self._values[at].shape
-        return self._program.shape(at) if self._program else self.graph.tensors[at].shape
+        if self._results and at in self._returned:
+            return self._results[self._returned.index(at)].shape
+        with raised_as(RunError), self._session.lock:
+            planned = self._program.shape(at) if self._program else None
+        return self.graph.tensors[at].shape if planned is None or -1 in planned else planned
 
-    def _zeros(self, at: int) -> np.ndarray:
-        tensor, shape = self.graph.tensors[at], self._shape(at)
-        check_size(shape, tensor.dtype)
-        return np.full(shape, b"" if tensor.type == "string" else 0, tensor.dtype)
+    def _allocate_state(self, at: int, shape: Shape) -> None:
+        if self._variables[at].shape != shape:
+            check_size(shape, self._variables[at].dtype)
+            self._session.state.resize(self._index, at, shape)
+            self._programs = Recent()
+
+    def _set_constant(self, at: int, value: np.ndarray) -> None:
+        """Plans have its values packed into them, so the next run plans a changed model."""
+        model, tensors = self._session.model, list(self.graph.tensors)
+        tensors[at] = replace(tensors[at], data=value.copy())
+        graphs = list(model.graphs)
+        graphs[self._index] = replace(self.graph, tensors=tuple(tensors))
+        with self._session.lock:
+            self._session.use_model(replace(model, graphs=tuple(graphs)))
 
     def _writable(self, at: int) -> np.ndarray:
         array = self._array(at)
-        if at in self._positions and any(array is used for used in self._last_inputs or ()):
-            array = self._inputs[self._positions[at]] = array.copy()
+        if at in self._inputs:
+            return self._inputs[at].writable(self._runs)
+        if at in self._variables:
+            self._session.state.last_editor = None
+        elif not self._is_constant(at) and at not in self._values:
+            array = self._values[at] = array.copy()  # since it may be the plan's own memory
         return array
 
     def _array(self, at: int) -> np.ndarray:
         tensor = self.graph.tensors[at]
-        if tensor.data is not None and at not in self._positions and not tensor.is_variable:
+        if self._is_constant(at):
+            assert tensor.data is not None
             return tensor.data
         if self._run is None:
             raise InputError(f"tensor {at} has no memory yet: call allocate_tensors() first")
-        if at in self._positions:
-            return self._inputs[self._positions[at]]
+        if at in self._inputs:
+            return self._inputs[at].array
         if at in self._variables:
             return self._variables[at]
         if at not in self._computed:
             raise InputError(f"tensor {at} {tensor.name!r} has no value: no operator writes it")
-        if self._last_inputs is None:
-            return self._values.setdefault(at, self._zeros(at))
-        if at not in self._always_returned:
+        if not self._runs and at not in self._values:
+            self._values[at] = Input(tensor, self._shape(at)).array
+        if self._runs and at not in self._output_positions:
             self._inner_read.add(at)
-        if at not in self._values:
-            self._repeat_last_run(self._last_inputs)
-        return self._values[at]
+        if at not in self._values and at not in self._returned:
+            self._repeat_last_run()
+        return self._values[at] if at in self._values else self._results[self._returned.index(at)]
 
     @functools.cached_property
     def _computed(self) -> frozenset[int]:
         return frozenset(at for op in self.graph.operators for at in op.outputs)
 
     def _with_inner_read(self) -> tuple[int, ...]:
-        always = self._always_returned
-        return (*always, *sorted(self._inner_read)) if self._inner_read else always
+        # Who reads a second tensor may well read them all, and should not wait for a plan each.
+        inner = self._inner_read if len(self._inner_read) <= 1 else self._computed
+        return (*self.graph.outputs, *sorted(inner.difference(self.graph.outputs)))
 
-    def _program_for(self, returned: tuple[int, ...], jit: bool = True) -> Program:
-        self._programs = self._programs or Programs(self._session, self._index)
-        return self._programs.get(tuple(self._shapes), returned, jit)
+    def _program_for(self, returned: tuple[int, ...]) -> Program:
+        programs = self._programs.get(
+            returned, lambda: Programs(self._session, self._index, returned)
+        )
+        return programs.get(tuple([input.array.shape for input in self._inputs.values()]))
+
+    def _select_for_next_run(self) -> None:
+        returned = self._with_inner_read()
+        self._inner_read.clear()
+        if self._model is not self._session.model:
+            self._model, self._programs = self._session.model, Recent()
+        elif returned == self._returned:
+            return
+        self._select(returned)
 
     def _select(self, returned: tuple[int, ...]) -> None:
-        self._program = self._program_for(returned)
-        self._run, self._returned = self._program.run, returned
+        program, inputs = self._program_for(returned), list(self._inputs.values())
+        for input in inputs:
+            input.unbind()
+        self._program, self._returned = program, returned
+        self._returns_inner = returned != self.graph.outputs
+        self._run = run_in_place(program, inputs) or (
+            lambda: program.run([x.array for x in inputs])
+        )
 
-    def _repeat_last_run(self, inputs: Sequence[np.ndarray]) -> None:
-        # Who reads a second tensor may well read them all, and should not wait for a plan each.
-        few = len(self._inner_read) == 1
-        returned = self._with_inner_read() if few else tuple(sorted(self._computed))
-        past = self._state_before
-        rewound = self._session.state.rewound(past) if past else contextlib.nullcontext()
-        with raised_as(RunError), self._session.lock, rewound:
-            results = self._program_for(returned, jit=few).run(inputs)
-        self._values = dict(zip(returned, results)) | self._values
+    def _repeat_last_run(self) -> None:
+        """With the same kernels, so the values are those that gave the outputs."""
+        self._results = [array.copy() for array in self._results]
+        returned = self._with_inner_read()
+        inputs = [input.of_last_run(self._runs) for input in self._inputs.values()]
+        rewound = self._history.before_the_last_run() if self._history else contextlib.nullcontext()
+        with raised_as(RunError), self._session.lock, self._inputs_unbound(), rewound:
+            results = self._program_for(returned).run(inputs)
+        self._values = (
+            dict(zip(returned, results)) | dict(zip(self._returned, self._results)) | self._values
+        )
+
+    @contextlib.contextmanager
+    def _inputs_unbound(self) -> Iterator[None]:
+        """While the plan takes inputs the ordinary way."""
+        for input in self._inputs.values():
+            input.unbind()
+        try:
+            yield
+        finally:
+            self._select(self._returned)

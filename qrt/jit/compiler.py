@@ -1,86 +1,81 @@
-"""From the text of LLVM IR to functions in memory. The only module that calls LLVM to do it."""
+"""From the text of LLVM IR to machine code. The only module that calls LLVM to do it."""
 
 from __future__ import annotations
 
-import hashlib
-import weakref
+import sys
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from qrt import on_demand
 from qrt.image import cache
-from qrt.jit.targets import Isa
+from qrt.image.image import Code
+from qrt.image.keys import key_of
+from qrt.jit import elf
+from qrt.jit.targets import Isa, host_architecture
 
-# Without the widths, LLVM may split 512-bit vectors in two.
-_ATTRIBUTES = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'
+if TYPE_CHECKING:
+    from llvmlite import binding
+else:
+    binding = on_demand.Module("llvmlite.binding")
 
-
-class Library:
-    """Loaded code, which stays in memory as long as this object does."""
-
-    def __init__(self, engine: Any) -> None:
-        self._engine = engine
-
-    def address(self, function: str) -> int:
-        return self._engine.get_function_address(function)
-
-
-_loaded: weakref.WeakValueDictionary[str, Library] = weakref.WeakValueDictionary()
+_ATTRIBUTES = (
+    "nounwind",
+    # Without the widths, LLVM may split 512-bit vectors in two.
+    '"min-legal-vector-width"="512" "prefer-vector-width"="512"',
+    # Windows wants each page of a large frame touched in turn, and has no function here to do it.
+    '"probe-stack"="inline-asm"',
+    '"no-jump-tables"="true"',
+)
 
 
 def module_text(functions: Mapping[str, str], declarations: Iterable[str]) -> str:
     """`functions` maps each header, such as "void @f(i64 %x)", to its body."""
     definitions = (f"define {header} #0 {{\n{body}\n}}" for header, body in functions.items())
-    return "\n".join([*sorted(declarations), *definitions, f"attributes #0 = {{ {_ATTRIBUTES} }}"])
+    attributes = f"attributes #0 = {{ {' '.join(_ATTRIBUTES)} }}"
+    return "\n".join([*sorted(declarations), *definitions, attributes])
 
 
-def load(text: str, isa: Isa) -> Library:
-    from llvmlite import binding
-
-    target = _target(isa)
-    key = hashlib.sha256(f"{binding.llvm_version_info} {target}\n{text}".encode()).hexdigest()
-    if library := _loaded.get(key):
-        return library
-    if (code := cache.read(key)) is None:
-        code = compile_object(text, *target)
-        cache.write(key, code)
-    # llvmlite's own memory manager keeps code and constants within reach of each other.
-    engine = binding.create_mcjit_compiler(
-        binding.parse_assembly(""), _machine(*target), use_lmm=True
-    )
-    engine.add_object_file(binding.ObjectFileRef.from_data(code))
-    engine.finalize_object()
-    library = _loaded[key] = Library(engine)
-    return library
+def compile(text: str, isa: Isa) -> Code:
+    """Object files are cached too: models that differ only in their weights have the same code."""
+    triple, features = target(isa)
+    key = key_of("object", binding.llvm_version_info, triple, features, text.encode())
+    if (stored := cache.read(key)) is not None:
+        return elf.link(stored.tobytes())
+    compiled = compile_object(text, triple, features)
+    cache.write(key, [compiled])
+    return elf.link(compiled)
 
 
-def compile_object(text: str, triple: str, cpu: str, features: str) -> bytes:
+def compile_object(text: str, triple: str, features: str) -> bytes:
     """No optimization passes run: the kernels are written as they should come out."""
-    from llvmlite import binding
-
     context = binding.create_context()  # of its own, so that its constants go when it does
     with context, binding.parse_assembly(text, context) as module:
         module.triple = triple
         module.verify()
-        with _machine(triple, cpu, features) as machine:
-            return machine.emit_object(module)
+        with machine(triple, features) as target_machine:
+            return target_machine.emit_object(module)
 
 
-def _target(isa: Isa) -> tuple[str, str, str]:
-    from llvmlite import binding
+def target(isa: Isa) -> tuple[str, str]:
+    """LLVM's triple and features. It is ELF on every system, since qrt does the linking."""
+    architecture = isa.architecture or host_architecture()
+    features = isa.features or ""
+    if architecture == "aarch64":
+        # Apple and Windows keep a register for themselves. Their calls are otherwise alike here.
+        return "aarch64-unknown-linux-gnu", features + ",+reserve-x18" * (sys.platform != "linux")
+    if isa.features is None:
+        features = binding.get_host_cpu_features().flatten()
+    system = "pc-windows-elf" if sys.platform == "win32" else "unknown-linux-gnu"
+    return f"{architecture}-{system}", features
 
-    binding.initialize_native_target()
-    binding.initialize_native_asmprinter()
-    triple = binding.get_process_triple()
-    if isa.features is not None:
-        return triple, "generic", isa.features
-    is_x86 = triple.startswith("x86_64")  # elsewhere LLVM may be unable to list the features
-    return triple, "generic", binding.get_host_cpu_features().flatten() if is_x86 else ""
 
-
-def _machine(triple: str, cpu: str, features: str) -> Any:
-    from llvmlite import binding
-
-    target = binding.Target.from_triple(triple)
-    return target.create_target_machine(
-        cpu, features, opt=2, reloc="pic", codemodel="small", jit=True
+def machine(triple: str, features: str) -> Any:
+    if triple.startswith(host_architecture()):
+        binding.initialize_native_target()
+        binding.initialize_native_asmprinter()
+    else:
+        binding.initialize_all_targets()
+        binding.initialize_all_asmprinters()
+    return binding.Target.from_triple(triple).create_target_machine(
+        "generic", features, opt=2, reloc="pic", codemodel="small"
     )

@@ -1,4 +1,4 @@
-"""Memory as native kernels see it: buffers, strided views of them, and padded frames."""
+"""Memory as a plan sees it: buffers, strided views of them, and padded frames."""
 
 from __future__ import annotations
 
@@ -9,11 +9,21 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from qrt.graph import Shape
+from qrt.graph.extents import (
+    Size,
+    Undecided,
+    bounds,
+    capacities,
+    capacity,
+    is_live,
+    maximum,
+    same,
+)
+from qrt.plan.spaces import Space
 
-ALIGNMENT = 64
-SLACK = 256
-"""A kernel may read this many bytes past a buffer, so that its last load is a whole vector.
-It never writes there. Users' arrays and mapped files, which have no slack, are copied."""
+
+def ceil_div(size: Size, divisor: int) -> Size:
+    return (size + (divisor - 1)) // divisor
 
 
 @dataclass(eq=False)
@@ -22,37 +32,39 @@ class Buffer:
 
     dtype: np.dtype
     size: int
-    data: np.ndarray | None = None  # a constant or state; all others live in the arena
-    in_place: bool = False  # `data` is used where it lies, without slack, so reads must be exact
-    is_state: bool = False  # it outlasts a run
-
-    @classmethod
-    def state(cls, data: np.ndarray) -> Buffer:
-        return cls(data.dtype, data.size, data, in_place=True, is_state=True)
+    space: Space = Space.ARENA
+    data: np.ndarray | None = None  # of a constant
+    name: str = ""  # of state and external buffers, and a folded constant's key in the pool
 
     @classmethod
     def of(cls, data: np.ndarray) -> Buffer:
-        return cls(data.dtype, data.size, data)
+        return cls(data.dtype, data.size, Space.CONSTANT, data)
 
     @property
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
 
+    @property
+    def is_state(self) -> bool:
+        return self.space is Space.STATE
 
-def allocate(nbytes: int) -> np.ndarray:
-    """Zeroed bytes on a cache line's edge, with slack behind them."""
-    block = np.zeros(nbytes + ALIGNMENT + SLACK, np.uint8)
-    start = -block.ctypes.data % ALIGNMENT
-    return block[start : start + nbytes]
+    @property
+    def outlasts_the_run(self) -> bool:
+        """Writing it is an effect, even if no step reads it."""
+        return self.space in (Space.STATE, Space.EXTERNAL)
 
 
-def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
+def dense_strides(shape: Sequence[Size]) -> tuple[Size, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 @dataclass(frozen=True)
 class View:
-    """A tensor within a buffer. Strides and the offset count elements."""
+    """A tensor within a buffer. Strides and the offset count elements.
+
+    Its sizes and its offset may be live extents. A kernel may then touch any element within the
+    capacities, and what lies past a live extent is garbage.
+    """
 
     buffer: Buffer
     dtype: np.dtype
@@ -62,7 +74,7 @@ class View:
 
     @classmethod
     def new(cls, dtype: np.dtype, shape: Sequence[int]) -> View:
-        return cls.whole(Buffer(dtype, math.prod(shape)), shape)
+        return cls.whole(Buffer(dtype, math.prod(capacities(shape))), shape)
 
     @classmethod
     def of(cls, data: np.ndarray) -> View:
@@ -70,33 +82,90 @@ class View:
 
     @classmethod
     def whole(cls, buffer: Buffer, shape: Sequence[int]) -> View:
-        return cls(buffer, buffer.dtype, tuple(shape), dense_strides(shape))
+        return cls(buffer, buffer.dtype, tuple(shape), dense_strides(capacities(shape)))
+
+    @classmethod
+    def named(cls, space: Space, name: str, dtype: np.dtype, shape: Sequence[int]) -> View:
+        return cls.whole(Buffer(dtype, math.prod(capacities(shape)), space, name=name), shape)
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
 
     @property
+    def capacity(self) -> int:
+        return math.prod(capacities(self.shape))
+
+    @property
+    def is_live(self) -> bool:
+        return is_live((*self.shape, self.offset))
+
+    @property
+    def is_constant(self) -> bool:
+        """Whether all its values are known while planning."""
+        return self.buffer.data is not None and not is_live(
+            (*self.without_repeats().shape, self.offset)
+        )
+
+    def values(self) -> np.ndarray:
+        """Of a constant."""
+        data = self.buffer.data
+        assert data is not None
+        if self.is_whole:
+            return data.reshape(self.shape).view(self.dtype)
+        strides = [stride * data.itemsize for stride in self.strides]
+        memory = np.ascontiguousarray(data)
+        return np.ndarray(self.shape, self.dtype, memory, self.offset * data.itemsize, strides)
+
+    @property
     def is_dense(self) -> bool:
-        pairs = zip(self.shape, self.strides, dense_strides(self.shape))
+        """Row-major, with no gaps but those past its live extents."""
+        sizes = capacities(self.shape)
+        pairs = zip(sizes, self.strides, dense_strides(sizes))
         return all(size == 1 or stride == dense for size, stride, dense in pairs)
 
     @property
     def is_whole(self) -> bool:
-        return self.is_dense and self.size == self.buffer.size
+        return self.is_dense and self.capacity == self.buffer.size and same(self.offset, 0)
 
     @property
     def streams(self) -> bool:
         """Whether its last axis is one vector load, or one broadcast."""
         return self.shape[-1:] in ((), (1,)) or self.strides[-1] in (0, 1)
 
+    @property
+    def fits(self) -> bool:
+        """Whether all that lies within its capacities is inside its buffer."""
+        if not self.is_live:
+            return True
+        first, last = bounds(self.offset)
+        for size, stride in zip(capacities(self.shape), self.strides):
+            reach = max(size - 1, 0) * stride
+            first, last = first + min(reach, 0), last + max(reach, 0)
+        return first >= 0 and last < self.buffer.size
+
     def broadcast_to(self, shape: Shape) -> View:
-        own = (0 if size == 1 else stride for size, stride in zip(self.shape, self.strides))
+        own = (
+            0 if capacity(size) == 1 else stride for size, stride in zip(self.shape, self.strides)
+        )
         return replace(self, shape=shape, strides=(0,) * (len(shape) - len(self.shape)) + (*own,))
+
+    def without_repeats(self) -> View:
+        """With size 1 on each axis that it broadcasts along."""
+        sizes = (size if stride else 1 for size, stride in zip(self.shape, self.strides))
+        return replace(self, shape=tuple(sizes))
 
     def transpose(self, axes: Sequence[int]) -> View:
         shape, strides = (tuple(old[axis] for axis in axes) for old in (self.shape, self.strides))
         return replace(self, shape=shape, strides=strides)
+
+    def swap_last_axes(self) -> View:
+        rank = len(self.shape)
+        return self.transpose((*range(rank - 2), rank - 1, rank - 2))
+
+    def first_column(self) -> View:
+        """Without its last axis."""
+        return replace(self, shape=self.shape[:-1], strides=self.strides[:-1])
 
     def narrow(self, axis: int, start: int, count: int, step: int = 1) -> View:
         shape, strides = list(self.shape), list(self.strides)
@@ -106,23 +175,36 @@ class View:
 
     def reshape(self, shape: Sequence[int]) -> View | None:
         """None if it would take a copy."""
-        sizes, (steps,) = merge_axes(self.shape, [self.strides])
+        runs, (run_strides,) = merge_axes(self.shape, [self.strides])
         strides: list[int] = []
-        left = step = 1
+        left: Size = 1  # of the run of elements that is being split into axes
+        stride: Size = 1
         for size in reversed(shape):
-            if left == 1 and size > 1:
-                left, step = sizes.pop(), steps.pop()
-            if left % size:
+            if size != 1 and left == 1 and runs:
+                left, stride = runs.pop(), run_strides.pop()
+            if (size != 1 and is_live([stride])) or (left := _quotient(left, size)) is None:
                 return None
-            strides.insert(0, step)
-            left, step = left // size, step * size
-        return replace(self, shape=tuple(shape), strides=tuple(strides))
+            strides.insert(0, capacity(stride))
+            stride = stride * size
+        view = replace(self, shape=tuple(shape), strides=tuple(strides))
+        return view if left == 1 and not runs and (view.fits or not self.fits) else None
 
     def regrouped(self, *shape: int) -> View:
-        """A reshape that is known to need no copy."""
+        """A reshape that needs no copy, unless live extents stand in its way."""
         view = self.reshape(shape)
+        if view is None and (self.is_live or is_live(shape)):
+            raise Undecided
         assert view is not None
         return view
+
+
+def _quotient(size: Size, divisor: Size) -> Size | None:
+    """None unless the division leaves no remainder in any run."""
+    try:
+        quotient = size // divisor
+    except Undecided:
+        return None
+    return quotient if quotient * divisor == size else None
 
 
 def merge_axes(
@@ -149,8 +231,8 @@ def merge_axes(
 class Frame:
     """NHWC images inside a constant border, so that a window needs no bounds checks.
 
-    With several `phases`, each row is stored as that many planes, of every so-manieth pixel:
-    a kernel with that stride then reads neighbours.
+    With several `phases`, each row is stored as that many planes, and pixel x lies in plane
+    x % phases. A kernel whose horizontal stride is `phases` then reads adjacent pixels.
     """
 
     buffer: Buffer
@@ -169,23 +251,24 @@ class Frame:
     ) -> Frame:
         """`before` is the border above and to the left, `extent` the least size with it."""
         batch, height, width, channels = images.shape
-        rows, columns = max(extent[0], before[0] + height), max(extent[1], before[1] + width)
-        plane_pixels = -(-columns // phases)
-        buffer = Buffer(images.dtype, batch * rows * phases * plane_pixels * channels)
         top, left = before
+        rows = maximum(extent[0], top + height)
+        plane_pixels = ceil_div(maximum(extent[1], left + width), phases)
+        buffer = View.new(images.dtype, (batch, rows, phases, plane_pixels, channels)).buffer
         return cls(buffer, images.dtype, images.shape, top, left, rows, plane_pixels, phases, fill)
+
+    @property
+    def is_live(self) -> bool:
+        return is_live(self.shape[1:])
 
     @property
     def planes(self) -> View:
         """Everything, as [batch, row, phase, pixel, channel]."""
         shape = (self.shape[0], self.rows, self.phases, self.plane_pixels, self.shape[3])
-        return View(self.buffer, self.dtype, shape, dense_strides(shape))
+        return replace(View.whole(self.buffer, shape), dtype=self.dtype)
 
-    def interior(self, first: int) -> View:
-        """The images' columns first, first + phases, and so on."""
-        batch, height, width, channels = self.shape
-        image, row, plane, pixel, _ = self.planes.strides
-        column, phase = divmod(self.left + first, self.phases)
-        shape = (batch, height, len(range(first, width, self.phases)), channels)
-        offset = self.top * row + phase * plane + column * pixel
-        return View(self.buffer, self.dtype, shape, (image, row, pixel, 1), offset)
+    def interior(self) -> View:
+        """The images, of a frame that has one phase."""
+        image, row, _, pixel, _ = self.planes.strides
+        offset = self.top * row + self.left * pixel
+        return View(self.buffer, self.dtype, self.shape, (image, row, pixel, 1), offset)

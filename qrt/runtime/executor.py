@@ -5,20 +5,26 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from qrt.errors import InputError
 from qrt.format import Source, load
 from qrt.graph import Graph, Model, Signature, Tensor
+from qrt.graph.calls import readable_tensors
+from qrt.graph.variables import Feedback
 from qrt.limits import out_of_memory
+from qrt.runtime.feedback import feedback_pairs
 from qrt.runtime.plan import Plan
-from qrt.runtime.program import Program, Programs, require_a_result_per_sample
+from qrt.runtime.program import Program, Programs
 from qrt.runtime.session import Session
-from qrt.runtime.support import readable_tensors
 from qrt.runtime.values import Outputs, as_input
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+
+_MOST_INPUTS_LISTED = 8
 
 _layout = operator.attrgetter("__class__", "shape", "dtype")
 
@@ -30,10 +36,12 @@ class Executor:
 
     Args:
         threads: how many cores one run may use. None uses as many as pay off.
-        numerics: whose rounding to match: "tflite", "litert" or "onert".
+        numerics: whose rounding to match: "tflite", "litert", "micro" or "onert".
         jit: False runs the NumPy kernels, which give the same integers.
         signature: the entry point to run. Without it, the model's first graph runs.
         outputs: the names or indices of tensors to return in place of the model's outputs.
+        feedback: for each output that the next run should get as an input, that input's name.
+            Each pair becomes state that starts at zero and is updated in place.
     """
 
     inputs: tuple[Tensor, ...]
@@ -48,9 +56,10 @@ class Executor:
         jit: bool = True,
         signature: str | None = None,
         outputs: Sequence[str | int] | None = None,
+        feedback: Mapping[str, str] | None = None,
     ) -> None:
         loaded = model if isinstance(model, Model) else load(model)
-        self._bind(Session(loaded, numerics, jit, threads), signature, outputs)
+        self._bind(Session(loaded, numerics, jit, threads), signature, outputs, feedback)
 
     def run(self, /, *inputs: ArrayLike, **named: ArrayLike) -> Outputs:
         """Run on arrays given in the order of `self.inputs`, or by name.
@@ -69,14 +78,19 @@ class Executor:
         except MemoryError as error:
             raise out_of_memory(error) from error
 
-    def with_signature(self, signature: str) -> Executor:
-        """An Executor for another entry point of the model, which shares this one's state."""
-        return _bound(self._session, signature, None)
+    def with_signature(
+        self, signature: str, *, feedback: Mapping[str, str] | None = None
+    ) -> Executor:
+        """An Executor for another entry point of the model, which shares this one's state.
+
+        Fed-back inputs of the same name are the same state.
+        """
+        return _bound(self._session, signature, None, feedback)
 
     def reset_state(self) -> None:
         """Forget all earlier runs."""
         with self._session.lock:
-            self._session.state.reset()
+            self._session.reset()
 
     def save_state(self) -> dict[str, np.ndarray]:
         """A copy of the state as named arrays. It is empty if the model keeps none."""
@@ -93,22 +107,36 @@ class Executor:
     def __reduce__(self) -> tuple[Any, ...]:
         return _bound, (self._session, *self._choices)
 
-    def _bind(self, session: Session, key: str | None, outputs: Sequence[str | int] | None) -> None:
+    def _bind(
+        self,
+        session: Session,
+        key: str | None,
+        outputs: Sequence[str | int] | None,
+        feedback: Mapping[str, str] | None,
+    ) -> None:
         signature = session.model.signature(key)
         graph = session.model.graphs[signature.graph]
         if outputs is not None:
             if isinstance(outputs, str) or not isinstance(outputs, Iterable):
                 raise InputError(f"outputs must be a list, such as [{outputs!r}]")
             outputs = tuple(outputs)
-        self._session, self._choices = session, (key, outputs)
-        self._programs = Programs(session, signature.graph)
+        session.images.require_supported(signature.graph)
         names = {at: name for name, at in signature.inputs.items()}
-        self.inputs = tuple(_renamed(graph, at, names.get(at)) for at in graph.inputs)
-        chosen = (
-            _outputs(graph, signature) if outputs is None else _chosen(graph, signature, outputs)
-        )
-        self._output_indices = tuple(at for _, at in chosen)
-        self.outputs = tuple(_renamed(graph, at, name) for name, at in chosen)
+        inputs = [(at, _renamed(graph, at, names.get(at))) for at in graph.inputs]
+        returned = [(at, _renamed(graph, at, name)) for name, at in _outputs(graph, signature)]
+        pairs: tuple[Feedback, ...] = ()
+        if feedback is not None:
+            with session.lock:
+                pairs = feedback_pairs(feedback, inputs, returned, session.state)
+            inputs = [(at, x) for at, x in inputs if x.name not in feedback.values()]
+            returned = [(at, x) for at, x in returned if x.name not in feedback]
+        if outputs is not None:
+            returned = [
+                (at, _renamed(graph, at, name)) for name, at in _chosen(graph, signature, outputs)
+            ]
+        self._session, self._choices = session, (key, outputs, feedback and dict(feedback))
+        self.inputs, self.outputs = (tuple(x for _, x in ends) for ends in (inputs, returned))
+        self._programs = Programs(session, signature.graph, tuple(at for at, _ in returned), pairs)
         # What the last run took, and how it ran: the same again needs no checks.
         self._layouts: object = object()
         self._run: Callable[[Any], list[np.ndarray]]
@@ -118,13 +146,15 @@ class Executor:
     ) -> tuple[np.ndarray, ...]:
         arrays = self._arrays(positional, named)
         run = self._program(arrays).run
-        has_text = any(array.dtype == object for array in arrays)  # which is checked every time
-        self._layouts, self._run = object() if has_text else [*map(_layout, arrays)], run
+        # Text is checked every time, and bfloat16 rounded.
+        needs_work = any(tensor.type in ("string", "bfloat16") for tensor in self.inputs)
+        self._layouts, self._run = object() if needs_work else [*map(_layout, arrays)], run
         return arrays
 
-    def _program(self, arrays: Sequence[np.ndarray]) -> Program:
-        program = self._programs.get(tuple([array.shape for array in arrays]), self._output_indices)
-        require_a_result_per_sample(program)
+    def _program(self, arrays: Sequence[np.ndarray], *, exact: bool = False) -> Program:
+        shapes = tuple([array.shape for array in arrays])
+        program = self._programs.get(shapes, exact=exact)
+        self._programs.require_a_result_per_sample(program, shapes)
         return program
 
     def _arrays(
@@ -134,25 +164,44 @@ class Executor:
             return self._arrays((), {**positional[0], **named})
         rest = [tensor.name for tensor in self.inputs[len(positional) :]]
         if len(positional) > len(self.inputs) or set(named) != set(rest):
-            takes = ", ".join(f"{tensor.name!r} ({tensor})" for tensor in self.inputs)
-            raise InputError(
-                f"the model takes {takes or 'no inputs'}, but got {len(positional)} by position"
-                + (f" and {list(named)} by name" if named else "")
-            )
+            raise InputError(self._what_is_wrong(len(positional), list(named), rest))
         return tuple(map(as_input, [*positional, *(named[name] for name in rest)], self.inputs))
+
+    def _what_is_wrong(self, count: int, named: Sequence[str], needed: Sequence[str]) -> str:
+        if len(self.inputs) <= _MOST_INPUTS_LISTED:
+            takes = ", ".join(f"{tensor.name!r} ({tensor})" for tensor in self.inputs)
+            by_name = f" and {list(named)} by name" if named else ""
+            return f"the model takes {takes or 'no inputs'}, but got {count} by position{by_name}"
+        problems = [f"the model takes {len(self.inputs)} inputs, and got {count + len(named)}"]
+        for what, names in (
+            ("missing", [name for name in needed if name not in named]),
+            ("unknown or given twice", [name for name in named if name not in needed]),
+        ):
+            more = len(names) - _MOST_INPUTS_LISTED
+            listed = ", ".join(map(repr, names[:_MOST_INPUTS_LISTED])) + f" and {more} more" * (
+                more > 0
+            )
+            problems += [f"{what}: {listed}"] if names else []
+        return "; ".join(problems)
 
 
 def plan_for(executor: Executor, inputs: Sequence[ArrayLike]) -> tuple[Plan, list[np.ndarray]]:
     """The plan behind `executor.run(*inputs)`, and the arrays it takes: a batch's first sample."""
     arrays = executor._arrays(inputs, {})
     with executor._session.lock:
-        program = executor._program(arrays)
+        program = executor._program(arrays, exact=True)
     return program.plan, program.sample(arrays, 0)
 
 
-def _bound(session: Session, key: str | None, outputs: Sequence[str | int] | None) -> Executor:
+def _bound(
+    session: Session,
+    key: str | None,
+    outputs: Sequence[str | int] | None,
+    feedback: Mapping[str, str] | None = None,
+) -> Executor:
+    """Pickles name this function, so it keeps its name and its parameters."""
     executor = Executor.__new__(Executor)
-    executor._bind(session, key, outputs)
+    executor._bind(session, key, outputs, feedback)
     return executor
 
 

@@ -1,111 +1,197 @@
-"""A graph made ready to run for one set of input shapes."""
+"""An Image that is linked and ready to run."""
 
 from __future__ import annotations
 
-import itertools
+import ctypes
+import functools
+import math
 import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from qrt.backend_cpu.layer import Context
-from qrt.jit import targets as instruction_sets
-from qrt.jit.ir.kernel import Op, Step
-from qrt.jit.program import BoundCode, Code
-from qrt.plan.arena import Arena
-from qrt.runtime.configure import ConfiguredGraph
-from qrt.runtime.numpy_runner import NumpyRunner
-from qrt.runtime.schedule import NumpyStep, Schedule
+from qrt import errors, on_demand
+from qrt.image import table
+from qrt.image.image import OUT_OF_ROOM, WRONG_GUESS, LoopRecord
+from qrt.image.linker import Linked
+from qrt.limits import limits
+from qrt.plan.spaces import Space
+from qrt.runtime.live import array_at
 
-Action = Callable[[], None]
+if TYPE_CHECKING:
+    from qrt.planner.configure import Configuration, ConfiguredGraph
+    from qrt.runtime import numpy_runner
+else:
+    numpy_runner = on_demand.Module("qrt.runtime.numpy_runner")
 
 
-@dataclass(frozen=True)
-class StepTiming:
+class StepTiming(NamedTuple):
     operators: tuple[int, ...]  # the indices of the operators that the step runs, fused or alone
     native: bool
     start: float  # in seconds from the start of the run
-    seconds: float
+    seconds: float  # in a loop, of all its iterations
+
+
+class GuardFailed(Exception):
+    """The plan does not serve these inputs. The run stopped part way."""
+
+    def __init__(self, needs_room: bool) -> None:
+        self.needs_room = needs_room
 
 
 class Plan:
-    """Not reentrant: it has one arena.
-
-    `variables` holds the array of each variable tensor. Runs update them in place, and native
-    code keeps their addresses, so state is reset and restored in place too.
-    """
+    """Not reentrant: it has one arena. State is read and written where the Session keeps it."""
 
     def __init__(
-        self,
-        configured: ConfiguredGraph,
-        outputs: Sequence[int],
-        context: Context,
-        variables: Mapping[int, np.ndarray],
-        *,
-        jit: bool,
-        threads: int | None,
+        self, linked: Linked, outputs: Sequence[int], configure: Callable[[], Configuration]
     ) -> None:
-        self.configured = configured
-        isa = instruction_sets.selected() if jit else None
-        with np.errstate(all="ignore"):  # Weights may hold anything.
-            schedule = Schedule(configured, outputs, variables, isa)
-            arena = Arena(schedule)
-            ops = [step for step in schedule.steps if isinstance(step, Op)]
-            code = Code(ops, isa, threads) if isa and ops else None
-        # Out of memory, NumPy raises where LLVM would abort, so the arena comes after the code.
-        arrays, self.arena_bytes = arena.allocate(), arena.nbytes
-        self._native = code and BoundCode(code, arrays)
-        self._numpy = NumpyRunner(configured, context, arrays, schedule.status)
-        self._steps = schedule.steps
-        self._actions = [
-            action
-            for _, steps in itertools.groupby(self._steps, lambda s: isinstance(s, Op) or s)
-            for action in self._actions_of(list(steps))
-        ]
-        self._inputs = self._numpy.slots(configured.graph.inputs, schedule.inputs)
-        self._outputs = self._numpy.slots(outputs, schedule.outputs)
-        self._has_loose_ends = any(isinstance(x, int) for x in (*self._inputs, *self._outputs))
+        """`configure` is called only if the Image has NumPy steps, or somebody asks."""
+        self.linked, self.manifest = linked, linked.image.manifest
+        self._configure = functools.cache(configure)
+        self._last_row = len(linked.image.rows) - 1
+        self._numpy_steps: dict[int, Callable[[], None]] = {}
+        self.inputs: list[Any] = [x and array_at(linked, x) for x in self.manifest.inputs]
+        self.outputs: list[Any] = [x and array_at(linked, x) for x in self.manifest.outputs]
+        self.has_unplaced_ends = None in (*self.manifest.inputs, *self.manifest.outputs)
+        if self.manifest.numpy_steps or self.has_unplaced_ends:
+            self._link_numpy_steps(outputs)
+        self.start: Callable[[], int] = lambda: self._last_row
+        """Runs as far as native code can. Unless it gives 0, `finish` must be called with that."""
+        if linked.walk and 0 not in self._numpy_steps and self._last_row:
+            self.start = functools.partial(linked.walk, ctypes.c_int64(0))
+
+    @property
+    def configured(self) -> ConfiguredGraph:
+        return self._configure().main
+
+    @property
+    def arena_bytes(self) -> int:
+        """With the inputs, which no other tensor overwrites."""
+        ours = (Space.ARENA, Space.EXTERNAL)
+        return sum(region.nbytes for region in self.manifest.regions if region.space in ours)
+
+    @property
+    def has_guards(self) -> bool:
+        return any(fault.kind in (WRONG_GUESS, OUT_OF_ROOM) for fault in self.manifest.faults)
+
+    @functools.cached_property
+    def may_stop_with_state_changed(self) -> bool:
+        """Whether a guard can fail after a step has written state, or a NumPy step may have."""
+        manifest, regions = self.manifest, self.linked.image.buffers["region"]
+        last_guard = max((step.row for step in manifest.steps if step.kind == "Guard"), default=-1)
+        reach = max(
+            [
+                last_guard,
+                *(
+                    end
+                    for start, end in (x.rows for x in manifest.loops)
+                    if start <= last_guard <= end
+                ),
+            ]
+        )
+        return any(
+            step.kind == "NumPy"
+            or any(manifest.regions[regions[buffer]].space is Space.STATE for buffer in step.writes)
+            for step in manifest.steps
+            if step.row <= reach
+        )
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Inputs have the planned shapes and types. The caller owns the outputs."""
-        if self._has_loose_ends:
-            return self._run_with_loose_ends(inputs)
-        for array, x in zip(self._inputs, inputs):
+        if self.has_unplaced_ends:
+            self._numpy.write(self.inputs, inputs)
+            self.finish(self.start())
+            return [x.copy() for x in self._numpy.read(self.outputs)]
+        for array, x in zip(self.inputs, inputs):
             array[...] = x
-        for action in self._actions:
-            action()
-        return [*map(_copy, self._outputs)]
+        if rows_left := self.start():
+            self.finish(rows_left)
+        return [x.copy() for x in self.outputs]
+
+    def finish(self, rows_left: int) -> None:
+        """Go on with a run that native code has left, until its end."""
+        clock = _LoopClock(self.linked) if self.manifest.loops else None
+        while rows_left:
+            rows_left = self._advance(rows_left)
+            if clock:
+                clock.check(self._last_row - rows_left)
 
     def time_steps(self, inputs: Sequence[np.ndarray]) -> list[StepTiming]:
         """Run once, and time each step."""
-        actions = [self._actions_of([step]) for step in self._steps]
-        self._numpy.write(self._inputs, inputs)
-        times = [time.perf_counter()]
-        for own in actions:
-            for action in own:
-                action()
-            times.append(time.perf_counter())
+        if self.has_unplaced_ends:
+            self._numpy.write(self.inputs, inputs)
+        else:
+            for array, x in zip(self.inputs, inputs):
+                array[...] = x
+        starts, seconds = [math.inf] * self._last_row, [0.0] * self._last_row
+        clock, rows_left = _LoopClock(self.linked), self._last_row
+        self.linked.context["cycles"] = 0  # so that the driver returns after each row
+        try:
+            begun = time.perf_counter()
+            while rows_left:
+                row, before = self._last_row - rows_left, time.perf_counter()
+                rows_left = self._advance(rows_left)
+                seconds[row] += time.perf_counter() - before
+                starts[row] = min(starts[row], before - begun)
+                clock.check(row)
+        finally:
+            self.linked.context["cycles"] = table.CYCLES_PER_CALL
+        ends = [*(step.row for step in self.manifest.steps[1:]), self._last_row]
         return [
-            StepTiming(tuple(step.operators), isinstance(step, Op), start - times[0], end - start)
-            for step, (start, end) in zip(self._steps, itertools.pairwise(times))
+            StepTiming(
+                step.operators,
+                step.row not in self._numpy_steps,
+                start,
+                sum(seconds[step.row : end]),
+            )
+            for step, end in zip(self.manifest.steps, ends)
+            if (start := starts[step.row]) < math.inf
         ]
 
-    def _run_with_loose_ends(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        self._numpy.write(self._inputs, inputs)
-        for action in self._actions:
-            action()
-        return [x.copy() for x in self._numpy.read(self._outputs)]
+    def _link_numpy_steps(self, outputs: Sequence[int]) -> None:
+        self._numpy = runner = numpy_runner.NumpyRunner(self._configure(), self.linked)
+        self._numpy_steps = {step.row: runner.action(step) for step in self.manifest.numpy_steps}
+        tensors, graph = self.configured.tensors, self.configured.graph
+        self.inputs = runner.slots(tensors, graph.inputs, self.manifest.inputs)
+        self.outputs = runner.slots(tensors, outputs, self.manifest.outputs)
 
-    def _actions_of(self, steps: Sequence[Step]) -> list[Action]:
-        """Of one NumPy step, or of neighbouring native ones."""
-        first, last = steps[0], steps[-1]
-        if isinstance(first, NumpyStep):
-            return [self._numpy.action(first)]
-        assert self._native and isinstance(first, Op) and isinstance(last, Op)
-        may_fail = any(to.data is self._numpy.status for step in steps for to in step.writes())
-        calls = self._native.calls(first, last)
-        return [self._numpy.clear_status, *calls, self._numpy.check_status] if may_fail else calls
+    def _advance(self, rows_left: int) -> int:
+        """One NumPy step, or native steps for as long as the driver goes."""
+        if rows_left != table.FAULTED:
+            if action := self._numpy_steps.get(self._last_row - rows_left):
+                action()
+                return rows_left - 1
+            assert self.linked.walk
+            rows_left = self.linked.walk(self._last_row - rows_left)
+        if rows_left == table.FAULTED:
+            raise self._fault()
+        return rows_left
+
+    def _fault(self) -> Exception:
+        number, *details = self.linked.status.tolist()
+        self.linked.status[0] = 0
+        kind, subject, problem = self.manifest.faults[number - 1]
+        if kind in (WRONG_GUESS, OUT_OF_ROOM):
+            return GuardFailed(needs_room=kind == OUT_OF_ROOM)
+        return getattr(errors, kind)(f"{subject}: {problem.format(*details)}")
 
 
-_copy = np.ndarray.copy
+class _LoopClock:
+    """Times the loops of one run, from the first time that the driver returns inside each."""
+
+    def __init__(self, linked: Linked) -> None:
+        self._linked = linked
+        self._since: dict[LoopRecord, tuple[int, float]] = {}  # the entry's number, and its time
+
+    def check(self, row: int) -> None:
+        for loop in self._linked.image.manifest.loops:
+            if loop.rows[0] <= row <= loop.rows[1]:
+                entry, iterations = self._linked.bytes_of(loop.counters).view(np.int64).tolist()
+                if self._since.get(loop, (None,))[0] != entry:
+                    self._since[loop] = entry, time.monotonic()
+                if iterations > loop.free_iterations:
+                    seconds = math.ceil(time.monotonic() - self._since[loop][1])
+                    with errors.naming(loop.subject):
+                        what = f"a loop with no end after {iterations:,} turns"
+                        limits.check("loop_seconds", seconds, what)

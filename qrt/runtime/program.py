@@ -1,4 +1,4 @@
-"""How a graph runs on inputs of given shapes: whole, or one sample of a batch at a time."""
+"""Which plan runs a graph on inputs of given shapes, and what stands in when its guards fail."""
 
 from __future__ import annotations
 
@@ -7,41 +7,121 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from qrt.errors import InputError, ModelError
+from qrt.errors import Error, InputError, LimitError, ModelError
 from qrt.graph import Shape, Tensor
-from qrt.runtime.plan import Plan
+from qrt.graph.calls import has_state
+from qrt.graph.variables import Feedback
+from qrt.planner.request import Request
+from qrt.runtime import buckets
+from qrt.runtime.plan import GuardFailed, Plan
 from qrt.runtime.recent import Recent
 from qrt.runtime.session import Session
-from qrt.runtime.support import has_state, require_supported
+
+Shapes = tuple[Shape, ...]
+Run = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
+
+SHAPES_BEFORE_A_BUCKET = 2
+RUNS_BEFORE_AN_EXACT_PLAN = 100
+"""In a row, on one shape of a bucket. Tiles chosen for exact shapes are a little faster."""
+
+_ROOM_FACTOR, _MOST_ROOM = 4, 1 << 16
 
 
 class Program:
-    """A plan, which is looped over `samples` slices of the inputs at the `batched` positions."""
+    """Runs a plan on whole inputs."""
 
-    def __init__(self, plan: Plan, batched: Sequence[int] = (), samples: int = 1) -> None:
-        self.plan, self._batched, self._samples = plan, batched, samples
-
-    @property
-    def run(self) -> Callable[[Sequence[np.ndarray]], list[np.ndarray]]:
-        return self._run_samples if self._batched else self.plan.run
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.run: Run = plan.run
 
     def sample(self, inputs: Sequence[np.ndarray], n: int) -> list[np.ndarray]:
         """What the plan takes for the n-th sample."""
+        return list(inputs)
+
+    def shape(self, index: int) -> Shape | None:
+        """A tensor's, with -1 for a live extent. None if it has not even a capacity."""
+        return self.plan.manifest.shapes[index]
+
+
+class Guarded(Program):
+    """A plan with live extents or guesses. If a guard fails, another plan runs the same inputs."""
+
+    def __init__(
+        self, session: Session, request: Request, otherwise: Callable[[Shapes], Program]
+    ) -> None:
+        super().__init__(session.plan(request))
+        self._session, self._request, self._otherwise = session, request, otherwise
+        self.run = self._run if self.plan.has_guards else self.plan.run
+
+    def _run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        state = self._session.state
+        before = state.snapshot() if self.plan.may_stop_with_state_changed else None
+        while True:
+            try:
+                return self.plan.run(inputs)
+            except GuardFailed as failure:
+                if before:
+                    state.restore(before)
+                if not (failure.needs_room and self._make_room()):
+                    break
+        return self._otherwise(tuple([x.shape for x in inputs])).run(inputs)
+
+    def _make_room(self) -> bool:
+        if self._request.room >= _MOST_ROOM:
+            return False
+        self._request = self._request._replace(room=self._request.room * _ROOM_FACTOR)
+        try:
+            self.plan = self._session.plan(self._request)
+        except LimitError:
+            self._request = self._request._replace(room=_MOST_ROOM)
+            return False
+        return True
+
+
+class InBucket(Program):
+    """One shape on its bucket's plan, until it has come often enough to earn a plan of its own."""
+
+    def __init__(self, bucket: Program, exact: Callable[[], Program]) -> None:
+        self.plan, self.run, self._current, self._exact = bucket.plan, self._run, bucket, exact
+        # A NumPy step of a bucket is configured in each run, which an exact plan soon repays.
+        self._runs_left = 2 if bucket.plan.manifest.numpy_steps else RUNS_BEFORE_AN_EXACT_PLAN
+
+    def shape(self, index: int) -> Shape | None:
+        shape = self._current.shape(index)
+        return self._exact().shape(index) if shape is None or -1 in shape else shape
+
+    def _run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        if self._runs_left == 0:
+            self._current = self._exact()
+        self._runs_left -= 1
+        return self._current.run(inputs)
+
+
+class SampleBySample(Program):
+    """Runs a program for one sample on each slice of the inputs at the `batched` positions."""
+
+    def __init__(
+        self, one: Program, batched: Sequence[int], samples: int, tensors: Sequence[Tensor]
+    ) -> None:
+        self.plan, self.run, self._one = one.plan, self._run, one
+        self._batched, self._samples, self._tensors = batched, samples, tensors
+
+    def sample(self, inputs: Sequence[np.ndarray], n: int) -> list[np.ndarray]:
         return [x[n : n + 1] if at in self._batched else x for at, x in enumerate(inputs)]
 
-    def shape(self, index: int) -> Shape:
-        """A tensor's shape, as far as it is known before a run."""
-        tensor = self.plan.configured.tensors[index]
-        computed = self.plan.configured.graph.tensors[index].data is None
-        return self._joined(tensor.shape) if self._batched and computed else tensor.shape
+    def shape(self, index: int) -> Shape | None:
+        shape = self._one.shape(index)
+        return (
+            shape if shape is None or self._tensors[index].data is not None else self._joined(shape)
+        )
 
     def _joined(self, shape: Shape) -> Shape:
         return (self._samples, *(shape[1:] if shape[:1] == (1,) else shape))
 
-    def _run_samples(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+    def _run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         outputs: list[np.ndarray] = []
         for n in range(self._samples):
-            results = self.plan.run(self.sample(inputs, n))
+            results = self._one.run(self.sample(inputs, n))
             outputs = outputs or [np.empty(self._joined(x.shape), x.dtype) for x in results]
             for output, result in zip(outputs, results):
                 if self._joined(result.shape) != output.shape:
@@ -51,44 +131,80 @@ class Program:
 
 
 class Programs:
-    """The programs of one graph, each made on first use."""
+    """The programs that give some tensors of one graph. Each is made on first use."""
 
-    def __init__(self, session: Session, index: int) -> None:
-        require_supported(session.model, index)
-        self._session, self._index = session, index
-        graph = session.model.graphs[index]
-        self._inputs = [graph.tensors[at] for at in graph.inputs]
-        self._recent: Recent[Program] = Recent()
+    def __init__(
+        self,
+        session: Session,
+        index: int,
+        outputs: tuple[int, ...],
+        feedback: tuple[Feedback, ...] = (),
+    ) -> None:
+        self._session, self._request = session, Request(index, (), outputs, feedback)
+        self._graph = graph = session.model.graphs[index]
+        fed = {pair.input for pair in feedback}
+        self._positions = [at for at in graph.inputs if at not in fed]
+        self._inputs = [graph.tensors[at] for at in self._positions]
+        self._exact: Recent[Program] = Recent()
+        self._unguarded: Recent[Program] = Recent()
+        self._shapes_seen = 0
+        self._bucket: buckets.Bucket = ()  # It holds every shape that has been planned whole.
+        self._bucket_program: Program | None = None
+        self._takes_batches: bool | None = None  # whole, once a plan has shown whether it does
 
-    def get(self, shapes: tuple[Shape, ...], outputs: tuple[int, ...], jit: bool = True) -> Program:
-        def plan(shapes: tuple[Shape, ...]) -> Plan:
-            return self._session.plan(self._index, shapes, outputs, jit)
-
-        return self._recent.get((shapes, outputs, jit), lambda: self._make(shapes, plan))
-
-    def _make(self, shapes: tuple[Shape, ...], plan: Callable[..., Plan]) -> Program:
+    def get(self, shapes: Shapes, *, exact: bool = False) -> Program:
         batched = [at for at, shape in enumerate(shapes) if _is_batch(shape, self._inputs[at])]
         sizes = {shapes[at][0] for at in batched}
         # A lone dimension of 1 is as often a placeholder for a length as it is a batch.
         if len(sizes) != 1 or all(len(shapes[at]) == 1 for at in batched):
-            return self._whole(shapes, plan)
-        if all(_has_free_batch(self._inputs[at]) for at in batched):
+            return self._explaining(shapes, exact)
+        if self._takes_batches is not False and self._may_take_batches(batched):
             # Converters also mark the batch free in graphs that have a 1 built in.
             with contextlib.suppress(ModelError):
-                return Program(plan(shapes))
-        if has_state(self._session.model, self._index):
+                program = self._whole(shapes, exact or not self._takes_batches)
+                self._takes_batches = True
+                return program
+        if self._request.feedback or has_state(self._session.model, self._request.graph):
             raise InputError(
                 f"the model keeps state for one sample, so a batch of {sizes.pop()} has no clear "
                 "meaning: run the steps of a stream in turn, and give each stream its own executor"
             )
         sample = tuple((1, *s[1:]) if at in batched else s for at, s in enumerate(shapes))
         with contextlib.suppress(ModelError):
-            return Program(plan(sample), batched, sizes.pop())
-        return self._whole(shapes, plan)
+            program = SampleBySample(
+                self._whole(sample, exact), batched, sizes.pop(), self._graph.tensors
+            )
+            self._takes_batches = self._takes_batches or False
+            return program
+        return self._explaining(shapes, exact=True)
 
-    def _whole(self, shapes: tuple[Shape, ...], plan: Callable[..., Plan]) -> Program:
+    def require_a_result_per_sample(self, program: Program, shapes: Shapes) -> None:
+        """Refuse a sample of the wrong size that a RESHAPE to [-1, n] would pass off as several."""
+        for tensor, shape in zip(self._inputs, shapes):
+            if tensor.shape[:1] != (1,) or not _is_resized(tensor, shape):
+                continue
+            batched = (
+                at for at in self._graph.outputs if self._graph.tensors[at].shape[:1] == (1,)
+            )
+            results = {found[:1] for at in batched if (found := program.shape(at)) is not None}
+            if results - {(-1,)} and shape[:1] not in results:
+                raise InputError(
+                    f"{_misfit(tensor, shape)}: it would not give one result per sample"
+                )
+
+    def _may_take_batches(self, batched: Sequence[int]) -> bool:
+        """Where the file marks the batch free, or the user has resized the state for one."""
+        state = self._session.variables[self._request.graph]
+        is_resized = any(
+            array.shape != self._graph.tensors[at].shape for at, array in state.items()
+        )
+        return is_resized or all(
+            (self._inputs[at].shape_signature or ())[:1] == (-1,) for at in batched
+        )
+
+    def _explaining(self, shapes: Shapes, exact: bool) -> Program:
         try:
-            return Program(plan(shapes))
+            return self._whole(shapes, exact)
         except ModelError as error:
             pairs = zip(self._inputs, shapes)
             changed = [_misfit(tensor, shape) for tensor, shape in pairs if shape != tensor.shape]
@@ -96,22 +212,45 @@ class Programs:
                 raise
             raise InputError(f"{'; '.join(changed)}: {error}") from error
 
+    def _whole(self, shapes: Shapes, exact: bool) -> Program:
+        may_share = (
+            not exact and self._shapes_seen >= SHAPES_BEFORE_A_BUCKET and shapes not in self._exact
+        )
+        if may_share and self._session.images.jit and (bucket := self._bucket_for(shapes)):
+            return InBucket(bucket, lambda: self.get(shapes, exact=True))
+        return self._exact.get(shapes, lambda: self._plan_exactly(shapes))
 
-def require_a_result_per_sample(program: Program) -> None:
-    """Refuse a sample of the wrong size that a RESHAPE to [-1, n] would pass off as several."""
-    configured = program.plan.configured
-    graph, planned = configured.graph, configured.tensors
-    results = {
-        planned[at].shape[:1]
-        for at in graph.outputs
-        if graph.tensors[at].shape[:1] == (1,) and at not in configured.dynamic
-    }
-    for at in graph.inputs:
-        tensor, shape = graph.tensors[at], planned[at].shape
-        allowed = tensor.shape_signature or tensor.shape
-        resized = any(size not in (given, -1) for size, given in zip(allowed[1:], shape[1:]))
-        if resized and tensor.shape[0] == 1 and results and shape[:1] not in results:
-            raise InputError(f"{_misfit(tensor, shape)}: it would not give one result per sample")
+    def _plan_exactly(self, shapes: Shapes) -> Program:
+        self._session.initialize(self._request.graph)
+        try:
+            program: Program = Guarded(
+                self._session, self._request._replace(shapes=shapes), self._without_guards
+            )
+        except LimitError:  # Capacities may be far above what a run needs.
+            program = self._without_guards(shapes)
+        self._shapes_seen += 1
+        if self._bucket_program is None:
+            self._bucket = buckets.widened(self._bucket, shapes)
+        return program
+
+    def _without_guards(self, shapes: Shapes) -> Program:
+        request = self._request._replace(shapes=shapes, room=0)
+        return self._unguarded.get(shapes, lambda: Program(self._session.plan(request)))
+
+    def _bucket_for(self, shapes: Shapes) -> Program | None:
+        if self._bucket_program and buckets.holds(self._bucket, shapes):
+            return self._bucket_program
+        bucket = buckets.widened(self._bucket, shapes)
+        if bucket == shapes or not buckets.holds(bucket, shapes):
+            return None
+        request = self._request._replace(shapes=bucket)
+        with contextlib.suppress(Error):  # An exact plan may still be within the limits.
+            self._bucket_program = Guarded(
+                self._session, request, lambda own: self.get(own, exact=True)
+            )
+            self._bucket = bucket
+            return self._bucket_program
+        return None
 
 
 def _misfit(tensor: Tensor, shape: Shape) -> str:
@@ -119,9 +258,11 @@ def _misfit(tensor: Tensor, shape: Shape) -> str:
     return f"input {tensor.name!r} is built for shape {built} and cannot take {list(shape)}"
 
 
+def _is_resized(tensor: Tensor, shape: Shape) -> bool:
+    """Whether a dimension of its samples differs from what the file allows."""
+    allowed = tensor.shape_signature or tensor.shape
+    return any(size not in (given, -1) for size, given in zip(allowed[1:], shape[1:]))
+
+
 def _is_batch(shape: Shape, tensor: Tensor) -> bool:
     return len(shape) == len(tensor.shape) and tensor.shape[:1] == (1,) and shape[0] > 1
-
-
-def _has_free_batch(tensor: Tensor) -> bool:
-    return (tensor.shape_signature or ())[:1] == (-1,)

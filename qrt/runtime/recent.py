@@ -16,6 +16,9 @@ class Recent(Generic[Value]):
     def __init__(self) -> None:
         self._values: dict[Hashable, Value] = {}
 
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._values
+
     def get(self, key: Hashable, make: Callable[[], Value]) -> Value:
         value = self._values.pop(key) if key in self._values else make()
         self._values[key] = value

@@ -2,43 +2,47 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import os
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from qrt.backend_cpu.control.flow import Callees, call_once
-from qrt.errors import InputError, ModelError
-from qrt.format import load
-from qrt.graph import Model, Shape
+from qrt import on_demand
+from qrt.errors import InputError
+from qrt.format import file_of, load
+from qrt.graph import Model
+from qrt.graph.calls import initializing_graphs, reachable_operators
+from qrt.image.linker import Linked, most_threads
 from qrt.limits import out_of_memory
 from qrt.numerics import profile_named
-from qrt.runtime.configure import ConfiguredGraph, configure_graph
+from qrt.plan.spaces import Space
+from qrt.planner.request import Request
+from qrt.runtime.images import Images
 from qrt.runtime.plan import Plan
 from qrt.runtime.recent import Recent
 from qrt.runtime.state import Snapshot, State
-from qrt.runtime.support import initializing_graphs, require_supported
+
+if TYPE_CHECKING:
+    from qrt.planner import configure
+else:
+    configure = on_demand.Module("qrt.planner.configure")
 
 _CALLS_BEFORE_COMPILING = 3
 
 
-@dataclass(eq=False)
 class _Callee:
-    """A graph that other graphs call, for one set of input shapes.
+    """A graph that a NumPy step calls, for one set of input shapes.
 
-    Shapes that first appear during a run may never come again, as in a loop that grows a tensor,
-    so they run in NumPy until they have repeated.
+    Those shapes may never come again, so it runs in NumPy until they have repeated.
     """
 
-    configured: ConfiguredGraph
-    calls_until_compiled: int
-    plan: Plan | None = None
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.calls = plan, 0
 
 
 class Session:
@@ -47,77 +51,102 @@ class Session:
     def __init__(self, model: Model, numerics: str, jit: bool, threads: int | None) -> None:
         if threads is not None and not (isinstance(threads, (int, np.integer)) and threads >= 1):
             raise InputError(f"threads must be None or a whole number from 1 up, not {threads!r}")
-        self.model, self.numerics = model, profile_named(numerics)
+        self.numerics = profile_named(numerics)
         self._jit, self._threads = jit, threads and int(threads)
         try:
-            self.state = State(model)
+            self.state = state = State(model)
         except MemoryError as error:
             raise out_of_memory(error) from error
-        self.resources, self.streams = self.state.resources, self.state.streams
-        self._callees: dict[int, Recent[_Callee]] = defaultdict(Recent)
-        self._planning = False
+        self.variables, self.fixed_variables = state.variables, state.fixed_variables
+        self.resources, self.streams = state.resources, state.streams
+        self.use_model(model)
         self.lock = threading.RLock()
         _sessions.add(self)
 
-    def plan(
-        self, graph: int, shapes: tuple[Shape, ...], outputs: Sequence[int], jit: bool
-    ) -> Plan:
-        """Plan a graph that the user runs."""
-        self._planning = True
+    def use_model(self, model: Model) -> None:
+        """From here on, plan this one. It may differ from the last only in its constants."""
+        self.model, self.images = model, Images(model, self._jit)
+        self._callees: dict[int, Recent[_Callee]] = defaultdict(Recent)
+        self._initializers: dict[int, Plan] = {}
+
+    def state_name(self, array: np.ndarray) -> str:
+        return self.state.name_of(array)
+
+    def plan(self, request: Request) -> Plan:
+        request = request if self.images.jit else request._replace(jit=False)
+
+        @functools.cache
+        def configured() -> configure.Configuration:
+            with on_demand.planning:
+                return configure.Configuration(self, request)
+
+        options = self.numerics.name, self.state.layout(request.feedback)
         try:
-            configured = self._configure(graph, shapes)
-        finally:
-            self._planning = False
-        return self._plan(graph, configured, outputs, jit)
-
-    def call(self, graph: int, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        callee = self._callee(graph, tuple([array.shape for array in inputs]))
-        if callee.plan is None or (callee.calls_until_compiled == 0 and self._jit):
-            outputs, jit = callee.configured.graph.outputs, callee.calls_until_compiled == 0
-            callee.plan = self._plan(graph, callee.configured, outputs, jit)
-        callee.calls_until_compiled -= 1
-        return callee.plan.run(inputs)
-
-    def output_shapes(self, graph: int, shapes: tuple[Shape, ...]) -> tuple[Shape, ...] | None:
-        # A graph that cannot take these shapes is only at fault if a run enters it.
-        with contextlib.suppress(ModelError):
-            configured = self._callee(graph, shapes).configured
-            if configured.dynamic.isdisjoint(configured.graph.outputs):
-                return tuple(configured.tensors[at].shape for at in configured.graph.outputs)
-        return None
-
-    def initialize(self) -> None:
-        """Set up the variables and tables now, as the first run would."""
-        for graph in initializing_graphs(self.model):
-            require_supported(self.model, graph)
-            call_once(Callees(self, (graph,)))
-
-    def _callee(self, graph: int, shapes: tuple[Shape, ...]) -> _Callee:
-        wait = 0 if self._planning else _CALLS_BEFORE_COMPILING
-        return self._callees[graph].get(
-            shapes, lambda: _Callee(self._configure(graph, shapes), wait)
-        )
-
-    def _configure(self, index: int, shapes: tuple[Shape, ...]) -> ConfiguredGraph:
-        graph = self.model.graphs[index]
-        if len(shapes) != len(graph.inputs):
-            raise ModelError(f"graph {index} takes {len(graph.inputs)} inputs, not {len(shapes)}")
-        return configure_graph(graph, dict(zip(graph.inputs, shapes)), self)
-
-    def _plan(
-        self, graph: int, configured: ConfiguredGraph, outputs: Sequence[int], jit: bool
-    ) -> Plan:
-        variables, jit = self.state.variables[graph], jit and self._jit
-        try:
-            return Plan(configured, outputs, self, variables, jit=jit, threads=self._threads)
+            image, segments = self.images.get(
+                request, options, most_threads(self._threads), configured
+            )
+            files = {"": self.model.content, **self.model.weights}
+            lent = {(Space.MODEL, name): np.frombuffer(x, np.uint8) for name, x in files.items()}
+            lent |= {(Space.CONSTANT, name): segment for name, segment in segments.items()}
+            lent |= {(Space.STATE, name): array for name, array in self.state.in_place().items()}
+            linked = Linked(image, lent, self._threads)
         except MemoryError as error:
             raise out_of_memory(error) from error
+        if not image.manifest.numpy_steps:
+            configured.cache_clear()  # It holds every folded constant.
+        return Plan(linked, request.outputs, configured)
+
+    def call(self, graph: int, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        shapes = tuple([array.shape for array in inputs])
+
+        def plan(jit: bool) -> Plan:
+            return self.plan(
+                Request(graph, shapes, self.model.graphs[graph].outputs, jit=jit, room=0)
+            )
+
+        callee = self._callees[graph].get(shapes, lambda: _Callee(plan(jit=False)))
+        if callee.calls == _CALLS_BEFORE_COMPILING and self.images.jit:
+            callee.plan = plan(jit=True)
+        callee.calls += 1
+        return callee.plan.run(inputs)
+
+    def initialize(self, entry: int | None = None) -> None:
+        """Do ahead of any run what the first would: seed the streams, and run what CALL_ONCE names.
+
+        With an entry, that is only what its graph reaches.
+        """
+        self.state.seed_streams()
+        graphs: Iterable[Any] = self.model.graphs
+        if entry is not None:
+            graphs = dict.fromkeys(graph for graph, _ in reachable_operators(self.model, entry))
+        for graph in graphs:
+            for index in initializing_graphs(graph):
+                self._initialize(index)
+
+    def reset(self) -> None:
+        """Plans do not look whether the state is set up, so what was set up is set up anew."""
+        done = self.state.initialized()
+        self.state.reset()
+        self.state.seed_streams()
+        for index in done:
+            self._initialize(index)
+
+    def _initialize(self, index: int) -> None:
+        if index in self.state.initialized():
+            return
+        for inner in initializing_graphs(self.model.graphs[index]):
+            self._initialize(inner)
+        if index not in self._initializers:
+            self.images.require_supported(index)
+            self._initializers[index] = self.plan(Request(index, (), (), room=0))
+        self._initializers[index].run(())
+        self.state.mark_initialized(index)
 
     def __getstate__(self) -> tuple[Any, ...]:
-        """Plans stay behind: their code is for this process and this CPU."""
+        """Plans stay behind: their code is for this CPU."""
         with self.lock:
             snapshot = self.state.snapshot()
-        return bytes(self.model.content), (self.numerics.name, self._jit, self._threads), snapshot
+        return file_of(self.model), (self.numerics.name, self._jit, self._threads), snapshot
 
     def __setstate__(self, pickled: tuple[bytes, Any, Snapshot]) -> None:
         content, options, snapshot = pickled

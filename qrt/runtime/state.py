@@ -3,61 +3,137 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import math
+import os
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from qrt.backend_cpu.control.resources import declared_variables
-from qrt.backend_cpu.tensor.random import RANDOM_OPERATORS
 from qrt.errors import InputError
-from qrt.graph import Model, Operator, Tensor
+from qrt.graph import Model, Operator, Shape, Tensor
+from qrt.graph.calls import RANDOM_OPERATORS, initializing_graphs
+from qrt.graph.variables import Feedback, FixedVariable, fixed_layouts, fixed_shape, uses
 from qrt.limits import limits
-from qrt.runtime.support import initializing_graphs
+from qrt.plan.spaces import zeros
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+
+_INITIALIZED = "initialized"  # with a graph's number, the key in `resources` that says it has run
 
 
 @dataclass(frozen=True, eq=False)
 class Snapshot:
-    variables: list[np.ndarray]
-    resources: dict[Any, Any]
+    """Pickled Executors hold one, so its fields and their keys are a stored format."""
+
+    variables: list[np.ndarray]  # the variable tensors, then the random streams
+    resources: dict[Any, Any]  # with the fixed variables that are assigned
 
 
 class State:
-    """Plans hold these arrays and this dict, so they are only ever changed in place."""
+    """Plans hold its arrays and its dicts, so they are only ever changed in place."""
 
     def __init__(self, model: Model) -> None:
+        layouts = fixed_layouts(model.graphs)
         size = sum(t.nbytes for graph in model.graphs for t in graph.tensors if t.is_variable)
+        size += sum(dtype.itemsize * math.prod(shape) for shape, dtype in layouts.values())
         limits.check("arena_bytes", size, "the model's state")
         self._model = model
-        self.resources: dict[Any, Any] = {}
+        self.last_editor: object = None
+        """Whoever ran the model last, if nothing else has changed the state since."""
         self.variables = [
             {
-                at: np.full(tensor.shape, _initial_value(tensor), tensor.dtype)
-                for at, tensor in enumerate(graph.tensors)
-                if tensor.is_variable and at not in graph.inputs
+                at: zeros(x.shape, x.dtype)
+                for at, x in enumerate(graph.tensors)
+                if x.is_variable and at not in graph.inputs
             }
             for graph in model.graphs
         ]
-        self._named_variables = {
-            f"tensor/{graph}/{at}": array
-            for graph, arrays in enumerate(self.variables)
-            for at, array in arrays.items()
-        }
+        """For each graph, its variable tensors, such as an LSTM's."""
         self.streams: dict[Operator, np.ndarray] = {}
+        self._named_streams = {}
         for index, graph in enumerate(model.graphs):
+            self.reset_variables(index)
             for at, operator in enumerate(graph.operators):
                 if operator.name in RANDOM_OPERATORS:
-                    self.streams[operator] = np.zeros(3, np.uint64)
-                    self._named_variables[f"random/{index}/{at}"] = self.streams[operator]
+                    self.streams[operator] = zeros((3,), np.dtype(np.uint64))
+                    self._named_streams[f"random/{index}/{at}"] = self.streams[operator]
+        initializers = [
+            model.graphs[at] for graph in model.graphs for at in initializing_graphs(graph)
+        ]
+        self._set_up = {name for name, _ in uses(initializers, "ASSIGN_VARIABLE")}
+        self.fixed_variables = {
+            name: FixedVariable(zeros(*layout), zeros((1,), np.dtype(bool)), name in self._set_up)
+            for name, layout in layouts.items()
+        }
+        self._fed_back: set[str] = set()
+        self.resources: dict[Any, Any] = {}
+        """Hash tables, and the resource variables whose shapes may change."""
+
+    def add_feedback(self, name: str, tensor: Tensor) -> None:
+        """A fixed variable that starts at zero, for an input that an output feeds."""
+        if name not in self.fixed_variables:
+            limits.check("arena_bytes", tensor.nbytes, "the model's state")
+            variable = FixedVariable(zeros(tensor.shape, tensor.dtype), np.ones(1, bool), True)
+            if name in self.resources:  # from a pickle
+                variable.value[...] = self.resources.pop(name)
+            self.fixed_variables[name] = variable
+            self._fed_back.add(name)
+        held = self.fixed_variables[name].value
+        if (held.dtype, held.shape) != (tensor.dtype, tensor.shape):
+            raise InputError(f"state {name!r} is {held.dtype}{list(held.shape)}, not {tensor}")
+
+    def resize(self, graph: int, at: int, shape: Shape) -> None:
+        """Give a variable tensor another shape. Plans of that graph must be made anew."""
+        self.variables[graph][at] = zeros(shape, self.variables[graph][at].dtype)
+
+    def layout(self, feedback: Iterable[Feedback]) -> object:
+        """What a plan depends on that the model's file does not settle."""
+        tensors = [array.shape for arrays in self.variables for array in arrays.values()]
+        return tensors, [self.fixed_variables[pair.variable].value.shape for pair in feedback]
+
+    def in_place(self) -> dict[str, np.ndarray]:
+        """The arrays that plans read and write, by name."""
+        arrays = self._numbered()
+        for name, variable in self.fixed_variables.items():
+            arrays |= {name: variable.value, f"assigned/{name}": variable.is_assigned}
+        return {name: array for name, array in arrays.items() if not array.dtype.hasobject}
+
+    def name_of(self, array: np.ndarray) -> str:
+        return next(name for name, own in self.in_place().items() if own is array)
+
+    def initialized(self) -> list[int]:
+        return [
+            key[1] for key in self.resources if isinstance(key, tuple) and key[0] == _INITIALIZED
+        ]
+
+    def mark_initialized(self, graph: int) -> None:
+        self.resources[_INITIALIZED, graph] = True
+        initializer = self._model.graphs[graph]
+        for name, _ in uses([initializer], "ASSIGN_VARIABLE"):
+            if name in self.fixed_variables:
+                self.fixed_variables[name].is_assigned[0] = True
+
+    def seed_streams(self) -> None:
+        """Start the random streams that are still zero. One without seeds is unpredictable."""
+        for operator, stream in self.streams.items():
+            if not stream.any():
+                # The peers cut each seed to a signed 32-bit number.
+                given = np.array(
+                    [operator.options.get(name, 0) for name in ("seed", "seed2")], np.int64
+                )
+                seeds = given.astype(np.int32).astype(np.uint64)
+                stream[::2] = seeds if seeds.any() else np.frombuffer(os.urandom(16), np.uint64)
 
     def reset_variables(self, graph: int) -> None:
+        self.last_editor = None
         for at, array in self.variables[graph].items():
             array.fill(_initial_value(self._model.graphs[graph].tensors[at]))
 
     def reset(self) -> None:
-        self.resources.clear()
+        self._set_resources({})
         for graph in range(len(self.variables)):
             self.reset_variables(graph)
         for stream in self.streams.values():
@@ -73,17 +149,20 @@ class State:
         except (TypeError, ValueError) as error:
             raise InputError("a state is a dict of arrays, as save_state returns it") from error
         self._check(arrays)
-        for name in self._arrays().keys() - arrays.keys():
-            del self.resources[name]
-        for name, array in arrays.items():
-            if name in self._named_variables:
-                self._named_variables[name][...] = array
-            else:
-                self.resources[name] = array
+        for name, array in self._numbered().items():
+            array[...] = arrays.pop(name)
+        tables = {key: value for key, value in self.resources.items() if not isinstance(key, str)}
+        self._set_resources(tables | arrays)
+        self.seed_streams()
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self._arrays().values())
 
     def snapshot(self) -> Snapshot:
-        variables = [array.copy() for array in self._named_variables.values()]
-        return Snapshot(variables, self.resources.copy())
+        """Values in `resources` are replaced and never written to, so they need no copy."""
+        assigned = {name: array.copy() for name, array in self._assigned().items()}
+        return Snapshot([x.copy() for x in self._numbered().values()], self.resources | assigned)
 
     @contextlib.contextmanager
     def rewound(self, past: Snapshot) -> Iterator[None]:
@@ -96,29 +175,48 @@ class State:
             self.restore(present)
 
     def restore(self, snapshot: Snapshot) -> None:
-        for array, values in zip(self._named_variables.values(), snapshot.variables):
+        for array, values in zip(self._numbered().values(), snapshot.variables):
             array[...] = values
+        self._set_resources(snapshot.resources)
+
+    def _set_resources(self, resources: Mapping[Any, Any]) -> None:
         self.resources.clear()
-        self.resources.update(snapshot.resources)
+        self.resources.update(resources)
+        for name, (array, is_assigned, _) in self.fixed_variables.items():
+            is_assigned[0] = name in resources or name in self._fed_back
+            array[...] = self.resources.pop(name, 0)
+
+    def _numbered(self) -> dict[str, np.ndarray]:
+        """The state that the file names by number: variable tensors and random streams."""
+        tensors = {
+            f"tensor/{graph}/{at}": array
+            for graph, arrays in enumerate(self.variables)
+            for at, array in arrays.items()
+        }
+        return tensors | self._named_streams
+
+    def _assigned(self) -> dict[str, np.ndarray]:
+        return {name: x.value for name, x in self.fixed_variables.items() if x.is_assigned[0]}
 
     def _arrays(self) -> dict[str, np.ndarray]:
         """The variables and random streams. Hash tables, which the model fills, are left out."""
-        assigned = {name: value for name, value in self.resources.items() if isinstance(name, str)}
-        return self._named_variables | assigned
+        changing = {name: value for name, value in self.resources.items() if isinstance(name, str)}
+        return self._numbered() | self._assigned() | changing
 
     def _check(self, arrays: Mapping[str, np.ndarray]) -> None:
         graphs, current = self._model.graphs, self._arrays()
-        shapes = declared_variables(graphs)
-        shapes |= {name: array.shape for name, array in self._named_variables.items()}
-        initialized = declared_variables(graphs[at] for at in initializing_graphs(self._model))
-        always_there = current.keys() & (self._named_variables.keys() | initialized.keys())
+        fixed = self._numbered() | {name: x.value for name, x in self.fixed_variables.items()}
+        shapes: dict[str, Shape | None] = {name: None for name, _ in uses(graphs, "VAR_HANDLE")}
+        shapes |= {name: fixed_shape(read) for name, read in uses(graphs, "READ_VARIABLE") if read}
+        shapes |= {name: array.shape for name, array in fixed.items()}
+        always_there = current.keys() & (self._numbered().keys() | self._set_up | self._fed_back)
         if missing := always_there - arrays.keys():
             raise InputError(f"this state is not of this model: it lacks {sorted(missing)}")
         if unknown := arrays.keys() - current.keys() - shapes.keys():
             raise InputError(f"this state is not of this model, which has no {sorted(unknown)}")
         for name, array in arrays.items():
-            dtype, fixed = current.get(name, array).dtype, shapes.get(name)
-            shape = array.shape if fixed is None else fixed
+            dtype, shape = (current | fixed).get(name, array).dtype, shapes.get(name)
+            shape = array.shape if shape is None else shape
             if (array.dtype, array.shape) != (dtype, shape):
                 raise InputError(
                     f"state {name!r} must be {dtype}{list(shape)}, "

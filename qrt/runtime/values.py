@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any, cast, overload
+from typing import TYPE_CHECKING, Any, cast, overload
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from qrt.backend_cpu.scales import integer_limits
-from qrt.cker.arithmetic.functions import round_to_bfloat16
-from qrt.cker.arithmetic.quantize import QuantizeParams, dequantize, quantize
+from qrt import on_demand
 from qrt.errors import InputError
 from qrt.graph import Quantization, Shape, Tensor, is_quantized
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+
+    from qrt.backend_cpu import scales as tensor_scales
+    from qrt.cker.arithmetic import functions, quantize
+else:
+    tensor_scales = on_demand.Module("qrt.backend_cpu.scales")
+    functions = on_demand.Module("qrt.cker.arithmetic.functions")
+    quantize = on_demand.Module("qrt.cker.arithmetic.quantize")
 
 
 class Outputs(Sequence[np.ndarray]):
@@ -62,7 +69,7 @@ class Outputs(Sequence[np.ndarray]):
 def to_real(stored: np.ndarray, tensor: Tensor) -> np.ndarray:
     if not is_quantized(tensor):
         return stored
-    return np.asarray(dequantize(_quantize_params(tensor, stored.shape), stored))
+    return np.asarray(quantize.dequantize(_quantize_params(tensor, stored.shape), stored))
 
 
 def as_input(value: ArrayLike, tensor: Tensor) -> np.ndarray:
@@ -78,7 +85,7 @@ def as_input(value: ArrayLike, tensor: Tensor) -> np.ndarray:
     if array.dtype.name == "bfloat16":
         array = array.astype(np.float32)
     converted = _converted(array, tensor, is_python_value=not hasattr(value, "dtype"))
-    return round_to_bfloat16(converted) if tensor.type == "bfloat16" else converted
+    return functions.round_to_bfloat16(converted) if tensor.type == "bfloat16" else converted
 
 
 def _converted(array: np.ndarray, tensor: Tensor, *, is_python_value: bool) -> np.ndarray:
@@ -120,10 +127,12 @@ def _quantized(array: np.ndarray, tensor: Tensor) -> np.ndarray:
     if np.isnan(array).any():
         raise InputError(f"input {tensor.name!r} has a NaN, which cannot be quantized")
     with np.errstate(all="ignore"):
-        return np.asarray(quantize(_quantize_params(tensor, array.shape), array.astype(np.float32)))
+        return np.asarray(
+            quantize.quantize(_quantize_params(tensor, array.shape), array.astype(np.float32))
+        )
 
 
-def _quantize_params(tensor: Tensor, shape: Shape) -> QuantizeParams:
+def _quantize_params(tensor: Tensor, shape: Shape) -> quantize.QuantizeParams:
     """Scales and zero points that broadcast against an array of this shape."""
     quantization = cast(Quantization, tensor.quantization)
     scales, zero_points = quantization.scales, quantization.zero_points
@@ -137,4 +146,6 @@ def _quantize_params(tensor: Tensor, shape: Shape) -> QuantizeParams:
         if along_axis and shape[-1 - trailing :][:1] != (scales.size,):
             raise InputError(f"{tensor.name!r} has {scales.size} scales, but shape {list(shape)}")
         scales, zero_points = scales.reshape(along_axis), zero_points.reshape(along_axis)
-    return QuantizeParams(scales, zero_points, *integer_limits(tensor), tensor.dtype)
+    return quantize.QuantizeParams(
+        scales, zero_points, *tensor_scales.integer_limits(tensor), tensor.dtype
+    )

@@ -9,9 +9,8 @@ import numpy as np
 import pytest
 
 import qrt
-from qrt.image import driver
-from qrt.jit import program
-from qrt.jit import targets as instruction_sets
+from qrt.image import driver, keys, table
+from qrt.jit import emit
 from qrt.runtime.executor import plan_for
 from tests.jit.harness import eager_threads
 from tests.jit.networks import Network
@@ -43,7 +42,7 @@ def test_idle_workers_park(case):
     with eager_threads():
         assert agrees(case, 4)
     assert {"qrt-1", "qrt-2", "qrt-3"} <= {thread.name for thread in threading.enumerate()}
-    serving, deadline = driver.driver(instruction_sets.available()[0])._serving, time.time() + 60
+    serving, deadline = driver.driver(None)._serving, time.time() + 60
     while serving and time.time() < deadline:
         time.sleep(0.01)
     assert not serving
@@ -65,15 +64,25 @@ def test_a_forked_child_gets_workers_of_its_own(case):
     assert os.waitpid(child, 0)[1] == 0
 
 
+def returns_to_python(model, x):
+    plan, _ = plan_for(qrt.Executor(model), [x])
+    rows_left, count = plan.start(), 1
+    while rows_left:
+        rows_left, count = plan.linked.walk(len(plan.linked.image.rows) - 1 - rows_left), count + 1
+    return count
+
+
 def test_an_ordinary_run_is_one_call_and_a_long_one_returns_in_between(case, monkeypatch):
     model, x, _ = case
-    assert len(plan_for(qrt.Executor(model), [x])[0]._actions) == 1
-    monkeypatch.setattr(program, "CYCLES_PER_CALL", 500)
-    assert len(plan_for(qrt.Executor(model), [x])[0]._actions) > 6
+    assert returns_to_python(model, x) == 1
+    monkeypatch.setattr(table, "CYCLES_PER_CALL", 500)
+    monkeypatch.setattr(keys, "code_key", lambda: "with short calls")
+    assert returns_to_python(model, x) > 6
     with eager_threads():
         assert agrees(case, 3, runs=2)
 
 
-def test_kernels_may_lie_in_several_libraries(case, monkeypatch):
-    monkeypatch.setattr(program, "KERNELS_PER_LIBRARY", 2)
+def test_kernels_may_lie_in_several_modules(case, monkeypatch):
+    monkeypatch.setattr(emit, "KERNELS_PER_MODULE", 2)
+    monkeypatch.setattr(keys, "code_key", lambda: "with small modules")
     assert agrees(case, 1, runs=1)

@@ -13,5 +13,5 @@ AVAILABLE = instruction_sets.available()
 def isa(request, monkeypatch):
     """Each instruction set that this processor runs."""
     assert EXPECTED in (None, request.param.name)
-    monkeypatch.setattr(instruction_sets, "selected", lambda: request.param)
+    monkeypatch.setenv("QRT_ISA", request.param.name)
     return request.param

@@ -1,6 +1,7 @@
 """Hold native code against the NumPy kernels, with every buffer between guard pages."""
 
 import contextlib
+import copy
 import ctypes
 import mmap
 import os
@@ -9,9 +10,11 @@ from unittest import mock
 import numpy as np
 
 import qrt
-from qrt.jit import program
-from qrt.plan import memory
-from qrt.plan.arena import Arena
+from qrt.image import linker
+from qrt.image.image import Region
+from qrt.plan import spaces
+from qrt.plan.spaces import Space
+from qrt.runtime import session
 from qrt.runtime.executor import plan_for
 from tests.kit import assert_same, random_inputs
 
@@ -38,18 +41,33 @@ def guard_pages(at_front):
     """Plans made inside have no arena: each buffer stands alone. Stray writes fail on exit."""
     surroundings = []
 
-    def allocate(nbytes):
-        array, around = guarded(nbytes, memory.SLACK, at_front)
+    def allocate(nbytes, slack=spaces.SLACK):
+        array, around = guarded(nbytes, slack, at_front)
         surroundings.extend(around)
         return array
 
-    def apart(arena):
-        return {buffer: allocate(buffer.nbytes).view(buffer.dtype) for buffer in arena.offsets}
+    def link(image, lent, threads):
+        whole, regions, apart = linker.Linked(image, lent, threads), [], {}
+        for number, (region, _, nbytes) in enumerate(image.buffers.tolist()):
+            space, name, _ = image.manifest.regions[region]
+            if space is Space.STATE:
+                array = whole.bytes_of(number)
+            else:
+                array = allocate(nbytes, 0 if space is Space.MODEL else spaces.SLACK)
+                if space is not Space.ARENA and not name.startswith("input"):
+                    array[:] = whole.bytes_of(number)
+            regions.append(Region(Space.STATE, str(number), nbytes))
+            apart[Space.STATE, str(number)] = array
+        split = copy.copy(image)
+        split.manifest, split.buffers = (
+            image.manifest._replace(regions=regions),
+            image.buffers.copy(),
+        )
+        split.buffers["region"], split.buffers["offset"] = np.arange(len(regions)), 0
+        with mock.patch.object(spaces, "allocate", allocate):  # for the scratch memory
+            return linker.Linked(split, apart, threads)
 
-    with (
-        mock.patch.object(memory, "allocate", allocate),
-        mock.patch.object(Arena, "allocate", apart),
-    ):
+    with mock.patch.object(session, "Linked", link):
         yield
     assert all((part == GARBAGE).all() for part in surroundings), "a kernel wrote outside"
 
@@ -57,7 +75,7 @@ def guard_pages(at_front):
 @contextlib.contextmanager
 def eager_threads():
     """Split even the smallest step, however few cores there are."""
-    with mock.patch.multiple(program, CYCLES_PER_PART=1, usable_cores=lambda: 8):
+    with mock.patch.multiple(linker, CYCLES_PER_PART=1, usable_cores=lambda: 8):
         yield
 
 

@@ -2,40 +2,37 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from qrt.backend_cpu.layer import Context, Layer, Node, Role
+from qrt.backend_cpu.layer import Body, Context, Layer, NeedsData, Node, Role
 from qrt.backend_cpu.registry import operator
 from qrt.errors import ModelError
-from qrt.graph import Shape, Tensor
+from qrt.graph import Shape, Tensor, extents
+from qrt.graph.extents import Size
 from qrt.limits import limits
 
 FREE_TURNS = 1000
 """A loop may take any time for this many turns, and one for each entry of its longest axis."""
+
+_LEAST_ROOM_TO_GROW = 64  # along an axis of a loop's variable
 
 
 @dataclass(frozen=True, eq=False)
 class Callees:
     context: Context
     graphs: tuple[int, ...]
+    bodies: Sequence[Body] = ()  # for native code: the graphs that a run can enter, configured
 
 
 def call(params: Callees, *operands: np.ndarray) -> list[np.ndarray]:
     return params.context.call(params.graphs[0], operands)
-
-
-def call_once(params: Callees) -> list[np.ndarray]:
-    key = "initialized", params.graphs[0]
-    if key not in params.context.resources:
-        call(params)
-        params.context.resources[key] = True
-    return []
 
 
 def branch(params: Callees, selector: np.ndarray, *operands: np.ndarray) -> list[np.ndarray]:
@@ -44,15 +41,19 @@ def branch(params: Callees, selector: np.ndarray, *operands: np.ndarray) -> list
 
 def loop(params: Callees, *operands: np.ndarray) -> list[np.ndarray]:
     condition, body = params.graphs
-    free_turns = FREE_TURNS + max((max(x.shape, default=0) for x in operands if x.size), default=0)
     values, turns, start = list(operands), 0, time.monotonic()
+    free = free_turns([x.shape for x in operands])
     while _single(params.context.call(condition, values)[0]):
         values = params.context.call(body, values)
         turns += 1
-        if turns > free_turns and turns % 16 == 0:
+        if turns > free and turns % 16 == 0:
             seconds = math.ceil(time.monotonic() - start)
             limits.check("loop_seconds", seconds, f"a loop with no end after {turns:,} turns")
     return values
+
+
+def free_turns(shapes: Sequence[Shape]) -> int:
+    return FREE_TURNS + max((max(shape) for shape in shapes if shape and all(shape)), default=0)
 
 
 def _single(selector: np.ndarray) -> Any:
@@ -72,14 +73,14 @@ def configure_call_once(node: Node) -> Layer:
     graph = node.options["init_subgraph_index"]
     node.require(not node.inputs and not node.outputs, "it takes no inputs and gives no outputs")
     _require_types(node, graph, [], [])
-    return _layer(node, call_once, [graph], [])
+    return Layer(list, [], operands=())  # It folds to nothing: the runtime calls the graph first.
 
 
 @operator("STABLEHLO_COMPOSITE")
 def configure_composite(node: Node) -> Layer:
     graph, operands = node.options["decomposition_subgraph_index"], _operands(node)
     _require_types(node, graph, operands, _types(node.outputs))
-    return _layer(node, call, [graph], _common_shapes(node, [graph], operands))
+    return _calling(node, call, [graph], [graph], operands)
 
 
 @operator("IF", ["bool"])
@@ -103,10 +104,51 @@ def configure_while(node: Node) -> Layer:
     node.require(_types(node.outputs) == _types(operands), "its outputs must match its inputs")
     _require_types(node, condition, operands, ["bool"])
     _require_types(node, body, operands, _types(operands))
-    shapes = tuple(tensor.shape for tensor in operands)
-    _common_shapes(node, [condition], operands)  # so that it is planned with the rest
-    invariant = _common_shapes(node, [body], operands) == shapes
-    return _layer(node, loop, [condition, body], shapes if invariant else None)
+    graph = node.context.model.graphs[body]
+    is_invariant = [before == after for before, after in zip(graph.inputs, graph.outputs)]
+    try:
+        carried, bodies = _carried(node, (condition, body), operands, is_invariant)
+    except NeedsData:
+        return _layer(node, loop, [condition, body], None)
+    layer = _layer(node, loop, [condition, body], [tensor.shape for tensor in carried], bodies)
+    constants = {at: x.data for at, x in enumerate(carried) if x.data is not None}
+    return replace(layer, known_results=constants)
+
+
+def _carried(
+    node: Node, graphs: tuple[int, int], operands: Sequence[Tensor], is_invariant: Sequence[bool]
+) -> tuple[list[Tensor], list[Body]]:
+    """The loop's variables as they are in every iteration, and its graphs configured for them.
+
+    A size that the body changes becomes a live extent, after which other sizes may change too.
+    """
+    if node.planning is None:
+        raise NeedsData
+    carried = [x if fixed else replace(x, data=None) for x, fixed in zip(operands, is_invariant)]
+    growing: set[tuple[int, int]] = set()
+    while (body := node.planning.configure(graphs[1], carried)) and (
+        outputs := body.outputs
+    ) is not None:
+        if any(len(before.shape) != len(after.shape) for before, after in zip(carried, outputs)):
+            break
+        changed = [
+            (at, axis)
+            for at, (before, after) in enumerate(zip(carried, outputs))
+            for axis, sizes in enumerate(zip(before.shape, after.shape))
+            if (at, axis) not in growing and not extents.same(*sizes)
+        ]
+        for at, axis in changed:
+            shape, after = list(carried[at].shape), outputs[at].shape
+            least = max(_LEAST_ROOM_TO_GROW, *extents.capacities((shape[axis], after[axis])))
+            shape[axis] = node.planning.variable(0, node.planning.guess_capacity(least))
+            carried[at] = replace(carried[at], shape=tuple(shape))
+            growing.add((at, axis))
+        if not changed:
+            condition = node.planning.configure(graphs[0], carried)
+            flags = condition and condition.outputs
+            is_one_flag = flags and extents.same(flags[0].size, 1)
+            return carried, [condition, body] if condition and is_one_flag else []
+    raise NeedsData
 
 
 def _branches(node: Node, graphs: Sequence[int]) -> Layer:
@@ -114,13 +156,50 @@ def _branches(node: Node, graphs: Sequence[int]) -> Layer:
     for graph in graphs:
         _require_types(node, graph, operands, _types(node.outputs))
     possible = graphs if selector.data is None else [_chosen(graphs, selector.data)]
-    return _layer(node, branch, graphs, _common_shapes(node, possible, operands))
+    return _calling(node, branch, graphs, possible, operands)
+
+
+def _calling(
+    node: Node,
+    kernel: Callable[..., Any],
+    graphs: Sequence[int],
+    possible: Sequence[int],
+    operands: Sequence[Tensor],
+) -> Layer:
+    """The Layer of an operator whose outputs are those of any of the `possible` graphs."""
+    configured = [node.planning and node.planning.configure(at, operands) for at in possible]
+    bodies = [body for body in configured if body and body.outputs is not None]
+    if len(bodies) == len(possible):
+        with contextlib.suppress(NeedsData):
+            by_output = zip(*(body.outputs or () for body in bodies))
+            shapes = [_any_shape_of(node, tensors, operands) for tensors in by_output]
+            return _layer(node, kernel, graphs, shapes, bodies)
+    return _layer(node, kernel, graphs, None)
+
+
+def _any_shape_of(node: Node, tensors: Sequence[Tensor], operands: Sequence[Tensor]) -> Shape:
+    """With a live extent for each size on which they differ, or that only a called graph knows."""
+    if len({len(tensor.shape) for tensor in tensors}) > 1:
+        raise NeedsData
+    known = set(extents.variables(size for operand in operands for size in operand.shape))
+
+    def merged(first: Size, *others: Size) -> Size:
+        agree = all(extents.same(first, other) for other in others)
+        if agree and known.issuperset(extents.variables([first])):
+            return first
+        return node.counted(max(extents.capacities((first, *others))))
+
+    return tuple(merged(*sizes) for sizes in zip(*(tensor.shape for tensor in tensors)))
 
 
 def _layer(
-    node: Node, kernel: Callable[..., Any], graphs: Sequence[int], shapes: Sequence[Shape] | None
+    node: Node,
+    kernel: Callable[..., Any],
+    graphs: Sequence[int],
+    shapes: Sequence[Shape] | None,
+    bodies: Sequence[Body] = (),
 ) -> Layer:
-    params = Callees(node.context, tuple(graphs))
+    params = Callees(node.context, tuple(graphs), bodies)
     return Layer(kernel, shapes, params, range(len(node.inputs)), Role.STATEFUL)
 
 
@@ -140,12 +219,3 @@ def _require_types(node: Node, index: int, operands: Sequence[Tensor], results: 
     ):
         found = [graph.tensors[at].type for at in indices]
         node.require(found == needed, f"graph {index} {verb} {found}, not {needed}")
-
-
-def _common_shapes(
-    node: Node, graphs: Sequence[int], operands: Sequence[Tensor]
-) -> tuple[Shape, ...] | None:
-    """The output shapes on which all the graphs are proven to agree."""
-    context, shapes = node.context, tuple(tensor.shape for tensor in operands)
-    found = {context.output_shapes(graph, shapes) for graph in graphs}
-    return found.pop() if len(found) == 1 else None

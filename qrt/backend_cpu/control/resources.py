@@ -1,21 +1,23 @@
 """Resource variables and hash tables, which all the graphs of a model share.
 
-A handle is a constant that holds its resource's name. A stored value is replaced, never written
-to, so an earlier read or a shallow copy of the resources keeps its values.
+A handle is a constant that holds its resource's name. A variable that the model reads in one
+shape is fixed, and is updated in place. The value of any other is replaced, never written to, so a
+shallow copy of the resources keeps its values.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from qrt.backend_cpu.layer import Layer, Node, Role
 from qrt.backend_cpu.registry import operator
 from qrt.errors import ModelError
-from qrt.graph import Graph, Shape, Tensor
+from qrt.graph import Shape
+from qrt.graph.variables import FixedVariable, fixed_shape, variable_name
 
 _TABLE_TYPES = ("int64", "string")
 
@@ -26,20 +28,39 @@ class ReadParams:
     shape: Shape | None
 
 
+class FixedParams(NamedTuple):
+    name: str
+    variable: FixedVariable
+
+
+UNASSIGNED = "{!r} is read before it is assigned"
+
+
+def read_fixed_variable(params: FixedParams) -> np.ndarray:
+    if not (params.variable.starts_assigned or params.variable.is_assigned[0]):
+        raise ModelError(UNASSIGNED.format(params.name))
+    return params.variable.value
+
+
+def assign_fixed_variable(params: FixedParams, value: np.ndarray) -> list[Any]:
+    params.variable.value[...], params.variable.is_assigned[0] = value, True
+    return []
+
+
 def read_variable(params: ReadParams, handle: np.ndarray) -> np.ndarray:
-    value = params.resources.get(_variable(handle))
+    value = params.resources.get(_name(handle))
     if value is None:
-        raise ModelError(f"{_variable(handle)!r} is read before it is assigned")
+        raise ModelError(UNASSIGNED.format(_name(handle)))
     if params.shape is not None and value.shape != params.shape:
         raise ModelError(
-            f"{_variable(handle)!r} holds shape {list(value.shape)}, "
+            f"{_name(handle)!r} holds shape {list(value.shape)}, "
             f"but the model fixes it at {list(params.shape)}"
         )
     return value
 
 
 def assign_variable(resources: dict[Any, Any], handle: np.ndarray, value: np.ndarray) -> list[Any]:
-    resources[_variable(handle)] = value.copy()
+    resources[_name(handle)] = value.copy()
     return []
 
 
@@ -70,31 +91,10 @@ def table_size(resources: dict[Any, Any], handle: np.ndarray) -> np.ndarray:
     return np.array([len(entries)], np.int64)
 
 
-def declared_variables(graphs: Iterable[Graph]) -> dict[str, Shape | None]:
-    """The variables that these graphs name, with the shape of each where a read fixes it."""
-    declared: dict[str, Shape | None] = {}
-    for graph in graphs:
-        names = {}
-        for op in graph.operators:
-            if op.name == "VAR_HANDLE" and not op.is_custom:
-                names[op.outputs] = _variable(np.array(_shared_name(op.options), object))
-                declared.setdefault(names[op.outputs], None)
-            elif op.name == "READ_VARIABLE" and op.inputs in names and op.outputs:
-                declared[names[op.inputs]] = _fixed_shape(graph.tensors[op.outputs[0]])
-    return declared
-
-
-def _fixed_shape(tensor: Tensor) -> Shape | None:
-    """A file cannot tell a scalar from a tensor of unknown rank."""
-    return tensor.shape if tensor.shape and -1 not in (tensor.shape_signature or ()) else None
-
-
-def _variable(handle: np.ndarray) -> str:
-    return f"variable/{handle.item()}"
-
-
-def _shared_name(options: Mapping[str, Any]) -> str:
-    return "/".join(filter(None, (options["container"], options["shared_name"])))
+def _name(handle: np.ndarray) -> str:
+    """Older models number their variables."""
+    held = handle.item()
+    return held if isinstance(held, str) else f"variable/{held}"
 
 
 def _table(handle: np.ndarray) -> tuple[str, Any]:
@@ -103,7 +103,7 @@ def _table(handle: np.ndarray) -> tuple[str, Any]:
 
 @operator("VAR_HANDLE")
 def configure_variable_handle(node: Node) -> Layer:
-    return _handle(node, _shared_name(node.options), ())
+    return _handle(node, variable_name(node.options), ())
 
 
 @operator("HASHTABLE")
@@ -114,14 +114,32 @@ def configure_table_handle(node: Node) -> Layer:
 @operator("READ_VARIABLE", ["resource", "int32"])
 def configure_read(node: Node) -> Layer:
     _require_handle(node, inputs=1)
-    shape = _fixed_shape(node.output)
+    if fixed := _fixed(node):
+        held = fixed.variable.value
+        node.require(node.output.dtype == held.dtype, f"{fixed.name!r} holds {held.dtype}")
+        return Layer(read_fixed_variable, [held.shape], fixed, (), Role.STATEFUL)
+    shape = fixed_shape(node.output)
     params = ReadParams(node.context.resources, shape)
     return Layer(read_variable, [shape] if shape else None, params, role=Role.STATEFUL)
 
 
 @operator("ASSIGN_VARIABLE", typed_input=1)
 def configure_assign(node: Node) -> Layer:
-    return _access(node, assign_variable, [], inputs=2)
+    _require_handle(node, inputs=2)
+    if not (fixed := _fixed(node)):
+        return _access(node, assign_variable, [], inputs=2)
+    held, value = fixed.variable.value, node.input(1)
+    problem = f"the model fixes {fixed.name!r} at {held.dtype}{list(held.shape)}"
+    node.require(value.dtype == held.dtype and len(value.shape) == held.ndim, problem)
+    for size, own in zip(value.shape, held.shape):
+        node.require(size == own, problem)
+    return Layer(assign_fixed_variable, [], fixed, (1,), Role.STATEFUL)
+
+
+def _fixed(node: Node) -> FixedParams | None:
+    name = _name(node.value(0))
+    variable = node.context.fixed_variables.get(name)
+    return variable and FixedParams(name, variable)
 
 
 @operator("HASHTABLE_IMPORT", _TABLE_TYPES, typed_input=1)

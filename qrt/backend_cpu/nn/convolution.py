@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -75,7 +76,10 @@ def _forward(
     params = ConvParams(window, groups, _arithmetic(node, (0, 1, 2), filters, asymmetric))
     shape = (x.shape[0], *window.output, filters)
     taps = math.prod(shape[:-1]) * math.prod(size)
-    work = {"multiply_adds": taps * depth * filters, "window_reads": taps * x.shape[-1]}
+    work: dict[str, Any] = {
+        "multiply_adds": taps * depth * filters,
+        "window_reads": taps * x.shape[-1],
+    }
     return Layer(kernel, [shape], params, (0, 1, 2), Role.PURE, **work)
 
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -16,39 +14,25 @@ from qrt.cker.tensor import random
 
 Sampler = Callable[..., tuple[np.ndarray, random.Stream]]
 
-RANDOM_OPERATORS = ("RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL", "MULTINOMIAL")
-
 
 @dataclass(frozen=True, eq=False)
 class DrawParams:
     sampler: Sampler
     sample: random.SampleParams
-    seeded_stream: random.Stream | None  # how it starts, if the model gives seeds
-    stream: np.ndarray  # state: three uint64, which are zero until the first draw
+    stream: np.ndarray  # state: three uint64, which the runtime seeds
 
 
 def draw(params: DrawParams, *operands: np.ndarray) -> np.ndarray:
     stream = random.Stream(*params.stream.tolist())
-    if not any(stream):
-        stream = params.seeded_stream or _unpredictable_stream()
     values, stream = params.sampler(params.sample, stream, *operands)
     params.stream[:] = np.array(stream, np.uint64)
     return values
 
 
-def _unpredictable_stream() -> random.Stream:
-    key, sequence = struct.unpack("QQ", os.urandom(16))
-    return random.Stream(key, 0, sequence)
-
-
 def _drawing(node: Node, sampler: Sampler, sizes: Sequence[int], operands: Sequence[int]) -> Layer:
     """Each operator has a stream of its own, which goes on from run to run."""
-    # The peers cut each seed to a signed 32-bit number.
-    cut = np.array([node.options.get(name, 0) for name in ("seed", "seed2")]).astype(np.int32)
-    key, sequence = cut.astype(np.uint64).tolist()
-    seeded = random.Stream(key, 0, sequence) if key or sequence else None
     sample = random.SampleParams(valid_shape(node, sizes), node.output.dtype)
-    params = DrawParams(sampler, sample, seeded, node.context.streams[node.operator])
+    params = DrawParams(sampler, sample, node.context.streams[node.operator])
     return Layer(draw, [sample.shape], params, operands, Role.STATEFUL)
 
 

@@ -12,15 +12,16 @@ from qrt.backend_cpu.checks import (
     integers_of,
     moved_input,
     scalar_input,
+    sizes_of,
     valid_shape,
     with_size,
 )
-from qrt.backend_cpu.layer import Layer, Node, Role
+from qrt.backend_cpu.layer import Layer, NeedsData, Node, Role
 from qrt.backend_cpu.registry import operator
 from qrt.cker.tensor import gather, views
-from qrt.graph import MAX_RANK, Shape
-
-WHOLE = slice(None)
+from qrt.cker.tensor.views import Span
+from qrt.graph import MAX_RANK, Shape, extents
+from qrt.graph.extents import Extent, Size
 
 
 def _reshaped(node: Node, shape: Iterable[int]) -> Layer:
@@ -37,10 +38,12 @@ def configure_reshape(node: Node) -> Layer:
     x, given = moved_input(node), node.optional(1)
     if given is not None and len(given.shape) == 1 and given.dtype.kind == "i":
         node.require(given.size <= MAX_RANK, f"rank {given.size} is more than {MAX_RANK}")
-        sizes = node.integers(1)
+        sizes = node.sizes(1)
     else:
         sizes = tuple(map(int, node.options.get("new_shape", ())))
         sizes = () if sizes == (0,) else sizes  # how early converters wrote rank 0
+    if extents.is_live((*sizes, *x.shape)):
+        return _reshaped(node, _live_shape(node, sizes, x.size))
     # Where an empty axis is given, the other axes still settle the one to infer.
     total = math.prod(filter(None, x.shape)) if 0 in sizes else x.size
     shape = _infer_one_size(node, sizes, total // math.prod(size for size in sizes if size > 0))
@@ -48,12 +51,22 @@ def configure_reshape(node: Node) -> Layer:
     return _reshaped(node, shape)
 
 
+def _live_shape(node: Node, sizes: Sequence[Size], total: Size) -> Shape:
+    known = valid_shape(node, (1 if extents.same(size, -1) else size for size in sizes))
+    node.require(extents.capacity(math.prod(known)) > 0, "it has no room for any value")
+    shape = [total // math.prod(known) if extents.same(a, -1) else b for a, b in zip(sizes, known)]
+    node.require(sum(extents.same(size, -1) for size in sizes) <= 1, "only one size may be -1")
+    node.require(math.prod(shape) == total, "the values do not fill the shape")
+    return tuple(shape)
+
+
 @operator("SQUEEZE")
 def configure_squeeze(node: Node) -> Layer:
     shape = moved_input(node).shape
-    ones = {axis for axis, size in enumerate(shape) if size == 1}
-    axes = {node.axis(axis, len(shape)) for axis in node.options.get("squeeze_dims", ())} or ones
-    node.require(axes <= ones, f"axes {sorted(axes - ones)} do not have size 1")
+    axes = {node.axis(axis, len(shape)) for axis in node.options.get("squeeze_dims", ())}
+    for axis in sorted(axes):
+        node.require(shape[axis] == 1, f"axis {axis} does not have size 1")
+    axes = axes or {axis for axis, size in enumerate(shape) if size == 1}
     return _reshaped(node, (size for axis, size in enumerate(shape) if axis not in axes))
 
 
@@ -102,13 +115,14 @@ def configure_depth_to_space(node: Node) -> Layer:
 @operator("SPACE_TO_DEPTH")
 def configure_space_to_depth(node: Node) -> Layer:
     (batch, height, width, depth), block = moved_input(node, rank=4).shape, _block_size(node)
-    node.require(height % block == width % block == 0, f"blocks of {block} do not tile the input")
+    for size in height, width:
+        node.require(size % block == 0, f"blocks of {block} do not tile the input")
     rows, columns = height // block, width // block
     split = (batch, rows, block, columns, block, depth)
     return _swap_blocks(node, split, (batch, rows, columns, block * block * depth))
 
 
-def _sliced(shapes: Sequence[Shape], pieces: Iterable[Iterable[slice]]) -> Layer:
+def _sliced(shapes: Sequence[Shape], pieces: Iterable[Iterable[Span]]) -> Layer:
     params = views.SliceParams(tuple(map(tuple, pieces)))
     return Layer(views.slices, shapes, params, role=Role.VIEW)
 
@@ -116,53 +130,105 @@ def _sliced(shapes: Sequence[Shape], pieces: Iterable[Iterable[slice]]) -> Layer
 @operator("SLICE")
 def configure_slice(node: Node) -> Layer:
     shape, piece = moved_input(node).shape, []
-    sizes, start = integers_of(node, 2, len(shape)), index_input(node, 1)
-    if start.data is None and start.shape == (len(shape),) and -1 not in sizes:
+    sizes = sizes_of(node, 2, len(shape))
+    try:
+        begins = sizes_of(node, 1, len(shape))
+    except NeedsData:
+        if index_input(node, 1).shape != (len(shape),) or -1 in sizes:
+            raise
         # Only the place waits for a run, so what follows can still be planned.
         params = gather.WindowParams(valid_shape(node, sizes))
         return Layer(gather.window, [params.shape], params, (0, 1))
-    for begin, size, extent in zip(integers_of(node, 1, len(shape)), sizes, shape):
-        end = extent if size == -1 else begin + size
-        node.require(0 <= begin <= end <= extent, f"{begin}:{end} is outside an axis of {extent}")
-        piece.append(slice(begin, end))
-    return _sliced([tuple(part.stop - part.start for part in piece)], [piece])
+    for begin, size, extent in zip(begins, sizes, shape):
+        takes_the_rest = bool(size == -1)
+        problem = (
+            f"{begin}:{extent if takes_the_rest else begin + size} is outside an axis of {extent}"
+        )
+        size = 0 if takes_the_rest else node.bounded(size, 0, extent, problem)
+        begin = node.bounded(begin, 0, extent - size, problem)
+        piece.append(
+            Span(begin, extents.within(extent - begin, 0, math.inf) if takes_the_rest else size)
+        )
+    return _sliced([tuple(span.length for span in piece)], [piece])
 
 
 @operator("STRIDED_SLICE")
 def configure_strided_slice(node: Node) -> Layer:
     """A Python subscript, with a bit in each mask for each of its entries."""
-    extents = moved_input(node).shape
-    begins = node.integers(1)
-    ends, strides = (integers_of(node, position, len(begins)) for position in (2, 3))
+    sizes = moved_input(node).shape
+    begins = node.sizes(1)
+    ends, strides = sizes_of(node, 2, len(begins)), integers_of(node, 3, len(begins))
     node.require(len(begins) < 32, "the masks cover at most 31 indices")
     no_begin, no_end, ellipsis, new_axis, shrink = (
         [node.options.get(f"{mask}_mask", 0) >> entry & 1 for entry in range(len(begins))]
         for mask in ("begin", "end", "ellipsis", "new_axis", "shrink_axis")
     )
     node.require(sum(ellipsis) <= 1, "only one index may be an ellipsis")
-    unnamed = max(0, len(extents) - sum(not (a or b) for a, b in zip(ellipsis, new_axis)))
-    piece: list[slice] = []
+    unnamed = max(0, len(sizes) - sum(not (a or b) for a, b in zip(ellipsis, new_axis)))
+    piece: list[Span] = []
     shape: list[int] = []
     for entry, (begin, end, stride) in enumerate(zip(begins, ends, strides)):
         if ellipsis[entry]:
-            shape += extents[len(piece) :][:unnamed]
-            piece += [WHOLE] * unnamed
+            whole = sizes[len(piece) :][:unnamed]
+            shape += whole
+            piece += [Span(0, size) for size in whole]
         elif new_axis[entry]:
             shape.append(1)
-        elif len(piece) < len(extents):
+        elif len(piece) < len(sizes):
             node.require(stride != 0, "a stride is 0")
-            extent = extents[len(piece)]
-            start = slice(None if no_begin[entry] else begin, None, stride).indices(extent)[0]
+            size, first = sizes[len(piece)], None if no_begin[entry] else begin
             if shrink[entry]:
-                node.require(0 <= start < extent, f"index {begin} is outside an axis of {extent}")
-                piece.append(slice(start, start + 1))
+                piece.append(Span(_single_index(node, first, stride, size), 1))
                 continue
-            end += start if node.options.get("offset") else 0
-            stop = slice(None, None if no_end[entry] else end, stride).indices(extent)[1]
-            length = len(range(start, stop, stride))
-            shape.append(length)
-            piece.append(slice(start, None if stop < 0 else stop, stride) if length else slice(0))
-    return _sliced([valid_shape(node, (*shape, *extents[len(piece) :]))], [piece])
+            if node.options.get("offset"):
+                end += _start(node, first, stride, size)
+            piece.append(_span(node, first, None if no_end[entry] else end, stride, size))
+            shape.append(piece[-1].length)
+    return _sliced([valid_shape(node, (*shape, *sizes[len(piece) :]))], [piece])
+
+
+def _from_the_start(node: Node, index: Size, size: Size) -> Size:
+    """A negative index counts from the end. If the sign is open, that of its terms is guessed."""
+    if isinstance(index, Extent) and index.low < 0 <= index.high:
+        is_negative = all(coefficient < 0 for coefficient in index.terms.values())
+        low, high = (index.low, -1) if is_negative else (0, index.high)
+        index = node.bounded(index, low, high, "")
+    return index + size if extents.capacity(index) < 0 else index
+
+
+def _clamped(node: Node, index: Size, stride: int, size: Size) -> Size:
+    """As Python does it: a slice that goes backwards may stop just before the start."""
+    lowest = 0 if stride > 0 else -1
+    return extents.minimum(
+        extents.maximum(_from_the_start(node, index, size), lowest), size + lowest
+    )
+
+
+def _start(node: Node, begin: Size, stride: int, size: Size) -> Size:
+    if begin is None:
+        return 0 if stride > 0 else size - 1
+    return _clamped(node, begin, stride, size)
+
+
+def _single_index(node: Node, begin: Size, stride: int, size: Size) -> Size:
+    is_computed = isinstance(begin, Extent)
+    index = _from_the_start(node, begin, size) if is_computed else _start(node, begin, stride, size)
+    return node.bounded(index, 0, size - 1, f"index {begin} is outside an axis of {size}")
+
+
+def _span(node: Node, begin: Size, end: Size, stride: int, size: Size) -> Span:
+    """`begin` and `end` are None where a mask leaves them out."""
+    moves = isinstance(begin, Extent) and end is not None and not extents.is_live([end - begin])
+    if (
+        moves and stride == 1 and end - begin > 0
+    ):  # It is guessed to lie inside, so its size is fixed.
+        return Span(node.bounded(begin, 0, size - (end - begin), ""), end - begin)
+    start = _start(node, begin, stride, size)
+    stop = (size if stride > 0 else -1) if end is None else _clamped(node, end, stride, size)
+    distance = stop - start if stride > 0 else start - stop
+    if stride > 0 and isinstance(begin, int) and begin < 0:
+        distance = extents.within(distance, -math.inf, -begin)
+    return Span(start, extents.maximum((distance + abs(stride) - 1) // abs(stride), 0), stride)
 
 
 @operator("REVERSE_V2")
@@ -170,14 +236,14 @@ def configure_reverse(node: Node) -> Layer:
     shape = moved_input(node).shape
     axes = [node.axis(axis, len(shape)) for axis in node.integers(1)]
     node.require(len(set(axes)) == len(axes), f"axes {axes} name one twice")
-    piece = (slice(None, None, -1) if axis in axes else WHOLE for axis in range(len(shape)))
+    piece = (Span(n - 1, n, -1) if axis in axes else Span(0, n) for axis, n in enumerate(shape))
     return _sliced([shape], [piece])
 
 
 def _split(shape: Shape, axis: int, sizes: Sequence[int], *, keep_axis: bool = True) -> Layer:
-    bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    spans = map(Span, itertools.accumulate(sizes, initial=0), sizes)
     shapes = [with_size(shape, axis, *[size] * keep_axis) for size in sizes]
-    return _sliced(shapes, ([WHOLE] * axis + [slice(*ends)] for ends in bounds))
+    return _sliced(shapes, ([*(Span(0, n) for n in shape[:axis]), span] for span in spans))
 
 
 @operator("SPLIT", typed_input=1)
@@ -209,10 +275,10 @@ def configure_unpack(node: Node) -> Layer:
 @operator("TILE")
 def configure_tile(node: Node) -> Layer:
     shape = moved_input(node).shape
-    counts = valid_shape(node, integers_of(node, 1, len(shape)))
+    counts = valid_shape(node, sizes_of(node, 1, len(shape)))
     tiled = valid_shape(node, (count * size for count, size in zip(counts, shape)))
-    if 0 in tiled:  # leave out repeats that nothing limits
-        counts = tuple(min(count, 1) for count in counts)
+    if 0 in extents.capacities(tiled):  # leave out repeats that nothing limits
+        counts = tuple(extents.minimum(count, 1) for count in counts)
     params = views.BroadcastParams(
         tuple(itertools.chain(*((1, size) for size in shape))),
         tuple(itertools.chain(*zip(counts, shape))),
@@ -223,13 +289,15 @@ def configure_tile(node: Node) -> Layer:
 @operator("FILL", typed_input=1)
 def configure_fill(node: Node) -> Layer:
     scalar_input(node, 1)
-    shape = valid_shape(node, node.integers(0))
+    shape = valid_shape(node, node.sizes(0))
     return Layer(views.broadcast, [shape], views.BroadcastParams((), shape), (1,), Role.VIEW)
 
 
 @operator("BROADCAST_TO")
 def configure_broadcast_to(node: Node) -> Layer:
-    shape, target = moved_input(node).shape, valid_shape(node, node.integers(1))
-    fits = all(size in (1, wanted) for size, wanted in zip(shape[::-1], target[::-1]))
-    node.require(fits and len(shape) <= len(target), f"it does not broadcast to {list(target)}")
+    shape, target = moved_input(node).shape, valid_shape(node, node.sizes(1))
+    problem = f"it does not broadcast to {list(target)}"
+    node.require(len(shape) <= len(target), problem)
+    for size, wanted in zip(shape[::-1], target[::-1]):
+        node.require(extents.same(size, 1) or size == wanted, problem)
     return Layer(views.broadcast, [target], views.BroadcastParams(shape, target), role=Role.VIEW)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,13 +23,25 @@ def transpose(params: TransposeParams, x: np.ndarray) -> np.ndarray:
     return x.reshape(params.shape).transpose(params.permutation)
 
 
+class Span(NamedTuple):
+    """Of one axis: `length` elements, from `start`, a `step` apart."""
+
+    start: int
+    length: int
+    step: int = 1
+
+    def as_slice(self) -> slice:
+        stop = self.start + self.length * self.step
+        return slice(self.start, None if stop < 0 else stop, self.step) if self.length else slice(0)
+
+
 @dataclass(frozen=True, eq=False)
 class SliceParams:
-    pieces: tuple[tuple[slice, ...], ...]  # for each output, a slice of each axis
+    pieces: tuple[tuple[Span, ...], ...]  # for each output, the spans of its leading axes
 
 
 def slices(params: SliceParams, x: np.ndarray) -> list[np.ndarray]:
-    return [part(x, piece) for piece in params.pieces]
+    return [part(x, map(Span.as_slice, piece)) for piece in params.pieces]
 
 
 def part(x: np.ndarray, piece: Iterable[slice]) -> np.ndarray:

@@ -16,6 +16,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from qrt.graph.extents import Extent
+
 BOOL, U8, I8, I16, I32, U64, I64, F32, F64 = map(
     np.dtype, ("?", "u1", "i1", "i2", "i4", "u8", "i8", "f4", "f8")
 )
@@ -101,11 +103,13 @@ class Value:
     def __abs__(self) -> Value:
         return self.apply("fabs") if self.dtype.kind == "f" else self.maximum(-self)
 
-    def __divmod__(self, divisor: int) -> tuple[Index, Index]:
+    def __divmod__(self, divisor: Index) -> tuple[Index, Index]:
         """For indices, which are never negative."""
         if divisor == 1:
             return self, 0
-        quotient = self.code.value(f"udiv {self}, {divisor}", self.dtype)
+        quotient = self.code.value(
+            f"udiv {self}, {self.code.alike(self, divisor)[1].name}", self.dtype
+        )
         return quotient, self - quotient * divisor
 
     def apply(self, intrinsic: str, *others: Operand) -> Value:
@@ -244,8 +248,10 @@ def reduce_each(rows: Sequence[Value], combine: Callable[[Value, Value], Value])
     return rows[0]
 
 
-def minimum(a: Index, b: int) -> Index:
-    return min(a, b) if isinstance(a, int) else a.minimum(b)
+def minimum(a: Index, b: Index) -> Index:
+    if isinstance(a, Value):
+        return a.minimum(b)
+    return b.minimum(a) if isinstance(b, Value) else min(a, b)
 
 
 def unravel(index: Index, shape: Sequence[int]) -> list[Index]:
@@ -254,12 +260,13 @@ def unravel(index: Index, shape: Sequence[int]) -> list[Index]:
     for size in reversed(shape[1:]):
         index, coordinate = divmod(index, size)
         coordinates.insert(0, coordinate)
-    return [index if shape[0] > 1 else 0, *coordinates] if shape else []
+    return [0 if shape[0] == 1 else index, *coordinates] if shape else []
 
 
 def offset_of(coordinates: Iterable[Index], strides: Iterable[int]) -> Index:
-    terms = [at if step == 1 else at * step for at, step in zip(coordinates, strides) if step]
-    return sum((term for term in terms if isinstance(term, Value) or term), start=0)
+    pairs = zip(coordinates, strides)
+    terms = [at if stride == 1 else at * stride for at, stride in pairs if stride != 0]
+    return sum((term for term in terms if term != 0), start=0)
 
 
 @dataclass(frozen=True)
@@ -272,6 +279,7 @@ class Pointer:
     offset: int = 0  # in bytes
 
     def __add__(self, elements: Index) -> Pointer:
+        elements = self.code.index(elements)
         if not isinstance(elements, Value):
             offset = self.offset + int(elements) * self.dtype.itemsize
             return Pointer(self.code, self.base, self.dtype, offset)
@@ -346,10 +354,18 @@ class Builder:
         for operand in operands:
             if isinstance(operand, Value):
                 dtype, lanes = operand.dtype, max(lanes, operand.lanes)
+        known = (self.extent(x).astype(dtype) if isinstance(x, Extent) else x for x in operands)
         return [
             x.splat(lanes) if isinstance(x, Value) else self.constant(x, dtype, lanes)
-            for x in operands
+            for x in known
         ]
+
+    def extent(self, extent: Extent) -> Value:
+        """Its value in this run. Only a Kernel has live extents."""
+        raise NotImplementedError
+
+    def index(self, index: Index) -> Index:
+        return self.extent(index) if isinstance(index, Extent) else index
 
     def call(self, function: str, like: Value, *arguments: Value) -> Value:
         """Call an intrinsic whose result has the type of `like`."""
@@ -365,7 +381,7 @@ class Builder:
     def range(
         self, start: Index, stop: Index, step: int = 1, carry: list[Value] | None = None
     ) -> Iterator[Index]:
-        """A loop in the generated code, which must not be empty unless its bounds are ints.
+        """A loop in the generated code. It may be empty if its end is an int or a live extent.
 
         The entries of `carry` are its variables: the body assigns to them, and they hold their
         last values afterwards.
@@ -374,6 +390,10 @@ class Builder:
             yield from range(start, stop, step)
             return
         variables = [] if carry is None else carry
+        if isinstance(stop, Extent):
+            with self.when(self.extent(stop) > start, variables):
+                yield from self.range(start, self.extent(stop), step, variables)
+            return
         counter = [start if isinstance(start, Value) else self.constant(start, I64)]
         with self.repeat(counter, variables) as again:
             index = counter[0]
@@ -400,17 +420,35 @@ class Builder:
         self._begin(after)
 
     @contextlib.contextmanager
-    def when(self, condition: Value) -> Iterator[None]:
-        then, after = self.fresh(), self.fresh()
+    def when(self, condition: Value, carry: list[Value] | None = None) -> Iterator[None]:
+        """The body may assign to the entries of `carry`, which otherwise keep their values."""
+        carry = [] if carry is None else carry
+        before, initial, then, after = self._block, carry.copy(), self.fresh(), self.fresh()
         self.line(f"br {condition}, label %{then}, label %{after}")
         self._begin(then)
         yield
+        inside = self._block
         self.line(f"br label %{after}")
         self._begin(after)
+        carry[:] = [
+            self.value(
+                f"phi {a.type} [{a.name}, %{before}], [{b.name}, %{inside}]", a.dtype, a.lanes
+            )
+            for a, b in zip(initial, carry)
+        ]
+
+    @contextlib.contextmanager
+    def at_entry(self) -> Iterator[None]:
+        """Emit code without branches at the function's start, where it dominates everything."""
+        lines, self.lines = self.lines, self.entry
+        try:
+            yield
+        finally:
+            self.lines = lines
 
     def _begin(self, block: str) -> None:
         self.line(f"{block}:")
         self._block = block
 
-    def body(self) -> str:
-        return "\n".join(["entry:", *self.entry, *self.lines, "ret void"])
+    def body(self, result: Value | None = None) -> str:
+        return "\n".join(["entry:", *self.entry, *self.lines, f"ret {result or 'void'}"])

@@ -3,31 +3,36 @@
 from __future__ import annotations
 
 import abc
+import functools
 import math
+import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
 from qrt.graph import Shape
+from qrt.graph.extents import Atom, Extent, Variable, as_variable, capacities, capacity
+from qrt.image.table import SHARE_BITS
 from qrt.jit.ir.builder import I64, Builder, Index, Pointer, Value, minimum, offset_of, unravel
 from qrt.jit.targets import Isa
-from qrt.plan.memory import ALIGNMENT, Buffer, View
-
-SHARE_BITS = 20
-"""A call does the share [begin, end) of a kernel's work, in units of 2^-SHARE_BITS."""
+from qrt.plan.memory import Buffer, View, ceil_div
+from qrt.plan.spaces import aligned
+from qrt.plan.steps import Step
 
 _ENOUGH_TASKS = 32  # to share evenly; loops within a task need no divisions
 
-PARAMETERS = "(ptr %arguments, i64 %begin, i64 %end, ptr %scratch)"
+PARAMETERS = "(ptr %arguments, ptr %addresses, i64 %begin, i64 %end, ptr %scratch)"
+"""`arguments` has the numbers of the kernel's buffers, and `addresses` where each number lies."""
 
 
 class Kernel(Builder):
     """One native function. It holds no addresses and no weights, so equal Ops share their code."""
 
-    def __init__(self, isa: Isa, threads: int) -> None:
+    def __init__(self, isa: Isa, threads: int, extents: Buffer) -> None:
+        """`extents` is the run's table of live extents."""
         super().__init__()
-        self.isa, self.threads = isa, threads
+        self.isa, self.threads, self._extents = isa, threads, extents
         self.arguments: list[Buffer] = []
         self.scratch_bytes = 0
         self.cycles = 0.0  # a rough cost, which decides what is worth a second thread
@@ -36,14 +41,13 @@ class Kernel(Builder):
         self._finishers: list[Callable[[], None]] = []
         self._pointers: dict[Buffer, Pointer] = {}
         self._tables: dict[Hashable, Pointer] = {}
+        self._atoms: dict[Atom, Value] = {}
 
     def pointer(self, buffer: Buffer) -> Pointer:
         if buffer not in self._pointers:
-            slot, address = self.fresh(), f"%{self.fresh()}"
-            self.entry += [
-                f"%{slot} = getelementptr ptr, ptr %arguments, i64 {len(self.arguments)}",
-                f"{address} = load ptr, ptr %{slot}",
-            ]
+            with self.at_entry():
+                number = (Pointer(self, "%arguments", I64) + len(self.arguments)).load()
+                address = self.name(f"load ptr, {Pointer(self, '%addresses', I64) + number}")
             self.arguments.append(buffer)
             self.alias(buffer, Pointer(self, address, buffer.dtype))
         return self._pointers[buffer]
@@ -51,6 +55,39 @@ class Kernel(Builder):
     def at(self, view: View, coordinates: Sequence[Index] = ()) -> Pointer:
         """Where an element is, given its leading coordinates."""
         return self.pointer(view.buffer) + view.offset + offset_of(coordinates, view.strides)
+
+    def extent(self, extent: Extent) -> Value:
+        """As it is when the kernel starts."""
+        with self.at_entry():
+            total = self.constant(extent.constant, I64)
+            for atom, coefficient in extent.terms.items():
+                if atom not in self._atoms:
+                    self._atoms[atom] = self._evaluate(atom)
+                total += self._atoms[atom] * coefficient
+        return total
+
+    def _evaluate(self, atom: Atom) -> Value:
+        if isinstance(atom, Variable):
+            return self.slot(atom).load()
+        if atom.name == "floor_divide":
+            dividend, divisor = atom.operands
+            sign = self.extent(dividend) >> 63  # flips negative numbers, since `/` truncates
+            return (self.extent(dividend) ^ sign) / divisor ^ sign
+        functions: dict[str, Callable[[Value, Value], Value]] = {
+            "product": operator.mul,
+            "minimum": Value.minimum,
+            "maximum": Value.maximum,
+        }
+        return functools.reduce(functions[atom.name], self.alike(*atom.operands))
+
+    def slot(self, variable: Variable) -> Pointer:
+        return self.pointer(self._extents) + variable.slot
+
+    def define(self, extent: Extent, value: Index) -> None:
+        """Give its value to an extent that this kernel counts, which must be within its bounds."""
+        variable = as_variable(extent)
+        assert variable
+        self.slot(variable).store(self.alike(value)[0].astype(I64))
 
     def table(self, constants: np.ndarray) -> Pointer:
         return self.pointer(Buffer.of(constants))
@@ -64,28 +101,30 @@ class Kernel(Builder):
     def scratch(self, dtype: np.dtype, count: int) -> Pointer:
         """Memory of the running thread's own."""
         pointer = Pointer(self, "%scratch", dtype, self.scratch_bytes)
-        self.scratch_bytes += -(-count * dtype.itemsize // ALIGNMENT) * ALIGNMENT
+        self.scratch_bytes += aligned(capacity(count) * dtype.itemsize)
         return pointer
 
     def share(self, *shape: int, cycles: float) -> Iterator[list[Index]]:
         """A loop over this call's share of a grid of independent tasks, of `cycles` each."""
+        most = math.prod(capacities(shape))
+        self.cycles += most * cycles
         count = math.prod(shape)
-        self.cycles += count * cycles
         if self._is_unshared:
             yield from (unravel(task, shape) for task in self.range(0, count))
             return
-        self.tasks = max(self.tasks, count)
+        self.tasks = max(self.tasks, most)
         first, last = (Value(self, name, I64) * count >> SHARE_BITS for name in ("%begin", "%end"))
         with self.when(first < last):
             for task in self.range(first, last):
                 yield unravel(task, shape)
 
     def in_sequence(self, count: int) -> Iterator[Index]:
-        """A loop whose turns depend on each other, so that one thread does all the work in it."""
+        """A loop whose iterations depend on each other, so that one thread does all the work."""
         for _ in self.share(1, cycles=0):
             before, self._is_unshared = self.cycles, True
             yield from self.range(0, count)
-            self.cycles, self._is_unshared = before + (self.cycles - before) * count, False
+            self.cycles = before + (self.cycles - before) * capacity(count)
+            self._is_unshared = False
 
     def alias(self, buffer: Buffer, pointer: Pointer) -> None:
         """From here on, the buffer lies there."""
@@ -94,8 +133,9 @@ class Kernel(Builder):
     def tiles(self, shape: Shape, tile: Shape, cycles: float) -> Iterator[list[Index]]:
         """A loop over the corners of this call's share of the tiles that cover a shape."""
         counts = [ceil_div(size, step) for size, step in zip(shape, tile)]
+        most = capacities(counts)
         shared = 1
-        while shared < len(counts) and math.prod(counts[:shared]) < _ENOUGH_TASKS:
+        while shared < len(counts) and math.prod(most[:shared]) < _ENOUGH_TASKS:
             shared += 1
 
         def inner(place: list[Index]) -> Iterator[list[Index]]:
@@ -105,11 +145,11 @@ class Kernel(Builder):
             for at in self.range(0, counts[len(place)]):
                 yield from inner([*place, at])
 
-        for place in self.share(*counts[:shared], cycles=cycles * math.prod(counts[shared:])):
+        for place in self.share(*counts[:shared], cycles=cycles * math.prod(most[shared:])):
             yield from inner(place)
 
     def cover(self, size: int, step: int, carry: list[Value] | None = None) -> Iterator[Index]:
-        """The starts of steps that cover a range. The last steps back, so it needs no own code."""
+        """The starts of pieces that cover a range. The last steps back, so it needs no own code."""
         for start in self.range(0, size, step, carry):
             yield start_within(start, step, size)
 
@@ -125,25 +165,12 @@ class Kernel(Builder):
 
 
 def start_within(start: Index, step: int, size: int) -> Index:
-    """Move a last, overhanging step back, to do some work twice rather than leave the range."""
+    """Move a last, overhanging piece back, to do some work twice rather than leave the range.
+
+    A piece may overhang a live extent, since the buffer reaches to its capacity.
+    """
+    size = capacity(size)
     return minimum(start, max(size - step, 0)) if size % step else start
-
-
-def ceil_div(size: int, step: int) -> int:
-    return -(-size // step)
-
-
-@dataclass(eq=False, kw_only=True)
-class Step(abc.ABC):
-    """A step of a plan, native or not."""
-
-    operators: list[int] = field(default_factory=list)  # of the graph, whose work it does
-
-    @abc.abstractmethod
-    def reads(self) -> list[Buffer]: ...
-
-    @abc.abstractmethod
-    def writes(self) -> list[Buffer]: ...
 
 
 class Op(Step):
@@ -151,6 +178,30 @@ class Op(Step):
 
     @abc.abstractmethod
     def emit(self, k: Kernel) -> None: ...
+
+    def tiled(self, isa: Isa) -> list[Op]:
+        """The Ops that replace it after fusion: those that pack its operands, then itself."""
+        return [self]
+
+
+class Foldable(Op):
+    """An Op with one source and one target, which runs while planning if its source is constant.
+
+    `layout` says all that it does. Its repr and the source's bytes are the key in the pool.
+    """
+
+    layout: object
+    source: View
+    target: View
+
+    @abc.abstractmethod
+    def fold(self, source: np.ndarray) -> np.ndarray: ...
+
+    def reads(self) -> list[Buffer]:
+        return [self.source.buffer]
+
+    def writes(self) -> list[Buffer]:
+        return [self.target.buffer]
 
 
 @dataclass(eq=False)
@@ -166,6 +217,11 @@ class Routine(Op):
 
     def writes(self) -> list[Buffer]:
         return [view.buffer for view in self.outputs]
+
+    @property
+    def kind(self) -> str:
+        function = self.body.func if isinstance(self.body, functools.partial) else self.body
+        return function.__name__.strip("_")
 
     def emit(self, k: Kernel) -> None:
         self.body(k, *self.inputs, *self.outputs)

@@ -5,13 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
+from qrt.graph.extents import is_live
 from qrt.jit.ir.builder import UNUSED, Index, Pointer, Value, next_power_of_two
 from qrt.jit.ir.expression import Expression, evaluate
 from qrt.jit.ir.kernel import Kernel
 from qrt.jit.targets.portable import sign_offset, with_sign
-from qrt.plan.memory import Frame, View
+from qrt.plan.memory import Frame, View, ceil_div
 
 Destination: TypeAlias = View | Frame
+
+_CYCLES_PER_BORDER_ROW = 8
 
 
 class Piece(NamedTuple):
@@ -98,7 +101,7 @@ class Tile:
         right, phase = divmod(right, destination.phases)
         if (destination, phase) not in self._origins:
             image, y, x, first_channel = self.corner
-            pixel, plane = divmod(x + (destination.left + phase), destination.phases)
+            pixel, plane = divmod(self.k.index(x + (destination.left + phase)), destination.phases)
             place = (image, y + destination.top, plane, pixel, first_channel)
             self._origins[destination, phase] = self.k.at(destination.planes, place)
         distance = _distance((down, 0, right, channel), destination.planes)
@@ -110,27 +113,35 @@ def _distance(delta: tuple[int, ...], view: View) -> int:
 
 
 def fill(k: Kernel, pointer: Pointer, count: int, number: float) -> None:
-    lanes = min(k.isa.vector_bytes // pointer.dtype.itemsize, count)
-    for start in k.cover(count, lanes) if count else ():
-        (pointer + start).store(number, lanes)
+    """Exactly `count` elements."""
+    if count:
+        lanes = min(k.isa.vector_bytes // pointer.dtype.itemsize, count)
+        for start in k.cover(count, lanes):
+            (pointer + start).store(number, lanes)
 
 
 def fill_border(k: Kernel, frame: Frame) -> None:
     """The border shares the arena with other tensors, so every run draws it anew."""
     batch, height, width, channels = frame.shape
     planes, number = frame.planes, frame.fill + sign_offset(frame.dtype, frame.buffer.dtype)
-    for image, row in k.share(batch, frame.rows, cycles=8):
+
+    def fill_pixels(first: Pointer, count: int) -> None:
+        if is_live([count]):
+            for pixel in k.range(0, count):
+                fill(k, first + pixel * planes.strides[3], channels, number)
+        else:
+            fill(k, first, count * channels, number)
+
+    for image, row in k.share(batch, frame.rows, cycles=_CYCLES_PER_BORDER_ROW):
         y = k.alike(row)[0] - frame.top
         inside = (y >= 0) & (y < height)
-        start = k.at(planes, (image, row))
+        row_planes = [k.at(planes, (image, row, phase)) for phase in range(frame.phases)]
         with k.when(~inside):
-            fill(k, start, planes.strides[1], number)
+            for plane in row_planes:
+                fill_pixels(plane, frame.plane_pixels)
         with k.when(inside):
-            for phase in range(frame.phases):
-                before, end = (
-                    len(range(phase, columns, frame.phases))
-                    for columns in (frame.left, frame.left + width)
-                )
-                plane = start + phase * planes.strides[2]
-                fill(k, plane, before * channels, number)
-                fill(k, plane + end * channels, (frame.plane_pixels - end) * channels, number)
+            for phase, plane in enumerate(row_planes):
+                first = ceil_div(frame.left - phase, frame.phases)
+                end = ceil_div(frame.left + width - phase, frame.phases)
+                fill_pixels(plane, first)
+                fill_pixels(plane + end * planes.strides[3], frame.plane_pixels - end)

@@ -14,16 +14,22 @@ import numpy as np
 
 from qrt.cker.arithmetic.products import Arithmetic
 from qrt.cker.nn.window import Window
+from qrt.graph.extents import capacities
 from qrt.jit.ir import expression as expressions
 from qrt.jit.ir.builder import I64, Pointer, Value
-from qrt.jit.ir.kernel import Kernel, ceil_div
+from qrt.jit.ir.kernel import Kernel
 from qrt.jit.ir.tile import Destination, Piece, Tile
 from qrt.jit.kernels.elementwise import Writer, write_registers
-from qrt.jit.kernels.products import ColumnTable, Sums, dot_for, weight_zero_point
+from qrt.jit.kernels.products import Accumulation, ChannelTable, dot_for, weight_zero_point
 from qrt.jit.targets.portable import Dot, with_sign
-from qrt.plan.memory import Buffer, Frame, View
+from qrt.plan.memory import Buffer, Frame, View, ceil_div
 
 MOST_TAPS = 128  # every tap is unrolled
+_MOST_ROWS = 8
+
+# Costs, fitted to timings of MobileNet's layers.
+_SETUP_IN_ROWS, _INPUT_ROW_IN_ROWS = 0.5, 0.25  # as shares of the work for one output row
+_NARROWING, _CYCLES_PER_INSTRUCTION = 4, 0.7
 
 
 @dataclass(eq=False, kw_only=True)
@@ -52,19 +58,19 @@ class Depthwise(Writer):
 def _flat(place: Destination) -> View | None:
     """As [batch, y, run]."""
     if isinstance(place, Frame):
-        return _flat(place.interior(0)) if place.phases == 1 else None
+        return _flat(place.interior()) if place.phases == 1 else None
     batch, height, width, channels = place.shape
     return place.reshape((batch, height, width * channels))
 
 
-def _terms(weights: np.ndarray, dot: Dot) -> list[np.ndarray]:
-    """Weights less their zero point can take nine bits. They become a sum of terms that fit."""
+def _addends(weights: np.ndarray, dot: Dot) -> list[np.ndarray]:
+    """Weights less their zero point can take nine bits. They become a sum of weights that fit."""
     if dot.weight_type.kind == "f":
         return [weights]
     limits = np.iinfo(dot.weight_type)
     term = np.clip(weights, limits.min, limits.max)
     rest = weights - term
-    return [term.astype(dot.weight_type), *(_terms(rest, dot) if rest.any() else ())]
+    return [term.astype(dot.weight_type), *(_addends(rest, dot) if rest.any() else ())]
 
 
 class _Emitter:
@@ -72,10 +78,12 @@ class _Emitter:
         self.k, self.op, self.lanes = k, op, k.isa.lanes
         self.dot = dot = dot_for(k.isa, op.source.dtype)
         self.block = self.lanes * dot.depth
-        _, self.height, self.run = op.shape
+        _, self.height, self.run = capacities(op.shape)
         self.channels = op.weights.shape[-1]
         by_channel = op.weights.reshape(-1, self.channels).T
-        self.sums = Sums.of(op.arithmetic, op.source, dot, by_channel, op.bias)
+        self.accumulation = Accumulation.of(
+            op.arithmetic, op.source, dot, by_channel, op.bias, terms=by_channel.shape[1]
+        )
 
         exact = op.weights if op.weights.dtype.kind == "f" else op.weights.astype(np.int16)
         padded = np.pad(
@@ -83,43 +91,55 @@ class _Emitter:
             ((0, 0), (0, -op.window.size[1] % dot.depth), (0, 0)),
         )
         grouped = padded.reshape(len(padded), -1, dot.depth, self.channels).swapaxes(2, 3)
-        self.terms = _terms(grouped, dot)  # each [y, group of taps, channel, tap]
+        self.addends = _addends(grouped, dot)  # each [y, group of taps, channel, tap]
         # Unpack instructions interleave within 128 bits, which deals the run out in this order.
         self.order = np.arange(self.block).reshape(-1, dot.depth, 4).swapaxes(0, 1).ravel()
         self.rows = self._rows_per_tile()
 
     def _rows_per_tile(self) -> int:
         """More rows share more of their inputs, as long as their sums stay in registers."""
-        most = min(self.k.isa.registers // 2 // self.dot.depth, 8, self.height)
-        unshared = max(self.op.window.size[0] - self.op.window.stride[0], 0) / 2 + 1
-        return min(range(1, most + 1), key=lambda n: ceil_div(self.height, n) * (2 * n + unshared))
+        most = min(self.k.isa.registers // 2 // self.dot.depth, _MOST_ROWS, self.height)
+        overlap = max(self.op.window.size[0] - self.op.window.stride[0], 0)
+
+        def cost(rows: int) -> float:
+            """A tile also interleaves the input rows that it has in common with the next."""
+            per_tile = rows + _SETUP_IN_ROWS + _INPUT_ROW_IN_ROWS * overlap
+            return ceil_div(self.height, rows) * per_tile
+
+        return min(range(1, most + 1), key=cost)
 
     def emit(self) -> None:
         k, op, dot = self.k, self.op, self.dot
         starts = np.minimum(np.arange(0, self.run, self.block), max(self.run - self.block, 0))
-        first_channels = np.flatnonzero(np.bincount(starts % self.channels))
+        # Blocks that start at the same channel are of one kind, and share their weights.
+        first_channels = np.array(sorted(set((starts % self.channels).tolist())))
         kinds = first_channels.searchsorted(starts % self.channels)
         channels = (first_channels[:, None] + self.order) % self.channels
         kind_of_block = k.table(kinds.astype(I64))
-        dots = len(self.terms) * self.terms[0][..., 0, 0].size
-        cycles = self.rows * dot.depth * (dots + expressions.cost(op.expression) + 4) * 0.7
+        dots = len(self.addends) * self.addends[0][..., 0, 0].size
+        cycles = (
+            self.rows
+            * dot.depth
+            * (dots + expressions.cost(op.expression) + _NARROWING)
+            * _CYCLES_PER_INSTRUCTION
+        )
 
         for image, y, start in k.tiles(op.shape, (1, self.rows, self.block), cycles):
             block, _ = divmod(start + (self.block - 1), self.block)
             kind = (kind_of_block + block).load() if len(first_channels) > 1 else 0
-            table = ColumnTable(k, channels.reshape(-1, dot.depth, self.lanes), kind)
+            table = ChannelTable(k, channels.reshape(-1, dot.depth, self.lanes), kind)
             corner = k.at(op.source, (image, y * op.window.stride[0])) + start
             sums = self._sum(table, corner)
             for register in range(dot.depth):
-                finish = self.sums.finisher(table.register(register))
+                finish = self.accumulation.epilogue(table.register(register))
                 for row in sums:
                     row[register] = finish(row[register], None)
             self._write(Tile(k, (image, y, start)), sums)
 
-    def _sum(self, table: ColumnTable, corner: Pointer) -> list[list[Value]]:
+    def _sum(self, table: ChannelTable, corner: Pointer) -> list[list[Value]]:
         window, dot = self.op.window, self.dot
         registers = range(dot.depth)
-        starts = [table.register(at)[self.sums.start] for at in registers]
+        starts = [table.register(at)[self.accumulation.initial] for at in registers]
         sums = [starts.copy() for _ in range(self.rows)]
         reach: dict[int, list[tuple[int, int]]] = {}
         for row in range(self.rows):
@@ -127,18 +147,18 @@ class _Emitter:
                 source_row = row * window.stride[0] + cell * window.dilation[0]
                 reach.setdefault(source_row, []).append((row, cell))
 
-        for group in range(self.terms[0].shape[1]):
+        for group in range(self.addends[0].shape[1]):
 
             @functools.cache
             def weights(term: int, cell: int, register: int, group: int = group) -> Value:
-                arranged = self.terms[term][cell, group][table.channels[:, register]]
+                arranged = self.addends[term][cell, group][table.channels[:, register]]
                 return table.add(arranged.reshape(len(arranged), -1))
 
             for source_row, uses in sorted(reach.items()):
                 inputs = self._taps(corner + source_row * self.op.source.strides[1], group)
                 for register in registers:
                     for row, cell in uses:
-                        for term in range(len(self.terms)):
+                        for term in range(len(self.addends)):
                             factor, total = weights(term, cell, register), sums[row][register]
                             sums[row][register] = dot.accumulate(total, inputs[register], factor)
         return sums
@@ -168,7 +188,7 @@ class _Emitter:
         natural = np.arange(self.block).reshape(depth, -1, 4).swapaxes(0, 1).ravel()
 
         def narrow(results: Value) -> Value:
-            narrowed = self.sums.narrow(k, results)
+            narrowed = self.accumulation.narrow(k, results)
             rows = np.arange(0, narrowed.lanes, self.block)
             return narrowed.shuffle((rows[:, None] + natural).ravel().tolist())
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from qrt.graph import Shape
+from qrt.graph.extents import capacities, capacity
 from qrt.jit.ir import expression as expressions
 from qrt.jit.ir.builder import Value, concatenate, next_power_of_two
 from qrt.jit.ir.expression import Expression
@@ -17,11 +18,16 @@ from qrt.jit.targets.portable import with_sign
 from qrt.plan.memory import Buffer, Frame, View, merge_axes
 
 _NEAR = 4  # the largest stride at which a whole vector's elements are still worth a shuffle
+_SCATTERED_LANES = 4  # Each takes a load or a store of its own, so more would only be more code.
+_INSTRUCTIONS_PER_CYCLE = 3
 
 
 @dataclass(eq=False, kw_only=True)
 class Writer(Op):
-    """Writes `expression` to every destination. They and its views all have one shape."""
+    """Writes `expression` to every destination. They and its views all have one shape.
+
+    In all but a Map, the expression is an epilogue: its `Computed` leaf is the Op's own result.
+    """
 
     expression: Expression
     destinations: Sequence[Destination]
@@ -54,13 +60,19 @@ class Writer(Op):
     def fill_borders(self, k: Kernel) -> None:
         for destination in self.destinations:
             if isinstance(destination, Frame):
-                fill_border(k, destination)
+                self.fill_border(k, destination)
+
+    def fill_border(self, k: Kernel, frame: Frame) -> None:
+        """Tiles overhang the edge of live images, so a later step draws their border."""
+        if not frame.is_live:
+            fill_border(k, frame)
 
 
 def reshaped(place: Destination, shape: Sequence[int]) -> Destination | None:
     if isinstance(place, View):
         return place.reshape(shape)
-    return place if place.shape == tuple(shape) else None
+    is_same = place.shape == tuple(shape) and capacities(place.shape) == capacities(shape)
+    return place if is_same else None
 
 
 def write_registers(
@@ -98,23 +110,28 @@ class Map(Writer):
 
     def _emit_tiles(self, k: Kernel) -> None:
         """A tile is a block of one row, or as many short rows as fit in a block."""
-        *outer, height, width = self.shape
+        *outer, height, width = capacities(self.shape)
         block = expressions.block_lanes(k, self.expression)
         if width % (wider := block * expressions.chains(self.expression)) == 0:
             block = wider
         if any(isinstance(place, View) and _is_scattered(place) for place in self.places()):
-            block = 4
+            block = _SCATTERED_LANES
         columns = min(block, width)
         rows = min(block // columns, height)
         pieces = [Piece(row * columns, columns, (0, row, 0)) for row in range(rows)]
         lanes = next_power_of_two(rows * columns)
-        cycles = 1 + expressions.cost(self.expression) * max(lanes / k.isa.lanes, 1) / 3
+        cycles = (
+            1
+            + expressions.cost(self.expression)
+            * max(lanes / k.isa.lanes, 1)
+            / _INSTRUCTIONS_PER_CYCLE
+        )
         for corner in k.tiles(self.shape, (*[1] * len(outer), rows, columns), cycles):
             Tile(k, corner).write(self.expression, self.destinations, pieces, lanes)
 
 
 def _is_scattered(view: View) -> bool:
-    rows_are_near = view.shape[-1] <= _NEAR and abs(view.strides[-2]) <= _NEAR
+    rows_are_near = capacity(view.shape[-1]) <= _NEAR and abs(view.strides[-2]) <= _NEAR
     return abs(view.strides[-1]) > _NEAR and not rows_are_near
 
 

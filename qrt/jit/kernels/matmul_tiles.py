@@ -11,89 +11,107 @@ from typing import NamedTuple
 import numpy as np
 
 from qrt.graph import Shape
+from qrt.graph.extents import capacity, is_live
 from qrt.jit.ir.builder import F32, I64
-from qrt.jit.ir.kernel import ceil_div
+from qrt.jit.kernels.packing import MOST_PANELS_PER_TILE
 from qrt.jit.targets import Isa
 from qrt.jit.targets.portable import Dot
+from qrt.plan.memory import ceil_div
 
 MOST_SHARED_ROWS = 5
 _MOST_PIXELS = 16
-_L1_BYTES, _L2_BYTES_PER_CYCLE = 32 * 1024, 20
 _INT16_TERMS = 256  # products of int16 and int8 that an int32 is sure to hold
+
+# The cost model is a core like Skylake or Zen 3. Only the ranking of tiles has to be right.
+_DOTS_PER_CYCLE = _LOADS_PER_CYCLE = 2
+_DOT_LATENCY = 5  # cycles before an accumulator can take its next dot product
+_L1_BYTES, _L2_BYTES_PER_CYCLE = 32 * 1024, 20
+# These were fitted to timings of MobileNet's and ResNet's layers.
+_TIE_BREAK_PER_LOAD = 1 / 16  # loads that hide behind arithmetic are still not free
+_EPILOGUE_CYCLES_PER_FOUR = 8  # four accumulators narrow to one register of bytes
+_SETUP_CYCLES_PER_REGISTER, _SETUP_CYCLES = 4, 16
+_ACCUMULATORS_TO_DOUBLE_COST = 120  # A larger tile is more code to compile, so it has to earn that.
+
+_MOST_UNROLLED = 4
+_SMALL_FLOAT_TILE, _MOST_ADDED_DOTS = 12, 6  # in accumulators, and in dot products
 
 
 class TileShape(NamedTuple):
     height: int
     width: int
     registers: int  # of channels
-    shared_rows: int  # rows of the window that one turn takes, so that pixels share their inputs
+    shared_rows: int  # rows of the window that one iteration takes, so that pixels share inputs
     cycles: float
     is_tight: bool  # it needs every register
 
+    @property
+    def accumulators(self) -> int:
+        return self.height * self.width * self.registers
+
 
 @functools.lru_cache(maxsize=256)
-def choose_tile(isa: Isa, dot: Dot, output: Shape, depth_steps: int, shared_rows: int) -> TileShape:
-    """The tile that covers [height, width, channel] in the fewest cycles.
-
-    The model is a core that starts two multiply-adds and two loads in a cycle, and needs
-    ten independent sums to keep that up.
-    """
+def choose_tile(isa: Isa, dot: Dot, output: Shape, dots: int, shared_rows: int) -> TileShape:
+    """The tile that covers [height, width, channel] in the fewest cycles, for sums of `dots`."""
     height, width, channels = output
-    vectors, candidates = ceil_div(channels, isa.lanes), []
-    fits_l1 = vectors * depth_steps * isa.vector_bytes <= _L1_BYTES
-    streaming = 0 if fits_l1 else isa.vector_bytes / _L2_BYTES_PER_CYCLE  # a register of weights
-    for registers in range(1, min(vectors, 8) + 1):
+    panels, candidates = ceil_div(channels, isa.lanes), []
+    fits_l1 = panels * dots * isa.vector_bytes <= _L1_BYTES
+    cycles_per_weight_register = 0 if fits_l1 else isa.vector_bytes / _L2_BYTES_PER_CYCLE
+    for registers in range(1, min(panels, MOST_PANELS_PER_TILE) + 1):
+        # One register holds the broadcast input, and others the weights.
         spare = isa.registers - 1 - dot.temporaries - registers * shared_rows
         most = min(max(spare // registers, 1), _MOST_PIXELS)
         for rows, columns in itertools.product(
             *(range(1, min(n, most) + 1) for n in (height, width))
         ):
-            if (pixels := rows * columns) > most:
+            if rows * columns > most:
                 continue
-            sums = pixels * registers
+            accumulators = rows * columns * registers
             loads = (rows + shared_rows - 1) * columns / shared_rows + registers
-            step = max(sums / 2, loads / 2, registers * streaming, 5) + (loads + registers) / 16
-            cycles = depth_steps * step + 8 * ceil_div(sums, 4) + 4 * registers + 16
-            count = ceil_div(height, rows) * ceil_div(width, columns) * ceil_div(vectors, registers)
-            compiling = 1 + sums / 120  # Larger tiles are more code, for next to no speed.
-            tile = TileShape(rows, columns, registers, shared_rows, cycles, sums >= spare)
-            candidates.append((count * cycles * compiling, tile))
+            cycles_per_dot = _TIE_BREAK_PER_LOAD * (loads + registers) + max(
+                accumulators / _DOTS_PER_CYCLE,
+                loads / _LOADS_PER_CYCLE,
+                registers * cycles_per_weight_register,
+                _DOT_LATENCY,
+            )
+            setup = _SETUP_CYCLES + _SETUP_CYCLES_PER_REGISTER * registers
+            epilogue = _EPILOGUE_CYCLES_PER_FOUR * ceil_div(accumulators, 4)
+            cycles = dots * cycles_per_dot + epilogue + setup
+            count = ceil_div(height, rows) * ceil_div(width, columns) * ceil_div(panels, registers)
+            code_penalty = 1 + accumulators / _ACCUMULATORS_TO_DOUBLE_COST
+            tile = TileShape(rows, columns, registers, shared_rows, cycles, accumulators >= spare)
+            candidates.append((count * cycles * code_penalty, tile))
     return min(candidates)[1]
 
 
 @dataclass(frozen=True, eq=False)
 class Walk:
-    """A loop of turns. Each takes a step of the dot at its offset plus every one of `deltas`."""
+    """The reduction loop. Iteration n takes a dot product at offsets[n] plus each of `deltas`."""
 
     offsets: np.ndarray
     deltas: Sequence[int]
-    entries: np.ndarray  # for each term in turn, its place in the patch; past the end if it is idle
-    chunks: int  # of equally many turns, each short enough for its sum to fit 32 bits
+    iterations: int  # fewer than there are offsets, where the patch's length is live
+    chunks: int = 1  # of equally many iterations, each short enough for its sum to fit 32 bits
 
     @classmethod
     def over(cls, runs: Sequence[int], run: int, dot: Dot, tile: TileShape, is_int16: bool) -> Walk:
-        """Through runs of `run` elements, a step of the dot at a time."""
-        depth = dot.depth
-        within, idle = np.arange(ceil_div(run, depth) * depth).reshape(-1, depth), len(runs) * run
-        entries = np.where(within < run, np.arange(0, idle, run)[:, None, None] + within, idle)
-        offsets = np.add.outer(runs, within[:, 0]).astype(I64)
+        """Through a patch that is `run` elements at each of the offsets in `runs`."""
+        within = np.arange(0, capacity(run), dot.depth, dtype=I64)
+        if is_live([run]):
+            assert len(runs) == 1 and not is_int16
+            return cls(within, runs, ceil_div(run, dot.depth))
         if tile.shared_rows > 1:
-            return cls(offsets[0] - runs[0], runs, entries.swapaxes(0, 1).ravel(), 1)
+            return cls(within, runs, len(within))
+        offsets = np.add.outer(runs, within).astype(I64)
         if is_int16:
-            chunks = ceil_div(entries.size, _INT16_TERMS)
-            extra = -offsets.size % chunks
-            padded = np.pad(entries.ravel(), (0, extra * depth), constant_values=idle)
-            return cls(np.pad(offsets.ravel(), (0, extra)), [0], padded, chunks)
-        sums = tile.height * tile.width * tile.registers
-        # A loop's own instructions count most where a second thread shares the core's decoder.
-        is_short = dot.weight_type == F32 and tile.registers > 1 and sums <= 12
-        fitting = [n for n in (1, 2, 3, 4) if is_short or (n - 1) * sums <= 6]
-        unroll = max(n for n in fitting if len(within) % n == 0)
-        return cls(offsets[:, ::unroll].ravel(), within[:unroll, 0].tolist(), entries.ravel(), 1)
+            chunks = ceil_div(offsets.size * dot.depth, _INT16_TERMS)
+            padded = np.pad(offsets.ravel(), (0, -offsets.size % chunks))
+            return cls(padded, [0], len(padded), chunks)
+        unroll = max(n for n in _unroll_factors(dot, tile) if len(within) % n == 0)
+        return cls(offsets[:, ::unroll].ravel(), within[:unroll].tolist(), offsets.size // unroll)
 
     @property
-    def steps(self) -> int:
-        return len(self.offsets) * len(self.deltas)
+    def dots(self) -> int:
+        return self.iterations * len(self.deltas)
 
     @property
     def spacing(self) -> int:
@@ -101,5 +119,14 @@ class Walk:
 
     @property
     def is_even(self) -> bool:
-        """Whether turn n lies at n * spacing, and needs no table."""
+        """Whether iteration n lies at n * spacing, and needs no table."""
         return np.array_equal(self.offsets, np.arange(len(self.offsets)) * self.spacing)
+
+
+def _unroll_factors(dot: Dot, tile: TileShape) -> list[int]:
+    """A loop's own instructions count most in a small tile, and where hyperthreads share a core."""
+    is_small_float = (
+        dot.weight_type == F32 and tile.registers > 1 and tile.accumulators <= _SMALL_FLOAT_TILE
+    )
+    factors = range(1, _MOST_UNROLLED + 1)
+    return [n for n in factors if is_small_float or (n - 1) * tile.accumulators <= _MOST_ADDED_DOTS]

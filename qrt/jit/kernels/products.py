@@ -1,4 +1,4 @@
-"""What matrix and depthwise kernels share: per-channel tables, and their sums' start and finish."""
+"""What matrix and depthwise kernels share: per-channel tables, initial sums and epilogues."""
 
 from __future__ import annotations
 
@@ -20,16 +20,18 @@ from qrt.jit.targets import Isa
 from qrt.jit.targets.portable import Dot, sign_offset
 from qrt.plan.memory import Buffer, View
 
+_LARGEST_BYTE_PRODUCT = 255 * 255  # of an input and a weight, each less its zero point
 
-class ColumnTable:
+
+class ChannelTable:
     """Per-channel numbers, laid out in the order in which each block of channels loads them."""
 
     def __init__(self, k: Kernel, channels: np.ndarray, block: Index) -> None:
-        """`channels` is [blocks, registers, lanes]; `block` says which one is at hand."""
+        """`channels` is [blocks, registers, lanes]; `block` is the one that the code is at."""
         self.k, self.channels = k, channels
         self._entries: list[np.ndarray] = []
         self._bytes = 0
-        self._buffer = Buffer(U8, 0)
+        self._buffer = Buffer.of(np.zeros(0, U8))
         self._stride = Value(k, f"%{k.fresh()}", I64)
         self._start = k.pointer(self._buffer) + block * self._stride
         k.on_finish(self._lay_out)
@@ -38,7 +40,7 @@ class ColumnTable:
         return TableColumns(self, self.channels[:, index])
 
     def add(self, arranged: np.ndarray) -> Value:
-        """Append [blocks, lanes] to the table, and load the block at hand."""
+        """Append [blocks, lanes] to the table, and load the current block."""
         entry = np.ascontiguousarray(arranged).view(U8)
         pointer = (self._start + self._bytes).view(arranged.dtype)
         self._entries.append(entry)
@@ -52,7 +54,7 @@ class ColumnTable:
 
 
 class TableColumns(requantize.Columns):
-    def __init__(self, table: ColumnTable, channels: np.ndarray) -> None:
+    def __init__(self, table: ChannelTable, channels: np.ndarray) -> None:
         super().__init__(table.k)
         self._table, self._channels = table, channels
 
@@ -78,16 +80,17 @@ def weight_zero_point(arithmetic: Arithmetic) -> int:
 
 
 @dataclass(frozen=True, eq=False)
-class Sums:
-    """How sums of stored inputs times weights start, and how they become results.
+class Accumulation:
+    """How sums of stored inputs times weights start, and the epilogue that makes them results.
 
-    The input's zero point, times the weights' total, is folded into the start with the bias.
+    The input's zero point, times the total of a channel's weights, is folded into the start with
+    the bias.
     """
 
     arithmetic: Arithmetic
-    start: np.ndarray  # for each channel; for hybrid sums, to be multiplied by the zero point
+    initial: np.ndarray  # for each channel; for hybrid sums, to be multiplied by the zero point
     addend: np.ndarray | None  # for each channel, where it cannot be part of the start
-    bound: int = requantize.ANY_INT32
+    bound: int = requantize.ANY_INT32  # on the magnitude of a finished sum
 
     @classmethod
     def of(
@@ -95,33 +98,44 @@ class Sums:
         arithmetic: Arithmetic,
         source: View,
         dot: Dot,
-        weights: np.ndarray,
+        weights: np.ndarray | None,
         bias: np.ndarray | None,
-    ) -> Sums:
-        """`weights` is [channels, depth], as stored."""
-        channels, depth = weights.shape
+        *,
+        terms: int,
+        adds_later: bool = False,
+    ) -> Accumulation:
+        """`weights` is [channel, term] as stored, or None if the run adds their part of the start.
+
+        With `adds_later`, the epilogue is also given a bias that the run computes.
+        """
         if isinstance(arithmetic, FloatArithmetic):
-            return cls(arithmetic, np.zeros(channels, F32) if bias is None else bias, None)
-        totals = weights.sum(1, dtype=I32).astype(I64) - depth * weight_zero_point(arithmetic)
+            return cls(arithmetic, np.zeros(1, F32) if bias is None else bias, None)
+        totals = np.zeros(1, I64)
+        if weights is not None:
+            totals = weights.sum(1, dtype=I32).astype(I64) - terms * weight_zero_point(arithmetic)
         if isinstance(arithmetic, HybridArithmetic):
             return cls(arithmetic, -totals.astype(I32), bias)
-        bias = np.zeros(channels, I64) if bias is None else bias.astype(I64)
+        bias = np.zeros(1, I64) if bias is None else bias.astype(I64)
         correction = -zero_point_as_seen(source, dot, arithmetic.input_zero_point) * totals
-        if source.dtype.itemsize > 1:
-            return cls(arithmetic, np.zeros(channels, I32), bias + correction)
-        bound = 255 * 255 * depth + int(np.abs(bias).max())
-        if bound >= 2**31:
+        if source.dtype.itemsize > 1:  # The sum of an int16 product is finished in 64 bits.
+            return cls(arithmetic, np.zeros(1, I32), bias + correction)
+        bound = _LARGEST_BYTE_PRODUCT * terms + int(np.abs(bias).max())
+        if bound >= 2**31 or adds_later:
             return cls(arithmetic, correction.astype(I32), bias)
         return cls(arithmetic, (bias + correction).astype(I32), None, bound)
 
-    def finisher(self, columns: requantize.Columns) -> Callable[[Value, Value | None], Value]:
+    def epilogue(
+        self, channels: requantize.Columns, bias: Value | None = None
+    ) -> Callable[[Value, Value | None], Value]:
         """(sums, the hybrid input's scale) -> 32-bit results that `narrow` takes."""
         arithmetic = self.arithmetic
+        addend = None if self.addend is None else channels[self.addend]
+        if bias is not None:
+            addend = bias if addend is None else addend + bias.astype(addend.dtype)
         if isinstance(arithmetic, FloatArithmetic):
-            return lambda sums, _: sums
-        addend = None if self.addend is None else columns[self.addend]
+            return lambda sums, _: sums if addend is None else sums + addend
         if isinstance(arithmetic, HybridArithmetic):
-            scales = columns[arithmetic.weight_scales]
+            scales = channels[arithmetic.weight_scales]
 
             def dequantize(sums: Value, input_scale: Value | None) -> Value:
                 assert input_scale is not None
@@ -131,7 +145,7 @@ class Sums:
             return dequantize
         stage = arithmetic.stage
         signed = requantize.shows_negatives(stage)
-        rescale = requantize.rescaler(columns, stage.rescale, self.bound, signed)
+        rescale = requantize.rescaler(channels, stage.rescale, self.bound, signed)
         return lambda sums, _: rescale(sums if addend is None else sums.astype(I64) + addend)
 
     def narrow(self, k: Kernel, results: Value) -> Value:

@@ -12,13 +12,11 @@ from qrt.plan.memory import View
 _CYCLES_PER_REGISTER = 60
 
 
-def advance(first: Stream, blocks: int, k: Kernel, stream: View, _: View, before: View) -> None:
-    """Copy the stream, and move it on in place. One that is all zeros starts as `first`."""
-    for _task in k.share(1, cycles=len(first)):
-        key, position, sequence = (k.at(stream, (at,)).view(U64).load() for at in range(len(first)))
-        is_new = (key | position | sequence).equals(0)
-        numbers = [is_new.select(*pair) for pair in zip(first, (key, position, sequence))]
-        for at, (number, added) in enumerate(zip(numbers, Stream(0, blocks, 0))):
+def advance(blocks: int, k: Kernel, stream: View, _: View, before: View) -> None:
+    """Copy the stream, and move it on in place."""
+    for _task in k.share(1, cycles=stream.size):
+        for at, added in enumerate(Stream(0, blocks, 0)):
+            number = k.at(stream, (at,)).load()
             k.at(before, (at,)).store(number)
             k.at(stream, (at,)).store(number + added)
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from qrt.jit.ir.kernel import Kernel, Op
+from qrt.jit.ir.kernel import Foldable, Kernel, Op
+from qrt.jit.targets import Isa
 from qrt.plan.memory import Buffer, View
 
 
@@ -13,7 +14,9 @@ from qrt.plan.memory import Buffer, View
 class Scan(Op):
     count: int
     body: Sequence[Op]
-    sequences: Mapping[Buffer, View]  # in each turn, the buffer stands for that row of the view
+    sequences: Mapping[
+        Buffer, View
+    ]  # in each iteration, the buffer stands for that row of the view
 
     def reads(self) -> list[Buffer]:
         return [self._behind(buffer) for op in self.body for buffer in op.reads()]
@@ -23,6 +26,12 @@ class Scan(Op):
 
     def _behind(self, buffer: Buffer) -> Buffer:
         return self.sequences[buffer].buffer if buffer in self.sequences else buffer
+
+    def tiled(self, isa: Isa) -> list[Op]:
+        """Weights are packed ahead of the loop."""
+        tiled = [part for op in self.body for part in op.tiled(isa)]
+        packs: list[Op] = [op for op in tiled if isinstance(op, Foldable) and op.source.is_constant]
+        return [*packs, replace(self, body=[op for op in tiled if op not in packs])]
 
     def emit(self, k: Kernel) -> None:
         for time in k.in_sequence(self.count):

@@ -14,9 +14,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from qrt.jit.ir.builder import F32, I64, Index, Pointer, Value, unravel
-from qrt.jit.ir.kernel import Kernel, ceil_div
+from qrt.jit.ir.kernel import Kernel
 from qrt.jit.targets import Isa
-from qrt.plan.memory import View
+from qrt.plan.memory import View, ceil_div
 
 _TASKS = 4  # enough for the threads that pay
 _PIXELS_PER_PART = 2048  # with fewer, adding up the parts is no longer negligible

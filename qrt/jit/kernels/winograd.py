@@ -8,23 +8,26 @@ its own mix of the weights, and the six results are mixed into four rows.
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from qrt.cker.arithmetic.products import FloatArithmetic
 from qrt.cker.nn.window import Window
 from qrt.graph import Shape
+from qrt.graph.extents import capacities
 from qrt.jit.ir import expression as expressions
 from qrt.jit.ir.builder import F32, Index, Pointer, Value, minimum
-from qrt.jit.ir.kernel import Kernel, ceil_div, start_within
+from qrt.jit.ir.kernel import Kernel, Op, start_within
 from qrt.jit.ir.tile import Piece, Tile
 from qrt.jit.kernels.elementwise import Writer
-from qrt.jit.kernels.matmul_loop import InnerLoop
 from qrt.jit.kernels.matmul_tiles import Walk, choose_tile
-from qrt.jit.kernels.products import ColumnTable
-from qrt.plan.memory import Buffer, View
+from qrt.jit.kernels.microkernel import Microkernel
+from qrt.jit.kernels.packing import Layout, Pack
+from qrt.jit.targets import Isa
+from qrt.plan.memory import Buffer, View, ceil_div
 
 _BAND, _TAPS, _POINTS = 4, 3, 6
 
@@ -40,13 +43,13 @@ def _powers(count: int) -> np.ndarray:
 # A point's polynomial has the other finite points for roots, and exact coefficients.
 _ROOTS = [_FINITE[np.arange(len(_FINITE)) != point] for point in range(_POINTS)]
 _MIX_INPUTS = np.array([np.append(np.poly(roots)[::-1], 0)[:_POINTS] for roots in _ROOTS])
-_MIX_WEIGHTS = _powers(_TAPS) / (_MIX_INPUTS * _powers(_POINTS)).sum(1, keepdims=True)
+MIX_WEIGHTS = _powers(_TAPS) / (_MIX_INPUTS * _powers(_POINTS)).sum(1, keepdims=True)
 _MIX_OUTPUTS = _powers(_BAND).T
 
 
 def pays(window: Window, depth: int, output: Shape, lanes: int) -> bool:
     """Products must outweigh the mixing, and pixels the reading of twice as many weights."""
-    _, height, width, channels = output
+    _, height, width, channels = capacities(output)
     bands = ceil_div(height, _BAND)
     if (window.size[0], window.stride, window.dilation) != (_TAPS, (1, 1), (1, 1)):
         return False
@@ -58,16 +61,30 @@ def pays(window: Window, depth: int, output: Shape, lanes: int) -> bool:
 @dataclass(eq=False, kw_only=True)
 class Winograd(Writer):
     source: View  # [batch, y, x, channel], with its padding, in dense rows
-    weights: np.ndarray  # [channel, y, x, input channel]
-    bias: np.ndarray | None
+    weights: View  # [point, channel, patch]: the rows of the filters, mixed by MIX_WEIGHTS
+    bias: View | None
     arithmetic: FloatArithmetic
+    tiling: tuple[Microkernel, Layout] | None = None  # once it is tiled, and `weights` are packed
 
     def reads(self) -> list[Buffer]:
-        return [*super().reads(), self.source.buffer]
+        views = (self.source, self.weights, self.bias)
+        return super().reads() + [view.buffer for view in views if view]
+
+    def tiled(self, isa: Isa) -> list[Op]:
+        (_, _, width, channels), run, dot = (
+            capacities(self.shape),
+            self.weights.shape[-1],
+            isa.float_dot,
+        )
+        tile = choose_tile(isa, dot, (1, width, channels), run, 1)
+        microkernel = Microkernel(isa, dot, tile, Walk.over((0,), run, dot, tile, is_int16=False))
+        pack = Pack.of(self.weights, microkernel.layout(channels, 1, run))
+        return [pack, replace(self, weights=pack.target, tiling=(microkernel, pack.layout))]
 
     def emit(self, k: Kernel) -> None:
+        assert self.tiling
         self.fill_borders(k)
-        _Emitter(k, self).emit()
+        _Emitter(k, self, *self.tiling).emit()
 
 
 def _mix(factors: np.ndarray, rows: Sequence[Value], start: Value | None = None) -> Value:
@@ -85,26 +102,23 @@ def _mix(factors: np.ndarray, rows: Sequence[Value], start: Value | None = None)
 class _Emitter:
     """A tile is a few columns of a band, by a few registers of channels."""
 
-    def __init__(self, k: Kernel, op: Winograd) -> None:
-        self.k, self.op, self.lanes, dot = k, op, k.isa.lanes, k.isa.float_dot
-        _, self.height, self.width, self.channels = op.shape
-        taps, self.depth = op.weights.shape[2:]
-        run = taps * self.depth
-        tile = choose_tile(k.isa, dot, (1, self.width, self.channels), run, 1)
-        self.loop = InnerLoop(k, dot, tile, Walk.over((0,), run, dot, tile, is_int16=False))
-        self.columns = self.loop.columns(self.channels)
-        mixed = _MIX_WEIGHTS.astype(F32) @ op.weights.reshape(-1, _TAPS, run)
-        by_point = self.columns[:, None] * _POINTS + np.arange(_POINTS)[:, None]
-        self.weights = self.loop.pack(mixed.reshape(-1, run), by_point)
-        self.span = ceil_div((tile.width - 1) * self.depth + run, self.lanes) * self.lanes
+    def __init__(self, k: Kernel, op: Winograd, loop: Microkernel, layout: Layout) -> None:
+        self.k, self.op, self.loop, self.layout, self.lanes = k, op, loop, layout, k.isa.lanes
+        _, self.height, self.width, self.channels = capacities(op.shape)
+        self.depth = op.source.shape[-1]
+        self.span = (
+            ceil_div((loop.tile.width - 1) * self.depth + layout.run, self.lanes) * self.lanes
+        )
         self.inputs = k.scratch(F32, _POINTS * self.span)
-        self.products = k.scratch(F32, tile.width * _POINTS * self.loop.block)
+        self.products = k.scratch(F32, loop.tile.width * _POINTS * loop.block)
 
     def emit(self) -> None:
-        k, loop, tile, blocks = self.k, self.loop, self.loop.tile, len(self.columns)
-        grid = (self.op.shape[0], ceil_div(self.height, _BAND), ceil_div(self.width, tile.width))
-        per_part = loop.blocks_per_part(self.channels, grid[0] * grid[1] * self.width, _POINTS)
-        finishing = _BAND * tile.width * tile.registers * expressions.cost(self.op.expression)
+        k, loop, tile = self.k, self.loop, self.loop.tile
+        (batch, height, width, _), blocks = self.op.shape, ceil_div(self.channels, loop.block)
+        grid = (batch, ceil_div(height, _BAND), ceil_div(width, tile.width))
+        columns = math.prod(capacities(grid[:2])) * self.width
+        per_part = loop.blocks_per_part(self.layout, columns, k.threads, _POINTS)
+        finishing = _BAND * tile.accumulators * expressions.cost(self.op.expression)
         cycles = per_part * (_POINTS * tile.cycles + finishing)
         for part, image, band, x in k.share(ceil_div(blocks, per_part), *grid, cycles=cycles):
             y = start_within(band * _BAND, _BAND, self.height)
@@ -112,8 +126,9 @@ class _Emitter:
             self._mix_inputs(k.at(self.op.source, (image, y, x)))
             first = part * per_part
             for block in k.range(first, minimum(first + per_part, blocks)):
-                self._multiply(self.weights + block * (_POINTS * loop.block_size))
-                self._mix_outputs(image, y, x, block, band * _BAND - y)
+                channel = start_within(block * loop.block, loop.block, self.channels)
+                self._multiply(channel)
+                self._mix_outputs(image, y, x, channel, band * _BAND - y)
 
     def _mix_inputs(self, corner: Pointer) -> None:
         pitch = self.op.source.strides[1]
@@ -123,24 +138,23 @@ class _Emitter:
             for point, factors in enumerate(_MIX_INPUTS):
                 (target + point * self.span).store(_mix(factors, rows))
 
-    def _multiply(self, weights: Pointer) -> None:
+    def _multiply(self, channel: Index) -> None:
         """Into `products`, as [x, point, channel]."""
         loop, tile = self.loop, self.loop.tile
         zeros = [self.k.constant(0, F32, self.lanes)] * (tile.width * tile.registers)
         for point in self.k.range(0, _POINTS):
             row, target = self.inputs + point * self.span, self.products + point * loop.block
             patches = [row + x * self.depth for x in range(tile.width)]
-            for at, total in enumerate(loop.sum(zeros, patches, weights + point * loop.block_size)):
+            weights = loop.panels(self.k.at(self.op.weights, (point,)), self.layout, channel)
+            for at, total in enumerate(loop.accumulate(self.k, zeros, patches, weights)):
                 x, register = divmod(at, tile.registers)
                 (target + (x * _POINTS * loop.block + register * self.lanes)).store(total)
 
-    def _mix_outputs(self, image: Index, y: Index, x: Index, block: Index, overlap: Index) -> None:
+    def _mix_outputs(self, image: Index, y: Index, x: Index, first: Index, overlap: Index) -> None:
         k, op, size = self.k, self.op, self.loop.block
-        first = start_within(block * size, size, self.channels)
-        table = ColumnTable(k, self.columns.reshape(len(self.columns), -1, self.lanes), block)
         biases = [
-            None if op.bias is None else table.register(register)[op.bias]
-            for register in range(self.loop.tile.registers)
+            (k.at(op.bias, (first,)) + channel).load(self.lanes) if op.bias else None
+            for channel in range(0, size, self.lanes)
         ]
         for column in k.range(0, self.loop.tile.width):
             products, corner = (

@@ -5,47 +5,55 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from qrt import on_demand
+from qrt.backend_cpu.control import flow
 from qrt.backend_cpu.layer import Layer, Role
+from qrt.cker.tensor.concatenation import concatenate
 from qrt.graph import Tensor
-from qrt.jit.lowering import movement, tables
-from qrt.jit.lowering.context import NATIVE_TYPES, RULES, Lowering, require
+from qrt.graph.extents import capacity
+from qrt.jit.lowering import tables
+from qrt.jit.lowering.context import LIVE_RULES, NATIVE_TYPES, RULES, Lowering, require
 from qrt.plan.memory import View
 
 __all__ = ["Lowering", "lower_layer"]
 
 _MOST_AXES = 8
+_CALLING = (flow.call, flow.branch, flow.loop)  # They pass tensors on, whatever those hold.
 
 
 def lower_layer(
-    lowering: Lowering,
-    index: int,
-    layer: Layer,
-    operands: Sequence[View | None],
-    outputs: Sequence[Tensor],
+    lowering: Lowering, layer: Layer, operands: Sequence[View | None], outputs: Sequence[Tensor]
 ) -> list[View] | None:
     """Add the Ops of one Layer, and give its results. None if it has to run in NumPy."""
-    lowering.operator, lowering.outputs = index, outputs
-    if layer.role is not Role.VIEW:
-        operands = [operand and lowering.current(operand) for operand in operands]
-    views = [operand for operand in operands if operand]
-    tensors: list[View | Tensor] = [*views, *outputs]
+    on_demand.every_module(__name__)
+    lowering.outputs = outputs
+    if layer.role is not Role.VIEW and layer.kernel not in _CALLING:
+        operands = [x and lowering.reusable.in_frames.get(x, x) for x in operands]
     with lowering.attempt():
-        require(all(x.dtype in NATIVE_TYPES and len(x.shape) <= _MOST_AXES for x in tensors))
-        require(all(x.size for x in tensors))
-        require(layer.role is Role.STATEFUL or not any(view.buffer.is_state for view in views))
+        if layer.kernel in _CALLING:
+            return list(RULES[layer.kernel](lowering, layer.params, *operands))  # type: ignore[arg-type]
+        _require_ordinary(lowering, layer, [x for x in operands if x], outputs)
         results = _results(lowering, layer, operands)
         require([view.dtype for view in results] == [tensor.dtype for tensor in outputs])
         return [lowering.reshape(view, *tensor.shape) for view, tensor in zip(results, outputs)]
     return None
 
 
+def _require_ordinary(
+    lowering: Lowering, layer: Layer, operands: Sequence[View], outputs: Sequence[Tensor]
+) -> None:
+    """What every rule may take for granted."""
+    tensors: list[View | Tensor] = [*operands, *outputs]
+    require(all(x.dtype in NATIVE_TYPES and len(x.shape) <= _MOST_AXES for x in tensors))
+    require(all(capacity(x.size) for x in (outputs if layer.kernel is concatenate else tensors)))
+    # A variable tensor changes in place, so only its own operator knows which value it means.
+    require(layer.role is Role.STATEFUL or not any(view.buffer.is_state for view in operands))
+    require(not lowering.is_live or layer.role is Role.ELEMENTWISE or layer.kernel in LIVE_RULES)
+
+
 def _results(lowering: Lowering, layer: Layer, operands: Sequence[View | None]) -> list[View]:
     views = [operand for operand in operands if operand]
-    if layer.role is Role.VIEW:
-        return movement.views_of(lowering, layer, views[0])
     if layer.role is Role.ELEMENTWISE and (table := tables.tabulate(lowering, layer, views)):
         return [tables.lower_table(lowering, layer, views, table)]
-    on_demand.every_module(__name__)
     require(layer.kernel in RULES)
     results = RULES[layer.kernel](lowering, layer.params, *operands)
     return [results] if isinstance(results, View) else list(results)

@@ -19,12 +19,12 @@ from qrt.jit.ir import costs
 from qrt.jit.ir import functions as vector
 from qrt.jit.ir.builder import F32, Value
 from qrt.jit.ir.expression import apply
-from qrt.jit.ir.kernel import Kernel, ceil_div
+from qrt.jit.ir.kernel import Kernel
 from qrt.jit.kernels import scatter, weight_gradients
 from qrt.jit.kernels.weight_gradients import DenseTile
 from qrt.jit.lowering.context import Lowering, lowers, require
 from qrt.jit.lowering.reductions import around_axes, fold, padded_extent
-from qrt.plan.memory import View
+from qrt.plan.memory import View, ceil_div
 
 _MOST_UNROLLED = 128  # the taps of a window that become one expression or one loop body
 _LONGEST_LINE = 128  # of pixels, where a pointwise convolution is free to choose

@@ -4,60 +4,93 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from qrt.backend_cpu.layer import Layer
 from qrt.cker.nn import embedding, resize
-from qrt.cker.tensor import concatenation, gather, padding, views
+from qrt.cker.tensor import concatenation, gather, padding, scatter, views
+from qrt.errors import InputError
+from qrt.graph.extents import is_live
 from qrt.jit.ir.builder import F32, U8
 from qrt.jit.ir.expression import look_up, values_of
+from qrt.jit.kernels.copy import Copy, write_window
 from qrt.jit.kernels.gather import take
 from qrt.jit.kernels.resize import bilinear
-from qrt.jit.lowering.context import Declined, Lowering, constant, is_constant, lowers, require
+from qrt.jit.lowering.context import Lowering, constant, lowers, require
 from qrt.plan.memory import Buffer, View
+from qrt.plan.spaces import Space
 
 
-def views_of(lower: Lowering, layer: Layer, x: View) -> list[View]:
-    """Let the NumPy kernel take its views of a stand-in, and read their strides off."""
-    for must_copy in (False, True):
-        source = lower.dense(x) if must_copy else x
-        memory = np.empty(source.buffer.size, source.dtype)
-        size = memory.itemsize
-        strides = [stride * size for stride in source.strides]
-        stand_in = np.ndarray(source.shape, memory.dtype, memory, source.offset * size, strides)
-        taken = layer.kernel(*([] if layer.params is None else [layer.params]), stand_in)
-        arrays = taken if isinstance(taken, (list, tuple)) else [taken]
-        if all(np.may_share_memory(array, memory) for array in arrays):
-            return [
-                replace(
-                    source,
-                    shape=array.shape,
-                    strides=tuple(stride // size for stride in array.strides),
-                    offset=(array.ctypes.data - memory.ctypes.data) // size,
-                )
-                for array in arrays
-            ]
-    raise Declined
+@lowers(views.identity, live=True)
+def _identity(lower: Lowering, _: None, x: View) -> View:
+    return x
 
 
+@lowers(views.transpose, live=True)
 def _transposed(lower: Lowering, params: views.TransposeParams, x: View) -> View:
     return lower.reshape(x, *params.shape).transpose(params.permutation)
 
 
-@lowers(concatenation.concatenate)
+@lowers(views.slices, live=True)
+def _slices(lower: Lowering, params: views.SliceParams, x: View) -> list[View]:
+    def sliced(piece: Sequence[views.Span]) -> View:
+        part = x
+        for axis, span in enumerate(piece):
+            part = part.narrow(axis, *span)
+        return lower.fitted(part)
+
+    return list(map(sliced, params.pieces))
+
+
+@lowers(views.broadcast, live=True)
+def _broadcast(lower: Lowering, params: views.BroadcastParams, x: View) -> View:
+    return lower.fitted(lower.reshape(x, *params.shape).broadcast_to(params.target))
+
+
+@lowers(concatenation.concatenate, live=True)
 def _concatenate(lower: Lowering, params: concatenation.ConcatenateParams, *parts: View) -> View:
     def rescaled(x: View, table: np.ndarray | None) -> View:
         if table is None:
             return x
         return lower.compute(look_up(table[values_of(x.dtype).view(U8)], x))
 
-    shaped = (lower.reshape(x, *shape) for x, shape in zip(parts, params.shapes))
-    return lower.concatenate(list(map(rescaled, shaped, params.tables)), params.axis)
+    joined = [
+        rescaled(lower.reshape(x, *shape), table)
+        for x, shape, table in zip(parts, params.shapes, params.tables)
+        if x.capacity
+    ]
+    return _as_update(lower, joined, params.axis) or lower.concatenate(joined, params.axis)
 
 
-@lowers(padding.pad)
+def _as_update(lower: Lowering, parts: Sequence[View], axis: int) -> View | None:
+    """x[:i], a row and x[i + 1:] are how a converter stores a row in x. That can be in place."""
+    if not is_live(part.shape[axis] for part in parts) or is_live(lower.output.shape):
+        return None
+    slices = [lower.reusable.originals.get(part, part) for part in parts]
+    whole = replace(View.whole(slices[0].buffer, lower.output.shape), dtype=parts[0].dtype)
+    if not whole.is_whole:
+        return None
+    result, start = lower.like(whole, whole), 0
+    for part, original in zip(parts, slices):
+        unchanged = whole.narrow(axis, start, part.shape[axis])
+        if original != unchanged:
+            target = result.narrow(axis, start, part.shape[axis])
+            lower.add(Copy(replace(part, shape=target.shape), target))
+        start += part.shape[axis]
+    return result
+
+
+@lowers(scatter.update_slice, live=True)
+def _update_slice(lower: Lowering, _: None, x: View, update: View, start: View) -> View:
+    """The copy of x costs nothing if nothing reads the old value afterwards."""
+    result = lower.like(x, x if x.is_whole else lower.new(x.dtype, x.shape))
+    lower.routine(write_window, [update, lower.plain(start)], [result])
+    return result
+
+
+@lowers(padding.pad, live=True)
 def _pad(lower: Lowering, params: padding.PadParams, x: View) -> View:
     return lower.pad(x, params.widths, params.value.item())
 
@@ -86,23 +119,24 @@ def _batch_to_space(lower: Lowering, params: padding.BatchToSpaceParams, x: View
 
 
 def _take(lower: Lowering, source: View, indices: View) -> View:
-    """Of [batch, outer, *indexed, row] by [batch, n, coordinate]."""
-    if is_constant(source):  # An embedding table stays in the mapped file.
-        table = np.ascontiguousarray(constant(source))
-        source = View.whole(Buffer(table.dtype, table.size, table, in_place=True), table.shape)
-    result = lower.new(source.dtype, (*source.shape[:2], indices.shape[1], source.shape[-1]))
-    indices, outputs = lower.plain(indices), [result]
-    if is_constant(indices):
-        require(((constant(indices) >= 0) & (constant(indices) < source.shape[2:-1])).all())
+    """Of [batch, outer, *indexed, row] by [batch, *n, coordinate]."""
+    if source.is_constant:  # An embedding table stays in the mapped file.
+        table = np.ascontiguousarray(source.values())
+        source = View.whole(Buffer(table.dtype, table.size, Space.MODEL, table), table.shape)
+    result = lower.new(source.dtype, (*source.shape[:2], *indices.shape[1:-1], source.shape[-1]))
+    indices, sizes = lower.plain(indices), source.shape[2:-1]
+    if indices.is_constant and not is_live(sizes):
+        require(((indices.values() >= 0) & (indices.values() < sizes)).all())
+        lower.routine(functools.partial(take, None), [source, indices], [result])
     else:
-        outputs.append(View.whole(Buffer.state(lower.status), lower.status.shape))
-    lower.routine(functools.partial(take, lower.operator + 1), [source, indices], outputs)
+        fault = lower.fault(InputError, "index {} is outside an axis of size {}")
+        lower.routine(functools.partial(take, fault), [source, indices], [result, fault.status])
     return result
 
 
 def _rows(lower: Lowering, x: View, *shape: int) -> View:
     """Dense, in the given axes and one more for all the rest."""
-    return lower.dense(x).regrouped(*shape, x.size // math.prod(shape))
+    return lower.dense(lower.reshape(x, *shape, -1))
 
 
 def _take_along(lower: Lowering, x: View, axis: int, indices: np.ndarray) -> View:
@@ -111,32 +145,34 @@ def _take_along(lower: Lowering, x: View, axis: int, indices: np.ndarray) -> Vie
     return taken.regrouped(*x.shape[:axis], indices.size, *x.shape[axis + 1 :])
 
 
-@lowers(gather.gather)
+@lowers(gather.gather, live=True)
 def _gather(lower: Lowering, params: gather.GatherParams, x: View, indices: View) -> View:
     batch = math.prod(x.shape[: params.batch_dims])
     outer = math.prod(x.shape[params.batch_dims : params.axis])
     source = _rows(lower, x, batch, outer, x.shape[params.axis])
-    return _take(lower, source, lower.reshape(indices, batch, -1, 1))
+    return _take(
+        lower, source, lower.reshape(indices, batch, *indices.shape[params.batch_dims :], 1)
+    )
 
 
-@lowers(gather.gather_nd)
+@lowers(gather.gather_nd, live=True)
 def _gather_nd(lower: Lowering, _: None, x: View, indices: View) -> View:
     depth = indices.shape[-1]
     source = _rows(lower, x, 1, 1, *x.shape[:depth])
-    return _take(lower, source, lower.reshape(indices, 1, -1, depth))
+    return _take(lower, source, lower.reshape(indices, 1, *indices.shape))
 
 
-@lowers(embedding.dequantized_rows)
+@lowers(embedding.dequantized_rows, live=True)
 def _embed(lower: Lowering, params: embedding.EmbeddingParams, table: View, ids: View) -> View:
     require(params.dtype == F32)
     blocks, ids = params.scales.shape[1], lower.reshape(ids, 1, -1, 1)
     tables = constant(table).view(params.stored), params.zero_points.astype(F32), params.scales
     taken = (_take(lower, _rows(lower, View.of(x), 1, 1, len(x)), ids) for x in tables)
-    steps, zero_points, scales = (
+    stored, zero_points, scales = (
         x.regrouped(ids.size, blocks, x.shape[-1] // blocks) for x in taken
     )
     return lower.map(
-        lambda k, x, zero, scale: (x.astype(F32) - zero) * scale, F32, steps, zero_points, scales
+        lambda k, x, zero, scale: (x.astype(F32) - zero) * scale, F32, stored, zero_points, scales
     )
 
 

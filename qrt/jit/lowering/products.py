@@ -1,4 +1,4 @@
-"""Convolutions and matrix products, each as strides for the Matmul or the Depthwise kernel."""
+"""Convolutions and matrix products, each as strides for the Matmul kernel or one of its kin."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import math
 import operator
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,197 +20,283 @@ from qrt.cker.arithmetic.products import (
 from qrt.cker.nn import convolution, matmul
 from qrt.cker.nn.convolution import ConvParams, TransposeConvParams
 from qrt.cker.nn.window import Window
-from qrt.jit.ir.builder import F32, I8, I32, Value
-from qrt.jit.ir.expression import Computed, apply
-from qrt.jit.ir.kernel import Kernel
+from qrt.graph.extents import capacity, is_live
+from qrt.jit.ir.builder import F32, I8, I32
+from qrt.jit.ir.expression import Computed
 from qrt.jit.kernels import winograd
-from qrt.jit.kernels.depthwise import MOST_TAPS, Depthwise
-from qrt.jit.kernels.matmul import LiveWeights, Matmul, RowQuantization
+from qrt.jit.kernels.matmul import Matmul, RowQuantization
 from qrt.jit.kernels.products import dot_for, weight_zero_point, zero_point_as_seen
-from qrt.jit.lowering.context import Lowering, constant, is_constant, lowers, require
+from qrt.jit.lowering.context import Lowering, lowers, require
 from qrt.jit.lowering.hybrid import quantize_rows
 from qrt.jit.lowering.reductions import fold, padded_extent, widened
-from qrt.jit.targets.portable import sign_offset
-from qrt.plan.memory import View
+from qrt.plan.memory import View, ceil_div
 
 _MOST_BYTE_TERMS = 2**15  # products of bytes that an int32 is sure to hold
+_MOST_PHASES = 64  # of a transposed convolution's stride, each of which is a kernel
 
 
-def _operands(arithmetic: Arithmetic, weights: View, bias: View | None) -> dict[str, Any]:
-    """The Ops' fields that come from constants."""
-    values = constant(weights)
-    require(values.itemsize != 2)
-    if isinstance(arithmetic, HybridArithmetic):
-        require(not arithmetic.block_size)
-        values = values.view(I8)
-    return {"arithmetic": arithmetic, "weights": values, "bias": bias and constant(bias).ravel()}
+class Filters(NamedTuple):
+    """A product's weights and bias. Either may be a constant, or computed during the run."""
+
+    arithmetic: Arithmetic
+    weights: View
+    bias: View | None
+
+    @classmethod
+    def of(
+        cls, lower: Lowering, arithmetic: Arithmetic, weights: View, bias: View | None
+    ) -> Filters:
+        require(weights.dtype.itemsize != 2)
+        if isinstance(arithmetic, HybridArithmetic):
+            require(not arithmetic.block_size and (weights.dtype == I8 or weights.is_constant))
+            if weights.dtype != I8:  # Early converters stored these signed bytes as uint8.
+                weights = View.of(weights.values().view(I8))
+        return cls(arithmetic, weights, bias and lower.dense(lower.reshape(bias, -1)))
 
 
-def _zero(arithmetic: Arithmetic) -> int:
+def input_zero_point(arithmetic: Arithmetic) -> int:
     return arithmetic.input_zero_point if isinstance(arithmetic, IntegerArithmetic) else 0
 
 
-def _multiply(lower: Lowering, result: View, source: View, **fields: Any) -> None:
-    op = Matmul(expression=Computed(result.dtype), destinations=[result], source=source, **fields)
-    require(source.dtype.itemsize > 1 or len(op.runs) * op.run <= _MOST_BYTE_TERMS)
-    lower.add(op)
+def rearranged(lower: Lowering, view: View, *shape: int) -> View:
+    """A reshape of weights, which is done while planning if they are constant."""
+    if view.is_constant:
+        return view.reshape(shape) or View.of(view.values().reshape(shape))
+    return lower.reshape(view, *shape)
 
 
-def _quantized(
+def _multiply(
+    lower: Lowering,
+    filters: Filters,
+    source: View,
+    runs: Sequence[int],
+    rows: RowQuantization | None,
+    result: View,
+) -> None:
+    """Add a Matmul. Weights broadcast to [*batch, channel, patch], a bias to [*batch, channel]."""
+    arithmetic, weights, bias = filters
+    batch, (channels, terms) = result.shape[:-3], weights.shape[-2:]
+    is_int16 = source.dtype.itemsize == 2
+    require(source.dtype.itemsize > 1 or capacity(terms) <= _MOST_BYTE_TERMS)
+    require(not is_live([terms]) or (len(runs) == 1 and not is_int16))
+    if not weights.is_constant and 1 not in weights.strides[-2:]:
+        weights = lower.dense(weights)
+    initial = None if weights.is_constant else _initial(lower, arithmetic, source, weights)
+    require(weights.fits and source.fits)
+    lower.add(
+        Matmul(
+            expression=Computed(result.dtype),
+            destinations=[result],
+            source=source,
+            runs=runs,
+            run=terms // len(runs),
+            weights=weights.broadcast_to((*batch, channels, terms)),
+            bias=bias and bias.broadcast_to((*batch, channels)),
+            initial=initial and initial.broadcast_to((*batch, channels)),
+            arithmetic=arithmetic,
+            rows=rows and RowQuantization(*(view.broadcast_to(source.shape) for view in rows)),
+        )
+    )
+
+
+def _initial(lower: Lowering, arithmetic: Arithmetic, source: View, weights: View) -> View | None:
+    """`Accumulation.initial` of computed weights: minus their total times the input's zero."""
+    if isinstance(arithmetic, FloatArithmetic):
+        return None
+    factor = 1  # A hybrid input's zero point comes later, row by row.
+    if isinstance(arithmetic, IntegerArithmetic):
+        factor = zero_point_as_seen(
+            source, dot_for(lower.isa, source.dtype), arithmetic.input_zero_point
+        )
+        require(source.dtype.itemsize == 1 or factor == 0)
+    if factor == 0:
+        return None
+    *batch, channels, terms = weights.shape
+    if weights.strides[-1] == 1:
+        by_term = weights.regrouped(*batch, channels, terms, 1)
+    else:
+        by_term = weights.swap_last_axes().regrouped(*batch or [1], terms, channels)
+    totals, zeros = (
+        fold(lower, widened(by_term), operator.add, 0),
+        terms * weight_zero_point(arithmetic),
+    )
+    return lower.map(
+        lambda k, total: (total - zeros) * -factor, I32, totals.regrouped(*batch, channels)
+    )
+
+
+def quantized_input(
     lower: Lowering, arithmetic: Arithmetic, x: View, samples: int
 ) -> tuple[View, RowQuantization | None]:
-    """A hybrid product's input as int8, with the scales of its first `samples` axes."""
+    """A hybrid product's input as int8, with a scale for each place in its first `samples` axes."""
     if not isinstance(arithmetic, HybridArithmetic):
         return x, None
-    rows = lower.streamable(lower.reshape(x, math.prod(x.shape[:samples]), -1, 1))
+    rows = lower.streamable(lower.reshape(x, *x.shape[:samples], -1, 1))
     key = (rows, arithmetic.asymmetric, arithmetic.zero_point_last)
-    steps, *per_row = lower.once(key, lambda: quantize_rows(lower, *key))
+    stored, *per_row = lower.once(key, lambda: quantize_rows(lower, *key))
     shape = (*x.shape[:samples], *[1] * (len(x.shape) - 1 - samples))
-    return steps.regrouped(*x.shape), RowQuantization(*(view.regrouped(*shape) for view in per_row))
+    return lower.reshape(stored, *x.shape), RowQuantization(
+        *(view.regrouped(*shape) for view in per_row)
+    )
 
 
-def _spread(rows: RowQuantization | None, pixels: Sequence[int]) -> RowQuantization | None:
-    return rows and RowQuantization(*(view.broadcast_to(tuple(pixels)) for view in rows))
-
-
-def _images(
+def _padded_images(
     lower: Lowering, arithmetic: Arithmetic, x: View, window: Window
 ) -> tuple[View, RowQuantization | None]:
     """x with its padding, as [batch, y, x, channel]. Hybrid padding is quantized with the rest."""
-    planes = lower.framed(x, window.padding, padded_extent(window), _zero(arithmetic))
+    planes = lower.framed(x, window.padding, padded_extent(window), input_zero_point(arithmetic))
     batch, rows, _, columns, channels = planes.shape
-    return _quantized(lower, arithmetic, planes.regrouped(batch, rows, columns, channels), 1)
+    return quantized_input(lower, arithmetic, planes.regrouped(batch, rows, columns, channels), 1)
 
 
-def _convolve(
+def convolve(
     lower: Lowering,
     window: Window,
+    filters: Filters,
     images: View,
     rows: RowQuantization | None,
     result: View,
-    weights: np.ndarray,
-    **fields: Any,
 ) -> None:
     """Weights are [channel, y, x, input channel of its group], and `images` has its padding."""
-    batch, height, width, filters = result.shape
+    batch, height, width, channels = result.shape
     image, row, pixel, _ = images.strides
-    depth = weights.shape[-1]
+    depth = filters.weights.shape[-1]
     groups = images.shape[-1] // depth
-    taps = [np.arange(size) * gap for size, gap in zip(window.size, window.dilation)]
-    starts, run = np.add.outer(taps[0] * row, taps[1] * pixel).ravel(), depth
+    taps = [
+        np.arange(size, dtype=np.int64) * gap for size, gap in zip(window.size, window.dilation)
+    ]
+    runs, run = np.add.outer(taps[0] * row, taps[1] * pixel).ravel(), depth
     for joined in (window.size[1], window.size[0]):  # taps that adjoin make one run
-        if (np.diff(starts.reshape(-1, joined)) != run).any():
+        if (np.diff(runs.reshape(-1, joined)) != run).any():
             break
-        starts, run = starts[::joined], run * joined
+        runs, run = runs[::joined], run * joined
     strides = (image, depth, row * window.stride[0], pixel * window.stride[1])
     source = replace(images, shape=(batch, groups, height, width), strides=strides)
-    target = result.regrouped(batch, height, width, groups, filters // groups)
-    target = target.transpose((0, 3, 1, 2, 4))
+    last_patch = replace(source, shape=(*source.shape, int(runs[-1]) + run), strides=(*strides, 1))
+    require(last_patch.fits)
+    by_group = (groups,) if groups > 1 else ()
     if groups == 1:
-        source, target = source.regrouped(batch, height, width), result
-    elif rows:
-        rows = RowQuantization(*(view.regrouped(batch, 1, 1, 1) for view in rows))
-    fields |= {"weights": weights.reshape(groups, filters // groups, -1), "run": run}
-    _multiply(
-        lower, target, source, runs=starts.tolist(), rows=_spread(rows, source.shape), **fields
-    )
-
-
-@lowers(convolution.conv)
-def _conv(lower: Lowering, params: ConvParams, x: View, weights: View, bias: View | None) -> View:
-    fields = _operands(params.arithmetic, weights, bias)
-    if weights.shape[-1] == 1 and params.groups > 1:
-        by_channel = View.of(np.moveaxis(fields["weights"], (0, 3), (3, 0)))
-        return _depthwise(lower, params, x, by_channel, bias)
-    result = lower.new(lower.output.dtype, lower.output.shape)
-    images, rows = _images(lower, params.arithmetic, x, params.window)
-    is_plain_float = isinstance(params.arithmetic, FloatArithmetic) and params.groups == 1
-    if is_plain_float and winograd.pays(params.window, x.shape[-1], result.shape, lower.isa.lanes):
-        fields |= {"expression": Computed(F32), "destinations": [result], "source": images}
-        lower.add(winograd.Winograd(**fields))
+        source = source.regrouped(batch, height, width)
     else:
-        _convolve(lower, params.window, images, rows, result, **fields)
-    return result
-
-
-@lowers(convolution.depthwise_conv)
-def _depthwise(
-    lower: Lowering, params: ConvParams, x: View, weights: View, bias: View | None
-) -> View:
-    arithmetic, window = params.arithmetic, params.window
-    if x.shape[-1] == 1 and weights.shape[-1] > 1:
-        by_filter = View.of(np.moveaxis(constant(weights), (0, 3), (3, 0)))
-        return _conv(lower, params, x, by_filter, bias)
-    fields = _operands(arithmetic, weights, bias)
-    require(math.prod(window.size) <= MOST_TAPS and window.stride[1] <= 8)
-    if isinstance(arithmetic, HybridArithmetic):
-        # With so few terms to a sum, floats of the quantized input are as quick as its bytes.
-        steps, rows = _quantized(lower, arithmetic, x, 1)
-        assert rows
-        offset = sign_offset(I8, lower.stored_type(I8))
-
-        def dequantize(k: Kernel, steps: Value, scale: Value, zero_point: Value) -> Value:
-            return (steps.astype(I32) + offset - zero_point).astype(F32) * scale
-
-        x = lower.map(
-            dequantize, F32, steps, *(view.regrouped(x.shape[0], 1, 1, 1) for view in rows)
-        )
-        fields["weights"] = fields["weights"] * arithmetic.weight_scales
-        fields["arithmetic"] = FloatArithmetic(arithmetic.low, arithmetic.high)
-    if weights.shape[-1] != x.shape[-1]:
-        repeats = weights.shape[-1] // x.shape[-1]
-        repeated = lower.reshape(x, *x.shape, 1).broadcast_to((*x.shape, repeats))
-        x = lower.reshape(repeated, *x.shape[:-1], -1)
-    source = lower.framed(
-        x, window.padding, padded_extent(window), _zero(arithmetic), window.stride[1]
+        result = result.regrouped(batch, height, width, groups, channels // groups)
+        result = result.transpose((0, 3, 1, 2, 4))
+        rows = rows and RowQuantization(*(view.regrouped(batch, 1, 1, 1) for view in rows))
+    weights = rearranged(lower, filters.weights, *by_group, channels // groups, len(runs) * run)
+    bias = filters.bias and filters.bias.regrouped(*by_group, channels // groups)
+    _multiply(
+        lower, Filters(filters.arithmetic, weights, bias), source, runs.tolist(), rows, result
     )
+
+
+def plain_conv(lower: Lowering, params: ConvParams, x: View, filters: Filters) -> View:
     result = lower.new(lower.output.dtype, lower.output.shape)
-    fields |= {"weights": fields["weights"][0], "source": source, "window": window}
-    lower.add(Depthwise(expression=Computed(result.dtype), destinations=[result], **fields))
+    arithmetic, weights, bias = filters
+    images, rows = _padded_images(lower, arithmetic, x, params.window)
+    is_suited = params.groups == 1 and winograd.pays(
+        params.window, x.shape[-1], result.shape, lower.isa.lanes
+    )
+    if is_suited and isinstance(arithmetic, FloatArithmetic):
+        require(
+            images.fits
+            and all(
+                capacity(a) + n - 1 <= capacity(b)
+                for a, n, b in zip(result.shape[1:3], params.window.size, images.shape[1:3])
+            )
+        )
+        lower.add(
+            winograd.Winograd(
+                expression=Computed(F32),
+                destinations=[result],
+                source=images,
+                weights=_mixed_rows(
+                    lower,
+                    rearranged(lower, weights, *weights.shape[:2], math.prod(weights.shape[2:])),
+                ),
+                bias=bias,
+                arithmetic=arithmetic,
+            )
+        )
+    else:
+        convolve(lower, params.window, filters, images, rows, result)
     return result
 
 
-@lowers(convolution.transpose_conv)
+def _mixed_rows(lower: Lowering, weights: View) -> View:
+    """From [channel, y, patch] to Winograd's [point, channel, patch]."""
+    mix = winograd.MIX_WEIGHTS.astype(F32)
+    if weights.is_constant:
+        return View.of(mix @ weights.values()).transpose((1, 0, 2))
+    rows = [weights.narrow(1, y, 1).transpose((1, 0, 2)) for y in range(3)]
+    factors = [View.of(column.reshape(-1, 1, 1)) for column in mix.T]
+    return lower.map(
+        lambda k, a, b, c, p, q, r: c.multiply_add(r, b.multiply_add(q, a * p)),
+        F32,
+        *rows,
+        *factors,
+    )
+
+
+@lowers(convolution.transpose_conv, live=True)
 def _transpose_conv(
     lower: Lowering, params: TransposeConvParams, x: View, weights: View, bias: View | None
 ) -> View:
     """The outputs of each phase of the stride are a plain convolution with some of the taps."""
-    window, fields = params.window, _operands(params.arithmetic, weights, bias)
-    require(math.prod(window.stride) <= 64)
-    kernel, result = fields.pop("weights"), lower.new(lower.output.dtype, lower.output.shape)
+    window, filters = params.window, Filters.of(lower, params.arithmetic, weights, bias)
+    require(math.prod(window.stride) <= _MOST_PHASES)
+    result = lower.new(lower.output.dtype, lower.output.shape)
     # A kernel smaller than its stride is padded to it, so that every phase has a tap.
-    widths = [(0, max(step - size, 0)) for step, size in zip(window.stride, window.size)]
+    widths = [
+        (0, 0),
+        *((0, max(step - size, 0)) for step, size in zip(window.stride, window.size)),
+        (0, 0),
+    ]
     zero = weight_zero_point(params.arithmetic)
-    kernel = np.pad(kernel, [(0, 0), *widths, (0, 0)], constant_values=zero)
-    reach = tuple(-(-size // step) for size, step in zip(window.size, window.stride))
+    if weights.is_constant:
+        kernel = View.of(np.pad(filters.weights.values(), widths, constant_values=zero))
+    else:
+        kernel = lower.pad(filters.weights, widths, zero)
+    reach = tuple(ceil_div(size, step) for size, step in zip(window.size, window.stride))
     counts = tuple(
-        (size + before - 1) // step + 1
+        ceil_div(size + before, step)
         for size, before, step in zip(params.space, window.padding, window.stride)
     )
     widest = Window(reach, (1, 1), (1, 1), (reach[0] - 1, reach[1] - 1), counts)
-    images, rows = _images(lower, params.arithmetic, x, widest)
+    images, rows = _padded_images(lower, params.arithmetic, x, widest)
     for phase in itertools.product(*map(range, window.stride)):
         source, target, taps = images, result, kernel
         for axis, (first, step, before) in enumerate(zip(phase, window.stride, window.padding), 1):
-            skipped, cell = divmod(first + before, step)
-            taps = taps.take(np.arange(cell, taps.shape[axis], step)[::-1], axis)
-            skipped += reach[axis - 1] - taps.shape[axis]
+            skipped, cell = divmod(first + int(before), step)
+            cells = range(cell, taps.shape[axis], step)
+            taps = taps.narrow(axis, cells[-1], len(cells), -step)
+            skipped += reach[axis - 1] - len(cells)
             source = source.narrow(axis, skipped, source.shape[axis] - skipped)
-            target = target.narrow(axis, first, len(range(first, result.shape[axis], step)), step)
-        if target.size:
+            target = target.narrow(axis, first, ceil_div(result.shape[axis] - first, step), step)
+        if target.capacity:
             own = replace(widest, size=taps.shape[1:3])
-            _convolve(lower, own, source, rows, target, taps, **fields)
+            convolve(lower, own, filters._replace(weights=taps), source, rows, target)
     return result
 
 
-def _rows_of(lower: Lowering, x: View) -> View:
-    return x if x.shape[-1] == 1 or x.strides[-1] == 1 else lower.dense(x)
+def _matrix_product(lower: Lowering, filters: Filters, x: View, dtype: np.dtype) -> View:
+    """[*batch, row, depth] times weights of [*batch, column, depth]. The batches broadcast."""
+    x = x if capacity(x.shape[-1]) == 1 or x.strides[-1] == 1 else lower.dense(x)
+    x, rows = quantized_input(lower, filters.arithmetic, x, len(x.shape) - 1)
+    *batch, count, _ = lower.common_shape(x.shape[:-2], filters.weights.shape[:-2]) + x.shape[-2:]
+    columns, pixels = filters.weights.shape[-2], (*(batch or [1]), 1, count)
 
+    def as_pixels(view: View) -> View:
+        return view.regrouped(*view.shape[:-1], 1, count).broadcast_to(pixels)
 
-def _first_column(x: View, pixels: Sequence[int]) -> View:
-    """Where the rows of [*batch, row, column] start, as [*batch, 1, row]."""
-    starts = replace(x, shape=x.shape[:-1], strides=x.strides[:-1])
-    return starts.regrouped(*starts.shape[:-1], 1, starts.shape[-1]).broadcast_to(tuple(pixels))
+    result = lower.new(dtype, (*pixels, columns))
+    weights = filters.weights
+    if is_live([x.shape[-1], weights.shape[-1]]):  # Guards have made the two equal.
+        (depth,) = lower.common_shape(x.shape[-1:], weights.shape[-1:])
+        weights = replace(weights, shape=(*weights.shape[:-1], depth))
+    rows = rows and RowQuantization(*map(as_pixels, rows))
+    _multiply(
+        lower, filters._replace(weights=weights), as_pixels(x.first_column()), (0,), rows, result
+    )
+    return result.regrouped(*batch, count, columns)
 
 
 def dense(
@@ -221,78 +307,29 @@ def dense(
     bias: View | None,
     dtype: np.dtype,
 ) -> View:
-    """[row, depth] times constant [unit, depth]."""
-    fields = _operands(arithmetic, weights, bias)
-    (count, depth), units = x.shape, weights.shape[0]
-    x, rows = _quantized(lower, arithmetic, _rows_of(lower, x), 1)
-    result, pixels = lower.new(dtype, (1, 1, count, units)), (1, 1, count)
-    fields |= {"weights": fields["weights"][None], "run": depth, "rows": _spread(rows, pixels)}
-    _multiply(lower, result, _first_column(x, pixels), **fields)
-    return result.regrouped(count, units)
+    """[..., depth] times [unit, depth]."""
+    return _matrix_product(lower, Filters.of(lower, arithmetic, weights, bias), x, dtype)
 
 
-@lowers(matmul.fully_connected)
+def _as_rows(lower: Lowering, x: View, depth: int) -> View:
+    """[row, depth], or the axes that it has, where live extents keep them from merging."""
+    if x.is_live and len(x.shape) > 1 and x.shape[-1] == depth:
+        return x.reshape((math.prod(x.shape[:-1]), depth)) or x
+    return lower.reshape(x, -1, depth)
+
+
+@lowers(matmul.fully_connected, live=True)
 def _fully_connected(
     lower: Lowering, params: matmul.FullyConnectedParams, x: View, weights: View, bias: View | None
 ) -> View:
-    x = lower.reshape(x, -1, weights.shape[1])
-    if is_constant(weights):
-        return dense(lower, params.arithmetic, x, weights, bias, lower.output.dtype)
-    require(bias is None or not constant(bias).any())
-    return _live(lower, params.arithmetic, x, weights.transpose((1, 0)))
+    rows = _as_rows(lower, x, weights.shape[1])
+    return dense(lower, params.arithmetic, rows, weights, bias, lower.output.dtype)
 
 
-@lowers(matmul.batch_matmul)
+@lowers(matmul.batch_matmul, live=True)
 def _batch_matmul(lower: Lowering, params: matmul.BatchMatMulParams, x: View, y: View) -> View:
-    def swapped(view: View) -> View:
-        rank = len(view.shape)
-        return view.transpose((*range(rank - 2), rank - 1, rank - 2))
-
-    x = swapped(x) if params.adj_x else x
-    if is_constant(y) and y.size == math.prod(y.shape[-2:]):
-        matrix = constant(y).reshape(y.shape[-2:])
-        weights = View.of(matrix if params.adj_y else matrix.T)
-        x = lower.reshape(x, -1, x.shape[-1])
-        return dense(lower, params.arithmetic, x, weights, None, lower.output.dtype)
-    return _live(lower, params.arithmetic, x, swapped(y) if params.adj_y else y)
-
-
-def _live(lower: Lowering, arithmetic: Arithmetic, x: View, y: View) -> View:
-    """[*batch, row, depth] times [*batch, depth, column], where y is packed in each run."""
-    require(not isinstance(arithmetic, HybridArithmetic) and y.dtype.itemsize != 2)
-    require(x.dtype.itemsize != 2)
-    batch = tuple(np.broadcast_shapes(x.shape[:-2], y.shape[:-2]))
-    x, pixels, columns = _rows_of(lower, x), (*batch, 1, x.shape[-2]), y.shape[-1]
-    if isinstance(arithmetic, IntegerArithmetic):
-        steps, start, excess = _packed(lower, arithmetic, x, y)
-    else:
-        y = _rows_of(lower, y)
-        steps, start, excess = y.regrouped(*y.shape, 1), None, 0
-    steps = steps.broadcast_to((*batch, *steps.shape[-3:]))
-    weights = LiveWeights(steps, start and start.broadcast_to((*batch, columns)), excess)
-    result = lower.new(lower.output.dtype, (*pixels, columns))
-    source = _first_column(x, pixels)
-    _multiply(lower, result, source, run=x.shape[-1], weights=weights, arithmetic=arithmetic)
-    return result
-
-
-def _packed(lower: Lowering, arithmetic: IntegerArithmetic, x: View, y: View) -> LiveWeights:
-    """y with each step's rows interleaved, and the terms that the zero points add."""
-    dot, (*batch, depth, columns) = dot_for(lower.isa, x.dtype), y.shape
-    input_zero = zero_point_as_seen(x, dot, arithmetic.input_zero_point)
-    # A byte dot takes the weights about the middle of their range, a wider one about zero.
-    centre = sign_offset(I8, y.dtype) if dot.weight_type == I8 else arithmetic.weight_zero_point
-    totals = fold(
-        lower, widened(lower.reshape(_rows_of(lower, y), -1, depth, columns)), operator.add, 0
-    )
-    zeros = depth * arithmetic.weight_zero_point
-    start = lower.map(lambda k, total: (zeros - total) * input_zero, I32, totals)
-
-    y = lower.pad(y, [*[(0, 0)] * len(batch), (0, -depth % dot.depth), (0, 0)], centre)
-    last = len(batch) + 1
-    steps = y.regrouped(*batch, y.shape[-2] // dot.depth, dot.depth, columns)
-    steps = steps.transpose((*range(last), last + 1, last))
-    packed = View.new(dot.weight_type, steps.shape)
-    lower.write(apply(lambda k, w: w.astype(packed.dtype) - centre, packed.dtype, steps), packed)
-    excess = centre - arithmetic.weight_zero_point
-    return LiveWeights(packed, start.regrouped(*batch, columns), excess)
+    x = x.swap_last_axes() if params.adj_x else x
+    weights = y if params.adj_y else y.swap_last_axes()
+    if all(size == 1 for size in y.shape[:-2]):
+        x, weights = _as_rows(lower, x, x.shape[-1]), weights.regrouped(*weights.shape[-2:])
+    return dense(lower, params.arithmetic, x, weights, None, lower.output.dtype)

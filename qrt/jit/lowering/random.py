@@ -14,22 +14,19 @@ from qrt.jit.ir.builder import F32, F64, I32, I64, Value
 from qrt.jit.ir.expression import apply
 from qrt.jit.ir.kernel import Kernel
 from qrt.jit.kernels.random import advance, philox
-from qrt.jit.lowering.context import Declined, Lowering, lowers
+from qrt.jit.lowering.context import Lowering, lowers
 from qrt.jit.lowering.indexing import running_sums
 from qrt.jit.lowering.reductions import fold, largest
 from qrt.jit.lowering.search import places_in
-from qrt.plan.memory import Buffer, View
+from qrt.plan.memory import View
 
 
 def _words(lower: Lowering, params: DrawParams, count: int, skipped: int | None = None) -> View:
     """The stream's next `count` words. It moves on by their blocks, or by `skipped` blocks."""
-    first = params.seeded_stream
-    if first is None:  # Only Python can ask the system for a seed.
-        raise Declined
     blocks = math.ceil(count / random.BLOCK_WORDS)
-    stream = View.whole(Buffer.state(params.stream), params.stream.shape)
+    stream = lower.state(params.stream)
     before, words = lower.new(I64, stream.shape), lower.new(I32, (blocks, random.BLOCK_WORDS))
-    lower.routine(functools.partial(advance, first, skipped or blocks), [stream], [stream, before])
+    lower.routine(functools.partial(advance, skipped or blocks), [stream], [stream, before])
     lower.routine(philox, [before], [words])
     return words.regrouped(words.size).narrow(0, 0, count)
 

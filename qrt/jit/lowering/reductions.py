@@ -45,8 +45,8 @@ def fold(
 
     `in_order` combines the terms from first to last, where a float result must round as cker's.
     """
-    outer, count, inner = expressions.views(terms)[0].shape
-    result = lower.new(terms.dtype, (outer, inner))
+    *outer, count, inner = expressions.views(terms)[0].shape
+    result = lower.new(terms.dtype, (*outer, inner))
     lower.add(
         Reduce(
             terms=terms,
@@ -58,7 +58,7 @@ def fold(
             destinations=[result],
         )
     )
-    return result.regrouped(outer, 1, inner)
+    return result.regrouped(*outer, 1, inner)
 
 
 def widened(x: View, dtype: np.dtype = I32) -> Expression:

@@ -43,7 +43,7 @@ def tabulate(lower: Lowering, layer: Layer, operands: Sequence[View]) -> Table |
             arguments.append(constant(x).reshape(()))
             continue
         identity = Table(x, values_of(x.dtype)) if x.dtype in source_types else None
-        if (table := lower.remembered.get(("table", x), identity)) is None:
+        if (table := lower.reusable.tables.get(x, identity)) is None:
             return None
         sources.add(table.source)
         arguments.append(table.results)
@@ -74,7 +74,7 @@ def lower_table(lower: Lowering, layer: Layer, operands: Sequence[View], table: 
     result = lower.reshape(result, *lower.output.shape)
     is_worth_extending = source.dtype != I16 or results.dtype == F32
     if is_worth_extending:
-        lower.remembered["table", result] = table
+        lower.reusable.tables[result] = table
     return result
 
 

@@ -1,6 +1,6 @@
-"""Fold each Map into the kernel that makes its input, and drop what nobody reads.
+"""Fold each Map into the Op that makes its input, and drop what nobody reads.
 
-This one rule fuses activations, tables and residual sums into a product's output stage, joins
+This one rule fuses activations, tables and residual sums into a product's epilogue, joins
 elementwise chains, and lets a kernel write straight into a concatenation, a transposed layout or
 the padded frame of the next convolution.
 """
@@ -10,15 +10,25 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from qrt.jit.ir import expression as expressions
-from qrt.jit.ir.kernel import Op, Step
+from qrt.jit.ir.expression import Expression
+from qrt.jit.ir.kernel import Op
+from qrt.jit.ir.tile import Destination
 from qrt.jit.kernels.elementwise import Map, Writer
 from qrt.plan.memory import Buffer, View
+from qrt.plan.steps import Step, loops
 
 _ROUNDS = 3  # a fusion can free another, as when two branches of one tensor have met again
+# An epilogue is unrolled for each register of a tile, so these bound the size of the code.
 _MOST_NODES = 40
 _MOST_DESTINATIONS = 3
+
+
+class _Store(NamedTuple):
+    expression: Expression
+    destinations: list[Destination]
 
 
 def fuse(steps: Sequence[Step], outputs: Collection[Buffer]) -> list[Step]:
@@ -31,81 +41,84 @@ def fuse(steps: Sequence[Step], outputs: Collection[Buffer]) -> list[Step]:
 
 
 def without_unread(steps: Sequence[Step], outputs: Collection[Buffer]) -> list[Step]:
-    needed, kept = set(outputs), []
+    """Dead code elimination, of Ops and of single destinations."""
+    needed, kept = set(outputs), set[Step]()
+    has_loops = any(loops(steps))
 
     def is_needed(buffer: Buffer) -> bool:
-        return buffer in needed or buffer.is_state
+        return buffer in needed or buffer.outlasts_the_run
 
-    for step in reversed(steps):
-        if any(map(is_needed, step.writes())) or not isinstance(step, Op):
-            if isinstance(step, Writer):
-                step.destinations = [to for to in step.destinations if is_needed(to.buffer)]
-            needed.update(step.reads())
-            kept.append(step)
-    return kept[::-1]
+    while True:
+        count = len(kept)
+        for step in reversed(steps):
+            if step not in kept and (
+                not isinstance(step, Op) or any(map(is_needed, step.writes()))
+            ):
+                needed.update(step.reads())
+                kept.add(step)
+        if len(kept) == count or not has_loops:  # In a loop, a reader may precede its writer.
+            break
+    for step in kept:
+        if isinstance(step, Writer):
+            step.destinations = [to for to in step.destinations if is_needed(to.buffer)]
+    return [step for step in steps if step in kept]
 
 
 def _fuse_once(steps: Sequence[Step], outputs: Collection[Buffer]) -> list[Step]:
     readers = Counter([*outputs, *(buffer for step in steps for buffer in set(step.reads()))])
     written_at: dict[Buffer, int] = {}
     kept: list[Step] = []
+    barrier = -1  # the position of the last one
     for step in steps:
         # Only the last of its inputs' writers runs late enough to have them all.
         at = max((written_at.get(buffer, -1) for buffer in step.reads()), default=-1)
-        writer = kept[at] if at >= 0 else None
-        moves_state = any(buffer.is_state for buffer in step.writes())
-        if isinstance(step, Map) and isinstance(writer, Writer) and not moves_state:
-            before = [*set(writer.reads()), *set(step.reads())]
-            if _absorb(writer, step, readers):
+        producer = kept[at] if at > barrier else None
+        may_move = isinstance(step, Map) and not any(b.outlasts_the_run for b in step.writes())
+        if may_move and isinstance(step, Map) and isinstance(producer, Writer):
+            before = [*set(producer.reads()), *set(step.reads())]
+            if _absorb(producer, step, readers):
                 readers.subtract(before)
-                readers.update(set(writer.reads()))
+                readers.update(set(producer.reads()))
                 for buffer in step.writes():
                     written_at[buffer] = max(at, written_at.get(buffer, at))
                 continue
+        barrier = len(kept) if step.is_barrier else barrier
         written_at.update(dict.fromkeys(step.writes(), len(kept)))
         kept.append(step)
     return kept
 
 
-def _absorb(writer: Writer, consumer: Map, readers: Counter[Buffer]) -> bool:
-    loads = [
-        view for view in expressions.views(consumer.expression) if view.buffer in writer.writes()
-    ]
-    if len(loads) != 1 or loads[0].size != loads[0].buffer.size:
+def _absorb(producer: Writer, consumer: Map, readers: Counter[Buffer]) -> bool:
+    """Have the producer do the consumer's work too, if every rule allows it."""
+    link = _link(producer, consumer)
+    aligned = link and _in_memory_order(consumer, link)
+    stores = aligned and _in_one_shape(producer, aligned)
+    if not link or not stores:
         return False
-    link = loads[0].buffer
-    if not any(
-        isinstance(to, View) and to.buffer is link and to.is_whole for to in writer.destinations
-    ):
+    own, then = stores
+    side_inputs = [x for x in expressions.views(then.expression) if x.buffer is not link.buffer]
+    stays_fast = all(map(producer.accepts, [*then.destinations, *side_inputs]))
+    fused = _joined(own, then, link.buffer, is_only_reader=readers[link.buffer] == 1)
+    if not (stays_fast and fused and _is_small(fused)):
         return False
-    aligned = _in_memory_order(consumer, loads[0])
-    if aligned is None:
-        return False
-
-    own, taken = (writer.expression, list(writer.destinations)), aligned.reshaped(writer.shape)
-    if taken is None and isinstance(writer, Map) and (moved := writer.reshaped(aligned.shape)):
-        own, taken = moved, (aligned.expression, list(aligned.destinations))
-    if taken is None:
-        return False
-    (expression, destinations), (then, targets) = own, taken
-    side_inputs = [view for view in expressions.views(then) if view.buffer is not link]
-    if not all(map(writer.accepts, [*targets, *side_inputs])):
-        return False
-
-    if isinstance(then, View):  # a plain copy: one more store
-        fused, destinations = expression, destinations + targets
-    elif readers[link] == 1 and len(destinations) == 1:
-        joined = expressions.substitute(then, lambda at: expression if at.buffer is link else at)
-        assert joined is not None
-        fused, destinations = joined, targets
-    else:
-        return False
-    if len(expressions.nodes(fused)) > _MOST_NODES or len(destinations) > _MOST_DESTINATIONS:
-        return False
-    writer.expression, writer.destinations = fused, destinations
-    if fused is not expression:
-        writer.operators = sorted({*writer.operators, *consumer.operators})
+    producer.expression, producer.destinations = fused
+    producer.uses_extents |= consumer.uses_extents
+    if fused.expression is not own.expression:
+        producer.operators = sorted({*producer.operators, *consumer.operators})
     return True
+
+
+def _link(producer: Writer, consumer: Map) -> View | None:
+    """The consumer's load of the producer's result.
+
+    It must be the only one and take every element, so that elements correspond one to one.
+    """
+    written = producer.writes()
+    loads = [view for view in expressions.views(consumer.expression) if view.buffer in written]
+    if len(loads) != 1 or loads[0].capacity != loads[0].buffer.size:
+        return None
+    whole = [to.buffer for to in producer.destinations if isinstance(to, View) and to.is_whole]
+    return loads[0] if loads[0].buffer in whole else None
 
 
 def _in_memory_order(op: Map, load: View) -> Map | None:
@@ -119,3 +132,30 @@ def _in_memory_order(op: Map, load: View) -> Map | None:
     expression = expressions.substitute(op.expression, lambda view: view.transpose(axes))
     assert expression is not None
     return replace(op, expression=expression, destinations=targets)
+
+
+def _in_one_shape(producer: Writer, consumer: Map) -> tuple[_Store, _Store] | None:
+    """What each stores, in the producer's shape. Only a Map can take the consumer's instead."""
+    if then := consumer.reshaped(producer.shape):
+        return _Store(producer.expression, list(producer.destinations)), _Store(*then)
+    if isinstance(producer, Map) and (own := producer.reshaped(consumer.shape)):
+        return _Store(*own), _Store(consumer.expression, list(consumer.destinations))
+    return None
+
+
+def _joined(own: _Store, then: _Store, link: Buffer, *, is_only_reader: bool) -> _Store | None:
+    """An Op stores one value. So a copy can always be added, and arithmetic only replace it."""
+    if isinstance(then.expression, View):
+        return _Store(own.expression, own.destinations + then.destinations)
+    if not is_only_reader or len(own.destinations) > 1:
+        return None
+    expression = expressions.substitute(
+        then.expression, lambda view: own.expression if view.buffer is link else view
+    )
+    assert expression is not None
+    return _Store(expression, then.destinations)
+
+
+def _is_small(store: _Store) -> bool:
+    nodes = expressions.nodes(store.expression)
+    return len(nodes) <= _MOST_NODES and len(store.destinations) <= _MOST_DESTINATIONS

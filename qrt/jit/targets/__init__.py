@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import os
 import sys
 
 from qrt.errors import InputError
+from qrt.image.keys import cpu_features
 from qrt.jit.targets.arm import Neon, NeonDot
 from qrt.jit.targets.portable import Portable
 from qrt.jit.targets.x86 import Avx2, Avx512, Avx512Vbmi, Avx512Vnni, AvxVnni
@@ -28,21 +28,23 @@ BEST_FIRST = (
 
 @functools.cache
 def available() -> tuple[Isa, ...]:
-    """Best first. Empty where the JIT cannot run: no llvmlite, or not 64-bit little-endian."""
+    """Best first. Empty where the JIT cannot run: no llvmlite, or neither x86-64 nor 64-bit Arm."""
     try:
         from llvmlite import binding
     except ImportError:
         return ()
     if sys.maxsize < 2**32 or sys.byteorder != "little":
         return ()
-    if binding.get_process_triple().startswith(("aarch64", "arm64")):
-        features = {"neon": True, "dotprod": _has_arm_dot_product()}
-    elif binding.get_process_triple().startswith("x86_64"):
+    if host_architecture() == "aarch64":
+        # LLVM does not list the dot product, but NumPy asks the system for it.
+        has_dot_product = sys.platform == "darwin" or cpu_features().get("ASIMDDP")
+        features = {"neon": True, "dotprod": has_dot_product}
+    elif host_architecture() == "x86_64":
         features = binding.get_host_cpu_features()
         if not features.get("sse4.1"):  # Rounding would call the C library.
             return ()
     else:
-        features = {}
+        return ()
     present = {f"+{name}" for name, there in features.items() if there}
     return tuple(
         isa for isa in BEST_FIRST if not isa.features or present >= set(isa.features.split(","))
@@ -54,16 +56,11 @@ def selected() -> Isa | None:
     names = [isa.name for isa in BEST_FIRST]
     cap = os.environ.get("QRT_ISA") or names[0]
     if cap not in names:
-        raise InputError(f"QRT_ISA={cap} is unknown: choose from {', '.join(dict.fromkeys(names))}")
+        raise InputError(f"QRT_ISA={cap} is unknown: choose from {', '.join(names)}")
     return next((isa for isa in available() if isa.name in names[names.index(cap) :]), None)
 
 
-def _has_arm_dot_product() -> bool:
-    """LLVM does not list this feature, but NumPy asks the system for it."""
-    if sys.platform == "darwin":
-        return True
-    try:
-        features = importlib.import_module("numpy._core._multiarray_umath").__cpu_features__
-    except (ImportError, AttributeError):  # It is not public, and NEON alone gives the same bytes.
-        return False
-    return bool(features.get("ASIMDDP"))
+def host_architecture() -> str:
+    from llvmlite import binding
+
+    return binding.get_process_triple().partition("-")[0].replace("arm64", "aarch64")

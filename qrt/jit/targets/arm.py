@@ -20,6 +20,7 @@ def _neon(instruction: str, like: Value, *operands: Value) -> Value:
 
 class Neon(Portable):
     name = "neon"
+    architecture = "aarch64"
     registers = 32
     features = "+neon"
     byte_type = I8

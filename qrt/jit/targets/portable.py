@@ -56,6 +56,7 @@ class Portable:
     """The sizes that kernels choose their tiles from, and the primitives that they emit."""
 
     name = "generic"
+    architecture: str | None = None  # as LLVM's triple names it; None is the host's
     vector_bytes = 16
     registers = 16
     weight_cache_bytes = 384 * 1024  # the block of weights that all pixels reuse: well within an L2

@@ -18,6 +18,7 @@ class Avx2(Portable):
     """Bytes are widened for vpmaddwd, because vpmaddubsw saturates."""
 
     name = "avx2"
+    architecture = "x86_64"
     vector_bytes = 32
     weight_cache_bytes = 128 * 1024  # Many of these processors have an L2 of 256 KiB.
     features = "+avx2,+fma,+bmi2"
@@ -145,6 +146,7 @@ class Avx512Vnni(Avx512, AvxVnni):
 class Avx512Vbmi(Avx512Vnni):
     """Every AVX-512 VNNI processor after Cascade Lake also permutes bytes."""
 
+    name = "avx512vbmi"
     features = Avx512Vnni.features + ",+avx512vbmi"
 
     def lookup(self, table: Pointer, indices: Value) -> Value:

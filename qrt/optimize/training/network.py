@@ -13,14 +13,15 @@ from qrt.backend_cpu.layer import Layer, NeedsData
 from qrt.errors import ModelError, UnsupportedError
 from qrt.graph import OMITTED, Model, Operator, Shape, Tensor, is_quantized
 from qrt.graph.builder import activation, with_graph, without_unused_tensors
+from qrt.graph.calls import has_state
 from qrt.optimize.training.batching import Batch, NoGradient
 from qrt.optimize.training.head import CONVERSIONS, find_head, with_quantized_head
 from qrt.optimize.training.parameters import find_parameters
 from qrt.optimize.training.trace import Symbol, Trace, needed_operators, split
-from qrt.runtime.configure import configure_graph, configure_operator
+from qrt.planner.configure import configure_graph, configure_operator
+from qrt.planner.support import require_supported
 from qrt.runtime.executor import Executor
 from qrt.runtime.session import Session
-from qrt.runtime.support import has_state, require_supported
 from qrt.runtime.values import to_real
 
 Shapes = tuple[Shape, ...]  # of the model's inputs, for one sample

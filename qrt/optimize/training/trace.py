@@ -14,7 +14,7 @@ from qrt.backend_cpu.registry import INTERNAL
 from qrt.format.schema import default_options
 from qrt.graph import OMITTED, Graph, Operator, Shape
 from qrt.graph.builder import GraphBuilder, activation, constant, without_unused_tensors
-from qrt.runtime.configure import configure_operator
+from qrt.planner.configure import configure_operator
 
 Operand: TypeAlias = "Symbol | np.ndarray | Sequence[int] | float | None"
 """A number is a float32 constant, and a list an int32 one. None is an omitted input."""

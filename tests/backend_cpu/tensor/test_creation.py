@@ -1,10 +1,9 @@
 import numpy as np
 import pytest
 
-from qrt.format import load
-from qrt.runtime.configure import configure_graph
 from tests.backend_cpu.movement import build, check, i32, refuses, run, typed
 from tests.kit import tensor
+from tests.kit.plans import configured
 
 X = tensor((2, 3, 4))
 
@@ -18,7 +17,7 @@ def test_shape_and_rank():
 @pytest.mark.parametrize("name", ["SHAPE", "RANK", "ZEROS_LIKE"])
 def test_what_needs_only_a_shape_folds(name):
     model, _ = build(name, tensor((2, 3), "int32"))
-    assert not configure_graph(load(model).graphs[0], {}, None).calls
+    assert not configured(model).calls
 
 
 def test_zeros_like():

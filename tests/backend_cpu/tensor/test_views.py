@@ -2,10 +2,9 @@ import numpy as np
 import pytest
 
 from qrt.backend_cpu.layer import Role
-from qrt.format import load
-from qrt.runtime.configure import configure_graph
 from tests.backend_cpu.movement import build, check, i32, refuses, run, strings, typed
 from tests.kit import constant, litert_only, sparse, tensor
+from tests.kit.plans import configured
 
 X = tensor((2, 4, 6, 4))
 
@@ -48,7 +47,7 @@ def test_strings_move_like_numbers(name):
 def test_kernel_returns_views_of_its_operand(name):
     inputs, options = CASES[name](X)
     model, (x,) = build(name, *inputs, **options)
-    (call,) = configure_graph(load(model).graphs[0], {}, None).calls
+    (call,) = configured(model).calls
     layer = call.layer
     result = layer.kernel(x) if layer.params is None else layer.kernel(layer.params, x)
     assert layer.role is Role.VIEW

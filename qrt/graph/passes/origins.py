@@ -1,0 +1,19 @@
+"""Which of the file's operators a rewritten graph's operators stand for."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from qrt.graph import Operator
+
+ORIGIN = "origin"
+
+
+def origin(operator: Operator) -> Operator:
+    return operator.annotations.get(ORIGIN, operator)
+
+
+def standing_for(replaced: Operator, operator: Operator, **changes: Any) -> Operator:
+    """A copy of `operator`, with `changes`, that does the work of `replaced`."""
+    return replace(operator, annotations={ORIGIN: origin(replaced)}, **changes)

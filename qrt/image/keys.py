@@ -1,0 +1,103 @@
+"""The cache's keys. Each hashes what is known before planning, and all that could change a plan."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import mmap
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from qrt import on_demand
+from qrt.graph import Model
+from qrt.limits import limits
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+_CHUNK_BYTES = 4 << 20
+_KEY_BYTES = 20
+
+
+def hasher(start: bytes = b"") -> Any:
+    """BLAKE3 is as hard to forge as SHA-256, and keeps up with memory."""
+    return on_demand.module("blake3").blake3(start)
+
+
+def key_of(*parts: object) -> str:
+    """Of bytes, of arrays, and of values whose repr says all about them."""
+    digest = hasher()
+    for part in parts:
+        if isinstance(part, np.ndarray):
+            digest.update(repr((part.dtype.str, part.shape)).encode())
+            part = np.ascontiguousarray(part).reshape(-1).view(np.uint8).data
+        content = part if isinstance(part, (bytes, memoryview)) else repr(part).encode()
+        digest.update(len(content).to_bytes(8, "little")).update(content)
+    return digest.hexdigest(_KEY_BYTES)
+
+
+def model_key(model: Model) -> str:
+    """Of its content, since a file can change and keep its name, size and time."""
+    digest = hasher()
+    for name, content in [("", model.content), *model.weights.items()]:
+        digest.update(repr((name, len(content))).encode())
+        for start in range(0, len(content), _CHUNK_BYTES):
+            digest.update(content[start : start + _CHUNK_BYTES])
+            release_pages(content)
+    return digest.hexdigest(_KEY_BYTES)
+
+
+def release_pages(content: memoryview) -> None:
+    """A run reads packed weights, so a large mapped file need not stay resident."""
+    is_large_map = isinstance(content.obj, mmap.mmap) and len(content) > _CHUNK_BYTES
+    if is_large_map and hasattr(mmap, "MADV_DONTNEED") and memoryview(content.obj).readonly:
+        content.obj.madvise(mmap.MADV_DONTNEED)  # type: ignore[attr-defined]
+
+
+def planner_key() -> str:
+    """Of whatever turns a model into an Image: qrt, the processor and the user's settings."""
+    return key_of(code_key(), _processor(), os.environ.get("QRT_ISA"), limits.on_models())
+
+
+@functools.cache
+def code_key() -> str:
+    """Of qrt's source, and of the Python and NumPy that compute its tables."""
+    digest = hasher(repr((sys.version, np.__version__)).encode())
+    for path in _sources(_PACKAGE):
+        with open(path, "rb", buffering=0) as file:
+            digest.update(path.removeprefix(_PACKAGE).encode()).update(file.readall())
+    return digest.hexdigest(_KEY_BYTES)
+
+
+def _sources(folder: str) -> Iterator[str]:
+    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+        if entry.name.endswith((".py", ".pyc")):
+            yield entry.path
+        elif entry.name != "__pycache__" and entry.is_dir():
+            yield from _sources(entry.path)
+
+
+@functools.cache
+def _processor() -> tuple[object, ...]:
+    """Machines may share a home folder. Asking LLVM would take longer than the rest of a start.
+
+    NumPy asks the processor itself, so it also sees through emulators, but it lists fewer features.
+    """
+    described = [os.environ.get("PROCESSOR_IDENTIFIER")]  # on Windows
+    with contextlib.suppress(OSError), open("/proc/cpuinfo", "rb") as file:
+        for line in iter(file.readline, b"\n"):
+            if not line:
+                break
+            if line.startswith((b"model", b"flags", b"Features", b"CPU part")):
+                described.append(line.decode("latin-1"))
+    return sys.platform, described, cpu_features()
+
+
+def cpu_features() -> dict[str, bool]:
+    """As NumPy found them. The list is not public, and qrt does without it if it moves."""
+    for package in ("numpy._core", "numpy.core"):
+        if module := sys.modules.get(f"{package}._multiarray_umath"):
+            return getattr(module, "__cpu_features__", {})
+    return {}

@@ -1,0 +1,84 @@
+"""The input tensors that users set, which a plan reads where they are."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from qrt.format.tensors import check_size
+from qrt.graph import Shape, Tensor
+from qrt.plan.spaces import Space, zeros
+from qrt.runtime.program import Program
+
+
+class Input:
+    """It has two arrays, so that setting it keeps the value that repeating the last run needs."""
+
+    def __init__(self, tensor: Tensor, shape: Shape) -> None:
+        check_size(shape, tensor.dtype)
+        self.array = zeros(shape, tensor.dtype)
+        if tensor.type == "string":
+            self.array[...] = b""
+        self.is_plain = not tensor.dtype.hasobject
+        self.set_after = 0  # the number of runs before `array` was last swapped in
+        self._other = self.array
+        self._addresses = [0, 0]  # of `array` and `_other`, once a plan reads them
+        self._binding: tuple[memoryview, int, int] | None = None
+
+    def swap(self, runs: int) -> None:
+        """Ahead of the first write after a run."""
+        if self._other is self.array:
+            self._other = zeros(self.array.shape, self.array.dtype)
+            self._addresses = [self.array.ctypes.data, self._other.ctypes.data]
+        self.array, self._other, self.set_after = self._other, self.array, runs
+        self._addresses.reverse()
+        if self._binding:
+            self._binding[0][self._binding[1]] = self._addresses[0]
+
+    def writable(self, runs: int) -> np.ndarray:
+        if self.set_after != runs:
+            self.swap(runs)
+            self.array[...] = self._other
+        return self.array
+
+    def of_last_run(self, runs: int) -> np.ndarray:
+        return self._other if self.set_after == runs else self.array
+
+    def bind(self, addresses: memoryview, buffer: int) -> None:
+        """Keep that entry of a plan's table of addresses pointing at `array`."""
+        self._binding = addresses, buffer, addresses[buffer]
+        addresses[buffer] = self.array.ctypes.data
+
+    def unbind(self) -> None:
+        if self._binding:
+            addresses, buffer, own = self._binding
+            addresses[buffer] = own
+            self._binding = None
+
+
+def run_in_place(
+    program: Program, inputs: Sequence[Input]
+) -> Callable[[], Sequence[np.ndarray]] | None:
+    """A run that copies neither inputs nor outputs, if the program is one native call.
+
+    Its outputs stay in the arena until the next run.
+    """
+    plan = program.plan
+    manifest, regions = plan.manifest, plan.linked.image.buffers["region"]
+    if program.run != plan.run or manifest.numpy_steps or plan.has_unplaced_ends:
+        return None
+    places = [place for place in manifest.outputs if place]
+    if any(x.slots or manifest.regions[regions[x.buffer]].space is not Space.ARENA for x in places):
+        return None
+    for input, place in zip(inputs, manifest.inputs):
+        assert place
+        input.bind(plan.linked.addresses.data, place.buffer)
+    start, outputs = plan.start, plan.outputs
+
+    def run() -> Sequence[np.ndarray]:
+        if rows_left := start():
+            plan.finish(rows_left)
+        return outputs
+
+    return run

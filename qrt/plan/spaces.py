@@ -1,0 +1,39 @@
+"""The kinds of memory that a step can name, and what all of them promise a kernel."""
+
+from __future__ import annotations
+
+import enum
+import math
+
+import numpy as np
+
+ALIGNMENT = 64
+SLACK = 256
+"""A kernel may read this many bytes past a buffer, so that its last load is a whole vector.
+It never writes there. Every space has slack but MODEL."""
+
+
+class Space(str, enum.Enum):
+    ARENA = "arena"  # tensors of one run, which share bytes if they are never needed together
+    CONSTANT = "constant"  # tables and packed weights
+    MODEL = "model"  # constants that stay where the file has them, so reads must be exact
+    STATE = "state"  # what a model keeps from run to run
+    EXTERNAL = "external"  # what the caller writes or reads: inputs, extents and the status
+
+
+def allocate(nbytes: int) -> np.ndarray:
+    """Zeroed bytes that start a cache line, with slack behind them."""
+    block = np.zeros(nbytes + ALIGNMENT + SLACK, np.uint8)
+    start = -block.ctypes.data % ALIGNMENT
+    return block[start : start + nbytes]
+
+
+def zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """An array that native code can read in place, unless it holds Python objects."""
+    if dtype.hasobject:
+        return np.zeros(shape, dtype)
+    return allocate(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
+
+
+def aligned(nbytes: int) -> int:
+    return nbytes + -nbytes % ALIGNMENT

@@ -1,0 +1,102 @@
+"""Where a model's Images come from: this process, the cache on disk, or else the planner."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import sys
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from qrt import on_demand
+from qrt.backend_cpu.user_operators import user_operators
+from qrt.graph import Model
+from qrt.image import cache, executable, keys
+from qrt.image.image import LITERALS, Image
+from qrt.image.pool import pool_of
+from qrt.plan.spaces import Space
+from qrt.planner.request import Request
+
+if TYPE_CHECKING:
+    from qrt.jit import targets
+    from qrt.planner import assemble, support
+    from qrt.planner.configure import Configuration
+else:
+    targets = on_demand.Module("qrt.jit.targets")
+    assemble, support = (
+        on_demand.Module(f"qrt.planner.{name}") for name in ("assemble", "support")
+    )
+
+Segments = dict[str, np.ndarray]
+
+_in_use: weakref.WeakValueDictionary[str, Image] = weakref.WeakValueDictionary()
+
+
+@functools.cache
+def jit_may_run() -> bool:
+    """Without importing LLVM, which has the last word if anything must be compiled."""
+    with on_demand.planning:
+        is_installed = all(importlib.util.find_spec(name) for name in ("llvmlite", "blake3"))
+        return sys.maxsize > 2**32 and is_installed and executable.is_allowed()
+
+
+class Images:
+    def __init__(self, model: Model, jit: bool) -> None:
+        self._model, self.jit = model, jit and jit_may_run()
+        # A model that was made or changed in memory is not its file's content.
+        self._key = keys.model_key(model) if self.jit and model.is_as_read else None
+        self._pool = pool_of(self._key)
+
+    def require_supported(self, graph: int) -> None:
+        """The answer is cached too, since finding it imports every operator."""
+        key = self._key_of("supported", graph)
+        if key is None or cache.read(key) is None:
+            with on_demand.planning:
+                support.require_supported(self._model, graph)
+            if key:
+                cache.write(key, [])
+
+    def get(
+        self,
+        request: Request,
+        options: object,
+        threads: int,
+        configure: Callable[[], Configuration],
+    ) -> tuple[Image, Segments]:
+        """`options` is whatever else shapes the plan. Its repr is part of the key."""
+        key = self._key_of("image", request, options, threads) if request.jit else None
+        if key and (found := self._stored(key)):
+            return found
+        with on_demand.planning:
+            isa = targets.selected() if request.jit else None
+            pool = self._pool if isa else None
+            # What was hashed must be what is packed, even if the file has been written to since.
+            image, segments = assemble.assemble(configure(), request.outputs, isa, threads, pool)
+            if key and isa and keys.model_key(self._model) == self._key:
+                cache.write(key, image.sections())
+                _in_use[key] = image
+        return image, segments
+
+    def _key_of(self, *parts: object) -> str | None:
+        """None if nothing may be cached. A user's function can change while its name stays."""
+        operators = (operator for graph in self._model.graphs for operator in graph.operators)
+        if not self._key or (user_operators and any(x.name in user_operators for x in operators)):
+            return None
+        return keys.key_of(self._key, keys.planner_key(), *parts)
+
+    def _stored(self, key: str) -> tuple[Image, Segments] | None:
+        image = _in_use.get(key)
+        if image is None and (content := cache.read(key)) is not None:
+            image = _in_use[key] = Image.read(content)
+        if image is None:
+            return None
+        segments = {}
+        for space, name, _ in image.manifest.regions:
+            if space is Space.CONSTANT and name != LITERALS:
+                if (segment := self._pool.segment(name)) is None:
+                    return None
+                segments[name] = segment
+        return image, segments
