@@ -8,12 +8,12 @@ from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from qrt import on_demand
 from qrt.errors import ModelError
 from qrt.format import load
 from qrt.format.metadata import Metadata, TensorMetadata, read_metadata
 from qrt.format.ultralytics import Export, read_export
 from qrt.graph import Signature, Tensor
+from qrt.graph.calls import has_state
 from qrt.io.images import Fit, Layout, Normalization
 from qrt.io.inputs import Port
 from qrt.io.sources import AliasedInput
@@ -93,7 +93,7 @@ class LoadedModel:
 
     @cached_property
     def has_state(self) -> bool:
-        return on_demand.module("qrt.runtime.support").has_state(self.model, self.graph_index)
+        return has_state(self.model, self.graph_index)
 
     @cached_property
     def ports(self) -> list[Port]:

@@ -108,7 +108,10 @@ def transposed_layer(
     )
     params = TransposeConvParams(window, space, _arithmetic(node, operands, filters))
     taps = math.prod(x.shape[:-1]) * math.prod(window.size)
-    work = {"multiply_adds": taps * x.shape[-1] * filters, "window_reads": taps * filters}
+    work: dict[str, Any] = {
+        "multiply_adds": taps * x.shape[-1] * filters,
+        "window_reads": taps * filters,
+    }
     shape = valid_shape(node, (x.shape[0], *space, filters))
     return Layer(kernel, [shape], params, operands, Role.PURE, **work)
 
