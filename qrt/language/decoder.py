@@ -25,13 +25,14 @@ class Decoder:
         model = load(file)
         self.layout = layout = find_layout(model)
         self._inputs = Inputs(layout, file, sliding_window, options)
-        decode = Executor(model, signature=layout.decode.key, **options)
-        self._executors = {step: decode.with_signature(step.key) for step in layout.prefills}
+        feedback = {name: name for name in layout.decode.cache}
+        decode = Executor(model, signature=layout.decode.key, feedback=feedback, **options)
+        self._executors = {
+            step: decode.with_signature(step.key, feedback=feedback) for step in layout.prefills
+        }
         self._executors[layout.decode] = decode
         self._lock = threading.Lock()
         self._cached: list[int] = []  # the tokens whose keys and values the cache holds
-        self._cache: dict[str, np.ndarray] = {}
-        self._reset()
 
     def logits(self, tokens: list[int]) -> np.ndarray:
         """Only what the cache lacks is computed, whichever sequence it last served."""
@@ -49,7 +50,7 @@ class Decoder:
             differing = (at for at, (a, b) in enumerate(zip(cached, tokens)) if a != b)
             del cached[next(differing, len(tokens)) if self.layout.can_rewind else 0 :]
         if not cached and not self.layout.can_rewind:
-            self._reset()
+            self._executors[self.layout.decode].reset_state()
 
     def _cheapest(self, missing: int) -> Step:
         """The step that costs least for each token that it adds."""
@@ -74,10 +75,4 @@ class Decoder:
         return outputs
 
     def _run(self, step: Step, inputs: Mapping[str, np.ndarray]) -> Outputs:
-        outputs = self._executors[step].run(**inputs, **self._cache)
-        self._cache = {name: outputs[name] for name in step.cache}
-        return outputs
-
-    def _reset(self) -> None:
-        tensors = self.layout.decode.cache
-        self._cache = {name: np.zeros(t.shape, t.dtype) for name, t in tensors.items()}
+        return self._executors[step].run(**inputs)
