@@ -23,7 +23,7 @@ _RGB, _GRAYSCALE = 1, 2
 
 
 def described(
-    model: Model, normalizations: Normalizations, label_file: bytes = b""
+    model: Model, normalizations: Normalizations, labels: Sequence[str] = ()
 ) -> tuple[Model, dict[str, bytes]]:
     """The model with new metadata, and its files. With labels, its one output is their scores."""
     graph, files = model.graphs[0], dict(Archive(model.content))
@@ -43,10 +43,10 @@ def described(
         units = record.get("process_units", [])
         kept = [unit for unit in units if unit.get("options", [0])[0] != NORMALIZATION]
         record["process_units"] = [{"options": (NORMALIZATION, {"mean": mean, "std": std})}, *kept]
-    if label_file:
+    if labels:
         for stale in (file for old in subgraph["outputs"] for file in old.get("files", [])):
             files.pop(stale.get("name"), None)
-        files[LABEL_FILE] = label_file
+        files[LABEL_FILE] = "".join(f"{name}\n" for name in labels).encode(errors="replace")
         scores = {"name": "probability", "content": {"properties": (_FEATURE, {})}}
         subgraph["outputs"] = [scores | {"files": [{"name": LABEL_FILE, "type": _AXIS_LABELS}]}]
         subgraph.pop("output_process_units", None)

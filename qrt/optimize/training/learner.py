@@ -17,7 +17,6 @@ from qrt.format.writer import write_model
 from qrt.format.writer.metadata import Normalizations, described
 from qrt.graph import Model
 from qrt.io.files import writing
-from qrt.io.labels import parse_labels
 from qrt.optimize.training.batches import Inputs, as_samples, as_targets
 from qrt.optimize.training.checkpoint import Checkpoint
 from qrt.optimize.training.head import with_new_head
@@ -140,7 +139,7 @@ class Learner:
             weights[-classes:] -= matrix.astype(np.float64) @ arrays["head_mean"]
         model, files = self.network.with_weights(weights, arrays["calibration"]), None
         if labels or normalizations:
-            model, files = described(model, normalizations, _label_file(labels))
+            model, files = described(model, normalizations, labels)
         content = write_model(model, files=files)
         with writing(path) as file:
             file.write(content)
@@ -222,11 +221,3 @@ def _is_finite(value: float) -> bool:
 
 def _metrics(result: Result, targets: np.ndarray) -> Metrics:
     return Metrics(result.loss, float(np.mean(result.outputs.argmax(-1) == targets.argmax(-1))))
-
-
-def _label_file(labels: Sequence[str]) -> bytes:
-    """Lines get their numbers where the names, such as "1 star", would be read as numbered."""
-    plain = "".join(f"{name}\n" for name in labels).encode(errors="replace")
-    if not labels or parse_labels(plain) == dict(enumerate(labels)):
-        return plain
-    return "".join(f"{at} {name}\n" for at, name in enumerate(labels)).encode(errors="replace")

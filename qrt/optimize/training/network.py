@@ -14,6 +14,7 @@ from qrt.errors import ModelError, UnsupportedError
 from qrt.graph import OMITTED, Model, Operator, Shape, Tensor, is_quantized
 from qrt.graph.builder import activation, with_graph, without_unused_tensors
 from qrt.graph.calls import has_state
+from qrt.graph.passes.inlining import inline_composites
 from qrt.optimize.training.batching import Batch, NoGradient
 from qrt.optimize.training.head import CONVERSIONS, find_head, with_quantized_head
 from qrt.optimize.training.parameters import find_parameters
@@ -40,6 +41,8 @@ class TrainablePart:
 class Network:
     def __init__(self, model: Model, last_layers: int | None, threads: int | None) -> None:
         require_supported(model, 0)
+        if last_layers != 1:
+            model = _without_composites(model)
         self.model, self.threads = model, threads
         self.context = Session(model, "tflite", False, threads)
         self._graph = graph = model.graphs[0]
@@ -147,11 +150,14 @@ class Network:
 
     def _configure(self, shapes: Shapes) -> TrainablePart:
         whole = configure_graph(self._graph, dict(zip(self._graph.inputs, shapes)), self.context)
-        tensors = [*whole.tensors, *self._parameters.graph.tensors[len(whole.tensors) :]]
+        count = len(self._graph.tensors)
+        tensors = [*whole.tensors[:count], *self._parameters.graph.tensors[count:]]
         read = dict.fromkeys(at for op in self._operators for at in op.inputs if at != OMITTED)
         written = {at for operator in self._operators for at in operator.outputs}
         given = [at for at in read if at not in written and not tensors[at].is_variable]
         features = [at for at in given if tensors[at].data is None]
+        if not features:
+            raise UnsupportedError("the model's first output does not depend on its inputs")
         if not whole.dynamic.isdisjoint(features):  # Only a run of the trunk tells their shapes.
             zeros = [np.zeros((1, *shape), x.dtype) for shape, x in zip(shapes, self.inputs)]
             for at, array in zip(features, self._run_trunk(features, zeros)):
@@ -200,6 +206,15 @@ class Forward:
     output: Symbol
     parameters: Sequence[Symbol]  # the pieces of the weights' vector
     head_features: Symbol | None  # as rows, before any standardization
+
+
+def _without_composites(model: Model) -> Model:
+    """Their decompositions have gradients, and weights of their own."""
+    graph = inline_composites(model, model.graphs[0])
+    if graph.operators == model.graphs[0].operators:
+        return model
+    operators = tuple(replace(operator, annotations={}) for operator in graph.operators)
+    return with_graph(model, 0, replace(graph, operators=operators))
 
 
 def _varying_shape(tensor: Tensor) -> UnsupportedError:

@@ -12,7 +12,15 @@ from qrt.graph import Model, is_quantized
 from qrt.optimize.training import step
 from qrt.predict.loaded import LoadedModel
 from tests.jit.networks import Network
-from tests.kit import GraphBuilder, assert_matches_peer, constant, needs_peer, tensor, variable
+from tests.kit import (
+    GraphBuilder,
+    assert_matches_peer,
+    constant,
+    model_of,
+    needs_peer,
+    tensor,
+    variable,
+)
 from tests.optimize.training.models import classifier, encoder, mobilenet, pictures, sentences
 
 LABELS = ["red", "green", "blue"]
@@ -165,6 +173,23 @@ def test_merged_constants_part_and_shared_weights_stay_shared(saved):
     trainer.step(ROWS, CLASSES)
     first, second = load(saved(trainer)).graphs[0].operators
     assert first.inputs[1] == second.inputs[1] and first.inputs[2] != second.inputs[2]
+
+
+@needs_peer
+def test_a_composite_trains_as_its_decomposition(saved):
+    body, net = Network("float32", seed=1), Network("float32")
+    inner = body.graph.build(body.elementwise("TANH", body.dense(body.input(1, 4), 4)))
+    options = {"name": "odml.block", "decomposition_subgraph_index": 1}
+    x = net.graph.operator("STABLEHLO_COMPOSITE", [net.input(1, 4)], [tensor((1, 4))], **options)
+    content = model_of(net.graph.build(net.dense(x, 3)), inner)
+    for trainable, first in ("head", "STABLEHLO_COMPOSITE"), ("all", "FULLY_CONNECTED"):
+        trainer = qrt.Trainer(content, trainable=trainable, learning_rate=0.1)
+        losses = [trainer.step(ROWS, CLASSES), trainer.evaluate(ROWS, CLASSES).loss]
+        for model, loss in zip((content, saved(trainer)), losses):
+            expected = crossentropy(outputs_of(model, ROWS), CLASSES, is_logits=True)
+            assert loss == pytest.approx(expected, rel=1e-5)
+        assert load(saved(trainer)).graphs[0].operators[0].name == first
+    assert_matches_peer(saved(trainer))
 
 
 def test_float16_weights_train_as_float32(saved):

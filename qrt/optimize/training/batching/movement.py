@@ -40,8 +40,8 @@ def _broadcast(call: Call, x: Symbol) -> Symbol:
 def _slices(call: Call, x: Symbol) -> Sequence[Symbol]:
     pieces = call.params.pieces
     if len(pieces) == 1:
-        return [x[(_WHOLE, *pieces[0])]]
-    return split(x, [piece[-1].stop - piece[-1].start for piece in pieces], len(pieces[0]))
+        return [x[(_WHOLE, *(span.as_slice() for span in pieces[0]))]]
+    return split(x, [piece[-1].length for piece in pieces], len(pieces[0]))
 
 
 @batches(concatenation.concatenate)

@@ -25,7 +25,8 @@ def _broadcast_to(op: Applied, dy: Symbol) -> Gradients:
 
 @gradient("STRIDED_SLICE")
 def _strided_slice(op: Applied, dy: Symbol) -> Gradients:
-    return [dy.spread(op.params.pieces[0], op.input().shape)]
+    (piece,) = op.params.pieces
+    return [dy.spread([span.as_slice() for span in piece], op.input().shape)]
 
 
 @gradient("PAD", "PADV2")
