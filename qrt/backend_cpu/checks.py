@@ -49,8 +49,11 @@ def require_same_shape(node: Node, a: Shape, b: Shape, problem: str) -> None:
         node.require(size == other, problem)
 
 
-def broadcast_shape(node: Node, shapes: Sequence[Shape], problem: str) -> Shape:
-    """A live extent is taken to equal the other sizes on its axis, unless it is never above 1."""
+def common_shape(node: Node, shapes: Sequence[Shape], problem: str) -> Shape:
+    """The shape that they broadcast to.
+
+    A live extent is guessed to equal the other sizes on its axis, unless it is never above 1.
+    """
     result = []
     for sizes in itertools.zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1):
         candidates = [size for size in sizes if not extents.same(size, 1)] or [1]

@@ -158,8 +158,10 @@ class Node:
     def sizes(self, position: int) -> tuple[Size, ...]:
         """As `integers`, but with live extents for values that the graph computes."""
         tensor = self.input(position)
-        if tensor.data is not None or self.planning is None:
+        if tensor.data is not None:
             return self.integers(position)
+        if self.planning is None:
+            raise NeedsData
         return tuple(self.planning.values(tensor))
 
     def counted(self, most: Size) -> Size:

@@ -293,6 +293,20 @@ def _bounds_of_form(size: Size) -> tuple[int, int]:
     for atom, coefficient in _terms(size).items():
         ends = coefficient * atom.low, coefficient * atom.high
         low, high = low + min(ends), high + max(ends)
+    for atom, coefficient in _terms(size).items():
+        if isinstance(atom, Operation) and atom.name == "floor_divide":
+            dividend, divisor = atom.operands
+            times, rest = divmod(coefficient, divisor)
+            if not rest and not _terms(size).keys().isdisjoint(dividend.terms):
+                # d * (x // d) is x less a remainder, and x may then cancel, as in SAME padding.
+                terms = Counter({**size.terms, atom: 0})
+                terms.update({own: times * n for own, n in dividend.terms.items()})
+                kept = {own: n for own, n in terms.items() if n}
+                least, most = _bounds_of_form(
+                    Extent(kept, size.constant + times * dividend.constant, 0, 0)
+                )
+                remainders = 0, -times * (divisor - 1)
+                return max(low, least + min(remainders)), min(high, most + max(remainders))
     return low, high
 
 

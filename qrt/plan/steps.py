@@ -56,6 +56,11 @@ class NumpyStep(Step):
     def kind(self) -> str:
         return "NumPy"
 
+    @property
+    def is_barrier(self) -> bool:
+        """It stores the live extents of its results."""
+        return any(view and view.is_live for view in self.results)
+
 
 @dataclass(eq=False)
 class Label(Step):

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from qrt.backend_cpu.layer import Layer
 from qrt.graph import OMITTED, Tensor, extents
-from qrt.graph.extents import Extent, Size
+from qrt.graph.extents import Extent, Size, Variable
 from qrt.jit.lowering import Lowering, lower_layer
 from qrt.jit.targets import Isa
 from qrt.plan.memory import View
@@ -92,7 +92,10 @@ class Schedule:
             else self._for_numpy(configured, at)
             for at in call.numpy_operands
         ]
-        results = [self._new(configured, at) for at in call.results]
+        results = [
+            view and self._with_slots(view)[0]
+            for view in (self._new(configured, at) for at in call.results)
+        ]
         step = NumpyStep(call.number, operands, results, operators=[self.lowering.operator])
         self.lowering.steps.append(step)
 
@@ -121,24 +124,19 @@ class Schedule:
         view = self._view(configured, at)
         if view is None or view.dtype.hasobject:
             return None
-        view = self.lowering.plain(view)
-        stored = {
-            size: self._tracer.variable(*extents.bounds(size))
-            for size in view.shape
-            if _is_formula(size)
-        }
-        self.lowering.store_extents(
-            {extents.as_variable(new): size for size, new in stored.items()}
-        )
-        shape = (
-            extents.within(stored.get(size, size), *extents.bounds(size)) for size in view.shape
-        )
-        return replace(view, shape=tuple(shape))
+        view, formulas = self._with_slots(self.lowering.plain(view))
+        self.lowering.store_extents(formulas)
+        return view
+
+    def _with_slots(self, view: View) -> tuple[View, dict[Variable, Size]]:
+        """With a new variable for each size that is a formula, since Python reads only slots."""
+        shape, formulas = list(view.shape), {}
+        for axis, size in enumerate(shape):
+            if isinstance(size, Extent) and extents.as_variable(size) is None:
+                shape[axis] = self._tracer.variable(*extents.bounds(size))
+                formulas[extents.variables([shape[axis]])[0]] = size
+        return replace(view, shape=tuple(shape)), formulas
 
 
 def _is_constant(tensor: Tensor) -> bool:
     return tensor.data is not None and not tensor.is_variable
-
-
-def _is_formula(size: Size) -> bool:
-    return isinstance(size, Extent) and extents.as_variable(size) is None

@@ -10,6 +10,7 @@ import numpy as np
 
 from qrt.backend_cpu.arithmetic.elementwise import elementwise, require_types
 from qrt.backend_cpu.arithmetic.output_stage import activation_range, output_stage, quantized_range
+from qrt.backend_cpu.checks import require_same_shape
 from qrt.backend_cpu.layer import Layer, Node, Role
 from qrt.backend_cpu.registry import ANY, FLOAT, FLOATS, INTEGERS, QUANTIZED, operator
 from qrt.backend_cpu.scales import (
@@ -206,7 +207,9 @@ def configure_select(node: Node) -> Layer:
     condition, a, b = (node.input(at) for at in range(3))
     require_types(node, "bool", a.type, a.type, output=a.type)
     if node.name == "SELECT" and len(condition.shape) == 1 and len(a.shape) > 1:
-        node.require(a.shape == b.shape, "inputs 1 and 2 must have one shape")
-        node.require(condition.shape == a.shape[:1], "the condition needs one value for each row")
+        require_same_shape(node, a.shape, b.shape, "inputs 1 and 2 must have one shape")
+        require_same_shape(
+            node, condition.shape, a.shape[:1], "the condition needs one value for each row"
+        )
         return Layer(select_rows, [a.shape], operands=(0, 1, 2))
     return elementwise(node, np.where)

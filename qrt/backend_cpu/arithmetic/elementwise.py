@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from qrt.backend_cpu.checks import common_shape
 from qrt.backend_cpu.layer import Layer, Node, Role
 from qrt.cker.arithmetic.functions import in_bfloat16
 from qrt.graph import Shape
@@ -21,10 +22,7 @@ def elementwise(node: Node, kernel: Callable[..., Any], params: Any = None) -> L
 
 def broadcast_shape(node: Node) -> Shape:
     shapes = [node.input(at).shape for at in range(len(node.inputs))]
-    rank = max(map(len, shapes))
-    axes = [set(sizes) - {1} for sizes in zip(*((1,) * (rank - len(s)) + s for s in shapes))]
-    node.require(all(len(sizes) <= 1 for sizes in axes), "the inputs' shapes do not broadcast")
-    return tuple(max(sizes, default=1) for sizes in axes)
+    return common_shape(node, shapes, "the inputs' shapes do not broadcast")
 
 
 def require_types(node: Node, *inputs: str, output: str) -> None:

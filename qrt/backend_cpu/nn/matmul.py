@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from qrt.backend_cpu.arithmetic.products import product_arithmetic
+from qrt.backend_cpu.checks import common_shape
 from qrt.backend_cpu.layer import Layer, Node
 from qrt.backend_cpu.registry import FLOAT, QUANTIZED, operator
 from qrt.cker.arithmetic.fixed_point import INT32_MAX, INT32_MIN
@@ -16,7 +17,6 @@ from qrt.cker.arithmetic.products import Arithmetic, IntegerArithmetic
 from qrt.cker.arithmetic.rescale import OutputStage, Rescale, Rounding
 from qrt.cker.nn import matmul
 from qrt.cker.nn.matmul import BatchMatMulParams, FullyConnectedParams
-from qrt.errors import ModelError
 
 # The fused activations that are no clamp. Only FULLY_CONNECTED applies them.
 CURVES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
@@ -93,10 +93,8 @@ def configure_batch_matmul(node: Node) -> Layer:
     rows, depth = x.shape[:-3:-1] if adj_x else x.shape[-2:]
     y_depth, columns = y.shape[:-3:-1] if adj_y else y.shape[-2:]
     node.require(depth == y_depth, f"rows of {depth} cannot multiply columns of {y_depth}")
-    try:
-        shape = (*np.broadcast_shapes(x.shape[:-2], y.shape[:-2]), rows, columns)
-    except ValueError as error:
-        raise ModelError("the inputs' batch dimensions do not broadcast") from error
+    problem = "the inputs' batch dimensions do not broadcast"
+    shape = (*common_shape(node, [x.shape[:-2], y.shape[:-2]], problem), rows, columns)
 
     arithmetic: Arithmetic
     if (x.type, y.type, node.output.type) == ("int8", "int8", "int32"):  # the stored values' sums

@@ -14,6 +14,7 @@ from qrt.backend_cpu.layer import Layer, Node
 from qrt.backend_cpu.nn.window import sliding_window
 from qrt.backend_cpu.registry import FLOAT, QUANTIZED, operator
 from qrt.cker.nn import pool
+from qrt.graph.extents import minimum
 
 POOLS = {
     "AVERAGE_POOL_2D": (pool.average_pool, FLOAT + QUANTIZED),
@@ -28,7 +29,7 @@ def configure_pool(kernel: Callable[..., np.ndarray], node: Node) -> Layer:
     window = sliding_window(node, x.shape[1:3], size)
     shape = (x.shape[0], *window.output, x.shape[3])
     # The kernels reduce one axis after the other, and skip the padding.
-    rows, columns = map(min, size, x.shape[1:3])
+    rows, columns = map(minimum, size, x.shape[1:3])
     reads = math.prod(shape[:2]) * shape[3] * (x.shape[2] * rows + shape[2] * columns)
     return Layer(kernel, [shape], pool.PoolParams(window, *_bounds(node)), window_reads=reads)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from qrt.backend_cpu.checks import moved_input, valid_shape, with_size
+from qrt.backend_cpu.checks import moved_input, require_same_shape, valid_shape, with_size
 from qrt.backend_cpu.layer import Layer, Node
 from qrt.backend_cpu.registry import BYTES, operator
 from qrt.cker.tensor.concatenation import ConcatenateParams, concatenate, rescaling_table
@@ -28,8 +28,9 @@ def _inputs(node: Node) -> list[Tensor]:
 def _joined(node: Node, inputs: list[Tensor], shapes: list[Shape], axis: int) -> Layer:
     first = shapes[0]
     for position, shape in enumerate(shapes):
-        agrees = len(shape) == len(first) and with_size(shape, axis) == with_size(first, axis)
-        node.require(agrees, f"inputs 0 and {position} differ in shape outside axis {axis}")
+        problem = f"inputs 0 and {position} differ in shape outside axis {axis}"
+        node.require(len(shape) == len(first), problem)
+        require_same_shape(node, with_size(shape, axis), with_size(first, axis), problem)
     joined = valid_shape(node, with_size(first, axis, sum(shape[axis] for shape in shapes)))
     params = ConcatenateParams(axis, tuple(shapes), tuple(_table(node, x) for x in inputs))
     return Layer(concatenate, [joined], params, range(len(inputs)))

@@ -18,6 +18,7 @@ from qrt.backend_cpu.layer import Layer, Node
 from qrt.backend_cpu.registry import FLOAT, INTEGERS, NUMBERS, operator
 from qrt.cker.tensor import creation
 from qrt.graph import Shape
+from qrt.graph.extents import is_live
 
 
 def _constant(shape: Shape, value: np.ndarray) -> Layer:
@@ -28,7 +29,9 @@ def _constant(shape: Shape, value: np.ndarray) -> Layer:
 @operator("SHAPE")
 def configure_shape(node: Node) -> Layer:
     shape = node.input().shape
-    return _constant((len(shape),), np.array(shape, np.int64).astype(index_dtype(node)))
+    dtype = index_dtype(node)
+    sizes = np.array(shape, object) if is_live(shape) else np.array(shape, np.int64).astype(dtype)
+    return _constant((len(shape),), sizes)
 
 
 @operator("RANK")
@@ -45,6 +48,8 @@ def configure_zeros_like(node: Node) -> Layer:
 def configure_range(node: Node) -> Layer:
     for position in range(3):
         scalar_input(node, position)
+    if node.input(0).data is None or node.input(1).data is None:
+        return _live_range(node)
     start, limit, step = (node.value(position).reshape(()) for position in range(3))
     reaches = (step > 0 and start <= limit) or (step < 0 and start >= limit)
     node.require(reaches, f"steps of {step} do not lead from {start} to {limit}")
@@ -55,6 +60,16 @@ def configure_range(node: Node) -> Layer:
         count = -((int(start) - int(limit)) // int(step))
     shape = valid_shape(node, [count])
     return Layer(creation.running_range, [shape], creation.RangeParams(start, step, shape[0]), ())
+
+
+def _live_range(node: Node) -> Layer:
+    (start,), (limit,), step = node.sizes(0), node.sizes(1), node.value(2).reshape(())
+    node.require(step, "a step is 0")
+    distance = (limit - start) * int(np.sign(step))
+    node.require(distance >= 0, f"steps of {step} do not lead from {start} to {limit}")
+    shape = valid_shape(node, [(distance + abs(int(step)) - 1) // abs(int(step))])
+    params = creation.RangeParams(np.array(start, object), step, shape[0])
+    return Layer(creation.running_range, [shape], params, ())
 
 
 @operator("ONE_HOT", typed_input=2)

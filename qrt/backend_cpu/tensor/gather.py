@@ -5,6 +5,7 @@ from __future__ import annotations
 from qrt.backend_cpu.checks import (
     index_input,
     moved_input,
+    require_same_shape,
     shaped_input,
     valid_shape,
     with_size,
@@ -21,7 +22,9 @@ def configure_gather(node: Node) -> Layer:
     batch_dims = node.options.get("batch_dims", 0)
     batch_dims += len(indices) if batch_dims < 0 else 0
     node.require(0 <= batch_dims <= axis, f"batch_dims {batch_dims} is not within axis {axis}")
-    node.require(shape[:batch_dims] == indices[:batch_dims], "the batch axes differ in size")
+    require_same_shape(
+        node, shape[:batch_dims], indices[:batch_dims], "the batch axes differ in size"
+    )
     gathered = valid_shape(node, with_size(shape, axis, *indices[batch_dims:]))
     return Layer(gather.gather, [gathered], gather.GatherParams(axis, batch_dims), (0, 1))
 

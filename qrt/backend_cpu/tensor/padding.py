@@ -12,6 +12,7 @@ from qrt.backend_cpu.checks import (
     moved_input,
     real_zero,
     scalar_input,
+    sizes_of,
     valid_shape,
 )
 from qrt.backend_cpu.layer import Layer, Node
@@ -19,11 +20,13 @@ from qrt.backend_cpu.registry import operator
 from qrt.cker.tensor import padding
 from qrt.cker.tensor.views import TransposeParams
 from qrt.graph import Shape
+from qrt.graph.extents import capacities, is_live
 
 
 def _widths(node: Node, position: int, axes: int) -> padding.Widths:
-    flat = integers_of(node, position, 2 * axes)
-    node.require(min(flat, default=0) >= 0, f"input {position} has a negative width")
+    flat = sizes_of(node, position, 2 * axes)
+    node.require(min(capacities(flat), default=0) >= 0, f"input {position} has a negative width")
+    flat = tuple(valid_shape(node, [width])[0] if is_live([width]) else width for width in flat)
     return tuple(zip(flat[::2], flat[1::2]))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from qrt.backend_cpu.scales import affine, is_rescaled
 from qrt.cker.arithmetic.rescale import Rescale, Rounding
 from qrt.cker.tensor import reduce
 from qrt.graph import Shape
+from qrt.graph.extents import is_live
 
 _REDUCIBLE = FLOAT + QUANTIZED + INTEGERS
 BOOL = ("bool",)
@@ -57,6 +59,9 @@ def configure_mean(node: Node) -> Layer:
     if not is_rescaled(node.input()):
         return Layer(reduce.mean, [shape], reduce.MeanParams(axes, count))
     input_scale, output_scale = _scales(node)
+    if is_live([count]):
+        layer = _quantized(node, reduce.mean_rescale(input_scale / output_scale, 1))
+        return replace(layer, kernel=reduce.quantized_mean)
     return _quantized(node, reduce.mean_rescale(input_scale / output_scale, max(count, 1)))
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from qrt.backend_cpu.checks import index_dtype, integers_of, require_outputs
-from qrt.backend_cpu.layer import Layer, Node
+from qrt.backend_cpu.layer import Layer, NeedsData, Node
 from qrt.backend_cpu.registry import FLOAT, INTEGERS, NUMBERS, operator
 from qrt.cker.tensor import search
 
@@ -21,9 +21,12 @@ def _values_and_indices(node: Node) -> np.dtype:
 
 @operator("WHERE", (*NUMBERS, "bool"))
 def configure_where(node: Node) -> Layer:
-    node.input()
+    x = node.input()
     require_outputs(node, "int64")
-    return Layer(search.nonzero_coordinates, None)
+    try:
+        return Layer(search.nonzero_coordinates, [(node.counted(x.size), len(x.shape))])
+    except NeedsData:
+        return Layer(search.nonzero_coordinates, None)
 
 
 @operator("UNIQUE", NUMBERS)

@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from qrt.graph.extents import maximum
+
 
 class Tap(NamedTuple):
     """One cell of a window, and where it falls inside the input: `outputs` read `inputs` there."""
@@ -40,8 +42,8 @@ class Window:
         padding, output = [], []
         for length, cells, step, gap in zip(space, size, stride, dilation):
             reach = (cells - 1) * gap + 1
-            count = max((length - (1 if same else reach)) // step + 1, 0)
-            padding.append(max((count - 1) * step + reach - length, 0) // 2 if same else 0)
+            count = maximum((length - (1 if same else reach)) // step + 1, 0)
+            padding.append(maximum((count - 1) * step + reach - length, 0) // 2 if same else 0)
             output.append(count)
         return cls(tuple(size), tuple(stride), tuple(dilation), tuple(padding), tuple(output))
 

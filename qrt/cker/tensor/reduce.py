@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -59,10 +59,15 @@ def mean(params: MeanParams, x: np.ndarray) -> np.ndarray:
     return (quotient + ((total < 0) & (remainder != 0))).astype(x.dtype)
 
 
+def most_headroom(shift: int) -> int:
+    """How far a mean's multiplier may be shifted left before it is divided by the count."""
+    return min(32, 31 + shift)
+
+
 def mean_rescale(ratio: float, count: int) -> Rescale:
     """ratio / count. The ratio is quantized first, and the division rounds down."""
     multiplier, shift = map(int, quantize_multiplier(ratio))
-    headroom = min(count.bit_length() - 1, 32, 31 + shift)
+    headroom = min(count.bit_length() - 1, most_headroom(shift))
     divided = (multiplier << headroom) // count
     real = np.array(ratio / count)
     return Rescale(real, np.array(divided, np.int64), np.array(shift - headroom, np.int64))
@@ -72,6 +77,12 @@ def quantized_sum(params: QuantizedReduceParams, x: np.ndarray) -> np.ndarray:
     """Also the mean, whose division is part of the output stage."""
     total = x.sum(params.axes, np.int64, keepdims=True)
     return params.output(total - params.count * params.input_zero_point)
+
+
+def quantized_mean(params: QuantizedReduceParams, x: np.ndarray) -> np.ndarray:
+    """For a count that is a live extent. The output stage has only the ratio of the scales."""
+    rescale = mean_rescale(float(params.output.rescale.real), max(params.count, 1))
+    return quantized_sum(replace(params, output=replace(params.output, rescale=rescale)), x)
 
 
 def quantized_product(params: QuantizedReduceParams, x: np.ndarray) -> np.ndarray:

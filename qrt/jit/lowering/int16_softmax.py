@@ -8,6 +8,7 @@ import numpy as np
 
 from qrt.cker.arithmetic.lookup import SEGMENT_BITS
 from qrt.cker.softmax import INT16_ONE, Int16SoftmaxParams, int16_softmax, normalized_total
+from qrt.graph.extents import capacity
 from qrt.jit.ir import costs, requantize
 from qrt.jit.ir.builder import I16, I32, I64, Value, concatenate
 from qrt.jit.ir.functions import INT32_WORD, shift_right_ties_away
@@ -36,7 +37,7 @@ def _interpolate(k: Kernel, table: np.ndarray, x: Value) -> Value:
     return (found + rise).astype(I16).astype(I32)
 
 
-@lowers(int16_softmax)
+@lowers(int16_softmax, live=True)
 def _int16_softmax(lower: Lowering, params: Int16SoftmaxParams, x: View) -> View:
     def exponential(k: Kernel, x: Value, peak: Value) -> Value:
         difference = (-abs(x.astype(I32) - peak)).maximum(params.lowest_difference)
@@ -53,7 +54,7 @@ def _int16_softmax(lower: Lowering, params: Int16SoftmaxParams, x: View) -> View
         )
 
     x = around_axes(lower, x, (params.axis % len(x.shape),))
-    wide = I32 if x.shape[1] * INT16_ONE < 2**31 else I64  # for a row's total
+    wide = I32 if capacity(x.shape[-2]) * INT16_ONE < 2**31 else I64  # for a row's total
     peaks = extreme(lower, x, is_largest=params.beta >= 0)
     cost = costs.RESCALE + costs.LANE_BY_LANE_LOOKUP
     exponentials = lower.map(exponential, I32, x, peaks, cost=cost)

@@ -15,7 +15,7 @@ from qrt.jit.lowering.reductions import around_axes, fold
 from qrt.plan.memory import View
 
 
-@lowers(normalization.l2_normalize)
+@lowers(normalization.l2_normalize, live=True)
 def _l2_normalize(lower: Lowering, _: None, x: View) -> View:
     x = around_axes(lower, x, (len(x.shape) - 1,))
     squares = fold(lower, apply(lambda k, x: x * x, F32, x), operator.add, 0)
@@ -26,7 +26,7 @@ def _l2_normalize(lower: Lowering, _: None, x: View) -> View:
     return lower.map(normalize, F32, x, squares)
 
 
-@lowers(normalization.fixed_point_l2_normalize)
+@lowers(normalization.fixed_point_l2_normalize, live=True)
 def _fixed_point_l2_normalize(lower: Lowering, params: normalization.L2Params, x: View) -> View:
     x = around_axes(lower, x, (len(x.shape) - 1,))
     early = normalization.l2_shift_before_rounding(x.dtype)

@@ -12,6 +12,7 @@ import numpy as np
 
 from qrt.cker.arithmetic import quantized_arithmetic as cker
 from qrt.cker.arithmetic.rescale import OutputStage
+from qrt.graph.extents import capacity
 from qrt.jit.ir import costs, requantize
 from qrt.jit.ir.builder import BOOL, I32, U8, Value
 from qrt.jit.ir.expression import values_of
@@ -61,7 +62,7 @@ def _on_common_scale(
 def _add_or_sub(sign: int, lower: Lowering, params: cker.AddParams, a: View, b: View) -> View:
     """`sign` is that of b. On bytes, one affine function usually replaces the three rescales."""
     stage = params.output
-    if a.dtype.itemsize == 1 and lower.output.size >= _LEAST_SIZE_TO_FIT:
+    if a.dtype.itemsize == 1 and capacity(lower.output.size) >= _LEAST_SIZE_TO_FIT:
         values = values_of(a.dtype)
         results = stage(np.add.outer(params.a(values), sign * params.b(values)).astype(I32))
         a_slope, b_slope = (

@@ -189,7 +189,7 @@ def _float_layer_norm(lower: Lowering, x: View) -> View:
     return lower.map(normalize, F32, centred, squares)
 
 
-@lowers(sequences.sequence)
+@lowers(sequences.sequence, live=True)
 def _sequence(
     lower: Lowering,
     params: sequences.SequenceParams,
@@ -208,7 +208,7 @@ def _sequence(
     return _over_time(lower, x, params.time_major, product, cell, state, backwards)
 
 
-@lowers(sequences.bidirectional_sequence)
+@lowers(sequences.bidirectional_sequence, live=True)
 def _bidirectional(
     lower: Lowering, params: sequences.BidirectionalParams, x: View, aux: View | None, *state: View
 ) -> list[View]:
@@ -329,7 +329,7 @@ def _integer_step(
     return [hidden, cell]
 
 
-@lowers(integer_lstm.integer_lstm)
+@lowers(integer_lstm.integer_lstm, live=True)
 def _integer_lstm(lower: Lowering, params: IntegerLSTMParams, x: View, *state: View) -> View:
     product = functools.partial(
         integer_product, lower, params.input, low=_INT16_MIN, high=_INT16_MAX

@@ -12,7 +12,8 @@ import numpy as np
 from qrt.cker.nn import pool
 from qrt.cker.nn.window import Window
 from qrt.cker.tensor import reduce
-from qrt.jit.ir import costs, requantize
+from qrt.graph.extents import capacities, capacity, is_live, maximum
+from qrt.jit.ir import costs, functions, requantize
 from qrt.jit.ir import expression as expressions
 from qrt.jit.ir.builder import F32, F64, I32, I64, Value
 from qrt.jit.ir.expression import Computed, Expression, apply
@@ -61,6 +62,10 @@ def fold(
     return result.regrouped(*outer, 1, inner)
 
 
+def positions_up_to(count: int, dtype: np.dtype = I32) -> View:
+    return View.of(np.arange(capacity(count), dtype=dtype)).narrow(0, 0, count)
+
+
 def widened(x: View, dtype: np.dtype = I32) -> Expression:
     """Integers that are narrower than `dtype`, cast to it. Reduce works in 32 or 64 bits."""
     if x.dtype == F32 or x.dtype.itemsize >= dtype.itemsize:
@@ -84,12 +89,16 @@ def around_axes(lower: Lowering, x: View, axes: tuple[int, ...]) -> View:
 
     Other axes that lie between them are moved in front, which may take a copy.
     """
-    axes = tuple(axis for axis in axes if x.shape[axis] > 1)
+    axes = tuple(axis for axis in axes if x.shape[axis] != 1)
     last = axes[-1] if axes else -1
     before = [axis for axis in range(last) if axis not in axes]
     moved = x.transpose([*before, *axes, *range(last + 1, len(x.shape))])
     outer, count = (math.prod(x.shape[axis] for axis in part) for part in (before, axes))
-    return lower.streamable(lower.reshape(moved, outer, count, -1))
+    inner = math.prod(x.shape[last + 1 :])
+    if x.is_live and len(before) > 1 and moved.reshape((outer, count, inner)) is None:
+        unmerged = (x.shape[axis] for axis in before)  # Live extents leave gaps between them.
+        return lower.streamable(lower.reshape(moved, *unmerged, count, inner))
+    return lower.streamable(lower.reshape(moved, outer, count, inner))
 
 
 def _reduced(
@@ -100,19 +109,21 @@ def _reduced(
     Reduce vectorizes along `inner`. Where that is short, as for the three channels of an image, a
     first pass takes x as [outer, count / factor, factor * inner], which fills the lanes.
     """
-    outer, count, inner = x.shape
-    is_worth_splitting = inner > 1 and count >= _LEAST_COUNT_TO_SPLIT
+    *outer, count, inner = x.shape
+    is_worth_splitting = (
+        not is_live((count, inner)) and inner > 1 and count >= _LEAST_COUNT_TO_SPLIT
+    )
     largest_factor = _REGISTERS_TO_FILL * lower.isa.lanes // inner if is_worth_splitting else 1
     factor = next((n for n in range(largest_factor, 1, -1) if count % n == 0), 1)
     if factor > 1:
-        wide = widened(lower.reshape(x, outer, -1, factor * inner), dtype)
-        x = fold(lower, wide, combine, identity).regrouped(outer, factor, inner)
+        wide = widened(lower.reshape(x, *outer, count // factor, factor * inner), dtype)
+        x = fold(lower, wide, combine, identity).regrouped(*outer, factor, inner)
     return fold(lower, widened(x, dtype), combine, identity)
 
 
 def _sum(lower: Lowering, x: View) -> View:
     """Integers are summed exactly: in 32 bits if no input can overflow them, or else in 64."""
-    fits_int32 = 256**x.dtype.itemsize * x.shape[1] < 2**31
+    fits_int32 = 256**x.dtype.itemsize * capacity(x.shape[-2]) < 2**31
     return _reduced(lower, x, operator.add, 0, I32 if fits_int32 else I64)
 
 
@@ -124,7 +135,7 @@ _COMBINE: dict[np.ufunc, Combine] = {
 }
 
 
-@lowers(reduce.reduce)
+@lowers(reduce.reduce, live=True)
 def _reduce(lower: Lowering, params: reduce.ReduceParams, x: View) -> View:
     terms = around_axes(lower, x, params.axes)
     result = _reduced(lower, terms, _COMBINE[params.combine], params.initial.item())
@@ -134,15 +145,16 @@ def _reduce(lower: Lowering, params: reduce.ReduceParams, x: View) -> View:
     return lower.map(lambda k, x: x.astype(dtype), dtype, result)
 
 
-@lowers(reduce.mean)
+@lowers(reduce.mean, live=True)
 def _mean(lower: Lowering, params: reduce.MeanParams, x: View) -> View:
     total, dtype = _sum(lower, around_axes(lower, x, params.axes)), x.dtype
-    return lower.map(lambda k, total: (total / params.count).astype(dtype), dtype, total)
+    count = params.count if dtype == F32 else maximum(params.count, 1)  # which cannot trap
+    return lower.map(lambda k, total: (total / count).astype(dtype), dtype, total)
 
 
-@lowers(reduce.quantized_sum)
+@lowers(reduce.quantized_sum, live=True)
 def _quantized_sum(lower: Lowering, params: reduce.QuantizedReduceParams, x: View) -> View:
-    bound = 256**x.dtype.itemsize * params.count
+    bound = 256**x.dtype.itemsize * capacity(params.count)
 
     def finish(k: Kernel, total: Value) -> Value:
         centered = total - params.count * params.input_zero_point
@@ -152,11 +164,28 @@ def _quantized_sum(lower: Lowering, params: reduce.QuantizedReduceParams, x: Vie
     return lower.map(finish, params.output.dtype, total, cost=costs.REQUANTIZE)
 
 
-@lowers(reduce.arg_extreme)
+@lowers(reduce.quantized_mean, live=True)
+def _quantized_mean(lower: Lowering, params: reduce.QuantizedReduceParams, x: View) -> View:
+    """`mean_rescale`, during the run."""
+    multiplier, shift = int(params.output.rescale.multiplier), int(params.output.rescale.shift)
+
+    def finish(k: Kernel, total: Value) -> Value:
+        (count,) = k.alike(maximum(params.count, 1))
+        headroom = (functions.INT32_WORD.bit_length(count) - 1).minimum(reduce.most_headroom(shift))
+        centered = total - params.count * params.input_zero_point
+        factor = k.alike((multiplier << headroom) / count, shift - headroom, lanes=total.lanes)
+        rescaled = functions.multiply_by_quantized_multiplier(centered, *factor)
+        return requantize.narrow_for(k, params.output, rescaled.astype(I32))
+
+    total = _sum(lower, around_axes(lower, x, params.axes))
+    return lower.map(finish, params.output.dtype, total, cost=costs.REQUANTIZE)
+
+
+@lowers(reduce.arg_extreme, live=True)
 def _arg_extreme(lower: Lowering, params: reduce.ArgParams, x: View) -> View:
     """Two reductions: the extreme value, then the lowest position that holds it."""
     x = around_axes(lower, x, (params.axis,))
-    count = x.shape[1]
+    count = capacity(x.shape[-2])
 
     def position_if_best(k: Kernel, x: Value, best: Value, position: Value) -> Value:
         return x.astype(best.dtype).equals(best).select(position, count)
@@ -165,7 +194,7 @@ def _arg_extreme(lower: Lowering, params: reduce.ArgParams, x: View) -> View:
         """In a row of NaNs nothing equals the extreme, and the result is 0."""
         return (position < count).select(position, 0).astype(params.dtype)
 
-    positions = View.of(np.arange(count, dtype=I32).reshape(count, 1))
+    positions = positions_up_to(x.shape[-2]).regrouped(x.shape[-2], 1)
     operands = lower.broadcast(x, extreme(lower, x, params.largest), positions)
     first = fold(lower, apply(position_if_best, I32, *operands), smallest, count)
     return lower.map(as_result, params.dtype, first)
@@ -187,7 +216,7 @@ def _pooled(lower: Lowering, window: Window, x: View, combine: Combine, identity
     batch, height, width, channels = x.shape
     is_sum = combine is operator.add
     covers_image = all(
-        size - before >= length
+        (size - before >= length) is True
         for size, before, length in zip(window.size, window.padding, (height, width))
     )
     if window.output == (1, 1) and covers_image:
@@ -209,7 +238,7 @@ def _pooled(lower: Lowering, window: Window, x: View, combine: Combine, identity
     return x
 
 
-@lowers(pool.max_pool)
+@lowers(pool.max_pool, live=True)
 def _max_pool(lower: Lowering, params: pool.PoolParams, x: View) -> View:
     def largest_or_nan(a: Value, b: Value) -> Value:
         return ((a > b) | a.differs(a)).select(a, b)
@@ -221,14 +250,14 @@ def _max_pool(lower: Lowering, params: pool.PoolParams, x: View) -> View:
     return lower.map(lambda k, x: x.clamp(params.low, params.high).astype(dtype), dtype, peaks)
 
 
-@lowers(pool.average_pool)
+@lowers(pool.average_pool, live=True)
 def _average_pool(lower: Lowering, params: pool.PoolParams, x: View) -> View:
     window, dtype = params.window, x.dtype
     totals = _pooled(lower, window, x, operator.add, 0)
-    counts = _window_counts(window, x)
+    most = math.prod(map(min, window.size, capacities(x.shape[1:3])))
     # Integers are divided as floats, which have a vector instruction. That is exact while the float
     # holds the total with a bit to spare: the quotient then never rounds up to the next integer.
-    fits_float32 = 2 * 256**dtype.itemsize * counts.max() < _FLOAT32_EXACT_BELOW
+    fits_float32 = 2 * 256**dtype.itemsize * most < _FLOAT32_EXACT_BELOW
     float_type = F32 if dtype == F32 or fits_float32 else F64
 
     def mean(k: Kernel, total: Value, count: Value) -> Value:
@@ -239,7 +268,24 @@ def _average_pool(lower: Lowering, params: pool.PoolParams, x: View) -> View:
         quotient = ((real + half) / count).astype(I32)
         return requantize.narrow(k, quotient, 0, int(params.low), int(params.high), dtype)
 
-    return lower.map(mean, dtype, totals, View.of(counts.astype(float_type)), cost=costs.QUANTIZE)
+    if is_live(x.shape[1:3]):
+        counts = _live_window_counts(lower, window, x, float_type)
+    else:
+        counts = View.of(_window_counts(window, x).astype(float_type))
+    return lower.map(mean, dtype, totals, counts, cost=costs.QUANTIZE)
+
+
+def _live_window_counts(lower: Lowering, window: Window, x: View, dtype: np.dtype) -> View:
+    def count(k: Kernel, *outputs: Value) -> Value:
+        inside = []
+        for axis, output in enumerate(outputs):
+            start = output * window.stride[axis] - window.padding[axis]
+            inside.append((start + window.size[axis]).minimum(x.shape[axis + 1]) - start.maximum(0))
+        return (inside[0] * inside[1]).maximum(1).astype(dtype)
+
+    rows, columns = (positions_up_to(size) for size in window.output)
+    counts = lower.map(count, dtype, rows.regrouped(rows.size, 1), columns)
+    return counts.regrouped(*counts.shape, 1)
 
 
 def _window_counts(window: Window, x: View) -> np.ndarray:

@@ -23,6 +23,7 @@ from qrt.cker.softmax import (
     table_log_softmax,
     table_softmax,
 )
+from qrt.graph.extents import capacity
 from qrt.jit.ir import costs, functions, requantize
 from qrt.jit.ir.builder import F32, F64, I32, I64, U8, Value
 from qrt.jit.ir.expression import Expression, apply, look_up
@@ -69,20 +70,20 @@ def _fixed_point_totals(
     """Each row's sum of exponentials, with SUM_BITS integer bits."""
     table = shift_right_ties_away(np.asarray(params.fixed_point_table), SUM_BITS).astype(I32)
     terms: Expression = look_up(table, indices)
-    may_overflow = x.shape[1] >= 2**SUM_BITS  # A term is at most one.
+    may_overflow = capacity(x.shape[-2]) >= 2**SUM_BITS  # A term is at most one.
     if may_overflow:
         terms = apply(lambda k, term: term.astype(I64), I64, terms)
     return fold(lower, terms, operator.add, 0)
 
 
-@lowers(softmax)
+@lowers(softmax, live=True)
 def _softmax(lower: Lowering, params: SoftmaxParams, x: View) -> View:
     exponentials = lower.compute(_exponentials(_float_logits(lower, params, x)))
     inverse = lower.map(lambda k, total: 1 / total, F32, fold(lower, exponentials, operator.add, 0))
     return lower.map(lambda k, a, b: a * b, F32, exponentials, inverse)
 
 
-@lowers(log_softmax)
+@lowers(log_softmax, live=True)
 def _log_softmax(lower: Lowering, params: SoftmaxParams, x: View) -> View:
     logits = lower.compute(_float_logits(lower, params, x))
     totals = fold(lower, _exponentials(logits), operator.add, 0)
@@ -90,7 +91,7 @@ def _log_softmax(lower: Lowering, params: SoftmaxParams, x: View) -> View:
     return lower.map(lambda k, a, b: a - b, F32, logits, logs)
 
 
-@lowers(fixed_point_softmax)
+@lowers(fixed_point_softmax, live=True)
 def _fixed_point_softmax(lower: Lowering, params: SoftmaxParams, x: View) -> View:
     x, indices = _table_indices(lower, params, x)
     totals, limits = _fixed_point_totals(lower, params, x, indices), np.iinfo(lower.output.dtype)
@@ -112,7 +113,7 @@ def _fixed_point_softmax(lower: Lowering, params: SoftmaxParams, x: View) -> Vie
     )
 
 
-@lowers(fixed_point_log_softmax)
+@lowers(fixed_point_log_softmax, live=True)
 def _fixed_point_log_softmax(lower: Lowering, params: SoftmaxParams, x: View) -> View:
     x, indices = _table_indices(lower, params, x)
     totals, limits = _fixed_point_totals(lower, params, x, indices), np.iinfo(lower.output.dtype)
@@ -144,7 +145,7 @@ def _fixed_point_log_softmax(lower: Lowering, params: SoftmaxParams, x: View) ->
     return lower.compute(apply(result, limits.dtype, *operands, cost=cost))
 
 
-@lowers(table_softmax)
+@lowers(table_softmax, live=True)
 def _table_softmax(lower: Lowering, params: SoftmaxParams, x: View) -> View:
     x, indices = _table_indices(lower, params, x)
     exponentials, limits = look_up(np.asarray(params.table), indices), np.iinfo(lower.output.dtype)
@@ -161,7 +162,7 @@ def _table_softmax(lower: Lowering, params: SoftmaxParams, x: View) -> View:
     return lower.compute(apply(probability, limits.dtype, exponentials, factors, cost=cost))
 
 
-@lowers(table_log_softmax)
+@lowers(table_log_softmax, live=True)
 def _table_log_softmax(lower: Lowering, params: SoftmaxParams, x: View) -> View:
     (_, peak), (x, indices) = _rows(lower, params, x), _table_indices(lower, params, x)
     totals = fold(lower, look_up(np.asarray(params.table), indices), operator.add, 0, in_order=True)
