@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from qrt.graph.extents import capacity
 from qrt.jit.ir.builder import I64, Value, next_power_of_two
 from qrt.jit.ir.kernel import Kernel
 from qrt.jit.ir.scalar import load, store
@@ -17,7 +18,7 @@ def running_sum(exclusive: bool, k: Kernel, source: View, target: View) -> None:
     outer, count, inner = source.shape
     columns = min(inner, k.isa.lanes)
     lanes = next_power_of_two(columns)
-    cycles = _CYCLES_PER_TERM * source.buffer.size / max(source.strides[1], 1)
+    cycles = _CYCLES_PER_TERM * capacity(count)
     for row, column in k.tiles((outer, inner), (1, columns), cycles):
         total = [k.constant(0, source.dtype, lanes)]
         for at in k.range(0, count, 1, total):
@@ -42,7 +43,7 @@ def scatter(
     """
     count, width = updates.shape
     lanes = k.isa.lanes
-    for _ in k.share(1, cycles=target.size / lanes + updates.buffer.size):
+    for _ in k.share(1, cycles=target.size / lanes + updates.size):
         flat, first = target.regrouped(target.size), load(k, initial).splat(lanes)
         for at in k.cover(target.size, lanes):
             store(k, flat, at, value=first, count=min(lanes, target.size))

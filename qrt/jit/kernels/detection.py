@@ -98,7 +98,7 @@ def non_max_suppression(
     """
     candidates, limit = scores.shape[0], indices.shape[0]
     current_scores, compared_until = k.scratch(F32, candidates), k.scratch(I64, candidates)
-    for _ in k.share(1, cycles=_CYCLES_PER_CANDIDATE * boxes.buffer.size / 4):
+    for _ in k.share(1, cycles=_CYCLES_PER_CANDIDATE * scores.capacity):
         most_overlap, least_score = load(k, iou_threshold), load(k, score_threshold)
         heap = Heap(k, k.scratch(I64, candidates + 1), compares_indices=False)
         chosen = _ChosenBoxes(k, limit)

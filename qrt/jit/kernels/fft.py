@@ -13,11 +13,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from qrt.graph.extents import capacity
 from qrt.jit.ir import complex_numbers
-from qrt.jit.ir.builder import F32, F64, I64, Index, Pointer, Value
+from qrt.jit.ir.builder import F32, F64, I64, Index, Pointer, Value, next_power_of_two
 from qrt.jit.ir.complex_numbers import C64
 from qrt.jit.ir.kernel import Kernel
-from qrt.plan.memory import View
+from qrt.plan.memory import View, ceil_div
 
 _CYCLES_PER_POINT = 3  # for each radix-2 level, and as much again for the way in and out
 
@@ -47,10 +48,10 @@ class _Complex:
 
 
 class _Points:
-    """The points of as many rows as a register has lanes, in scratch memory."""
+    """The points of `lanes` rows, in scratch memory."""
 
-    def __init__(self, k: Kernel, count: int) -> None:
-        self.count, self.lanes = count, k.isa.vector_bytes // F64.itemsize
+    def __init__(self, k: Kernel, count: int, lanes: int) -> None:
+        self.count, self.lanes = count, lanes
         self._start = k.scratch(F64, 2 * self.lanes * count)
 
     def __getitem__(self, at: Index) -> _Complex:
@@ -71,14 +72,12 @@ def fft(window: np.ndarray | None, k: Kernel, source: View, target: View) -> Non
     `window` holds a float64 factor for each sample of a real source.
     """
     (rows, length), is_real = source.shape, source.dtype == F32
-    points = _Points(k, length // 2 if is_real else length)
+    lanes = min(k.isa.vector_bytes // F64.itemsize, next_power_of_two(capacity(rows)))
+    points = _Points(k, length // 2 if is_real else length, lanes)
     cycles = _CYCLES_PER_POINT * points.count * (math.log2(points.count) + 2)
-    for (group,) in k.share((rows + (points.lanes - 1)) // points.lanes, cycles=cycles):
+    for (group,) in k.share(ceil_div(rows, lanes), cycles=cycles):
         # Lanes past the last row repeat it.
-        own_rows = [
-            k.alike(group * points.lanes + lane)[0].minimum(rows - 1)
-            for lane in range(points.lanes)
-        ]
+        own_rows = [k.alike(group * lanes + lane)[0].minimum(rows - 1) for lane in range(lanes)]
         _load(k, [k.at(source, (row,)).view(C64) for row in own_rows], points, window)
         _butterflies(k, points)
         spectrum = _real_spectrum(k, points) if is_real else _complex_spectrum(k, points)

@@ -8,6 +8,7 @@ import operator
 
 import numpy as np
 
+from qrt.graph.extents import capacity
 from qrt.jit.ir.builder import F32, I32, I64, Index, Pointer, Value, next_power_of_two
 from qrt.jit.ir.functions import sign_mask
 from qrt.jit.ir.kernel import Kernel
@@ -46,19 +47,19 @@ def top_k(k: Kernel, source: View, values: View, indices: View) -> None:
     nothing above the threshold, and cost one comparison.
     """
     (rows, length), wanted, lanes = source.shape, values.shape[1], k.isa.lanes
-    full = max(2 * wanted, _RUN)
-    room = min(full, length) + lanes + _RUN
+    full, longest = max(2 * capacity(wanted), _RUN), capacity(length)
+    room = min(full, longest) + lanes + _RUN
     entries, spare = k.scratch(I64, room), k.scratch(I64, room)
-    cycles = length + _CYCLES_PER_MERGE * wanted * math.log2(full)
+    cycles = longest + _CYCLES_PER_MERGE * capacity(wanted) * math.log2(full)
     for (row,) in k.share(rows, cycles=cycles):
         position, count, threshold = Local(k, 0), Local(k, 0), Local(k, _LOWEST_ENTRY)
         with k.repeat() as again:
             with while_loop(k, lambda: (position.value < length) & (count.value < full)):  # noqa: B023
                 _collect(k, source, row, position.value, threshold.value, entries, count)
                 position.value += lanes
-            _sort_descending(k, entries, spare, count.value, wanted, min(full + lanes, length))
+            _sort_descending(k, entries, spare, count.value, wanted, min(full + lanes, longest))
             count.value = count.value.minimum(wanted)
-            threshold.value = (entries + (wanted - 1)).load()
+            threshold.value = (entries + (count.value - 1).maximum(0)).load()
             again(position.value < length)
         for at in k.range(0, wanted):
             index = ~(entries + at).load().astype(I32)
@@ -78,7 +79,7 @@ def _collect(
     """Append those of one register's elements whose entries exceed the threshold."""
     lanes, length = k.isa.lanes, source.shape[1]
     keys = order_key(load(k, source, row, start, lanes=lanes))
-    is_inside = lanes_below(k, length - start, lanes)
+    is_inside = lanes_below(k, k.alike(length)[0] - start, lanes)
     # A later element loses a tie, so an equal key counts only while there is no threshold yet.
     is_better = (keys > (threshold >> 32).astype(I32)) | threshold.equals(_LOWEST_ENTRY)
     is_candidate = is_better & is_inside

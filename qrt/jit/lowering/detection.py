@@ -22,13 +22,13 @@ def _suppressed(lower: Lowering, limit: int, sigma: float, operands: list[View])
     return results
 
 
-@lowers(detection.non_max_suppression)
+@lowers(detection.non_max_suppression, live=True)
 def _hard(lower: Lowering, params: detection.SuppressionParams, *operands: View) -> list[View]:
     indices, _, count = _suppressed(lower, params.limit, 0, list(operands))
     return [indices, count]
 
 
-@lowers(detection.soft_non_max_suppression)
+@lowers(detection.soft_non_max_suppression, live=True)
 def _soft(lower: Lowering, params: detection.SuppressionParams, *operands: View) -> list[View]:
     *others, sigma = operands
     require(constant(sigma).item() >= 0)  # or cker refuses it

@@ -10,6 +10,7 @@ import numpy as np
 
 from qrt.cker.arithmetic import functions
 from qrt.cker.tensor import creation, gather, reduce, scatter
+from qrt.graph.extents import capacity, is_live
 from qrt.jit.ir.builder import BOOL, I32, I64, Value
 from qrt.jit.ir.kernel import Kernel
 from qrt.jit.kernels import accumulate
@@ -22,6 +23,12 @@ from qrt.plan.memory import View
 
 def _positions(count: int, dtype: np.dtype = I32) -> View:
     return View.of(np.arange(count, dtype=dtype))
+
+
+def contiguous_rows(lower: Lowering, x: View) -> View:
+    """As a matrix whose rows can be read with vector loads."""
+    rows = lower.reshape(x, math.prod(x.shape[:-1]), x.shape[-1])
+    return rows if capacity(x.shape[-1]) == 1 or rows.strides[1] == 1 else lower.dense(rows)
 
 
 def _gathered(lower: Lowering, params: gather.GatherParams, x: View, indices: View) -> View:
@@ -60,7 +67,7 @@ def _row_numbers(lower: Lowering, coordinates: View, shape: tuple[int, ...]) -> 
 def _scattered(lower: Lowering, combine: Combine, initial: View, rows: View, updates: View) -> View:
     """The operator's output, as rows as wide as those of `updates`."""
     width = updates.shape[1]
-    updates = updates if width == 1 or updates.strides[1] == 1 else lower.dense(updates)
+    updates = contiguous_rows(lower, updates)
     result = lower.new(updates.dtype, (lower.output.size // width, width))
     kernel = functools.partial(accumulate.scatter, combine)
     lower.routine(kernel, [initial, rows, updates], [result])
@@ -98,6 +105,7 @@ def _segments(lower: Lowering, params: scatter.SegmentParams, x: View, segments:
 
 def running_sums(lower: Lowering, x: View, exclusive: bool = False, reverse: bool = False) -> View:
     """Along the middle axis of [outer, count, inner]."""
+    require(not is_live(x.shape[2:]))
     x = x if x.shape[2] == 1 or x.strides[2] == 1 else lower.dense(x)
     result, count = lower.new(x.dtype, x.shape), x.shape[1]
     source, target = (
@@ -107,13 +115,18 @@ def running_sums(lower: Lowering, x: View, exclusive: bool = False, reverse: boo
     return result
 
 
-@lowers(reduce.cumsum)
+@lowers(reduce.cumsum, live=True)
 def _cumsum(lower: Lowering, params: reduce.CumsumParams, x: View) -> View:
-    x = lower.reshape(x, math.prod(x.shape[: params.axis]), x.shape[params.axis], -1)
+    x = lower.reshape(
+        x,
+        math.prod(x.shape[: params.axis]),
+        x.shape[params.axis],
+        math.prod(x.shape[params.axis + 1 :]),
+    )
     return running_sums(lower, x, params.exclusive, params.reverse)
 
 
-@lowers(creation.one_hot)
+@lowers(creation.one_hot, live=True)
 def _one_hot(
     lower: Lowering, params: creation.OneHotParams, indices: View, on: View, off: View
 ) -> View:
@@ -121,8 +134,9 @@ def _one_hot(
         return index.equals(label).select(on, off)
 
     require(params.depth <= np.iinfo(indices.dtype).max)
-    indices = lower.reshape(indices, math.prod(indices.shape[: params.axis]), 1, -1)
-    labels = _positions(params.depth, indices.dtype).regrouped(params.depth, 1)
+    before, after = indices.shape[: params.axis], indices.shape[params.axis :]
+    indices = lower.reshape(indices, *before, 1, *after)
+    labels = _positions(params.depth, indices.dtype).regrouped(params.depth, *[1] * len(after))
     return lower.map(choose, on.dtype, indices, labels, on.regrouped(), off.regrouped())
 
 

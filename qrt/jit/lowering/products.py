@@ -21,14 +21,16 @@ from qrt.cker.nn import convolution, matmul
 from qrt.cker.nn.convolution import ConvParams, TransposeConvParams
 from qrt.cker.nn.window import Window
 from qrt.graph.extents import capacity, is_live
-from qrt.jit.ir.builder import F32, I8, I32
+from qrt.jit.ir.builder import F32, I8, I16, I32
 from qrt.jit.ir.expression import Computed
 from qrt.jit.kernels import winograd
 from qrt.jit.kernels.matmul import Matmul, RowQuantization
 from qrt.jit.kernels.products import dot_for, weight_zero_point, zero_point_as_seen
 from qrt.jit.lowering.context import Lowering, lowers, require
 from qrt.jit.lowering.hybrid import quantize_rows
+from qrt.jit.lowering.int16_matmul import int16_product
 from qrt.jit.lowering.reductions import fold, padded_extent, widened
+from qrt.jit.lowering.sparse import pruned_product
 from qrt.plan.memory import View, ceil_div
 
 _MOST_BYTE_TERMS = 2**15  # products of bytes that an int32 is sure to hold
@@ -308,6 +310,10 @@ def dense(
     dtype: np.dtype,
 ) -> View:
     """[..., depth] times [unit, depth]."""
+    if isinstance(arithmetic, IntegerArithmetic) and weights.dtype == I16:
+        return int16_product(lower, arithmetic, x, weights.swap_last_axes(), bias)
+    if pruned := pruned_product(lower, arithmetic, x, weights, bias):
+        return pruned
     return _matrix_product(lower, Filters.of(lower, arithmetic, weights, bias), x, dtype)
 
 

@@ -11,15 +11,14 @@ from qrt.cker.tensor import search
 from qrt.jit.ir.builder import F32, I32, I64, U8
 from qrt.jit.kernels.sorting import search_sorted, top_k
 from qrt.jit.lowering.context import Lowering, lowers, require
-from qrt.jit.lowering.indexing import rows_at
+from qrt.jit.lowering.indexing import contiguous_rows, rows_at
 from qrt.plan.memory import View
 
 
-@lowers(search.top_k)
+@lowers(search.top_k, live=True)
 def _top_k(lower: Lowering, params: search.TopKParams, x: View) -> list[View]:
     require(x.dtype != I64)  # A sort key has 32 bits.
-    rows = lower.reshape(x, -1, x.shape[-1])
-    rows = rows if rows.strides[-1] == 1 else lower.dense(rows)
+    rows = contiguous_rows(lower, x)
     shape = (rows.shape[0], params.k)
     results = [lower.new(x.dtype, shape), lower.new(params.index_dtype, shape)]
     lower.routine(top_k, [rows], results)

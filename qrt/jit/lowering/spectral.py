@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -15,6 +16,7 @@ from qrt.jit.ir.complex_numbers import C64
 from qrt.jit.ir.kernel import Kernel
 from qrt.jit.kernels.fft import fft
 from qrt.jit.lowering.context import Lowering, constant, lowers, require
+from qrt.jit.lowering.indexing import contiguous_rows
 from qrt.jit.lowering.products import dense
 from qrt.plan.memory import View
 
@@ -25,12 +27,11 @@ def _transformed(lower: Lowering, x: View, window: np.ndarray | None = None) -> 
     """Along the last axis. Like TFLite, the kernel takes only powers of two."""
     *outer, length = x.shape
     require(2 <= length <= _LONGEST_TRANSFORM and length.bit_count() == 1)
-    rows = lower.reshape(x, -1, length)
-    rows = rows if rows.strides[-1] == 1 else lower.dense(rows)
+    rows = contiguous_rows(lower, x)
     bins = length // 2 + 1 if x.dtype == F32 else length
     result = lower.new(C64, (rows.shape[0], bins))
     lower.routine(functools.partial(fft, window), [rows], [result])
-    return result.regrouped(*outer, bins)
+    return lower.reshape(result, *outer, bins)
 
 
 def _cut_or_padded(lower: Lowering, x: View, axis: int, length: int) -> View:
@@ -40,11 +41,11 @@ def _cut_or_padded(lower: Lowering, x: View, axis: int, length: int) -> View:
     return lower.pad(x, widths, 0)
 
 
-@lowers(spectral.rfft2d)
+@lowers(spectral.rfft2d, live=True)
 def _rfft2d(lower: Lowering, params: spectral.FFTParams, x: View) -> View:
     """The rows, and then the columns. Audio models have a height of one, and skip the second."""
     height, width = params.lengths
-    x = lower.reshape(x, -1, *x.shape[-2:])
+    x = lower.reshape(x, math.prod(x.shape[:-2]), *x.shape[-2:])
     x = x.narrow(1, 0, min(x.shape[1], height))
     rows = _transformed(lower, _cut_or_padded(lower, x, 2, width))
     if height == 1:

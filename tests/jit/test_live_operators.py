@@ -1,0 +1,59 @@
+"""Searches, suppression and transforms in one plan that serves many input shapes."""
+
+import numpy as np
+import pytest
+
+import qrt
+from tests.jit.harness import guard_pages
+from tests.kit import GraphBuilder, assert_same, constant, one_operator, tensor
+
+pytestmark = pytest.mark.usefixtures("isa")
+
+FLOAT, INT = tensor(()), tensor((), "int32")
+LENGTHS = (30, 29, 28, 27, 26, 25, 32, 17, 8, 9, 5)
+
+
+def free(*shape, type="float32"):
+    return tensor(tuple(map(abs, shape)), type, signature=shape)
+
+
+def assert_one_native_plan(model, inputs_of, tolerance=0):
+    reference, plans = qrt.Executor(model, jit=False), []
+    with guard_pages(at_front=False):
+        executor = qrt.Executor(model, threads=1)
+        for length in LENGTHS:
+            inputs = inputs_of(length)
+            for got, want in zip(executor.run(*inputs), reference.run(*inputs), strict=True):
+                assert_same(got, want, tolerance, f"length {length}:")
+            plans.append(executor._program(inputs).plan)
+    assert plans[-1] is plans[-2] and not plans[-1].manifest.numpy_steps
+
+
+def floats(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def test_top_k_of_changing_rows_and_columns():
+    model = one_operator("TOPK_V2", [free(-1, -1), constant(5)], [FLOAT, INT])
+    assert_one_native_plan(model, lambda n: [floats(33 - n, n)])
+
+
+def test_suppression_of_a_changing_number_of_boxes():
+    inputs = [free(-1, 4), free(-1), *map(constant, (12, 0.3, -0.5, 0.5))]
+    model = one_operator("NON_MAX_SUPPRESSION_V5", inputs, [INT, FLOAT, INT])
+    assert_one_native_plan(model, lambda n: [floats(n, 4), floats(n)])
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_transform_of_a_changing_number_of_frames(batch):
+    graph = GraphBuilder()
+    inputs = [free(batch, -1, 1, 25), constant([1, 32])]
+    spectrum = graph.operator("RFFT2D", inputs, tensor((), "complex64"))
+    assert_one_native_plan(graph.model(spectrum), lambda n: [floats(batch, n, 1, 25)], 1e-6)
+
+
+def test_cumsum_and_one_hot():
+    graph = GraphBuilder()
+    sums = graph.operator("CUMSUM", [free(2, -1, type="int32"), constant(1)], INT, reverse=True)
+    hot = graph.operator("ONE_HOT", [sums, *map(constant, (19, 1.0, 0.0))], FLOAT, axis=-1)
+    assert_one_native_plan(graph.model(sums, hot), lambda n: [(floats(2, n) > 0).astype(np.int32)])
