@@ -1,4 +1,4 @@
-"""TOPK_V2 and the binary searches."""
+"""TOPK_V2, UNIQUE and the binary searches."""
 
 import numpy as np
 import pytest
@@ -22,6 +22,22 @@ def test_top_k_with_ties_across_runs_and_refills(type):
         inputs.append(rng.choice(values, shape))
     inputs[3][0].sort()  # Every element passes the threshold.
     assert_native(graph.model(*outputs), *inputs, tolerance=0)
+
+
+@pytest.mark.parametrize("k", [-1, 0, 1, 40])
+def test_top_k_with_a_computed_k(k):
+    x = random_array((3, 40))
+    inputs, outputs = [tensor(x.shape), tensor((), "int32")], [tensor(()), tensor((), "int32")]
+    assert_native(one_operator("TOPK_V2", inputs, outputs), x, np.int32(k), tolerance=0)
+
+
+@pytest.mark.parametrize("type", ["float32", "int8", "int64"])
+@pytest.mark.parametrize("size", [1, 300])
+def test_unique(type, size):
+    special = [np.nan, 0.0, -0.0] if type == "float32" else [0, -1]
+    values = np.append(random_array((200,), np.dtype(type)), np.array(special * 9, type))
+    model = one_operator("UNIQUE", [tensor((size,), type)], [tensor((), type), tensor((), "int32")])
+    assert_native(model, np.random.default_rng(0).choice(values, size), tolerance=0)
 
 
 @pytest.mark.parametrize("boundaries", [[0.0], [-1.0, 0.0, 0.0, 2.0], [-3.0, -2, -1, 0, 1, 2, 3]])

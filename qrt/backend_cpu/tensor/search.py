@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from qrt.backend_cpu.checks import index_dtype, integers_of, require_outputs
+from qrt.backend_cpu.checks import index_dtype, require_outputs, sizes_of
 from qrt.backend_cpu.layer import Layer, NeedsData, Node
 from qrt.backend_cpu.registry import FLOAT, INTEGERS, NUMBERS, operator
 from qrt.cker.tensor import search
+from qrt.graph import extents
 
 
 def _values_and_indices(node: Node) -> np.dtype:
@@ -31,15 +32,18 @@ def configure_where(node: Node) -> Layer:
 
 @operator("UNIQUE", NUMBERS)
 def configure_unique(node: Node) -> Layer:
-    node.input(rank=1)
-    return Layer(search.unique, None, search.UniqueParams(_values_and_indices(node)))
+    x, params = node.input(rank=1), search.UniqueParams(_values_and_indices(node))
+    try:
+        return Layer(search.unique, [(node.counted(x.size),), x.shape], params)
+    except NeedsData:
+        return Layer(search.unique, None, params)
 
 
 @operator("TOPK_V2", NUMBERS)
 def configure_top_k(node: Node) -> Layer:
     dtype, shape = _values_and_indices(node), node.input().shape
-    k = max(0, *integers_of(node, 1, 1))
-    node.require(k <= shape[-1], f"rows of {shape[-1]} values have no top {k}")
+    k = extents.maximum(0, *sizes_of(node, 1, 1))
+    k = node.bounded(k, 0, shape[-1], f"rows of {shape[-1]} values have no top {k}")
     return Layer(search.top_k, [(*shape[:-1], k)] * 2, search.TopKParams(k, dtype))
 
 

@@ -13,10 +13,12 @@ from qrt.cker.arithmetic import libm
 from qrt.cker.arithmetic.fixed_point import saturate
 from qrt.errors import InputError
 
+ZERO_DIVISOR = "an integer or quantized divisor is zero"
+
 
 def nonzero_divisor(b: np.ndarray) -> np.ndarray:
     if b.dtype.kind != "f" and not b.all():
-        raise InputError("an integer or quantized divisor is zero")
+        raise InputError(ZERO_DIVISOR)
     return b
 
 

@@ -24,6 +24,10 @@ def from_parts(re: Value, im: Value) -> Value:
     return pack_pair(im.view(I32), re.view(I32)).view(C64)
 
 
+def from_real(re: Value) -> Value:
+    return from_parts(re, re.code.constant(0, F32, re.lanes))
+
+
 def magnitude(z: Value) -> Value:
     """In float64, where the squares neither overflow nor vanish."""
     re, im = real(z).astype(F64), imaginary(z).astype(F64)

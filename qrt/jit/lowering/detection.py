@@ -10,7 +10,7 @@ from qrt.cker.nn import detection
 from qrt.jit.ir.builder import F32, I32, I64
 from qrt.jit.kernels.detection import detect, non_max_suppression
 from qrt.jit.lowering.context import Lowering, constant, lowers, require
-from qrt.jit.lowering.reductions import extreme, fold
+from qrt.jit.lowering.reductions import extreme, fold, largest_or_nan
 from qrt.plan.memory import View
 
 
@@ -54,7 +54,7 @@ def _best_of_each_row(lower: Lowering, scores: View) -> View:
     """As [row, 1]. A row with a NaN gets NaN, and so is no candidate."""
     rows = lower.streamable(scores.regrouped(*scores.shape, 1))
     if scores.dtype == F32:
-        best = fold(lower, rows, lambda a, b: ((a > b) | a.differs(a)).select(a, b), -np.inf)
+        best = fold(lower, rows, largest_or_nan, -np.inf)
     else:
         best = extreme(lower, rows, is_largest=True)
     return best.regrouped(scores.shape[0], 1)

@@ -10,11 +10,13 @@ import numpy as np
 
 from qrt.cker.arithmetic import functions, lookup, quantize
 from qrt.cker.eltwise import EltwiseParams, eltwise
-from qrt.jit.ir import costs, requantize
+from qrt.jit.ir import complex_numbers, costs, libm, requantize
 from qrt.jit.ir import functions as vector
-from qrt.jit.ir.builder import BOOL, F32, I32, I64, Value, concatenate
+from qrt.jit.ir.builder import BOOL, F32, F64, I32, I64, Value, concatenate
+from qrt.jit.ir.complex_numbers import C64
 from qrt.jit.ir.kernel import Kernel
 from qrt.jit.lowering.context import Lowering, constant, is_constant, lowers, require
+from qrt.jit.lowering.division import DIVISIONS, check_divisor, divide_integers
 from qrt.plan.memory import View
 
 # (x, alpha, beta) -> y, by the names of cker's eltwise algorithms.
@@ -50,16 +52,34 @@ def _eltwise(lower: Lowering, params: EltwiseParams, x: View) -> View:
     return lower.map(lambda k, x: function(x), F32, x, cost=cost)
 
 
+def _sign(x: Value) -> Value:
+    """Zero and NaN stay as they are."""
+    return (x > 0).select(1, (x < 0).select(-1, x))
+
+
+def _left_shift(a: Value, b: Value) -> Value:
+    """LLVM leaves a shift by the type's width or more undefined, where NumPy gives zero."""
+    return ((b >= 0) & (b < 8 * a.dtype.itemsize)).select(a << b, 0)
+
+
 # By the names in cker's FUNCTIONS.
 _FLOAT_FUNCTIONS: dict[str, Callable[..., Value]] = {
     "ceil": lambda x: x.apply("ceil"),
     "floor": lambda x: x.apply("floor"),
     "rsqrt": lambda x: 1 / x.apply("sqrt"),
+    "sin": libm.sin,
+    "cos": libm.cos,
     "divide": operator.truediv,
+    "floor_divide": lambda a, b: (a.astype(F64) / b.astype(F64)).apply("floor").astype(F32),
+}
+_INTEGER_FUNCTIONS: dict[str, Callable[..., Value]] = {
+    "left_shift": _left_shift,
+    "right_shift": lambda a, b: a >> b.clamp(0, 8 * a.dtype.itemsize - 1),
 }
 _FUNCTIONS: dict[str, Callable[..., Value]] = {
     "abs": abs,
     "negative": operator.neg,
+    "sign": _sign,
     "add": operator.add,
     "subtract": operator.sub,
     "multiply": operator.mul,
@@ -77,14 +97,22 @@ _FUNCTIONS: dict[str, Callable[..., Value]] = {
     "bitwise_or": operator.or_,
     "bitwise_xor": operator.xor,
 }
-_BOOLEAN_FUNCTIONS = {"logical_not": operator.invert} | {
-    name: _FUNCTIONS[name] for name in ("equal", "not_equal", "bitwise_and", "bitwise_or")
+_BOOLEAN_FUNCTIONS: dict[str, Callable[..., Value]] = {
+    "logical_not": operator.invert,
+    **dict.fromkeys(("add", "maximum"), operator.or_),
+    **dict.fromkeys(("multiply", "minimum"), operator.and_),
+    **{name: _FUNCTIONS[name] for name in ("equal", "not_equal", "bitwise_and", "bitwise_or")},
+}
+_FUNCTIONS_BY_TYPE = {
+    BOOL: _BOOLEAN_FUNCTIONS,
+    F32: _FUNCTIONS | _FLOAT_FUNCTIONS,
+    C64: complex_numbers.FUNCTIONS,
 }
 
 
 def function_named(name: str, dtype: np.dtype) -> Callable[..., Value]:
     """The native form of one of cker's FUNCTIONS. Declines if it has none for this type."""
-    known = {BOOL: _BOOLEAN_FUNCTIONS, F32: _FUNCTIONS | _FLOAT_FUNCTIONS}.get(dtype, _FUNCTIONS)
+    known = _FUNCTIONS_BY_TYPE.get(dtype, _FUNCTIONS | _INTEGER_FUNCTIONS)
     require(name in known)
     return known[name]
 
@@ -92,12 +120,13 @@ def function_named(name: str, dtype: np.dtype) -> Callable[..., Value]:
 @lowers(functions.unary)
 def _unary(lower: Lowering, params: functions.UnaryParams, x: View) -> View:
     function = function_named(params.function, x.dtype)
-    return lower.map(lambda k, x: function(x), x.dtype, x)
+    cost = costs.FLOAT64_FUNCTION if params.function in ("sin", "cos") else costs.ARITHMETIC
+    return lower.map(lambda k, x: function(x), lower.output.dtype, x, cost=cost)
 
 
 @lowers(functions.binary)
 def _binary(lower: Lowering, params: functions.BinaryParams, a: View, b: View) -> View:
-    function = _by_constant(params.function, b) or function_named(params.function, a.dtype)
+    function = _by_constant(params.function, b) or _by_tensor(lower, params.function, b)
 
     def compute(k: Kernel, a: Value, b: Value) -> Value:
         result = function(a, b)
@@ -106,8 +135,15 @@ def _binary(lower: Lowering, params: functions.BinaryParams, a: View, b: View) -
     return lower.map(compute, lower.output.dtype, a, b)
 
 
+def _by_tensor(lower: Lowering, name: str, b: View) -> Callable[..., Value]:
+    if name in DIVISIONS and b.dtype.kind in "iu":
+        check_divisor(lower, b)
+        return functools.partial(divide_integers, name)
+    return function_named(name, b.dtype)
+
+
 def _by_constant(name: str, b: View) -> Callable[[Value, Value], Value] | None:
-    """Functions that are native only where their second operand is one constant."""
+    """Functions that are native, or quicker, only where their second operand is one constant."""
     if not is_constant(b) or b.size != 1:
         return None
     number = constant(b).item()
@@ -142,6 +178,10 @@ def _select(lower: Lowering, _: None, condition: View, a: View, b: View) -> View
 @lowers(functions.cast)
 def _cast(lower: Lowering, params: functions.CastParams, x: View) -> View:
     dtype = params.dtype
+    if dtype == C64 != x.dtype:
+        return lower.map(lambda k, x: complex_numbers.from_real(x.astype(F32)), C64, x)
+    if x.dtype == C64 != dtype:
+        x = lower.map(lambda k, z: complex_numbers.real(z), F32, x)
     if x.dtype != F32 or dtype.kind not in "iu":
         return lower.map(lambda k, x: x.astype(dtype), dtype, x)
     # In LLVM, casting a float that does not fit is undefined, so such floats are replaced first.
@@ -160,24 +200,35 @@ def _cast(lower: Lowering, params: functions.CastParams, x: View) -> View:
 @lowers(quantize.quantize)
 def _quantize(lower: Lowering, params: quantize.QuantizeParams, x: View) -> View:
     require(params.dtype.itemsize <= 2)  # so that the bounds are exact in float32
+    return lower.map(lambda k, x: quantized(k, params, x), params.dtype, x, cost=costs.QUANTIZE)
+
+
+def quantized(k: Kernel, params: quantize.QuantizeParams, x: Value) -> Value:
     zero_point = int(params.zero_point)
     lowest, highest = params.low - zero_point, params.high - zero_point
-
-    def compute(k: Kernel, x: Value) -> Value:
-        rounded = requantize.round_half_away(x / params.scale)
-        # The comparison is false for NaN, which becomes the lowest value, as in cker.
-        clamped = (rounded > lowest).select(rounded, lowest).minimum(highest).astype(I32)
-        return requantize.narrow(k, clamped, zero_point, params.low, params.high, params.dtype)
-
-    return lower.map(compute, params.dtype, x, cost=costs.QUANTIZE)
+    rounded = requantize.round_half_away(x / params.scale)
+    # The comparison is false for NaN, which becomes the lowest value, as in cker.
+    clamped = (rounded > lowest).select(rounded, lowest).minimum(highest).astype(I32)
+    return requantize.narrow(k, clamped, zero_point, params.low, params.high, params.dtype)
 
 
 @lowers(quantize.dequantize)
 def _dequantize(lower: Lowering, params: quantize.QuantizeParams, x: View) -> View:
-    def compute(k: Kernel, x: Value) -> Value:
-        return (x.astype(F32) - params.zero_point) * params.scale
+    return lower.map(lambda k, x: dequantized(params, x), F32, x, cost=costs.DEQUANTIZE)
 
-    return lower.map(compute, F32, x, cost=costs.DEQUANTIZE)
+
+def dequantized(params: quantize.QuantizeParams, x: Value) -> Value:
+    return (x.astype(F32) - params.zero_point) * params.scale
+
+
+@lowers(quantize.fake_quant)
+def _fake_quant(lower: Lowering, params: quantize.FakeQuantParams, x: View) -> View:
+    def compute(k: Kernel, x: Value) -> Value:
+        above_low = x.clamp(float(params.low), float(params.high)) - params.low
+        level = requantize.round_half_away(above_low * (np.float32(1) / params.scale))
+        return level * params.scale + params.low
+
+    return lower.map(compute, F32, x, cost=costs.QUANTIZE)
 
 
 @lowers(quantize.requantize)

@@ -16,8 +16,7 @@ from qrt.jit.ir.kernel import Kernel
 from qrt.jit.kernels import accumulate
 from qrt.jit.lowering import movement  # noqa: F401 (for its GATHER rule)
 from qrt.jit.lowering.context import RULES, Lowering, lowers, require
-from qrt.jit.lowering.reductions import _COMBINE as COMBINE
-from qrt.jit.lowering.reductions import Combine
+from qrt.jit.lowering.reductions import COMBINE, Combine
 from qrt.plan.memory import View
 
 

@@ -14,11 +14,11 @@ from qrt.cker.arithmetic import quantized_arithmetic as cker
 from qrt.cker.arithmetic.rescale import OutputStage
 from qrt.graph.extents import capacity
 from qrt.jit.ir import costs, requantize
-from qrt.jit.ir.builder import BOOL, I32, U8, Value
+from qrt.jit.ir.builder import BOOL, F32, I32, U8, Value
 from qrt.jit.ir.expression import values_of
 from qrt.jit.ir.kernel import Kernel
 from qrt.jit.lowering.context import RULES, Lowering, lowers
-from qrt.jit.lowering.elementwise import function_named
+from qrt.jit.lowering.elementwise import dequantized, function_named, quantized
 from qrt.jit.targets.portable import with_sign
 from qrt.plan.memory import View
 
@@ -150,6 +150,17 @@ def _compare(lower: Lowering, params: cker.CompareParams, a: View, b: View) -> V
         return compare(_input_stage(k, params.a, a), _input_stage(k, params.b, b))
 
     return lower.map(compute, BOOL, a, b, cost=2 * costs.RESCALE + costs.ARITHMETIC)
+
+
+@lowers(cker.through_float)
+def _through_float(lower: Lowering, params: cker.ThroughFloatParams, a: View, b: View) -> View:
+    function = function_named(params.function, F32)
+
+    def compute(k: Kernel, a: Value, b: Value) -> Value:
+        result = function(dequantized(params.a, a), dequantized(params.b, b))
+        return result if params.output is None else quantized(k, params.output, result)
+
+    return lower.map(compute, lower.output.dtype, a, b, cost=2 * costs.DEQUANTIZE + costs.QUANTIZE)
 
 
 @lowers(cker.quantized_mul)

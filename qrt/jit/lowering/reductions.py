@@ -35,6 +35,11 @@ def largest(a: Value, b: Value) -> Value:
     return a.maximum(b)
 
 
+def largest_or_nan(a: Value, b: Value) -> Value:
+    """A NaN in either wins, as in np.maximum."""
+    return ((a > b) | a.differs(a)).select(a, b)
+
+
 def smallest(a: Value, b: Value) -> Value:
     return a.minimum(b)
 
@@ -127,7 +132,7 @@ def _sum(lower: Lowering, x: View) -> View:
     return _reduced(lower, x, operator.add, 0, I32 if fits_int32 else I64)
 
 
-_COMBINE: dict[np.ufunc, Combine] = {
+COMBINE: dict[np.ufunc, Combine] = {
     np.add: operator.add,
     np.multiply: operator.mul,
     np.fmax: largest,
@@ -138,7 +143,7 @@ _COMBINE: dict[np.ufunc, Combine] = {
 @lowers(reduce.reduce, live=True)
 def _reduce(lower: Lowering, params: reduce.ReduceParams, x: View) -> View:
     terms = around_axes(lower, x, params.axes)
-    result = _reduced(lower, terms, _COMBINE[params.combine], params.initial.item())
+    result = _reduced(lower, terms, COMBINE[params.combine], params.initial.item())
     dtype = x.dtype
     if result.dtype == dtype:
         return result
@@ -240,9 +245,6 @@ def _pooled(lower: Lowering, window: Window, x: View, combine: Combine, identity
 
 @lowers(pool.max_pool, live=True)
 def _max_pool(lower: Lowering, params: pool.PoolParams, x: View) -> View:
-    def largest_or_nan(a: Value, b: Value) -> Value:
-        return ((a > b) | a.differs(a)).select(a, b)
-
     dtype = x.dtype
     peaks = _pooled(
         lower, params.window, x, largest_or_nan if dtype == F32 else largest, params.low
@@ -286,6 +288,16 @@ def _live_window_counts(lower: Lowering, window: Window, x: View, dtype: np.dtyp
     rows, columns = (positions_up_to(size) for size in window.output)
     counts = lower.map(count, dtype, rows.regrouped(rows.size, 1), columns)
     return counts.regrouped(*counts.shape, 1)
+
+
+@lowers(pool.l2_pool)
+def _l2_pool(lower: Lowering, params: pool.PoolParams, x: View) -> View:
+    def root_mean(k: Kernel, total: Value, count: Value) -> Value:
+        return (total / count).apply("sqrt").clamp(params.low, params.high)
+
+    totals = _pooled(lower, params.window, lower.map(lambda k, x: x * x, F32, x), operator.add, 0)
+    counts = View.of(_window_counts(params.window, x).astype(F32))
+    return lower.map(root_mean, F32, totals, counts, cost=2 * costs.DIVIDE)
 
 
 def _window_counts(window: Window, x: View) -> np.ndarray:

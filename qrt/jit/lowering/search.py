@@ -10,6 +10,7 @@ from qrt.cker.nn import embedding
 from qrt.cker.tensor import search
 from qrt.jit.ir.builder import F32, I32, I64, U8
 from qrt.jit.kernels.sorting import search_sorted, top_k
+from qrt.jit.kernels.unique import unique
 from qrt.jit.lowering.context import Lowering, lowers, require
 from qrt.jit.lowering.indexing import contiguous_rows, rows_at
 from qrt.plan.memory import View
@@ -22,6 +23,14 @@ def _top_k(lower: Lowering, params: search.TopKParams, x: View) -> list[View]:
     shape = (rows.shape[0], params.k)
     results = [lower.new(x.dtype, shape), lower.new(params.index_dtype, shape)]
     lower.routine(top_k, [rows], results)
+    return results
+
+
+@lowers(search.unique, live=True)
+def _unique(lower: Lowering, params: search.UniqueParams, x: View) -> list[View]:
+    results = [lower.new(tensor.dtype, tensor.shape) for tensor in lower.outputs]
+    require(results[0].is_live)
+    lower.counting(unique, [x], results)
     return results
 
 

@@ -1,0 +1,48 @@
+"""Every kind of kernel compiles and links for every instruction set, whatever this host has.
+
+A wrong intrinsic, or an operation that LLVM turns into a call to the C library, fails here.
+"""
+
+import functools
+
+import pytest
+
+from qrt.jit.targets import BEST_FIRST, available
+from tests.jit.networks import Network
+from tests.kit.examples import examples
+from tests.kit.planning import compiled
+
+pytest.importorskip("llvmlite")
+
+# Between them, these use each kernel, each of a target's primitives and each vector function.
+OPERATORS = {
+    "float32": """CONV_2D DEPTHWISE_CONV_2D BATCH_MATMUL UNIDIRECTIONAL_SEQUENCE_LSTM SOFTMAX GELU
+        LOG ROUND SIN FLOOR_DIV QUANTIZE RESIZE_BILINEAR RFFT2D TOPK_V2
+        NON_MAX_SUPPRESSION_V5 WHILE""",
+    "int8": """CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED BATCH_MATMUL LSTM ADD TANH SOFTMAX MEAN
+        AVERAGE_POOL_2D DIV GATHER""",
+    "int16": "CONV_2D SOFTMAX MUL",
+    "int32": "RANDOM_STANDARD_NORMAL FLOOR_MOD",
+}
+
+
+@functools.cache
+def models():
+    net = Network("float32")
+    winograd = net.conv(net.input(1, 16, 16, 16), 32, size=3)
+    large = net.model(net.transpose(winograd, 0, 3, 1, 2))
+    return [
+        large,
+        *(examples(t)[name]() for t, names in OPERATORS.items() for name in names.split()),
+    ]
+
+
+# The other tests compile, and also run, those that this processor has.
+@pytest.mark.parametrize(
+    "isa",
+    [isa for isa in BEST_FIRST if isa.architecture and isa not in available()],
+    ids=lambda isa: isa.name,
+)
+def test_kernels_compile(isa):
+    for model in models():
+        assert not compiled(model, isa).manifest.numpy_steps

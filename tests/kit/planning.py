@@ -1,0 +1,30 @@
+"""Plan a model for its own input shapes and any instruction set, without running it."""
+
+from qrt.format import load
+from qrt.image.pool import Pool
+from qrt.jit.targets import Portable
+from qrt.plan.steps import NumpyStep
+from qrt.planner.assemble import assemble
+from qrt.planner.configure import Configuration
+from qrt.planner.request import Request
+from qrt.planner.schedule import Schedule
+from qrt.runtime.session import Session
+
+
+def _configured(model):
+    session = Session(load(model), "tflite", jit=True, threads=1)
+    graph = session.model.graphs[0]
+    shapes = tuple(graph.tensors[at].shape for at in graph.inputs)
+    return Configuration(session, Request(0, shapes, graph.outputs)), graph.outputs
+
+
+def is_native(model):
+    """Whether no step runs in NumPy. Nothing is compiled."""
+    steps = Schedule(*_configured(model), Portable()).steps
+    return not any(isinstance(step, NumpyStep) for step in steps)
+
+
+def compiled(model, isa):
+    """The model's Image. This processor need not be able to run it."""
+    image, _ = assemble(*_configured(model), isa, 1, Pool(None))
+    return image
