@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
+from qrt.jit.targets import LLVMLITE_RELEASE
+
 tomllib = pytest.importorskip("tomllib")
 
 ROOT = Path(__file__).parents[1]
@@ -37,6 +39,11 @@ def test_llvmlite_is_asked_for_where_it_has_a_wheel(platform, has_wheel):
     environment = dict(zip(keys, platform.split()))
     markers = [each.marker for each in REQUIREMENTS if each.name == "llvmlite"]
     assert any(marker.evaluate(environment) for marker in markers) == has_wheel
+
+
+def test_the_jit_takes_the_release_that_pip_installs():
+    wanted = [each.specifier for each in REQUIREMENTS if each.name == "llvmlite"]
+    assert all(f"{LLVMLITE_RELEASE}.0" in specifier for specifier in wanted)
 
 
 def test_the_command_without_llvmlite_installs_everything_else():

@@ -11,6 +11,7 @@ from __future__ import annotations
 import argparse
 import itertools
 import sys
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -66,4 +67,5 @@ def main(arguments: list[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
+    warnings.simplefilter("error", RuntimeWarning)  # or NumPy could stand in for a broken JIT
     sys.exit(main())

@@ -102,7 +102,7 @@ def _digest(key: str, pieces: Sequence[Any]) -> bytes:
     digest = hasher(key.encode())
     for piece in pieces:
         digest.update(memoryview(piece).cast("B"))
-    return digest.digest(_HEADER_BYTES)
+    return digest.digest().ljust(_HEADER_BYTES, b"\0")
 
 
 def _is_private(status: os.stat_result) -> bool:

@@ -7,7 +7,7 @@ import functools
 import mmap
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -18,12 +18,20 @@ from qrt.limits import limits
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _CHUNK_BYTES = 4 << 20
-_KEY_BYTES = 20
+_KEY_DIGITS = 40
 
 
 def hasher(start: bytes = b"") -> Any:
-    """BLAKE3 is as hard to forge as SHA-256, and keeps up with memory."""
-    return on_demand.module("blake3").blake3(start)
+    return _hash_function()(start)
+
+
+@functools.cache
+def _hash_function() -> Callable[[bytes], Any]:
+    """BLAKE3 is as hard to forge as SHA-256, and keeps up with memory. It only saves time."""
+    try:
+        return on_demand.module("blake3").blake3
+    except ImportError:  # Its library needs more of Windows than wine 8 has.
+        return on_demand.module("hashlib").sha256
 
 
 def key_of(*parts: object) -> str:
@@ -34,8 +42,9 @@ def key_of(*parts: object) -> str:
             digest.update(repr((part.dtype.str, part.shape)).encode())
             part = np.ascontiguousarray(part).reshape(-1).view(np.uint8).data
         content = part if isinstance(part, (bytes, memoryview)) else repr(part).encode()
-        digest.update(len(content).to_bytes(8, "little")).update(content)
-    return digest.hexdigest(_KEY_BYTES)
+        digest.update(len(content).to_bytes(8, "little"))
+        digest.update(content)
+    return digest.hexdigest()[:_KEY_DIGITS]
 
 
 def model_key(model: Model) -> str:
@@ -46,7 +55,7 @@ def model_key(model: Model) -> str:
         for start in range(0, len(content), _CHUNK_BYTES):
             digest.update(content[start : start + _CHUNK_BYTES])
             release_pages(content)
-    return digest.hexdigest(_KEY_BYTES)
+    return digest.hexdigest()[:_KEY_DIGITS]
 
 
 def release_pages(content: memoryview) -> None:
@@ -67,8 +76,9 @@ def code_key() -> str:
     digest = hasher(repr((sys.version, np.__version__)).encode())
     for path in _sources(_PACKAGE):
         with open(path, "rb", buffering=0) as file:
-            digest.update(path.removeprefix(_PACKAGE).encode()).update(file.readall())
-    return digest.hexdigest(_KEY_BYTES)
+            digest.update(path.removeprefix(_PACKAGE).encode())
+            digest.update(file.readall())
+    return digest.hexdigest()[:_KEY_DIGITS]
 
 
 def _sources(folder: str) -> Iterator[str]:

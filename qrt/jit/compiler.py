@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import sysconfig
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -18,12 +19,16 @@ if TYPE_CHECKING:
 else:
     binding = on_demand.Module("llvmlite.binding")
 
+# Code is compiled as for Linux on every system: for a Windows triple, LLVM probes the stack by a
+# call to the C library. Only calls to and from the host follow the host's own convention.
+HOST_CONVENTION = "win64cc" if sysconfig.get_platform() == "win-amd64" else "ccc"
+
 _ATTRIBUTES = (
     "nounwind",
     # Without the widths, LLVM may split 512-bit vectors in two.
     '"min-legal-vector-width"="512" "prefer-vector-width"="512"',
-    # Windows wants each page of a large frame touched in turn, and has no function here to do it.
-    '"probe-stack"="inline-asm"',
+    # Windows wants each page of a large frame touched in turn, and nothing kept below the stack.
+    '"probe-stack"="inline-asm" noredzone',
     '"no-jump-tables"="true"',
 )
 
@@ -65,8 +70,7 @@ def target(isa: Isa) -> tuple[str, str]:
         return "aarch64-unknown-linux-gnu", features + ",+reserve-x18" * (sys.platform != "linux")
     if isa.features is None:
         features = binding.get_host_cpu_features().flatten()
-    system = "pc-windows-elf" if sys.platform == "win32" else "unknown-linux-gnu"
-    return f"{architecture}-{system}", features
+    return f"{architecture}-unknown-linux-gnu", features
 
 
 def machine(triple: str, features: str) -> Any:

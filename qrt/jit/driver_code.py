@@ -68,7 +68,8 @@ class _Function(Builder):
         """Wait a moment. Now and then, offer the core to whoever else wants it."""
         self.isa.pause(self)
         with self.when((count & _SPINS_PER_YIELD - 1).equals(_SPINS_PER_YIELD - 1)):
-            self.line(f"call i32 {self.at((board + BOARD_YIELD).load()).base}()")
+            yield_core = self.at((board + BOARD_YIELD).load())
+            self.line(f"call {compiler.HOST_CONVENTION} i32 {yield_core.base}()")
 
 
 def _run(k: _Function) -> Value:
@@ -156,6 +157,6 @@ def driver_code(isa: Isa) -> Code:
         ("i64 @serve(i64 %board, i64 %part)", _serve),
     ):
         function = _Function(isa)
-        functions[header] = function.body(write(function))
+        functions[f"{compiler.HOST_CONVENTION} {header}"] = function.body(write(function))
         declarations.update(function.declarations.values())
     return compiler.compile(compiler.module_text(functions, declarations), isa)

@@ -39,7 +39,7 @@ _in_use: weakref.WeakValueDictionary[str, Image] = weakref.WeakValueDictionary()
 def jit_may_run() -> bool:
     """Without importing LLVM, which has the last word if anything must be compiled."""
     with on_demand.planning:
-        is_installed = all(importlib.util.find_spec(name) for name in ("llvmlite", "blake3"))
+        is_installed = importlib.util.find_spec("llvmlite") is not None
         return sys.maxsize > 2**32 and is_installed and executable.is_allowed()
 
 

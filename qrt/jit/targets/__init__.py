@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
 import os
 import sys
 
 from qrt.errors import InputError
+from qrt.image.executable import warn_of_fallback
 from qrt.image.keys import cpu_features
 from qrt.jit.targets.arm import Neon, NeonDot
 from qrt.jit.targets.portable import Portable
 from qrt.jit.targets.x86 import Avx2, Avx512, Avx512Vbmi, Avx512Vnni, AvxVnni
 
 Isa = Portable
+
+LLVMLITE_RELEASE = "0.50"
+"""The one that pyproject.toml asks for. With another, an unknown intrinsic may end the process."""
 
 BEST_FIRST = (
     Avx512Vbmi(),
@@ -29,12 +34,10 @@ BEST_FIRST = (
 @functools.cache
 def available() -> tuple[Isa, ...]:
     """Best first. Empty where the JIT cannot run: no llvmlite, or neither x86-64 nor 64-bit Arm."""
-    try:
-        from llvmlite import binding
-    except ImportError:
+    if sys.maxsize < 2**32 or sys.byteorder != "little" or not _llvmlite_serves():
         return ()
-    if sys.maxsize < 2**32 or sys.byteorder != "little":
-        return ()
+    from llvmlite import binding
+
     if host_architecture() == "aarch64":
         # LLVM does not list the dot product, but NumPy asks the system for it.
         has_dot_product = sys.platform == "darwin" or cpu_features().get("ASIMDDP")
@@ -49,6 +52,23 @@ def available() -> tuple[Isa, ...]:
     return tuple(
         isa for isa in BEST_FIRST if not isa.features or present >= set(isa.features.split(","))
     )
+
+
+def _llvmlite_serves() -> bool:
+    """Warns of one that is installed, but is another release or does not load."""
+    if not importlib.util.find_spec("llvmlite"):
+        return False
+    way_out = f'pip install --force-reinstall "llvmlite=={LLVMLITE_RELEASE}.*"'
+    try:
+        version = importlib.import_module("llvmlite").__version__
+        if not version.startswith(f"{LLVMLITE_RELEASE}."):
+            warn_of_fallback(f"llvmlite {version} is installed. For the JIT: {way_out}")
+            return False
+        importlib.import_module("llvmlite.binding")
+    except Exception as error:  # Loading a native library fails in many ways.
+        warn_of_fallback(f"llvmlite does not load ({error}). For the JIT: {way_out}")
+        return False
+    return True
 
 
 def selected() -> Isa | None:
