@@ -27,7 +27,7 @@ from qrt.optimize.training.trace import BOOL, F32, Symbol, Trace, concatenate
 from qrt.runtime.executor import Executor
 
 _LARGEST_MICRO_BATCH = 32
-_ACTIVATIONS_PER_WEIGHT = 8  # Each micro-batch packs the weights and adds up their gradients.
+_ACTIVATIONS_PER_WEIGHT = 4  # Each micro-batch packs the weights and adds up their gradients.
 # Smaller ones count as zero. Weight decay leaves dead channels with weights near 1e-35, and a
 # sample that is classified surely has such gradients.
 _LEAST_WEIGHT = _LEAST_GRADIENT = 1e-15
