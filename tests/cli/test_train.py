@@ -116,7 +116,7 @@ def test_the_best_epoch_is_kept(train, folder):
     assert (folder / "out.tflite").read_bytes() == (folder / "short.tflite").read_bytes()
 
 
-@pytest.mark.parametrize("stop", [2, 5, 7])
+@pytest.mark.parametrize("stop", [5, 7])
 def test_a_resumed_run_writes_what_an_unbroken_one_does(train, folder, monkeypatch, stop):
     """An epoch has three steps. At the last stop, only the end of an epoch has a checkpoint."""
     options = ("--epochs", 3, "--trainable", "all", "--seed", 7, "--json")

@@ -1,3 +1,4 @@
+import hashlib
 import io
 import json
 from dataclasses import replace
@@ -369,6 +370,26 @@ def test_a_checkpoint_goes_on_exactly_with_any_number_of_threads(type, trainable
     for seed in 1, 2:
         assert first.step(*pictures(3, seed)) == second.step(*pictures(3, seed))
     assert saved(first) == saved(second)
+
+
+def test_version_1_of_the_checkpoint_as_the_manual_describes_it(saved, tmp_path):
+    """Users have stored these, so this test never changes."""
+    content, weights = linear(), np.arange(1, 16, dtype=np.float32)
+    options = {"loss": "mean_squared_error", "optimizer": "sgd", "momentum": 0.5}
+    trainer = {"model": hashlib.sha256(content).hexdigest(), **options}
+    trainer |= {"weight_decay": 0.0, "trainable": 1, "labels": []}
+    header = {"format": "qrt-checkpoint", "version": 1, "trainer": trainer, "learning_rate": 0.25}
+    text = json.dumps(header | {"updates": 3, "largest_batch": 1}).encode()
+    arrays = {"weights": weights, "previous_weights": weights, "velocity": np.full(15, 8, "f4")}
+    calibration = np.zeros((0, 4), "f4")
+    np.savez(
+        tmp_path / "1.npz", header=np.frombuffer(text, "u1"), calibration=calibration, **arrays
+    )
+    resumed = qrt.Trainer(content, **options)
+    resumed.load_checkpoint(tmp_path / "1.npz")
+    assert resumed.step(np.zeros((1, 4), "f4"), [[13, 14, 15]]) == 0
+    trained = np.concatenate([x.ravel() for x in weights_of(saved(resumed)).values()])
+    assert trained.tolist() == (weights - 0.25 * 0.5 * 8).tolist()
 
 
 def test_checkpoints_that_do_not_fit(tmp_path):
