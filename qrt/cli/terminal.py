@@ -56,12 +56,10 @@ def show_table(
     header: Sequence[str], rows: Iterable[Sequence[object]], *, right: Collection[str] = ()
 ) -> None:
     """`right` names the columns to align as numbers. No cell is ever cut short."""
-    from rich.cells import cell_len
-
     lines = [[_printable(str(cell)) for cell in row] for row in (header, *rows)]
-    widths = [max(map(cell_len, column)) for column in zip(*lines)]
+    widths = [max(map(_width, column)) for column in zip(*lines)]
     for line in lines:
-        gaps = [" " * (width - cell_len(cell)) for cell, width in zip(line, widths)]
+        gaps = [" " * (width - _width(cell)) for cell, width in zip(line, widths)]
         cells = zip(header, line, gaps)
         print("  ".join(gap + c if name in right else c + gap for name, c, gap in cells).rstrip())
 
@@ -103,6 +101,14 @@ def progress(items: Iterable[T], total: int | None, description: str) -> Iterato
         redirect_stdout=sys.stdout.isatty(),
     ) as bar:
         yield bar.track(items, total, description=description)
+
+
+def _width(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    from rich.cells import cell_len
+
+    return cell_len(text)
 
 
 def _printable(text: str) -> str:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 Fit = Literal["stretch", "letterbox", "crop"]
 
+_UNIT_WEIGHT = 1 << 11
 _LETTERBOX_GREY = 114  # what YOLO models are trained with
 
 
@@ -76,8 +77,8 @@ class Layout:
         if self.channels == 1:
             picture = picture.convert("L")
         if fit == "letterbox":
-            placed, placement = _letterboxed(picture, size)
-        elif fit == "crop":
+            return _letterboxed(np.atleast_3d(np.asarray(picture)), size)
+        if fit == "crop":
             placed = ImageOps.fit(picture, size, Image.Resampling.BILINEAR)
             ratios = np.divide(picture.size, size)
             width, height = (ratios / ratios.min()).tolist()
@@ -97,22 +98,37 @@ class Layout:
         return (np.moveaxis(pixels, 2, 0) if self.channels_first else pixels).reshape(shape)
 
 
-def _letterboxed(picture: Image, size: tuple[int, int]) -> tuple[Image, Placement]:
+def _letterboxed(pixels: np.ndarray, size: tuple[int, int]) -> tuple[np.ndarray, Placement]:
     """Whole and centred between grey bars."""
-    from PIL import Image
-
-    scale = min(size[0] / picture.width, size[1] / picture.height)
-    width, height = (max(1, round(side * scale)) for side in picture.size)
+    own = pixels.shape[1], pixels.shape[0]
+    scale = min(size[0] / own[0], size[1] / own[1])
+    width, height = (max(1, round(side * scale)) for side in own)
     left, top = (size[0] - width) // 2, (size[1] - height) // 2
-    # Unlike `resize`, this does not smooth first. Nor does OpenCV, which YOLO is trained through.
-    whole = (0, 0, *picture.size)
-    inner = picture.transform(
-        (width, height), Image.Transform.EXTENT, whole, Image.Resampling.BILINEAR
-    )
-    placed = Image.new(picture.mode, size, (_LETTERBOX_GREY,) * len(picture.getbands()))
-    placed.paste(inner, (left, top))
+    placed = np.full((size[1], size[0], pixels.shape[2]), _LETTERBOX_GREY, np.uint8)
+    placed[top : top + height, left : left + width] = _interpolated(pixels, width, height)
     fractions = np.divide((left, top, width, height), size * 2).tolist()
-    return placed, Placement(picture.size, *fractions)
+    return placed, Placement(own, *fractions)
+
+
+def _interpolated(pixels: np.ndarray, width: int, height: int) -> np.ndarray:
+    """Bilinear in OpenCV's fixed point, which YOLO is trained through. Pillow smooths first and
+    rounds otherwise, and a quantized model shows even that in its scores."""
+    columns = _taps(pixels.shape[1], width)
+    total = np.zeros((height, width, pixels.shape[2]), np.int32)
+    for rows, row_weights in _taps(pixels.shape[0], height):
+        band = pixels[rows]
+        across = sum(band[:, at] * weights[:, None] for at, weights in columns)
+        total += (row_weights[:, None, None] * (across >> 4)) >> 16
+    return ((total + 2) >> 2).astype(np.uint8)  # 4 + 16 + 2 bits undo the two weights
+
+
+def _taps(source: int, target: int) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Each target pixel's two neighbours in the source, and their weights."""
+    places = ((np.arange(target) + 0.5) * (source / target) - 0.5).astype(np.float32)
+    before = np.floor(places).astype(np.int32)
+    weights = np.rint((places - before) * _UNIT_WEIGHT).astype(np.int32)
+    last = source - 1
+    return [(before.clip(0, last), _UNIT_WEIGHT - weights), ((before + 1).clip(0, last), weights)]
 
 
 @dataclass(frozen=True)

@@ -80,6 +80,10 @@ def _open(
     """What the file gives to each input that it feeds."""
     suffix = file.path.suffix.lower()
     if isinstance(file, File) and audio.is_sound(file.path):
+        if ports[position].hop and has_state():
+            sample.warnings.append(
+                "the model has state, so it hears twice, or misses, what --hop overlaps or skips"
+            )
         yield position, _sound(file, ports[position], sample)
         return
     content = _read(file, ports[position], sample)

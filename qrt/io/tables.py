@@ -6,6 +6,7 @@ import csv
 import io
 import json
 import re
+import unicodedata
 from collections.abc import Callable
 
 import numpy as np
@@ -19,7 +20,8 @@ _COMMENT = re.compile(r"(^|\s)#\s.*")  # not a spreadsheet's #DIV/0! or ####
 _DECIMAL_COMMA = re.compile(r"[-+]?\d*,\d+([eE][-+]?\d+)?")
 _SURELY_DECIMAL = re.compile(r"-0,\d+|.*,0\d+")  # nobody writes the whole numbers -0 or 05
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
-_MISSING = ("NA", "N/A", "#N/A", "NULL", "NONE", "?")  # a row of these is no header
+_MISSING = re.compile(r"(?i)N/?A|NULL|NONE|\?|#N/A|#[A-Z/0]+[!?]")  # the last is a spreadsheet's
+_MISTYPED = re.compile(r"[-+($€£ ]*\d[\d.,' ]*[-)%$€£ ]*")
 _BOOLEANS = {"true": 1, "false": 0}
 
 
@@ -33,7 +35,7 @@ def parse_table(
     A line such as 1,5 is two numbers or one. If the file does not show which, `fits` is asked.
     """
     warnings = [] if warnings is None else warnings
-    text = decode(data).replace("\N{MINUS SIGN}", "-")
+    text = unicodedata.normalize("NFKC", decode(data)).replace("\N{MINUS SIGN}", "-")
     lines = [_COMMENT.sub("", line).strip(" \n") for line in io.StringIO(text, newline=None)]
     # A title or a header may hold any punctuation, so the last line of numbers decides.
     last = next((line for line in reversed(lines) if re.search(r"\d", line)), "")
@@ -43,12 +45,25 @@ def parse_table(
     if delimiter == "," and len(header) != 2 and all(_is_number(cell) for _, (cell,) in column):
         rows = _column_or_pairs(column, rows, len(header) == 1, fits, warnings)
     table = _matrix(rows)
+    if table.shape[1] == 1 and (gap := _first_gap(rows, text)):
+        warnings.append(
+            f"line {gap} is blank: if a value is missing there, those below it moved up"
+        )
     if min(table.shape) > 1 and (table[0] == np.arange(table.shape[1])).all():
         warnings.append(
             "the first row counts from 0, as pandas heads its columns, but is read as data: "
             "if it is a header, remove it"
         )
     return table
+
+
+def _first_gap(rows: Rows, text: str) -> int | None:
+    """A blank line in one column is an empty cell, unless all values are spaced alike."""
+    numbers = [line for line, _ in rows]
+    if len(set(np.diff(numbers).tolist())) < 2:
+        return None
+    lines = list(io.StringIO(text, newline=None))
+    return next((n for n in range(numbers[0], numbers[-1]) if not lines[n - 1].strip()), None)
 
 
 def _column_or_pairs(
@@ -124,11 +139,18 @@ def _array(value: object) -> np.ndarray:
 def _header_and_rows(lines: list[str], delimiter: str) -> tuple[list[str], Rows]:
     rows = _rows(lines, delimiter)
     header: list[str] = []
-    while rows and not any(_is_number(cell) or cell.upper() in _MISSING for cell in rows[0][1]):
+    while rows and _is_header(rows[0][1]):
         _, header = rows.pop(0)
     if not rows:
         raise InputError("there are no numbers in it")
     return header, rows
+
+
+def _is_header(cells: list[str]) -> bool:
+    """A first value that is missing or mistyped is an error, and must not pass for a title."""
+    if len(cells) == 1 and _MISTYPED.fullmatch(cells[0]):
+        return False
+    return not any(_is_number(cell) or _MISSING.fullmatch(cell) for cell in cells)
 
 
 def _rows(lines: list[str], delimiter: str) -> Rows:

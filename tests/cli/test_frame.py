@@ -3,6 +3,7 @@ import signal
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from qrt import __version__
@@ -69,6 +70,17 @@ def test_help_imports_nothing_heavy(start):
     imported = start("-X", "importtime", "-m", "qrt", "run", "--help").communicate()[1].split()
     assert "qrt.cli.options" in imported
     assert not {"PIL", "rich", "llvmlite", "distributed", "soundfile"} & set(imported)
+
+
+def test_a_run_imports_only_what_its_files_need(start):
+    np.save("x.npy", np.zeros((8, 8)))
+    run = start(
+        "-X", "importtime", "-m", "qrt", "run", "models/digits_int8.tflite", "x.npy", "--no-jit"
+    )
+    printed, imported = run.communicate()
+    assert "label" in printed
+    unneeded = {"PIL", "soundfile", "soxr", "rich", "matplotlib", "multiprocessing", "concurrent"}
+    assert not unneeded & set(imported.split())
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs signals")

@@ -161,6 +161,9 @@ def test_a_dask_cluster_gives_the_same_lines(qrt, pytestconfig):
     ) as cluster:
         finished = qrt("run", DEMO, "photos", "--scheduler", cluster.scheduler_address)
         assert cluster.scheduler.n_tasks > len(EXPECTED)
+        np.savez("data.npz", x=np.zeros((2, 8, 8)), y=[0, 1])
+        scored = qrt("eval", DEMO, "data.npz", "--json", "--scheduler", cluster.scheduler_address)
+    assert scored.json == qrt("eval", DEMO, "data.npz", "--json").json
     assert finished.status == 1
     assert sorted(finished.out.splitlines()) == sorted(qrt("run", DEMO, "photos").out.splitlines())
 

@@ -68,6 +68,7 @@ def test_a_model_with_state_takes_frames_in_order(qrt, summing, shape):
 
 def test_state_runs_through_a_sound_and_spare_values_are_mentioned(qrt, summing, recording):
     assert qrt("run", summing, recording).out.split()[-1] == f"{45 / 16:.4g}"
+    assert "the model has state" in qrt("run", summing, recording, "--hop=0.1").err
     np.save("x.npy", np.ones(5))
     assert "the last 1 values make no whole frame" in qrt("run", summing, "x.npy").err
 

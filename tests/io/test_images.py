@@ -196,3 +196,12 @@ def test_a_crop_keeps_the_middle(read):
     sample = read("x.png", encoded(wide), tensor((1, 16, 16), "uint8"), fit="crop")
     assert np.array_equal(sample.arrays[0][0], GREY)
     assert sample.placement.to_picture(np.array([0, 1])).tolist() == [0.25, 1]
+
+
+def test_a_letterbox_has_opencvs_pixels(read):
+    """The expected rows are from cv2.resize."""
+    data = encoded((np.arange(15, dtype=np.uint8) ** 2).reshape(3, 5))
+    (small,) = read("x.png", data, tensor((1, 3, 3), "uint8"), fit="letterbox").arrays[0]
+    assert small.tolist() == [[7, 15, 29], [87, 120, 159], [114] * 3]
+    (large,) = read("x.png", data, tensor((1, 6, 7), "uint8"), fit="letterbox").arrays[0]
+    assert large[2].tolist() == [16, 20, 25, 32, 40, 49, 57]

@@ -33,6 +33,8 @@ def test_tables_as_people_save_them(text, encoding):
         ("1,N/A\n2,3", "line 1, column 2: 'N/A'"),
         ("N/A,N/A\n2,3", "line 1, column 1: 'N/A'"),
         ("#DIV/0!,1\n2,3", "line 1, column 1: '#DIV/0!'"),
+        ("x\n#DIV/0!\n2", "line 2, column 1: '#DIV/0!'"),
+        ("x\n(1.5)\n2", r"line 2, column 1: '\(1.5\)'"),
         ("1,2\ntotal,3", "line 2, column 1: 'total'"),
         ("1,234;5", "line 1: the comma in '1,234' could mark decimals or thousands"),
         ("1,5;2.5", "could mark decimals or thousands"),
@@ -109,10 +111,13 @@ def test_what_is_no_list_of_labels_is_refused(data):
         ("a,b\n0,5\n1,25", (1, -1), [[0, 5], [1, 25]], False),
         ("Wert\n0,5\n1,25", (1, -1), [[0.5, 1.25]], False),
         ("0,5\n1,05", (1, -1), [[0.5, 1.05]], False),
+        ("\uff10\uff0e\uff15\n2", (1, -1), [[0.5, 2]], False),
+        ("1\n2\n\n4", (1, -1), [[1, 2, 4]], True),
+        ("1\n\n2\n\n4", (1, -1), [[1, 2, 4]], False),
         ("2\n-1,5", (1, -1), [[2, -1.5]], False),
     ],
 )
-def test_a_column_of_decimal_commas_or_two_columns(read, text, shape, expected, warns):
+def test_one_column_as_people_write_it(read, text, shape, expected, warns):
     sample = read("x.csv", text, tensor(tuple(map(abs, shape)), signature=shape))
     np.testing.assert_allclose(sample.arrays[0], expected, rtol=1e-6)
     assert bool(sample.warnings) == warns

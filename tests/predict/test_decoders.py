@@ -78,6 +78,12 @@ def test_masks(output, labels, names):
     assert prediction.segments == [Class(0, names[0], 4 / 6), Class(1, names[1], 2 / 6)]
 
 
+def test_a_mask_leaves_out_a_letterboxs_bars():
+    placement = Placement((20, 20), left=1 / 3, width=2 / 3)
+    (prediction,) = predict(("ARG_MAX", LOGITS.argmax(-1)), size=(2, 3), placement=placement)
+    assert prediction.mask.tolist() == [[1, 1], [0, 0]]
+
+
 def test_movenet():
     single = np.zeros((1, 1, 17, 3))
     single[0, 0, 6] = 0.25, 0.5, 0.9

@@ -14,12 +14,12 @@ def decode(run: Run) -> list[Prediction] | None:
         if head.operator == "ARG_MAX":
             masks = real[..., 0] if real.shape[3:] == (1,) else real
             if masks.ndim == 3 and min(masks.shape[1:]) > 1:
-                return [_prediction(mask.astype(np.int64), head.labels) for mask in masks]
+                return [_prediction(run, mask.astype(np.int64), head.labels) for mask in masks]
         elif (scores := _scores(run, head, real)) is not None:
             if scores.shape[-1] == 1:
-                return _binary(head, scores[..., 0])
+                return _binary(run, head, scores[..., 0])
             run.check_labels(head, scores.shape[-1])
-            return [_prediction(mask, head.labels) for mask in scores.argmax(-1)]
+            return [_prediction(run, mask, head.labels) for mask in scores.argmax(-1)]
     return None
 
 
@@ -36,15 +36,19 @@ def _scores(run: Run, head: Head, real: np.ndarray) -> np.ndarray | None:
     return real if run.decoder or is_coarse else None
 
 
-def _binary(head: Head, scores: np.ndarray) -> list[Prediction]:
+def _binary(run: Run, head: Head, scores: np.ndarray) -> list[Prediction]:
     """The one channel scores the subject, which becomes class 1. A lone label is the subject's."""
     labels = {1: head.labels[0]} if head.labels.keys() == {0} else head.labels
     are_logits = head.operator != "LOGISTIC" and scores.min() < -1
     masks = scores >= (0 if are_logits else 0.5)
-    return [_prediction(mask.astype(np.int64), labels) for mask in masks]
+    return [_prediction(run, mask.astype(np.int64), labels) for mask in masks]
 
 
-def _prediction(mask: np.ndarray, labels: Labels) -> Prediction:
+def _prediction(run: Run, mask: np.ndarray, labels: Labels) -> Prediction:
+    if (place := run.placement) and min(place.left, place.top) >= 0:  # without a letterbox's bars
+        rows = np.rint(np.array([place.top, place.top + place.height]) * mask.shape[0])
+        columns = np.rint(np.array([place.left, place.left + place.width]) * mask.shape[1])
+        mask = mask[slice(*map(int, rows)), slice(*map(int, columns))]
     indices, counts = np.unique(mask, return_counts=True)
     by_area = sorted(zip(indices.tolist(), counts.tolist()), key=lambda pair: -pair[1])
     segments = [Class(index, labels.get(index), count / mask.size) for index, count in by_area]

@@ -1,0 +1,129 @@
+"""Hold `qrt run` on Ultralytics exports against the `ultralytics` package. See clients.py.
+
+That package and its models are AGPL, so it runs in a process of its own, on its own two photos, and
+the models are the caller's.
+"""
+
+from __future__ import annotations
+
+import importlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+ROOT = Path(__file__).resolve().parents[1]
+
+THRESHOLD = 0.3
+# Each looks this far below the threshold, so that a box at the threshold finds its twin.
+MOST_SCORE_GAP = 0.001
+LEAST_OVERLAP, MOST_KEYPOINT_GAP = 0.99, 0.002
+
+
+def use_qrts_kernels() -> None:
+    """So that only preparing and decoding can differ: kernels are for `qrt compare` to check.
+    Ultralytics also truncates a quantized input, where this rounds it."""
+    import qrt.interpreter
+
+    qrt.interpreter.install()
+    litert = importlib.import_module("ai_edge_litert.interpreter")
+
+    class Interpreter(litert.Interpreter):
+        def get_input_details(self) -> list[dict]:
+            return [details | {"dtype": np.float32} for details in super().get_input_details()]
+
+        def set_tensor(self, index: int, value: np.ndarray) -> None:
+            (details,) = super().get_input_details()
+            scale, zero_point = details["quantization"]
+            stored = np.rint(value / scale + zero_point) if scale else value
+            super().set_tensor(index, stored.astype(details["dtype"]))
+
+    litert.Interpreter = Interpreter
+
+
+def predict(model: str, destination: str) -> None:
+    """In the peer's Python: for each photo, rows of corners, score, class and any keypoints."""
+    use_qrts_kernels()
+    from ultralytics import ASSETS, YOLO
+
+    detector, found = YOLO(model), {}
+    for photo in sorted(ASSETS.glob("*.jpg")):
+        (result,) = detector(photo, conf=THRESHOLD - MOST_SCORE_GAP, verbose=False)
+        columns = [result.boxes.data.numpy()]
+        if result.keypoints is not None:
+            columns.append(result.keypoints.xyn.flatten(1).numpy())
+        found[str(photo)] = np.hstack(columns).tolist()
+    Path(destination).write_text(json.dumps(found))
+
+
+def output_of(*command: object, **environment: str) -> str:
+    environment["PYTHONPATH"] = str(ROOT)
+    child = subprocess.run(
+        list(map(str, command)), env=os.environ | environment, capture_output=True, text=True
+    )
+    if child.returncode:
+        sys.exit(f"{command[0]} failed:\n{child.stderr}")
+    return child.stdout
+
+
+def qrt_rows(model: Path, photo: str) -> list[list[float]]:
+    flags = "--json", "--threshold", THRESHOLD - MOST_SCORE_GAP
+    text = output_of(sys.executable, "-m", "qrt", "run", model, photo, *flags)
+    (prediction,) = json.loads(text)["predictions"]
+    rows = [[*box["pixels"], box["score"], box["index"]] for box in prediction["boxes"]]
+    for row, pose in zip(rows, prediction.get("poses", [])):
+        row += np.clip([(point["x"], point["y"]) for point in pose], 0, 1).ravel().tolist()
+    return rows
+
+
+def overlap(a: np.ndarray, b: np.ndarray) -> float:
+    """Intersection over union, or 0 between classes."""
+    shared = (np.minimum(a[2:4], b[2:4]) - np.maximum(a[:2], b[:2])).clip(0).prod()
+    union = (a[2:4] - a[:2]).prod() + (b[2:4] - b[:2]).prod() - shared
+    return float(shared / union) if a[5] == b[5] else 0.0
+
+
+def gaps(rows: np.ndarray, others: np.ndarray) -> list[tuple[float, float, float]]:
+    """For each row above the threshold: its overlap with the nearest of the others, and how far
+    their scores and keypoints are apart."""
+    found = []
+    for row in (row for row in rows if row[4] >= THRESHOLD):
+        twin = max(others, key=lambda other: overlap(row, other), default=0 * row)
+        keypoints = np.abs(row[6:] - twin[6:]).max(initial=0)
+        found.append((overlap(row, twin), abs(row[4] - twin[4]), keypoints))
+    return found
+
+
+def compare(python: str, model: Path) -> bool:
+    """A model that finds nothing proves nothing, so it fails."""
+    with tempfile.TemporaryDirectory() as folder:
+        results = Path(folder, "boxes.json")
+        quiet = {"YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false", "YOLO_CONFIG_DIR": folder}
+        output_of(python, __file__, model, results, **quiet)
+        peer = json.loads(results.read_text())
+    theirs, ours = [], []
+    for photo, rows in peer.items():
+        want, got = np.array(rows), np.array(qrt_rows(model, photo))
+        theirs += gaps(want, got)
+        ours += gaps(got, want)
+    overlaps, scores, keypoints = np.transpose(theirs + ours or [(0, 0, 0)])
+    matches = (
+        overlaps.min() >= LEAST_OVERLAP
+        and scores.max() <= MOST_SCORE_GAP
+        and keypoints.max() <= MOST_KEYPOINT_GAP
+    )
+    print(
+        f"{model.name} {'matches' if matches else 'DIFFERS'}: {len(ours)} boxes beside "
+        f"{len(theirs)}, IoU from {overlaps.min():.3f}, scores off by {scores.max():.3f}"
+        + (f", keypoints by {keypoints.max():.3f}" if keypoints.any() else ""),
+        flush=True,
+    )
+    return bool(matches)
+
+
+if __name__ == "__main__":
+    predict(*sys.argv[1:])
