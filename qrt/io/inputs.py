@@ -98,7 +98,8 @@ def _open(
         if spare := array.size - frames.size:
             sample.warnings.append(f"the last {spare} values make no whole frame, and are left out")
         steps = (Step(n, n == len(frames) - 1) for n in range(len(frames)))
-        yield at, zip(_fit(frames, port, sample, from_text), steps)
+        stored = _fit(frames.reshape(-1, *port.tensor.shape[1:]), port, sample, from_text)
+        yield at, zip(stored.reshape(frames.shape), steps)
 
 
 def _named(stream: Stream, file: File | Row) -> Stream:

@@ -81,7 +81,7 @@ def test_a_job_says_once_what_it_guessed_and_what_it_left_out(qrt, saved):
 
 
 def test_a_pattern_that_the_shell_left_is_expanded(qrt):
-    assert verdicts(qrt("run", DEMO, "photos/*.png").out) == [(GOOD[0], "three"), (BAD, "error")]
+    assert verdicts(qrt("run", DEMO, "photos/*a*.png").out) == [(GOOD[0], "three"), (BAD, "error")]
 
 
 def test_whatever_one_file_raises_the_job_goes_on():

@@ -5,7 +5,8 @@ import pytest
 
 from qrt import InputError, LimitError
 from qrt.io.arrays import fit_shape, parse_numpy, save_arrays
-from qrt.io.files import check_destination, to_json, writing
+from qrt.io.files import File, check_destination, to_json, writing
+from qrt.io.inputs import Port, read_steps
 from qrt.limits import limits
 from tests.kit import tensor
 
@@ -145,3 +146,12 @@ def test_a_write_that_runs_out_of_room_keeps_the_old_file(tmp_path, suffix):
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, before)
     assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"old"]
+
+
+@pytest.mark.parametrize("shape", [(4, 3), (2, 2, 3), (2, 6)])
+def test_frames_are_quantized_like_any_input(tmp_path, shape):
+    np.save(tmp_path / "x.npy", np.arange(12.0).reshape(shape))
+    port = Port(tensor((1, 2, 3), "int8", 0.5, -1))
+    samples = read_steps([port], [(0, File(tmp_path / "x.npy"))], has_state=lambda: True)
+    expected = 2 * np.arange(12).reshape(2, 1, 2, 3) - 1
+    assert [sample.arrays[0].tolist() for sample in samples] == expected.tolist()
