@@ -56,7 +56,10 @@ def _by_name(classes: Iterable[Label], labels: Mapping[int, str]) -> dict[Label,
         for synonym in set(map(_loosely, label.split(","))):
             synonyms[synonym].append(number)
     found: dict[Label, int] = {}
-    for name in (name for name in classes if isinstance(name, str)):
+    # A model that was trained on the numbers 1 to 5, say, has them as its labels.
+    are_numerals = all(re.fullmatch(r"-?\d+", label) for label in labels.values())
+    for own in (own for own in classes if isinstance(own, str) or are_numerals):
+        name = str(own)
         numbers = exact[name] or loose[_loosely(name)] or synonyms[_loosely(name)]
         if len(numbers) > 1:
             raise InputError(
@@ -64,7 +67,7 @@ def _by_name(classes: Iterable[Label], labels: Mapping[int, str]) -> dict[Label,
                 "label the data with class numbers, or give --labels that tell them apart"
             )
         if numbers:
-            found[name] = numbers[0]
+            found[own] = numbers[0]
     return found
 
 

@@ -180,6 +180,14 @@ def test_the_models_own_head_on_arrays_with_a_plot(qrt, saved, folder):
     assert "the saved epoch" in (folder / "curves.svg").read_text()
 
 
+def test_class_numbers_that_do_not_start_at_zero_become_labels(qrt, saved):
+    x, classes = pictures(30)
+    np.savez("data.npz", x, classes * 2 + 1)
+    assert qrt("train", saved(classifier("float32")), "data.npz", "-o", "out.tflite").status == 0
+    (score,) = qrt("eval", "out.tflite", "data.npz", "--json").json["models"]
+    assert list(score["classes"]) == ["1", "3", "5"] and score["top1"]["accuracy"] == 1
+
+
 def test_memory_does_not_grow_with_the_data(qrt, saved, folder):
     """Each picture's features take 96 kB."""
     net = Network("float32")
