@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from qrt import on_demand
 from qrt.backend_cpu.control import flow
 from qrt.backend_cpu.layer import Layer, Role
+from qrt.cker.nn.matmul import batch_matmul
 from qrt.cker.tensor.concatenation import concatenate
 from qrt.graph import Tensor
 from qrt.graph.extents import capacity
-from qrt.jit.lowering import tables
-from qrt.jit.lowering.context import LIVE_RULES, NATIVE_TYPES, RULES, Lowering, require
+from qrt.jit.lowering import attention, tables
+from qrt.jit.lowering.context import LIVE_RULES, NATIVE_TYPES, RULES, Lowering, Origin, require
 from qrt.plan.memory import View
 
 __all__ = ["Lowering", "lower_layer"]
@@ -34,7 +35,11 @@ def lower_layer(
         _require_ordinary(lowering, layer, [x for x in operands if x], outputs)
         results = _results(lowering, layer, operands)
         require([view.dtype for view in results] == [tensor.dtype for tensor in outputs])
-        return [lowering.reshape(view, *tensor.shape) for view, tensor in zip(results, outputs)]
+        results = [lowering.reshape(view, *tensor.shape) for view, tensor in zip(results, outputs)]
+        if layer.role is not Role.VIEW and len(results) == 1:
+            origin = Origin(results[0], layer, [x for x in operands if x], lowering.operator)
+            lowering.reusable.origins.setdefault(origin.result.buffer, origin)
+        return results
     return None
 
 
@@ -54,6 +59,8 @@ def _results(lowering: Lowering, layer: Layer, operands: Sequence[View | None]) 
     views = [operand for operand in operands if operand]
     if layer.role is Role.ELEMENTWISE and (table := tables.tabulate(lowering, layer, views)):
         return [tables.lower_table(lowering, layer, views, table)]
+    if layer.kernel is batch_matmul and (result := attention.fused(lowering, layer.params, *views)):
+        return [result]
     require(layer.kernel in RULES)
     results = RULES[layer.kernel](lowering, layer.params, *operands)
     return [results] if isinstance(results, View) else list(results)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from qrt.backend_cpu.layer import Layer
 from qrt.errors import Error
 from qrt.graph import Shape, Tensor
 from qrt.graph.extents import Condition, Size, Undecided, Variable, capacities, capacity, is_live
@@ -83,6 +84,23 @@ class Padding(NamedTuple):
     value: float | np.ndarray
 
 
+class Definition(NamedTuple):
+    """A tensor as an elementwise expression, which may be a plain copy."""
+
+    result: View
+    expression: Expression
+    operator: int
+
+
+class Origin(NamedTuple):
+    """A tensor as the result of a Layer."""
+
+    result: View
+    layer: Layer
+    operands: Sequence[View]
+    operator: int
+
+
 @dataclass
 class Reusable:
     """What later rules can build on. Entries are only added, so the newest can be taken back."""
@@ -97,6 +115,9 @@ class Reusable:
     """The slice that a tensor is a copy of, so that a concatenation can update in place."""
     tables: dict[View, Any] = field(default_factory=dict)
     """The tensors that are functions of one 8-bit tensor."""
+    definitions: dict[Buffer, Definition] = field(default_factory=dict)
+    origins: dict[Buffer, Origin] = field(default_factory=dict)
+    """How each buffer was made, so that a rule can recognize a pattern that it ends."""
     variables: dict[Variable, None] = field(default_factory=dict)
     """The live extents that have been stored."""
 
@@ -251,6 +272,7 @@ class Lowering:
         """Its views must have one shape."""
         result = self.new(expression.dtype, expressions.views(expression)[0].shape)
         self.write(expression, result)
+        self.reusable.definitions[result.buffer] = Definition(result, expression, self.operator)
         return result
 
     def map(
@@ -360,6 +382,7 @@ class Lowering:
         def copied() -> View:
             target = replace(View.new(stored, view.shape), dtype=view.dtype)
             self.copy(view, target)
+            self.reusable.definitions[target.buffer] = Definition(target, view, self.operator)
             return target
 
         return self.once((view, stored), copied)
