@@ -4,7 +4,7 @@ from tests.backend_cpu.nn.test_convolution import FLOAT, geometry
 from tests.jit.harness import assert_native
 from tests.kit import constant, one_operator
 
-pytestmark = pytest.mark.usefixtures("isa")
+pytestmark = pytest.mark.usefixtures("vector_width")
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from tests.backend_cpu.nn.test_detection import detector, suppression
 from tests.jit.harness import assert_native
 from tests.kit import random_inputs
 
-pytestmark = pytest.mark.usefixtures("isa")
+pytestmark = pytest.mark.usefixtures("vector_width")
 
 
 @pytest.mark.parametrize("sigma", [(), (0.0,), (0.4,)], ids=["V4", "V5", "soft"])

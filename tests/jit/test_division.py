@@ -7,7 +7,7 @@ import qrt
 from tests.jit.harness import assert_native
 from tests.kit import GraphBuilder, one_operator, random_array, tensor
 
-pytestmark = pytest.mark.usefixtures("isa")
+pytestmark = pytest.mark.usefixtures("vector_width")
 
 
 @pytest.mark.parametrize("type", ["uint8", "int8", "int32", "int64"])

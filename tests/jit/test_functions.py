@@ -6,7 +6,7 @@ import pytest
 from tests.jit.harness import assert_native
 from tests.kit import GraphBuilder, constant, one_operator, random_array, tensor
 
-pytestmark = pytest.mark.usefixtures("isa")
+pytestmark = pytest.mark.usefixtures("vector_width")
 
 
 @pytest.mark.parametrize("name", ["SIN", "COS"])
@@ -15,6 +15,13 @@ def test_sines_of_any_float_are_rounded_as_in_numpy(name):
     near_zeros = np.arange(-500, 500) * (np.pi / 2)
     x = np.concatenate([any_bits, near_zeros, [np.inf, 0]], dtype=np.float32)
     assert_native(one_operator(name, [tensor(x.shape)], [tensor(())]), x, tolerance=0)
+
+
+def test_powers_with_c_special_cases():
+    special = [0, -0.0, 1, -1, 2, -3, 0.5, -0.5, 1e-40, 3e38, -3e38, np.inf, -np.inf, np.nan]
+    x = np.append(special, random_array((40,)) * 5).astype(np.float32)
+    model = one_operator("POW", [tensor((x.size, 1)), tensor(x.shape)], [tensor(())])
+    assert_native(model, x[:, None], x, tolerance=0)
 
 
 @pytest.mark.parametrize("shape", [(1,), (3, 19)])

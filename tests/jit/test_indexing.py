@@ -7,7 +7,7 @@ import qrt
 from tests.jit.harness import assert_native, guard_pages
 from tests.kit import GraphBuilder, constant, one_operator, random_array, tensor
 
-pytestmark = pytest.mark.usefixtures("isa")
+pytestmark = pytest.mark.usefixtures("vector_width")
 
 
 def values(shape, type="float32"):

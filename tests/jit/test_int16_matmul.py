@@ -4,7 +4,7 @@ import pytest
 from tests.jit.harness import assert_native
 from tests.kit import constant, one_operator, random_array, tensor
 
-pytestmark = pytest.mark.usefixtures("isa")
+pytestmark = pytest.mark.usefixtures("vector_width")
 
 
 def int16(shape, scale=1e-4):

@@ -3,7 +3,7 @@ import pytest
 from tests.jit.harness import assert_native
 from tests.kit import GraphBuilder, tensor
 
-pytestmark = pytest.mark.usefixtures("isa")
+pytestmark = pytest.mark.usefixtures("vector_width")
 
 
 @pytest.mark.parametrize(("scale", "beta"), [(2e-4, 1.0), (1e-7, 1.0), (0.3, -1.5)])

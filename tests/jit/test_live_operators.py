@@ -7,7 +7,7 @@ import qrt
 from tests.jit.harness import guard_pages
 from tests.kit import GraphBuilder, assert_same, constant, one_operator, tensor
 
-pytestmark = pytest.mark.usefixtures("isa")
+pytestmark = pytest.mark.usefixtures("vector_width")
 
 FLOAT, INT = tensor(()), tensor((), "int32")
 LENGTHS = (30, 29, 28, 27, 26, 25, 32, 17, 8, 9, 5)
@@ -57,3 +57,14 @@ def test_cumsum_and_one_hot():
     sums = graph.operator("CUMSUM", [free(2, -1, type="int32"), constant(1)], INT, reverse=True)
     hot = graph.operator("ONE_HOT", [sums, *map(constant, (19, 1.0, 0.0))], FLOAT, axis=-1)
     assert_one_native_plan(graph.model(sums, hot), lambda n: [(floats(2, n) > 0).astype(np.int32)])
+
+
+def test_normalizations_and_rotations():
+    graph = GraphBuilder()
+    x = graph.operator("RMS_NORM", [free(1, 2, -1, 64), constant(floats(64))], FLOAT)
+    x = graph.operator("ROPE", [x, constant(floats(64)), constant(floats(1, 64))], FLOAT)
+    x = graph.operator("aeq.hadamard_rotation", [x], FLOAT, hadamard_size=64)
+    x = graph.operator(
+        "LOCAL_RESPONSE_NORMALIZATION", [x], FLOAT, radius=1, bias=1.0, alpha=0.1, beta=0.5
+    )
+    assert_one_native_plan(graph.model(x), lambda n: [floats(1, 2, n, 64)], 1e-5)

@@ -4,7 +4,7 @@ import pytest
 from tests.jit.harness import assert_native
 from tests.kit import constant, one_operator, random_array, tensor
 
-pytestmark = pytest.mark.usefixtures("isa")
+pytestmark = pytest.mark.usefixtures("vector_width")
 
 
 @pytest.mark.parametrize("shape", [(3, 1), (2, 9, 37)])
@@ -25,3 +25,9 @@ def test_local_response_normalization(channels, radius, beta):
     options = {"radius": radius, "bias": 2.0, "alpha": 0.3, "beta": beta}
     x = tensor((2, 3, 4, channels))
     assert_native(one_operator("LOCAL_RESPONSE_NORMALIZATION", [x], [x], **options))
+
+
+@pytest.mark.parametrize("mode", ["GPT_NEOX", "GPT_J"])
+def test_rope(mode):
+    inputs = [tensor((2, 3, 5, 22)), tensor((5, 22)), tensor((1, 1, 5, 22))]
+    assert_native(one_operator("ROPE", inputs, [tensor(())], mode=mode), tolerance=0)

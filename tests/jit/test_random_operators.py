@@ -4,7 +4,7 @@ import pytest
 from tests.jit.harness import assert_native
 from tests.kit import GraphBuilder, constant, one_operator, tensor
 
-pytestmark = pytest.mark.usefixtures("isa")
+pytestmark = pytest.mark.usefixtures("vector_width")
 
 
 @pytest.mark.parametrize("name", ["RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL"])

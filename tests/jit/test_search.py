@@ -6,7 +6,7 @@ import pytest
 from tests.jit.harness import assert_native
 from tests.kit import GraphBuilder, constant, one_operator, random_array, tensor
 
-pytestmark = pytest.mark.usefixtures("isa")
+pytestmark = pytest.mark.usefixtures("vector_width")
 
 
 @pytest.mark.parametrize("type", ["float32", "int8", "uint8", "int32"])

@@ -9,7 +9,7 @@ from qrt.jit.kernels.sparse import SparseMatrix
 from tests.jit.harness import assert_native
 from tests.kit import constant, one_operator, random_array, tensor
 
-pytestmark = pytest.mark.usefixtures("isa")
+pytestmark = pytest.mark.usefixtures("vector_width")
 
 
 @pytest.mark.parametrize(

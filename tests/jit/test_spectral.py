@@ -5,9 +5,9 @@ import pytest
 
 import qrt
 from tests.jit.harness import assert_native
-from tests.kit import GraphBuilder, constant, tensor
+from tests.kit import GraphBuilder, constant, one_operator, tensor
 
-pytestmark = pytest.mark.usefixtures("isa")
+pytestmark = pytest.mark.usefixtures("vector_width")
 
 
 def transforms(*cases):
@@ -51,3 +51,9 @@ def test_spectrogram_and_mfcc(channels, window, squared):
         dct_coefficient_count=7,
     )
     assert_native(graph.model(power, cepstrum))
+
+
+@pytest.mark.parametrize("size", [1, 8, 128])
+def test_hadamard_rotation(size):
+    x = tensor((3, 256))
+    assert_native(one_operator("aeq.hadamard_rotation", [x], [x], hadamard_size=size))

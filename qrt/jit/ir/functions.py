@@ -116,9 +116,14 @@ def gelu_tanh(x: Value) -> Value:
 
 
 def log(x: Value, precision: np.dtype = F32) -> Value:
-    """With x = m 2^n and m in [sqrt(1/2), sqrt(2)), log m = 2 atanh((m - 1) / (m + 1)).
+    """With a `precision` of float64, the result is rounded to float32 once, as cker's is."""
+    return unrounded_log(x, precision).astype(F32)
 
-    With a `precision` of float64, the result is rounded to float32 once, as cker's is.
+
+def unrounded_log(x: Value, precision: np.dtype) -> Value:
+    """Of float32, as the given type.
+
+    With x = m 2^n and m in [sqrt(1/2), sqrt(2)), log m = 2 atanh((m - 1) / (m + 1)).
     """
     is_denormal = x < _SMALLEST_NORMAL
     bits = is_denormal.select(x * 2.0**_MANTISSA_BITS, x).view(I32)
@@ -127,9 +132,9 @@ def log(x: Value, precision: np.dtype = F32) -> Value:
     n = (exponent - is_denormal.astype(I32) * _MANTISSA_BITS).astype(precision)
     z = (m - 1) / (m + 1)
     series = [2 / (2 * term + 1) for term in reversed(range(_ATANH_TERMS[precision]))]
-    result = n.multiply_add(math.log(2), z * polynomial(z * z, series)).astype(F32)
+    result = n.multiply_add(math.log(2), z * polynomial(z * z, series))
     special = x.equals(0).select(x.code.constant(-math.inf, F32), (x < 0).select(math.nan, x))
-    return ((x > 0) & (x < math.inf)).select(result, special)
+    return ((x > 0) & (x < math.inf)).select(result, special.astype(precision))
 
 
 def power(x: Value, exponent: float) -> Value:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 
 from qrt.jit.ir.builder import F32, F64, I64, Value
-from qrt.jit.ir.functions import polynomial
+from qrt.jit.ir.functions import polynomial, unrounded_log
 
 _MANTISSA_BITS, _EXPONENT_BIAS = 52, 1023
 _ROUNDER = 1.5 * 2**_MANTISSA_BITS  # adding this leaves the nearest integer in the lowest bits
@@ -42,6 +42,17 @@ def exp(x: Value) -> Value:
     n, half_scale = rounded - rounder, (rounded.view(I64) << _MANTISSA_BITS).view(F64)
     r = n.multiply_add(-_LN2_LOW, n.multiply_add(-_LN2_HIGH, bounded))
     return (x < _EXP_UNDERFLOWS).select(0, polynomial(r, _EXP) * 2 * half_scale)
+
+
+def power(x: Value, y: Value) -> Value:
+    """C's pow, from and to float32."""
+    magnitude = exp(unrounded_log(abs(x), F64) * y.astype(F64)).astype(F32)
+    is_integer = y.apply("trunc").equals(y)
+    is_odd = is_integer & (y * 0.5).apply("trunc").differs(y * 0.5)
+    signed = is_odd.select(magnitude.apply("copysign", x), magnitude)
+    has_no_real_value = (x < 0) & (x > -math.inf) & ~is_integer
+    is_one = y.equals(0) | x.equals(1) | (x.equals(-1) & abs(y).equals(math.inf))
+    return is_one.select(1, has_no_real_value.select(math.nan, signed))
 
 
 def sin(x: Value) -> Value:

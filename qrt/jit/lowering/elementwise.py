@@ -69,9 +69,11 @@ _FLOAT_FUNCTIONS: dict[str, Callable[..., Value]] = {
     "rsqrt": lambda x: 1 / x.apply("sqrt"),
     "sin": libm.sin,
     "cos": libm.cos,
+    "power": libm.power,
     "divide": operator.truediv,
     "floor_divide": lambda a, b: (a.astype(F64) / b.astype(F64)).apply("floor").astype(F32),
 }
+_COSTS = dict.fromkeys(("sin", "cos", "power"), costs.FLOAT64_FUNCTION)
 _INTEGER_FUNCTIONS: dict[str, Callable[..., Value]] = {
     "left_shift": _left_shift,
     "right_shift": lambda a, b: a >> b.clamp(0, 8 * a.dtype.itemsize - 1),
@@ -120,19 +122,21 @@ def function_named(name: str, dtype: np.dtype) -> Callable[..., Value]:
 @lowers(functions.unary)
 def _unary(lower: Lowering, params: functions.UnaryParams, x: View) -> View:
     function = function_named(params.function, x.dtype)
-    cost = costs.FLOAT64_FUNCTION if params.function in ("sin", "cos") else costs.ARITHMETIC
+    cost = _COSTS.get(params.function, costs.ARITHMETIC)
     return lower.map(lambda k, x: function(x), lower.output.dtype, x, cost=cost)
 
 
 @lowers(functions.binary)
 def _binary(lower: Lowering, params: functions.BinaryParams, a: View, b: View) -> View:
-    function = _by_constant(params.function, b) or _by_tensor(lower, params.function, b)
+    by_constant = _by_constant(params.function, b)
+    function = by_constant or _by_tensor(lower, params.function, b)
+    cost = costs.ARITHMETIC if by_constant else _COSTS.get(params.function, costs.ARITHMETIC)
 
     def compute(k: Kernel, a: Value, b: Value) -> Value:
         result = function(a, b)
         return result if params.clamp is None else result.clamp(*params.clamp.tolist())
 
-    return lower.map(compute, lower.output.dtype, a, b)
+    return lower.map(compute, lower.output.dtype, a, b, cost=cost)
 
 
 def _by_tensor(lower: Lowering, name: str, b: View) -> Callable[..., Value]:

@@ -26,20 +26,20 @@ def _centred(x: Value, mean: Value) -> Value:
 
 
 def _inverse_deviation(lower: Lowering, x: View, mean: View, epsilon: float) -> View:
-    """Along the middle axis of [outer, count, inner]. Like cker, it works in float64."""
+    """Along `count` in [*outer, count, inner]. Like cker, it works in float64."""
 
     def square(k: Kernel, x: Value, mean: Value) -> Value:
         centred = _centred(x, mean)
         return centred * centred
 
     def inverse(k: Kernel, squares: Value) -> Value:
-        return 1 / (squares / x.shape[1] + epsilon).apply("sqrt")
+        return 1 / (squares / x.shape[-2] + epsilon).apply("sqrt")
 
     squares = fold(lower, apply(square, F64, *lower.broadcast(x, mean)), operator.add, 0)
     return lower.map(inverse, F64, squares, cost=2 * costs.DIVIDE)
 
 
-@lowers(normalization.rms_norm)
+@lowers(normalization.rms_norm, live=True)
 def _rms_norm(lower: Lowering, params: normalization.NormParams, x: View, gamma: View) -> View:
     def normalize(k: Kernel, x: Value, factor: Value, gamma: Value) -> Value:
         return x * factor.astype(F32) * gamma
@@ -74,11 +74,11 @@ def _instance_norm(
     return lower.map(normalize, F32, *operands, cost=costs.QUANTIZE)
 
 
-@lowers(lrn)
+@lowers(lrn, live=True)
 def _lrn(lower: Lowering, params: LRNParams, x: View) -> View:
     """The sum over a window of channels is that of shifted views of the padded squares."""
     axis = params.axis % len(x.shape)
-    channels = x.shape[axis]
+    channels = int(x.shape[axis])
     radius = min((params.local_size - 1) // 2, channels - 1)
     size = 2 * radius + 1
     require(params.alg == "across_channels" and size <= _MOST_WINDOW_CHANNELS)

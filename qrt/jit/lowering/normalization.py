@@ -1,8 +1,10 @@
-"""L2 normalization: a sum of squares for each row, then a map."""
+"""L2 normalization: a sum of squares for each row, then a map. And rotary position embedding."""
 
 from __future__ import annotations
 
 import operator
+
+import numpy as np
 
 from qrt.cker.arithmetic import fixed_point_math
 from qrt.cker.nn import normalization
@@ -44,3 +46,17 @@ def _fixed_point_l2_normalize(lower: Lowering, params: normalization.L2Params, x
         lambda total: fixed_point_math.inverse_sqrt_multiplier(total, functions.INT32_WORD), squares
     )
     return lower.map(normalize, x.dtype, x, *inverse_norm, cost=costs.WIDE_RESCALE + costs.NARROW)
+
+
+@lowers(normalization.rope, live=True)
+def _rope(lower: Lowering, params: normalization.RopeParams, x: View, sin: View, cos: View) -> View:
+    """Each pair of values gets an axis of its own. Reversed, that axis gives each one's partner."""
+
+    def turn(k: Kernel, x: Value, partner: Value, sign: Value, sin: Value, cos: Value) -> Value:
+        return x * cos + partner * sign * sin
+
+    half = int(x.shape[-1]) // 2
+    split, axis = ((half, 2), -1) if params.interleaved else ((2, half), -2)
+    x, sin, cos = (lower.reshape(view, *view.shape[:-1], *split) for view in (x, sin, cos))
+    signs = View.of(np.array([-1, 1], F32)).regrouped(2, *[1] * (-1 - axis))
+    return lower.map(turn, F32, x, x.narrow(axis, 1, 2, -1), signs, sin, cos)

@@ -1,4 +1,4 @@
-"""Fourier transforms, and the audio features made from them."""
+"""Fourier and Hadamard transforms, and the audio features made from them."""
 
 from __future__ import annotations
 
@@ -21,6 +21,9 @@ from qrt.jit.lowering.products import dense
 from qrt.plan.memory import View
 
 _LONGEST_TRANSFORM = 2**18  # which takes 32 MB of each thread's scratch memory with AVX-512
+_HADAMARD_MATRIX_SIZE = (
+    32  # Within this many neighbours, a product beats the butterflies' shuffles.
+)
 
 
 def _transformed(lower: Lowering, x: View, window: np.ndarray | None = None) -> View:
@@ -93,3 +96,21 @@ def _mfcc(lower: Lowering, params: spectral.MfccParams, power: View, sample_rate
     magnitudes = lower.map(lambda k, x: x.apply("sqrt"), F32, power, cost=costs.DIVIDE)
     logs = lower.map(log, F32, times(magnitudes, triangles), cost=costs.TRANSCENDENTAL)
     return times(logs, params.cosines)
+
+
+@lowers(spectral.hadamard, live=True)
+def _hadamard(lower: Lowering, params: spectral.HadamardParams, x: View) -> View:
+    """A product does the levels between near neighbours, and one map each of the others."""
+    size = min(params.size, _HADAMARD_MATRIX_SIZE)
+    signs = np.sign(spectral.hadamard(spectral.HadamardParams(size), np.eye(size, dtype=F32)))
+    matrix = View.of(signs.reshape(size, size) * np.float32(params.size**-0.5))
+    x = dense(
+        lower, FloatArithmetic(-np.inf, np.inf), lower.reshape(x, -1, size), matrix, None, F32
+    )
+    plus_then_minus = View.of(np.array([[1], [-1]], F32))
+    while size < params.size:
+        pairs = lower.reshape(x, -1, 2, size)
+        halves = pairs.narrow(1, 0, 1), pairs.narrow(1, 1, 1)
+        x = lower.map(lambda k, a, b, sign: b.multiply_add(sign, a), F32, *halves, plus_then_minus)
+        size *= 2
+    return x
