@@ -101,7 +101,7 @@ def non_max_suppression(
     for _ in k.share(1, cycles=_CYCLES_PER_CANDIDATE * scores.capacity):
         most_overlap, least_score = load(k, iou_threshold), load(k, score_threshold)
         heap = Heap(k, k.scratch(I64, candidates + 1), compares_indices=False)
-        chosen = _ChosenBoxes(k, limit)
+        chosen = _ChosenBoxes(k, min(limit, scores.capacity))
         for output in (indices, chosen_scores):
             fill(k, k.at(output), limit, 0)
         for at in each(k, 0, candidates):
@@ -180,16 +180,15 @@ def detect(
     anchor_count, groups = ranking_scores.shape
     by_class = params.detections_per_class is not None
     most_in_group = min(params.detections_per_class or params.max_detections, params.max_detections)
-    chosen_groups = k.scratch(I32, params.max_detections + k.isa.lanes)
+    most_boxes = min(params.max_detections, ranking_scores.size)
+    chosen_groups = k.scratch(I32, most_boxes + k.isa.lanes)
     group_sizes = k.scratch(I64, groups)
     for _ in k.share(1, cycles=_CYCLES_PER_CANDIDATE * ranking_scores.size):
         for output in outputs:
             fill(k, k.at(output), output.size, 0)
         fill(k, group_sizes, groups, 0)
-        heap, chosen = (
-            Heap(k, k.at(queue), compares_indices=True),
-            _ChosenBoxes(k, params.max_detections),
-        )
+        heap = Heap(k, k.at(queue), compares_indices=True)
+        chosen = _ChosenBoxes(k, most_boxes)
         for anchor in each(k, 0, anchor_count):
             for group in k.range(0, groups):
                 score = load(k, ranking_scores, anchor, group)

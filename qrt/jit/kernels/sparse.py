@@ -31,7 +31,7 @@ class SparseMatrix:
     def of(cls, weights: np.ndarray, width: int) -> SparseMatrix:
         """`weights` is [unit, depth], and `width` divides its depth."""
         blocks = weights.reshape(len(weights), -1, width)
-        is_kept = blocks.any(axis=2)
+        is_kept = np.count_nonzero(blocks, axis=2) > 0
         counts = is_kept.sum(axis=1)
         # The last group is filled up with copies of its last unit.
         order = np.pad(np.argsort(counts, kind="stable"), (0, -len(counts) % _GROUP_SIZE), "edge")

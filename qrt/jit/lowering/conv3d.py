@@ -13,7 +13,7 @@ from qrt.cker.nn.window import Window
 from qrt.jit.lowering.context import RULES, Lowering, constant, lowers, require
 from qrt.plan.memory import View
 
-_MOST_PHASES = 512  # of a transposed convolution's strides, each of which repeats the filters
+_MOST_WEIGHT_GROWTH = 64  # from the zeros that fill a transposed convolution's filters
 
 
 @lowers(convolution.conv_3d)
@@ -61,7 +61,6 @@ def _transpose_conv_3d(
     """A plain convolution with filters for each phase of the strides, then depth to space."""
     window, batch, filters = params.window, x.shape[0], weights.shape[3]
     strides, phases = window.stride, math.prod(window.stride)
-    require(phases <= _MOST_PHASES and math.prod(window.reach) <= _MOST_PHASES * weights.size)
     by_phase = _filters_by_phase(window, constant(weights))
     taps, ones = by_phase.shape[:3], (1, 1, 1)
     counts = tuple(
@@ -88,6 +87,7 @@ def _filters_by_phase(window: Window, weights: np.ndarray) -> np.ndarray:
     tap * stride + phase. Dilation, and the rest of a last stride, are filled with zeros.
     """
     taps = [math.ceil(reach / stride) for reach, stride in zip(window.reach, window.stride)]
+    require(math.prod([*taps, *window.stride]) <= _MOST_WEIGHT_GROWTH * math.prod(window.size))
     filters, channels = weights.shape[3:]
     spread = np.zeros((*np.multiply(taps, window.stride), filters, channels), weights.dtype)
     spread[tuple(map(slice, (0, 0, 0), window.reach, window.dilation))] = weights

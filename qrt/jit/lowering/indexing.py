@@ -14,14 +14,9 @@ from qrt.graph.extents import capacity, is_live
 from qrt.jit.ir.builder import BOOL, I32, I64, Value
 from qrt.jit.ir.kernel import Kernel
 from qrt.jit.kernels import accumulate
-from qrt.jit.lowering import movement  # noqa: F401 (for its GATHER rule)
 from qrt.jit.lowering.context import RULES, Lowering, lowers, require
-from qrt.jit.lowering.reductions import COMBINE, Combine
+from qrt.jit.lowering.reductions import COMBINE, Combine, positions_up_to
 from qrt.plan.memory import View
-
-
-def _positions(count: int, dtype: np.dtype = I32) -> View:
-    return View.of(np.arange(count, dtype=dtype))
 
 
 def contiguous_rows(lower: Lowering, x: View) -> View:
@@ -44,7 +39,7 @@ def rows_at(lower: Lowering, x: View, indices: View) -> View:
 def _checked(lower: Lowering, indices: View, size: int) -> View:
     """The indices as int32 [n], each below `size` even in a run that fails because one was not."""
     require(size < 2**31)
-    return lower.reshape(rows_at(lower, _positions(size), indices), -1)
+    return lower.reshape(rows_at(lower, positions_up_to(size), indices), -1)
 
 
 def _row_numbers(lower: Lowering, coordinates: View, shape: tuple[int, ...]) -> View:
@@ -135,7 +130,7 @@ def _one_hot(
     require(params.depth <= np.iinfo(indices.dtype).max)
     before, after = indices.shape[: params.axis], indices.shape[params.axis :]
     indices = lower.reshape(indices, *before, 1, *after)
-    labels = _positions(params.depth, indices.dtype).regrouped(params.depth, *[1] * len(after))
+    labels = positions_up_to(params.depth, indices.dtype).regrouped(params.depth, *[1] * len(after))
     return lower.map(choose, on.dtype, indices, labels, on.regrouped(), off.regrouped())
 
 
@@ -153,7 +148,7 @@ def _reverse_sequence(
     x = x.transpose(axes)
     batch, duration = x.shape[:2]
     lengths = _checked(lower, lengths, duration + 1).regrouped(batch, 1)
-    times = lower.map(source_time, I32, lengths, _positions(duration))
+    times = lower.map(source_time, I32, lengths, positions_up_to(duration))
     result = _gathered(lower, gather.GatherParams(axis=1, batch_dims=1), x, times)
     return lower.reshape(result, *x.shape).transpose(np.argsort(axes).tolist())
 
@@ -170,7 +165,7 @@ def _set_diagonal(lower: Lowering, _: None, x: View, diagonal: View) -> View:
     height, width = x.shape[-2:]
     spread = (height, 1) if height <= width else (1, width)
     diagonal = lower.reshape(diagonal, *diagonal.shape[:-1], *spread)
-    rows, columns = _positions(height).regrouped(height, 1), _positions(width)
+    rows, columns = positions_up_to(height).regrouped(height, 1), positions_up_to(width)
 
     def choose(k: Kernel, row: Value, column: Value, new: Value, old: Value) -> Value:
         return row.equals(column).select(new, old)

@@ -60,6 +60,7 @@ def _instance_norm(
         return normal.multiply_add(gamma, beta).clamp(params.low, params.high)
 
     batch, channels = x.shape[0], x.shape[params.channel_axis]
+    per_channel: tuple[int, ...]
     if params.channel_axis % len(x.shape) == len(x.shape) - 1:
         pixels = lower.streamable(lower.reshape(x, batch, -1, channels))
         per_channel, layout = (-1,), (batch, -1, channels)
