@@ -17,10 +17,11 @@ def test_sines_of_any_float_are_rounded_as_in_numpy(name):
     assert_native(one_operator(name, [tensor(x.shape)], [tensor(())]), x, tolerance=0)
 
 
-def test_powers_with_c_special_cases():
+@pytest.mark.parametrize("name", ["POW", "ATAN2", "FLOOR_MOD"])
+def test_binary_functions_with_special_values(name):
     special = [0, -0.0, 1, -1, 2, -3, 0.5, -0.5, 1e-40, 3e38, -3e38, np.inf, -np.inf, np.nan]
     x = np.append(special, random_array((40,)) * 5).astype(np.float32)
-    model = one_operator("POW", [tensor((x.size, 1)), tensor(x.shape)], [tensor(())])
+    model = one_operator(name, [tensor((x.size, 1)), tensor(x.shape)], [tensor(())])
     assert_native(model, x[:, None], x, tolerance=0)
 
 

@@ -73,6 +73,17 @@ def test_reverse_sequence(batch, time):
     assert_native(*fed("REVERSE_SEQUENCE", x, lengths, batch_dim=batch, seq_dim=time))
 
 
+@pytest.mark.parametrize("type", ["float32", "uint8"])
+def test_padding_between_and_around(type):
+    options = {
+        "edge_padding_low": [2, -3],
+        "edge_padding_high": [-1, 4],
+        "interior_padding": [1, 2],
+    }
+    inputs = [tensor((3, 9), type), constant(np.array(7, type))]
+    assert_native(one_operator("STABLEHLO_PAD", inputs, [tensor((), type)], **options))
+
+
 def test_select_rows():
     a = values((3, 9), "int8")
     assert_native(*fed("SELECT", np.array([True, False, True]), a, ~a, out="int8"))

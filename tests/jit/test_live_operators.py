@@ -68,3 +68,12 @@ def test_normalizations_and_rotations():
         "LOCAL_RESPONSE_NORMALIZATION", [x], FLOAT, radius=1, bias=1.0, alpha=0.1, beta=0.5
     )
     assert_one_native_plan(graph.model(x), lambda n: [floats(1, 2, n, 64)], 1e-5)
+
+
+def test_audio_features_of_a_changing_clip():
+    graph, bands = GraphBuilder(), {"filterbank_channel_count": 4, "dct_coefficient_count": 3}
+    power = graph.operator("AudioSpectrogram", [free(-1, 1)], FLOAT, window_size=30, stride=8)
+    mfcc = graph.operator(
+        "Mfcc", [power, constant([8000])], FLOAT, upper_frequency_limit=3900, **bands
+    )
+    assert_one_native_plan(graph.model(power, mfcc), lambda n: [floats(7 * n, 1)], 1e-5)

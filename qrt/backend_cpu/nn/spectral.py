@@ -15,6 +15,7 @@ from qrt.backend_cpu.checks import (
 from qrt.backend_cpu.layer import Layer, Node
 from qrt.backend_cpu.registry import FLOAT, operator
 from qrt.cker.nn import spectral
+from qrt.graph import extents
 from qrt.limits import limits
 
 
@@ -35,7 +36,9 @@ def configure_audio_spectrogram(node: Node) -> Layer:
     samples, channels = moved_input(node, rank=2).shape
     size, stride = count_option(node, "window_size", 2), count_option(node, "stride", 1)
     length, squared = 1 << (size - 1).bit_length(), bool(node.options.get("magnitude_squared"))
-    shape = valid_shape(node, (channels, max(0, (samples - size) // stride + 1), length // 2 + 1))
+    shape = valid_shape(
+        node, (channels, extents.maximum(0, (samples - size) // stride + 1), length // 2 + 1)
+    )
     params = spectral.SpectrogramParams(size, stride, length, squared)
     return Layer(spectral.spectrogram, [shape], params)
 
@@ -51,7 +54,11 @@ def configure_mfcc(node: Node) -> Layer:
     )
     high = count_option(node, "upper_frequency_limit", low + 1)
     bands = count_option(node, "filterbank_channel_count", count)
-    limits.check("tensor_bytes", 8 * bands * max(bins, count, channels * frames), "the filter bank")
+    limits.check(
+        "tensor_bytes",
+        8 * bands * max(bins, count, extents.capacity(channels * frames)),
+        "the filter bank",
+    )
     params = spectral.MfccParams(low, high, spectral.dct_matrix(bands, count))
     return Layer(spectral.mfcc, [(channels, frames, count)], params, (0, 1))
 

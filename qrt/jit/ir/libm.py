@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 
-from qrt.jit.ir.builder import F32, F64, I64, Value
+from qrt.jit.ir.builder import F32, F64, I32, I64, Value
 from qrt.jit.ir.functions import polynomial, unrounded_log
 
 _MANTISSA_BITS, _EXPONENT_BIAS = 52, 1023
@@ -24,6 +24,10 @@ _EXP = [1 / math.factorial(n) for n in reversed(range(14))]
 _SIN_PI = [
     (-1) ** n * math.pi ** (2 * n + 1) / math.factorial(2 * n + 1) for n in reversed(range(11))
 ]
+_ATAN = [(-1) ** n / (2 * n + 1) for n in reversed(range(20))]  # of atan(t) / t, to tan(pi / 8)
+
+_FLOAT32_BINADES = 277  # from the smallest denormal to the largest number
+_QUOTIENT_BITS = 28  # of one step of a long division, whose product is then exact in float64
 
 _INVERSE_PI, _INVERSE_PI_BITS = 0xA2F9836E_4E441529_FC2757D1_F534DDC0_DB629599_3C439041, 193
 _PIECE_BITS = 29  # times a float32's 24 bits, that fills a float64 exactly
@@ -53,6 +57,33 @@ def power(x: Value, y: Value) -> Value:
     has_no_real_value = (x < 0) & (x > -math.inf) & ~is_integer
     is_one = y.equals(0) | x.equals(1) | (x.equals(-1) & abs(y).equals(math.inf))
     return is_one.select(1, has_no_real_value.select(math.nan, signed))
+
+
+def floor_mod(x: Value, y: Value) -> Value:
+    """np.mod, from and to float32. The remainder is exact, by long division."""
+    remainder = x.astype(F64)
+    for shift in reversed(range(0, _FLOAT32_BINADES, _QUOTIENT_BITS)):
+        divisor = y.astype(F64) * 2.0**shift
+        quotient = (remainder / divisor).apply("trunc")
+        remainder = quotient.equals(0).select(remainder, remainder - quotient * divisor)
+    result = remainder.astype(F32)
+    result = result.equals(0).select(result.apply("copysign", y), result)
+    return (result.differs(0) & (result < 0).differs(y < 0)).select(result + y, result)
+
+
+def atan2(y: Value, x: Value) -> Value:
+    """From and to float32. Symmetries bring the angle within pi / 8 of zero."""
+    height, width = abs(y).astype(F64), abs(x).astype(F64)
+    is_steep = height > width
+    slope = is_steep.select(width, height) / is_steep.select(height, width)
+    slope = height.equals(width).select(height.minimum(1).apply("ceil"), slope)  # also 0/0, inf/inf
+    is_far = slope > math.tan(math.pi / 8)
+    t = is_far.select((slope - 1) / (slope + 1), slope)
+    angle = t * polynomial(t * t, _ATAN)
+    angle = is_far.select(angle + math.pi / 4, angle)
+    angle = is_steep.select(math.pi / 2 - angle, angle)
+    points_left = x.view(I32) < 0  # as -0 does
+    return points_left.select(math.pi - angle, angle).astype(F32).apply("copysign", y)
 
 
 def sin(x: Value) -> Value:

@@ -69,11 +69,13 @@ _FLOAT_FUNCTIONS: dict[str, Callable[..., Value]] = {
     "rsqrt": lambda x: 1 / x.apply("sqrt"),
     "sin": libm.sin,
     "cos": libm.cos,
+    "atan2": libm.atan2,
     "power": libm.power,
+    "floor_mod": libm.floor_mod,
     "divide": operator.truediv,
     "floor_divide": lambda a, b: (a.astype(F64) / b.astype(F64)).apply("floor").astype(F32),
 }
-_COSTS = dict.fromkeys(("sin", "cos", "power"), costs.FLOAT64_FUNCTION)
+_COSTS = dict.fromkeys(("sin", "cos", "atan2", "power", "floor_mod"), costs.FLOAT64_FUNCTION)
 _INTEGER_FUNCTIONS: dict[str, Callable[..., Value]] = {
     "left_shift": _left_shift,
     "right_shift": lambda a, b: a >> b.clamp(0, 8 * a.dtype.itemsize - 1),

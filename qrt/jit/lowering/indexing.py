@@ -9,14 +9,16 @@ import operator
 import numpy as np
 
 from qrt.cker.arithmetic import functions
-from qrt.cker.tensor import creation, gather, reduce, scatter
+from qrt.cker.tensor import creation, gather, padding, reduce, scatter
 from qrt.graph.extents import capacity, is_live
 from qrt.jit.ir.builder import BOOL, I32, I64, Value
 from qrt.jit.ir.kernel import Kernel
 from qrt.jit.kernels import accumulate
-from qrt.jit.lowering.context import RULES, Lowering, lowers, require
+from qrt.jit.lowering.context import RULES, Lowering, constant, lowers, require
 from qrt.jit.lowering.reductions import COMBINE, Combine, positions_up_to
 from qrt.plan.memory import View
+
+_MOST_CROPPED = 16  # times the output's size, that a dilated tensor may have before it is cropped
 
 
 def contiguous_rows(lower: Lowering, x: View) -> View:
@@ -177,3 +179,20 @@ def _set_diagonal(lower: Lowering, _: None, x: View, diagonal: View) -> View:
 def _diagonal_matrix(lower: Lowering, _: None, diagonal: View) -> View:
     zeros = View.of(np.zeros((), diagonal.dtype)).broadcast_to(lower.output.shape)
     return _set_diagonal(lower, None, zeros, diagonal)
+
+
+@lowers(padding.spread)
+def _spread(lower: Lowering, params: padding.SpreadParams, x: View, value: View) -> View:
+    """On each axis, the gaps are the padding of a new axis after it. Then come the edges."""
+    filler = constant(value).item()
+    require(math.prod(params.dilations) * x.size <= _MOST_CROPPED * lower.output.size)
+    for axis, (dilation, (before, after)) in enumerate(zip(params.dilations, params.widths)):
+        outer, size, inner = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+        rows = lower.reshape(x, math.prod(outer), size, 1, math.prod(inner))
+        rows = lower.pad(rows, [(0, 0), (0, 0), (0, dilation - 1), (0, 0)], filler)
+        kept = (size - 1) * dilation + 1 + min(before, 0) + min(after, 0)
+        require(kept > 0)
+        x = lower.reshape(rows, *outer, -1, *inner).narrow(axis, max(-before, 0), kept)
+    return lower.pad(
+        x, [(max(before, 0), max(after, 0)) for before, after in params.widths], filler
+    )

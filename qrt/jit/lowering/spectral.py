@@ -57,7 +57,7 @@ def _rfft2d(lower: Lowering, params: spectral.FFTParams, x: View) -> View:
     return _transformed(lower, columns).transpose((0, 2, 1))
 
 
-@lowers(spectral.spectrogram)
+@lowers(spectral.spectrogram, live=True)
 def _spectrogram(lower: Lowering, params: spectral.SpectrogramParams, samples: View) -> View:
     channels, count, _ = lower.output.shape
     signals = lower.dense(samples.transpose((1, 0)))
@@ -66,6 +66,7 @@ def _spectrogram(lower: Lowering, params: spectral.SpectrogramParams, samples: V
         shape=(channels, count, params.window_size),
         strides=(signals.strides[0], params.stride, 1),
     )
+    require(overlapping.fits)
     frames = _cut_or_padded(lower, overlapping, 2, params.fft_length)
     window = np.pad(spectral.hann(params.window_size), (0, params.fft_length - params.window_size))
 
@@ -77,7 +78,7 @@ def _spectrogram(lower: Lowering, params: spectral.SpectrogramParams, samples: V
     return lower.map(power, F32, _transformed(lower, frames, window), cost=costs.DIVIDE)
 
 
-@lowers(spectral.mfcc)
+@lowers(spectral.mfcc, live=True)
 def _mfcc(lower: Lowering, params: spectral.MfccParams, power: View, sample_rate: View) -> View:
     """Two products, with the mel filter bank and with the cosine transform."""
 
@@ -88,7 +89,7 @@ def _mfcc(lower: Lowering, params: spectral.MfccParams, power: View, sample_rate
     def log(k: Kernel, energy: Value) -> Value:
         return functions.log(energy.maximum(spectral.LEAST_ENERGY))
 
-    bins, rate = power.shape[-1], constant(sample_rate).item()
+    bins, rate = int(power.shape[-1]), constant(sample_rate).item()
     require(spectral.reaches_mel_bands(params, bins, rate))
     used, triangles = spectral.mel_filters(params, bins, rate)
     require(len(used))
