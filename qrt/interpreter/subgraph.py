@@ -202,7 +202,7 @@ class Subgraph:
         if self._results and at in self._returned:
             return self._results[self._returned.index(at)].shape
         with raised_as(RunError), self._session.lock:
-            planned = self._program.shape(at) if self._program else None
+            planned = self._program.exact_shape(at) if self._program else None
         return self.graph.tensors[at].shape if planned is None or -1 in planned else planned
 
     def _allocate_state(self, at: int, shape: Shape) -> None:

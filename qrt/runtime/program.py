@@ -42,6 +42,10 @@ class Program:
         """A tensor's, with -1 for a live extent. None if it has not even a capacity."""
         return self.plan.manifest.shapes[index]
 
+    def exact_shape(self, index: int) -> Shape | None:
+        """With all that the inputs' shapes settle, which may take some configuring."""
+        return self.shape(index)
+
 
 class Guarded(Program):
     """A plan with live extents or guesses. If a guard fails, another plan runs the same inputs."""
@@ -81,14 +85,24 @@ class Guarded(Program):
 class InBucket(Program):
     """One shape on its bucket's plan, until it has come often enough to earn a plan of its own."""
 
-    def __init__(self, bucket: Program, exact: Callable[[], Program]) -> None:
+    def __init__(
+        self,
+        bucket: Program,
+        exact: Callable[[], Program],
+        configure: Callable[[], Sequence[Tensor]],
+    ) -> None:
         self.plan, self.run, self._current, self._exact = bucket.plan, self._run, bucket, exact
+        self._configure = configure
+        self._tensors: Sequence[Tensor] = ()
         # A NumPy step of a bucket is configured in each run, which an exact plan soon repays.
         self._runs_left = 2 if bucket.plan.manifest.numpy_steps else RUNS_BEFORE_AN_EXACT_PLAN
 
-    def shape(self, index: int) -> Shape | None:
-        shape = self._current.shape(index)
-        return self._exact().shape(index) if shape is None or -1 in shape else shape
+    def exact_shape(self, index: int) -> Shape | None:
+        shape = self.shape(index)
+        if shape is not None and -1 not in shape:
+            return shape
+        self._tensors = self._tensors or self._configure()
+        return self._tensors[index].shape
 
     def _run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         if self._runs_left == 0:
@@ -110,10 +124,14 @@ class SampleBySample(Program):
         return [x[n : n + 1] if at in self._batched else x for at, x in enumerate(inputs)]
 
     def shape(self, index: int) -> Shape | None:
-        shape = self._one.shape(index)
-        return (
-            shape if shape is None or self._tensors[index].data is not None else self._joined(shape)
-        )
+        return self._of_batch(index, self._one.shape(index))
+
+    def exact_shape(self, index: int) -> Shape | None:
+        return self._of_batch(index, self._one.exact_shape(index))
+
+    def _of_batch(self, index: int, shape: Shape | None) -> Shape | None:
+        is_shared = self._tensors[index].data is not None
+        return shape if shape is None or is_shared else self._joined(shape)
 
     def _joined(self, shape: Shape) -> Shape:
         return (self._samples, *(shape[1:] if shape[:1] == (1,) else shape))
@@ -183,10 +201,14 @@ class Programs:
         for tensor, shape in zip(self._inputs, shapes):
             if tensor.shape[:1] != (1,) or not _is_resized(tensor, shape):
                 continue
-            batched = (
+            batched = [
                 at for at in self._graph.outputs if self._graph.tensors[at].shape[:1] == (1,)
-            )
+            ]
             results = {found[:1] for at in batched if (found := program.shape(at)) is not None}
+            if (-1,) in results:
+                results = {
+                    found[:1] for at in batched if (found := program.exact_shape(at)) is not None
+                }
             if results - {(-1,)} and shape[:1] not in results:
                 raise InputError(
                     f"{_misfit(tensor, shape)}: it would not give one result per sample"
@@ -217,7 +239,15 @@ class Programs:
             not exact and self._shapes_seen >= SHAPES_BEFORE_A_BUCKET and shapes not in self._exact
         )
         if may_share and self._session.images.jit and (bucket := self._bucket_for(shapes)):
-            return InBucket(bucket, lambda: self.get(shapes, exact=True))
+            return InBucket(
+                bucket,
+                lambda: self.get(shapes, exact=True),
+                lambda: (
+                    self._session.configure(
+                        self._request._replace(shapes=shapes, room=0)
+                    ).main.tensors
+                ),
+            )
         return self._exact.get(shapes, lambda: self._plan_exactly(shapes))
 
     def _plan_exactly(self, shapes: Shapes) -> Program:

@@ -28,9 +28,9 @@ from qrt.runtime.recent import Recent
 from qrt.runtime.state import Snapshot, State
 
 if TYPE_CHECKING:
-    from qrt.planner import configure
+    from qrt.planner import configure as configuring
 else:
-    configure = on_demand.Module("qrt.planner.configure")
+    configuring = on_demand.Module("qrt.planner.configure")
 
 _CALLS_BEFORE_COMPILING = 3
 
@@ -72,14 +72,13 @@ class Session:
     def state_name(self, array: np.ndarray) -> str:
         return self.state.name_of(array)
 
+    def configure(self, request: Request) -> configuring.Configuration:
+        with on_demand.planning:
+            return configuring.Configuration(self, request)
+
     def plan(self, request: Request) -> Plan:
         request = request if self.images.jit else request._replace(jit=False)
-
-        @functools.cache
-        def configured() -> configure.Configuration:
-            with on_demand.planning:
-                return configure.Configuration(self, request)
-
+        configured = functools.cache(functools.partial(self.configure, request))
         options = self.numerics.name, self.state.layout(request.feedback)
         try:
             image, segments = self.images.get(

@@ -1,6 +1,7 @@
 """Threads, forks and long runs."""
 
 import os
+import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,7 @@ import pytest
 
 import qrt
 from qrt.image import driver, keys, table
-from qrt.jit import emit
+from qrt.jit import compiler, emit
 from qrt.runtime.executor import plan_for
 from tests.jit.harness import eager_threads
 from tests.jit.networks import Network
@@ -86,3 +87,30 @@ def test_kernels_may_lie_in_several_modules(case, monkeypatch):
     monkeypatch.setattr(emit, "KERNELS_PER_MODULE", 2)
     monkeypatch.setattr(keys, "code_key", lambda: "with small modules")
     assert agrees(case, 1, runs=1)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_forked_during_a_compile_can_compile(case, monkeypatch):
+    """The other thread is made to stop inside LLVM's lock."""
+    from llvmlite.binding import ffi
+
+    inside, compile_object = threading.Event(), compiler.compile_object
+
+    def slowly(*arguments):
+        with ffi.lib._lock:
+            inside.set()
+            time.sleep(0.2)
+        return compile_object(*arguments)
+
+    monkeypatch.setattr(qrt.limits, "cache_bytes", 0)
+    monkeypatch.setattr(keys, "code_key", lambda: str(os.getpid()))
+    monkeypatch.setattr(compiler, "compile_object", slowly)
+    other = threading.Thread(target=agrees, args=(case, 1, 1))
+    other.start()
+    assert inside.wait(60)
+    if (child := os.fork()) == 0:
+        signal.alarm(60)
+        os._exit(0 if agrees(case, 1, runs=1) else 1)
+    other.join()
+    assert os.waitpid(child, 0)[1] == 0

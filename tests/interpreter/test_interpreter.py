@@ -12,7 +12,10 @@ from numpy.testing import assert_array_equal
 
 import qrt
 from qrt import interpreter as ours
+from qrt.runtime.images import jit_may_run
 from qrt.runtime.plan import Plan
+from qrt.runtime.state import State
+from tests.jit.harness import recorded_plans
 from tests.kit import (
     PEER,
     GraphBuilder,
@@ -294,14 +297,14 @@ def test_a_graph_built_for_one_sample_takes_a_batch():
 @pytest.fixture
 def runs(monkeypatch):
     """How many tensors each run of a plan returned."""
-    counts, run_plan = [], Plan.run
+    counts, link = [], Plan.__init__
 
-    def spy(self, inputs):
-        results = run_plan(self, inputs)
-        counts.append(len(results))
-        return results
+    def spy(self, *arguments):
+        link(self, *arguments)
+        start = self.start
+        self.start = lambda: counts.append(len(self.outputs)) or start()
 
-    monkeypatch.setattr(Plan, "run", spy)
+    monkeypatch.setattr(Plan, "__init__", spy)
     return counts
 
 
@@ -358,3 +361,50 @@ def test_install_answers_to_both_peers_names():
         assert find_spec("tflite_runtime") and find_spec("ai_edge_litert")
     """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_late_read_replays_from_a_checkpoint_and_no_run_takes_a_snapshot(monkeypatch):
+    snapshots, snapshot = [], State.snapshot
+    monkeypatch.setattr(State, "snapshot", lambda self: snapshots.append(1) or snapshot(self))
+    it = ready(ours.Interpreter(model_content=accumulator()))
+    (before,) = (x["index"] for x in it.get_tensor_details() if x["name"] == "before")
+    for _ in range(200):
+        ran(it, floats(1, 1))
+    assert len(snapshots) < 5
+    assert_array_equal(it.get_tensor(before), floats(200, 201))
+    assert_array_equal(ran(it).get_tensor(before), floats(201, 202))
+
+
+def test_weights_can_be_set():
+    its = (
+        ready(ours.Interpreter(model_content=FREE, numerics=PEER)),
+        ready(ours.Interpreter(model_content=FREE, numerics=PEER)),
+    )
+    (weights,) = (x["index"] for x in its[0].get_tensor_details() if x["name"] == "weights")
+    original = ran(its[0], X).get_tensor(HIDDEN)
+    its[0].set_tensor(weights, np.zeros((4, 6), np.int8))
+    assert_array_equal(ran(its[0]).get_tensor(HIDDEN), np.full((1, 4), 5))  # its zero point
+    assert not its[0].get_tensor(weights).any()
+    assert_array_equal(ran(its[1], X).get_tensor(HIDDEN), original)
+
+
+@needs_peer
+def test_resizing_the_state_batches_a_recurrent_operator():
+    results, x = [], random_array((3, 2))
+    for it in ours.Interpreter(model_content=recurrent()), peer_interpreter(recurrent()):
+        (state,) = (x["index"] for x in it.get_tensor_details() if x["name"] == "state")
+        it.resize_tensor_input(it.get_input_details()[0]["index"], [3, 2])
+        it.resize_tensor_input(state, [3, 3])
+        ran(ran(ready(it), x), x)
+        results.append(it.get_tensor(it.get_output_details()[0]["index"]))
+    assert_same(*results, 1e-5)
+
+
+def test_details_follow_each_new_shape_without_a_new_plan():
+    it = ours.Interpreter(model_content=one_operator("NEG", [tensor((4,))], [tensor((4,))]))
+    with recorded_plans() as plans:
+        for length in 30, 31, 32, 5, 17, 9:
+            it.resize_tensor_input(0, [length])
+            assert ready(it).get_output_details()[0]["shape"].tolist() == [length]
+            assert_array_equal(ran(it, np.ones(length, "f")).get_tensor(1), -np.ones(length))
+    assert len(plans) <= 6 - 3 * jit_may_run()

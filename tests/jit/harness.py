@@ -18,7 +18,7 @@ from qrt.runtime import session
 from qrt.runtime.executor import plan_for
 from tests.kit import assert_same, random_inputs
 
-GARBAGE = 0xA5
+GARBAGE = 0xFF  # As a float it is a NaN, which spoils whatever it reaches.
 
 
 def guarded(nbytes, slack, at_front):
@@ -100,3 +100,39 @@ def assert_native(model, *inputs, tolerance=1e-5, numerics="tflite", threads=3):
                 for index, (got, want) in enumerate(zip(executor.run(*inputs), run, strict=True)):
                     assert_same(got, want, tolerance, f"output {index}:")
     assert [step.operators for step in steps_of(executor, inputs) if not step.native] == []
+
+
+def assert_native_on(model, runs, tolerance=1e-5, falls_back=False):
+    """As `assert_native`, for a series of runs whose shapes differ, or lead to shapes that differ.
+
+    With inputs of several shapes, all but the first two run on a plan with live extents. It gives
+    the number of plans that were made.
+    """
+    reference = qrt.Executor(model, jit=False)
+    expected = [reference.run(*inputs) for inputs in runs]
+    for setting, count in (guard_pages(True), 1), (guard_pages(False), 1), (eager_threads(), 3):
+        with setting, recorded_plans() as plans:
+            executor = qrt.Executor(model, threads=count)
+            for number, (inputs, run) in enumerate(zip(runs, expected)):
+                for got, want in zip(executor.run(*inputs), run, strict=True):
+                    assert_same(got, want, tolerance, f"run {number}:")
+    if not falls_back:
+        assert [step.call for plan in plans for step in plan.manifest.numpy_steps] == []
+    return len(plans)
+
+
+@contextlib.contextmanager
+def recorded_plans():
+    plans, plan = [], session.Session.plan
+
+    def record(self, request):
+        plans.append(plan(self, request))
+        return plans[-1]
+
+    with mock.patch.object(session.Session, "plan", record):
+        yield plans
+
+
+def kinds_of_steps(model, *inputs, **options):
+    plan, _ = plan_for(qrt.Executor(model, **options), inputs or random_inputs(model))
+    return [step.kind for step in plan.manifest.steps]

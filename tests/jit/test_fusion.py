@@ -53,13 +53,13 @@ def test_a_tensor_that_is_an_output_is_not_fused_away():
 
 
 def test_numpy_and_native_steps_share_tensors_of_either_sign():
+    qrt.register_operator("Reverse", lambda _, x: x[::-1], shapes=lambda use: [(3, 5)])
     for type in ("uint8", "int8"):
         net = Network(type)
-        lengths = net.graph.input(tensor((3,), "int32"))
         hidden = net.dense(net.input(3, 9), 5)
-        turned = net.moved("REVERSE_SEQUENCE", [hidden, lengths], (3, 5), seq_dim=1)
+        turned = net.moved("Reverse", [hidden], (3, 5))
         model = net.model(net.elementwise("ADD", net.dense(turned, 5), hidden))
-        inputs = np.int32([2, 5, 0]), random_inputs(model)[1]
+        inputs = random_inputs(model)
         native, plain = (qrt.Executor(model, jit=jit) for jit in (True, False))
         np.testing.assert_array_equal(native.run(*inputs)[0], plain.run(*inputs)[0])
         assert [step.native for step in steps_of(native, inputs)] == [True, False, True]

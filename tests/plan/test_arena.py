@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import qrt
-from qrt.jit import compiler
 from qrt.limits import limits
 from qrt.plan.arena import Lifetime, place
 from qrt.runtime.executor import plan_for
@@ -59,9 +58,8 @@ def test_an_arena_past_the_limit_is_refused(monkeypatch):
 
 def test_a_dropped_executor_frees_its_plan_and_its_code():
     model = residual_model()
-    qrt.Executor(model).run(*random_inputs(model))
+    plan, _ = plan_for(qrt.Executor(model), random_inputs(model))
+    held = [weakref.ref(x) for x in (plan, plan.linked, plan.linked.image)]
+    del plan
     gc.collect()
-    loaded = len(compiler._loaded)
-    plan = weakref.ref(plan_for(qrt.Executor(model), random_inputs(model))[0])
-    gc.collect()
-    assert (plan(), len(compiler._loaded)) == (None, loaded)
+    assert [reference() for reference in held] == [None] * 3

@@ -118,10 +118,13 @@ def test_calls_count_as_often_as_they_are_made():
 def slow_machine(monkeypatch):
     clock = types.SimpleNamespace(monotonic=itertools.count(step=3).__next__)
     monkeypatch.setattr("qrt.backend_cpu.control.flow.time", clock)
+    monkeypatch.setattr("qrt.runtime.plan.time", clock)
 
 
 def test_an_endless_loop_ends(slow_machine):
     refused("loop_seconds", counted_loop(doubled), -1, X)
+    with pytest.raises(qrt.LimitError, match=r"WHILE.*loop_seconds"):
+        qrt.Executor(counted_loop(doubled), jit=False).run(-1, X)
 
 
 @pytest.mark.parametrize("length", [1, 500])
@@ -130,7 +133,7 @@ def test_a_loop_over_a_sequence_may_take_any_time(length, slow_machine):
     assert not executor.run(FREE_TURNS + length, np.zeros((length, 2), "f"))[0].any()
 
 
-@pytest.mark.parametrize("place", [(Layer, "run"), (qrt.plan.arena, "place"), (np, "full")])
+@pytest.mark.parametrize("place", [(Layer, "run"), (qrt.plan.arena, "place"), (np, "zeros")])
 def test_running_out_of_memory_is_an_error_of_qrt(place, monkeypatch):
     def fail(*arguments):
         raise MemoryError

@@ -6,8 +6,9 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import qrt
-import qrt.runtime.session
+from qrt.format import load
 from qrt.runtime.executor import plan_for
+from qrt.runtime.session import Session
 from tests.kit import assert_matches_peer, constant, litert_only, model_of, tensor
 from tests.runtime.models import counted_loop, doubled, floats, grown, one_step
 
@@ -33,7 +34,7 @@ def composite(callee):
 
 
 def is_static(model, *inputs):
-    return not plan_for(qrt.Executor(model), inputs)[0].configured.dynamic
+    return not plan_for(qrt.Executor(model, jit=False), inputs)[0].configured.dynamic
 
 
 @pytest.mark.parametrize("condition", [True, False])
@@ -105,22 +106,19 @@ def test_faulty_calls_are_refused(model, inputs, message):
         qrt.Executor(model).run(*inputs)
 
 
-def test_only_shapes_that_repeat_are_compiled(monkeypatch):
-    compiled, plan = [], qrt.runtime.session.Plan
+def test_a_graph_that_numpy_calls_is_compiled_only_for_shapes_that_repeat(monkeypatch):
+    pytest.importorskip("llvmlite")
+    session, compiled = Session(load(model_of(NEGATE)), "tflite", True, 1), []
+    plan = session.plan
 
-    def spy(configured, *args, jit, threads):
-        if jit and configured.graph.name == "body":
-            compiled.append(configured.tensors[configured.graph.inputs[1]].shape)
-        return plan(configured, *args, jit=jit, threads=threads)
+    def spy(request):
+        compiled.extend(request.shapes if request.jit else ())
+        return plan(request)
 
-    monkeypatch.setattr(qrt.runtime.session, "Plan", spy)
-    executor = qrt.Executor(counted_loop(grown))
-    executor.run(30, X)
-    assert compiled == [(1, 2)]
-    compiled.clear()
-    for _ in range(10):
-        executor.run(2, X)
-    assert compiled == [(1, 2), (2, 2)]
+    monkeypatch.setattr(session, "plan", spy)
+    for length in *range(1, 30), *[5] * 10:
+        assert_array_equal(session.call(0, [np.ones((1, length), "f")])[0], -np.ones((1, length)))
+    assert compiled == [(1, 5)]
 
 
 def test_ctrl_c_stops_an_endless_loop():

@@ -1,0 +1,54 @@
+"""Weights and biases that are inputs are packed during the run, by the same Op that folds."""
+
+from dataclasses import replace
+
+import pytest
+
+from tests.jit.harness import assert_native, kinds_of_steps
+from tests.jit.networks import Network
+from tests.kit import random_inputs
+
+pytestmark = pytest.mark.usefixtures("isa")
+
+LAYERS = {
+    "dense": lambda net: net.dense(net.input(5, 70), 37),
+    "conv": lambda net: net.conv(net.input(1, 6, 7, 5), 150, 3, 2),
+    "narrow": lambda net: net.conv(net.input(1, 9, 9, 3), 4, 3),
+    "grouped": lambda net: net.conv(net.input(1, 5, 5, 8), 12, 2, groups=2),
+    "winograd": lambda net: net.conv(net.input(1, 12, 16, 16), 32, 3),
+    "depthwise": lambda net: net.depthwise(net.input(1, 7, 6, 20), 3, stride=2),
+    "transposed": lambda net: net.transpose_conv(net.input(1, 3, 4, 6), 18, 3, 2),
+}
+
+
+def with_inputs_for(layer, type, computed):
+    """The model and its inputs, where the weights (0), the bias (1) or both are inputs too."""
+    net, values = Network(type), []
+    constants = net.weights_and_bias
+
+    def some_computed(*arguments):
+        operands = list(constants(*arguments))
+        for at in computed:
+            values.append(operands[at].data)
+            operands[at] = replace(operands[at], data=None)
+        return operands
+
+    net.weights_and_bias = some_computed
+    model = net.model(LAYERS[layer](net))
+    return model, [random_inputs(model)[0], *values]
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize("type", ["float32", "int8"])
+def test_computed_weights_and_bias(layer, type):
+    model, inputs = with_inputs_for(layer, type, (0, 1))
+    assert_native(model, *inputs, tolerance=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("type", "computed"), [("uint8", (0, 1)), ("hybrid", (0, 1)), ("int16", (0, 1)), ("int8", (1,))]
+)
+def test_other_arithmetic(type, computed):
+    model, inputs = with_inputs_for("dense", type, computed)
+    assert_native(model, *inputs, tolerance=1e-4)
+    assert ("Pack" in kinds_of_steps(model, *inputs)) == (0 in computed)
