@@ -134,7 +134,8 @@ FLAGS = {
     "compare": f"{RUN_FLAGS} --kernels --layers --random --seed --tolerance --peer-python --plot",
     "bench": f"{RUN_FLAGS} --input --reference --rounds --peer-python",
     "profile": f"{RUN_FLAGS} --runs --trace",
-    "inspect": f"{MODEL_FLAGS} --layers --layer",
+    "inspect": f"{MODEL_FLAGS} --layers --layer --plan",
+    "cache": "--help --json --clear",
 }
 LIMITS = """
 tensor_bytes arena_bytes operators tensors nesting work loop_seconds archive_bytes image_pixels

@@ -14,6 +14,7 @@ import numpy as np
 
 from qrt.backend_cpu.layer import NeedsData
 from qrt.diagnose.micro import micro_warnings
+from qrt.diagnose.plans import PlanInfo, describe_plan
 from qrt.errors import Error, InputError, ModelError
 from qrt.format.encodings import NARROW_BITS
 from qrt.format.metadata import read_metadata
@@ -157,6 +158,12 @@ def inspect_layer(model: Model, index: int, options: ModelOptions) -> LayerInfo:
         dict(_flattened("", layer.params)) if layer else None,
         problem,
     )
+
+
+def inspect_plan(model: Model, options: ModelOptions) -> PlanInfo:
+    """For the file's own input shapes."""
+    entry = model.signature(options.signature).graph
+    return describe_plan(_plan(model, entry, options), model.graphs[entry])
 
 
 def _plan(model: Model, entry: int, options: ModelOptions) -> Plan:

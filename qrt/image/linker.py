@@ -37,6 +37,7 @@ class Linked:
 
     def __init__(self, image: Image, lent: Lent, threads: int | None) -> None:
         self.image, manifest = image, image.manifest
+        self._lent = lent  # The pool keeps a segment only while somebody holds it.
         self._regions = [self._memory(region, lent) for region in manifest.regions]
         starts = np.array([region.ctypes.data for region in self._regions], np.int64)
         self.addresses = starts[image.buffers["region"]] + image.buffers["offset"]

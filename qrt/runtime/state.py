@@ -207,7 +207,9 @@ class State:
         graphs, current = self._model.graphs, self._arrays()
         fixed = self._numbered() | {name: x.value for name, x in self.fixed_variables.items()}
         shapes: dict[str, Shape | None] = {name: None for name, _ in uses(graphs, "VAR_HANDLE")}
-        shapes |= {name: fixed_shape(read) for name, read in uses(graphs, "READ_VARIABLE") if read}
+        shapes |= {
+            name: fixed_shape(read) or None for name, read in uses(graphs, "READ_VARIABLE") if read
+        }
         shapes |= {name: array.shape for name, array in fixed.items()}
         always_there = current.keys() & (self._numbered().keys() | self._set_up | self._fed_back)
         if missing := always_there - arrays.keys():

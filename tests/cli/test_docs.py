@@ -22,7 +22,9 @@ NEEDS = {"bench": needs_peer, "compare": needs_peer, "profile": needs_jit}
 @pytest.mark.parametrize(
     "page", [pytest.param(page, id=page.stem, marks=NEEDS.get(page.stem, ())) for page in PAGES]
 )
-def test_the_examples_print_what_the_manual_says(folder, page):
+def test_the_examples_print_what_the_manual_says(folder, page, monkeypatch):
+    if page.stem == "cache":  # It empties the cache, which other tests share.
+        monkeypatch.setenv("QRT_CACHE_DIR", str(folder / "cache"))
     manual = page.read_text("utf-8")
     sessions = "".join(re.findall(r"```console\n(.*?)```", manual, re.DOTALL))
     examples = re.findall(r"^\$ qrt(.*)\n((?:[^$].*\n)*)", sessions, re.MULTILINE)

@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
 
+from tests.jit.networks import Network
 from tests.kit import GraphBuilder, constant, one_operator, random_array, tensor
 from tests.runtime import models
+from tests.runtime.models import counted_loop, doubled
 
 INT8 = "models/digits_int8.tflite"
 
@@ -79,3 +81,17 @@ def test_a_table_is_shown_whole(qrt, saved):
 
 def test_a_layer_that_is_not_there(qrt):
     assert "there is no layer 5" in qrt("inspect", INT8, "--layer", 5).err
+
+
+def test_the_plan_shows_fusions_jumps_and_buffers(qrt, saved):
+    pytest.importorskip("llvmlite")
+    net = Network("float32")
+    fused = saved(net.model(net.elementwise("TANH", net.dense(net.input(3, 9), 5))))
+    plan = qrt("inspect", fused, "--plan", "--json").json
+    (step,) = plan["steps"]
+    assert (step["kind"], step["operators"]) == ("Matmul", ["FULLY_CONNECTED", "TANH"])
+    assert [
+        (plan["buffers"][at]["space"], plan["buffers"][at]["bytes"]) for at in step["writes"]
+    ] == [("arena", 60)]
+    assert "Jump to" in qrt("inspect", saved(counted_loop(doubled), "loop.tflite"), "--plan").out
+    assert "NumPy" in qrt("inspect", fused, "--plan", "--no-jit").out

@@ -104,7 +104,7 @@ def test_heads_are_split_and_merged_by_computed_shapes():
 def test_a_fused_lstm_over_a_changing_length(type):
     model = lstm(type, "")
     shape = list(qrt.Executor(model).inputs[0].shape)
-    runs = inputs_of(type, *((shape[0], length, shape[2]) for length in (3, 4, 16, 1, 9)))
+    runs = inputs_of(type, *((length, *shape[1:]) for length in (3, 4, 16, 1, 9)))
     assert assert_native_on(model, runs, 1e-4) == EXACT_PLANS + 1
 
 

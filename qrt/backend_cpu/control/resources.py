@@ -118,7 +118,7 @@ def configure_read(node: Node) -> Layer:
         held = fixed.variable.value
         node.require(node.output.dtype == held.dtype, f"{fixed.name!r} holds {held.dtype}")
         return Layer(read_fixed_variable, [held.shape], fixed, (), Role.STATEFUL)
-    shape = fixed_shape(node.output)
+    shape = fixed_shape(node.output) or None  # Here a scalar may stand for any shape.
     params = ReadParams(node.context.resources, shape)
     return Layer(read_variable, [shape] if shape else None, params, role=Role.STATEFUL)
 

@@ -11,13 +11,22 @@ from typing import Any
 import numpy as np
 
 from qrt.cli import options, terminal
-from qrt.diagnose.inspection import Inspection, LayerInfo, TensorInfo, inspect_layer, inspect_model
+from qrt.diagnose.inspection import (
+    Inspection,
+    LayerInfo,
+    TensorInfo,
+    inspect_layer,
+    inspect_model,
+    inspect_plan,
+)
+from qrt.diagnose.plans import PlanInfo
 from qrt.format import load
 from qrt.graph import Quantization
 
 EXAMPLES = """
 qrt inspect model.tflite
 qrt inspect model.tflite --layers
+qrt inspect model.tflite --plan
 qrt inspect model.tflite --layer 3 --numerics litert --json
 """
 
@@ -29,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", type=Path, metavar="MODEL")
     add = parser.add_mutually_exclusive_group().add_argument
     add("--layers", action="store_true", help="also list every operator")
+    add("--plan", action="store_true", help="show the compiled steps, fusions and buffers")
     add(
         "--layer",
         type=options.natural,
@@ -43,6 +53,9 @@ def main(arguments: argparse.Namespace) -> int:
     if arguments.layer is not None:
         layer = inspect_layer(model, arguments.layer, chosen)
         (terminal.show_json if arguments.json else _show_layer)(layer)
+        return 0
+    if arguments.plan:
+        (terminal.show_json if arguments.json else _show_plan)(inspect_plan(model, chosen))
         return 0
     found = inspect_model(model, chosen)
     if arguments.json:
@@ -94,6 +107,28 @@ def _show_layers(found: Inspection) -> None:
         for layer in found.layers
     ]
     terminal.show_table(header, rows, right=("layer", "multiply-adds"))
+
+
+def _show_plan(plan: PlanInfo) -> None:
+    steps = [
+        (
+            number,
+            step.kind if step.target is None else f"{step.kind} to {step.target}",
+            " + ".join(f"{at} {name}" for at, name in zip(step.layers, step.operators)),
+            " ".join(map(str, step.reads)),
+            " ".join(map(str, step.writes)),
+        )
+        for number, step in enumerate(plan.steps)
+    ]
+    terminal.show_table(("step", "kind", "layers", "reads", "writes"), steps, right=("step",))
+    terminal.show()
+    buffers = [
+        (number, x.space, f"{x.offset:,}", f"{x.bytes:,}", terminal.shortened(x.region))
+        for number, x in enumerate(plan.buffers)
+    ]
+    header = ("buffer", "space", "offset", "bytes", "region")
+    terminal.show_table(header, buffers, right=("buffer", "offset", "bytes"))
+    terminal.show(f"{plan.code_bytes:,} bytes of code")
 
 
 def _show_layer(layer: LayerInfo) -> None:

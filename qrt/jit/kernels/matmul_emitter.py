@@ -56,9 +56,9 @@ class MatmulEmitter:
         self._gather_constants()
 
     def _gather_constants(self) -> None:
-        """Per-channel numbers are listed matrix by matrix, where constant weights have several."""
+        """Per-channel numbers are listed group by group, or for each constant matrix."""
         op, channels = self.op, capacity(self.channels)
-        weights, matrices = None, (1,) * len(self.batch)
+        weights, matrices = None, (*[1] * (len(self.batch) - 1), op.groups)
         if op.weights.is_constant:
             matrices = op.weights.without_repeats().shape[:-2]
             weights = op.weights.without_repeats().values()

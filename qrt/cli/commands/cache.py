@@ -1,0 +1,36 @@
+"""Show where compiled models and their packed weights are cached, or remove them."""
+
+from __future__ import annotations
+
+import argparse
+
+from qrt.cli import terminal
+from qrt.image import cache
+from qrt.limits import limits
+
+EXAMPLES = """
+qrt cache
+qrt cache --clear
+"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--clear", action="store_true", help="remove every cached file")
+
+
+def main(arguments: argparse.Namespace) -> int:
+    if arguments.clear:
+        cache.trim(0)
+    sizes = [status.st_size for _, status in cache.files()]
+    folder, limit = cache.directory(), limits.value("cache_bytes")
+    if arguments.json:
+        terminal.show_json(
+            {"folder": str(folder), "files": len(sizes), "bytes": sum(sizes), "limit": limit}
+        )
+    else:
+        room = f"of at most {limit:,}" if limit else "and it is turned off"
+        terminal.show(f"{folder}: {len(sizes):,} files, {sum(sizes):,} bytes {room}")
+    if arguments.clear and sizes:
+        terminal.tell("error: some files could not be removed: is a running program using them?")
+        return 1
+    return 0
