@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
 import sys
 import sysconfig
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 from qrt import on_demand
 from qrt.image import cache
+from qrt.image.driver import usable_cores
 from qrt.image.image import Code
 from qrt.image.keys import key_of
 from qrt.jit import elf
@@ -22,6 +26,8 @@ else:
 # Code is compiled as for Linux on every system: for a Windows triple, LLVM probes the stack by a
 # call to the C library. Only calls to and from the host follow the host's own convention.
 HOST_CONVENTION = "win64cc" if sysconfig.get_platform() == "win-amd64" else "ccc"
+
+_MOST_THREADS = 8
 
 _ATTRIBUTES = (
     "nounwind",
@@ -40,25 +46,58 @@ def module_text(functions: Mapping[str, str], declarations: Iterable[str]) -> st
     return "\n".join([*sorted(declarations), *definitions, attributes])
 
 
-def compile(text: str, isa: Isa) -> Code:
+def compile(modules: Sequence[str], isa: Isa) -> Code:
     """Object files are cached too: models that differ only in their weights have the same code."""
     triple, features = target(isa)
-    key = key_of("object", binding.llvm_version_info, triple, features, text.encode())
-    if (stored := cache.read(key)) is not None:
-        return elf.link(stored.tobytes())
-    compiled = compile_object(text, triple, features)
-    cache.write(key, [compiled])
-    return elf.link(compiled)
+    keys = [
+        key_of("object", binding.llvm_version_info, triple, features, x.encode()) for x in modules
+    ]
+    objects = {key: stored.tobytes() for key in keys if (stored := cache.read(key)) is not None}
+    missing = {key: text for key, text in zip(keys, modules) if key not in objects}
+    for key, compiled in zip(missing, _compile_all(list(missing.values()), triple, features)):
+        objects[key] = compiled
+        cache.write(key, [compiled])
+    return elf.joined([elf.link(objects[key]) for key in keys])
+
+
+def _compile_all(modules: Sequence[str], triple: str, features: str) -> list[bytes]:
+    """On several cores, since LLVM takes most of a first start."""
+    if (threads := min(len(modules), usable_cores(), _MOST_THREADS)) < 2:
+        return [compile_object(text, triple, features) for text in modules]
+    _initialize(triple)
+    pool = ThreadPoolExecutor(threads, "qrt-compile")
+    try:
+        return list(pool.map(lambda text: compile_object(text, triple, features), modules))
+    finally:
+        pool.shutdown(cancel_futures=True)  # Ctrl-C waits only for the modules that have started.
 
 
 def compile_object(text: str, triple: str, features: str) -> bytes:
     """No optimization passes run: the kernels are written as they should come out."""
-    context = binding.create_context()  # of its own, so that its constants go when it does
+    context = binding.create_context()  # of its own, so that threads share nothing
     with context, binding.parse_assembly(text, context) as module:
         module.triple = triple
         module.verify()
         with machine(triple, features) as target_machine:
-            return target_machine.emit_object(module)
+            return _emit_object(target_machine, module)
+
+
+def _emit_object(target_machine: Any, module: Any) -> bytes:
+    """`TargetMachine.emit_object`, without llvmlite's lock around every call into LLVM.
+
+    LLVM itself is safe on threads that share no context and no target machine.
+    """
+    library = binding.ffi.lib
+    with binding.ffi.OutputString() as problem:
+        buffer = library.LLVMPY_TargetMachineEmitToMemory._cfn(target_machine, module, 1, problem)
+        if not buffer:
+            raise RuntimeError(str(problem))
+    try:
+        return ctypes.string_at(
+            library.LLVMPY_GetBufferStart(buffer), library.LLVMPY_GetBufferSize(buffer)
+        )
+    finally:
+        library.LLVMPY_DisposeMemoryBuffer(buffer)
 
 
 def target(isa: Isa) -> tuple[str, str]:
@@ -74,12 +113,17 @@ def target(isa: Isa) -> tuple[str, str]:
 
 
 def machine(triple: str, features: str) -> Any:
+    _initialize(triple)
+    return binding.Target.from_triple(triple).create_target_machine(
+        "generic", features, opt=2, reloc="pic", codemodel="small"
+    )
+
+
+@functools.cache
+def _initialize(triple: str) -> None:
     if triple.startswith(host_architecture()):
         binding.initialize_native_target()
         binding.initialize_native_asmprinter()
     else:
         binding.initialize_all_targets()
         binding.initialize_all_asmprinters()
-    return binding.Target.from_triple(triple).create_target_machine(
-        "generic", features, opt=2, reloc="pic", codemodel="small"
-    )

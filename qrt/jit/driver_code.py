@@ -159,4 +159,4 @@ def driver_code(isa: Isa) -> Code:
         function = _Function(isa)
         functions[f"{compiler.HOST_CONVENTION} {header}"] = function.body(write(function))
         declarations.update(function.declarations.values())
-    return compiler.compile(compiler.module_text(functions, declarations), isa)
+    return compiler.compile([compiler.module_text(functions, declarations)], isa)

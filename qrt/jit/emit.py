@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from qrt.jit import compiler, elf
+from qrt.jit import compiler
 from qrt.jit.ir.kernel import PARAMETERS, Kernel, Op
 from qrt.jit.targets import Isa
 from qrt.plan.memory import Buffer
 
-KERNELS_PER_MODULE = 64
-"""LLVM cannot be interrupted, so it gets a large graph in pieces, with Ctrl-C in between."""
+CHARACTERS_PER_MODULE = 150_000
+"""Of IR, which takes LLVM some 50 ms. Modules compile side by side, with Ctrl-C between them."""
 
 
 class Emitted(NamedTuple):
@@ -34,13 +34,21 @@ def emit(
         op.emit(kernel)
         name_of[op] = names.setdefault(kernel.finish(), f"k{len(names)}")
         declarations.update(kernel.declarations.values())
-    functions = [(f"void @{name}{PARAMETERS}", body) for body, name in names.items()]
-    modules = (
-        compiler.module_text(dict(functions[at : at + KERNELS_PER_MODULE]), declarations)
-        for at in range(0, len(functions), KERNELS_PER_MODULE)
-    )
-    code = elf.joined([compiler.compile(module, isa) for module in modules])
+    functions = {f"void @{name}{PARAMETERS}": body for body, name in names.items()}
+    modules = [compiler.module_text(some, declarations) for some in _in_modules(functions)]
+    code = compiler.compile(modules, isa)
     return code.text, {
         op: Emitted(code.symbols[name_of[op]], k.arguments, k.scratch_bytes, k.cycles, k.tasks)
         for op, k in kernels.items()
     }
+
+
+def _in_modules(functions: Mapping[str, str]) -> Iterator[dict[str, str]]:
+    module: dict[str, str] = {}
+    for header, body in functions.items():
+        module[header] = body
+        if sum(map(len, module.values())) >= CHARACTERS_PER_MODULE:
+            yield module
+            module = {}
+    if module:
+        yield module

@@ -84,7 +84,7 @@ def test_an_ordinary_run_is_one_call_and_a_long_one_returns_in_between(case, mon
 
 
 def test_kernels_may_lie_in_several_modules(case, monkeypatch):
-    monkeypatch.setattr(emit, "KERNELS_PER_MODULE", 2)
+    monkeypatch.setattr(emit, "CHARACTERS_PER_MODULE", 1)
     monkeypatch.setattr(keys, "code_key", lambda: "with small modules")
     assert agrees(case, 1, runs=1)
 

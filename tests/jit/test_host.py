@@ -22,7 +22,7 @@ def test_a_frame_of_many_pages_on_a_new_thread():
         store volatile i64 %x, ptr %frame
         %back = load volatile i64, ptr %frame
         ret i64 %back"""
-    code = compiler.compile(compiler.module_text({header: body}, []), targets.selected())
+    code = compiler.compile([compiler.module_text({header: body}, [])], targets.selected())
     executable, results = Executable(code.text), []
     far = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(executable.address + code.symbols["far"])
     thread = threading.Thread(target=lambda: results.append(far(42)))

@@ -56,14 +56,15 @@ def test_tiles_that_need_every_avx2_register_do_not_spill(type, rows, channels, 
     avx2 = next((x for x in targets.available() if x.name == "avx2"), None) or pytest.skip(
         "no AVX2"
     )
-    monkeypatch.setattr(targets, "selected", lambda: avx2)
+    monkeypatch.setenv("QRT_ISA", "avx2")
+    monkeypatch.setattr(qrt.limits, "cache_bytes", 0)
     net = Network(type)
     model = net.model(net.dense(net.input(rows, 240), channels))
-    with mock.patch.object(compiler, "load", side_effect=compiler.load) as load:
+    with mock.patch.object(compiler, "compile", side_effect=compiler.compile) as compile:
         qrt.Executor(model).run(*random_inputs(model))
     binding = pytest.importorskip("llvmlite.binding")
-    machine = compiler._machine(*compiler._target(avx2))
-    assembly = machine.emit_assembly(binding.parse_assembly(load.call_args_list[0].args[0]))
+    machine = compiler.machine(*compiler.target(avx2))
+    assembly = machine.emit_assembly(binding.parse_assembly(compile.call_args_list[0].args[0][0]))
     blocks = re.split(r"^\.LBB\w+:|^\tj\w+\t.*", assembly, flags=re.MULTILINE)
     inner_loop = max(blocks, key=lambda block: len(re.findall("vfmadd|vpmaddwd", block)))
     assert len(re.findall("vfmadd|vpmaddwd", inner_loop)) >= 12
