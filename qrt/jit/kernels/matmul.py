@@ -51,7 +51,6 @@ class Matmul(Writer):
     arithmetic: Arithmetic
     rows: RowQuantization | None = None
     initial: View | None = None  # [*batch, channel]: `Accumulation.initial`, for computed weights
-    groups: int = 1  # on the last batch axis, each with channels of its own in `arithmetic`
     tiling: Tiling | None = None  # once it is tiled
 
     def reads(self) -> list[Buffer]:

@@ -29,7 +29,7 @@ from qrt.jit.ir.tile import Piece, Tile
 from qrt.jit.kernels.elementwise import write_registers
 from qrt.jit.kernels.microkernel import Microkernel, Panels, moved
 from qrt.jit.kernels.packing import Layout
-from qrt.jit.kernels.products import Accumulation, ChannelTable
+from qrt.jit.kernels.products import Accumulation, ChannelTable, scale_count
 from qrt.jit.targets.portable import with_sign
 from qrt.plan.memory import Frame, View, ceil_div, dense_strides
 
@@ -58,7 +58,9 @@ class MatmulEmitter:
     def _gather_constants(self) -> None:
         """Per-channel numbers are listed group by group, or for each constant matrix."""
         op, channels = self.op, capacity(self.channels)
-        weights, matrices = None, (*[1] * (len(self.batch) - 1), op.groups)
+        # The groups of a convolution are the last batch axis, and each has its own scales.
+        groups = max(scale_count(op.arithmetic) // channels, 1)
+        weights, matrices = None, (*[1] * (len(self.batch) - 1), groups)
         if op.weights.is_constant:
             matrices = op.weights.without_repeats().shape[:-2]
             weights = op.weights.without_repeats().values()

@@ -75,6 +75,12 @@ def zero_point_as_seen(source: View, dot: Dot, zero_point: int) -> int:
     return zero_point + sign_offset(source.dtype, seen)
 
 
+def scale_count(arithmetic: Arithmetic) -> int:
+    if isinstance(arithmetic, IntegerArithmetic):
+        return arithmetic.stage.rescale.multiplier.size
+    return arithmetic.weight_scales.size if isinstance(arithmetic, HybridArithmetic) else 1
+
+
 def weight_zero_point(arithmetic: Arithmetic) -> int:
     return arithmetic.weight_zero_point if isinstance(arithmetic, IntegerArithmetic) else 0
 

@@ -74,7 +74,6 @@ def _multiply(
     runs: Sequence[int],
     rows: RowQuantization | None,
     result: View,
-    groups: int = 1,
 ) -> None:
     """Add a Matmul. Weights broadcast to [*batch, channel, patch], a bias to [*batch, channel]."""
     arithmetic, weights, bias = filters
@@ -92,7 +91,6 @@ def _multiply(
             destinations=[result],
             source=source,
             runs=runs,
-            groups=groups,
             run=terms // len(runs),
             weights=weights.broadcast_to((*batch, channels, terms)),
             bias=bias and bias.broadcast_to((*batch, channels)),
@@ -188,13 +186,7 @@ def convolve(
     weights = rearranged(lower, filters.weights, *by_group, channels // groups, len(runs) * run)
     bias = filters.bias and filters.bias.regrouped(*by_group, channels // groups)
     _multiply(
-        lower,
-        Filters(filters.arithmetic, weights, bias),
-        source,
-        runs.tolist(),
-        rows,
-        result,
-        groups,
+        lower, Filters(filters.arithmetic, weights, bias), source, runs.tolist(), rows, result
     )
 
 
