@@ -26,6 +26,7 @@ from qrt.image.pool import Pool
 from qrt.jit.driver_code import driver_code
 from qrt.jit.emit import Emitted, emit
 from qrt.jit.ir.kernel import Op
+from qrt.jit.passes.banding import band_rows
 from qrt.jit.passes.fusion import fuse
 from qrt.jit.passes.hoisting import hoist_invariants
 from qrt.jit.passes.packing import pack
@@ -57,7 +58,7 @@ def assemble(
         lowering, returned = schedule.lowering, [view.buffer for view in schedule.outputs if view]
         steps = fuse(hoist_invariants(schedule.steps), returned)
         if isa and pool:
-            steps = hoist_invariants(pack(steps, isa, pool))
+            steps = hoist_invariants(pack(band_rows(steps, returned, isa), isa, pool))
         steps, homes = coalesce(steps, returned)
         arena = Arena(steps, returned, homes)
         ops = [step for step in steps if isinstance(step, Op)]

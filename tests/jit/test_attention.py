@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import qrt
-from qrt.runtime.executor import plan_for
-from tests.jit.harness import assert_native
-from tests.kit import GraphBuilder, assert_same, constant, random_inputs, tensor
+from tests.jit.harness import assert_native, assert_native_on, kinds_of_steps, recorded_plans
+from tests.jit.networks import Network
+from tests.kit import GraphBuilder, assert_same, constant, random_array, random_inputs, tensor
 
 MASKED = np.float32(-0.7) * np.finfo(np.float32).max
 
@@ -60,14 +60,9 @@ def masked(g, scores):
     return g.each("ADD", scores, g.fed(*g.shape(scores)[1:]))
 
 
-def kinds(model, inputs=None):
-    plan, _ = plan_for(qrt.Executor(model), inputs or random_inputs(model))
-    return [step.kind for step in plan.manifest.steps]
-
-
 def assert_fused(model, *inputs):
     assert_native(model, *inputs)
-    steps = kinds(model, inputs)
+    steps = kinds_of_steps(model, *inputs)
     assert steps.count("Attention") == 1 and "Matmul" not in steps
     return steps
 
@@ -88,7 +83,7 @@ def window(rows, keys, first, width):
         (67, 97, 17, 19, (False, False)),
     ],
 )
-def test_edges_of_tiles_in_every_layout(isa, rows, keys, depth, columns, turned):
+def test_edges_of_tiles_in_every_layout(vector_width, rows, keys, depth, columns, turned):
     model = attention(rows, keys, depth, columns, logits=masked, turned=turned)
     mask = np.where(window(rows, keys, keys // 3 - rows // 8, keys - 3), 0, MASKED)
     assert_fused(model, *random_inputs(model)[:3], mask.astype(np.float32))
@@ -179,7 +174,7 @@ def test_a_softmax_along_the_rows_is_no_attention():
     probabilities = g.softmax(g.product(g.fed(2, 20, 8), g.fed(2, 8, 20)))
     model = g.model(g.product(probabilities, g.fed(2, 20, 8), adj_x=True))
     assert_native(model)
-    assert "Attention" not in kinds(model)
+    assert "Attention" not in kinds_of_steps(model)
 
 
 def test_inner_tensors_that_are_outputs():
@@ -188,3 +183,32 @@ def test_inner_tensors_that_are_outputs():
     logits = masked(g, scores)
     probabilities = g.softmax(logits)
     assert_native(g.model(g.product(probabilities, g.fed(2, 30, 8)), scores, logits, probabilities))
+
+
+@pytest.mark.parametrize(
+    ("rows", "keys", "depth", "numerics"), [(37, 1030, 9, "tflite"), (70, 513, 20, "onert")]
+)
+def test_int8_gives_the_same_bytes_by_bands(isa, rows, keys, depth, numerics):
+    net = Network("int8")
+    q, k, v = (net.transpose(net.input(n, 3, depth), 1, 0, 2) for n in (rows, keys, keys))
+    scaled = net.elementwise("MUL", net.matmul(q, k, adj_y=True), net.constant(1))
+    probabilities = net.softmax(net.elementwise("ADD", scaled, net.input(rows, keys)), beta=4.0)
+    result = net.graph.operator(
+        "BATCH_MATMUL", [probabilities, v], [net.fresh((3, rows, depth), reach=0.2)]
+    )
+    assert_native(net.model(result), numerics=numerics)
+    assert "Matmul" not in kinds_of_steps(net.model(result))
+
+
+@pytest.mark.parametrize("rows", ["one", "as many"])
+def test_lengths_that_change_share_a_fused_plan(rows):
+    model = attention(9, 9, logits=masked)
+    runs = []
+    for keys in (40, 50, 60, 1, 17, 80, 49):
+        count = 1 if rows == "one" else keys
+        shapes = (2, count, 8), (2, keys, 8), (2, keys, 8)
+        mask = np.where(window(count, keys, -9, 10 + keys // 2), 0, MASKED).astype(np.float32)
+        runs.append([*(random_array(shape, seed=seed) for seed, shape in enumerate(shapes)), mask])
+    with recorded_plans() as plans:
+        assert assert_native_on(model, runs) == 3  # two exact ones, and one for the rest
+    assert all("Attention" in [step.kind for step in plan.manifest.steps] for plan in plans[-3:])

@@ -26,6 +26,7 @@ _LN2_LOW = math.log(2) - _LN2_HIGH
 
 _EXP_UNDERFLOWS = -87.3  # e^x is denormal below this
 _HALF_EXP_UNDERFLOWS = -86.9  # and the scale of e^x / 2 below this
+_LOG2_NEGLIGIBLE_WEIGHT = -64
 _EXP_OVERFLOWS = 89  # e^x is infinite above this
 _EXP_DWARFS_ONE = 20  # in float32, e^20 + 1 is e^20, and e^-20 - 1 is -1
 _NORMAL_TAIL_VANISHES = 6  # standard deviations, past which the tail is below 1e-9
@@ -76,6 +77,17 @@ def exp_of_negative(x: Value) -> Value:
     """For x <= 0. Results that would be denormal are zero."""
     scale, expm1_r = _exp_parts(x)
     return (x < _EXP_UNDERFLOWS).select(0, scale.multiply_add(expm1_r, scale))
+
+
+def attention_weight(x: Value, beta: float) -> Value:
+    """e^(beta x) for x <= 0, beside a largest weight of 1, so only the absolute error is small.
+
+    A negligible weight is zero, or its products with the values would be denormal, which is slow.
+    """
+    factor = beta * math.log2(math.e)
+    n, scale = _nearest_power_of_two(x, factor)
+    weight = polynomial(x.multiply_add(factor, -n), _EXP2) * scale
+    return (x < _LOG2_NEGLIGIBLE_WEIGHT / factor).select(0, weight)
 
 
 def exp(x: Value) -> Value:

@@ -126,6 +126,14 @@ class Kernel(Builder):
             self.cycles = before + (self.cycles - before) * capacity(count)
             self._is_unshared = False
 
+    def share_whole_ops(self, *shape: int) -> Iterator[list[Index]]:
+        """Like `share`, for tasks that emit Ops: each does all their work, and costs as much."""
+        for task in self.share(*shape, cycles=0):
+            before, self._is_unshared = self.cycles, True
+            yield task
+            self.cycles = before + (self.cycles - before) * math.prod(capacities(shape))
+            self._is_unshared = False
+
     def alias(self, buffer: Buffer, pointer: Pointer) -> None:
         """From here on, the buffer lies there."""
         self._pointers[buffer] = pointer

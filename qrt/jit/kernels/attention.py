@@ -97,8 +97,7 @@ class _Emitter:
         return expressions.evaluate(self.k, self.op.logits, load, scores)
 
     def exponential(self, logits: Value, peak: Value) -> Value:
-        below = logits - peak
-        return functions.exp_of_negative(below if self.op.beta == 1 else below * self.op.beta)
+        return functions.attention_weight(logits - peak, self.op.beta)
 
     def load_query(self, pointer: Pointer) -> Value:
         query = pointer.load(self.lanes)

@@ -20,7 +20,7 @@ from qrt.cker.softmax import fixed_point_softmax, softmax, table_softmax
 from qrt.graph.extents import capacity, is_live
 from qrt.jit.ir import expression as expressions
 from qrt.jit.ir.builder import F32
-from qrt.jit.ir.expression import Apply, Computed, Expression, apply
+from qrt.jit.ir.expression import Apply, Expression, apply
 from qrt.jit.lowering.context import Declined, Lowering, Origin, require
 from qrt.plan.composition import NeedsSplit, compose, split
 from qrt.plan.memory import Buffer, View
@@ -36,7 +36,8 @@ class Pattern(NamedTuple):
     keys: View  # [*batch, key, depth]
     key_scale: float
     arithmetic: Arithmetic  # of the first product
-    logits: Expression  # over [*batch, row, key]; its Computed leaf is the first product
+    scores: View  # [*batch, row, key]: the leaf of `logits` that is the first product
+    logits: Expression
     mask: Mask | None
     softmax: Layer
     probability_type: np.dtype
@@ -96,7 +97,7 @@ class _Matcher:
         self._definitions, self._origins = lower.reusable.definitions, lower.reusable.origins
         self._operators: set[int] = set()
         self._expanded: dict[View, Expression] = {}
-        self._scores: View | None = None
+        self._scores: list[View] = []
         self._product_behind = functools.cache(self._find_product)
 
     def match(self, probabilities: View, values: View, result: View) -> Pattern:
@@ -109,15 +110,17 @@ class _Matcher:
         if product is None:
             raise Declined
         logits = self._expand(inputs, product, _LONGEST_CHAIN)
-        queries, keys = self._factors(product)
+        (scores,) = self._scores
+        queries, keys = self._factors(product, scores)
         keys, key_scale = self._unscaled(self._source(keys))
         return Pattern(
             self._source(queries),
             keys,
             key_scale,
             product.layer.params.arithmetic,
+            scores,
             logits,
-            self._mask(inputs, logits),
+            self._mask(inputs, scores, logits),
             origin.layer,
             probabilities.dtype,
             self._source(values),
@@ -202,8 +205,8 @@ class _Matcher:
             return view
         expanded: Expression | None
         if view.buffer is product.result.buffer:
-            require(self._scores is None and view.dtype == product.result.dtype)
-            self._scores, expanded = view, Computed(view.dtype)
+            require(not self._scores and view.dtype == product.result.dtype)
+            self._scores, expanded = [view], view
         else:
             result, expression, operator = self._definitions[view.buffer]
             require(view.dtype == result.dtype)
@@ -215,10 +218,9 @@ class _Matcher:
         self._expanded[view] = expanded
         return expanded
 
-    def _factors(self, product: Origin) -> tuple[View, View]:
+    def _factors(self, product: Origin, scores: View) -> tuple[View, View]:
         """The queries and the keys. Either operand of the product may be either."""
-        scores, shape = self._scores, product.result.shape
-        assert scores
+        shape = product.result.shape
         x, y = factors(product.layer.params, *product.operands)
         depth = x.shape[-1]
         require(not is_live([depth, y.shape[-1]]))
@@ -243,18 +245,18 @@ class _Matcher:
             matrices(keys.swap_last_axes().first_column(), key_stride),
         )
 
-    def _mask(self, inputs: View, logits: Expression) -> Mask | None:
+    def _mask(self, inputs: View, scores: View, logits: Expression) -> Mask | None:
         origin = self._origin(self._uncopied(inputs).buffer, functions.binary, np.where)
         if not (origin and isinstance(logits, Apply) and logits.dtype == F32):
             return None
         # Any other tensor could hide the keys that this one leaves.
-        tensors = [x for x in expressions.views(logits) if _scalar(x) is None]
+        tensors = [x for x in expressions.views(logits) if x != scores and _scalar(x) is None]
         if len(tensors) != 1 or tensors[0] not in logits.operands:
             return None
         if origin.layer.kernel is functions.binary:
             return Mask(tensors[0]) if _is_plain(origin.layer, "add") else None
         condition, *choices = logits.operands
-        fills = [_scalar(x) if isinstance(x, View) else 0.0 for x in choices]
+        fills = [_scalar(x) if isinstance(x, View) and x != scores else 0.0 for x in choices]
         if condition != tensors[0] or fills[0] is None or fills[1] is None:
             return None
         return Mask(tensors[0], (fills[0], fills[1]))
