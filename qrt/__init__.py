@@ -11,6 +11,7 @@ from qrt.runtime.values import Outputs
 if TYPE_CHECKING:
     from qrt.backend_cpu.custom import CustomOperator, register_operator
     from qrt.language.generator import Generator
+    from qrt.optimize.quantizing.api import quantize
     from qrt.optimize.training.trainer import Trainer
 
 __version__ = "0.1.0"
@@ -27,6 +28,7 @@ __all__ = [
     "Trainer",
     "UnsupportedError",
     "limits",
+    "quantize",
     "register_operator",
 ]
 
@@ -35,6 +37,7 @@ _ON_DEMAND = {
     "CustomOperator": "qrt.backend_cpu.custom",
     "Generator": "qrt.language.generator",
     "Trainer": "qrt.optimize.training.trainer",
+    "quantize": "qrt.optimize.quantizing.api",
     "register_operator": "qrt.backend_cpu.custom",
 }
 

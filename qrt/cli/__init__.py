@@ -29,6 +29,7 @@ COMMANDS = {
     "run": "run a model on pictures, sounds or arrays",
     "eval": "score classifiers on labelled data",
     "generate": "answer a prompt with a language model, or chat with it",
+    "quantize": "make an int8 or int4 model from a float one",
     "train": "fine-tune a model on labelled data",
     "compare": "check the results against a peer's, or a quantized model against its float one",
     "bench": "time models, beside a peer",

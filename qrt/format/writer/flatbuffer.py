@@ -32,6 +32,7 @@ class _Writer:
         self.builder = flatbuffers.Builder(size)
         self._schema = schema
         self._written: dict[tuple[str, int], int] = {}
+        self._zeros: dict[tuple[str, int], int] = {}
 
     def table(self, table: str, record: Record) -> int:
         key = table, id(record)
@@ -79,7 +80,14 @@ class _Writer:
             return builder.EndVector()
         if field.type in self._schema.enums:
             value = [self._number(field, item) for item in value]
-        return builder.CreateNumpyVector(np.array(value, "<" + field.format))
+        numbers = np.array(value, "<" + field.format)
+        if field.kind != "array" or numbers.any():
+            return builder.CreateNumpyVector(numbers)
+        # Zero points take 8 bytes a channel and are mostly 0, so tensors share such vectors.
+        key = field.format, len(numbers)
+        if key not in self._zeros:
+            self._zeros[key] = builder.CreateNumpyVector(numbers)
+        return self._zeros[key]
 
     def _number(self, field: Field, value: Any) -> Any:
         if isinstance(value, str):

@@ -15,6 +15,7 @@ from qrt.format.writer.flatbuffer import number_of
 from qrt.format.writer.versions import needed_version
 from qrt.graph import OMITTED, Graph, Model, Operator, Quantization, Signature, Sparsity, Tensor
 from qrt.graph.builder import constant
+from qrt.graph.passes.origins import ORIGIN
 
 _SCHEMA_VERSION = 3
 _LARGEST_OLD_CODE = 127  # stands for every later operator in the one-byte field
@@ -90,6 +91,7 @@ class _GraphWriter:
         version = operator.version or needed_version(operator, self._graph.tensors)
         code = operator.name, operator.is_custom, version
         record = dict(operator.annotations)
+        record.pop(ORIGIN, None)
         placeholders = record.pop("placeholders", {})
         record |= {
             "opcode_index": self._codes.setdefault(code, len(self._codes)),

@@ -1,0 +1,172 @@
+"""The precision in which each operator of a graph computes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from qrt.graph import Graph, Operator
+from qrt.optimize.quantizing import kernels, recurrent
+from qrt.optimize.quantizing.calibration import Calibration
+from qrt.optimize.quantizing.kernels import (
+    ALL_FLOAT,
+    BITS,
+    FLOAT,
+    INDEXING,
+    INTEGER_KERNELS,
+    PRODUCTS,
+    SAME_SCALE,
+    Precision,
+    computed_inputs,
+    real_inputs,
+)
+from qrt.optimize.quantizing.products import Product, is_product
+
+# Layers with few weights suffer most from 4 bits and save least, so at int4 the smallest keep 8,
+# up to this share of all weights.
+_SHARE_KEPT_AT_INT8 = 0.06
+_FEWEST_DYNAMIC_WEIGHTS = 1024  # below this, quantizing the inputs of each run does not pay
+# The reference int8 softmax aborts once a row's exponentials sum to 512 times the largest.
+_LEAST_SOFTMAX_PEAK = 1 / 256
+_FUSED_ACTIVATIONS = ("NONE", "RELU", "RELU6", "RELU_N1_TO_1")
+
+
+@dataclass(frozen=True)
+class Placement:
+    precisions: list[Precision]  # by operator
+    reasons: dict[int, str]  # why an operator that computes real values stays float
+    # The type in which each real tensor is made. For an input, the one in which it is needed.
+    types: dict[int, str]
+
+
+def follows_its_input(operator: Operator) -> bool:
+    """It adds no error of its own, so it takes its precision from the operators around it."""
+    return operator.name in SAME_SCALE | INDEXING and not operator.is_custom
+
+
+def place(
+    graph: Graph,
+    wanted: Precision,
+    calibration: Calibration | None = None,
+    overrides: Mapping[int, Precision] | None = None,
+) -> Placement:
+    """`overrides` asks for other precisions, by operator. Dynamic range needs no calibration."""
+    overrides = overrides or {}
+    small = _smallest_products(graph) if wanted.weights == "int4" else set()
+    precisions, reasons = [], {}
+    for index, operator in enumerate(graph.operators):
+        asked = overrides.get(index, wanted._replace(weights="int8") if index in small else wanted)
+        if asked == ALL_FLOAT or not real_inputs(graph, operator):
+            precisions.append(ALL_FLOAT)
+        elif asked.activations == FLOAT:
+            precisions.append(_dynamic_precision(graph, operator, asked.weights))
+        else:
+            assert calibration
+            if reason := _obstacle(graph, operator, asked.activations, calibration):
+                reasons[index] = reason
+            precisions.append(ALL_FLOAT if reason else _static_precision(operator, asked))
+    types = _settle_followers(graph, precisions, wanted)
+    return Placement(precisions, reasons, types)
+
+
+def _smallest_products(graph: Graph) -> set[int]:
+    """Every depthwise layer, and then others by size."""
+    products = {
+        n: Product(graph, op) for n, op in enumerate(graph.operators) if is_product(graph, op)
+    }
+    budget = _SHARE_KEPT_AT_INT8 * sum(product.weights.size for product in products.values())
+    smallest = set()
+    for index in sorted(
+        products, key=lambda n: (not products[n].is_depthwise, products[n].weights.size)
+    ):
+        budget -= products[index].weights.size
+        if budget >= 0 or products[index].is_depthwise:
+            smallest.add(index)
+    return smallest
+
+
+def _obstacle(graph: Graph, operator: Operator, type: str, calibration: Calibration) -> str | None:
+    name = operator.name
+    activation = operator.options.get("fused_activation_function", "NONE")
+    if operator.is_custom or name not in INTEGER_KERNELS[type]:
+        return f"it has no {type} kernel"
+    if name in PRODUCTS and not is_product(graph, operator):
+        return "its weights are not finite constants"
+    if name in kernels.RECURRENT:
+        if not recurrent.has_integer_kernel(graph, operator):
+            return f"only a plain LSTM has an {type} kernel"
+    elif activation not in _FUSED_ACTIVATIONS or (name == "CONCATENATION" and activation != "NONE"):
+        return f"it has no {type} kernel with a fused {activation}"
+    if calibration.is_unbounded(operator):
+        return "its values include an infinity or a mask"
+    if type == "int8" and calibration.least_peaks.get(operator.outputs[0], 1) < _LEAST_SOFTMAX_PEAK:
+        return "its probabilities are too small for int8"
+    return None
+
+
+def _static_precision(operator: Operator, asked: Precision) -> Precision:
+    has_int4 = operator.name == "FULLY_CONNECTED" or (
+        operator.name == "CONV_2D" and asked.activations == "int8"
+    )
+    return asked if has_int4 else asked._replace(weights="int8")
+
+
+def _dynamic_precision(graph: Graph, operator: Operator, weights: str) -> Precision:
+    values = (graph.tensors[at].data for at in real_inputs(graph, operator))
+    constants = [data for data in values if data is not None]
+    if operator.is_custom or sum(data.size for data in constants) < _FEWEST_DYNAMIC_WEIGHTS:
+        return ALL_FLOAT
+    if is_product(graph, operator) and operator.name != "TRANSPOSE_CONV":
+        product = Product(graph, operator)
+        if product.groups > 1 and not product.is_depthwise:
+            return ALL_FLOAT
+        return Precision("int8" if product.is_depthwise else weights, FLOAT)
+    if not all(np.isfinite(data).all() for data in constants):
+        return ALL_FLOAT
+    is_table = operator.name in ("EMBEDDING_LOOKUP", "GATHER") and constants[0].ndim > 1
+    if is_table or (
+        operator.name in kernels.RECURRENT and recurrent.has_hybrid_kernel(graph, operator)
+    ):
+        return Precision("int8", FLOAT)
+    return ALL_FLOAT
+
+
+def _widest(types: Iterable[str], default: str) -> str:
+    return max(types, key=BITS.__getitem__, default=default)
+
+
+def _settle_followers(
+    graph: Graph, precisions: list[Precision], wanted: Precision
+) -> dict[int, str]:
+    """A follower gets as many bits as its inputs have, but no more than its readers need."""
+    operators = graph.operators
+    followers = {
+        index
+        for index, operator in enumerate(operators)
+        if follows_its_input(operator) and precisions[index].activations != FLOAT
+    }
+    needs: dict[int, list[str]] = {at: [] for at in range(len(graph.tensors))}
+    needed: dict[int, list[str]] = {}  # by operator; empty if only the graph's outputs read it
+    for index, operator in reversed(list(enumerate(operators))):
+        if index not in followers:
+            needed[index] = [precisions[index].activations]
+        elif operator.name in SAME_SCALE:
+            needed[index] = list({type for at in operator.outputs for type in needs[at]})
+        else:  # ranking takes all the precision that there is, and a shape takes none
+            needed[index] = [] if operator.name == "SHAPE" else [FLOAT]
+        for at in computed_inputs(graph, operator):
+            needs[at] += needed[index]
+
+    real = [at for at in graph.inputs if graph.tensors[at].type == FLOAT]
+    types = {at: _widest(needs[at], wanted.activations) for at in real}
+    for index, operator in enumerate(operators):
+        if index in followers:
+            sources = (types[at] for at in computed_inputs(graph, operator))
+            given = _widest(sources, wanted.activations)
+            type = min(given, _widest(needed[index], given), key=BITS.__getitem__)
+            has_kernel = operator.name in INTEGER_KERNELS.get(type, ())
+            precisions[index] = Precision("int8", type) if has_kernel else ALL_FLOAT
+        types |= dict.fromkeys(kernels.real_outputs(graph, operator), precisions[index].activations)
+    return types

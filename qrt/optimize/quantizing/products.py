@@ -1,0 +1,99 @@
+"""Convolutions and fully connected layers, all seen as matrices that multiply rows of inputs."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from qrt.cker.nn.window import Window
+from qrt.graph import OMITTED, Graph, Operator
+from qrt.optimize.quantizing.kernels import PRODUCTS, optional_input
+
+
+def is_product(graph: Graph, operator: Operator) -> bool:
+    """With weights and a bias that are finite float32 constants."""
+    if operator.is_custom or operator.name not in PRODUCTS:
+        return False
+    operands = (optional_input(operator, position) for position in PRODUCTS[operator.name][1:])
+    return all(
+        data is not None and data.dtype == np.float32 and data.size and np.isfinite(data).all()
+        for data in (graph.tensors[at].data for at in operands if at != OMITTED)
+    )
+
+
+class Product:
+    """Each of `groups` sets of output channels reads its own `depth` values at each position."""
+
+    def __init__(self, graph: Graph, operator: Operator) -> None:
+        self.operator = operator
+        self.input, weights, bias = (optional_input(operator, n) for n in PRODUCTS[operator.name])
+        self.weights = graph.tensors[weights]
+        self.is_depthwise = operator.name == "DEPTHWISE_CONV_2D"
+        self.channel_axis = 3 if self.is_depthwise else 0
+        self.channels = self.weights.shape[self.channel_axis]
+        self.depth = self.weights.size // self.channels
+        self.groups = 1
+        if operator.name in ("CONV_2D", "DEPTHWISE_CONV_2D"):
+            input_shape = graph.tensors[self.input].shape
+            width = 1 if self.is_depthwise else self.weights.shape[3]
+            self.groups = max(input_shape[-1] // width, 1) if input_shape else 1
+        data = None if bias == OMITTED else graph.tensors[bias].data
+        self.bias = np.zeros(self.channels, np.float32) if data is None else data.ravel()
+        self.bias_name = f"{self.weights.name}/bias" if data is None else graph.tensors[bias].name
+
+    @property
+    def has_rows(self) -> bool:
+        """A transposed convolution scatters its inputs instead."""
+        return self.operator.name != "TRANSPOSE_CONV"
+
+    def matrix(self) -> np.ndarray:
+        """The weights as [groups, channels of a group, depth]."""
+        assert self.weights.data is not None
+        by_channel = np.moveaxis(self.weights.data, self.channel_axis, 0)
+        return np.ascontiguousarray(by_channel.reshape(self.groups, -1, self.depth))
+
+    def from_matrix(self, matrix: np.ndarray) -> np.ndarray:
+        by_channel = matrix.reshape(self.channels, self.depth)
+        return np.ascontiguousarray(by_channel.T if self.is_depthwise else by_channel).reshape(
+            self.weights.shape
+        )
+
+    def rows(self, x: np.ndarray, count: int, seed: int) -> np.ndarray:
+        """What up to `count` positions of the output read, as [groups, positions, depth].
+
+        The same seed and shape give the same positions.
+        """
+        random = np.random.default_rng(seed)
+
+        def chosen(positions: int) -> np.ndarray:
+            return np.sort(random.choice(positions, min(count, positions), replace=False))
+
+        if self.operator.name == "FULLY_CONNECTED":
+            rows = x.reshape(-1, self.depth)
+            return rows[chosen(len(rows))][None]
+        window = self._window(x)
+        space = (len(x), *window.output)
+        batch, *outputs = np.unravel_index(chosen(math.prod(space)), space)
+        y, z = (
+            outputs[axis][:, None] * window.stride[axis]
+            + np.arange(window.size[axis]) * window.dilation[axis]
+            - window.padding[axis]
+            for axis in (0, 1)
+        )
+        inside_y, inside_z = y.clip(0, x.shape[1] - 1), z.clip(0, x.shape[2] - 1)
+        patches = x[batch[:, None, None], inside_y[:, :, None], inside_z[:, None, :]]
+        patches[(y != inside_y)[:, :, None] | (z != inside_z)[:, None, :]] = 0
+        cells = math.prod(window.size)
+        grouped = patches.reshape(len(batch), cells, self.groups, self.depth // cells)
+        return grouped.transpose(2, 0, 1, 3).reshape(self.groups, len(batch), self.depth)
+
+    def _window(self, x: np.ndarray) -> Window:
+        options = self.operator.options
+        return Window.over(
+            x.shape[1:3],
+            self.weights.shape[1:3],
+            [options[f"stride_{axis}"] for axis in "hw"],
+            [options[f"dilation_{axis}_factor"] for axis in "hw"],
+            same=options["padding"] == "SAME",
+        )

@@ -1,0 +1,155 @@
+"""A float model, calibrated once, from which quantized ones are built."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from qrt.graph import Graph, Model, Operator, Tensor
+from qrt.graph.builder import with_graph, without_unused_tensors
+from qrt.graph.calls import called_graphs
+from qrt.graph.passes.origins import origin
+from qrt.optimize.quantizing.calibration import Calibration
+from qrt.optimize.quantizing.fitting import Fitter
+from qrt.optimize.quantizing.kernels import ALL_FLOAT, FLOAT, Precision
+from qrt.optimize.quantizing.placement import Placement, place
+from qrt.optimize.quantizing.prepare import prepared
+from qrt.optimize.quantizing.products import Product
+from qrt.optimize.quantizing.recipe import Recipe, find_layers
+from qrt.optimize.quantizing.rewrite import Rewriter, Rounder
+from qrt.optimize.quantizing.samples import Samples
+from qrt.optimize.quantizing.store import Store
+from qrt.optimize.quantizing.weights import Format, Rounded, round_weights
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    """Operators and tensors go by their indices in `Quantizer.graph`."""
+
+    model: Model
+    placement: Placement
+    overrides: Mapping[int, Precision]
+    weights: Mapping[int, Rounded]  # by operator
+    activations: Mapping[int, Tensor]  # those that are integers
+
+
+class Quantizer:
+    def __init__(
+        self,
+        source: Model,
+        index: int,
+        recipe: Recipe,
+        samples: Samples,
+        input_ranges: Mapping[int, np.ndarray],
+    ) -> None:
+        """Graph `index` is the one that the samples are for."""
+        self.recipe, self.index, self._samples = recipe, index, samples
+        self.graph = prepared(source, index)
+        numbers = {operator: n for n, operator in enumerate(source.graphs[index].operators)}
+        self.layer_numbers = [numbers[origin(operator)] for operator in self.graph.operators]
+        kept = find_layers(source.graphs[index], recipe.keep)
+        self.kept = {n: ALL_FLOAT for n, number in enumerate(self.layer_numbers) if number in kept}
+        self.model = with_graph(source, index, self.graph)
+        self.calibration: Calibration | None = None
+        if not recipe.is_dynamic:
+            self.calibration = Calibration(self.model, index, samples, input_ranges)
+        self.ends = self._integer_ends()
+        self.other_graphs = self._other_graphs()
+        self._plainly_rounded: dict[tuple[int, str], Rounded] = {}
+
+    def fitted(self, overrides: Mapping[int, Precision], *, corrects: bool = True) -> Candidate:
+        """Fitted to the samples, if any. If it `corrects`, layers make up for earlier ones."""
+        placement, rewriter = self._rewriter(overrides)
+        if not len(self._samples):
+            return self._built(placement, overrides, rewriter, _plainly)
+        with closing(Store()) as store:
+            fitter = Fitter(
+                self.model, self.index, placement, rewriter.builder, self._samples, store
+            )
+            return self._built(
+                placement, overrides, rewriter, partial(fitter.round, corrects=corrects)
+            )
+
+    def varied(self, base: Candidate, overrides: Mapping[int, Precision]) -> Candidate:
+        """Quickly: with the weights of `base` wherever their type stays."""
+
+        def rounder(index: int, product: Product, format: Format, x: int) -> Rounded:
+            if index in base.weights and base.weights[index].weights.type == format.type:
+                return base.weights[index]
+            if (index, format.type) not in self._plainly_rounded:
+                self._plainly_rounded[index, format.type] = round_weights(product, format)
+            return self._plainly_rounded[index, format.type]
+
+        placement, rewriter = self._rewriter(overrides)
+        return self._built(placement, overrides, rewriter, rounder)
+
+    def _rewriter(self, overrides: Mapping[int, Precision]) -> tuple[Placement, Rewriter]:
+        recipe = self.recipe
+        placement = place(
+            self.graph, recipe.precision, self.calibration, {**overrides, **self.kept}
+        )
+        return placement, Rewriter(self.graph, placement, recipe, self.calibration, self.ends)
+
+    def _built(
+        self,
+        placement: Placement,
+        overrides: Mapping[int, Precision],
+        rewriter: Rewriter,
+        rounder: Rounder,
+    ) -> Candidate:
+        weights: dict[int, Rounded] = {}
+
+        def remembered(index: int, product: Product, format: Format, x: int) -> Rounded:
+            weights[index] = rounder(index, product, format, x)
+            return weights[index]
+
+        count = len(self.graph.operators)
+        with self._samples.progress(range(count), count, "quantizing") as indices:
+            graph = rewriter.rewrite(remembered, indices)
+        model = self.model
+        for index, one in {**self.other_graphs, self.index: graph}.items():
+            model = with_graph(model, index, without_unused_tensors(one))
+        made = {at: rewriter.made(at) for at in placement.types}
+        activations = {at: tensor for at, tensor in made.items() if tensor.type != FLOAT}
+        return Candidate(model, placement, overrides, weights, activations)
+
+    def _integer_ends(self) -> dict[int, str]:
+        """An end that belongs to an operator with no integer kernel stays float.
+
+        Keeping or mending a layer changes no end's type.
+        """
+        if self.recipe.io_type == FLOAT:
+            return {}
+        types = place(self.graph, self.recipe.precision, self.calibration).types
+        ends = self.graph.inputs + self.graph.outputs
+        return {at: self.recipe.io_type for at in ends if types.get(at, FLOAT) != FLOAT}
+
+    def _other_graphs(self) -> dict[int, Graph]:
+        """Loop bodies and other signatures have no samples, so they get dynamic-range weights."""
+        recipe = self.recipe
+        if not recipe.is_dynamic:  # this form runs wherever int8 does, TFLite Micro apart
+            recipe = Recipe(activations="float", per_tensor_dense=True)
+        spared = set(self._reached(self.graph.operators[n] for n in self.kept))
+        graphs = {}
+        for index in range(len(self.model.graphs)):
+            if index != self.index and index not in spared:
+                graph = prepared(self.model, index)
+                placement = place(graph, recipe.precision)
+                if any(precision != ALL_FLOAT for precision in placement.precisions):
+                    graphs[index] = Rewriter(graph, placement, recipe).rewrite(_plainly)
+        return graphs
+
+    def _reached(self, operators: Iterable[Operator]) -> Iterator[int]:
+        """The graphs that they call, to any depth."""
+        for operator in operators:
+            for index in called_graphs(operator):
+                yield index
+                yield from self._reached(self.model.graphs[index].operators)
+
+
+def _plainly(index: int, product: Product, format: Format, x: int) -> Rounded:
+    return round_weights(product, format)

@@ -1,0 +1,106 @@
+"""How much noise each rounded tensor alone causes at the outputs.
+
+One float graph has a switch for every tensor, which is an extra input. So it is compiled once,
+however many there are.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from qrt.format.schema import default_options
+from qrt.graph import Operator, Tensor
+from qrt.graph.builder import GraphBuilder, activation, constant, with_graph
+from qrt.optimize.quantizing.kernels import PRODUCTS
+from qrt.optimize.quantizing.placement import follows_its_input
+from qrt.optimize.quantizing.quality import Judge
+from qrt.optimize.quantizing.quantizer import Candidate, Quantizer
+from qrt.optimize.quantizing.samples import Samples, no_progress
+from qrt.optimize.quantizing.weights import Rounded
+
+_SAMPLES = 4  # enough to rank sources whose noise spans orders of magnitude
+
+
+class Source(NamedTuple):
+    is_weights: bool
+    at: int  # the index of the operator that has the weights, or else of the activation
+
+
+def output_noise(
+    quantizer: Quantizer, candidate: Candidate, samples: Samples
+) -> dict[Source, float]:
+    """As a share of the signal's power. For outputs that are classes, the share that changes."""
+    graph = _SwitchedGraph(quantizer, candidate)
+    few = replace(samples.at_most(_SAMPLES), progress=no_progress)
+    judge, executor = Judge(quantizer.model, few), few.executor(graph.model)
+    noise = {}
+    with samples.progress(graph.sources, len(graph.sources), "ranking layers") as sources:
+        for source in sources:
+            quality = judge(
+                executor, *(np.array(one == source, np.float32) for one in graph.sources)
+            )
+            noise[source] = 1 - (quality.agreement or 0) if quality.noise is None else quality.noise
+    return noise
+
+
+class _SwitchedGraph:
+    def __init__(self, quantizer: Quantizer, candidate: Candidate) -> None:
+        graph = quantizer.graph
+        self.sources: list[Source] = []
+        self._builder = GraphBuilder.rewriting(graph)
+        self._activations = candidate.activations
+        self._switched: dict[int, int] = {}
+        for at in graph.inputs:
+            self._switch_activation(at)
+        for index, operator in enumerate(graph.operators):
+            operator = replace(operator, inputs=self._current(operator.inputs))
+            self._builder.operators.append(operator)
+            if index in candidate.weights:
+                self._switch_weights(index, operator, candidate.weights[index])
+            for at in () if follows_its_input(operator) else operator.outputs:
+                self._switch_activation(at)
+        switched = self._builder.build(*self._current(graph.outputs))
+        self.model = with_graph(quantizer.model, quantizer.index, switched)
+
+    def _current(self, indices: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(self._switched.get(at, at) for at in indices)
+
+    def _switch_weights(self, index: int, operator: Operator, rounded: Rounded) -> None:
+        _, weights_at, bias_at = PRODUCTS[operator.name]
+        inputs = dict(enumerate(operator.inputs)) | {
+            weights_at: self._builder.add(constant("", rounded.real_weights())),
+            bias_at: self._builder.add(constant("", rounded.bias)),
+        }
+        (at,) = operator.outputs
+        noisy = self._builder.add(self._like(at))
+        self._builder.operators.append(
+            replace(operator, inputs=(*inputs.values(),), outputs=(noisy,))
+        )
+        self._switch(Source(True, index), at, noisy)
+
+    def _switch_activation(self, at: int) -> None:
+        if at in self._activations:
+            builder = self._builder
+            stored = builder.operator("QUANTIZE", self._current((at,)), [self._activations[at]])
+            self._switch(
+                Source(False, at), at, builder.operator("DEQUANTIZE", [stored], [self._like(at)])
+            )
+
+    def _switch(self, source: Source, at: int, noisy: int) -> None:
+        """From here on, tensor `at` is exact + switch * (noisy - exact)."""
+
+        def binary(name: str, *inputs: int) -> int:
+            output = self._like(at)
+            return self._builder.operator(name, inputs, [output], **default_options(name))
+
+        self.sources.append(source)
+        (exact,), switch = self._current((at,)), self._builder.input(activation("", ()))
+        self._switched[at] = binary(
+            "ADD", exact, binary("MUL", binary("SUB", noisy, exact), switch)
+        )
+
+    def _like(self, at: int) -> Tensor:
+        return replace(self._builder.tensors[at], name="")
