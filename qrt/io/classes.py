@@ -29,6 +29,10 @@ def class_numbers(
         numbers = {label: int(str(label).partition(".")[0]) for label in classes}
         low, high = min(numbers.values()), max(numbers.values())
         if low < 0 or high >= count:
+            # A model that was trained on the numbers 1 to 5, say, has them as its labels.
+            by_numeral = _by_name(map(str, classes), labels)
+            if len(by_numeral) == len(classes) and max(by_numeral.values()) < count:
+                return {label: by_numeral[str(label)] for label in classes}
             raise InputError(
                 f"the data's classes go from {low} to {high}, "
                 f"but the model's go from 0 to {count - 1}"
@@ -56,10 +60,7 @@ def _by_name(classes: Iterable[Label], labels: Mapping[int, str]) -> dict[Label,
         for synonym in set(map(_loosely, label.split(","))):
             synonyms[synonym].append(number)
     found: dict[Label, int] = {}
-    # A model that was trained on the numbers 1 to 5, say, has them as its labels.
-    are_numerals = all(re.fullmatch(r"-?\d+", label) for label in labels.values())
-    for own in (own for own in classes if isinstance(own, str) or are_numerals):
-        name = str(own)
+    for name in (name for name in classes if isinstance(name, str)):
         numbers = exact[name] or loose[_loosely(name)] or synonyms[_loosely(name)]
         if len(numbers) > 1:
             raise InputError(
@@ -67,7 +68,7 @@ def _by_name(classes: Iterable[Label], labels: Mapping[int, str]) -> dict[Label,
                 "label the data with class numbers, or give --labels that tell them apart"
             )
         if numbers:
-            found[own] = numbers[0]
+            found[name] = numbers[0]
     return found
 
 

@@ -7,7 +7,6 @@ import pytest
 from PIL import Image, ImageDraw
 
 from qrt import Executor
-from qrt.cli import COMMANDS
 from qrt.format import load
 from qrt.format.metadata import read_metadata
 from qrt.io.files import File
@@ -54,7 +53,6 @@ def train(qrt, folder):
     return call
 
 
-@pytest.mark.skipif("quantize" not in COMMANDS, reason="needs qrt quantize")
 def test_the_manuals_three_commands(qrt, train, folder, pytestconfig):
     draw(folder / "shapes/test", 10, seed=1)
     manual = (pytestconfig.rootpath / "docs/cli/train.md").read_text("utf-8")
