@@ -43,7 +43,7 @@ def mutated(content: bytes, rng: np.random.Generator) -> bytes:
     small = np.flatnonzero(words < 256)
     places = small if small.size and rng.random() < 0.5 else np.arange(len(words))
     for at in rng.choice(places, rng.integers(1, 5)):
-        nearby = (int(words[at]) + rng.choice([-1, 1])) % 2**32
+        nearby = (int(words[at]) + int(rng.choice([-1, 1]))) % 2**32
         any_size = rng.integers(2 ** rng.integers(1, 33))
         words[at] = rng.choice([nearby, rng.integers(8), any_size, rng.choice(EDGES)])
     return bytes(copy)

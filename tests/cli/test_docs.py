@@ -15,7 +15,8 @@ from tests.kit.platforms import needs_jit, needs_posix
 
 DOCS = Path(__file__).parents[2] / "docs"
 PAGES = [page for page in sorted(DOCS.glob("cli/*.md")) if "```console" in page.read_text("utf-8")]
-NEEDS = {"bench": needs_peer, "compare": needs_peer, "profile": needs_jit}
+NEEDS = {"bench": needs_peer, "compare": needs_peer}
+NEEDS |= dict.fromkeys(["cache", "inspect", "profile"], needs_jit)
 
 
 @needs_posix  # whose paths and shell the examples have

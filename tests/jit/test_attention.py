@@ -7,6 +7,9 @@ import qrt
 from tests.jit.harness import assert_native, assert_native_on, kinds_of_steps, recorded_plans
 from tests.jit.networks import Network
 from tests.kit import GraphBuilder, assert_same, constant, random_array, random_inputs, tensor
+from tests.kit.platforms import needs_jit
+
+pytestmark = needs_jit
 
 MASKED = np.float32(-0.7) * np.finfo(np.float32).max
 

@@ -62,8 +62,8 @@ def _by_shifts_alone(node: Node, *operands: QuantizeParams) -> list[InputStage] 
     if len(known) < 3 or max(known[:2]) != known[2] or known[2] - min(known) > 31:
         return None
     # The multiplier nearest to one leaves 16 bits as they are, so that only the shift rounds.
-    shifts = np.array(known[:2]) - known[2]
-    return [InputStage(0, 0, Rescale(2.0**shift, np.array(INT32_MAX), shift)) for shift in shifts]
+    one, shifts = np.array(INT32_MAX, np.int64), np.array(known[:2], np.int64) - known[2]
+    return [InputStage(0, 0, Rescale(2.0**shift, one, shift)) for shift in shifts]
 
 
 def _add_or_sub(node: Node, function: str, a: QuantizeParams, b: QuantizeParams) -> Layer:
@@ -94,7 +94,8 @@ def _mul_or_div(node: Node, function: str, a: QuantizeParams, b: QuantizeParams)
         kernel, rescale = kernels.quantized_mul, scale_ratio(node, [a.scale, b.scale])
         if a.dtype != node.output.dtype and rescale.real == 2**-23:
             # From two Q0.15 values to Q0.7, the product is rounded to Q0.15 on the way.
-            rescale = replace(rescale, multiplier=np.array(2**16), shift=np.array(-8))
+            multiplier, shift = np.array(2**16, np.int64), np.array(-8, np.int64)
+            rescale = replace(rescale, multiplier=multiplier, shift=shift)
     params = kernels.MulParams(int(a.zero_point), int(b.zero_point), output_stage(node, rescale))
     return elementwise(node, kernel, params)
 

@@ -99,7 +99,7 @@ def fit_affine(results: np.ndarray, slopes: Sequence[float], stage: OutputStage)
     if shift < _LEAST_FRACTION_BITS or not (has_lower_bound.any() and has_upper_bound.any()):
         return None
     a, b = (round(slope * 2**shift) for slope in slopes)
-    positions = np.arange(_LAST_BYTE + 1)
+    positions = np.arange(_LAST_BYTE + 1, dtype=np.int64)
     least_c = (results.astype(np.int64) << shift) - np.add.outer(positions * a, positions * b)
 
     # Changing the slopes moves a bound by at most half this margin, so only the bounds within it
