@@ -1,17 +1,25 @@
-"""Where the time of a run goes, operator by operator."""
+"""Where the time of a run goes, operator by operator, and how little of it the machine needs."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from qrt.diagnose import work
 from qrt.diagnose.peer.worker import burst
+from qrt.diagnose.rates import Rates
+from qrt.image import executable
+from qrt.jit import targets
+from qrt.planner.configure import Call
 from qrt.predict.loaded import LoadedModel
 from qrt.runtime.executor import plan_for
-from qrt.runtime.plan import StepTiming
+from qrt.runtime.plan import Plan, StepTiming
 
 RUNS = 20
 
@@ -29,6 +37,9 @@ class LayerTime:
     multiply_adds_per_second: float | None = None
     ran: str = "free"  # "native", "numpy", "fused" into another, or "free" as a change of strides
     fused_into: int | None = None
+    traffic_bytes: int | None = None  # These three cover the layers that are fused into it too.
+    floor_seconds: float | None = None
+    bound: str | None = None  # which sets the floor: "arithmetic" or "memory"
 
 
 @dataclass(frozen=True)
@@ -39,23 +50,30 @@ class Profile:
     multiply_adds: int
     arena_bytes: int
     folded: int  # operators that became constants
+    floor_seconds: float | None
+    peak_multiply_adds_per_second: Mapping[str, float]  # by type
+    peak_bytes_per_second: Mapping[int, float]  # by the size of the working set
     steps: Sequence[StepTiming] = field(repr=False)  # of the run with the median time
 
     def chrome_trace(self) -> dict[str, Any]:
-        """For chrome://tracing and Perfetto. Times are in microseconds."""
+        """For chrome://tracing and Perfetto. Times are in microseconds.
+
+        Steps lie end to end, since one in a loop is a single event for all its iterations.
+        """
+        starts = itertools.accumulate((step.seconds for step in self.steps), initial=0.0)
         layers = {layer.index: layer for layer in self.layers}
         events = [
             {
                 "name": " + ".join(f"{at} {layers[at].operator}" for at in step.operators),
                 "cat": "native" if step.native else "numpy",
                 "ph": "X",
-                "ts": step.start * 1e6,
+                "ts": start * 1e6,
                 "dur": step.seconds * 1e6,
                 "pid": 0,
                 "tid": 0,
                 "args": {"output": layers[step.operators[0]].output},
             }
-            for step in self.steps
+            for step, start in zip(self.steps, starts)
         ]
         return {"traceEvents": events}
 
@@ -64,38 +82,101 @@ def profile(model: LoadedModel, inputs: Sequence[np.ndarray], runs: int = RUNS) 
     """Each time is the median of `runs`. Of a batch that runs sample by sample, it times one."""
     plan, arrays = plan_for(model.executor, inputs)
     whole_seconds = burst(lambda: plan.run(arrays))
-    timings = [plan.time_steps(arrays) for _ in range(runs)]
-    configured = plan.configured
-    layers = {
-        call.index: LayerTime(
-            call.index,
-            call.operator.name,
-            ", ".join(str(configured.tensors[at]) for at in call.results),
-            call.layer.multiply_adds if call.layer else 0,
-        )
-        for call in configured.calls
+    timings = sorted((plan.time_steps(arrays) for _ in range(runs)), key=_total)
+    typical, configured = timings[runs // 2], plan.configured
+    operators = model.model.graphs[configured.index].operators
+    calls: dict[int, list[Call]] = defaultdict(list)  # An inlined composite has several.
+    for call in configured.calls:
+        calls[call.index].append(call)
+    repeats = {step.row: step.repeats for step in typical}
+    iterations = {loop.subject: repeats.get(loop.rows[1], 0) for loop in plan.manifest.loops}
+    products = {
+        index: sum((work.multiply_adds(call, iterations) for call in own), Counter())
+        for index, own in calls.items()
     }
-    medians = np.median([[step.seconds for step in steps] for steps in timings], axis=0)
-    for step, seconds in zip(timings[0], medians.tolist()):
-        first, *others = (layers[at] for at in step.operators)
-        first.seconds += seconds
-        first.fused_into = None
-        first.ran = "native" if step.native and first.ran != "numpy" else "numpy"
-        for other in others:
-            if other.ran == "free":
-                other.ran, other.fused_into = "fused", first.index
-    total = float(medians.sum())
-    for layer in layers.values():
-        if layer.seconds:
-            layer.share = layer.seconds / total
-            layer.multiply_adds_per_second = layer.multiply_adds / layer.seconds or None
-    timings.sort(key=lambda steps: sum(step.seconds for step in steps))
+    layers = {
+        index: LayerTime(
+            index,
+            operators[index].name,
+            ", ".join(str(configured.tensors[at]) for at in operators[index].outputs),
+            products[index].total(),
+        )
+        for index in calls
+    }
+    groups = _add_times(layers, typical, timings)
+    fused_products: dict[int, Counter[np.dtype]] = defaultdict(Counter)
+    for index, group in groups.items():
+        fused_products[group] += products[index]
+    total = sum(layer.seconds for layer in layers.values())
+    for group, own in fused_products.items():
+        layers[group].share = layers[group].seconds / total
+        layers[group].multiply_adds_per_second = own.total() / layers[group].seconds or None
+    rates = _rates(plan)
+    if rates:
+        _add_floors(layers, fused_products, work.traffic(configured, groups), rates)
     return Profile(
         list(layers.values()),
         total,
         whole_seconds,
         sum(layer.multiply_adds for layer in layers.values()),
         plan.arena_bytes,
-        len(configured.graph.operators) - len(layers),
-        timings[runs // 2],
+        len(operators) - len(layers),
+        sum(layer.floor_seconds or 0 for layer in layers.values()) if rates else None,
+        rates.multiply_adds_per_second if rates else {},
+        dict(sorted(rates.bytes_per_second.items())) if rates else {},
+        [step for step in typical if layers.keys() >= set(step.operators)],
     )
+
+
+def _total(steps: Sequence[StepTiming]) -> float:
+    return sum(step.seconds for step in steps)
+
+
+def _add_times(
+    layers: Mapping[int, LayerTime],
+    typical: Sequence[StepTiming],
+    timings: Sequence[Sequence[StepTiming]],
+) -> dict[int, int]:
+    """For each operator that takes time, it gives the one that this time counts for.
+
+    An operator belongs with the first operator of its last step, which makes its result.
+    """
+    steps = [step for step in typical if layers.keys() >= set(step.operators)]
+    groups = {index: min(step.operators) for step in steps for index in step.operators}
+    for index in sorted(groups):
+        groups[index] = groups[groups[index]]
+        if groups[index] != index:
+            layers[index].ran, layers[index].fused_into = "fused", groups[index]
+    samples: dict[int, list[float]] = defaultdict(list)  # State can change which steps a run has.
+    for step in itertools.chain.from_iterable(timings):
+        samples[step.row].append(step.seconds)
+    for step in steps:
+        layer = layers[groups[min(step.operators)]]
+        layer.seconds += statistics.median(samples[step.row])
+        layer.ran = "native" if step.native and layer.ran != "numpy" else "numpy"
+    return groups
+
+
+def _rates(plan: Plan) -> Rates | None:
+    """None where no generated code can run."""
+    isa = targets.selected()
+    if isa is None or not executable.is_allowed():
+        return None
+    return Rates(isa, int(plan.linked.context["threads"].item()) if plan.linked.walk else 1)
+
+
+def _add_floors(
+    layers: Mapping[int, LayerTime],
+    products: Mapping[int, Counter[np.dtype]],
+    traffic: Mapping[int, work.Traffic],
+    rates: Rates,
+) -> None:
+    """Between two reads of a constant, all the others pass through the caches."""
+    all_constants = sum(own.constant_bytes for own in traffic.values())
+    for index, own in products.items():
+        constant, other = traffic.get(index, (0, 0))
+        arithmetic = sum(count / rates.arithmetic(dtype) for dtype, count in own.items())
+        memory = constant / rates.memory(all_constants) + other / rates.memory(other)
+        layer = layers[index]
+        layer.traffic_bytes, layer.floor_seconds = constant + other, max(arithmetic, memory)
+        layer.bound = "arithmetic" if arithmetic > memory else "memory"

@@ -29,8 +29,9 @@ else:
 class StepTiming(NamedTuple):
     operators: tuple[int, ...]  # the indices of the operators that the step runs, fused or alone
     native: bool
-    start: float  # in seconds from the start of the run
     seconds: float  # in a loop, of all its iterations
+    row: int  # its first in the table
+    repeats: int  # how often it ran
 
 
 class GuardFailed(Exception):
@@ -124,16 +125,15 @@ class Plan:
         else:
             for array, x in zip(self.inputs, inputs):
                 array[...] = x
-        starts, seconds = [math.inf] * self._last_row, [0.0] * self._last_row
+        seconds, repeats = [0.0] * self._last_row, [0] * self._last_row
         clock, rows_left = _LoopClock(self.linked), self._last_row
         self.linked.context["cycles"] = 0  # so that the driver returns after each row
         try:
-            begun = time.perf_counter()
             while rows_left:
                 row, before = self._last_row - rows_left, time.perf_counter()
                 rows_left = self._advance(rows_left)
                 seconds[row] += time.perf_counter() - before
-                starts[row] = min(starts[row], before - begun)
+                repeats[row] += 1
                 clock.check(row)
         finally:
             self.linked.context["cycles"] = table.CYCLES_PER_CALL
@@ -142,11 +142,12 @@ class Plan:
             StepTiming(
                 step.operators,
                 step.row not in self._numpy_steps,
-                start,
                 sum(seconds[step.row : end]),
+                step.row,
+                repeats[step.row],
             )
             for step, end in zip(self.manifest.steps, ends)
-            if (start := starts[step.row]) < math.inf
+            if repeats[step.row]
         ]
 
     def _link_numpy_steps(self, outputs: Sequence[int]) -> None:

@@ -1,4 +1,4 @@
-"""Show each layer's time, share and speed, and whether it ran as native code or in NumPy."""
+"""Show each layer's time beside its floor, and whether it ran as native code or in NumPy."""
 
 from __future__ import annotations
 
@@ -56,8 +56,8 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _show(found: Profile) -> None:
-    numbers = ("layer", "us", "share", "GMAC/s")
-    header = ("layer", "operator", "output", *numbers[1:], "ran")
+    numbers = ("layer", "us", "share", "GMAC/s", "floor")
+    header = ("layer", "operator", "output", *numbers[1:], "bound", "ran")
     terminal.show_table(header, map(_row, found.layers), right=numbers)
     terminal.show(
         f"{found.seconds * 1e3:.3f} ms step by step, "
@@ -65,8 +65,19 @@ def _show(found: Profile) -> None:
         f"{found.multiply_adds / found.whole_seconds / 1e9:.1f} GMAC/s, "
         f"in an arena of {found.arena_bytes:,} bytes"
     )
+    if found.floor_seconds:
+        terminal.show(f"floor: {found.floor_seconds * 1e3:.4f} ms, at {_rates(found)}")
     if found.folded:
         terminal.show(f"operators that became constants: {found.folded}")
+
+
+def _rates(found: Profile) -> str:
+    products = found.peak_multiply_adds_per_second
+    rates = [f"{rate / 1e9:.0f} GMAC/s in {type}" for type, rate in products.items()]
+    reads = found.peak_bytes_per_second.values()
+    slowest, fastest = (f"{extreme(reads) / 1e9:.0f}" for extreme in (min, max))
+    span = fastest if slowest == fastest else f"{slowest} to {fastest}"
+    return ", ".join([*rates, f"{span} GB/s"])
 
 
 def _row(layer: LayerTime) -> list[object]:
@@ -77,5 +88,7 @@ def _row(layer: LayerTime) -> list[object]:
         terminal.shortened(layer.output),
         *((f"{layer.seconds * 1e6:.1f}", f"{layer.share:.1%}") if layer.seconds else ("", "")),
         f"{speed / 1e9:.1f}" if speed else "",
+        "" if layer.floor_seconds is None else f"{layer.floor_seconds * 1e6:.1f}",
+        layer.bound or "",
         layer.ran if layer.fused_into is None else f"fused into {layer.fused_into}",
     ]

@@ -149,9 +149,8 @@ class _Strips(_Emitter):
             self._begin(batch, row)
             first, last = self.span(batch, row, self.height)
             # Chunks lie on one grid, so a row that two strips share gets the same bits from both.
-            for chunk in k.range(
-                first - divmod(first, _KEYS_PER_CHUNK)[1], last + 1, _KEYS_PER_CHUNK
-            ):
+            on_grid = first - divmod(first, _KEYS_PER_CHUNK)[1]
+            for chunk in k.range(on_grid, last + 1, _KEYS_PER_CHUNK):
                 start = first.maximum(chunk)
                 count = (last + 1).minimum(chunk + _KEYS_PER_CHUNK) - start
                 self._score(batch, row, start, count)

@@ -76,7 +76,7 @@ def _by_rows(step: Step, rows: int) -> Writer | None:
     if isinstance(op, Map):
         return op
     terms = expressions.substitute(op.terms, lambda view: view.reshape((rows, op.count, 1)))
-    return terms and replace(op, terms=terms)
+    return replace(op, terms=terms) if terms else None
 
 
 def _views(op: Writer) -> list[View]:
