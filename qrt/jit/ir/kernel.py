@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from qrt.graph import Shape
-from qrt.graph.extents import Atom, Extent, Variable, as_variable, capacities, capacity
+from qrt.graph.extents import Atom, Extent, Size, Variable, as_variable, capacities, capacity
 from qrt.image.table import SHARE_BITS
 from qrt.jit.ir.builder import I64, Builder, Index, Pointer, Value, minimum, offset_of, unravel
 from qrt.jit.targets import Isa
@@ -83,7 +83,7 @@ class Kernel(Builder):
     def slot(self, variable: Variable) -> Pointer:
         return self.pointer(self._extents) + variable.slot
 
-    def define(self, extent: Extent, value: Index) -> None:
+    def define(self, extent: Size, value: Index) -> None:
         """Give its value to an extent that this kernel counts, which must be within its bounds."""
         variable = as_variable(extent)
         assert variable
