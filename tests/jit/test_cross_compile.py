@@ -7,7 +7,12 @@ import functools
 
 import pytest
 
+from qrt.cker.nn.backward import BackwardParams
+from qrt.cker.nn.window import Window
+from qrt.graph import Model
 from qrt.jit.targets import BEST_FIRST, available
+from qrt.optimize.training.trace import Trace
+from qrt.runtime.session import Session
 from tests.jit.networks import Network
 from tests.kit.examples import examples
 from tests.kit.planning import compiled
@@ -26,6 +31,17 @@ OPERATORS = {
 }
 
 
+def backward_pass():
+    trace = Trace("", Session(Model(()), "tflite", False, None))
+    x, window = (
+        trace.input("x", (2, 6, 6, 5)),
+        Window.over((6, 6), (3, 3), (2, 2), (1, 1), same=True),
+    )
+    operands = BackwardParams(window, (6, 6)), x, trace.input("diff", (2, 3, 3, 5))
+    names = "conv_backward_weights", "depthwise_backward_weights", "max_pool_backward"
+    return Model((trace.build(*(trace.internal(name, *operands) for name in names)),))
+
+
 @functools.cache
 def models():
     net = Network("float32")
@@ -33,6 +49,7 @@ def models():
     large = net.model(net.transpose(winograd, 0, 3, 1, 2))
     return [
         large,
+        backward_pass(),
         *(examples(t)[name]() for t, names in OPERATORS.items() for name in names.split()),
     ]
 

@@ -1,6 +1,7 @@
 """Plan a model for its own input shapes and any instruction set, without running it."""
 
 from qrt.format import load
+from qrt.graph import Model
 from qrt.image.pool import Pool
 from qrt.jit.targets import Portable
 from qrt.plan.steps import NumpyStep
@@ -12,7 +13,9 @@ from qrt.runtime.session import Session
 
 
 def _configured(model):
-    session = Session(load(model), "tflite", jit=True, threads=1)
+    session = Session(
+        model if isinstance(model, Model) else load(model), "tflite", jit=True, threads=1
+    )
     graph = session.model.graphs[0]
     shapes = tuple(graph.tensors[at].shape for at in graph.inputs)
     return Configuration(session, Request(0, shapes, graph.outputs)), graph.outputs

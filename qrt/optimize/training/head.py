@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,6 +10,9 @@ from qrt.errors import UnsupportedError
 from qrt.format.schema import default_options
 from qrt.graph import OMITTED, Graph, Model, Operator, Quantization, Tensor, is_quantized
 from qrt.graph.builder import GraphBuilder, activation, constant, with_graph
+from qrt.optimize.quantizing.constants import integer_bias, symmetric
+from qrt.optimize.quantizing.histogram import per_tensor, spanning
+from qrt.optimize.quantizing.weights import BIAS_LIMITS
 from qrt.optimize.training.trace import needed_operators
 
 CONVERSIONS = ("QUANTIZE", "DEQUANTIZE")
@@ -136,41 +138,30 @@ def _stored(
     weights: np.ndarray, bias: np.ndarray, features: Tensor, like: Tensor, like_bias: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """Symmetric bytes, with a scale for each class if `like` has several."""
-    input_scale = features.quantization.scale if features.quantization else 0
-    peaks = np.abs(weights).reshape(len(weights), -1).max(1)
-    scales = np.maximum(peaks / 127, 2**-24)
-    if is_quantized(features):  # The bias must fit 32 bits, with room for the products.
-        scales = np.maximum(scales, np.abs(bias) / (input_scale * 2**30))
-    is_by_class = like.quantization and not like.quantization.per_tensor
-    scales = (scales if is_by_class else scales.max(keepdims=True)).astype(np.float32)
-    zero_point = 128 if features.type == "uint8" else 0
-    steps = np.rint(weights.T / scales).T + zero_point
-    zeros = np.zeros(scales.shape, np.int64)
-    quantization = Quantization(scales, zeros + zero_point)
-    stored = constant(like.name, steps.astype(np.uint8 if zero_point else np.int8), quantization)
-    name = like_bias.name if like_bias else ""
-    if not (is_quantized(features) and like_bias):
-        return stored, constant(name, bias.astype(np.float32))
-    bias_scales = (scales * np.float64(input_scale)).astype(np.float32)
-    sums = np.rint(bias / bias_scales).astype(like_bias.dtype)
-    return stored, constant(name, sums, Quantization(bias_scales, zeros))
-
-
-def _per_tensor(scale: float, zero_point: int) -> Quantization:
-    return Quantization(np.array([scale], np.float32), np.array([zero_point], np.int64))
+    least_scale = 0.0
+    if features.quantization and is_quantized(features):  # The bias must fit its 32 bits.
+        least_scale = np.abs(bias).max() / (features.quantization.scale * BIAS_LIMITS["int8"])
+    by_class = bool(like.quantization and not like.quantization.per_tensor)
+    by_class &= features.type != "uint8"
+    stored = symmetric(constant(like.name, weights), by_row=by_class, least_scale=least_scale)
+    stored_bias = constant(like_bias.name if like_bias else "", bias)
+    if like_bias and is_quantized(features):
+        # Its type is the int8 kernels' for uint8 too, and for int16 whichever the head has.
+        kind = replace(features, type="int16" if like_bias.type == "int64" else "int8")
+        stored_bias = integer_bias(like_bias.name, bias, kind, stored)
+    if features.type == "uint8":
+        assert stored.data is not None and stored.quantization
+        grid = per_tensor(stored.quantization.scale, 128)
+        stored = constant(like.name, stored.data.view(np.uint8) ^ np.uint8(128), grid)
+    return stored, stored_bias
 
 
 def _covering(low: float, high: float, dtype: np.dtype) -> Quantization | None:
-    if dtype.kind == "f":
-        return None
-    if dtype == np.int16:
-        return _per_tensor(max(-low, high) / 32767, 0)
-    scale = (high - low) / 255
-    return _per_tensor(scale, int(np.iinfo(dtype).min) + math.floor(0.5 - low / scale))
+    return None if dtype.kind == "f" else spanning(float(low), float(high), dtype.name)
 
 
 def _of_probabilities(dtype: np.dtype) -> Quantization | None:
     """What the format fixes for a SOFTMAX's output."""
     if dtype.kind == "f":
         return None
-    return _per_tensor(2**-15, 0) if dtype == np.int16 else _per_tensor(2**-8, np.iinfo(dtype).min)
+    return per_tensor(2**-15, 0) if dtype == np.int16 else per_tensor(2**-8, np.iinfo(dtype).min)
