@@ -10,9 +10,7 @@ from __future__ import annotations
 import argparse
 import collections
 import faulthandler
-import importlib
 import multiprocessing
-import pkgutil
 import resource
 import sys
 import time
@@ -23,9 +21,12 @@ from pathlib import Path
 import numpy as np
 
 import qrt
-import qrt.jit
-from qrt.backend_cpu.registry import registrations
+from qrt import on_demand
 from qrt.graph import Tensor
+from qrt.image import keys
+from qrt.jit import targets
+from qrt.jit.driver_code import driver_code
+from qrt.runtime.images import jit_may_run
 
 ADDRESS_SPACE = 4 << 30
 SECONDS = 20
@@ -84,9 +85,11 @@ def recorded_inputs(model: Path) -> list[np.ndarray] | None:
 
 def import_lazy_modules() -> None:
     """Once, rather than in each child."""
-    registrations()
-    for module in pkgutil.walk_packages(qrt.jit.__path__, "qrt.jit."):
-        importlib.import_module(module.name)
+    for package in "qrt.backend_cpu", "qrt.jit", "qrt.planner", "qrt.runtime":
+        on_demand.every_module(package)
+    if jit_may_run() and (found := targets.available()):
+        driver_code(found[0])
+        keys.code_key()
 
 
 def _child(pipe: Connection, content: bytes, inputs: list[np.ndarray] | None, jit: bool) -> None:

@@ -35,6 +35,7 @@ COMMANDS = {
     "bench": "time models, beside a peer",
     "profile": "show where the time of a run goes",
     "inspect": "show what is in a model, or in one layer",
+    "cache": "show or empty the cache of compiled models",
 }
 
 FAILED = 1

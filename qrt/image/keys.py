@@ -17,6 +17,16 @@ from qrt.graph import Model
 from qrt.limits import limits
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
+_NEVER_PLAN = (
+    "__pycache__",
+    "cli",
+    "diagnose",
+    "interpreter",
+    "io",
+    "language",
+    "optimize",
+    "predict",
+)
 _CHUNK_BYTES = 4 << 20
 _KEY_DIGITS = 40
 
@@ -72,7 +82,7 @@ def planner_key() -> str:
 
 @functools.cache
 def code_key() -> str:
-    """Of qrt's source, and of the Python and NumPy that compute its tables."""
+    """Of the source that plans, and of the Python and NumPy that compute its tables."""
     digest = hasher(repr((sys.version, np.__version__)).encode())
     for path in _sources(_PACKAGE):
         with open(path, "rb", buffering=0) as file:
@@ -85,7 +95,7 @@ def _sources(folder: str) -> Iterator[str]:
     for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
         if entry.name.endswith((".py", ".pyc")):
             yield entry.path
-        elif entry.name != "__pycache__" and entry.is_dir():
+        elif entry.name not in _NEVER_PLAN and entry.is_dir():
             yield from _sources(entry.path)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import sys
@@ -62,14 +63,16 @@ def compile(modules: Sequence[str], isa: Isa) -> Code:
 
 def _compile_all(modules: Sequence[str], triple: str, features: str) -> list[bytes]:
     """On several cores, since LLVM takes most of a first start."""
-    if (threads := min(len(modules), usable_cores(), _MOST_THREADS)) < 2:
-        return [compile_object(text, triple, features) for text in modules]
     _initialize(triple)
-    pool = ThreadPoolExecutor(threads, "qrt-compile")
-    try:
-        return list(pool.map(lambda text: compile_object(text, triple, features), modules))
-    finally:
-        pool.shutdown(cancel_futures=True)  # Ctrl-C waits only for the modules that have started.
+    compile_one = functools.partial(compile_object, triple=triple, features=features)
+    if (threads := min(len(modules), usable_cores(), _MOST_THREADS)) > 1:
+        pool = ThreadPoolExecutor(threads, "qrt-compile")
+        try:
+            with contextlib.suppress(RuntimeError):  # The system may have no more threads.
+                return list(pool.map(compile_one, modules))
+        finally:
+            pool.shutdown(cancel_futures=True)  # Ctrl-C waits only for the modules that started.
+    return list(map(compile_one, modules))
 
 
 def compile_object(text: str, triple: str, features: str) -> bytes:

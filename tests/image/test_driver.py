@@ -97,11 +97,11 @@ def test_a_child_forked_during_a_compile_can_compile(case, monkeypatch):
 
     inside, compile_object = threading.Event(), compiler.compile_object
 
-    def slowly(*arguments):
+    def slowly(*arguments, **options):
         with ffi.lib._lock:
             inside.set()
             time.sleep(0.2)
-        return compile_object(*arguments)
+        return compile_object(*arguments, **options)
 
     monkeypatch.setattr(qrt.limits, "cache_bytes", 0)
     monkeypatch.setattr(keys, "code_key", lambda: str(os.getpid()))
