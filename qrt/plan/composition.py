@@ -16,12 +16,22 @@ class NeedsSplit(Exception):
         self.axis, self.inner = axis, inner
 
 
+def memory_order(view: View) -> list[int]:
+    """Its axes by falling stride, after those of size 1, whose strides mean nothing."""
+    sizes = capacities(view.shape)
+    return sorted(
+        range(len(sizes)), key=lambda at: -view.strides[at] if sizes[at] > 1 else -math.inf
+    )
+
+
 def compose(view: View, result: View, operand: View) -> View | None:
     """The elements of `operand` that correspond to those of `view`, in `view`'s shape.
 
     `view` lies in the buffer that `result` fills, and `operand` has `result`'s shape. None if no
     strides describe them, whatever is split.
     """
+    axes = memory_order(result)
+    result, operand = result.transpose(axes), operand.transpose(axes)
     if not result.is_whole or is_live([view.offset]) or min(view.strides, default=0) < 0:
         return None
     sizes, (own, theirs) = merge_axes(capacities(result.shape), [result.strides, operand.strides])

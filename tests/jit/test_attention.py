@@ -215,3 +215,25 @@ def test_lengths_that_change_share_a_fused_plan(rows):
     with recorded_plans() as plans:
         assert assert_native_on(model, runs) == 3  # two exact ones, and one for the rest
     assert all("Attention" in [step.kind for step in plan.manifest.steps] for plan in plans[-3:])
+
+
+def test_int8_products_around_a_float_softmax():
+    net, shape = Network("int8"), (2, 90, 200)
+    g = net.graph
+    scores = g.operator(
+        "DEQUANTIZE", [net.matmul(net.input(2, 90, 8), net.input(2, 8, 200))], tensor(shape)
+    )
+    logits = g.operator("ADD", [scores, tensor((200,))], tensor(shape))
+    probabilities = g.operator("SOFTMAX", [logits], tensor(shape), beta=1.0)
+    weights = g.operator("QUANTIZE", [probabilities], tensor(shape, "int8", 1 / 256, -128))
+    result = g.operator("BATCH_MATMUL", [weights, net.input(2, 200, 8)], net.fresh((2, 90, 8)))
+    assert_native(net.model(result))
+    assert "Matmul" not in kinds_of_steps(net.model(result))
+
+
+def test_weights_that_change_after_the_softmax():
+    g = Graph()
+    weights = g.each("MUL", g.softmax(g.product(g.fed(3, 70, 8), g.fed(8, 200))), g.fed(3, 1, 1))
+    model = g.model(g.product(weights, g.fed(200, 8)))
+    assert_native(model)
+    assert kinds_of_steps(model) == ["Bands"]

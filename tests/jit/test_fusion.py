@@ -75,3 +75,11 @@ def test_a_rule_that_declines_leaves_no_trace():
     native, plain = (qrt.Executor(model, jit=jit) for jit in (True, False))
     np.testing.assert_array_equal(native.run(*inputs)[1], plain.run(*inputs)[1])
     assert [step.operators for step in steps_of(native, inputs) if not step.native] == [(2,)]
+
+
+@pytest.mark.parametrize("type", ["int8", "float32"])
+def test_elementwise_operators_between_two_transposes_fuse(type):
+    net = Network(type)
+    channels_first = net.transpose(net.conv(net.input(1, 5, 7, 3), 20), 0, 3, 1, 2)
+    scaled = net.elementwise("MUL", net.elementwise("TANH", channels_first), net.constant(20, 1, 1))
+    assert operators_by_step(net.model(net.transpose(scaled, 0, 2, 3, 1)))[0] == (0, 2, 3)

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
 
 from qrt import on_demand
 from qrt.backend_cpu.control import flow
 from qrt.backend_cpu.layer import Layer, Role
 from qrt.cker.nn.matmul import batch_matmul
 from qrt.cker.tensor.concatenation import concatenate
-from qrt.graph import Tensor
+from qrt.graph import Shape, Tensor
 from qrt.graph.extents import capacity
 from qrt.jit.lowering import attention, tables
 from qrt.jit.lowering.context import LIVE_RULES, NATIVE_TYPES, RULES, Lowering, Origin, require
+from qrt.plan.composition import memory_order
 from qrt.plan.memory import View
 
 __all__ = ["Lowering", "lower_layer"]
@@ -56,6 +60,36 @@ def _require_ordinary(
 
 
 def _results(lowering: Lowering, layer: Layer, operands: Sequence[View | None]) -> list[View]:
+    views = [operand for operand in operands if operand]
+    if layer.role is Role.ELEMENTWISE and (axes := _memory_order(views, lowering.output.shape)):
+        return [_in_memory_order(lowering, layer, views, axes)]
+    return _by_rule(lowering, layer, operands)
+
+
+def _memory_order(operands: Sequence[View], shape: Shape) -> list[int] | None:
+    """The axes as they lie in memory, if all the operands of full size are transposed alike."""
+    whole = [x for x in operands if x.without_repeats().shape == shape]
+    if not whole or any(x.streams for x in whole) or any(x.is_live for x in operands):
+        return None
+    axes = memory_order(whole[0])
+    return axes if all(x.transpose(axes).is_dense for x in whole) else None
+
+
+def _in_memory_order(
+    lowering: Lowering, layer: Layer, operands: Sequence[View], axes: Sequence[int]
+) -> View:
+    """The result stays transposed too, so transposes on both sides of the Layer cost nothing."""
+    shape = lowering.output.shape
+    output = replace(lowering.output, shape=tuple(shape[axis] for axis in axes))
+    padded = (x.regrouped(*[1] * (len(shape) - len(x.shape)), *x.shape) for x in operands)
+    turned = (x.transpose(axes) for x in padded)
+    # Regrouping gives axes of size 1 their usual strides, so that an operand's Table is found.
+    with lowering.making(output):
+        (result,) = _by_rule(lowering, layer, [x.regrouped(*x.shape) for x in turned])
+    return lowering.reshape(result, *output.shape).transpose(np.argsort(axes).tolist())
+
+
+def _by_rule(lowering: Lowering, layer: Layer, operands: Sequence[View | None]) -> list[View]:
     views = [operand for operand in operands if operand]
     if layer.role is Role.ELEMENTWISE and (table := tables.tabulate(lowering, layer, views)):
         return [tables.lower_table(lowering, layer, views, table)]

@@ -11,17 +11,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from qrt.cker.arithmetic.products import FloatArithmetic, IntegerArithmetic
+from qrt.cker.arithmetic.products import Arithmetic, FloatArithmetic, HybridArithmetic
 from qrt.cker.nn.matmul import BatchMatMulParams
 from qrt.cker.softmax import softmax
 from qrt.graph.extents import bounds, capacity, is_live
 from qrt.jit.ir import expression as expressions
-from qrt.jit.ir.builder import F32, I8, I32, Value
+from qrt.jit.ir.builder import F32, I32, Value
 from qrt.jit.ir.expression import Computed, apply
 from qrt.jit.ir.kernel import Kernel, Op
 from qrt.jit.kernels.attention import Attention, Spans
 from qrt.jit.kernels.bands import Bands, Windows
-from qrt.jit.lowering.attention_pattern import Mask, Pattern, factors, match
+from qrt.jit.lowering.attention_pattern import Chain, Mask, Pattern, factors, match
 from qrt.jit.lowering.context import RULES, Lowering, require
 from qrt.jit.lowering.products import dense
 from qrt.jit.lowering.reductions import fold, largest, smallest
@@ -33,8 +33,8 @@ HIDING_GAP = 1e8
 zero, unless scores differ by as much."""
 
 _ROWS_TO_PAY_FOR_A_COPY = 512
-_SCORES_PER_BAND = 16 << 10  # bytes
-_LEAST_BANDED_SCORES = 2 * _SCORES_PER_BAND
+_SCORES_PER_BAND = 16 << 10
+_LEAST_BANDED_SCORES = 2 * _SCORES_PER_BAND  # Fewer stay in cache anyway.
 _LOWEST = float(np.finfo(F32).min)
 
 
@@ -42,50 +42,14 @@ def fused(lower: Lowering, params: BatchMatMulParams, x: View, y: View) -> View 
     """The result of a BATCH_MATMUL that ends an attention, or None for any other."""
     result = lower.new(lower.output.dtype, lower.output.shape)
     x, y = (v.broadcast_to((*result.shape[:-2], *v.shape[-2:])) for v in factors(params, x, y))
-    if isinstance(params.arithmetic, IntegerArithmetic):
+    attempts = [(_add_bands, x, y, result)]
+    if isinstance(params.arithmetic, FloatArithmetic):  # Its operands can change places.
+        attempts[:0] = [(_add_kernel, x, y, result), (_add_kernel, y, x, result.swap_last_axes())]
+    for add, *operands in attempts:
         with lower.attempt():
-            _add_integer_attention(lower, match(lower, x, y, result), params.arithmetic)
+            add(lower, match(lower, *operands), params.arithmetic)
             return result
-    if isinstance(params.arithmetic, FloatArithmetic):
-        for operands in (x, y, result), (y, x, result.swap_last_axes()):
-            with lower.attempt():
-                _add_float_attention(lower, match(lower, *operands))
-                return result
     return None
-
-
-def _add_integer_attention(lower: Lowering, pattern: Pattern, second: IntegerArithmetic) -> None:
-    """Each rounding is the reference's, so these are the operators' own Ops, on bands of rows."""
-    *batch, rows, count = pattern.scores.shape
-    operands = pattern.queries, pattern.keys, pattern.values
-    require(isinstance(pattern.arithmetic, IntegerArithmetic))
-    require(all(x.dtype == I8 for x in (*operands, pattern.scores, pattern.result)))
-    require(pattern.probability_type == I8)  # The softmax's rule takes it from `lower.output`.
-    require(not any(x.is_live for x in (*operands, *expressions.views(pattern.logits))))
-    require(pattern.scores.size >= _LEAST_BANDED_SCORES)
-    lanes = lower.isa.lanes
-    height = min(max(_SCORES_PER_BAND // (count * lanes), 1) * lanes, rows)
-    windows = Windows(height)
-    queries = windows.band(_along(lower, pattern.queries, -1, may_repeat=False), len(batch))
-    keys, values = (windows.matrix(_matrices(lower, x, False)) for x in operands[1:])
-    others = {
-        x: windows.band(_along(lower, x, -1), len(batch))
-        for x in expressions.views(pattern.logits)
-        if x != pattern.scores
-    }
-    result = windows.band(pattern.result, len(batch))
-    with lower.apart() as steps:
-        scores = dense(lower, pattern.arithmetic, queries, keys, None, I8)
-        logits = expressions.substitute(pattern.logits, lambda x: others.get(x, scores))
-        assert logits is not None
-        params = replace(pattern.softmax.params, axis=-1)
-        inputs = logits if isinstance(logits, View) else lower.compute(logits)
-        probabilities = RULES[pattern.softmax.kernel](lower, params, inputs)
-        assert isinstance(probabilities, View)
-        probabilities = probabilities.regrouped(height, count)
-        lower.write(dense(lower, second, probabilities, values, None, result.dtype), result)
-    body = [op for op in fuse(steps, [result.buffer]) if isinstance(op, Op)]
-    _add(lower, Bands((*batch, rows), height, body, windows), pattern)
 
 
 def _add(lower: Lowering, step: Op, pattern: Pattern) -> None:
@@ -93,17 +57,49 @@ def _add(lower: Lowering, step: Op, pattern: Pattern) -> None:
     step.operators = sorted({*pattern.operators, lower.operator})
 
 
-def _add_float_attention(lower: Lowering, pattern: Pattern) -> None:
-    require(isinstance(pattern.arithmetic, FloatArithmetic) and pattern.softmax.kernel is softmax)
+def _add_bands(lower: Lowering, pattern: Pattern, second: Arithmetic) -> None:
+    """The operators' own Ops on bands of rows, so that each rounding of integers stays as it is."""
+    logits, weights = pattern.logits, pattern.weights
+    first, softmax_layer = logits.origin.layer.params.arithmetic, weights.origin.layer
+    *batch, rows, count = logits.leaf.shape
+    others = [*logits.others(), *weights.others()]
+    require(not any(x.is_live for x in (pattern.queries, pattern.keys, pattern.values, *others)))
+    require(not isinstance(first, HybridArithmetic) and not isinstance(second, HybridArithmetic))
+    require(pattern.key_scale == 1 and logits.leaf.size >= _LEAST_BANDED_SCORES)
+    lanes = lower.isa.lanes
+    height = min(max(_SCORES_PER_BAND // (count * lanes), 1) * lanes, rows)
+    windows = Windows(height)
+    queries = windows.band(_along(lower, pattern.queries, -1, may_repeat=False), len(batch))
+    keys, values = (windows.matrix(_matrices(lower, x)) for x in (pattern.keys, pattern.values))
+    bands = {x: windows.band(_along(lower, x, -1), len(batch)) for x in others}
+    result = windows.band(pattern.result, len(batch))
+
+    def computed(chain: Chain, leaf: View) -> View:
+        expression = chain.of(leaf.regrouped(height, count), bands.__getitem__)
+        return expression if isinstance(expression, View) else lower.compute(expression)
+
+    with lower.apart() as steps:
+        scores = dense(lower, first, queries, keys, None, logits.leaf.dtype)
+        with lower.making(replace(lower.output, dtype=weights.leaf.dtype, shape=scores.shape)):
+            params = replace(softmax_layer.params, axis=-1)
+            probabilities = RULES[softmax_layer.kernel](lower, params, computed(logits, scores))
+        assert isinstance(probabilities, View)
+        x = computed(weights, probabilities)
+        lower.write(dense(lower, second, x, values, None, result.dtype), result)
+    body = [op for op in fuse(steps, [result.buffer]) if isinstance(op, Op)]
+    _add(lower, Bands((*batch, rows), height, body, windows), pattern)
+
+
+def _add_kernel(lower: Lowering, pattern: Pattern, second: Arithmetic) -> None:
+    """Where all is float32, and the softmax's result goes straight into the second product."""
+    product, softmax_layer = pattern.logits.origin.layer, pattern.weights.origin.layer
+    require(isinstance(product.params.arithmetic, FloatArithmetic))
+    require(softmax_layer.kernel is softmax and isinstance(pattern.weights.expression, View))
     require(not is_live(pattern.result.shape[-1:]) and bounds(pattern.keys.shape[-2])[0] > 0)
     rows_in_lanes = capacity(pattern.result.shape[-2]) >= lower.isa.lanes
     lane_axis = -2 if rows_in_lanes else -1
-    logits = expressions.substitute(
-        pattern.logits,
-        lambda x: Computed(F32) if x == pattern.scores else _along(lower, x, lane_axis),
-    )
-    assert logits is not None
-    beta, result = float(pattern.softmax.params.beta), pattern.result
+    logits = pattern.logits.of(Computed(F32), lambda x: _along(lower, x, lane_axis))
+    beta, result = float(softmax_layer.params.beta), pattern.result
     spans = pattern.mask and _spans(lower, pattern.mask, HIDING_GAP / min(beta, 1))
     is_read_often = spans is None and capacity(result.shape[-2]) >= _ROWS_TO_PAY_FOR_A_COPY
     keys, values = (_matrices(lower, x, is_read_often) for x in (pattern.keys, pattern.values))
@@ -128,7 +124,7 @@ def _add_float_attention(lower: Lowering, pattern: Pattern) -> None:
         lower.copy(result.swap_last_axes(), pattern.result.swap_last_axes())
 
 
-def _matrices(lower: Lowering, view: View, is_read_often: bool) -> View:
+def _matrices(lower: Lowering, view: View, is_read_often: bool = False) -> View:
     """Keys or values as the kernel needs them. Rows far apart make poor use of a cache's sets."""
     if 1 not in view.strides[-2:]:
         return _along(lower, view, -1, may_repeat=False)

@@ -1,20 +1,21 @@
 """Recognize attention, by following a product's operand back through what has been lowered.
 
-The pattern is a product, any elementwise operators, a softmax and a second product. Reshapes,
-transposes and broadcasts may lie anywhere between them, since they only change strides.
+The pattern is a product, a softmax and a second product. Between them may lie any elementwise
+operators, and reshapes, transposes and broadcasts, which only change strides.
 """
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from qrt.backend_cpu.layer import Layer
 from qrt.cker.arithmetic import functions
-from qrt.cker.arithmetic.products import Arithmetic, FloatArithmetic
+from qrt.cker.arithmetic.products import FloatArithmetic
 from qrt.cker.nn import matmul
 from qrt.cker.softmax import fixed_point_softmax, softmax, table_softmax
 from qrt.graph.extents import capacity, is_live
@@ -25,22 +26,41 @@ from qrt.jit.lowering.context import Declined, Lowering, Origin, require
 from qrt.plan.composition import NeedsSplit, compose, split
 from qrt.plan.memory import Buffer, View
 
+Kernels = tuple[Callable[..., Any], ...]
+
+_PRODUCTS = (matmul.batch_matmul,)
 _SOFTMAXES = (softmax, fixed_point_softmax, table_softmax)
-_LONGEST_CHAIN = 12  # of elementwise steps between the first product and the softmax
+_LONGEST_CHAIN = 12  # of elementwise steps before the softmax, and after it
+
+
+class Chain(NamedTuple):
+    """A tensor as an elementwise function of one Layer's result, and perhaps of other tensors."""
+
+    origin: Origin
+    leaf: View  # that result
+    expression: Expression
+
+    def others(self) -> list[View]:
+        return [view for view in expressions.views(self.expression) if view != self.leaf]
+
+    def of(self, leaf: Expression, other: Callable[[View], View]) -> Expression:
+        """The same function of other operands."""
+        result = expressions.substitute(
+            self.expression, lambda view: leaf if view == self.leaf else other(view)
+        )
+        assert result is not None
+        return result
 
 
 class Pattern(NamedTuple):
-    """result = softmax(logits(queries . keys)) . values. All views have the same batch axes."""
+    """result = weights(softmax(logits(queries . keys))) . values, with the same batch axes."""
 
     queries: View  # [*batch, row, depth]
     keys: View  # [*batch, key, depth]
     key_scale: float
-    arithmetic: Arithmetic  # of the first product
-    scores: View  # [*batch, row, key]: the leaf of `logits` that is the first product
-    logits: Expression
+    logits: Chain  # from the first product: [*batch, row, key]
     mask: Mask | None
-    softmax: Layer
-    probability_type: np.dtype
+    weights: Chain  # from the softmax, likewise
     values: View  # [*batch, column, key]
     result: View  # [*batch, row, column]
     operators: frozenset[int]  # those before the second product
@@ -63,15 +83,15 @@ def factors(params: matmul.BatchMatMulParams, x: View, y: View) -> tuple[View, V
     return x.swap_last_axes() if params.adj_x else x, y if params.adj_y else y.swap_last_axes()
 
 
-def match(lower: Lowering, probabilities: View, values: View, result: View) -> Pattern:
-    """Declines unless `probabilities`, [*batch, row, key], come from attention's first half."""
+def match(lower: Lowering, x: View, values: View, result: View) -> Pattern:
+    """Declines unless `x`, which is [*batch, row, key], comes from attention's first half."""
     while True:
         try:
-            return _Matcher(lower).match(probabilities, values, result)
+            return _Matcher(lower).match(x, values, result)
         except NeedsSplit as needed:
             axis, inner, row_axis = needed.axis, needed.inner, len(result.shape) - 2
         require(axis <= row_axis)
-        probabilities, result = split(probabilities, axis, inner), split(result, axis, inner)
+        x, result = split(x, axis, inner), split(result, axis, inner)
         if axis < row_axis:
             values = split(values, axis, inner)
         else:  # The outer part of the rows becomes a batch axis, as for grouped heads.
@@ -96,36 +116,24 @@ class _Matcher:
     def __init__(self, lower: Lowering) -> None:
         self._definitions, self._origins = lower.reusable.definitions, lower.reusable.origins
         self._operators: set[int] = set()
-        self._expanded: dict[View, Expression] = {}
-        self._scores: list[View] = []
-        self._product_behind = functools.cache(self._find_product)
+        self._nearest = functools.cache(self._find_nearest)
 
-    def match(self, probabilities: View, values: View, result: View) -> Pattern:
-        probabilities = self._uncopied(probabilities)
-        origin = self._origin(probabilities.buffer, *_SOFTMAXES)
-        if origin is None:
-            raise Declined
-        inputs = self._softmax_inputs(origin, probabilities)
-        product = self._product_behind(inputs.buffer, _LONGEST_CHAIN)
-        if product is None:
-            raise Declined
-        logits = self._expand(inputs, product, _LONGEST_CHAIN)
-        (scores,) = self._scores
-        queries, keys = self._factors(product, scores)
+    def match(self, x: View, values: View, result: View) -> Pattern:
+        weights = self._chain(x, _SOFTMAXES)
+        inputs = self._softmax_inputs(weights.origin, weights.leaf)
+        logits = self._chain(inputs, _PRODUCTS)
+        queries, keys = self._factors(logits.origin, logits.leaf)
         keys, key_scale = self._unscaled(self._source(keys))
         return Pattern(
             self._source(queries),
             keys,
             key_scale,
-            product.layer.params.arithmetic,
-            scores,
             logits,
-            self._mask(inputs, scores, logits),
-            origin.layer,
-            probabilities.dtype,
+            self._mask(inputs, logits),
+            weights,
             self._source(values),
             result,
-            frozenset({*self._operators, origin.operator, product.operator}),
+            frozenset(self._operators),
         )
 
     def _origin(self, buffer: Buffer, *kernels: object) -> Origin | None:
@@ -186,37 +194,44 @@ class _Matcher:
         require(x.shape[axis] == probabilities.shape[-1] and origin.layer.params.beta > 0)
         return _composed(probabilities, origin.result, x)
 
-    def _find_product(self, buffer: Buffer, reach: int) -> Origin | None:
-        """The first product that a buffer is an elementwise function of, within `reach` steps."""
-        if origin := self._origin(buffer, matmul.batch_matmul):
-            return origin
-        definition = self._definitions.get(buffer)
-        if not reach or definition is None or self._origin(buffer, *_SOFTMAXES):
+    def _find_nearest(self, buffer: Buffer, kernels: Kernels, reach: int) -> Origin | None:
+        """The first such Layer that a buffer is an elementwise function of, in `reach` steps."""
+        if origin := self._origin(buffer, *_PRODUCTS, *_SOFTMAXES):
+            return origin if origin.layer.kernel in kernels else None
+        if not reach or buffer not in self._definitions:
             return None
-        views = expressions.views(definition.expression)
-        return next(filter(None, (self._product_behind(x.buffer, reach - 1) for x in views)), None)
+        views = expressions.views(self._definitions[buffer].expression)
+        return next(
+            filter(None, (self._nearest(x.buffer, kernels, reach - 1) for x in views)), None
+        )
 
-    def _expand(self, view: View, product: Origin, reach: int) -> Expression:
-        """The view as a function of the product. What does not depend on that stays a view."""
-        require(not view.buffer.is_state)
-        if view in self._expanded:
-            return self._expanded[view]
-        if self._product_behind(view.buffer, reach) is not product:
-            return view
-        expanded: Expression | None
-        if view.buffer is product.result.buffer:
-            require(not self._scores and view.dtype == product.result.dtype)
-            self._scores, expanded = [view], view
-        else:
+    def _chain(self, tensor: View, kernels: Kernels) -> Chain:
+        """What does not depend on the Layer that it finds stays a view."""
+        origin, leaves = self._nearest(tensor.buffer, kernels, _LONGEST_CHAIN), set[View]()
+        if origin is None:
+            raise Declined
+        self._operators.add(origin.operator)
+
+        @functools.cache
+        def expand(view: View, reach: int) -> Expression | None:
+            require(not view.buffer.is_state)
+            if self._nearest(view.buffer, kernels, reach) is not origin:
+                return view
+            if view.buffer is origin.result.buffer:
+                require(view.dtype == origin.result.dtype)
+                leaves.add(view)
+                return view
             result, expression, operator = self._definitions[view.buffer]
             require(view.dtype == result.dtype)
             self._operators.add(operator)
-            expanded = expressions.substitute(
-                expression, lambda x: self._expand(_composed(view, result, x), product, reach - 1)
+            return expressions.substitute(
+                expression, lambda x: expand(_composed(view, result, x), reach - 1)
             )
-        assert expanded is not None
-        self._expanded[view] = expanded
-        return expanded
+
+        expression = expand(tensor, _LONGEST_CHAIN)
+        assert expression is not None
+        require(len(leaves) == 1)
+        return Chain(origin, leaves.pop(), expression)
 
     def _factors(self, product: Origin, scores: View) -> tuple[View, View]:
         """The queries and the keys. Either operand of the product may be either."""
@@ -245,18 +260,19 @@ class _Matcher:
             matrices(keys.swap_last_axes().first_column(), key_stride),
         )
 
-    def _mask(self, inputs: View, scores: View, logits: Expression) -> Mask | None:
+    def _mask(self, inputs: View, logits: Chain) -> Mask | None:
         origin = self._origin(self._uncopied(inputs).buffer, functions.binary, np.where)
-        if not (origin and isinstance(logits, Apply) and logits.dtype == F32):
+        last = logits.expression
+        if not (origin and isinstance(last, Apply) and last.dtype == F32):
             return None
         # Any other tensor could hide the keys that this one leaves.
-        tensors = [x for x in expressions.views(logits) if x != scores and _scalar(x) is None]
-        if len(tensors) != 1 or tensors[0] not in logits.operands:
+        tensors = [x for x in logits.others() if _scalar(x) is None]
+        if len(tensors) != 1 or tensors[0] not in last.operands:
             return None
         if origin.layer.kernel is functions.binary:
             return Mask(tensors[0]) if _is_plain(origin.layer, "add") else None
-        condition, *choices = logits.operands
-        fills = [_scalar(x) if isinstance(x, View) and x != scores else 0.0 for x in choices]
+        condition, *choices = last.operands
+        fills = [_scalar(x) if isinstance(x, View) and x != logits.leaf else 0.0 for x in choices]
         if condition != tensors[0] or fills[0] is None or fills[1] is None:
             return None
         return Mask(tensors[0], (fills[0], fills[1]))

@@ -203,6 +203,15 @@ class Lowering:
             self.outputs, self.is_live, self._describe = caller
 
     @contextlib.contextmanager
+    def making(self, output: Tensor) -> Iterator[None]:
+        """For a rule that is applied to make something else than the operator's own output."""
+        outputs, self.outputs = self.outputs, [output]
+        try:
+            yield
+        finally:
+            self.outputs = outputs
+
+    @contextlib.contextmanager
     def apart(self) -> Iterator[list[Step]]:
         """Collect steps, and what they make reusable, apart from the others."""
         outer = self.steps, self.reusable
