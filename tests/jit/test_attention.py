@@ -237,3 +237,34 @@ def test_weights_that_change_after_the_softmax():
     model = g.model(g.product(weights, g.fed(200, 8)))
     assert_native(model)
     assert kinds_of_steps(model) == ["Bands"]
+
+
+def scrambled(g, x, rng):
+    """The same shape, by way of any mix of reshapes, transposes, slices and arithmetic."""
+    shape = g.shape(x)
+    batch, rows, keys = shape
+    for _ in range(rng.integers(3)):
+        inner = [(batch, 2, rows // 2, keys), (batch, rows, 2, keys // 2), (1, *shape)][
+            rng.integers(3)
+        ]
+        axes = rng.permutation(4).tolist()
+        x = g.transpose(g.reshape(x, *inner), *axes)
+        if rng.integers(2):
+            x = g.each("ADD", x, g.fed(*(size if rng.integers(2) else 1 for size in g.shape(x))))
+        if rng.integers(4):  # Otherwise the elements stay out of their order.
+            x = g.transpose(x, *np.argsort(axes).tolist())
+        x = g.reshape(x, *shape)
+    cut = [0, 0, 0]
+    cut[rng.integers(3)] = 2 * int(rng.integers(3) == 0)
+    rest = np.subtract(shape, cut).tolist()
+    return g.call("SLICE", [x, constant(cut), constant(rest)], rest)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_layouts_are_right_whether_or_not_they_fuse(seed):
+    rng, g = np.random.default_rng(seed), Graph()
+    rows, keys = rng.choice([6, 20, 36], 2).tolist()
+    scores = g.product(g.fed(6, rows, 5), g.fed(int(rng.choice([1, 6])), 5, keys))
+    weights = scrambled(g, g.softmax(scrambled(g, scores, rng)), rng)
+    batch, _, keys = g.shape(weights)
+    assert_native(g.model(g.product(weights, g.fed(batch, keys, 7))))

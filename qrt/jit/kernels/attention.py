@@ -27,7 +27,7 @@ from qrt.plan.memory import Buffer, View, ceil_div
 _LOWEST = float(np.finfo(F32).min)  # the first peak: finite, so that -inf less the peak is -inf
 _KEYS_PER_CHUNK = 48  # whose scores share the L1 cache with a strip's queries and results
 _MOST_BROADCASTS = 8  # in a tile, each of which needs a general register for its address
-_MOST_REGISTERS = 4  # of lanes in a tile
+_MOST_REGISTERS = 4  # of results that a single row accumulates at once
 _INSTRUCTIONS_PER_CYCLE = 2
 
 
@@ -125,20 +125,19 @@ class _Strips(_Emitter):
         # One register holds the broadcast value, and others the strip's own operand.
         spare = k.isa.registers - 1 - self.registers
         self.broadcasts = min(spare // self.registers, _MOST_BROADCASTS)
-        self.queries, self.scores, self.sums, self.peaks, self.totals, self.corrections = (
-            k.scratch(F32, count * self.height)
-            for count in (
-                self.padded(self.depth),
-                _KEYS_PER_CHUNK + self.broadcasts,
-                self.padded(self.columns),
-                *(2, 1, 1),
-            )
-        )
+
+        def lines(count: int) -> Pointer:
+            return k.scratch(F32, count * self.height)
+
+        self.queries, self.sums = lines(self.padded(self.depth)), lines(self.padded(self.columns))
+        self.scores = lines(_KEYS_PER_CHUNK + self.broadcasts)
+        self.earlier_peaks, self.peaks = lines(1), lines(1)  # before this chunk, and with it
+        self.totals, self.corrections = lines(1), lines(1)
 
     def _choose_registers(self) -> int:
         """A taller strip loads less for each product, but its last one may repeat more rows."""
         rows = capacity(self.rows)
-        most = min(_MOST_REGISTERS * self.k.isa.registers // 32, rows // self.lanes)
+        most = min(self.k.isa.registers // _MOST_BROADCASTS, rows // self.lanes)
         return min(range(most, 0, -1), key=lambda n: ceil_div(rows, n * self.lanes) * (n + 1))
 
     def emit(self) -> None:
@@ -179,8 +178,8 @@ class _Strips(_Emitter):
         for column in k.range(0, self.columns):
             self._store(self.sums, column, self.zeros(self.registers))
         self._store(self.totals, 0, self.zeros(self.registers))
-        for line in range(2):  # the peaks before this chunk, and with it
-            self._store(self.peaks, line, [k.constant(_LOWEST, F32, lanes)] * self.registers)
+        for peaks in self.earlier_peaks, self.peaks:
+            self._store(peaks, 0, [k.constant(_LOWEST, F32, lanes)] * self.registers)
 
     def _multiply(
         self, sums: list[Value], lines: Pointer, count: Index, rows: list[Pointer], stride: int
@@ -203,7 +202,7 @@ class _Strips(_Emitter):
             rows = [k.at(keys, (*batch, key)) for key in numbers]
             zeros = self.zeros(self.registers * self.broadcasts)
             tile = self._multiply(zeros, self.queries, self.depth, rows, keys.strides[-1])
-            peaks = self._load(self.peaks, 1)
+            peaks = self._load(self.peaks)
             for n, (key, scores) in enumerate(zip(numbers, tile)):
                 logits = [
                     self.logits(x, (*batch, row + lane, key), axis=-2)
@@ -211,12 +210,12 @@ class _Strips(_Emitter):
                 ]
                 self._store(self.scores, at + n, logits)
                 peaks = list(map(Value.maximum, peaks, logits))
-            self._store(self.peaks, 1, peaks)
+            self._store(self.peaks, 0, peaks)
 
     def _exponentiate(self, count: Value) -> None:
-        before, peaks = self._load(self.peaks, 0), self._load(self.peaks, 1)
-        corrections = list(map(self.exponential, before, peaks))
-        self._store(self.peaks, 0, peaks)
+        peaks = self._load(self.peaks)
+        corrections = list(map(self.exponential, self._load(self.earlier_peaks), peaks))
+        self._store(self.earlier_peaks, 0, peaks)
         self._store(self.corrections, 0, corrections)
         totals = self.zeros(self.registers)
         for at in self.k.range(0, count, 1, totals):
