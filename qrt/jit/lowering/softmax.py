@@ -10,7 +10,7 @@ import operator
 import numpy as np
 
 from qrt.cker.arithmetic import fixed_point_math
-from qrt.cker.arithmetic.fixed_point import multiply_by_quantized_multiplier, shift_right_ties_away
+from qrt.cker.arithmetic.fixed_point import multiply_by_quantized_multiplier
 from qrt.cker.softmax import (
     LOG_OUTPUT_BITS,
     LOGIT_BITS,
@@ -64,16 +64,20 @@ def _table_indices(lower: Lowering, params: SoftmaxParams, x: View) -> tuple[Vie
     return x, apply(lambda k, x, peak: (~(peak - x)).view(U8), U8, *lower.broadcast(x, peak))
 
 
-def _fixed_point_totals(
-    lower: Lowering, params: SoftmaxParams, x: View, indices: Expression
-) -> View:
+def _fixed_point_exponentials(params: SoftmaxParams, indices: Expression) -> Expression:
+    return look_up(np.asarray(params.fixed_point_table, I32), indices)
+
+
+def _fixed_point_totals(lower: Lowering, x: View, exponentials: Expression) -> View:
     """Each row's sum of exponentials, with SUM_BITS integer bits."""
-    table = shift_right_ties_away(np.asarray(params.fixed_point_table), SUM_BITS).astype(I32)
-    terms: Expression = look_up(table, indices)
     may_overflow = capacity(x.shape[-2]) >= 2**SUM_BITS  # A term is at most one.
-    if may_overflow:
-        terms = apply(lambda k, term: term.astype(I64), I64, terms)
-    return fold(lower, terms, operator.add, 0)
+    dtype = I64 if may_overflow else I32
+
+    def term(k: Kernel, exponential: Value) -> Value:
+        """Shifting by one bit less, and rounding with that bit, cannot overflow."""
+        return (((exponential >> (SUM_BITS - 1)) + 1) >> 1).astype(dtype)
+
+    return fold(lower, apply(term, dtype, exponentials), operator.add, 0)
 
 
 @lowers(softmax, live=True)
@@ -94,7 +98,8 @@ def _log_softmax(lower: Lowering, params: SoftmaxParams, x: View) -> View:
 @lowers(fixed_point_softmax, live=True)
 def _fixed_point_softmax(lower: Lowering, params: SoftmaxParams, x: View) -> View:
     x, indices = _table_indices(lower, params, x)
-    totals, limits = _fixed_point_totals(lower, params, x, indices), np.iinfo(lower.output.dtype)
+    exponentials = lower.compute(_fixed_point_exponentials(params, indices))
+    totals, limits = _fixed_point_totals(lower, x, exponentials), np.iinfo(lower.output.dtype)
 
     def reciprocal(total: Value) -> tuple[Value, Value]:
         fraction, exponent = fixed_point_math.reciprocal(total, SUM_BITS, INT32_WORD)
@@ -106,7 +111,6 @@ def _fixed_point_softmax(lower: Lowering, params: SoftmaxParams, x: View) -> Vie
         doubled = (shift <= 31).select(product >> (shift - 1).minimum(31), 0)
         return saturate(k, (doubled + 1) >> 1, limits.dtype, limits.min)
 
-    exponentials = look_up(np.asarray(params.fixed_point_table, I32), indices)
     _, *per_row = lower.broadcast(x, *lower.map_to_pair(reciprocal, totals))
     return lower.compute(
         apply(probability, limits.dtype, exponentials, *per_row, cost=costs.REQUANTIZE)
@@ -116,7 +120,8 @@ def _fixed_point_softmax(lower: Lowering, params: SoftmaxParams, x: View) -> Vie
 @lowers(fixed_point_log_softmax, live=True)
 def _fixed_point_log_softmax(lower: Lowering, params: SoftmaxParams, x: View) -> View:
     x, indices = _table_indices(lower, params, x)
-    totals, limits = _fixed_point_totals(lower, params, x, indices), np.iinfo(lower.output.dtype)
+    totals = _fixed_point_totals(lower, x, _fixed_point_exponentials(params, indices))
+    limits = np.iinfo(lower.output.dtype)
     d = np.arange(-_LAST_INDEX, 1)
     logits = multiply_by_quantized_multiplier(d, params.input_multiplier, params.input_left_shift)
 
