@@ -17,6 +17,10 @@ from qrt.optimize.quantizing.samples import Samples
 _LARGEST_MASK = -5e3
 _MASK_GAP = 64  # a mask stands apart: no other value is within this factor of it
 _PASSES_A_MASK_ON = SAME_SCALE | {"ADD", "MUL", "SUB", "SELECT", "SELECT_V2"}
+_SUMS_SQUARES = SAME_SCALE | {"ADD", "MEAN", "MUL", "SUM"}
+# RSQRT magnifies the error of small inputs. Those this many times below the largest are 8 steps in
+# int8, and 4 segments of int16's table.
+_WIDEST_VARIANCE, _NEGLIGIBLE_SHARE = 32, 0.01
 # They care most about the largest values, which clipping would make equal.
 _RANKING = {"ARG_MAX", "ARG_MIN", "LOG_SOFTMAX", "SOFTMAX", "TOPK_V2"}
 
@@ -38,6 +42,9 @@ class Calibration:
                 if graph.inputs[position] in self._histograms:
                     self._histograms[graph.inputs[position]].bound(values)
         self.unbounded = self._unbounded()
+        chains = [self._variance_chain(op) for op in graph.operators if op.name == "RSQRT"]
+        self._variances = {at for chain in chains for at in chain}
+        self.wide_variances = {at for chain in chains if self._is_wide(chain) for at in chain}
         tied = [op for op in graph.operators if op.name in SAME_SCALE and not self.is_unbounded(op)]
         self._derived = {at for op in tied for at in op.outputs}
         self._groups = _connected([[*self._tied_inputs(op), *op.outputs] for op in tied])
@@ -87,6 +94,21 @@ class Calibration:
             return np.maximum(x, np.minimum(-others[0], 0))
         return x
 
+    def _variance_chain(self, rsqrt: Operator) -> list[int]:
+        """The output and the input of a normalization's RSQRT, and on back to the squares."""
+        graph, chain = self._graph, [rsqrt.outputs[0], rsqrt.inputs[0]]
+        for operator in reversed(graph.operators):
+            if chain[-1] in operator.outputs:
+                inputs = computed_inputs(graph, operator)
+                if len(inputs) != 1 or operator.name not in _SUMS_SQUARES:
+                    break
+                chain.append(inputs[0])
+        return chain
+
+    def _is_wide(self, chain: list[int]) -> bool:
+        variance = self.histogram(chain[1])
+        return variance.share_in(-np.inf, variance.high / _WIDEST_VARIANCE) > _NEGLIGIBLE_SHARE
+
     def _unbounded(self) -> set[int]:
         """The tensors that hold infinities or a mask, or would on inputs that were not seen."""
         graph = self._graph
@@ -127,7 +149,9 @@ class Calibration:
         constants = [graph.tensors[at].data is not None for at in sources]
         if all(constants):  # which will never exceed their range
             return spanning(merged.low, merged.high, type)
-        return merged.grid(type, may_clip=not (is_ranked or is_an_end or any(constants)))
+        is_variance = not group.isdisjoint(self._variances)
+        is_whole = is_ranked or is_an_end or is_variance or any(constants)
+        return merged.grid(type, may_clip=not is_whole)
 
 
 def _connected(links: list[list[int]]) -> dict[int, frozenset[int]]:
@@ -143,5 +167,5 @@ def _is_unbounded(histogram: Histogram) -> bool:
     low, high = histogram.low, histogram.high
     if not np.isfinite([low, high]).all():
         return True
-    stands_apart = high < -low / _MASK_GAP and not histogram.has_values_in(low / 2, low / _MASK_GAP)
+    stands_apart = high < -low / _MASK_GAP and not histogram.share_in(low / 2, low / _MASK_GAP)
     return low <= _LARGEST_MASK and stands_apart

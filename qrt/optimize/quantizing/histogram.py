@@ -63,8 +63,9 @@ class Histogram:
         self.low, self.high = min(self.low, other.low), max(self.high, other.high)
         self._add_records(other._records)
 
-    def has_values_in(self, low: float, high: float) -> bool:
-        return bool(self.counts[(low < _CENTRES) & (high > _CENTRES)].any())
+    def share_in(self, low: float, high: float) -> float:
+        inside = self.counts[(low < _CENTRES) & (high > _CENTRES)]
+        return float(inside.sum() / (self.counts.sum() or 1))
 
     def grid(self, type: str, *, may_clip: bool) -> Quantization:
         """With `may_clip`, the range that has the least squared error. Else one for all values."""

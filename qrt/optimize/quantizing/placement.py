@@ -101,6 +101,8 @@ def _obstacle(graph: Graph, operator: Operator, type: str, calibration: Calibrat
         return f"it has no {type} kernel with a fused {activation}"
     if calibration.is_unbounded(operator):
         return "its values include an infinity or a mask"
+    if not calibration.wide_variances.isdisjoint(operator.outputs):
+        return "it is part of a normalization whose variances differ too widely"
     if type == "int8" and calibration.least_peaks.get(operator.outputs[0], 1) < _LEAST_SOFTMAX_PEAK:
         return "its probabilities are too small for int8"
     return None

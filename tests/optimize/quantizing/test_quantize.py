@@ -229,6 +229,26 @@ def test_a_fixed_scale_is_converted_for_a_concatenation():
     assert peer_snr(model, content, SAMPLES[:1]) > 35
 
 
+@pytest.mark.parametrize("type", ["int8", "int16"])
+@pytest.mark.parametrize("spread", [1, 30])
+def test_a_normalization_is_integer_unless_its_variances_differ_widely(spread, type):
+    graph, one = GraphBuilder(), tensor((1, 1))
+    x = graph.input(ROW)
+    squares = graph.operator("MUL", [x, x], [ROW])
+    variance = graph.operator("MEAN", [squares, constant([1])], [one], keep_dims=True)
+    factor = graph.operator(
+        "RSQRT", [graph.operator("ADD", [variance, constant(1e-6)], [one])], [one]
+    )
+    samples = random_array((20, 64))
+    samples[0] *= spread
+    report = quantized(
+        graph.model(graph.operator("MUL", [x, factor], [ROW])), samples, activations=type
+    )
+    statistics = type if spread == 1 else "float32"
+    assert [layer.activations for layer in report.layers] == [*[statistics] * 4, type]
+    assert report.snr > (30 if spread == 1 or type == "int16" else 10)
+
+
 def test_a_flat_softmax_would_abort_the_reference_kernel():
     graph, wide = GraphBuilder(), tensor((1, 1000))
     logits = dense(graph, ROW, constant(weights(1000, 64).data / 100))
