@@ -67,7 +67,10 @@ def _misfit(model: LoadedModel, calibration: Calibration, candidate: Candidate) 
 def about_result(quantizer: Quantizer, quality: Quality, checked_on: int) -> Iterator[str]:
     recipe = quantizer.recipe
     if quality.snr is not None and quality.snr < _POOR_SNR and not recipe.has_goal:
-        yield f"the outputs have only {quality.snr:.1f} dB: --min-snr moves layers to more bits"
+        yield (
+            f"the outputs have only {quality.snr:.1f} dB: --min-snr moves layers to more bits, "
+            "and a transformer often needs --activations int16 or float"
+        )
     if recipe.min_agreement and (1 - recipe.min_agreement) * checked_on < 1:
         yield (
             f"{checked_on} held-out inputs are too few to show an agreement of "

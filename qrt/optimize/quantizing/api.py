@@ -25,6 +25,7 @@ from qrt.optimize.quantizing.recipe import Recipe
 from qrt.optimize.quantizing.report import Report, layer_reports
 from qrt.optimize.quantizing.samples import Progress, Reading, Samples, gather, no_progress
 from qrt.optimize.quantizing.store import Store
+from qrt.optimize.quantizing.tidying import with_shared_weights
 from qrt.predict.loaded import InputOptions, LoadedModel, ModelOptions
 from qrt.runtime.executor import Executor
 from qrt.runtime.values import as_input
@@ -133,7 +134,7 @@ def _quantized(model: LoadedModel, recipe: Recipe, samples: Samples, reading: Re
 
         if recipe.has_goal and not recipe.is_met_by(judged(candidate)):
             candidate = mend(quantizer, calibrating, judged)
-    content = write_model(candidate.model)
+    content = write_model(with_shared_weights(candidate.model))
     executor = held_out.executor(content)  # the figures are those of the file itself
     if len(samples):
         quality = judge(executor)

@@ -26,8 +26,6 @@ _RANKING = {"ARG_MAX", "ARG_MIN", "LOG_SOFTMAX", "SOFTMAX", "TOPK_V2"}
 
 
 class Calibration:
-    """Without samples it knows the constants only."""
-
     def __init__(
         self, model: Model, index: int, samples: Samples, ranges: Mapping[int, np.ndarray]
     ) -> None:
@@ -36,11 +34,10 @@ class Calibration:
         self._readers = kernels.readers_of(graph)
         self._histograms: dict[int, Histogram] = {}
         self.least_peaks: dict[int, float] = {}  # of any row of a softmax's output
-        if len(samples):
-            self._observe(model, samples)
-            for position, values in ranges.items():
-                if graph.inputs[position] in self._histograms:
-                    self._histograms[graph.inputs[position]].bound(values)
+        self._observe(model, samples)
+        for position, values in ranges.items():
+            if graph.inputs[position] in self._histograms:
+                self._histograms[graph.inputs[position]].bound(values)
         self.unbounded = self._unbounded()
         chains = [self._variance_chain(op) for op in graph.operators if op.name == "RSQRT"]
         self._variances = {at for chain in chains for at in chain}

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
-from qrt.graph import Graph, Model, Operator, Tensor
+from qrt.graph import Graph, Model, Tensor
 from qrt.graph.builder import with_graph, without_unused_tensors
-from qrt.graph.calls import called_graphs
 from qrt.graph.passes.origins import origin
 from qrt.optimize.quantizing.calibration import Calibration
 from qrt.optimize.quantizing.fitting import Fitter
@@ -23,6 +22,7 @@ from qrt.optimize.quantizing.recipe import Recipe, find_layers
 from qrt.optimize.quantizing.rewrite import Rewriter, Rounder
 from qrt.optimize.quantizing.samples import Samples
 from qrt.optimize.quantizing.store import Store
+from qrt.optimize.quantizing.tidying import reached, with_unreachable_graphs_emptied
 from qrt.optimize.quantizing.weights import Format, Rounded, round_weights
 
 
@@ -53,7 +53,7 @@ class Quantizer:
         self.layer_numbers = [numbers[origin(operator)] for operator in self.graph.operators]
         kept = find_layers(source.graphs[index], recipe.keep)
         self.kept = {n: ALL_FLOAT for n, number in enumerate(self.layer_numbers) if number in kept}
-        self.model = with_graph(source, index, self.graph)
+        self.model = with_unreachable_graphs_emptied(with_graph(source, index, self.graph))
         self.calibration: Calibration | None = None
         if not recipe.is_dynamic:
             self.calibration = Calibration(self.model, index, samples, input_ranges)
@@ -133,7 +133,7 @@ class Quantizer:
         recipe = self.recipe
         if not recipe.is_dynamic:  # this form runs wherever int8 does, TFLite Micro apart
             recipe = Recipe(activations="float", per_tensor_dense=True)
-        spared = set(self._reached(self.graph.operators[n] for n in self.kept))
+        spared = set(reached(self.model, (self.graph.operators[n] for n in self.kept)))
         graphs = {}
         for index in range(len(self.model.graphs)):
             if index != self.index and index not in spared:
@@ -142,13 +142,6 @@ class Quantizer:
                 if any(precision != ALL_FLOAT for precision in placement.precisions):
                     graphs[index] = Rewriter(graph, placement, recipe).rewrite(_plainly)
         return graphs
-
-    def _reached(self, operators: Iterable[Operator]) -> Iterator[int]:
-        """The graphs that they call, to any depth."""
-        for operator in operators:
-            for index in called_graphs(operator):
-                yield index
-                yield from self._reached(self.model.graphs[index].operators)
 
 
 def _plainly(index: int, product: Product, format: Format, x: int) -> Rounded:

@@ -277,6 +277,24 @@ def test_a_composite_is_inlined_and_a_branch_gets_integer_weights():
     assert branch_types(quantized(model, samples, keep=["IF"]).content) == {"float32"}
 
 
+def test_an_inlined_body_leaves_nothing_behind():
+    graph = GraphBuilder()
+    y = graph.operator(
+        "STABLEHLO_COMPOSITE", [ROW], [ROW], name="a", decomposition_subgraph_index=1
+    )
+    model = model_of(graph.build(y), load(mlp(64, 64)).graphs[0])
+    report = quantized(model, SAMPLES)
+    assert not load(report.content).graphs[1].tensors and not report.notes
+    assert peer_snr(model, report.content, SAMPLES[:1]) > 30
+
+
+def test_signatures_go_on_sharing_their_weights():
+    graph = load(mlp(256, 256)).graphs[0]
+    report = quantized(model_of(graph, graph, signatures={"a": 0, "b": 1}), activations="float")
+    assert report.bytes_after < 0.3 * report.bytes_before
+    assert list(load(report.content).signatures) == ["a", "b"]
+
+
 @pytest.mark.parametrize("name", ["GATHER", "EMBEDDING_LOOKUP"])
 def test_a_table_needs_no_inputs(name):
     operands = [weights(100, 32), tensor((3,), "int32")]
