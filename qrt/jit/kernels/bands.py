@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 
 from qrt.graph import Shape
 from qrt.jit.ir.builder import I64, offset_of
-from qrt.jit.ir.kernel import Foldable, Kernel, Op, start_within
+from qrt.jit.ir.kernel import Kernel, Op, start_within
+from qrt.jit.kernels.scan import tiled_body
 from qrt.jit.targets import Isa
 from qrt.plan.memory import Buffer, View, ceil_div, dense_strides
 
@@ -38,10 +39,8 @@ class Bands(Op):
         return [buffer for buffer in written if buffer not in self.windows]
 
     def tiled(self, isa: Isa) -> list[Op]:
-        """Constants are packed ahead of the step."""
-        tiled = [part for op in self.body for part in op.tiled(isa)]
-        packs: list[Op] = [op for op in tiled if isinstance(op, Foldable) and op.source.is_constant]
-        return [*packs, replace(self, body=[op for op in tiled if op not in packs])]
+        packs, body = tiled_body(self.body, isa)
+        return [*packs, replace(self, body=body)]
 
     def _split_body(self) -> tuple[list[Op], list[Op]]:
         """The Ops that are the same for all the bands of a matrix, and the others."""

@@ -28,10 +28,8 @@ class Scan(Op):
         return self.sequences[buffer].buffer if buffer in self.sequences else buffer
 
     def tiled(self, isa: Isa) -> list[Op]:
-        """Weights are packed ahead of the loop."""
-        tiled = [part for op in self.body for part in op.tiled(isa)]
-        packs: list[Op] = [op for op in tiled if isinstance(op, Foldable) and op.source.is_constant]
-        return [*packs, replace(self, body=[op for op in tiled if op not in packs])]
+        packs, body = tiled_body(self.body, isa)
+        return [*packs, replace(self, body=body)]
 
     def emit(self, k: Kernel) -> None:
         for time in k.in_sequence(self.count):
@@ -39,3 +37,10 @@ class Scan(Op):
                 k.alias(buffer, k.at(sequence, (time,)))
             for op in self.body:
                 op.emit(k)
+
+
+def tiled_body(body: Sequence[Op], isa: Isa) -> tuple[list[Op], list[Op]]:
+    """The Ops that pack a loop's constants, which go ahead of it, and those that stay inside."""
+    tiled = [part for op in body for part in op.tiled(isa)]
+    packs: list[Op] = [op for op in tiled if isinstance(op, Foldable) and op.source.is_constant]
+    return packs, [op for op in tiled if op not in packs]
