@@ -47,8 +47,10 @@ def models():
     net = Network("float32")
     winograd = net.conv(net.input(1, 16, 16, 16), 32, size=3)
     large = net.model(net.transpose(winograd, 0, 3, 1, 2))
+    net = Network("int8")
     return [
         large,
+        net.model(net.conv(net.input(1, 16, 16, 64), 64, size=3)),
         backward_pass(),
         *(examples(t)[name]() for t, names in OPERATORS.items() for name in names.split()),
     ]

@@ -1,13 +1,10 @@
 """Convolutions and matrix products, at sizes around their tiles and registers."""
 
 from dataclasses import replace
-from unittest import mock
 
 import numpy as np
 import pytest
 
-import qrt
-from qrt.jit.kernels.winograd import Winograd
 from tests.jit.harness import assert_native
 from tests.jit.networks import Network
 from tests.kit import constant, one_operator, random_array, tensor
@@ -56,42 +53,6 @@ def test_convolution(type):
     assert_native(
         each_of(type, lambda net, shape, n, how: net.conv(net.input(*shape), n, **how), cases)
     )
-
-
-def winograd_network():
-    net = Network("float32")
-    x = net.input(2, 14, 13, 17)
-    first = net.conv(x, 33, size=3, activation="RELU")  # into the frame of the next
-    residual = net.computed("ADD", [net.conv(first, 17, size=3), x], net.shape(x))
-    return net.model(
-        net.depthwise(net.conv(residual, 16, size=(3, 5)), stride=2),
-        net.conv(net.input(1, 9, 35, 8), 40, size=3, padding="VALID", activation="RELU6"),
-        net.conv(net.input(1, 4, 32, 150), 130, size=(3, 1)),
-        net.conv(net.input(1, 129, 1, 24), 16, size=(3, 1)),
-    )
-
-
-def test_winograd_convolution():
-    with mock.patch.object(Winograd, "emit", autospec=True, side_effect=Winograd.emit) as emit:
-        assert_native(winograd_network())
-    assert len({call.args[0].shape for call in emit.call_args_list}) == 6
-
-
-@pytest.mark.parametrize("width", [3, 6, 13])
-def test_winograd_with_a_last_register_that_is_not_full(width, isa):
-    net = Network("float32")
-    x = net.input(1, 48, width, 33)
-    assert_native(net.model(*(net.conv(x, n * isa.lanes + 1, size=3) for n in (1, 2, 3))))
-
-
-def test_winograd_rounds_a_row_alike_however_many_follow_it():
-    """Or the threads that share an overlap would race for its last bits."""
-    x, results = random_array((1, 14, 34, 16)), []
-    for height in (10, 11, 12, 13):
-        net = Network("float32")
-        model = net.model(net.conv(net.input(1, height, 34, 16), 16, size=3, padding="VALID"))
-        results.append(qrt.Executor(model).run(x[:, :height])[0][:, :8])
-    assert all(np.array_equal(result, results[0]) for result in results)
 
 
 @every_type

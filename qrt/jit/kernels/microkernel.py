@@ -10,13 +10,15 @@ from typing import NamedTuple
 import numpy as np
 
 from qrt.graph.extents import capacity
-from qrt.jit.ir.builder import I32, I64, Index, Pointer, Value
+from qrt.jit.ir.builder import I32, I64, U8, Index, Pointer, Value
 from qrt.jit.ir.kernel import Kernel
 from qrt.jit.kernels.matmul_tiles import TileShape, Walk
 from qrt.jit.kernels.packing import Layout
 from qrt.jit.targets import Isa
 from qrt.jit.targets.portable import Dot, with_sign
 from qrt.plan.memory import ceil_div
+
+CACHE_LINE = 64  # bytes
 
 
 class Panels(NamedTuple):
@@ -25,6 +27,27 @@ class Panels(NamedTuple):
     first: Pointer
     panel_stride: int
     dot_stride: int
+
+
+class Prefetch(NamedTuple):
+    """Weights that a later tile needs. A tile's loop asks for them evenly, while it computes."""
+
+    first: Pointer
+    count: int
+
+    @classmethod
+    def share(cls, first: Pointer, count: int, number: Index, shares: int) -> Prefetch:
+        """One of the equal pieces of a range."""
+        piece = ceil_div(count, shares)
+        return cls(first + number * piece, piece)
+
+    def emit(self, k: Kernel, iteration: Index, iterations: int) -> None:
+        """Into the second-level cache. An address outside any buffer does no harm."""
+        step = ceil_div(self.count * self.first.dtype.itemsize, iterations)
+        start = self.first.view(U8) + iteration * step
+        k.declare("llvm.prefetch.p0", "void", "ptr, i32, i32, i32")
+        for at in range(0, step, CACHE_LINE):
+            k.line(f"call void @llvm.prefetch.p0({start + at}, i32 0, i32 2, i32 1)")
 
 
 @dataclass(frozen=True)
@@ -85,7 +108,12 @@ class Microkernel:
         return ceil_div(blocks, parts)
 
     def accumulate(
-        self, k: Kernel, initial: list[Value], patches: Sequence[Pointer], weights: Panels
+        self,
+        k: Kernel,
+        initial: list[Value],
+        patches: Sequence[Pointer],
+        weights: Panels,
+        prefetch: Prefetch | None = None,
     ) -> list[Value]:
         """The accumulators are listed by patch, then by register.
 
@@ -93,12 +121,12 @@ class Microkernel:
         """
         iterations = self.walk.iterations
         if self.walk.chunks == 1:
-            return self._reduce(k, initial, patches, weights, 0, iterations)
+            return self._reduce(k, initial, patches, weights, 0, iterations, prefetch)
         count = iterations // self.walk.chunks
         totals = [value.astype(I64) for value in initial]
         for first in k.range(0, iterations, count, totals):
             zeros = [k.constant(0, I32, k.isa.lanes)] * len(totals)
-            parts = self._reduce(k, zeros, patches, weights, first, count)
+            parts = self._reduce(k, zeros, patches, weights, first, count, prefetch)
             totals[:] = [total + part.astype(I64) for total, part in zip(totals, parts)]
         return totals
 
@@ -110,6 +138,7 @@ class Microkernel:
         weights: Panels,
         first: Index,
         count: int,
+        prefetch: Prefetch | None,
     ) -> list[Value]:
         """`count` iterations of the walk. An input that several pixels need is loaded once."""
         dot, walk, registers, sums = self.dot, self.walk, self.tile.registers, initial.copy()
@@ -118,6 +147,8 @@ class Microkernel:
             inputs = moved(
                 patches, (offsets + iteration).load() if offsets else iteration * walk.spacing
             )
+            if prefetch:
+                prefetch.emit(k, iteration, capacity(walk.iterations))
             row = weights.first + iteration * (len(walk.deltas) * weights.dot_stride)
             # For each input, the accumulators that it goes to and the weights that it meets.
             products: dict[Pointer, list[tuple[int, Pointer]]] = {}

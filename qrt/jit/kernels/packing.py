@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from qrt.graph.extents import capacity, is_live
-from qrt.jit.ir.builder import I32, I64, Index, Pointer, Value, concatenate, minimum
+from qrt.jit.ir.builder import I32, I64, Index, Pointer, Value, concatenate, minimum, offset_of
 from qrt.jit.ir.kernel import Foldable, Kernel
 from qrt.jit.targets.portable import with_sign
 from qrt.plan.memory import View, ceil_div
@@ -101,22 +101,25 @@ class Pack(Foldable):
         layout, batch = self.layout, self.target.shape[:-3]
         is_whole_panels = capacity(layout.channels) % layout.lanes == 0
         panels = ceil_div(layout.channels, layout.lanes) if is_whole_panels else layout.shape[0]
-        first_channels = k.table(layout.first_channels)
-        along_patch = self.source.strides[-1] == 1 and not is_live([layout.run])
-        pack_run = self._transpose_run if along_patch else self._interleave_run
         # A transpose takes log2(lanes) shuffles for each register.
-        cycles = capacity(layout.dots) * (
-            layout.lanes.bit_length() if along_patch else layout.terms + 1
-        )
-        for *matrix, panel in k.share(*batch, panels, cycles=cycles):
-            channel, target = (first_channels + panel).load(), k.at(self.target, (*matrix, panel))
-            for run in k.range(0, layout.runs):
-                source = k.at(self.source, (*matrix, 0, run * layout.run))
-                pack_run(k, source, channel, target, run)
-            for dot in k.range(
-                layout.runs * capacity(ceil_div(layout.run, layout.terms)), layout.shape[1]
-            ):
-                (target + dot * layout.shape[2]).store(layout.padding, layout.shape[2])
+        per_dot = layout.lanes.bit_length() if self._is_along_patch else layout.terms + 1
+        for *matrix, panel in k.share(*batch, panels, cycles=capacity(layout.dots) * per_dot):
+            target = k.at(self.target, (*matrix, panel))
+            self.emit_panel(k, k.at(self.source, matrix), panel, target)
+
+    @property
+    def _is_along_patch(self) -> bool:
+        return self.source.strides[-1] == 1 and not is_live([self.layout.run])
+
+    def emit_panel(self, k: Kernel, matrix: Pointer, panel: Index, target: Pointer) -> None:
+        layout, (_, dots, width) = self.layout, self.layout.shape
+        channel = (k.table(layout.first_channels) + panel).load()
+        pack_run = self._transpose_run if self._is_along_patch else self._interleave_run
+        for run in k.range(0, layout.runs):
+            source = matrix + offset_of([run * layout.run], self.source.strides[-1:])
+            pack_run(k, source, channel, target, run)
+        for dot in k.range(layout.runs * capacity(ceil_div(layout.run, layout.terms)), dots):
+            (target + dot * width).store(layout.padding, width)
 
     def _load(self, pointer: Pointer, count: int) -> Value:
         weights = with_sign(pointer.load(count), self.source.dtype).astype(self.layout.dtype)

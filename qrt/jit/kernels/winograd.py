@@ -1,183 +1,324 @@
-"""Float convolutions three rows high, in half of their multiplications: Winograd's F(4, 3).
+"""Convolutions in a fraction of their multiplications, by Winograd's transforms on both axes.
 
-Down a column, four outputs are a product of polynomials, which its values at six points settle.
-So a band's six input rows are mixed into one row for each point, each of those is convolved with
-its own mix of the weights, and the six results are mixed into four rows.
+The output is cut into tiles of a few pixels each way. For a group of tiles, the kernel transforms
+the inputs, runs one matrix product for each point, and transforms the products into outputs.
+
+Integer results are exact. The transformed inputs and filters fit int16, and everything after them
+wraps at 32 bits, which gives a known multiple of the true sum modulo 2^32.
 """
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
-from qrt.cker.arithmetic.products import FloatArithmetic
-from qrt.cker.nn.window import Window
-from qrt.graph import Shape
-from qrt.graph.extents import capacities
+from qrt.cker.arithmetic.products import Arithmetic
+from qrt.graph.extents import capacities, capacity, is_live
 from qrt.jit.ir import expression as expressions
-from qrt.jit.ir.builder import F32, Index, Pointer, Value, minimum
+from qrt.jit.ir.builder import F32, Index, Pointer, Value, minimum, next_power_of_two, unravel
 from qrt.jit.ir.kernel import Kernel, Op, start_within
 from qrt.jit.ir.tile import Piece, Tile
-from qrt.jit.kernels.elementwise import Writer
+from qrt.jit.kernels.elementwise import Writer, write_registers
+from qrt.jit.kernels.matmul import RowQuantization
 from qrt.jit.kernels.matmul_tiles import Walk, choose_tile
-from qrt.jit.kernels.microkernel import Microkernel
-from qrt.jit.kernels.packing import Layout, Pack
+from qrt.jit.kernels.microkernel import CACHE_LINE, Microkernel, Panels, Prefetch
+from qrt.jit.kernels.packing import Layout
+from qrt.jit.kernels.products import Accumulation, ChannelTable, weight_zero_point
+from qrt.jit.kernels.winograd_filters import TransformFilters
+from qrt.jit.kernels.winograd_transforms import Transform, gain, multiply
 from qrt.jit.targets import Isa
+from qrt.jit.targets.portable import Dot
 from qrt.plan.memory import Buffer, View, ceil_div
 
-_BAND, _TAPS, _POINTS = 4, 3, 6
-
-# The sixth point is infinity. These round half as badly as the textbook's 0, ±1 and ±2.
-_FINITE = np.array([0, 0.75, -0.75, 1.5, -1.5])
+_BYTE_RANGE, _INT16_MAX = 256, 2**15 - 1
+_TILES_PER_STREAMED_WEIGHT = 32  # enough arithmetic to hide the reading of a weight from memory
 
 
-def _powers(count: int) -> np.ndarray:
-    """[point, coefficient]: what evaluates a polynomial at each point."""
-    return np.vstack([np.vander(_FINITE, count, increasing=True), np.eye(count)[-1]])
+def dot_for_points(isa: Isa, dtype: np.dtype) -> Dot:
+    return isa.float_dot if dtype == F32 else isa.word_dot
 
 
-# A point's polynomial has the other finite points for roots, and exact coefficients.
-_ROOTS = [_FINITE[np.arange(len(_FINITE)) != point] for point in range(_POINTS)]
-_MIX_INPUTS = np.array([np.append(np.poly(roots)[::-1], 0)[:_POINTS] for roots in _ROOTS])
-MIX_WEIGHTS = _powers(_TAPS) / (_MIX_INPUTS * _powers(_POINTS)).sum(1, keepdims=True)
-_MIX_OUTPUTS = _powers(_BAND).T
+class FilterBounds(NamedTuple):
+    """Of integer filters, less their zero point."""
+
+    weight: int  # the largest magnitude
+    one_sign: int  # the largest magnitude of the total of a filter's weights of one sign
+
+    @classmethod
+    def of(cls, weights: np.ndarray, zero_point: int) -> FilterBounds:
+        centred = weights.reshape(len(weights), -1).astype(np.int16) - np.int16(zero_point)
+        magnitudes = np.abs(centred)
+        doubled = magnitudes.sum(1, dtype=np.int64) + np.abs(centred.sum(1, dtype=np.int64))
+        return cls(int(magnitudes.max()), int(doubled.max()) // 2)
+
+    def allow(self, down: Transform, across: Transform) -> bool:
+        """Whether the transforms give the exact sum for any bytes, signed or not."""
+        inputs = (_BYTE_RANGE - 1) * gain(down.inputs) * gain(across.inputs)
+        filters = self.weight * gain(down.filters) * gain(across.filters)
+        _, shift = _odd_and_shift(down.scale * across.scale)
+        return max(inputs, filters) <= _INT16_MAX and _BYTE_RANGE * self.one_sign << shift < 2**31
 
 
-def pays(window: Window, depth: int, output: Shape, lanes: int) -> bool:
-    """Products must outweigh the mixing, and pixels the reading of twice as many weights."""
-    _, height, width, channels = capacities(output)
-    bands = ceil_div(height, _BAND)
-    if (window.size[0], window.stride, window.dilation) != (_TAPS, (1, 1), (1, 1)):
-        return False
-    fills_bands = height >= max(_BAND, 0.75 * _BAND * bands)
-    is_deep = window.size[1] * depth >= 24 and channels >= lanes
-    return fills_bands and is_deep and bands * width >= 2 * lanes
+def _odd_and_shift(scale: int) -> tuple[int, int]:
+    """scale = odd << shift"""
+    shift = (scale & -scale).bit_length() - 1
+    return scale >> shift, shift
+
+
+class Tiling(NamedTuple):
+    microkernel: Microkernel  # Its pixels are this kernel's tiles.
+    weights: View  # [point, *layout.shape]
+    layout: Layout
 
 
 @dataclass(eq=False, kw_only=True)
 class Winograd(Writer):
-    source: View  # [batch, y, x, channel], with its padding, in dense rows
-    weights: View  # [point, channel, patch]: the rows of the filters, mixed by MIX_WEIGHTS
+    """The output is at least one tile and one register of channels large."""
+
+    source: View  # [batch, y, x, depth], with its padding
+    weights: View  # [channel, y, x, depth]; only float ones may be computed
     bias: View | None
-    arithmetic: FloatArithmetic
-    tiling: tuple[Microkernel, Layout] | None = None  # once it is tiled, and `weights` are packed
+    arithmetic: Arithmetic
+    rows: RowQuantization | None  # one for each image
+    down: Transform
+    across: Transform
+    tiling: Tiling | None = None  # once it is tiled
+
+    @property
+    def grid(self) -> tuple[int, int, int]:
+        """Of the tiles."""
+        batch, height, width, _ = self.shape
+        return batch, ceil_div(height, self.down.size), ceil_div(width, self.across.size)
 
     def reads(self) -> list[Buffer]:
-        views = (self.source, self.weights, self.bias)
+        weights = self.tiling.weights if self.tiling else self.weights
+        views = (self.source, weights, self.bias, *(self.rows or ()))
         return super().reads() + [view.buffer for view in views if view]
 
     def tiled(self, isa: Isa) -> list[Op]:
-        (_, _, width, channels), run, dot = (
-            capacities(self.shape),
-            self.weights.shape[-1],
-            isa.float_dot,
+        channels, *_, depth = self.weights.shape
+        dot, tiles = dot_for_points(isa, self.source.dtype), math.prod(capacities(self.grid))
+        tile = choose_tile(isa, dot, (1, tiles, channels), ceil_div(depth, dot.depth), 1)
+        walk = Walk.over((0,), depth, dot, tile, is_int16=False)
+        microkernel = Microkernel(isa, dot, tile, walk, weight_zero_point(self.arithmetic))
+        layout, by_tap = (
+            microkernel.layout(channels, 1, depth),
+            self.weights.transpose((1, 2, 0, 3)),
         )
-        tile = choose_tile(isa, dot, (1, width, channels), run, 1)
-        microkernel = Microkernel(isa, dot, tile, Walk.over((0,), run, dot, tile, is_int16=False))
-        pack = Pack.of(self.weights, microkernel.layout(channels, 1, run))
-        return [pack, replace(self, weights=pack.target, tiling=(microkernel, pack.layout))]
+        filters = TransformFilters.of(by_tap, layout, self.down, self.across)
+        return [filters, replace(self, tiling=Tiling(microkernel, filters.target, layout))]
 
     def emit(self, k: Kernel) -> None:
         assert self.tiling
         self.fill_borders(k)
-        _Emitter(k, self, *self.tiling).emit()
+        _Emitter(k, self, self.tiling).emit()
 
 
-def _mix(factors: np.ndarray, rows: Sequence[Value], start: Value | None = None) -> Value:
-    terms = [(factor, row) for factor, row in zip(factors.tolist(), rows) if factor]
-    total = start
-    for factor, row in sorted(terms, key=lambda term: term[0] != 1):
-        if factor == 1:
-            total = row if total is None else total + row
-        else:
-            total = row * factor if total is None else row.multiply_add(factor, total)
-    assert total is not None
-    return total
+def _pitch(count: int, dtype: np.dtype) -> int:
+    """An odd number of cache lines, so that successive rows fall into different cache sets."""
+    line = CACHE_LINE // dtype.itemsize
+    return (ceil_div(count, line) | 1) * line
 
 
 class _Emitter:
-    """A tile is a few columns of a band, by a few registers of channels."""
+    def __init__(self, k: Kernel, op: Winograd, tiling: Tiling) -> None:
+        self.k, self.op, self.tiling, self.lanes = k, op, tiling, k.isa.lanes
+        self.microkernel = microkernel = tiling.microkernel
+        self.channels, *_, self.depth = op.weights.shape
+        self.points = op.down.points * op.across.points
+        self.blocks = ceil_div(self.channels, microkernel.block)
+        self.tiles = math.prod(capacities(op.grid))
+        self.weights_stay_cached = tiling.weights.buffer.nbytes <= k.isa.weight_cache_bytes
 
-    def __init__(self, k: Kernel, op: Winograd, loop: Microkernel, layout: Layout) -> None:
-        self.k, self.op, self.loop, self.layout, self.lanes = k, op, loop, layout, k.isa.lanes
-        _, self.height, self.width, self.channels = capacities(op.shape)
-        self.depth = op.source.shape[-1]
-        self.span = (
-            ceil_div((loop.tile.width - 1) * self.depth + layout.run, self.lanes) * self.lanes
-        )
-        self.inputs = k.scratch(F32, _POINTS * self.span)
-        self.products = k.scratch(F32, loop.tile.width * _POINTS * loop.block)
+        input_type, sum_type = microkernel.dot.input_type, microkernel.dot.accumulator_type
+        register = k.isa.vector_bytes // input_type.itemsize
+        self.input_lanes = min(register, next_power_of_two(self.depth))
+        self.input_pitch = ceil_div(self.depth, self.input_lanes) * self.input_lanes
+        if self.input_pitch * input_type.itemsize >= 8 * CACHE_LINE:
+            self.input_pitch = _pitch(self.input_pitch, input_type)
+        self.group = self._tiles_per_group()
+        # [point, tile, depth] and [tile, point, channel of a block]
+        self.point_pitch = _pitch(self.group * self.input_pitch, input_type)
+        self.inputs = k.scratch(input_type, self.points * self.point_pitch)
+        self.product_pitch = _pitch(self.points * microkernel.block, sum_type)
+        self.products = k.scratch(sum_type, self.group * self.product_pitch)
+        # One register of a tile, when it has been transformed along its first axis.
+        most = max(op.down.points * op.across.span, op.down.size * op.across.points)
+        self.halfway = k.scratch(F32, most * self.lanes)
+
+    def _tiles_per_group(self) -> int:
+        """Each group reads all the weights, so only weights that stay in cache allow small ones."""
+        width, most = self.microkernel.tile.width, _TILES_PER_STREAMED_WEIGHT
+        if self.weights_stay_cached:
+            return width
+        groups = max(round(self.tiles / most), 1)
+        if groups > 1:
+            groups = ceil_div(groups, self.k.threads) * self.k.threads
+        return ceil_div(self.tiles, groups * width) * width
 
     def emit(self) -> None:
-        k, loop, tile = self.k, self.loop, self.loop.tile
-        (batch, height, width, _), blocks = self.op.shape, ceil_div(self.channels, loop.block)
-        grid = (batch, ceil_div(height, _BAND), ceil_div(width, tile.width))
-        columns = math.prod(capacities(grid[:2])) * self.width
-        per_part = loop.blocks_per_part(self.layout, columns, k.threads, _POINTS)
-        finishing = _BAND * tile.accumulators * expressions.cost(self.op.expression)
-        cycles = per_part * (_POINTS * tile.cycles + finishing)
-        for part, image, band, x in k.share(ceil_div(blocks, per_part), *grid, cycles=cycles):
-            y = start_within(band * _BAND, _BAND, self.height)
-            x = start_within(x * tile.width, tile.width, self.width)
-            self._mix_inputs(k.at(self.op.source, (image, y, x)))
-            first = part * per_part
-            for block in k.range(first, minimum(first + per_part, blocks)):
-                channel = start_within(block * loop.block, loop.block, self.channels)
-                self._multiply(channel)
-                self._mix_outputs(image, y, x, channel, band * _BAND - y)
+        k, op, tile = self.k, self.op, self.microkernel.tile
+        tiles = math.prod(op.grid)
+        # Threads that share a group's channels each transform its inputs.
+        parts = min(ceil_div(k.threads, ceil_div(self.tiles, self.group)), self.blocks)
+        per_part = ceil_div(self.blocks, parts)
+        epilogue = op.down.size * op.across.size * expressions.cost(op.expression)
+        per_tile = self.points * tile.cycles / tile.width + tile.registers * epilogue
+        tasks = ceil_div(self.blocks, per_part), ceil_div(tiles, self.group)
+        for part, group in k.share(*tasks, cycles=per_part * self.group * per_tile):
+            first = group * self.group
+            count = minimum(k.index(tiles) - first, self.group)
+            # The last tile repeats up to the microkernel's width, since garbage may be denormal.
+            passes = divmod(count + (tile.width - 1), tile.width)[0]
+            for at in k.range(0, passes * tile.width):
+                corner, _ = self._locate(first + minimum(at, count - 1))
+                self._transform_inputs(corner, self.inputs + at * self.input_pitch)
+            for block in k.range(part * per_part, minimum((part + 1) * per_part, self.blocks)):
+                self._multiply(block, passes)
+                for at in k.range(0, count):
+                    self._finish(first + at, block, self.products + at * self.product_pitch)
 
-    def _mix_inputs(self, corner: Pointer) -> None:
-        pitch = self.op.source.strides[1]
-        for at in self.k.range(0, self.span, self.lanes):
-            source, target = corner + at, self.inputs + at
-            rows = [(source + y * pitch).load(self.lanes) for y in range(_POINTS)]
-            for point, factors in enumerate(_MIX_INPUTS):
-                (target + point * self.span).store(_mix(factors, rows))
+    def _locate(self, tile: Index) -> tuple[list[Index], list[Index]]:
+        """A tile's first output pixel, and how far it has stepped back on each axis."""
+        image, *place = unravel(tile, [self.k.index(size) for size in self.op.grid])
+        sizes = self.op.down.size, self.op.across.size
+        starts = [at * size for at, size in zip(place, sizes)]
+        moved = list(map(start_within, starts, sizes, self.op.shape[1:3]))
+        return [image, *moved], [start - at for start, at in zip(starts, moved)]
 
-    def _multiply(self, channel: Index) -> None:
-        """Into `products`, as [x, point, channel]."""
-        loop, tile = self.loop, self.loop.tile
-        zeros = [self.k.constant(0, F32, self.lanes)] * (tile.width * tile.registers)
-        for point in self.k.range(0, _POINTS):
-            row, target = self.inputs + point * self.span, self.products + point * loop.block
-            patches = [row + x * self.depth for x in range(tile.width)]
-            weights = loop.panels(self.k.at(self.op.weights, (point,)), self.layout, channel)
-            for at, total in enumerate(loop.accumulate(self.k, zeros, patches, weights)):
-                x, register = divmod(at, tile.registers)
-                (target + (x * _POINTS * loop.block + register * self.lanes)).store(total)
+    def _first_channel(self, block: Index) -> Index:
+        return start_within(block * self.microkernel.block, self.microkernel.block, self.channels)
 
-    def _mix_outputs(self, image: Index, y: Index, x: Index, first: Index, overlap: Index) -> None:
-        k, op, size = self.k, self.op, self.loop.block
-        biases = [
-            (k.at(op.bias, (first,)) + channel).load(self.lanes) if op.bias else None
-            for channel in range(0, size, self.lanes)
-        ]
-        for column in k.range(0, self.loop.tile.width):
-            products, corner = (
-                self.products + column * (_POINTS * size),
-                (image, y, x + column, first),
-            )
-            for channel, bias in zip(range(0, size, self.lanes), biases):
-                points = [
-                    (products + (at * size + channel)).load(self.lanes) for at in range(_POINTS)
-                ]
-                count = min(self.lanes, self.channels - channel)
-                for row, factors in enumerate(_MIX_OUTPUTS):
-                    with self._unless_done(row, overlap):
-                        result = _mix(factors, points, bias).clamp(
-                            op.arithmetic.low, op.arithmetic.high
-                        )
-                        pieces = [Piece(0, count, (row, 0, channel))]
-                        Tile(k, corner).write(
-                            op.expression, op.destinations, pieces, self.lanes, result
-                        )
+    def _source_offset(self, axis: int, start: Index, step: Index) -> Index:
+        """From a tile's first input. Garbage past a live extent would spread over the tile."""
+        size = self.op.source.shape[axis]
+        if is_live([size]):
+            step = minimum(step, self.k.index(size - 1) - start)
+        return step * self.op.source.strides[axis]
 
-    def _unless_done(self, row: int, overlap: Index) -> contextlib.AbstractContextManager[None]:
-        """A band that steps back skips its neighbour's rows, which it would round another way."""
-        if row >= -self.height % _BAND:
-            return contextlib.nullcontext()
-        return self.k.when(self.k.alike(overlap)[0] <= row)
+    def _transform_inputs(self, corner: list[Index], target: Pointer) -> None:
+        k, down, across, lanes = self.k, self.op.down, self.op.across, self.input_lanes
+        image, y, x = corner[0], corner[1] * down.stride, corner[2] * across.stride
+        first, halfway = k.at(self.op.source, (image, y, x)), self.halfway.view(target.dtype)
+        rows = [self._source_offset(1, y, row) for row in range(down.span)]
+        for channel in k.range(0, self.depth, lanes):
+            for column in k.range(0, across.span):
+                top = first + channel + self._source_offset(2, x, column)
+                values = [(top + row).load(lanes).astype(target.dtype) for row in rows]
+                results = multiply(down.inputs, values)
+                _store(halfway + column * lanes, across.span * lanes, results)
+            for row in k.range(0, down.points):
+                values = _load(halfway + row * (across.span * lanes), lanes, across.span, lanes)
+                start = target + channel + row * (across.points * self.point_pitch)
+                _store(start, self.point_pitch, multiply(across.inputs, values))
+
+    def _multiply(self, block: Index, passes: Index) -> None:
+        """The group's products for one block of channels."""
+        k, microkernel, tile = self.k, self.microkernel, self.microkernel.tile
+        zeros = [k.constant(0, microkernel.dot.accumulator_type, self.lanes)] * tile.accumulators
+
+        def panels(point: Index, block: Index) -> Panels:
+            packed = k.at(self.tiling.weights, (point,))
+            return microkernel.panels(packed, self.tiling.layout, self._first_channel(block))
+
+        for point in k.range(0, self.points):
+            weights = panels(point, block)
+            carry, next_point = divmod(point + 1, self.points)
+            upcoming = panels(next_point, block + carry).first
+            for number in k.range(0, passes):
+                prefetch = None
+                if not self.weights_stay_cached:
+                    size = tile.registers * weights.panel_stride
+                    prefetch = Prefetch.share(upcoming, size, number, self.group // tile.width)
+                first = number * tile.width
+                inputs = self.inputs + point * self.point_pitch + first * self.input_pitch
+                patches = [inputs + at * self.input_pitch for at in range(tile.width)]
+                sums = microkernel.accumulate(k, zeros, patches, weights, prefetch)
+                target = self.products + point * microkernel.block + first * self.product_pitch
+                for at in range(tile.width):
+                    own = sums[at * tile.registers :][: tile.registers]
+                    _store(target + at * self.product_pitch, self.lanes, own)
+
+    @functools.cached_property
+    def accumulation(self) -> Accumulation:
+        op = self.op
+        weights = op.weights.values().reshape(self.channels, -1) if op.weights.is_constant else None
+        return Accumulation.of(
+            op.arithmetic,
+            op.source,
+            self.microkernel.dot,
+            weights,
+            op.bias.values() if op.bias and op.bias.is_constant else None,
+            terms=math.prod(op.weights.shape[1:]),
+            adds_later=op.bias is not None and not op.bias.is_constant,
+        )
+
+    def _finish(self, tile: Index, block: Index, products: Pointer) -> None:
+        """From a tile's products to its outputs, a register of channels at a time."""
+        k, op, lanes, size = self.k, self.op, self.lanes, self.microkernel.block
+        down, across, halfway = op.down, op.across, self.halfway.view(products.dtype)
+        (image, y, x), (rows_done, columns_done) = self._locate(tile)
+        registers, used = self.microkernel.tile.registers, min(size, self.channels)
+        by_block = self.microkernel.channels_by_block(self.channels)[:, 0, 0]
+        starts = np.add.outer(by_block, np.minimum(np.arange(0, size, lanes), used - lanes))
+        table_channels = starts.reshape(-1, 1, 1) + np.arange(lanes)
+
+        for register in k.range(0, registers):
+            within = start_within(register * lanes, lanes, used)
+            channel = self._first_channel(block) + within
+            for column in k.range(0, across.points):
+                top = products + within + column * size
+                values = _load(top, across.points * size, down.points, lanes)
+                results = multiply(down.outputs, values)
+                _store(halfway + column * lanes, across.points * lanes, results)
+            table = ChannelTable(k, table_channels, block * registers + register)
+            epilogue = self._epilogue(table, image, channel)
+            for row in k.range(rows_done, down.size):
+                values = _load(halfway + row * (across.points * lanes), lanes, across.points, lanes)
+                results = list(map(epilogue, multiply(across.outputs, values)))
+                self._write((image, y + row, x, channel), results, columns_done)
+
+    def _epilogue(
+        self, table: ChannelTable, image: Index, channel: Index
+    ) -> Callable[[Value], Value]:
+        k, op, columns = self.k, self.op, table.register(0)
+        initial, input_scale, bias = columns[self.accumulation.initial], None, None
+        if op.rows:
+            input_scale, zero_point = (k.at(view, (image,)).load() for view in op.rows)
+            initial *= zero_point
+        if op.bias and not op.bias.is_constant:
+            bias = k.at(op.bias, (channel,)).load(self.lanes)
+        finish = self.accumulation.epilogue(columns, bias)
+        odd, shift = _odd_and_shift(op.down.scale * op.across.scale)
+
+        def epilogue(sums: Value) -> Value:
+            if odd > 1:  # An exact division is a multiplication by the inverse.
+                sums *= pow(odd, -1, 2**32)
+            return finish((sums >> shift if shift else sums) + initial, input_scale)
+
+        return epilogue
+
+    def _write(self, corner: Sequence[Index], results: list[Value], columns_done: Index) -> None:
+        """A float tile skips its neighbour's pixels, which it would round another way."""
+        k, op = self.k, self.op
+        registers = [(value, [Piece(0, self.lanes, (0, x, 0))]) for x, value in enumerate(results)]
+        narrow = functools.partial(self.accumulation.narrow, k)
+        shared = 0 if op.across.is_integer else -capacity(op.shape[2]) % op.across.size
+        for x in range(shared):
+            with k.when(k.alike(columns_done)[0] <= x):
+                write_registers(Tile(k, corner), op, registers[x : x + 1], narrow)
+        write_registers(Tile(k, corner), op, registers[shared:], narrow)
+
+
+def _load(first: Pointer, stride: int, count: int, lanes: int) -> list[Value]:
+    return [(first + at * stride).load(lanes) for at in range(count)]
+
+
+def _store(first: Pointer, stride: int, values: list[Value]) -> None:
+    for at, value in enumerate(values):
+        (first + at * stride).store(value)

@@ -1,4 +1,4 @@
-"""Which kernel a convolution takes: the matrix product's, or the depthwise one."""
+"""Which kernel a convolution takes: the matrix product's, Winograd's, or the depthwise one."""
 
 from __future__ import annotations
 
@@ -20,9 +20,12 @@ from qrt.jit.ir.builder import F32, I8, I32, Value
 from qrt.jit.ir.expression import Computed
 from qrt.jit.ir.kernel import Kernel
 from qrt.jit.kernels.depthwise import MOST_TAPS, Depthwise
+from qrt.jit.kernels.winograd import Winograd
 from qrt.jit.lowering.context import Lowering, lowers, require
-from qrt.jit.lowering.products import Filters, input_zero_point, plain_conv, quantized_input
+from qrt.jit.lowering.products import Filters, convolve, input_zero_point, quantized_input
+from qrt.jit.lowering.products import _padded_images as padded_images
 from qrt.jit.lowering.reductions import padded_extent
+from qrt.jit.lowering.winograd import choose_transforms
 from qrt.jit.targets.portable import sign_offset
 from qrt.plan.memory import View
 
@@ -34,7 +37,33 @@ _SWAP_ENDS = (3, 1, 2, 0)  # between [channel, y, x, 1] and [1, y, x, channel]
 def _conv(lower: Lowering, params: ConvParams, x: View, weights: View, bias: View | None) -> View:
     if weights.shape[-1] == 1 and params.groups > 1:
         return _depthwise(lower, params, x, weights.transpose(_SWAP_ENDS), bias)
-    return plain_conv(lower, params, x, Filters.of(lower, params.arithmetic, weights, bias))
+    return _plain_conv(lower, params, x, Filters.of(lower, params.arithmetic, weights, bias))
+
+
+def _plain_conv(lower: Lowering, params: ConvParams, x: View, filters: Filters) -> View:
+    window, (arithmetic, weights, bias) = params.window, filters
+    result = lower.new(lower.output.dtype, lower.output.shape)
+    images, rows = padded_images(lower, arithmetic, x, window)
+    transforms = choose_transforms(lower.isa, window, filters, images, result.shape)
+    if not transforms:
+        convolve(lower, window, filters, images, rows, result)
+        return result
+    reach, room = capacities(padded_extent(window)), capacities(images.shape[1:3])
+    require(images.fits and all(map(operator.le, reach, room)))
+    lower.add(
+        Winograd(
+            expression=Computed(result.dtype),
+            destinations=[result],
+            source=images,
+            weights=weights if weights.is_constant else lower.dense(weights),
+            bias=bias,
+            arithmetic=arithmetic,
+            rows=rows,
+            down=transforms[0],
+            across=transforms[1],
+        )
+    )
+    return result
 
 
 @lowers(convolution.depthwise_conv, live=True)
@@ -43,7 +72,7 @@ def _depthwise(
 ) -> View:
     window, filters = params.window, Filters.of(lower, params.arithmetic, weights, bias)
     if x.shape[-1] == 1 and weights.shape[-1] > 1:
-        return plain_conv(
+        return _plain_conv(
             lower, params, x, filters._replace(weights=filters.weights.transpose(_SWAP_ENDS))
         )
     require(math.prod(window.size) <= MOST_TAPS and window.stride[1] <= _MOST_PHASES)
