@@ -145,5 +145,5 @@ def test_the_cost_model_takes_deep_layers_and_leaves_shallow_ones():
     net = Network("float32")
     stem = net.conv(net.input(1, 32, 32, 3), 32, size=3, stride=2)
     with emitted() as sizes:
-        assert_native(net.model(net.conv(stem, 48, size=3)))
-    assert sizes == {(1, 16, 16, 48): (4, 4)}
+        assert_native(net.model(net.conv(net.conv(stem, 48, size=3), 64, size=(3, 1))))
+    assert sizes == {(1, 16, 16, 48): (4, 4), (1, 16, 16, 64): (4, 1)}

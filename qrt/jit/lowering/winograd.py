@@ -45,12 +45,9 @@ def choose_transforms(
     if is_integer and not (images.dtype.itemsize == 1 and weights.is_constant):
         return None
     output = capacities(output)
-    by_axis = (
-        filter(None, (transform(n, taps, stride, is_integer) for n in range(1, most + 1)))
-        for most, taps, stride in zip(
-            np.minimum(output[1:3], _LARGEST_TILE).tolist(), window.size, window.stride
-        )
-    )
+    by_axis = [
+        _candidates(*axis, is_integer) for axis in zip(output[1:3], window.size, window.stride)
+    ]
     cycles = {
         pair: _winograd_cycles(isa, dot_for_points(isa, images.dtype), weights, output, *pair)
         for pair in itertools.product(*by_axis)
@@ -61,6 +58,11 @@ def choose_transforms(
         bounds = FilterBounds.of(weights.values(), weight_zero_point(filters.arithmetic))
         paying = [pair for pair in paying if bounds.allow(*pair)]
     return paying[0] if paying else None
+
+
+def _candidates(outputs: int, taps: int, stride: int, is_integer: bool) -> list[Transform]:
+    sizes = range(1, min(outputs, _LARGEST_TILE) + 1)
+    return [found for size in sizes if (found := transform(size, taps, stride, is_integer))]
 
 
 def _direct_cycles(isa: Isa, dot: Dot, weights: View, output: Shape) -> float:
