@@ -22,11 +22,8 @@ class Schedule:
     def __init__(
         self, configuration: Configuration, outputs: Sequence[int], isa: Isa | None
     ) -> None:
-        self._context, self._tracer, self._is_native = (
-            configuration.context,
-            configuration.tracer,
-            bool(isa),
-        )
+        self._context, self._tracer = configuration.context, configuration.tracer
+        self._is_native = isa is not None
         self.lowering = Lowering(isa or Isa(), self._context.state_name, self._add_graph)
         self._views: dict[Tensor, View | None] = {}
         main = configuration.main
@@ -130,7 +127,8 @@ class Schedule:
 
     def _with_slots(self, view: View) -> tuple[View, dict[Variable, Size]]:
         """With a new variable for each size that is a formula, since Python reads only slots."""
-        shape, formulas = list(view.shape), {}
+        shape = list(view.shape)
+        formulas: dict[Variable, Size] = {}
         for axis, size in enumerate(shape):
             if isinstance(size, Extent) and extents.as_variable(size) is None:
                 shape[axis] = self._tracer.variable(*extents.bounds(size))

@@ -15,7 +15,9 @@ from qrt.cker.tensor.concatenation import concatenate
 from qrt.graph import Shape, Tensor
 from qrt.graph.extents import capacity
 from qrt.jit.lowering import attention, tables
-from qrt.jit.lowering.context import LIVE_RULES, NATIVE_TYPES, RULES, Lowering, Origin, require
+from qrt.jit.lowering.context import Lowering
+from qrt.jit.lowering.reusable import Origin
+from qrt.jit.lowering.rules import LIVE_RULES, NATIVE_TYPES, RULES, require
 from qrt.plan.composition import memory_order
 from qrt.plan.memory import View
 

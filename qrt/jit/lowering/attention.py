@@ -22,9 +22,10 @@ from qrt.jit.ir.kernel import Kernel, Op
 from qrt.jit.kernels.attention import Attention, Spans
 from qrt.jit.kernels.bands import Bands, Windows
 from qrt.jit.lowering.attention_pattern import Chain, Mask, Pattern, factors, match
-from qrt.jit.lowering.context import RULES, Lowering, require
+from qrt.jit.lowering.context import Lowering
 from qrt.jit.lowering.products import dense
 from qrt.jit.lowering.reductions import fold, largest, smallest
+from qrt.jit.lowering.rules import RULES, require
 from qrt.jit.passes.fusion import fuse
 from qrt.plan.memory import View
 

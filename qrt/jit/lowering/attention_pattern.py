@@ -22,7 +22,9 @@ from qrt.graph.extents import capacity, is_live
 from qrt.jit.ir import expression as expressions
 from qrt.jit.ir.builder import F32
 from qrt.jit.ir.expression import Apply, Expression, apply
-from qrt.jit.lowering.context import Declined, Lowering, Origin, require
+from qrt.jit.lowering.context import Lowering
+from qrt.jit.lowering.reusable import Origin
+from qrt.jit.lowering.rules import Declined, require
 from qrt.plan.composition import NeedsSplit, compose, split
 from qrt.plan.memory import Buffer, View
 

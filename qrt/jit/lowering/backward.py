@@ -22,8 +22,9 @@ from qrt.jit.ir.expression import apply
 from qrt.jit.ir.kernel import Kernel
 from qrt.jit.kernels import scatter, weight_gradients
 from qrt.jit.kernels.weight_gradients import DenseTile
-from qrt.jit.lowering.context import Lowering, lowers, require
+from qrt.jit.lowering.context import Lowering
 from qrt.jit.lowering.reductions import around_axes, fold, padded_extent
+from qrt.jit.lowering.rules import lowers, require
 from qrt.plan.memory import View, ceil_div
 
 _MOST_UNROLLED = 128  # the taps of a window that become one expression or one loop body

@@ -1,271 +1,39 @@
-"""The state of turning Layers into Ops, and the moves that every rule is made of."""
+"""What lowering rules are written with: maps, copies, reshapes, concatenations and padding."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from qrt.backend_cpu.layer import Layer
-from qrt.errors import Error
-from qrt.graph import Shape, Tensor
-from qrt.graph.extents import Condition, Size, Undecided, Variable, capacities, capacity, is_live
-from qrt.image.image import OUT_OF_ROOM, WRONG_GUESS, FaultRecord
-from qrt.image.table import STATUS_WORDS
+from qrt.graph import Shape
+from qrt.graph.extents import Size, capacities, capacity, is_live
 from qrt.jit.ir import expression as expressions
-from qrt.jit.ir.builder import BOOL, F32, I8, I16, I32, I64, U8, Value
+from qrt.jit.ir.builder import I8, I32, I64, U8, Value
 from qrt.jit.ir.expression import Expression, apply
 from qrt.jit.ir.kernel import Kernel, Routine
 from qrt.jit.ir.tile import fill_border
 from qrt.jit.kernels import elementwise
-from qrt.jit.kernels.checks import Counting, Fault, Guard, StoreExtents
 from qrt.jit.kernels.copy import Copy
-from qrt.jit.kernels.elementwise import Map, Writer
-from qrt.jit.targets import Isa
+from qrt.jit.kernels.elementwise import Map
+from qrt.jit.lowering.recorder import Recorder
+from qrt.jit.lowering.reusable import Definition, Padding
+from qrt.jit.lowering.rules import NATIVE_TYPES, require
 from qrt.plan.memory import Buffer, Frame, View, dense_strides, merge_axes
-from qrt.plan.spaces import Space
-from qrt.plan.steps import Label, Step
-
-NATIVE_TYPES = (BOOL, U8, I8, I16, I32, I64, F32, np.dtype(np.complex64))
-
-Rule = Callable[..., "View | Sequence[View]"]
-"""(lowering, params, *operands) -> results, which need only have their outputs' sizes."""
-
-RULES: dict[Callable[..., Any], Rule] = {}
-LIVE_RULES: set[Callable[..., Any]] = set()
-_SomeRule = TypeVar("_SomeRule", bound=Rule)
 
 # A huge dilation would make a frame that is nearly all border.
 _MOST_FRAME_GROWTH, _ANY_FRAME_ELEMENTS = 8, 2**20
 
 
-def lowers(*kernels: Callable[..., Any], live: bool = False) -> Callable[[_SomeRule], _SomeRule]:
-    """Register the native counterpart of cker kernels.
-
-    With `live`, its shapes and Params may hold live extents, as those of elementwise rules always
-    may. Where it then needs a plain number, it declines.
-    """
-
-    def register(rule: _SomeRule) -> _SomeRule:
-        RULES.update(dict.fromkeys(kernels, rule))
-        LIVE_RULES.update(kernels if live else ())
-        return rule
-
-    return register
-
-
-class Declined(Exception):
-    """A rule does not cover this case, so the Layer runs in NumPy."""
-
-
-def require(condition: object) -> None:
-    if not condition:
-        raise Declined
-
-
-def constant(view: View) -> np.ndarray:
-    require(view.is_constant)
-    return view.values()
-
-
-def is_constant(view: View) -> bool:
-    return view.is_constant
-
-
-class Padding(NamedTuple):
-    inner: View
-    widths: Sequence[tuple[int, int]]
-    value: float | np.ndarray
-
-
-class Definition(NamedTuple):
-    """A tensor as an elementwise expression, which may be a plain copy."""
-
-    result: View
-    expression: Expression
-    operator: int
-
-
-class Origin(NamedTuple):
-    """A tensor as the result of a Layer."""
-
-    result: View
-    layer: Layer
-    operands: Sequence[View]
-    operator: int
-
-
-@dataclass
-class Reusable:
-    """What later rules can build on. Entries are only added, so the newest can be taken back."""
-
-    results: dict[object, Any] = field(default_factory=dict)
-    """Common subexpressions, by a key that the rule chooses."""
-    in_frames: dict[View, View] = field(default_factory=dict)
-    """Where a tensor also lies inside a frame. Reading it there spares its other copy."""
-    paddings: dict[View, Padding] = field(default_factory=dict)
-    """What a padded tensor was made from, so that a frame's border can do the padding."""
-    originals: dict[View, View] = field(default_factory=dict)
-    """The slice that a tensor is a copy of, so that a concatenation can update in place."""
-    tables: dict[View, Any] = field(default_factory=dict)
-    """The tensors that are functions of one 8-bit tensor."""
-    definitions: dict[Buffer, Definition] = field(default_factory=dict)
-    origins: dict[Buffer, Origin] = field(default_factory=dict)
-    """How each buffer was made, so that a rule can recognize a pattern that it ends."""
-    variables: dict[Variable, None] = field(default_factory=dict)
-    """The live extents that have been stored."""
-
-    def mark(self) -> list[int]:
-        return [len(entries) for entries in vars(self).values()]
-
-    def forget_since(self, mark: Sequence[int]) -> None:
-        for entries, count in zip(vars(self).values(), mark):
-            while len(entries) > count:
-                entries.popitem()
-
-
-class Loop(NamedTuple):
-    subject: str
-    top: Label
-    end: Label
-    counters: Buffer
-    free_iterations: int
-
-
-class Lowering:
-    def __init__(
-        self,
-        isa: Isa,
-        state_name: Callable[[np.ndarray], str],
-        add_graph: Callable[[Any, Sequence[View | None]], list[View | None]],
-    ) -> None:
-        self.isa, self._state_name = isa, state_name
-        self.add_graph = add_graph
-        """Adds the steps of a called graph's `Body`, and gives its outputs."""
-        self.steps: list[Step] = []
-        self.reusable = Reusable()
-        self.faults: dict[FaultRecord, int] = {}  # with the number of each
-        self.loops: list[Loop] = []
-        self.status = View.named(Space.EXTERNAL, "status", I64, (STATUS_WORDS,))
-        self.extents = Buffer(I64, 0, Space.EXTERNAL, name="extents")
-        self._state: dict[int, View] = {}
-        self._callers: list[str] = []
-        # Of the operator that is being lowered:
-        self.operator = 0  # its index, or that of the main graph's operator that calls it
-        self.outputs: Sequence[Tensor] = ()
-        self.is_live = False
-        self._describe: Callable[[], str] = str
-
-    @property
-    def output(self) -> Tensor:
-        return self.outputs[0]
-
-    @property
-    def subject(self) -> str:
-        """How an error names the operator."""
-        return ": ".join([*self._callers, self._describe()])
-
-    def begin(self, index: int, describe: Callable[[], str], *, is_live: bool) -> None:
-        self.operator = self.operator if self._callers else index
-        self._describe, self.is_live = describe, is_live
-
-    def add(self, step: Step) -> None:
-        if self.is_live and isinstance(step, Writer):
-            require(all(place.fits for place in step.places() if isinstance(place, View)))
-        step.operators, step.uses_extents = [self.operator], self.is_live
-        self.steps.append(step)
-
-    @contextlib.contextmanager
-    def block(self) -> Iterator[None]:
-        """For steps that a run may skip or repeat, so that later ones cannot build on them."""
-        mark = self.reusable.mark()
-        try:
-            yield
-        finally:
-            self.reusable.forget_since(mark)
-
-    @contextlib.contextmanager
-    def calling(self) -> Iterator[None]:
-        """For the operators of a called graph. Afterwards, the caller is being lowered again."""
-        caller = self.outputs, self.is_live, self._describe
-        self._callers.append(self._describe())
-        try:
-            with self.block():
-                yield
-        finally:
-            self._callers.pop()
-            self.outputs, self.is_live, self._describe = caller
-
-    @contextlib.contextmanager
-    def making(self, output: Tensor) -> Iterator[None]:
-        """For a rule that is applied to make something else than the operator's own output."""
-        outputs, self.outputs = self.outputs, [output]
-        try:
-            yield
-        finally:
-            self.outputs = outputs
-
-    @contextlib.contextmanager
-    def apart(self) -> Iterator[list[Step]]:
-        """Collect steps, and what they make reusable, apart from the others."""
-        outer = self.steps, self.reusable
-        self.steps, self.reusable = [], Reusable()
-        try:
-            yield self.steps
-        finally:
-            self.steps, self.reusable = outer
-
-    @contextlib.contextmanager
-    def attempt(self) -> Iterator[None]:
-        """A rule that declines leaves nothing behind."""
-        count, mark = len(self.steps), self.reusable.mark()
-        try:
-            yield
-        except (Declined, Undecided):
-            del self.steps[count:]
-            self.reusable.forget_since(mark)
-
-    def once(self, key: object, make: Callable[[], Any]) -> Any:
-        if key not in self.reusable.results:
-            self.reusable.results[key] = make()
-        return self.reusable.results[key]
-
-    def fault(self, error: type[Error], problem: str) -> Fault:
-        """What a kernel can report. `problem` has a {} for each detail."""
-        return self._fault(FaultRecord(error.__name__, self.subject, problem))
-
-    def _fault(self, record: FaultRecord) -> Fault:
-        return Fault(self.faults.setdefault(record, len(self.faults) + 1), self.status)
-
-    def guard(self, conditions: Sequence[Condition]) -> None:
-        if conditions:
-            kinds = (OUT_OF_ROOM if x.is_capacity else WRONG_GUESS for x in conditions)
-            faults = [self._fault(FaultRecord(kind, "", "")) for kind in kinds]
-            self.add(Guard(list(zip(conditions, faults))))
-
-    def store_extents(self, values: Mapping[Any, View | Size]) -> None:
-        if values:
-            self.add(StoreExtents(values, self.extents))
-            self.reusable.variables.update(dict.fromkeys(values))
-
-    def counting(self, body: Callable[..., None], inputs: list[View], outputs: list[View]) -> None:
-        """A Routine that finds a live extent of its outputs, and stores it with `Kernel.define`."""
-        self.add(Counting(body, inputs, outputs, self.extents))
-
-    def state(self, array: np.ndarray) -> View:
-        """Of an array that the Context lends: a variable or a random stream."""
-        if id(array) not in self._state:
-            name = "" if array.dtype.hasobject else self._state_name(array)
-            self._state[id(array)] = View.named(Space.STATE, name, array.dtype, array.shape)
-        return self._state[id(array)]
+class Lowering(Recorder):
+    """Each method adds whatever steps it needs, and gives Views of their results."""
 
     def stored_type(self, dtype: np.dtype) -> np.dtype:
+        """Between kernels, 8-bit values have the sign that the dot product takes."""
         return self.isa.byte_type if dtype in (U8, I8) else dtype
 
     def new(self, dtype: np.dtype, shape: Sequence[int]) -> View:
@@ -278,7 +46,7 @@ class Lowering:
         self.add(Map(expression=expression, destinations=[target]))
 
     def compute(self, expression: Expression) -> View:
-        """Its views must have one shape."""
+        """Evaluate an expression, whose views must have one shape, into a new buffer."""
         result = self.new(expression.dtype, expressions.views(expression)[0].shape)
         self.write(expression, result)
         self.reusable.definitions[result.buffer] = Definition(result, expression, self.operator)
@@ -311,9 +79,8 @@ class Lowering:
         return copy
 
     def store_state(self, value: View, state: View) -> None:
-        self.add(
-            Copy(self.like(value, state.regrouped(*value.shape)), state.regrouped(*value.shape))
-        )
+        target = state.regrouped(*value.shape)
+        self.add(Copy(self.like(value, target), target))
 
     def like(self, value: View, model: View) -> View:
         """A copy of `value`, stored as `model` is, so that the two buffers can coalesce."""
@@ -355,17 +122,13 @@ class Lowering:
         return copy
 
     def reshape(self, view: View, *shape: int) -> View:
-        """One size may be -1."""
+        """Other strides on the same buffer where possible, or else a copy. One size may be -1."""
         known = math.prod(size for size in shape if size != -1)
         shape = tuple(view.size // known if size == -1 else size for size in shape)
         if reshaped := view.reshape(shape):
             return reshaped
-        if (
-            len(shape) == len(view.shape)
-            and all(a == b or is_live((a, b)) for a, b in zip(shape, view.shape))
-            and sum(a != b for a, b in zip(shape, view.shape)) == 1
-        ):
-            return self.fitted(replace(view, shape=shape))  # One size is written in two ways.
+        if _differ_in_one_live_size(shape, view.shape):
+            return self.fitted(replace(view, shape=shape))
         if not (view.is_live or is_live(shape)):
             return self.dense(view).regrouped(*shape)
         return self.once((view, shape, capacities(shape)), lambda: self._regrouped(view, shape))
@@ -402,14 +165,15 @@ class Lowering:
         if not (source.fits and target.fits) or source.dtype not in NATIVE_TYPES:
             self.add(Copy(source, target))
             return
-        sizes, (a, b) = merge_axes(source.shape, [source.strides, target.strides])
-        if len(sizes) > 1 and b[-1] == 1 and 1 in a[:-1]:
-            along, last = a.index(1), len(sizes) - 1
+        sizes, (reading, writing) = merge_axes(source.shape, [source.strides, target.strides])
+        is_transpose = len(sizes) > 1 and writing[-1] == 1 and 1 in reading[:-1]
+        if is_transpose:
+            along, last = reading.index(1), len(sizes) - 1
             tile = elementwise.transpose_tile(source.dtype, self.isa.vector_bytes)
             if min(capacities((sizes[along], sizes[last]))) >= tile:
                 axes = [*(axis for axis in range(last) if axis != along), along, last]
-                ends = (view.regrouped(*sizes).transpose(axes) for view in (source, target))
-                self.routine(elementwise.transpose, [next(ends)], [next(ends)])
+                source, target = (x.regrouped(*sizes).transpose(axes) for x in (source, target))
+                self.routine(elementwise.transpose, [source], [target])
                 return
         self.write(source, target)
 
@@ -481,6 +245,12 @@ class Lowering:
 
 def _border(frame: Frame, k: Kernel, planes: View) -> None:
     fill_border(k, frame)
+
+
+def _differ_in_one_live_size(a: Shape, b: Shape) -> bool:
+    """A reshape keeps the element count, so those two are one size under two formulas."""
+    unequal = [pair for pair in zip(a, b) if pair[0] != pair[1]]
+    return len(a) == len(b) and len(unequal) == 1 and is_live(unequal[0])
 
 
 def _tightest(size: Size) -> tuple[bool, bool, int]:

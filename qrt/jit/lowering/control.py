@@ -14,7 +14,9 @@ from qrt.jit.ir.builder import BOOL, I32, I64
 from qrt.jit.ir.kernel import Kernel
 from qrt.jit.kernels import checks
 from qrt.jit.kernels.copy import Copy
-from qrt.jit.lowering.context import Declined, Loop, Lowering, lowers, require
+from qrt.jit.lowering.context import Lowering
+from qrt.jit.lowering.recorder import Loop
+from qrt.jit.lowering.rules import Declined, lowers, require
 from qrt.plan.memory import View
 from qrt.plan.spaces import Space
 from qrt.plan.steps import Jump, Label

@@ -10,7 +10,8 @@ import numpy as np
 from qrt.cker.nn import convolution
 from qrt.cker.nn.convolution import ConvParams, TransposeConvParams
 from qrt.cker.nn.window import Window
-from qrt.jit.lowering.context import RULES, Lowering, constant, lowers, require
+from qrt.jit.lowering.context import Lowering
+from qrt.jit.lowering.rules import RULES, constant, lowers, require
 from qrt.plan.memory import View
 
 _MOST_WEIGHT_GROWTH = 64  # from the zeros that fill a transposed convolution's filters

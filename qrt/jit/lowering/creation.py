@@ -9,8 +9,9 @@ from qrt.cker.tensor import creation, search
 from qrt.graph.extents import Size, capacity, is_live
 from qrt.jit.ir.builder import BOOL, I64, Index, Value
 from qrt.jit.ir.kernel import Kernel
-from qrt.jit.lowering.context import Lowering, lowers, require
+from qrt.jit.lowering.context import Lowering
 from qrt.jit.lowering.reductions import positions_up_to
+from qrt.jit.lowering.rules import lowers, require
 from qrt.plan.memory import View
 
 _CYCLES_PER_ELEMENT = 2

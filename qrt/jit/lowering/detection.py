@@ -9,8 +9,9 @@ import numpy as np
 from qrt.cker.nn import detection
 from qrt.jit.ir.builder import F32, I32, I64
 from qrt.jit.kernels.detection import detect, non_max_suppression
-from qrt.jit.lowering.context import Lowering, constant, lowers, require
+from qrt.jit.lowering.context import Lowering
 from qrt.jit.lowering.reductions import extreme, fold, largest_or_nan
+from qrt.jit.lowering.rules import constant, lowers, require
 from qrt.plan.memory import View
 
 

@@ -16,8 +16,9 @@ from qrt.jit.ir.expression import Expression, apply, look_up, values_of
 from qrt.jit.ir.functions import INT32_WORD, shift_right_ties_away
 from qrt.jit.ir.kernel import Kernel
 from qrt.jit.kernels.checks import Fault
-from qrt.jit.lowering.context import Lowering, lowers, require
+from qrt.jit.lowering.context import Lowering
 from qrt.jit.lowering.reductions import fold, largest
+from qrt.jit.lowering.rules import lowers, require
 from qrt.plan.memory import View
 
 DIVISIONS = ("divide", "floor_divide", "floor_mod")

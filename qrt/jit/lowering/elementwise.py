@@ -15,8 +15,9 @@ from qrt.jit.ir import functions as vector
 from qrt.jit.ir.builder import BOOL, F32, F64, I32, I64, Value, concatenate
 from qrt.jit.ir.complex_numbers import C64
 from qrt.jit.ir.kernel import Kernel
-from qrt.jit.lowering.context import Lowering, constant, is_constant, lowers, require
+from qrt.jit.lowering.context import Lowering
 from qrt.jit.lowering.division import DIVISIONS, check_divisor, divide_integers
+from qrt.jit.lowering.rules import constant, is_constant, lowers, require
 from qrt.plan.memory import View
 
 # (x, alpha, beta) -> y, by the names of cker's eltwise algorithms.

@@ -14,8 +14,9 @@ from qrt.graph.extents import capacity, is_live
 from qrt.jit.ir.builder import BOOL, I32, I64, Value
 from qrt.jit.ir.kernel import Kernel
 from qrt.jit.kernels import accumulate
-from qrt.jit.lowering.context import RULES, Lowering, constant, lowers, require
+from qrt.jit.lowering.context import Lowering
 from qrt.jit.lowering.reductions import COMBINE, Combine, positions_up_to
+from qrt.jit.lowering.rules import RULES, constant, lowers, require
 from qrt.plan.memory import View
 
 _MOST_CROPPED = 16  # times the output's size, that a dilated tensor may have before it is cropped

@@ -9,7 +9,8 @@ from qrt.jit.ir import costs, requantize
 from qrt.jit.ir.builder import F64, I64, Value
 from qrt.jit.ir.kernel import Kernel
 from qrt.jit.kernels.exact_matmul import float64_matmul
-from qrt.jit.lowering.context import Lowering, require
+from qrt.jit.lowering.context import Lowering
+from qrt.jit.lowering.rules import require
 from qrt.plan.memory import View
 
 _MOST_TERMS = 2**21  # Each is below 2^32, and float64 holds integers up to 2^53.

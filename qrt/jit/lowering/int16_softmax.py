@@ -13,8 +13,9 @@ from qrt.jit.ir import costs, requantize
 from qrt.jit.ir.builder import I16, I32, I64, Value, concatenate
 from qrt.jit.ir.functions import INT32_WORD, shift_right_ties_away
 from qrt.jit.ir.kernel import Kernel
-from qrt.jit.lowering.context import Lowering, lowers
+from qrt.jit.lowering.context import Lowering
 from qrt.jit.lowering.reductions import around_axes, extreme, fold, widened
+from qrt.jit.lowering.rules import lowers
 from qrt.plan.memory import View
 
 

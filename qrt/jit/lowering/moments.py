@@ -14,8 +14,9 @@ from qrt.jit.ir import costs, functions
 from qrt.jit.ir.builder import F32, F64, Value
 from qrt.jit.ir.expression import apply
 from qrt.jit.ir.kernel import Kernel
-from qrt.jit.lowering.context import Lowering, lowers, require
+from qrt.jit.lowering.context import Lowering
 from qrt.jit.lowering.reductions import around_axes, fold
+from qrt.jit.lowering.rules import lowers, require
 from qrt.plan.memory import View
 
 _MOST_WINDOW_CHANNELS = 33  # since the code is unrolled over them

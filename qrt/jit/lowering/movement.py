@@ -18,7 +18,8 @@ from qrt.jit.ir.expression import look_up, values_of
 from qrt.jit.kernels.copy import Copy, write_window
 from qrt.jit.kernels.gather import take
 from qrt.jit.kernels.resize import bilinear
-from qrt.jit.lowering.context import Lowering, constant, lowers, require
+from qrt.jit.lowering.context import Lowering
+from qrt.jit.lowering.rules import constant, lowers, require
 from qrt.plan.memory import Buffer, View
 from qrt.plan.spaces import Space
 

@@ -12,8 +12,9 @@ from qrt.jit.ir import costs, functions, requantize
 from qrt.jit.ir.builder import F32, I32, I64, Value
 from qrt.jit.ir.expression import apply
 from qrt.jit.ir.kernel import Kernel
-from qrt.jit.lowering.context import Lowering, lowers
+from qrt.jit.lowering.context import Lowering
 from qrt.jit.lowering.reductions import around_axes, fold
+from qrt.jit.lowering.rules import lowers
 from qrt.plan.memory import View
 
 

@@ -26,10 +26,11 @@ from qrt.jit.ir.expression import Computed
 from qrt.jit.kernels import winograd
 from qrt.jit.kernels.matmul import Matmul, RowQuantization
 from qrt.jit.kernels.products import dot_for, weight_zero_point, zero_point_as_seen
-from qrt.jit.lowering.context import Lowering, lowers, require
+from qrt.jit.lowering.context import Lowering
 from qrt.jit.lowering.hybrid import quantize_rows
 from qrt.jit.lowering.int16_matmul import int16_product
 from qrt.jit.lowering.reductions import fold, padded_extent, widened
+from qrt.jit.lowering.rules import lowers, require
 from qrt.jit.lowering.sparse import pruned_product
 from qrt.plan.memory import View, ceil_div
 

@@ -17,8 +17,9 @@ from qrt.jit.ir import costs, requantize
 from qrt.jit.ir.builder import BOOL, F32, I32, U8, Value
 from qrt.jit.ir.expression import values_of
 from qrt.jit.ir.kernel import Kernel
-from qrt.jit.lowering.context import RULES, Lowering, lowers
+from qrt.jit.lowering.context import Lowering
 from qrt.jit.lowering.elementwise import dequantized, function_named, quantized
+from qrt.jit.lowering.rules import RULES, lowers
 from qrt.jit.targets.portable import with_sign
 from qrt.plan.memory import View
 

@@ -14,9 +14,10 @@ from qrt.jit.ir.builder import F32, F64, I32, I64, Value
 from qrt.jit.ir.expression import apply
 from qrt.jit.ir.kernel import Kernel
 from qrt.jit.kernels.random import advance, philox
-from qrt.jit.lowering.context import Lowering, lowers
+from qrt.jit.lowering.context import Lowering
 from qrt.jit.lowering.indexing import running_sums
 from qrt.jit.lowering.reductions import fold, largest
+from qrt.jit.lowering.rules import lowers
 from qrt.jit.lowering.search import places_in
 from qrt.plan.memory import View
 

@@ -23,9 +23,10 @@ from qrt.jit.ir.expression import apply
 from qrt.jit.ir.kernel import Op
 from qrt.jit.kernels.scan import Scan
 from qrt.jit.lowering.backward import ELTWISE_BACKWARD
-from qrt.jit.lowering.context import RULES, Lowering, lowers, require
+from qrt.jit.lowering.context import Lowering
 from qrt.jit.lowering.elementwise import activation
 from qrt.jit.lowering.reductions import fold
+from qrt.jit.lowering.rules import RULES, lowers, require
 from qrt.jit.passes.fusion import fuse
 from qrt.plan.memory import Buffer, View
 

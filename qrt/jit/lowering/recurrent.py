@@ -44,10 +44,11 @@ from qrt.jit.ir.expression import Expression, apply
 from qrt.jit.ir.functions import INT32_WORD, shift_right_ties_away
 from qrt.jit.ir.kernel import Kernel, Op
 from qrt.jit.kernels.scan import Scan
-from qrt.jit.lowering.context import Declined, Lowering, lowers, require
+from qrt.jit.lowering.context import Lowering
 from qrt.jit.lowering.elementwise import activation, look_up_words
 from qrt.jit.lowering.products import dense
 from qrt.jit.lowering.reductions import fold, widened
+from qrt.jit.lowering.rules import Declined, lowers, require
 from qrt.jit.passes.fusion import fuse
 from qrt.plan.memory import Buffer, View
 

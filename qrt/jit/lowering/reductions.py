@@ -19,7 +19,8 @@ from qrt.jit.ir.builder import F32, F64, I32, I64, Value
 from qrt.jit.ir.expression import Computed, Expression, apply
 from qrt.jit.ir.kernel import Kernel
 from qrt.jit.kernels.reduce import Reduce
-from qrt.jit.lowering.context import Lowering, lowers, require
+from qrt.jit.lowering.context import Lowering
+from qrt.jit.lowering.rules import lowers, require
 from qrt.plan.memory import View
 
 Combine = Callable[[Value, Value], Value]

@@ -11,8 +11,9 @@ from qrt.cker.tensor import search
 from qrt.jit.ir.builder import F32, I32, I64, U8
 from qrt.jit.kernels.sorting import search_sorted, top_k
 from qrt.jit.kernels.unique import unique
-from qrt.jit.lowering.context import Lowering, lowers, require
+from qrt.jit.lowering.context import Lowering
 from qrt.jit.lowering.indexing import contiguous_rows, rows_at
+from qrt.jit.lowering.rules import lowers, require
 from qrt.plan.memory import View
 
 

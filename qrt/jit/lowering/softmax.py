@@ -30,8 +30,9 @@ from qrt.jit.ir.expression import Expression, apply, look_up
 from qrt.jit.ir.functions import INT32_WORD
 from qrt.jit.ir.kernel import Kernel
 from qrt.jit.ir.requantize import saturate
-from qrt.jit.lowering.context import Lowering, lowers, require
+from qrt.jit.lowering.context import Lowering
 from qrt.jit.lowering.reductions import around_axes, extreme, fold
+from qrt.jit.lowering.rules import lowers, require
 from qrt.plan.memory import View
 
 _LAST_INDEX = 255  # of a table: the entry for d = 0

@@ -15,9 +15,10 @@ from qrt.jit.ir.builder import F32, Value
 from qrt.jit.ir.complex_numbers import C64
 from qrt.jit.ir.kernel import Kernel
 from qrt.jit.kernels.fft import fft
-from qrt.jit.lowering.context import Lowering, constant, lowers, require
+from qrt.jit.lowering.context import Lowering
 from qrt.jit.lowering.indexing import contiguous_rows
 from qrt.jit.lowering.products import dense
+from qrt.jit.lowering.rules import constant, lowers, require
 from qrt.plan.memory import View
 
 _LONGEST_TRANSFORM = 2**18  # which takes 32 MB of each thread's scratch memory with AVX-512

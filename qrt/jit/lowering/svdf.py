@@ -11,9 +11,10 @@ from qrt.jit.ir import costs, requantize
 from qrt.jit.ir.builder import F32, I32, Value
 from qrt.jit.ir.expression import apply
 from qrt.jit.ir.kernel import Kernel
-from qrt.jit.lowering.context import Lowering, lowers
+from qrt.jit.lowering.context import Lowering
 from qrt.jit.lowering.recurrent import activated, float_product, integer_product
 from qrt.jit.lowering.reductions import fold
+from qrt.jit.lowering.rules import lowers
 from qrt.plan.memory import View
 
 

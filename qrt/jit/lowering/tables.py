@@ -17,7 +17,8 @@ from qrt.cker.arithmetic import functions, lookup, quantize
 from qrt.errors import Error
 from qrt.jit.ir.builder import F32, I8, I16, U8
 from qrt.jit.ir.expression import look_up, values_of
-from qrt.jit.lowering.context import RULES, Lowering, constant, is_constant
+from qrt.jit.lowering.context import Lowering
+from qrt.jit.lowering.rules import RULES, constant, is_constant
 from qrt.plan.memory import View
 
 _CONVERSIONS = (quantize.dequantize, functions.cast)  # to floats: exact, and cheaper than a table

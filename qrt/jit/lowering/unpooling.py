@@ -11,7 +11,8 @@ from qrt.cker.nn import pool
 from qrt.cker.nn.window import Window
 from qrt.jit.ir.builder import F32, Value
 from qrt.jit.ir.kernel import Kernel
-from qrt.jit.lowering.context import Lowering, lowers, require
+from qrt.jit.lowering.context import Lowering
+from qrt.jit.lowering.rules import lowers, require
 from qrt.plan.memory import View
 
 _MOST_CELLS = 16  # of a window, since all are unrolled
