@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import ctypes
 import functools
 import sys
 import sysconfig
+import threading
 from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 from qrt import on_demand
@@ -62,17 +63,33 @@ def compile(modules: Sequence[str], isa: Isa) -> Code:
 
 
 def _compile_all(modules: Sequence[str], triple: str, features: str) -> list[bytes]:
-    """On several cores, since LLVM takes most of a first start."""
+    """On several cores, since LLVM takes most of a first start.
+
+    A ThreadPoolExecutor would deadlock with a fork, which holds that class's lock while it waits
+    for `on_demand.planning`.
+    """
     _initialize(triple)
-    compile_one = functools.partial(compile_object, triple=triple, features=features)
-    if (threads := min(len(modules), usable_cores(), _MOST_THREADS)) > 1:
-        pool = ThreadPoolExecutor(threads, "qrt-compile")
-        try:
-            with contextlib.suppress(RuntimeError):  # The system may have no more threads.
-                return list(pool.map(compile_one, modules))
-        finally:
-            pool.shutdown(cancel_futures=True)  # Ctrl-C waits only for the modules that started.
-    return list(map(compile_one, modules))
+    waiting, compiled = collections.deque(modules), dict[str, bytes]()
+
+    def work() -> None:
+        # It ends when none is waiting. A module that fails is tried again below, for its error.
+        with contextlib.suppress(IndexError, RuntimeError):
+            while True:
+                text = waiting.popleft()
+                compiled[text] = compile_object(text, triple, features)
+
+    count = min(len(modules), usable_cores(), _MOST_THREADS)
+    helpers = [threading.Thread(target=work, name="qrt-compile") for _ in range(count - 1)]
+    try:
+        with contextlib.suppress(RuntimeError):  # The system may have no more threads.
+            for helper in helpers:
+                helper.start()
+        work()
+    finally:
+        waiting.clear()  # Ctrl-C waits only for the modules that started.
+        for helper in filter(threading.Thread.is_alive, helpers):
+            helper.join()
+    return [compiled.get(text) or compile_object(text, triple, features) for text in modules]
 
 
 def compile_object(text: str, triple: str, features: str) -> bytes:

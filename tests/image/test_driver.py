@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -114,3 +116,35 @@ def test_a_child_forked_during_a_compile_can_compile(case, monkeypatch):
         os._exit(0 if agrees(case, 1, runs=1) else 1)
     other.join()
     assert os.waitpid(child, 0)[1] == 0
+
+
+FORK_BEFORE_THE_COMPILER_STARTS_ITS_THREADS = """
+import os, threading
+from qrt import on_demand
+from qrt.jit import compiler
+import concurrent.futures.thread
+
+compiler.usable_cores = lambda: 2
+planning, forking = threading.Event(), threading.Event()
+os.register_at_fork(before=forking.set)
+
+def compile_two():
+    with on_demand.planning:
+        planning.set()
+        forking.wait()
+        modules = [compiler.module_text({f"void @{name}()": "ret void"}, []) for name in "fg"]
+        print(len(set(compiler._compile_all(modules, "x86_64-unknown-linux-gnu", ""))), flush=True)
+
+threading.Thread(target=compile_two).start()
+planning.wait()
+if not os.fork():
+    os._exit(0)
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_fork_that_waits_for_a_compile_lets_it_finish():
+    pytest.importorskip("llvmlite")
+    command = [sys.executable, "-c", FORK_BEFORE_THE_COMPILER_STARTS_ITS_THREADS]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert (done.stdout, done.stderr) == ("2\n", "")
