@@ -8,7 +8,7 @@ import qrt
 from qrt.jit.kernels.winograd import FilterBounds, Winograd
 from qrt.jit.kernels.winograd_transforms import transform
 from qrt.jit.lowering import convolution, winograd
-from tests.jit.harness import assert_native
+from tests.jit.harness import assert_native, assert_native_on
 from tests.jit.networks import Network
 from tests.kit import constant, random_array, tensor
 
@@ -84,6 +84,17 @@ def test_other_tiles_and_windows(type, tile, shape, how):
     net = Network(type)
     with tiles_of(*tile):
         assert_native(net.model(net.conv(net.input(*shape), 49, **how)))
+
+
+@pytest.mark.usefixtures("vector_width")
+@pytest.mark.parametrize(("type", "stride"), [("int8", 1), ("uint8", 2), ("float32", 2)])
+def test_nothing_beyond_a_live_extent_reaches_the_outputs(type, stride):
+    net = Network(type)
+    x = net.conv(net.input(1, 30, 30, 3), 16, size=1)  # It leaves garbage past the live edge.
+    model = net.model(net.conv(x, 16, size=3, stride=stride))
+    sizes = (30, 30), (31, 29), (32, 32), (1, 1), (9, 17), (22, 6), (31, 31)
+    with tiles_of(*[4 // stride] * 2):
+        assert_native_on(model, [[random_array((1, *size, 3), type)] for size in sizes], 1e-4)
 
 
 @pytest.mark.usefixtures("vector_width")

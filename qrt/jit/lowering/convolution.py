@@ -22,8 +22,13 @@ from qrt.jit.ir.kernel import Kernel
 from qrt.jit.kernels.depthwise import MOST_TAPS, Depthwise
 from qrt.jit.kernels.winograd import Winograd
 from qrt.jit.lowering.context import Lowering
-from qrt.jit.lowering.products import Filters, convolve, input_zero_point, quantized_input
-from qrt.jit.lowering.products import _padded_images as padded_images
+from qrt.jit.lowering.products import (
+    Filters,
+    convolve,
+    input_zero_point,
+    padded_images,
+    quantized_input,
+)
 from qrt.jit.lowering.reductions import padded_extent
 from qrt.jit.lowering.rules import lowers, require
 from qrt.jit.lowering.winograd import choose_transforms

@@ -18,12 +18,11 @@ from qrt.cker.arithmetic.products import (
     IntegerArithmetic,
 )
 from qrt.cker.nn import convolution, matmul
-from qrt.cker.nn.convolution import ConvParams, TransposeConvParams
+from qrt.cker.nn.convolution import TransposeConvParams
 from qrt.cker.nn.window import Window
 from qrt.graph.extents import capacity, is_live
-from qrt.jit.ir.builder import F32, I8, I16, I32
+from qrt.jit.ir.builder import I8, I16, I32
 from qrt.jit.ir.expression import Computed
-from qrt.jit.kernels import winograd
 from qrt.jit.kernels.matmul import Matmul, RowQuantization
 from qrt.jit.kernels.products import dot_for, weight_zero_point, zero_point_as_seen
 from qrt.jit.lowering.context import Lowering
@@ -143,7 +142,7 @@ def quantized_input(
     )
 
 
-def _padded_images(
+def padded_images(
     lower: Lowering, arithmetic: Arithmetic, x: View, window: Window
 ) -> tuple[View, RowQuantization | None]:
     """x with its padding, as [batch, y, x, channel]. Hybrid padding is quantized with the rest."""
@@ -191,54 +190,6 @@ def convolve(
     )
 
 
-def plain_conv(lower: Lowering, params: ConvParams, x: View, filters: Filters) -> View:
-    result = lower.new(lower.output.dtype, lower.output.shape)
-    arithmetic, weights, bias = filters
-    images, rows = _padded_images(lower, arithmetic, x, params.window)
-    is_suited = params.groups == 1 and winograd.pays(
-        params.window, x.shape[-1], result.shape, lower.isa.lanes
-    )
-    if is_suited and isinstance(arithmetic, FloatArithmetic):
-        require(
-            images.fits
-            and all(
-                capacity(a) + n - 1 <= capacity(b)
-                for a, n, b in zip(result.shape[1:3], params.window.size, images.shape[1:3])
-            )
-        )
-        lower.add(
-            winograd.Winograd(
-                expression=Computed(F32),
-                destinations=[result],
-                source=images,
-                weights=_mixed_rows(
-                    lower,
-                    rearranged(lower, weights, *weights.shape[:2], math.prod(weights.shape[2:])),
-                ),
-                bias=bias,
-                arithmetic=arithmetic,
-            )
-        )
-    else:
-        convolve(lower, params.window, filters, images, rows, result)
-    return result
-
-
-def _mixed_rows(lower: Lowering, weights: View) -> View:
-    """From [channel, y, patch] to Winograd's [point, channel, patch]."""
-    mix = winograd.MIX_WEIGHTS.astype(F32)
-    if weights.is_constant:
-        return View.of(mix @ weights.values()).transpose((1, 0, 2))
-    rows = [weights.narrow(1, y, 1).transpose((1, 0, 2)) for y in range(3)]
-    factors = [View.of(column.reshape(-1, 1, 1)) for column in mix.T]
-    return lower.map(
-        lambda k, a, b, c, p, q, r: c.multiply_add(r, b.multiply_add(q, a * p)),
-        F32,
-        *rows,
-        *factors,
-    )
-
-
 @lowers(convolution.transpose_conv, live=True)
 def _transpose_conv(
     lower: Lowering, params: TransposeConvParams, x: View, weights: View, bias: View | None
@@ -264,7 +215,7 @@ def _transpose_conv(
         for size, before, step in zip(params.space, window.padding, window.stride)
     )
     widest = Window(reach, (1, 1), (1, 1), (reach[0] - 1, reach[1] - 1), counts)
-    images, rows = _padded_images(lower, params.arithmetic, x, widest)
+    images, rows = padded_images(lower, params.arithmetic, x, widest)
     for phase in itertools.product(*map(range, window.stride)):
         source, target, taps = images, result, kernel
         for axis, (first, step, before) in enumerate(zip(phase, window.stride, window.padding), 1):
