@@ -7,7 +7,7 @@ with `_` for a slot that is not read. These types give these values:
     [int]                   a tuple               bytes       a view of the file
     <int>                   an array              an enum     its member's name
     a table                 a dict, or None       [a table]   a sequence of dicts, read on demand
-    a union                 (its member's number, a dict), or None
+    [string]                a tuple of str        a union     (its member's number, a dict), or None
 """
 
 from __future__ import annotations
@@ -49,7 +49,7 @@ _uint, _int = struct.Struct("<I").unpack_from, struct.Struct("<i").unpack_from
 class Field(NamedTuple):
     name: str
     slot: int
-    kind: str  # scalar, string, bytes, tuple, array, table, tables or union
+    kind: str  # scalar, string, strings, bytes, tuple, array, table, tables or union
     type: str  # of the value, or of its elements
     format: str  # struct's letter for a number or an enum
     default: Any
@@ -91,7 +91,7 @@ class Schema:
         format = SCALARS.get(self.enums[type][0] if type in self.enums else type, "")
         default: Any
         if declared[0] == "[":
-            kind, default = "tuple" if format else "tables", ()
+            kind, default = "tuple" if format else "strings" if type == "string" else "tables", ()
         elif declared[0] == "<":
             kind, default = "array", np.empty(0, format)
         elif type in self.enums:
@@ -189,6 +189,14 @@ class Reader:
             raw = vector(position, size)
             return struct.unpack(f"<{len(raw) // size}{format}", raw)
 
+        def text(position: int) -> str:
+            return str(vector(position, size), "utf-8", "replace")
+
+        def texts(position: int) -> tuple[str, ...]:
+            offsets = self._offsets(position)
+            self.spend(4 * len(offsets))
+            return tuple(map(text, offsets))
+
         if kind == "scalar" and type in SCALARS:
             return lambda position: unpack(content, position)[0]
         if kind == "scalar":
@@ -198,7 +206,9 @@ class Reader:
         if kind == "tuple":
             return lambda position: tuple(member(type, number) for number in numbers(position))
         if kind == "string":
-            return lambda position: str(vector(position, size), "utf-8", "replace")
+            return text
+        if kind == "strings":
+            return texts
         if kind == "array":
             return lambda position: np.frombuffer(vector(position, size), item.format)
         if kind == "bytes":
@@ -222,9 +232,13 @@ class Reader:
         return raw
 
     def _tables(self, table: str, reference: int) -> Tables:
+        return Tables(self, table, self._offsets(reference))
+
+    def _offsets(self, reference: int) -> range:
+        """The positions in a vector of offsets."""
         start, count = self._extent(reference)
         self.span(start, 4 * count)
-        return Tables(self, table, range(start, start + 4 * count, 4))
+        return range(start, start + 4 * count, 4)
 
     def _union(self, union: str, member_offset: int, reference: int) -> tuple[int, Record]:
         (member,) = struct.unpack_from("B", self.content, reference + member_offset)

@@ -15,15 +15,18 @@ BUFFER_NAME = "TFLITE_METADATA"
 IDENTIFIER = b"M001"
 IMAGE, NORMALIZATION = 2, 1  # members of the two unions
 
-# All that `qrt.format.writer.metadata` carries over: it lacks only dimension names and groups.
+# All of version 1.5, since `qrt.format.writer.metadata` carries over only what is listed here.
 SCHEMA = Schema(
     tables={
         "Model": """name:string description:string version:string subgraphs:[SubGraph]
             author:string license:string files:[File] min_parser_version:string""",
         "SubGraph": """name:string description:string inputs:[Tensor] outputs:[Tensor] files:[File]
-            input_process_units:[Unit] output_process_units:[Unit]""",
-        "Tensor": """name:string description:string _ content:Content process_units:[Unit]
-            stats:Stats files:[File]""",
+            input_process_units:[Unit] output_process_units:[Unit]
+            input_groups:[Group] output_groups:[Group] custom:[Custom]""",
+        "Group": "name:string tensor_names:[string]",
+        "Custom": "name:string data:bytes",
+        "Tensor": """name:string description:string dimension_names:[string] content:Content
+            process_units:[Unit] stats:Stats files:[File]""",
         "Content": "properties:Properties range:Range",
         "Range": "min:int max:int",
         "Image": "color_space:byte default_size:Size",

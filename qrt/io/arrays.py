@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import itertools
 import math
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -29,15 +30,26 @@ _ZIP_FAULTS = (zipfile.BadZipFile, zlib.error, RuntimeError, OSError)
 
 def parse_numpy(data: bytes) -> np.ndarray | dict[str, np.ndarray]:
     """A .npy or a .npz. Pickled objects are never loaded."""
-    if not data.startswith((np.lib.format.MAGIC_PREFIX, b"PK")):
-        raise InputError("it is not a NumPy file: write it with numpy.save or numpy.savez")
-    try:
+    require_numpy_file(data)
+    with reading_numpy():
         loaded = np.load(io.BytesIO(data), allow_pickle=False)
         if isinstance(loaded, np.ndarray):
             return loaded
         size = sum(member.file_size for member in loaded.zip.infolist())
         limits.check("archive_bytes", size, "the unpacked archive")
         return {name: np.asarray(loaded[name]) for name in loaded.files}
+
+
+def require_numpy_file(start: bytes) -> None:
+    if not start.startswith((np.lib.format.MAGIC_PREFIX, b"PK")):
+        raise InputError("it is not a NumPy file: write it with numpy.save or numpy.savez")
+
+
+@contextlib.contextmanager
+def reading_numpy() -> Iterator[None]:
+    """Whatever a damaged file raises becomes an InputError."""
+    try:
+        yield
     except Error:
         raise
     except (*_NUMPY_FAULTS, *_ZIP_FAULTS) as error:

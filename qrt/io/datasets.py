@@ -4,34 +4,36 @@ from __future__ import annotations
 
 import csv
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from qrt.errors import InputError, naming
 from qrt.io import sources
-from qrt.io.arrays import parse_numpy
 from qrt.io.files import File, Row, decode
+from qrt.io.rows import ArrayOnDisk, open_arrays, read_row
 
 Label = int | str  # a class number, or the text that the data has
 
 _LABEL_NAMES = ("label", "labels", "y", "target", "targets", "class", "category", "class_name")
 _CLASS_LIST_NAMES = ("classes", "class_names", "label_names", "target_names")
 _DELIMITERS = ",;\t| "
+_SNIFFED_BYTES = 4096
 
 
 @dataclass(frozen=True, eq=False)
 class Example:
     name: str
     label: Label
-    content: Path | Row
+    content: Path | Callable[[], Row]
 
     def read(self) -> list[tuple[int, File | Row]]:
         """What `read_sample` takes."""
         content = self.content
-        return [(0, content if isinstance(content, Row) else File(content))]
+        return [(0, File(content) if isinstance(content, Path) else content())]
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,16 +60,30 @@ def read_dataset(path: Path, split: str = "test") -> Dataset:
     suffix = path.suffix.lower()
     if path.is_dir():
         return _from_folder(path)
-    data = path.read_bytes()
+    path.stat()  # so that a missing file is reported as that, whatever its suffix
     with naming(path):
         if suffix == ".npz":
-            return _from_arrays(path, data, split)
+            return _from_arrays(path, split)
         if suffix in sources.TABLE_SUFFIXES:
-            return _from_table(path, data)
+            return _from_table(path, path.read_bytes())
         raise InputError(
             "labelled data is a folder with a folder for each class, "
             "a .csv of files and labels, or an .npz"
         )
+
+
+def is_labelled(path: Path, inputs: int) -> bool:
+    """Whether a file is labelled data, and not plain values for a model with that many inputs."""
+    suffix = path.suffix.lower()
+    if suffix == ".npz":
+        arrays = open_arrays(path)
+        return isinstance(arrays, dict) and len(arrays) > inputs and bool(_label_candidates(arrays))
+    if suffix in sources.TABLE_SUFFIXES:
+        with path.open("rb") as file:
+            start = file.read(_SNIFFED_BYTES).replace(b"\0", b"").lower()  # UTF-16 has zeros
+        rows = [line for line in start.splitlines() if not line.startswith(b"#")]
+        return any(name.encode() in row for name in sources.SUFFIXES for row in rows)
+    return False
 
 
 def _from_folder(path: Path) -> Dataset:
@@ -149,9 +165,9 @@ def _label_column(header: list[str], rows: list[list[str]], file_column: int) ->
     return varying[0]
 
 
-def _from_arrays(path: Path, data: bytes, split: str) -> Dataset:
-    arrays = parse_numpy(data)
-    if isinstance(arrays, np.ndarray):
+def _from_arrays(path: Path, split: str) -> Dataset:
+    arrays = open_arrays(path)
+    if isinstance(arrays, ArrayOnDisk):
         raise InputError("it holds one array: write it with numpy.savez(file, x=..., y=...)")
     class_list = next((arrays.pop(name) for name in _CLASS_LIST_NAMES if name in arrays), None)
     notes = []
@@ -161,9 +177,9 @@ def _from_arrays(path: Path, data: bytes, split: str) -> Dataset:
         notes.append(f"of {path}, {' and '.join(in_split)} are used")
         arrays = {name: arrays[name] for name in in_split}
     key = _label_array(arrays)
-    labels = _labels_of(arrays.pop(key), key)
+    labels = _labels_of(arrays.pop(key).whole(), key)
     if class_list is not None and isinstance(labels[0], int):
-        names = dict(enumerate(_labels_of(class_list, "the list of classes")))
+        names = dict(enumerate(_labels_of(class_list.whole(), "the list of classes")))
         if unnamed := set(labels) - set(names):
             raise InputError(f"it names {len(names)} classes, but {key!r} has {min(unnamed)}")
         labels = [str(names[int(label)]) for label in labels]
@@ -172,19 +188,23 @@ def _from_arrays(path: Path, data: bytes, split: str) -> Dataset:
             raise InputError(
                 f"it has {len(labels)} labels, but {name!r} has shape {list(array.shape)}"
             )
-    examples = []
-    for at, label in enumerate(labels):
-        row = Row(Path(f"{path}[{at}]"), {name: array[at] for name, array in arrays.items()})
-        examples.append(Example(str(row.path), label, row))
+    examples = [
+        Example(f"{path}[{at}]", label, partial(read_row, path, arrays, at))
+        for at, label in enumerate(labels)
+    ]
     return Dataset(path, examples, notes)
 
 
-def _label_array(arrays: Mapping[str, np.ndarray]) -> str:
-    """The one that is named as labels are, or else the second of `numpy.savez(file, x, y)`."""
+def _label_candidates(arrays: Mapping[str, ArrayOnDisk]) -> list[str]:
+    """Those that are named as labels are, or else the second of `numpy.savez(file, x, y)`."""
     by_name = [name for name in arrays if name.lower() in _LABEL_NAMES]
     by_word = [name for name in arrays if set(name.lower().split("_")) & set(_LABEL_NAMES)]
     by_place = ["arr_1"] if set(arrays) == {"arr_0", "arr_1"} else []
-    found = by_name or by_word or by_place
+    return by_name or by_word or by_place
+
+
+def _label_array(arrays: Mapping[str, ArrayOnDisk]) -> str:
+    found = _label_candidates(arrays)
     if len(found) != 1 or len(arrays) < 2:
         raise InputError(
             f"it holds {', '.join(arrays) or 'nothing'}: it must have the samples as x, "

@@ -6,6 +6,7 @@ import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 
@@ -25,6 +26,7 @@ MUCH_CLIPPING = 0.05
 
 Files = Sequence[tuple[int, File | Row]]  # each with the position of the input that it feeds
 Stream = Iterator[tuple[np.ndarray, Step]]
+Array = TypeVar("Array")  # in memory or on disk
 
 
 def read_sample(ports: Sequence[Port], files: Files) -> Sample:
@@ -88,7 +90,7 @@ def _open(
         return
     content = _read(file, ports[position], sample)
     from_text = suffix in (*sources.TABLE_SUFFIXES, ".json")
-    for at, array in _assign(content, position, [port.tensor for port in ports]).items():
+    for at, array in assign(content, position, [port.tensor for port in ports]).items():
         port = ports[at]
         frames = arrays.as_frames(array, port.tensor)
         if frames is None or not has_state():
@@ -149,11 +151,11 @@ def _read_row(row: Row, port: Port, sample: Sample) -> np.ndarray | dict[str, np
     return from_picture(Image.fromarray(pixels).convert("RGB"), port, sample)
 
 
-def _assign(
-    content: np.ndarray | dict[str, np.ndarray], position: int, tensors: Sequence[Tensor]
-) -> dict[int, np.ndarray]:
+def assign(
+    content: Array | dict[str, Array], position: int, tensors: Sequence[Tensor]
+) -> dict[int, Array]:
     """An archive's arrays go to inputs by name. `arr_0` is what numpy.savez calls the first."""
-    if isinstance(content, np.ndarray):
+    if not isinstance(content, dict):
         return {position: content}
     if not content:
         raise InputError("there are no arrays in it")

@@ -1,3 +1,4 @@
+import tracemalloc
 import zipfile
 
 import numpy as np
@@ -5,7 +6,8 @@ import pytest
 from PIL import Image
 
 from qrt.format import load
-from tests.kit import random_array
+from qrt.format.metadata import read_metadata
+from tests.kit import one_operator, random_array, tensor
 
 FLOAT, PICTURE = "models/digits_float32.tflite", "models/digits_sample.png"
 
@@ -38,6 +40,60 @@ def test_a_damaged_picture_is_skipped(qrt, folder, pictures):
     finished = qrt("quantize", FLOAT, pictures, "-o", "out.tflite", "--no-jit")
     assert finished.status == 1 and "3.png" in finished.err.partition("skipped")[2]
     assert "calibrated on 7 inputs, checked on 2" in finished.out
+
+
+def test_a_normalization_that_is_given_goes_into_the_metadata(qrt, folder, pictures):
+    qrt("quantize", FLOAT, pictures, "-o", "out.tflite", "--mean", 10, "--std", 200, "--no-jit")
+    before, after = (read_metadata(load(folder / name)) for name in (FLOAT, "out.tflite"))
+    assert (after.inputs[0].mean, after.inputs[0].std) == ((10,), (200,))
+    assert (after.outputs, dict(after.files)) == (before.outputs, dict(before.files))
+
+
+def test_labelled_data_gives_what_its_pictures_do(qrt, folder, pictures):
+    paths = sorted((folder / pictures).iterdir())
+    np.savez("data.npz", x=[np.asarray(Image.open(path)) for path in paths], y=np.arange(10))
+    (folder / "data.csv").write_text("".join(f"{pictures}/{x.name},{x.stem}\n" for x in paths))
+    contents = set()
+    for data in pictures, "data.npz", "data.csv":
+        assert qrt("quantize", FLOAT, data, "-o", "out.tflite", "--no-jit").status == 0
+        contents.add((folder / "out.tflite").read_bytes())
+    assert len(contents) == 1
+
+
+def test_any_files_of_the_same_samples_give_the_same_model(qrt, saved, folder):
+    model = saved(one_operator("ADD", [tensor((1, 4), name=x) for x in "ab"], [tensor((1, 4))]))
+    a, b = random_array((6, 4)), random_array((6, 4), seed=1)
+    np.savez_compressed("both.npz", b=b, a=a)
+    np.save("a.npy", np.asfortranarray(a))
+    np.save("b.npy", b[:, None].astype(">f8"))
+    (folder / "parts").mkdir()
+    for start, end in (0, 1), (1, 6):
+        np.savez(f"parts/{start}.npz", a[start:end], b[start:end])
+    contents = set()
+    for inputs in ["both.npz"], ["a.npy", "b.npy"], ["b=b.npy", "a=a.npy"], ["parts"]:
+        assert qrt("quantize", model, *inputs, "-o", "out.tflite", "--no-jit").status == 0
+        contents.add((folder / "out.tflite").read_bytes())
+    assert len(contents) == 1
+
+
+def test_a_sample_that_is_not_finite_is_skipped(qrt):
+    samples = random_array((6, 8, 8, 1))
+    samples[2, 0, 0] = np.nan
+    np.save("x.npy", samples)
+    finished = qrt("quantize", FLOAT, "x.npy", "-o", "out.tflite", "--no-jit")
+    assert finished.status == 1 and "skipped x.npy[2]: input 'image' has a NaN" in finished.err
+    assert "calibrated on 4 inputs" in finished.out
+
+
+def test_memory_does_not_grow_with_an_array(qrt, saved):
+    model, peaks = saved(one_operator("TANH", [tensor((1, 2**15))], [tensor((1, 2**15))])), []
+    for count in 2, 2, 40:  # The first run imports.
+        np.save("x.npy", random_array((count, 2**15)))
+        tracemalloc.start()
+        assert qrt("quantize", model, "x.npy", "-o", "out.tflite", "--no-jit").status == 0
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[2] < peaks[1] + 2**20  # the other 38 take 5 MB
 
 
 def test_pixels_that_the_metadata_would_have_scaled(qrt):

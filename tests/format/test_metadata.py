@@ -4,7 +4,15 @@ import pytest
 
 import qrt
 from qrt.format import load
-from qrt.format.metadata import BUFFER_NAME, IDENTIFIER, SCHEMA, TensorMetadata, read_metadata
+from qrt.format.metadata import (
+    BUFFER_NAME,
+    IDENTIFIER,
+    SCHEMA,
+    TensorMetadata,
+    read_metadata,
+    root_record,
+)
+from qrt.format.writer import metadata as metadata_writer
 from tests.kit import model_of, one_operator, tensor, write_flatbuffer
 
 GRAPH = load(one_operator("ADD", [tensor((2,))] * 2, [tensor((2,))])).graphs[0]
@@ -35,6 +43,22 @@ def test_inputs():
         TensorMetadata("image", mean=(1,), std=(2,), color_space="RGB"),
         TensorMetadata(sample_rate=16000),
     )
+
+
+def test_a_new_normalization_keeps_what_qrt_has_no_use_for():
+    group, custom = {"name": "g", "tensor_names": ("a", "ü")}, {"name": "c", "data": b"\1\2"}
+    subgraph = {
+        "inputs": [{"dimension_names": ["x"]}],
+        "output_groups": [group],
+        "custom": [custom],
+    }
+    content = write_flatbuffer(SCHEMA, "Model", {"subgraphs": [subgraph]}, IDENTIFIER)
+    source = load(model_of(GRAPH, metadata={BUFFER_NAME: content}))
+    model, _ = metadata_writer.described(source, {0: ([1], [2])})
+    (kept,) = root_record(model)["subgraphs"]
+    assert (list(kept["output_groups"]), list(kept["custom"])) == ([group], [custom])
+    assert kept["inputs"][0]["dimension_names"] == ("x",)
+    assert read_metadata(model).inputs[0].std == (2,)
 
 
 def test_labels_zipped_onto_the_model(tmp_path):

@@ -1,3 +1,4 @@
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -70,7 +71,7 @@ def test_archives(tmp_path, arrays, labels):
     np.savez(tmp_path / "data.npz", **arrays)
     examples = read_dataset(tmp_path / "data.npz").examples
     assert [example.label for example in examples] == labels
-    assert [row.tolist() for x in examples for row in x.content.arrays.values()] == X.tolist()
+    assert [row.tolist() for x in examples for row in x.content().arrays.values()] == X.tolist()
 
 
 @pytest.mark.parametrize(
@@ -78,6 +79,7 @@ def test_archives(tmp_path, arrays, labels):
     [
         ({"a": X, "b": X}, "the labels as y"),
         ({"x": X, "y": [0, 1]}, "it has 2 labels, but 'x' has shape"),
+        ({"x": np.array([{}] * 3), "y": [0, 1, 2]}, "pickled objects"),
         ({"x": X, "y": [0.5, 1, 2]}, "labels are whole numbers"),
     ],
 )
@@ -85,6 +87,32 @@ def test_an_unclear_archive_is_refused(tmp_path, arrays, message):
     np.savez(tmp_path / "data.npz", **arrays)
     with pytest.raises(InputError, match=message):
         read_dataset(tmp_path / "data.npz")
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_an_archive_is_read_a_sample_at_a_time(tmp_path, save):
+    save(
+        tmp_path / "data.npz", x=np.arange(64, dtype="u1").repeat(2**17).reshape(64, -1), y=[0] * 64
+    )
+    tracemalloc.start()
+    examples = read_dataset(tmp_path / "data.npz").examples
+    firsts = [x.content().arrays["x"][0] for x in [*examples, examples[3]]]
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert firsts == [*range(64), 3] and peak < 2**21
+
+
+def test_a_damaged_archive_is_refused_before_any_sample_is_used(tmp_path):
+    np.savez(path := tmp_path / "data.npz", x=np.full((3, 2**13), 7, "u1"), y=[0, 1, 2])
+    content = path.read_bytes()
+    for damaged, message in [
+        (content.replace(b"\7\7", b"\7\6", 1), "CRC"),
+        (content[:-30], "cannot read"),
+        (b"", "not a NumPy file"),
+    ]:
+        path.write_bytes(damaged)
+        with pytest.raises(InputError, match=message):
+            read_dataset(path)
 
 
 def test_folders_and_what_they_leave_out(tmp_path):

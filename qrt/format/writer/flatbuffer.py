@@ -72,8 +72,9 @@ class _Writer:
         if field.kind == "union":
             member, record = value
             return self.table(self._schema.unions[field.type].get(member, ""), record)
-        if field.kind == "tables":
-            offsets = [self.table(field.type, item) for item in value]
+        if field.kind in ("tables", "strings"):
+            one = field._replace(kind="table" if field.kind == "tables" else "string")
+            offsets = [self._object(one, item) for item in value]
             builder.StartVector(4, len(offsets), 4)
             for offset in reversed(offsets):
                 builder.PrependUOffsetTRelative(offset)

@@ -49,7 +49,8 @@ def described(
         files[LABEL_FILE] = "".join(f"{name}\n" for name in labels).encode(errors="replace")
         scores = {"name": "probability", "content": {"properties": (_FEATURE, {})}}
         subgraph["outputs"] = [scores | {"files": [{"name": LABEL_FILE, "type": _AXIS_LABELS}]}]
-        subgraph.pop("output_process_units", None)
+        for about_old_outputs in "output_process_units", "output_groups":
+            subgraph.pop(about_old_outputs, None)
     root = {"min_parser_version": "1.0.0", **root, "subgraphs": [subgraph, *others]}
     content = memoryview(write_flatbuffer(SCHEMA, "Model", root, IDENTIFIER))
     return replace(model, metadata={**model.metadata, BUFFER_NAME: content}), files

@@ -11,7 +11,7 @@ from qrt.optimize.quantizing.calibration import Calibration
 from qrt.optimize.quantizing.kernels import FLOAT
 from qrt.optimize.quantizing.quality import Judge, Quality
 from qrt.optimize.quantizing.quantizer import Candidate, Quantizer
-from qrt.optimize.quantizing.samples import pixel_range
+from qrt.optimize.quantizing.reading import pixel_range
 from qrt.predict.loaded import LoadedModel
 
 _FEWEST_INPUTS = 32

@@ -14,6 +14,7 @@ import numpy as np
 
 from qrt.errors import InputError, UnsupportedError
 from qrt.format.writer import write_model
+from qrt.format.writer.metadata import described
 from qrt.graph import Model, is_quantized
 from qrt.io.files import check_destination, writing
 from qrt.optimize.quantizing import advice
@@ -21,9 +22,10 @@ from qrt.optimize.quantizing.kernels import ALL_FLOAT
 from qrt.optimize.quantizing.mending import mend
 from qrt.optimize.quantizing.quality import Judge, Quality
 from qrt.optimize.quantizing.quantizer import Candidate, Quantizer
+from qrt.optimize.quantizing.reading import Reading, gather
 from qrt.optimize.quantizing.recipe import Recipe
 from qrt.optimize.quantizing.report import Report, layer_reports
-from qrt.optimize.quantizing.samples import Progress, Reading, Samples, gather, no_progress
+from qrt.optimize.quantizing.samples import Progress, Samples, no_progress
 from qrt.optimize.quantizing.store import Store
 from qrt.optimize.quantizing.tidying import with_shared_weights
 from qrt.predict.loaded import InputOptions, LoadedModel, ModelOptions
@@ -134,7 +136,7 @@ def _quantized(model: LoadedModel, recipe: Recipe, samples: Samples, reading: Re
 
         if recipe.has_goal and not recipe.is_met_by(judged(candidate)):
             candidate = mend(quantizer, calibrating, judged)
-    content = write_model(with_shared_weights(candidate.model))
+    content = _content(with_shared_weights(candidate.model), model, reading)
     executor = held_out.executor(content)  # the figures are those of the file itself
     if len(samples):
         quality = judge(executor)
@@ -157,6 +159,15 @@ def _quantized(model: LoadedModel, recipe: Recipe, samples: Samples, reading: Re
         notes=[*reading.notes, *advice.notes(quantizer)],
         warnings=warnings,
     )
+
+
+def _content(quantized: Model, source: LoadedModel, reading: Reading) -> bytes:
+    """The ranges hold for pictures that are scaled as the samples were, so the file says how."""
+    options, files = source.input_options, None
+    if (options.mean or options.std) and reading.pictured and source.graph_index == 0:
+        normalizations = {at: (own.mean, own.std) for at, own in reading.pictured.items()}
+        quantized, files = described(quantized, normalizations)
+    return write_model(quantized, files=files)
 
 
 def _require_a_change(quantizer: Quantizer, candidate: Candidate) -> None:

@@ -83,7 +83,7 @@ class Fitter:
         """For each sample."""
         wanted = max(_FEWEST_ROWS, _ROWS_PER_COLUMN * product.depth)
         wanted = _DEPTHWISE_ROWS if product.is_depthwise else wanted
-        affordable = _MOST_ROW_VALUES // (product.depth * product.groups)
+        affordable = _MOST_ROW_VALUES // max(product.depth * product.groups, product.channels)
         return math.ceil(min(wanted, affordable) / len(self._samples))
 
     def _record(self, model: Model, graph: Graph) -> None:

@@ -1,0 +1,179 @@
+"""From the files or arrays that a user gives to `Samples`, one sample at a time."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from qrt.errors import Error, InputError, naming
+from qrt.graph import Tensor
+from qrt.io.arrays import fit_shape, fit_type
+from qrt.io.batches import is_batch, samples_in
+from qrt.io.datasets import is_labelled, read_dataset
+from qrt.io.files import describe
+from qrt.io.images import Layout, Normalization
+from qrt.io.inputs import DEFAULT_NORMALIZATION, Files, Port, read_steps
+from qrt.io.sources import Source, find_sources, listed
+from qrt.optimize.quantizing.samples import Arrays, Progress, Samples
+from qrt.optimize.quantizing.store import Store
+from qrt.predict.job import Input
+from qrt.predict.loaded import LoadedModel
+from qrt.runtime.values import as_array
+
+_MOST_COMPILED_SHAPES = 2
+
+
+@dataclass
+class Reading:
+    """What reading the inputs found."""
+
+    files: list[Path] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)  # why each could not be read
+    notes: dict[str, None] = field(default_factory=dict)  # each once, in order
+    warnings: dict[str, None] = field(default_factory=dict)
+    pictured: dict[int, Normalization] = field(default_factory=dict)  # by an input's position
+
+    @property
+    def pixel_ranges(self) -> dict[int, np.ndarray]:
+        return {at: pixel_range(normalization) for at, normalization in self.pictured.items()}
+
+
+def pixel_range(normalization: Normalization) -> np.ndarray:
+    """The values of a black pixel and of a white one."""
+    channels = max(len(normalization.mean), len(normalization.std))
+    return normalization(np.array([[0], [255]]).repeat(channels, axis=1))
+
+
+def gather(
+    model: LoadedModel, inputs: Any, store: Store, reading: Reading, progress: Progress
+) -> Samples:
+    """`inputs` is a list of paths, or the arrays of one batch, or an iterable of batches."""
+    if _is_paths(inputs):
+        runs = _from_files(model, inputs, reading, progress)
+    else:
+        runs = _from_arrays(model.inputs, inputs)
+    count, shapes = 0, set()
+    for arrays in runs:
+        store.append("inputs", arrays)
+        count += 1
+        shapes.add(tuple(array.shape for array in arrays))
+    options = model.options
+    jit = options.jit and len(shapes) <= _MOST_COMPILED_SHAPES
+    is_stream = _is_stream(model)
+    return Samples(
+        store, range(count), options.signature, options.threads, jit, is_stream, progress
+    )
+
+
+def _is_paths(inputs: Any) -> bool:
+    is_list = isinstance(inputs, (list, tuple)) and len(inputs) > 0
+    return is_list and all(isinstance(item, (str, os.PathLike)) for item in inputs)
+
+
+def _from_files(
+    model: LoadedModel, names: Sequence[str | Path], reading: Reading, progress: Progress
+) -> Iterator[Arrays]:
+    ports, inputs = _inputs(model, names, reading)
+    has_any, failure = False, None
+    with progress(inputs, len(inputs), "reading") as tracked:
+        # A file is opened when its turn comes, since there may be more than can be open at once.
+        for one in (one for given in tracked for one in _apart(given, model)):
+            try:
+                for batch in _batches(model, ports, one.read(), reading):
+                    with naming(one.name):
+                        yield from _runs(batch, model.inputs)
+                has_any = True
+            except (Error, OSError) as error:
+                reading.skipped.append(describe(error))
+                failure = failure or error
+    if failure and not has_any:
+        raise failure
+
+
+def _inputs(
+    model: LoadedModel, names: Sequence[str | Path], reading: Reading
+) -> tuple[Sequence[Port], Sequence[Input]]:
+    """Labelled data is read as `qrt train` reads it, and anything else as `qrt run` does."""
+    with naming(path := Path(names[0])):
+        is_dataset = len(names) == 1 and path.is_file() and is_labelled(path, len(model.inputs))
+    if is_dataset:
+        dataset = read_dataset(path, split="train")
+        reading.files += dataset.files
+        reading.notes |= dict.fromkeys(dataset.notes)
+        reading.warnings |= dict.fromkeys(dataset.warnings)
+        return model.ports, dataset.examples
+    left_out: list[str] = []
+    sources = find_sources(names, model.inputs, left_out)
+    reading.warnings |= dict.fromkeys(left_out)
+    reading.files += [path for source in sources for _, path in source.files]
+    # Only in labelled data is a row of uint8 a picture.
+    ports = [replace(port, stored=True) for port in model.ports]
+    # The bar counts files, or the samples of a lone one.
+    return ports, _apart(sources[0], model) if len(sources) == 1 else sources
+
+
+def _apart(given: Input, model: LoadedModel) -> Sequence[Input]:
+    return samples_in(given, model.inputs) if isinstance(given, Source) else [given]
+
+
+def _batches(
+    model: LoadedModel, ports: Sequence[Port], files: Files, reading: Reading
+) -> Iterator[Arrays]:
+    for sample in read_steps(ports, files, lambda: model.has_state):
+        reading.notes |= dict.fromkeys(sample.assumptions)
+        reading.warnings |= dict.fromkeys(sample.warnings)
+        pictured = [at for at, _ in files if Layout.of(ports[at].tensor)]
+        if sample.picture and len(pictured) == 1:
+            (at,) = pictured
+            reading.pictured[at] = ports[at].normalization or DEFAULT_NORMALIZATION
+        yield sample.arrays
+
+
+def _from_arrays(tensors: Sequence[Tensor], inputs: Any) -> Iterator[Arrays]:
+    if isinstance(inputs, Mapping):
+        inputs = [inputs]
+    elif not isinstance(inputs, Iterable):
+        raise InputError(f"the inputs must be paths or arrays, not {type(inputs).__name__}")
+    for number, item in enumerate(inputs):
+        with naming(f"sample {number}"):
+            if isinstance(item, Mapping) and set(item) == {tensor.name for tensor in tensors}:
+                values = [item[tensor.name] for tensor in tensors]
+            else:
+                is_list = isinstance(item, (list, tuple))
+                is_one_for_each = is_list and (len(tensors) > 1 or len(item) == 1)
+                values = item if is_one_for_each else [item]
+            if len(values) != len(tensors) or any(isinstance(x, Mapping) for x in values):
+                raise InputError(f"it needs an array for each input: {listed(tensors)}")
+            batch = [fit_type(fit_shape(as_array(x, t), t), t) for x, t in zip(values, tensors)]
+            yield from _runs(batch, tensors)
+
+
+def _runs(batch: Arrays, tensors: Sequence[Tensor]) -> Iterator[Arrays]:
+    """A batch for a model that was built for one sample is taken apart."""
+    for array, tensor in zip(batch, tensors):
+        if array.dtype.kind == "f" and not np.isfinite(array).all():
+            raise InputError(
+                f"input {tensor.name!r} has a NaN or an infinity, which no scale holds"
+            )
+    is_batched = list(map(is_batch, batch, tensors))
+    sizes = {len(array) for array, batched in zip(batch, is_batched) if batched}
+    if len(sizes) > 1:
+        raise InputError(f"its arrays have unlike numbers of samples: {sorted(sizes)}")
+    for n in range(sizes.pop() if sizes else 1):
+        yield [x[n : n + 1] if batched else x for x, batched in zip(batch, is_batched)]
+
+
+def _is_stream(model: LoadedModel) -> bool:
+    """An operator that takes a whole sequence at once starts each from a fresh state."""
+    graph = model.graph
+    takes_sequences = any(
+        graph.tensors[op.inputs[0]].shape[0 if op.options.get("time_major") else 1] > 1
+        for op in graph.operators
+        if "_SEQUENCE_" in op.name and len(graph.tensors[op.inputs[0]].shape) == 3
+    )
+    return model.has_state and not takes_sequences
