@@ -121,3 +121,44 @@ def test_one_column_as_people_write_it(read, text, shape, expected, warns):
     sample = read("x.csv", text, tensor(tuple(map(abs, shape)), signature=shape))
     np.testing.assert_allclose(sample.arrays[0], expected, rtol=1e-6)
     assert bool(sample.warnings) == warns
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'index,mid,display_name\n0,/m/09,cat\n1,/m/0y,"dog, wild"\n',
+        "id;name;count\r\n1;dog, wild;7\r\n0;cat;9\r\n",
+        ',label\n0,cat\n1,"dog, wild"',
+        '0,cat\n1,"dog, wild"',
+        'cat\n"dog, wild"',
+        '["cat", "dog, wild"]',
+        '{\n "0": "cat",\n "1": "dog, wild"\n}',
+        '{"dog, wild": 1, "cat": 0}',
+        '{"0": ["n01", "cat"], "1": ["n02", "dog, wild"]}',
+    ],
+)
+def test_labels_as_tables_and_json(text):
+    assert parse_labels(text.encode()) == {0: "cat", 1: "dog, wild"}
+
+
+def test_lines_that_only_look_like_json_or_a_table_are_names():
+    for names in ["[PAD]", "[UNK]"], ["tench, Tinca tinca", "1, 2 or 3", "cat"]:
+        assert parse_labels("\n".join(names).encode()) == dict(enumerate(names))
+    with pytest.raises(InputError, match="as JSON"):
+        parse_labels(b'{"id2label": {"0": "cat"}}')
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"), [("é", "cp1252"), ("кот", "cp1251"), ("犬", "shift_jis")]
+)
+def test_a_legacy_encoding_is_read_with_a_warning_that_names_the_assumption(text, encoding):
+    warnings = []
+    assert parse_labels(f"{text}\ndog".encode(encoding), warnings)[1] == "dog"
+    assert len(warnings) == 1 and "Windows-1252" in warnings[0]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_unicode_needs_no_warning(encoding):
+    warnings = []
+    assert parse_labels("0°\n犬".encode(encoding), warnings) == {0: "0°", 1: "犬"}
+    assert not warnings
