@@ -9,39 +9,58 @@ from qrt.format.schema import DIALECTS
 
 _HEAD_BYTES = 1 << 16  # room for any licence before the first array
 _COMMENT_OR_DIRECTIVE = re.compile(rb"/\*.*?(?:\*/|\Z)|//[^\n]*|^[ \t]*#[^\n]*", re.S | re.M)
-# The name, its extent, any attributes, and the initializer up to its closing brace.
-_ARRAY = re.compile(rb"\b(\w+)\s*\[[^\[\]]*\][^=;{}\[\]]*=\s*\{([^{}]*)(\}?)")
+_CONTROL_CHARACTER = re.compile(rb"[\x01-\x08\x0e-\x19]")
+_SIGN_OF_AN_ARRAY = re.compile(rb"[\]=]\s*\{|\]\s*;|>\s*\w+\s*\{")
+_BARE_LIST = re.compile(rb"\s*0[xX]\w\w,")  # what `xxd -i` makes of its standard input
+_INNERMOST_BRACES = re.compile(rb"\{([^{}]*)(\}|\Z)")
+_BYTE_ORDER_MARKS = b"\xef\xbb\xbf\xff\xfe"
+_LONGEST_DECLARATION = 1024
+_ATTRIBUTE = re.compile(rb"\[\[.*?\]\]", re.S)
+_NAME = re.compile(rb"\b(\w+)\s*(?:\[|=|[{\s]*\Z)")  # before its extent, or its initializer
 _INTEGER = re.compile(
     rb"(?:\([\w ]+\))?\s*(-?)(0[xX][0-9a-fA-F]{1,8}|0[0-7]{0,3}|[1-9]\d{0,2})[uU]?"
 )
 
 
 def is_c_source(content: memoryview) -> bool:
-    return _ARRAY.search(_code(content[:_HEAD_BYTES])) is not None
+    code = _code(content[:_HEAD_BYTES])
+    is_text = not _CONTROL_CHARACTER.search(code)
+    return is_text and bool(_SIGN_OF_AN_ARRAY.search(code) or _BARE_LIST.match(code))
 
 
 def read_arrays(content: memoryview) -> dict[str, memoryview]:
     """The arrays whose bytes are a model, by name."""
-    models = {}
-    for name, initializer, closing_brace in _ARRAY.findall(_code(content)):
+    code, models = _code(content), {}
+    if _BARE_LIST.match(code):
+        code = b"model[] = {%s}" % code
+    for braces in _INNERMOST_BRACES.finditer(code):
+        initializer, closing_brace = braces.groups()
         literals = initializer.rstrip().removesuffix(b",").split(b",")
         values = {literal: _byte(literal) for literal in set(literals)}
         identifier = [values[literal] for literal in literals[4:8]]
         if identifier not in [list(known) for known in DIALECTS]:
             continue
+        name = _name_before(code, braces.start())
         if not closing_brace:
-            raise ModelError(f"the file is cut short: the array {name.decode()} does not end")
+            raise ModelError(f"the file is cut short: the array {name} does not end")
         for literal, value in values.items():
             if value is None:
                 shown = literal.strip()[:20].decode("ascii", "replace")
-                raise ModelError(f"the array {name.decode()} holds {shown!r}, which is no byte")
-        models[name.decode()] = memoryview(bytes(values[literal] or 0 for literal in literals))
+                raise ModelError(f"the array {name} holds {shown!r}, which is no byte")
+        models[name] = memoryview(bytes(values[literal] or 0 for literal in literals))
     return models
+
+
+def _name_before(code: bytes, brace: int) -> str:
+    declaration = re.split(rb"[;}]", code[max(brace - _LONGEST_DECLARATION, 0) : brace])[-1]
+    match = _NAME.search(_ATTRIBUTE.sub(b" ", declaration))
+    return match[1].decode() if match else "model"
 
 
 def _code(content: memoryview) -> bytes:
     """All that matters is ASCII, so dropping zero bytes reads UTF-16, as PowerShell writes it."""
-    return _COMMENT_OR_DIRECTIVE.sub(b" ", bytes(content).replace(b"\0", b""))
+    text = bytes(content).replace(b"\0", b"").lstrip(_BYTE_ORDER_MARKS)
+    return _COMMENT_OR_DIRECTIVE.sub(b" ", text)
 
 
 def _byte(literal: bytes) -> int | None:

@@ -53,7 +53,10 @@ def open_container(content: memoryview) -> Container | None:
     if c_array.is_c_source(content):
         arrays = c_array.read_arrays(content)
         if not arrays:
-            raise ModelError("it is C source, but none of its arrays of bytes is a .tflite model")
+            raise ModelError(
+                "it is C source, but none of its arrays of bytes is a .tflite model. "
+                "If it only declares one, name the file that has the values"
+            )
         return Container(arrays, list(arrays))
     return None
 

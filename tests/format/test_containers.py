@@ -151,6 +151,13 @@ SOURCES = {
     "comments": '/* © a[] = {1} */\n#include "m.h"\nalignas(8) const '
     + c_array(adding(5), literal="/* 1, */ {}".format).replace("\n}", ", // }\n}"),
     "attributes": c_array(adding(5)).replace("[]", "[N] __attribute__((aligned(16)))"),
+    "a section": c_array(adding(5)).replace("[]", '[] __attribute__((section(".a=b")))'),
+    "C++ attributes": c_array(adding(5)).replace("[]", " [[gnu::aligned(8)]] []"),
+    "no equals sign": c_array(adding(5)).replace(" = ", ""),
+    "std::array": c_array(adding(5))
+    .replace("unsigned char g_model[] = {", "std::array<uint8_t, N> g_model = {{")
+    .replace("\n}", "}}"),
+    "xxd of a pipe": c_array(adding(5)).partition("{")[2].partition("}")[0],
     "other arrays": "float x[2] = {0.5f, 1};\n" + c_array(b"an input", "y") + c_array(adding(5)),
 }
 
@@ -172,10 +179,11 @@ def test_one_of_several_c_arrays(saved):
     ("source", "message"),
     [
         (c_array(b"not a model at all"), "none of its arrays"),
+        ("extern const unsigned char g_model[];", "the file that has the values"),
         (c_array(adding(1))[:300], "does not end"),
         (c_array(adding(1)).replace("\n}", ", 256}"), "'256', which is no byte"),
     ],
-    ids=range(3),
+    ids=range(4),
 )
 def test_bad_c_arrays(source, message):
     with pytest.raises(qrt.ModelError, match=message):
