@@ -131,6 +131,16 @@ def _with_executor_metadata(config: Config, content: memoryview) -> Config:
     return replace(config, sliding_window=masks.sliding_window)
 
 
+def _with_task_metadata(config: Config, content: memoryview) -> Config:
+    """A .task has MediaPipe's message or LiteRT-LM's, which starts with its start token."""
+    try:
+        start = protos.parse("LlmMetadata", content).start_token
+    except ModelError:
+        return _with_llm_parameters(config, content)
+    is_litert_lm = start.text or start.ids.ids
+    return (_with_llm_metadata if is_litert_lm else _with_llm_parameters)(config, content)
+
+
 def _with_llm_parameters(config: Config, content: memoryview) -> Config:
     parameters = protos.parse("LlmParameters", content)
     prompt, affixes = parameters.prompt, _affixes(parameters.affixes)
@@ -173,7 +183,7 @@ def _with_compressed_json(config: Config, content: memoryview) -> Config:
 
 
 _READERS = {
-    "METADATA": _with_llm_parameters,
+    "METADATA": _with_task_metadata,
     "TOKENIZER_MODEL": _with_sentencepiece,
     "LlmMetadataProto": _with_llm_metadata,
     "ExecutorMetadataProto": _with_executor_metadata,

@@ -176,7 +176,8 @@ def test_a_task_bundle():
     )
 
 
-def test_metadata_that_the_formats_own_classes_wrote():
+@pytest.mark.parametrize("part", ["LlmMetadataProto", "METADATA"])
+def test_metadata_that_the_formats_own_classes_wrote(part):
     protos = pytest.importorskip("litert_lm_builder.runtime.proto.llm_metadata_pb2")
     metadata = protos.LlmMetadata(
         start_token={"token_ids": {"ids": [2]}},
@@ -186,7 +187,7 @@ def test_metadata_that_the_formats_own_classes_wrote():
         jinja_prompt_template="{{ x }}",
         suppress_tokens={"ids": [7]},
     )
-    assert read_config({"LlmMetadataProto": metadata.SerializeToString()}) == Config(
+    assert read_config({part: metadata.SerializeToString()}) == Config(
         start=(2,),
         stops=("<eos>", (300, 4)),
         suppressed=(7,),

@@ -74,9 +74,11 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _piped_text() -> str:
-    data = sys.stdin.buffer.read()
+    warnings: list[str] = []
     with naming("standard input"):
-        return decode(data).replace("\r\n", "\n").removesuffix("\n") if data else ""
+        text = decode(sys.stdin.buffer.read(), warnings)
+    terminal.tell_all([], [f"standard input: {warning}" for warning in warnings])
+    return text.replace("\r\n", "\n").removesuffix("\n")
 
 
 def _chat(generator: Generator, opening: Sequence[Message], arguments: argparse.Namespace) -> None:
