@@ -133,6 +133,11 @@ def test_each_yolo_head_gives_boxes_in_the_picture(output):
     assert boxes_of(prediction) == BOXES
 
 
+def test_a_transposed_head_of_two_classes_is_not_taken_for_detections():
+    (prediction,) = predict(("TRANSPOSE", CANDIDATES[None]), export=Export({}), **YOLO)
+    assert boxes_of(prediction) == BOXES
+
+
 def test_yolo_poses_follow_their_boxes():
     output = np.hstack([CANDIDATES, np.zeros((21, 6))])
     output[1, 6:] = 0.5, 0.25, 0.8, 0.25, 0.75, 0.4

@@ -46,6 +46,9 @@ def decode(run: Run) -> list[Prediction] | None:
     if not run.size or not (run.export or run.decoder or has_shapes(shapes, run.size)):
         return None
     if export.task not in _TASKS or export.is_detr:
+        if export.task != "classify":
+            kind = "RT-DETR" if export.is_detr else export.task
+            run.warnings.append(f"Ultralytics {kind} outputs are not decoded")
         return None
     found = [at for at, shape in enumerate(shapes) if len(shape) == 3]
     if len(found) != 1 or min(shapes[found[0]][1:]) < 5:
@@ -56,7 +59,8 @@ def decode(run: Run) -> list[Prediction] | None:
         run.warnings.append("YOLO's masks are not decoded, only its boxes")
     predictions: list[Prediction] = []
     for sample in run.outputs[found[0]].astype(np.float32):
-        if sample.shape[1] == 6 + extra and len(sample) != 3 * _anchors(run.size):
+        has_row_per_anchor = len(sample) in (_anchors(run.size), 3 * _anchors(run.size))
+        if sample.shape[1] == 6 + extra and not has_row_per_anchor:
             rows = sample
             kept = np.flatnonzero(rows[:, 4] >= run.threshold).tolist()
         else:
