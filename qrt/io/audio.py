@@ -16,9 +16,22 @@ from qrt.io.files import File
 from qrt.io.samples import Port, Sample, Step
 from qrt.limits import limits
 
-SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".aif", ".aiff")
+SUFFIXES = (
+    ".wav",
+    ".flac",
+    ".mp3",
+    ".ogg",
+    ".oga",
+    ".opus",
+    ".aif",
+    ".aiff",
+    ".aifc",
+    ".au",
+    ".caf",
+)
 
 _BLOCK_FRAMES = 1 << 16
+_LONG_SECONDS = 60
 _FREE = -1
 _INT16_RANGE = 1 << 15
 
@@ -41,6 +54,8 @@ def windows(file: File, port: Port, sample: Sample) -> Iterator[tuple[np.ndarray
         length, hop = _length_and_hop(length, rate, port)
         if length == _FREE:
             whole = _whole(blocks)
+            if len(whole) > _LONG_SECONDS * rate:
+                sample.assume("the whole sound is one run: --window gives a line for each part")
             blocks, length, hop = iter([whole]), len(whole), len(whole)
         for number, (window, is_last) in enumerate(_slide(blocks, length, hop)):
             if number == 0:
@@ -148,7 +163,10 @@ def _slide(
             yield pending[:length], False
             pending = pending[hop:]
     if pending is None:
-        raise InputError("there is no sound in it")
+        raise InputError(
+            "there is no sound in it. If its recording was cut off before the length was written, "
+            "repair it with `ffmpeg -i FILE repaired.wav`"
+        )
     yield pending[:length], True
 
 
