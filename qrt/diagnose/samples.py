@@ -10,7 +10,7 @@ import numpy as np
 
 from qrt.errors import InputError
 from qrt.graph import Tensor, is_quantized
-from qrt.io.inputs import Port, read_sample
+from qrt.io.inputs import Port, read_sample, read_steps
 from qrt.io.sources import find_sources
 from qrt.limits import limits
 from qrt.predict.loaded import LoadedModel
@@ -37,15 +37,17 @@ def random_cases(model: LoadedModel, count: int, seed: int = 0) -> Iterator[Case
 def read_cases(
     model: LoadedModel, names: Sequence[str | Path], ports: Sequence[Port] | None = None
 ) -> Iterator[Case]:
-    """A batch that the model runs one sample at a time gives a case for each sample."""
+    """A case for each window of a sound, each frame of a sequence, and each sample of a batch
+    that the model runs one sample at a time."""
     for source in find_sources(names, model.inputs):
-        sample = read_sample(ports or model.ports, source.read())
-        pairs = list(zip(sample.arrays, plan_for(model.executor, sample.arrays)[1]))
-        count = max((len(whole) for whole, one in pairs if whole.shape != one.shape), default=1)
-        for n in range(count):
-            arrays = [x if x.shape == one.shape else x[n : n + 1] for x, one in pairs]
-            name = f"{source.name}[{n}]" if count > 1 else source.name
-            yield Case(name, arrays, sample.notes, sample.warnings)
+        for sample in read_steps(ports or model.ports, source.read(), lambda: model.has_state):
+            whole = f"{source.name}, step {sample.step.step}" if sample.step else source.name
+            pairs = list(zip(sample.arrays, plan_for(model.executor, sample.arrays)[1]))
+            count = max((len(x) for x, one in pairs if x.shape != one.shape), default=1)
+            for n in range(count):
+                arrays = [x if x.shape == one.shape else x[n : n + 1] for x, one in pairs]
+                name = f"{whole}[{n}]" if count > 1 else whole
+                yield Case(name, arrays, sample.notes, sample.warnings)
 
 
 def one_case(model: LoadedModel, names: Iterable[str | Path] = ()) -> Case:

@@ -48,9 +48,14 @@ def find_model(source: Source) -> ModelFile:
     path = Path(source)
     if os.path.isdir(path):
         return ModelFile(_from_nnpackage(path), path)
-    file = next(filter(os.path.isfile, (path, *path.parents)), path)
+    file = file_at(path)
     wanted = "/".join(path.relative_to(file).parts)
     return _unpack(ModelFile(_map(file), file.parent), str(file), wanted)
+
+
+def file_at(path: Path) -> Path:
+    """The file on disk that a path names, or leads into."""
+    return next(filter(os.path.isfile, (path, *path.parents)), path)
 
 
 def file_of(model: Model) -> bytes:

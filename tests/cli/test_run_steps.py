@@ -73,6 +73,13 @@ def test_state_runs_through_a_sound_and_spare_values_are_mentioned(qrt, summing,
     assert "the last 1 values make no whole frame" in qrt("run", summing, "x.npy").err
 
 
+def test_compare_checks_every_window_and_every_frame(qrt, echo, summing, recording):
+    pytest.importorskip("ai_edge_litert")
+    np.save("x.npy", np.ones((4, 2)))
+    assert qrt("compare", echo, recording, "--no-jit", "--json").json["runs"] == 3
+    assert qrt("compare", summing, "x.npy", "--no-jit", "--json").json["runs"] == 4
+
+
 def compiled_output(body):
     """What a C program that includes golden.h writes."""
     if not shutil.which("cc"):

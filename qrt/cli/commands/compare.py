@@ -20,6 +20,8 @@ from qrt.diagnose.plot import check_plot, save_plot
 from qrt.diagnose.quantization import QuantizationReport, compare_quantized, picture_ports
 from qrt.diagnose.samples import Case, random_cases, read_cases
 from qrt.errors import InputError
+from qrt.format.containers import MANIFEST
+from qrt.format.files import file_at
 from qrt.io.files import check_destination
 from qrt.io.sources import find_sources
 from qrt.predict.loaded import LoadedModel
@@ -33,6 +35,7 @@ qrt compare float.tflite int8.tflite photos/ --plot loss.png
 """
 
 _RANDOM_RUNS = 10
+_MODEL_SUFFIXES = (".tflite", ".circle", ".task", ".litertlm", ".zip", ".h", ".c", ".cc", ".cpp")
 _FOR_A_PEER = ("kernels", "layers", "random", "seed", "tolerance", "peer_python")
 
 
@@ -60,9 +63,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    first = arguments.inputs[0] if arguments.inputs else ""
-    is_pair = Path(first).suffix.lower() in (".tflite", ".circle")
+    is_pair = arguments.inputs and _is_a_model(arguments.inputs[0])
     return _with_quantized(arguments) if is_pair else _with_peer(arguments)
+
+
+def _is_a_model(name: str) -> bool:
+    """As opposed to an input, which may stand in the same place."""
+    return file_at(Path(name)).suffix.lower() in _MODEL_SUFFIXES or Path(name, MANIFEST).is_file()
 
 
 def _with_peer(arguments: argparse.Namespace) -> int:
