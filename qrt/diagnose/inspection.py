@@ -22,7 +22,7 @@ from qrt.graph import OMITTED, Graph, Model, Quantization, Shape, Tensor
 from qrt.graph.calls import has_state
 from qrt.planner.configure import configure_operator
 from qrt.planner.request import Request
-from qrt.planner.support import require_supported, unsupported_operators
+from qrt.planner.support import accelerator_advice, require_supported, unsupported_operators
 from qrt.predict.loaded import ModelOptions, labels_in
 from qrt.runtime.plan import Plan
 from qrt.runtime.session import Session
@@ -104,6 +104,7 @@ def inspect_model(model: Model, options: ModelOptions) -> Inspection:
         for index, operator in enumerate(graph.operators)
     ]
     metadata, labels = _metadata(model, warnings)
+    warnings += filter(None, [accelerator_advice(model, entry)])
     warnings += micro_warnings(model, targets_micro=options.numerics == "micro")
     counts = Counter(operator.name for one in model.graphs for operator in one.operators)
     return Inspection(

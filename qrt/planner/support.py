@@ -37,17 +37,23 @@ def require_supported(model: Model, entry: int) -> None:
     found = unsupported_operators(model, entry)
     if not found:
         return
+    raise UnsupportedError(
+        accelerator_advice(model, entry)
+        or f"unsupported operators: {', '.join(found)}. "
+        "You can write one in Python: qrt.register_operator(name, function)"
+    )
+
+
+def accelerator_advice(model: Model, entry: int) -> str | None:
+    """What to tell the user, if the file was compiled for an accelerator."""
     for _, operator in reachable_operators(model, entry):
         if operator.name in COMPILED_FOR and not registration(operator.name):
-            raise UnsupportedError(
+            return (
                 f"this file was compiled for {COMPILED_FOR[operator.name]}: only that hardware "
                 f"can run its {operator.name} operator. qrt runs on the CPU, so use the "
                 "uncompiled .tflite file that it was made from"
             )
-    raise UnsupportedError(
-        f"unsupported operators: {', '.join(found)}. "
-        "You can write one in Python: qrt.register_operator(name, function)"
-    )
+    return None
 
 
 def _poses_as_builtin(operator: Operator) -> bool:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from qrt.errors import ModelError
 from qrt.format import load
+from qrt.format.files import file_at
 from qrt.format.metadata import Metadata, TensorMetadata, read_metadata
 from qrt.format.ultralytics import Export, read_export
 from qrt.graph import Signature, Tensor
@@ -82,7 +83,7 @@ class LoadedModel:
     @property
     def files(self) -> list[Path]:
         """Those that the model consists of, and that no output may replace."""
-        return [self._path, *self._path.rglob("*")] if self._path else []
+        return [file_at(self._path), *self._path.rglob("*")] if self._path else []
 
     @property
     def output_indices(self) -> list[int]:
