@@ -15,6 +15,7 @@ class Numerics:
     float32_scale_product: bool = True  # input scale times a per-tensor weight scale
     float64_fully_connected: bool = False  # round(accumulator * scale), not double rounding
     hybrid_zero_point_last: bool = False  # added to a dynamic-range input after rounding it
+    hybrid_input_blocks: bool = False  # FULLY_CONNECTED scales such an input block by block
     int64_sums_without_bias: bool = False  # for int16 products, where no bias type says so
     float32_scale_ratio: bool = True  # of the scales in elementwise operators and SVDF
     saturating_cast: bool = False  # from floats to integers, which otherwise wrap
@@ -62,8 +63,14 @@ PROFILES = {
     )
 }
 
+GENERATING = Numerics("generating", hybrid_input_blocks=True)
+"""The Generator's own, which has no peer's bytes to match. An outlier among the activations of a
+language model then coarsens only its block."""
+
 
 def profile_named(name: str) -> Numerics:
+    if isinstance(name, str) and name == GENERATING.name:
+        return GENERATING
     if name not in tuple(PROFILES):
         raise InputError(f"unknown numerics {name!r}: choose from {', '.join(PROFILES)}")
     return PROFILES[name]

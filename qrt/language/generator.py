@@ -22,6 +22,7 @@ from qrt.language.prompt import Message, encode_chat, encode_text
 from qrt.language.sampling import Sampling
 from qrt.language.stops import resolve_stops, until_text
 from qrt.language.tokenizer import Tokenizer, open_tokenizer
+from qrt.numerics import GENERATING
 
 
 @dataclass
@@ -70,7 +71,8 @@ class Generator:
         with naming(os.fspath(model)) if isinstance(model, (str, os.PathLike)) else nullcontext():
             file = find_model(model)
             config = read_config(file.parts)
-            self._decoder = Decoder(file, config.sliding_window, {"threads": threads, "jit": jit})
+            options = {"threads": threads, "jit": jit, "numerics": GENERATING.name}
+            self._decoder = Decoder(file, config.sliding_window, options)
         self._config = config if tokenizer is None else with_tokenizer(config, Path(tokenizer))
         self._tokenizer_name = "the model's tokenizer" if tokenizer is None else tokenizer
         self._vocabulary = self._decoder.layout.vocabulary

@@ -16,13 +16,13 @@ from qrt.cker.arithmetic.rescale import Rescale, Rounding
 from qrt.errors import ModelError
 from qrt.graph import Quantization, Tensor
 
-SIGNED_WEIGHTS = ("int8", "int4", "int2")
+SIGNED_WEIGHTS = {"int8": 8, "int4": 4, "int2": 2}  # with their bits
 
 # input type: the types that its weights, its bias and its output may have
 OPERAND_TYPES = {
     "float32": (("float32", "uint8", *SIGNED_WEIGHTS), ("float32",), ("float32",)),
     "uint8": (("uint8",), ("int32",), ("uint8", "int16")),
-    "int8": (SIGNED_WEIGHTS, ("int32",), ("int8",)),
+    "int8": ((*SIGNED_WEIGHTS,), ("int32",), ("int8",)),
     "int16": (("int16", *SIGNED_WEIGHTS), ("int32", "int64"), ("int16",)),
 }
 
@@ -57,7 +57,8 @@ def product_arithmetic(
         block_size, (low, high) = quantization.block_size, activation_range(node)
         scales = scales.reshape(channels, -1) if block_size else scales
         zero_point_last = node.numerics.hybrid_zero_point_last
-        return HybridArithmetic(scales, asymmetric, block_size, low, high, zero_point_last)
+        bits = SIGNED_WEIGHTS.get(weights.type, 8)
+        return HybridArithmetic(scales, asymmetric, block_size, low, high, zero_point_last, bits)
 
     precision = np.float32 if float32_scale_product and quantization.per_tensor else np.float64
     scale_product = np.multiply(node.quantization(x).scale, scales, dtype=precision)

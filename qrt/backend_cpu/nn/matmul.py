@@ -13,7 +13,7 @@ from qrt.backend_cpu.checks import common_shape
 from qrt.backend_cpu.layer import Layer, Node
 from qrt.backend_cpu.registry import FLOAT, QUANTIZED, operator
 from qrt.cker.arithmetic.fixed_point import INT32_MAX, INT32_MIN
-from qrt.cker.arithmetic.products import Arithmetic, IntegerArithmetic
+from qrt.cker.arithmetic.products import Arithmetic, HybridArithmetic, IntegerArithmetic
 from qrt.cker.arithmetic.rescale import OutputStage, Rescale, Rounding
 from qrt.cker.nn import matmul
 from qrt.cker.nn.matmul import BatchMatMulParams, FullyConnectedParams
@@ -23,6 +23,8 @@ CURVES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "TANH": np.tanh,
     "SIGN_BIT": lambda y: np.signbit(y).astype(np.float32),
 }
+
+_INPUT_BLOCK_SIZES = (64, 32)  # A larger block is quicker, and a smaller one more accurate.
 
 
 @operator("FULLY_CONNECTED", FLOAT + QUANTIZED)
@@ -66,9 +68,18 @@ def _dense(node: Node, rounding: Rounding | None) -> Layer:
         float32_scale_product=node.numerics.float32_scale_product,
         rounding=rounding,
     )
+    takes_blocks = node.numerics.hybrid_input_blocks and weights.data is not None
+    if takes_blocks and isinstance(arithmetic, HybridArithmetic):
+        arithmetic = _with_input_blocks(arithmetic, depth)
     shape = (*x.shape[:-1], units) if keep_dims else (rows, units)
     params = FullyConnectedParams(arithmetic)
     return Layer(matmul.fully_connected, [shape], params, (0, 1, 2), multiply_adds=x.size * units)
+
+
+def _with_input_blocks(arithmetic: HybridArithmetic, depth: int) -> HybridArithmetic:
+    """Where no block divides the depth, a zero point is the next best thing."""
+    size = arithmetic.block_size or next((n for n in _INPUT_BLOCK_SIZES if depth % n == 0), 0)
+    return replace(arithmetic, input_block_size=size, asymmetric=not size)
 
 
 def _shuffled(node: Node) -> Layer:

@@ -68,21 +68,37 @@ class HybridArithmetic:
     low: float
     high: float
     zero_point_last: bool = False  # see RowQuantizer
+    weight_bits: int = 8
+    # If not 0, a scale covers this many neighbours in a row of the input, which is symmetric. Any
+    # blocks of the weights have the same size.
+    input_block_size: int = 0
+
+    @property
+    def scaled_block_size(self) -> int:
+        """How many terms of a sum share their scales, or 0 if all do."""
+        return self.block_size or self.input_block_size
 
     def __call__(
         self, product: Product, x: np.ndarray, weights: np.ndarray, bias: np.ndarray | None
     ) -> np.ndarray:
-        levels, scales = quantize_rows(
-            x, self.asymmetric, product.span, zero_point_last=self.zero_point_last
-        )
+        levels, scales = self._quantize(x, product.span)
         weights = weights.view(np.int8)  # Early converters stored these signed bytes as uint8.
         if self.block_size:
             sums = product.sums(levels, weights * self.weight_scales.repeat(self.block_size, -1))
+        elif self.input_block_size:
+            sums, scales = product.sums(levels, weights.astype(np.float32)), self.weight_scales
         else:
             exact = exact_type(product.depth * INT8_SPAN * -INT8_MIN)
             sums = product.sums(levels.astype(exact), weights.astype(exact)).astype(np.float32)
             scales = scales * self.weight_scales
         return np.clip(_add_bias(sums * scales, bias), self.low, self.high)
+
+    def _quantize(self, x: np.ndarray, span: Range | None) -> tuple[np.ndarray, np.ndarray]:
+        """Levels, and a scale for each row. Scales that vary along a row are in the levels."""
+        if not self.input_block_size:
+            return quantize_rows(x, self.asymmetric, span, zero_point_last=self.zero_point_last)
+        levels, scales = quantize_rows(x.reshape(-1, self.input_block_size), asymmetric=False)
+        return (levels * scales).reshape(x.shape), np.ones((), np.float32)
 
 
 Arithmetic = FloatArithmetic | IntegerArithmetic | HybridArithmetic

@@ -18,9 +18,10 @@ import numpy as np
 
 from qrt.graph.extents import Extent
 
-BOOL, U8, I8, I16, I32, U64, I64, F32, F64 = map(
-    np.dtype, ("?", "u1", "i1", "i2", "i4", "u8", "i8", "f4", "f8")
+BOOL, U8, I8, I16, I32, U64, I64, F16, F32, F64 = map(
+    np.dtype, ("?", "u1", "i1", "i2", "i4", "u8", "i8", "f2", "f4", "f8")
 )
+_TYPE_NAMES = {BOOL: "i1", F16: "half", F32: "float", F64: "double"}
 
 Operand: TypeAlias = "Value | int | float | np.ndarray | np.generic"
 Index: TypeAlias = "Value | int"
@@ -31,7 +32,7 @@ UNUSED = -1
 
 @functools.cache
 def type_name(dtype: np.dtype, lanes: int = 1) -> str:
-    scalar = {BOOL: "i1", F32: "float", F64: "double"}.get(dtype) or f"i{8 * dtype.itemsize}"
+    scalar = _TYPE_NAMES.get(dtype) or f"i{8 * dtype.itemsize}"
     return scalar if lanes == 1 else f"<{lanes} x {scalar}>"
 
 

@@ -1,26 +1,42 @@
-"""cker's dynamic-range quantization of a product's input."""
+"""Dynamic-range products: cker's quantization of their input, and constant weights as a stream."""
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
 
 from qrt.cker.arithmetic.hybrid import INT8_MAX, RowQuantizer
+from qrt.cker.arithmetic.products import Arithmetic, HybridArithmetic
 from qrt.jit.ir import requantize
 from qrt.jit.ir.builder import F32, I8, I32, Value
+from qrt.jit.ir.expression import Computed, Expression, apply
 from qrt.jit.ir.kernel import Kernel
+from qrt.jit.kernels.hybrid_matmul import HybridMatmul, QuantizedRows
+from qrt.jit.kernels.hybrid_packing import TERMS_PER_LOAD, hybrid_dot, weight_offset
 from qrt.jit.lowering.context import Lowering
-from qrt.jit.lowering.reductions import fold, smallest
+from qrt.jit.lowering.reductions import fold, smallest, widened
+from qrt.jit.lowering.rules import require
 from qrt.jit.targets.portable import sign_offset
 from qrt.plan.memory import View
+
+MOST_BYTE_TERMS = 2**15
+"""Products of bytes that an int32 is sure to hold."""
 
 # In vector instructions, with a division counted as about ten.
 _ROW_FORMULA_COST, _QUANTIZE_COST = 30, 7
 
 
-def quantize_rows(
-    lower: Lowering, x: View, asymmetric: bool, zero_point_last: bool
-) -> tuple[View, View, View]:
-    """Of [row, depth, 1]: the int8 values, and each row's scale and stored zero point."""
+class _Quantized(NamedTuple):
+    levels: Expression  # int8
+    scales: View
+    zero_points: View  # float32
+
+
+def _quantized(lower: Lowering, x: View, asymmetric: bool, zero_point_last: bool) -> _Quantized:
+    """Of [..., row, depth, 1]."""
     quantizer = RowQuantizer(asymmetric, zero_point_last, Value.select, requantize.round_half_away)
     # int8 holds no NaN, so a row's NaN reaches its products through `high` and the scale.
     low, high = fold(lower, x, smallest, 0), fold(lower, x, _largest_or_nan, 0)
@@ -35,12 +51,79 @@ def quantize_rows(
     scales = for_each_row(quantizer.scale)
     inverse_scales = for_each_row(quantizer.inverse_scale)
     zero_points = for_each_row(quantizer.zero_point)
+    operands = lower.broadcast(x, inverse_scales, zero_points)
+    return _Quantized(apply(quantize, I8, *operands, cost=_QUANTIZE_COST), scales, zero_points)
+
+
+def quantize_rows(
+    lower: Lowering, x: View, asymmetric: bool, zero_point_last: bool
+) -> tuple[View, View, View]:
+    """Of [row, depth, 1]: the int8 values, and each row's scale and stored zero point."""
+    levels, scales, zero_points = _quantized(lower, x, asymmetric, zero_point_last)
     offset = sign_offset(I8, lower.stored_type(I8))
     stored_zero_points = lower.map(lambda k, zero: zero.astype(I32) + offset, I32, zero_points)
-    quantized = lower.map(quantize, I8, x, inverse_scales, zero_points, cost=_QUANTIZE_COST)
-    return quantized, scales, stored_zero_points
+    return lower.compute(levels), scales, stored_zero_points
 
 
 def _largest_or_nan(a: Value, b: Value) -> Value:
     """`maximum` passes on a NaN in its first operand only."""
     return b.differs(b).select(b, a.maximum(b))
+
+
+def streamed_product(
+    lower: Lowering, arithmetic: Arithmetic, x: View, weights: View, bias: View | None
+) -> View | None:
+    """[..., row, depth] times [unit, depth]. None unless it is hybrid, with constant weights."""
+    if not (isinstance(arithmetic, HybridArithmetic) and weights.is_constant):
+        return None
+    units, depth = weights.shape
+    require(x.shape[-1] == depth and arithmetic.scaled_block_size % TERMS_PER_LOAD == 0)
+    require((arithmetic.scaled_block_size or depth) <= MOST_BYTE_TERMS)
+    result = lower.new(F32, (*x.shape[:-1], units))
+    lower.add(
+        HybridMatmul(
+            expression=Computed(F32),
+            destinations=[result],
+            source=_quantized_input(lower, arithmetic, x),
+            weights=weights,
+            bias=bias and lower.dense(lower.reshape(bias, -1)),
+            arithmetic=arithmetic,
+        )
+    )
+    return result
+
+
+def _quantized_input(lower: Lowering, arithmetic: HybridArithmetic, x: View) -> QuantizedRows:
+    """Products of the same input share it."""
+    *rows, depth = x.shape
+
+    def in_blocks(view: View, size: int) -> View:
+        blocks = (depth // size, size) if size else (depth,)
+        return lower.streamable(lower.reshape(view, *rows, *blocks, 1))
+
+    dtype = hybrid_dot(lower.isa, arithmetic).input_type
+    blocks = in_blocks(x, arithmetic.input_block_size)
+    key = blocks, arithmetic.asymmetric, arithmetic.zero_point_last, dtype
+    levels, scales, zero_points = lower.once(key, lambda: _signed_levels(lower, *key))
+    levels, corrections = levels.regrouped(*x.shape), None
+    if offset := weight_offset(lower.isa, arithmetic):
+        terms = in_blocks(levels, arithmetic.scaled_block_size)
+        corrections = lower.once((terms, offset), lambda: _corrections(lower, terms, offset))
+        corrections = lower.reshape(corrections, *rows, -1)
+    zero_points = lower.reshape(zero_points, *rows, 1) if arithmetic.asymmetric else None
+    return QuantizedRows(levels, lower.reshape(scales, *rows, -1), zero_points, corrections)
+
+
+def _signed_levels(
+    lower: Lowering, x: View, asymmetric: bool, zero_point_last: bool, dtype: np.dtype
+) -> tuple[View, View, View]:
+    """The levels are stored as `dtype`, whichever sign other kernels prefer."""
+    levels, scales, zero_points = _quantized(lower, x, asymmetric, zero_point_last)
+    stored = View.new(dtype, x.shape)
+    lower.write(apply(lambda k, level: level.astype(dtype), dtype, levels), stored)
+    return stored, scales, zero_points
+
+
+def _corrections(lower: Lowering, levels: View, offset: int) -> View:
+    totals = fold(lower, widened(levels), operator.add, 0)
+    return lower.map(lambda k, total: total * -offset, I32, totals)

@@ -26,14 +26,13 @@ from qrt.jit.ir.expression import Computed
 from qrt.jit.kernels.matmul import Matmul, RowQuantization
 from qrt.jit.kernels.products import dot_for, weight_zero_point, zero_point_as_seen
 from qrt.jit.lowering.context import Lowering
-from qrt.jit.lowering.hybrid import quantize_rows
+from qrt.jit.lowering.hybrid import MOST_BYTE_TERMS, quantize_rows, streamed_product
 from qrt.jit.lowering.int16_matmul import int16_product
 from qrt.jit.lowering.reductions import fold, padded_extent, widened
 from qrt.jit.lowering.rules import lowers, require
 from qrt.jit.lowering.sparse import pruned_product
 from qrt.plan.memory import View, ceil_div
 
-_MOST_BYTE_TERMS = 2**15  # products of bytes that an int32 is sure to hold
 _MOST_PHASES = 64  # of a transposed convolution's stride, each of which is a kernel
 
 
@@ -50,7 +49,8 @@ class Filters(NamedTuple):
     ) -> Filters:
         require(weights.dtype.itemsize != 2)
         if isinstance(arithmetic, HybridArithmetic):
-            require(not arithmetic.block_size and (weights.dtype == I8 or weights.is_constant))
+            require(not arithmetic.scaled_block_size)
+            require(weights.dtype == I8 or weights.is_constant)
             if weights.dtype != I8:  # Early converters stored these signed bytes as uint8.
                 weights = View.of(weights.values().view(I8))
         return cls(arithmetic, weights, bias and lower.dense(lower.reshape(bias, -1)))
@@ -79,7 +79,7 @@ def _multiply(
     arithmetic, weights, bias = filters
     batch, (channels, terms) = result.shape[:-3], weights.shape[-2:]
     is_int16 = source.dtype.itemsize == 2
-    require(source.dtype.itemsize > 1 or capacity(terms) <= _MOST_BYTE_TERMS)
+    require(source.dtype.itemsize > 1 or capacity(terms) <= MOST_BYTE_TERMS)
     require(not is_live([terms]) or (len(runs) == 1 and not is_int16))
     if not weights.is_constant and 1 not in weights.strides[-2:]:
         weights = lower.dense(weights)
@@ -281,6 +281,8 @@ def _fully_connected(
     lower: Lowering, params: matmul.FullyConnectedParams, x: View, weights: View, bias: View | None
 ) -> View:
     rows = _as_rows(lower, x, weights.shape[1])
+    if streamed := streamed_product(lower, params.arithmetic, rows, weights, bias):
+        return streamed
     return dense(lower, params.arithmetic, rows, weights, bias, lower.output.dtype)
 
 
@@ -290,4 +292,6 @@ def _batch_matmul(lower: Lowering, params: matmul.BatchMatMulParams, x: View, y:
     weights = y if params.adj_y else y.swap_last_axes()
     if all(size == 1 for size in y.shape[:-2]):
         x, weights = _as_rows(lower, x, x.shape[-1]), weights.regrouped(*weights.shape[-2:])
+        if streamed := streamed_product(lower, params.arithmetic, x, weights, None):
+            return streamed
     return dense(lower, params.arithmetic, x, weights, None, lower.output.dtype)

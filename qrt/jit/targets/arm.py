@@ -24,6 +24,7 @@ class Neon(Portable):
     registers = 32
     features = "+neon"
     byte_type = I8
+    converts_halves = True
 
     @functools.cached_property
     def word_dot(self) -> Dot:

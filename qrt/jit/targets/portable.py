@@ -26,6 +26,8 @@ class Dot:
     weight_type: np.dtype
     accumulate: Callable[[Value, Value, Value], Value]  # (accumulator, inputs, weights)
     temporaries: int = 0  # registers that it needs beside its operands
+    # If not 0, each lane is two 16-bit sums for `add_words`, which hold so many terms together.
+    word_terms: int = 0
 
     @property
     def accumulator_type(self) -> np.dtype:
@@ -62,6 +64,7 @@ class Portable:
     weight_cache_bytes = 384 * 1024  # the block of weights that all pixels reuse: well within an L2
     features: str | None = None  # for LLVM; None is whatever the host has
     byte_type = U8  # how 8-bit tensors are held between native kernels
+    converts_halves = False  # whether one instruction turns float16 into float32
 
     float_dot = Dot(1, F32, F32, lambda total, x, weights: x.multiply_add(weights, total))
 
@@ -79,6 +82,20 @@ class Portable:
     def byte_dot(self) -> Dot:
         """For 8-bit operands. Without an exact instruction for those, they are widened."""
         return self.word_dot
+
+    @functools.cached_property
+    def hybrid_dot(self) -> Dot:
+        """For signed 8-bit inputs. The weights have whichever sign the instruction needs."""
+        return self.byte_dot
+
+    @functools.cached_property
+    def nibble_dot(self) -> Dot:
+        """For signed 8-bit inputs, and weights from 0 to 15."""
+        return self.hybrid_dot
+
+    def add_words(self, x: Value) -> Value:
+        """The sum of the two signed halves of each 32-bit lane."""
+        return (x << 16 >> 16) + (x >> 16)
 
     def _accumulate_pairs(self, total: Value, x: Value, weights: Value) -> Value:
         products = x.astype(I32) * weights.astype(I32)

@@ -12,6 +12,7 @@ from qrt.jit.ir.builder import I8, I16, I32, I64, U8, Builder, Pointer, Value
 from qrt.jit.targets.portable import SIGN_BIT, Constants, Dot, Portable, by_register
 
 _SHUFFLE_BYTES = 16  # vpshufb looks up this many entries
+_NIBBLE_TERMS = 32  # Two int16 hold 16 products each, of up to 15 * 128.
 
 
 class Avx2(Portable):
@@ -21,7 +22,8 @@ class Avx2(Portable):
     architecture = "x86_64"
     vector_bytes = 32
     weight_cache_bytes = 128 * 1024  # Many of these processors have an L2 of 256 KiB.
-    features = "+avx2,+fma,+bmi2"
+    features = "+avx2,+fma,+bmi2,+f16c"
+    converts_halves = True
 
     def _call(self, instruction: str, dtype: np.dtype, *operands: Value) -> Value:
         """The intrinsic for this vector width, whose result is a register of `dtype`."""
@@ -30,9 +32,24 @@ class Avx2(Portable):
         like = Value(code, "poison", dtype, self.vector_bytes // dtype.itemsize)
         return code.call(f"llvm.x86.{name}", like, *operands)
 
+    def _multiply_pairs(self, a: Value, b: Value) -> Value:
+        return self._call("pmaddw.d" if self.vector_bytes == 64 else "pmadd.wd", I32, a, b)
+
     def _accumulate_pairs(self, total: Value, x: Value, weights: Value) -> Value:
-        instruction = "pmaddw.d" if self.vector_bytes == 64 else "pmadd.wd"
-        return total + self._call(instruction, I32, x, weights)
+        return total + self._multiply_pairs(x, weights)
+
+    @functools.cached_property
+    def nibble_dot(self) -> Dot:
+        """With one operand this small, vpmaddubsw cannot saturate."""
+        instruction = "pmaddubs.w" if self.vector_bytes == 64 else "pmadd.ub.sw"
+
+        def accumulate(total: Value, x: Value, weights: Value) -> Value:
+            return (total.view(I16) + self._call(instruction, I16, weights, x)).view(I32)
+
+        return Dot(4, I8, U8, accumulate, temporaries=1, word_terms=_NIBBLE_TERMS)
+
+    def add_words(self, x: Value) -> Value:
+        return self._multiply_pairs(*x.code.alike(x.view(I16), 1))
 
     def high_multiplier(
         self, constants: Constants, multiplier: np.ndarray, addend: np.ndarray
@@ -128,6 +145,14 @@ class AvxVnni(Avx2):
     @functools.cached_property
     def word_dot(self) -> Dot:
         return Dot(2, I16, I16, functools.partial(self._dot, "vpdpwssd"))
+
+    @functools.cached_property
+    def hybrid_dot(self) -> Dot:
+        return Dot(4, I8, U8, lambda total, x, weights: self._dot("vpdpbusd", total, weights, x))
+
+    @functools.cached_property
+    def nibble_dot(self) -> Dot:
+        return self.hybrid_dot
 
 
 class Avx512(Avx2):
