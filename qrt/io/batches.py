@@ -62,8 +62,8 @@ def _batches(path: Path, position: int, tensors: Sequence[Tensor]) -> dict[str, 
     """The file's arrays, if they are all batches."""
     opened = open_arrays(path)
     arrays = opened if isinstance(opened, dict) else {path.name: opened}
-    assigned = assign(arrays, position, tensors).items()
-    are_batches = all(_has_a_sample_a_row(x.stand_in, tensors[at]) for at, x in assigned)
+    assigned = assign({name: x.stand_in for name, x in arrays.items()}, position, tensors)
+    are_batches = all(_has_a_sample_a_row(x, tensors[at]) for at, x in assigned.items())
     return arrays if are_batches else {}
 
 

@@ -6,7 +6,6 @@ import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import TypeVar
 
 import numpy as np
 
@@ -26,7 +25,6 @@ MUCH_CLIPPING = 0.05
 
 Files = Sequence[tuple[int, File | Row]]  # each with the position of the input that it feeds
 Stream = Iterator[tuple[np.ndarray, Step]]
-Array = TypeVar("Array")  # in memory or on disk
 
 
 def read_sample(ports: Sequence[Port], files: Files) -> Sample:
@@ -152,8 +150,8 @@ def _read_row(row: Row, port: Port, sample: Sample) -> np.ndarray | dict[str, np
 
 
 def assign(
-    content: Array | dict[str, Array], position: int, tensors: Sequence[Tensor]
-) -> dict[int, Array]:
+    content: np.ndarray | dict[str, np.ndarray], position: int, tensors: Sequence[Tensor]
+) -> dict[int, np.ndarray]:
     """An archive's arrays go to inputs by name. `arr_0` is what numpy.savez calls the first."""
     if not isinstance(content, dict):
         return {position: content}

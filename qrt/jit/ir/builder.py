@@ -255,7 +255,7 @@ def minimum(a: Index, b: Index) -> Index:
     return b.minimum(a) if isinstance(b, Value) else min(a, b)
 
 
-def unravel(index: Index, shape: Sequence[int]) -> list[Index]:
+def unravel(index: Index, shape: Sequence[Index]) -> list[Index]:
     """The coordinates of a row-major index."""
     coordinates: list[Index] = []
     for size in reversed(shape[1:]):

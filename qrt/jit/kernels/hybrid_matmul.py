@@ -182,7 +182,7 @@ class _Emitter:
         ):
             scales = [] if layout.block_size else [self._scales(panel, 0)]
             scales += [at.load() for at in row_scales[row : row + 1]]
-            bias = op.bias and k.at(op.bias, [channel + start]).load(lanes)
+            bias = k.at(op.bias, [channel + start]).load(lanes) if op.bias else None
             result = _scaled(total.astype(F32), scales, bias)
             results.append((result, [Piece(0, min(lanes, channels - start), (row, start))]))
         low, high = op.arithmetic.low, op.arithmetic.high

@@ -33,17 +33,17 @@ class Prefetch(NamedTuple):
     """Weights that a later tile needs. A tile's loop asks for them evenly, while it computes."""
 
     first: Pointer
-    count: int
+    size: int  # in elements
 
     @classmethod
-    def share(cls, first: Pointer, count: int, number: Index, shares: int) -> Prefetch:
+    def share(cls, first: Pointer, size: int, number: Index, shares: int) -> Prefetch:
         """One of the equal pieces of a range."""
-        piece = ceil_div(count, shares)
+        piece = ceil_div(size, shares)
         return cls(first + number * piece, piece)
 
     def emit(self, k: Kernel, iteration: Index, iterations: int) -> None:
         """Into the second-level cache. An address outside any buffer does no harm."""
-        step = ceil_div(self.count * self.first.dtype.itemsize, iterations)
+        step = ceil_div(self.size * self.first.dtype.itemsize, iterations)
         start = self.first.view(U8) + iteration * step
         k.declare("llvm.prefetch.p0", "void", "ptr, i32, i32, i32")
         for at in range(0, step, CACHE_LINE):

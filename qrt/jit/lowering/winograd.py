@@ -45,12 +45,12 @@ def choose_transforms(
     if is_integer and not (images.dtype.itemsize == 1 and weights.is_constant):
         return None
     output = capacities(output)
-    by_axis = [
+    down, across = (
         _candidates(*axis, is_integer) for axis in zip(output[1:3], window.size, window.stride)
-    ]
+    )
     cycles = {
         pair: _winograd_cycles(isa, dot_for_points(isa, images.dtype), weights, output, *pair)
-        for pair in itertools.product(*by_axis)
+        for pair in itertools.product(down, across)
     }
     limit = _direct_cycles(isa, dot_for(isa, images.dtype), weights, output) / _LEAST_GAIN
     paying = sorted((pair for pair in cycles if cycles[pair] < limit), key=cycles.__getitem__)
