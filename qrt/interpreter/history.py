@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator
 
 import numpy as np
 
-from qrt.runtime.program import Run
+from qrt.interpreter.inputs import Input
+from qrt.runtime.program import Program
 from qrt.runtime.state import Snapshot, State
 
-_MOST_RUNS = 64  # to replay
+_MOST_RUNS = 256  # to replay
 _LEAST_BYTES = 1 << 20  # of inputs that may pile up, however small the state is
 
 
@@ -20,22 +21,22 @@ class History:
     def __init__(self, state: State) -> None:
         self._state = state
         self._checkpoint: Snapshot | None = None
-        self._runs: list[tuple[Run, list[np.ndarray]]] = []
+        self._runs: list[tuple[Program, list[np.ndarray]]] = []
         self._most_runs = 0
 
-    def record(self, run: Run, inputs: Sequence[np.ndarray]) -> None:
+    def record(self, program: Program, inputs: Collection[Input]) -> None:
         """Call it before each run."""
         state = self._state
         if state.last_editor is not self or len(self._runs) >= self._most_runs:
             self._checkpoint, self._runs, state.last_editor = state.snapshot(), [], self
             room = max(state.nbytes, _LEAST_BYTES)
-            self._most_runs = min(room // (sum(x.nbytes for x in inputs) + 1), _MOST_RUNS)
-        self._runs.append((run, [x.copy() for x in inputs]))
+            self._most_runs = min(room // (sum(x.array.nbytes for x in inputs) + 1), _MOST_RUNS)
+        self._runs.append((program, [x.array.copy() for x in inputs]))
 
     @contextlib.contextmanager
     def before_the_last_run(self) -> Iterator[None]:
         assert self._checkpoint
         with self._state.rewound(self._checkpoint):
-            for run, inputs in self._runs[:-1]:
-                run(inputs)
+            for program, inputs in self._runs[:-1]:
+                program.compute(inputs)
             yield

@@ -9,6 +9,7 @@ import numpy as np
 from qrt.format.tensors import check_size
 from qrt.graph import Shape, Tensor
 from qrt.plan.spaces import Space, zeros
+from qrt.runtime.plan import GuardFailed, Results
 from qrt.runtime.program import Program
 
 
@@ -57,28 +58,36 @@ class Input:
             self._binding = None
 
 
-def run_in_place(
-    program: Program, inputs: Sequence[Input]
-) -> Callable[[], Sequence[np.ndarray]] | None:
-    """A run that copies neither inputs nor outputs, if the program is one native call.
+def runner(
+    program: Program, inputs: Sequence[Input], *, state_is_shared: bool
+) -> Callable[[], Results]:
+    """A run that copies neither inputs nor outputs, as far as the program allows.
 
-    Its outputs stay in the arena until the next run.
+    Its results last until the next run. So they must not lie in state that others can change.
     """
-    plan = program.plan
-    manifest, regions = plan.manifest, plan.linked.image.buffers["region"]
-    if program.run != plan.run or manifest.numpy_steps or plan.has_unplaced_ends:
-        return None
-    places = [place for place in manifest.outputs if place]
-    if any(x.slots or manifest.regions[regions[x.buffer]].space is not Space.ARENA for x in places):
-        return None
-    for input, place in zip(inputs, manifest.inputs):
+    plan, compute = program.plan, program.run if state_is_shared else program.compute
+
+    def on_copies() -> Results:
+        return compute([input.array for input in inputs])
+
+    if not program.is_one_plan or plan.manifest.numpy_steps or plan.has_unplaced_ends:
+        return on_copies
+    spaces = plan.output_spaces
+    if Space.EXTERNAL in spaces or (state_is_shared and Space.STATE in spaces):
+        return on_copies
+    for input, place in zip(inputs, plan.manifest.inputs):
         assert place
         input.bind(plan.linked.addresses.data, place.buffer)
     start, outputs = plan.start, plan.outputs
 
-    def run() -> Sequence[np.ndarray]:
+    def in_place() -> Results:
+        if program.plan is not plan:  # It has made way for one with more room.
+            return on_copies()
         if rows_left := start():
-            plan.finish(rows_left)
+            try:
+                plan.finish(rows_left)
+            except GuardFailed:
+                return on_copies()
         return outputs
 
-    return run
+    return in_place

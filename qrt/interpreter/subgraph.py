@@ -10,20 +10,22 @@ import contextlib
 import functools
 import operator
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from qrt.errors import Error, InputError
+from qrt.errors import InputError
 from qrt.format.tensors import check_size
 from qrt.graph import Graph, Shape
 from qrt.graph.calls import draws_random_numbers, has_state
 from qrt.interpreter.details import Details, tensor_details
 from qrt.interpreter.errors import ArgumentTypeError, RunError, raised_as
 from qrt.interpreter.history import History
-from qrt.interpreter.inputs import Input, run_in_place
+from qrt.interpreter.inputs import Input, runner
+from qrt.runtime.live import LiveArray
+from qrt.runtime.plan import Results
 from qrt.runtime.program import Program, Programs
 from qrt.runtime.recent import Recent
 from qrt.runtime.session import Session
@@ -46,22 +48,21 @@ class Subgraph:
         self._shapes |= {at: array.shape for at, array in self._variables.items()}
         self._programs: Recent[Programs] = Recent()  # by the tensors that they return
         self._program: Program | None = None  # as last allocated
-        self._run: Callable[[], Sequence[Any]] | None = None  # None until allocated
+        self._run: Callable[[], Results] | None = None  # None until allocated
         self._inputs: dict[int, Input] = {}
         self._runs = 0  # since it was allocated
         self._returned = self.graph.outputs  # by self._run
         self._returns_inner = False
         self._output_positions = {at: position for position, at in enumerate(self._returned)}
-        self._results: Sequence[Any] = ()  # of the last run, which may lie in the plan's memory
+        self._results: Results = ()  # of the last run, which may lie in the plan's memory
         self._values: dict[int, np.ndarray] = {}  # others of the last run, and those on loan
         self._inner_read: set[int] = set()  # since the last run
         self._loans: set[weakref.ref[_Loan]] = set()
-        remembers = any(
-            has_state(self._model, signature.graph) for signature in self._model.signatures.values()
-        )
-        remembers = (
-            remembers or has_state(self._model, index) or draws_random_numbers(self._model, index)
-        )
+        entries = {0, index, *(signature.graph for signature in self._model.signatures.values())}
+        keeps_state = any(has_state(self._model, entry) for entry in entries)
+        # Another entry point can change it between two runs, and a user can set variable tensors.
+        self._state_is_shared = keeps_state and (len(entries) > 1 or bool(self._variables))
+        remembers = keeps_state or draws_random_numbers(self._model, index)
         self._history = History(session.state) if remembers else None
 
     @property
@@ -126,12 +127,10 @@ class Subgraph:
                     self._values = {}
                     self._select_for_next_run()
                 if self._history and self._program:
-                    self._history.record(
-                        self._program.run, [x.array for x in self._inputs.values()]
-                    )
+                    self._history.record(self._program, self._inputs.values())
                 self._results = self._run()
                 self._runs += 1
-        except (Error, MemoryError):
+        except BaseException:  # After Ctrl-C too, there is no whole run to show or to repeat.
             self._session.state.last_editor, self._results, self._runs = None, (), 0
             with raised_as(RunError):  # only now, since entering it takes as long as a small run
                 raise
@@ -249,7 +248,10 @@ class Subgraph:
             self._inner_read.add(at)
         if at not in self._values and at not in self._returned:
             self._repeat_last_run()
-        return self._values[at] if at in self._values else self._results[self._returned.index(at)]
+        if at in self._values:
+            return self._values[at]
+        result = self._results[self._returned.index(at)]
+        return result.live() if isinstance(result, LiveArray) else result
 
     @functools.cached_property
     def _computed(self) -> frozenset[int]:
@@ -281,9 +283,7 @@ class Subgraph:
             input.unbind()
         self._program, self._returned = program, returned
         self._returns_inner = returned != self.graph.outputs
-        self._run = run_in_place(program, inputs) or (
-            lambda: program.run([x.array for x in inputs])
-        )
+        self._run = runner(program, inputs, state_is_shared=self._state_is_shared)
 
     def _repeat_last_run(self) -> None:
         """With the same kernels, so the values are those that gave the outputs."""

@@ -16,7 +16,7 @@ from qrt.graph.calls import readable_tensors
 from qrt.graph.variables import Feedback
 from qrt.limits import out_of_memory
 from qrt.runtime.feedback import feedback_pairs
-from qrt.runtime.plan import Plan
+from qrt.runtime.plan import Plan, Results
 from qrt.runtime.program import Program, Programs
 from qrt.runtime.session import Session
 from qrt.runtime.values import Outputs, as_input
@@ -74,7 +74,7 @@ class Executor:
             with self._session.lock:
                 if named or layouts != self._layouts:
                     inputs = self._prepare(inputs, named)
-                return Outputs(self._run(inputs), self.outputs)
+                return Outputs([x.copy() for x in self._compute(inputs)], self.outputs)
         except MemoryError as error:
             raise out_of_memory(error) from error
 
@@ -139,16 +139,17 @@ class Executor:
         self._programs = Programs(session, signature.graph, tuple(at for at, _ in returned), pairs)
         # What the last run took, and how it ran: the same again needs no checks.
         self._layouts: object = object()
-        self._run: Callable[[Any], list[np.ndarray]]
+        self._compute: Callable[[Any], Results]
 
     def _prepare(
         self, positional: Sequence[Any], named: Mapping[str, Any]
     ) -> tuple[np.ndarray, ...]:
         arrays = self._arrays(positional, named)
-        run = self._program(arrays).run
+        self._layouts = object()  # in case of Ctrl-C
+        self._compute = self._program(arrays).fastest_compute()
         # Text is checked every time, and bfloat16 rounded.
         needs_work = any(tensor.type in ("string", "bfloat16") for tensor in self.inputs)
-        self._layouts, self._run = object() if needs_work else [*map(_layout, arrays)], run
+        self._layouts = object() if needs_work else [*map(_layout, arrays)]
         return arrays
 
     def _program(self, arrays: Sequence[np.ndarray], *, exact: bool = False) -> Program:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from qrt.graph import Shape
 from qrt.image.image import Place
 from qrt.image.linker import Linked
 
@@ -14,24 +15,31 @@ class LiveArray:
     """An array at full capacity, with the table that says how much of it is in use."""
 
     def __init__(self, linked: Linked, place: Place) -> None:
-        self._array, self._slots = linked.array(place), place.slots
+        self._array = linked.array(place)
+        self.ndim, self.dtype = self._array.ndim, self._array.dtype
+        self._live_axes = [(axis, at) for axis, at in enumerate(place.slots) if at is not None]
         self._extents = linked.extents.data  # A memoryview is quicker to index than an array.
+        self._subscript = [_WHOLE] * (self._live_axes[-1][0] + 1)
+
+    @property
+    def shape(self) -> Shape:
+        return self.live().shape
 
     def live(self) -> np.ndarray:
-        extents = self._extents
-        return self._array[
-            tuple([_WHOLE if at is None else slice(extents[at]) for at in self._slots])
-        ]
+        subscript = self._subscript
+        for axis, at in self._live_axes:
+            subscript[axis] = slice(self._extents[at])
+        return self._array[tuple(subscript)]
 
     def copy(self) -> np.ndarray:
         return self.live().copy()
 
     def write(self, value: np.ndarray) -> None:
         """Of a shape within the capacities, which becomes its own."""
-        self._array[tuple(map(slice, value.shape))] = value
-        for at, size in zip(self._slots, value.shape):
-            if at is not None:
-                self._extents[at] = size
+        shape = value.shape
+        for axis, at in self._live_axes:
+            self._extents[at] = shape[axis]
+        self.live()[...] = value
 
     def __setitem__(self, everything: object, value: np.ndarray) -> None:
         """So that `x[...] = value` serves an array and a LiveArray alike."""

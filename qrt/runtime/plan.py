@@ -25,6 +25,9 @@ if TYPE_CHECKING:
 else:
     numpy_runner = on_demand.Module("qrt.runtime.numpy_runner")
 
+Results = Sequence[Any]
+"""An array or a LiveArray for each output. They hold its values until the plan's next run."""
+
 
 class StepTiming(NamedTuple):
     operators: tuple[int, ...]  # the indices of the operators that the step runs, fused or alone
@@ -72,43 +75,47 @@ class Plan:
         ours = (Space.ARENA, Space.EXTERNAL)
         return sum(region.nbytes for region in self.manifest.regions if region.space in ours)
 
-    @property
+    @functools.cached_property
     def has_guards(self) -> bool:
         return any(fault.kind in (WRONG_GUESS, OUT_OF_ROOM) for fault in self.manifest.faults)
 
-    @functools.cached_property
-    def may_stop_with_state_changed(self) -> bool:
-        """Whether a guard can fail after a step has written state, or a NumPy step may have."""
-        manifest, regions = self.manifest, self.linked.image.buffers["region"]
-        last_guard = max((step.row for step in manifest.steps if step.kind == "Guard"), default=-1)
-        reach = max(
-            [
-                last_guard,
-                *(
-                    end
-                    for start, end in (x.rows for x in manifest.loops)
-                    if start <= last_guard <= end
-                ),
-            ]
-        )
-        return any(
-            step.kind == "NumPy"
-            or any(manifest.regions[regions[buffer]].space is Space.STATE for buffer in step.writes)
-            for step in manifest.steps
-            if step.row <= reach
-        )
+    @property
+    def output_spaces(self) -> set[Space]:
+        """An output need not lie in the arena: it may be an input, a constant or state."""
+        return {self._space_of(place.buffer) for place in self.manifest.outputs if place}
+
+    def state_written_before_guards(self) -> list[np.ndarray] | None:
+        """What a run may have changed by the time that a guard stops it.
+
+        None if that may be anything, since a NumPy step comes first.
+        """
+        manifest = self.manifest
+        guards = [step.row for step in manifest.steps if step.kind == "Guard"]
+        loops = [loop.rows for loop in manifest.loops]
+        # In a loop, the steps after a guard also come before it.
+        ends = [last for first, last in loops if any(first <= row <= last for row in guards)]
+        last_row = max(guards + ends, default=-1)
+        before = [step for step in manifest.steps if step.row <= last_row]
+        if any(step.row in self._numpy_steps for step in before):
+            return None
+        written = dict.fromkeys(buffer for step in before for buffer in step.writes)
+        return [self.linked.bytes_of(at) for at in written if self._space_of(at) is Space.STATE]
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Inputs have the planned shapes and types. The caller owns the outputs."""
+        return [x.copy() for x in self.compute(inputs)]
+
+    def compute(self, inputs: Sequence[np.ndarray]) -> Results:
+        """As `run`, but the outputs stay in the plan's memory."""
         if self.has_unplaced_ends:
             self._numpy.write(self.inputs, inputs)
             self.finish(self.start())
-            return [x.copy() for x in self._numpy.read(self.outputs)]
+            return self._numpy.read(self.outputs)
         for array, x in zip(self.inputs, inputs):
             array[...] = x
         if rows_left := self.start():
             self.finish(rows_left)
-        return [x.copy() for x in self.outputs]
+        return self.outputs
 
     def finish(self, rows_left: int) -> None:
         """Go on with a run that native code has left, until its end."""
@@ -149,6 +156,9 @@ class Plan:
             for step, end in zip(self.manifest.steps, ends)
             if repeats[step.row]
         ]
+
+    def _space_of(self, buffer: int) -> Space:
+        return self.manifest.regions[self.linked.image.buffers[buffer]["region"]].space
 
     def _link_numpy_steps(self, outputs: Sequence[int]) -> None:
         self._numpy = runner = numpy_runner.NumpyRunner(self._configure(), self.linked)

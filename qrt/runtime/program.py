@@ -13,12 +13,12 @@ from qrt.graph.calls import has_state
 from qrt.graph.variables import Feedback
 from qrt.planner.request import Request
 from qrt.runtime import buckets
-from qrt.runtime.plan import GuardFailed, Plan
+from qrt.runtime.plan import GuardFailed, Plan, Results
 from qrt.runtime.recent import Recent
 from qrt.runtime.session import Session
 
 Shapes = tuple[Shape, ...]
-Run = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
+Compute = Callable[[Sequence[np.ndarray]], Results]
 
 SHAPES_BEFORE_A_BUCKET = 2
 RUNS_BEFORE_AN_EXACT_PLAN = 100
@@ -28,11 +28,23 @@ _ROOM_FACTOR, _MOST_ROOM = 4, 1 << 16
 
 
 class Program:
-    """Runs a plan on whole inputs."""
+    """Runs a plan on whole inputs. `run` and `compute` are as a Plan's."""
+
+    is_one_plan = False
+    """Whether a caller may start `plan` itself, and turn to `compute` if a guard fails."""
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        self.run: Run = plan.run
+
+    def compute(self, inputs: Sequence[np.ndarray]) -> Results:
+        return self.plan.compute(inputs)
+
+    def fastest_compute(self) -> Compute:
+        """`compute`, or what it comes down to: a small model feels each Python call."""
+        return self.compute
+
+    def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        return [x.copy() for x in self.compute(inputs)]
 
     def sample(self, inputs: Sequence[np.ndarray], n: int) -> list[np.ndarray]:
         """What the plan takes for the n-th sample."""
@@ -55,20 +67,32 @@ class Guarded(Program):
     ) -> None:
         super().__init__(session.plan(request))
         self._session, self._request, self._otherwise = session, request, otherwise
-        self.run = self._run if self.plan.has_guards else self.plan.run
+        self._prepare_undo()
 
-    def _run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        state = self._session.state
-        before = state.snapshot() if self.plan.may_stop_with_state_changed else None
+    def fastest_compute(self) -> Compute:
+        return self.compute if self.plan.has_guards else self.plan.compute
+
+    def _prepare_undo(self) -> None:
+        """Room for the state that a stopped run would leave changed. None stands for all of it."""
+        written = self.plan.state_written_before_guards()
+        self._undo = written and [(array, array.copy()) for array in written]
+        self.is_one_plan = written is not None and not written
+
+    def compute(self, inputs: Sequence[np.ndarray]) -> Results:
         while True:
+            snapshot = self._session.state.snapshot() if self._undo is None else None
+            for array, saved in self._undo or ():
+                saved[...] = array
             try:
-                return self.plan.run(inputs)
+                return self.plan.compute(inputs)
             except GuardFailed as failure:
-                if before:
-                    state.restore(before)
-                if not (failure.needs_room and self._make_room()):
-                    break
-        return self._otherwise(tuple([x.shape for x in inputs])).run(inputs)
+                needs_room = failure.needs_room
+            if snapshot:
+                self._session.state.restore(snapshot)
+            for array, saved in self._undo or ():
+                array[...] = saved
+            if not (needs_room and self._make_room()):
+                return self._otherwise(tuple([x.shape for x in inputs])).compute(inputs)
 
     def _make_room(self) -> bool:
         if self._request.room >= _MOST_ROOM:
@@ -79,6 +103,7 @@ class Guarded(Program):
         except LimitError:
             self._request = self._request._replace(room=_MOST_ROOM)
             return False
+        self._prepare_undo()
         return True
 
 
@@ -91,8 +116,8 @@ class InBucket(Program):
         exact: Callable[[], Program],
         configure: Callable[[], Sequence[Tensor]],
     ) -> None:
-        self.plan, self.run, self._current, self._exact = bucket.plan, self._run, bucket, exact
-        self._configure = configure
+        self.plan, self._current = bucket.plan, bucket
+        self._exact, self._configure = exact, configure
         self._tensors: Sequence[Tensor] = ()
         # A NumPy step of a bucket is configured in each run, which an exact plan soon repays.
         self._runs_left = 2 if bucket.plan.manifest.numpy_steps else RUNS_BEFORE_AN_EXACT_PLAN
@@ -104,11 +129,11 @@ class InBucket(Program):
         self._tensors = self._tensors or self._configure()
         return self._tensors[index].shape
 
-    def _run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+    def compute(self, inputs: Sequence[np.ndarray]) -> Results:
         if self._runs_left == 0:
             self._current = self._exact()
         self._runs_left -= 1
-        return self._current.run(inputs)
+        return self._current.compute(inputs)
 
 
 class SampleBySample(Program):
@@ -117,7 +142,7 @@ class SampleBySample(Program):
     def __init__(
         self, one: Program, batched: Sequence[int], samples: int, tensors: Sequence[Tensor]
     ) -> None:
-        self.plan, self.run, self._one = one.plan, self._run, one
+        self.plan, self._one = one.plan, one
         self._batched, self._samples, self._tensors = batched, samples, tensors
 
     def sample(self, inputs: Sequence[np.ndarray], n: int) -> list[np.ndarray]:
@@ -136,7 +161,10 @@ class SampleBySample(Program):
     def _joined(self, shape: Shape) -> Shape:
         return (self._samples, *(shape[1:] if shape[:1] == (1,) else shape))
 
-    def _run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+    def compute(self, inputs: Sequence[np.ndarray]) -> Results:
+        return self.run(inputs)
+
+    def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         outputs: list[np.ndarray] = []
         for n in range(self._samples):
             results = self._one.run(self.sample(inputs, n))
