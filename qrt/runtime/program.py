@@ -75,7 +75,7 @@ class Guarded(Program):
     def _prepare_undo(self) -> None:
         """Room for the state that a stopped run would leave changed. None stands for all of it."""
         written = self.plan.state_written_before_guards()
-        self._undo = written and [(array, array.copy()) for array in written]
+        self._undo = None if written is None else [(array, array.copy()) for array in written]
         self.is_one_plan = written is not None and not written
 
     def compute(self, inputs: Sequence[np.ndarray]) -> Results:

@@ -34,6 +34,7 @@ from tests.runtime.models import (
     accumulator,
     classifier,
     counted_loop,
+    counting_on,
     difference_and_product,
     floats,
     grown,
@@ -408,3 +409,17 @@ def test_details_follow_each_new_shape_without_a_new_plan():
             assert ready(it).get_output_details()[0]["shape"].tolist() == [length]
             assert_array_equal(ran(it, np.ones(length, "f")).get_tensor(1), -np.ones(length))
     assert len(plans) <= 6 - 3 * jit_may_run()
+
+
+def test_a_run_that_outgrows_its_plan_changes_the_state_once():
+    it, executor = ready(ours.Interpreter(model_content=counting_on())), qrt.Executor(counting_on())
+    for step, total in (3, 3), (5000, 5003), (2, 5005):
+        assert_array_equal(run(it, np.int32(step)), np.arange(total))
+        assert_array_equal(executor.run(step)[0], np.arange(total))
+
+
+def test_a_result_that_outgrows_its_plan():
+    graph = GraphBuilder()
+    bounds = [constant(0), tensor((), "int32"), constant(1)]
+    model = graph.model(graph.operator("RANGE", bounds, tensor((1,), "int32")))
+    check(model, lambda it: [run(ready(it), np.int32(end)) for end in (3, 5000, 0, 7)])

@@ -77,6 +77,21 @@ def accumulator():
     return model_of(*graphs, signatures={"add": 0, "peek": 1})
 
 
+def counting_on():
+    """Takes n, adds it to a variable that starts at zero, and counts from zero up to that total."""
+    setup, graph = GraphBuilder("setup"), GraphBuilder()
+    setup.operator("ASSIGN_VARIABLE", [handle(setup), constant(0)], [])
+    graph.operator("CALL_ONCE", [], [], init_subgraph_index=1)
+    total, scalar = handle(graph), lambda: tensor((), "int32")
+    before = graph.operator("READ_VARIABLE", [total], scalar())
+    graph.operator(
+        "ASSIGN_VARIABLE", [total, graph.operator("ADD", [before, scalar()], scalar())], []
+    )
+    after = graph.operator("READ_VARIABLE", [total], scalar())
+    numbers = graph.operator("RANGE", [constant(0), after, constant(1)], tensor((1,), "int32"))
+    return model_of(graph.build(numbers), setup.build())
+
+
 def counted_loop(step, *, name="WHILE", shape=(1, 2)):
     """Takes n and x, and applies `step(body, x)` to x until a count down from n reaches zero."""
 

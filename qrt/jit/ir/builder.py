@@ -113,6 +113,9 @@ class Value:
         )
         return quotient, self - quotient * divisor
 
+    def __rdivmod__(self, dividend: int) -> tuple[Index, Index]:
+        return divmod(self.code.alike(dividend, self)[0], self)
+
     def apply(self, intrinsic: str, *others: Operand) -> Value:
         """An LLVM intrinsic whose operands and result share one type: "sqrt", "sadd.sat"."""
         operands = self.code.alike(self, *others)
