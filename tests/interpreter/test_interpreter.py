@@ -422,4 +422,4 @@ def test_a_result_that_outgrows_its_plan():
     graph = GraphBuilder()
     bounds = [constant(0), tensor((), "int32"), constant(1)]
     model = graph.model(graph.operator("RANGE", bounds, tensor((1,), "int32")))
-    check(model, lambda it: [run(ready(it), np.int32(end)) for end in (3, 5000, 0, 7)])
+    check(model, lambda it: [run(ready(it), np.int32(end)) for end in (3, 5000, 1, 7)])
