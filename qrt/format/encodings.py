@@ -21,6 +21,7 @@ NARROW_BITS = {
     "float8_e5m2": 8,
     "bfloat16": 16,
 }
+PACKED_TYPES = {type for type, bits in NARROW_BITS.items() if bits < 8}
 
 
 def decode(raw: memoryview, type: str, count: int) -> np.ndarray:
@@ -30,13 +31,9 @@ def decode(raw: memoryview, type: str, count: int) -> np.ndarray:
     dtype = np.dtype(DTYPES[type])
     if dtype.hasobject:
         raise ModelError(f"a {type} cannot be a constant")
-    bits = NARROW_BITS.get(type, 8 * dtype.itemsize)
-    size = -(-count * bits // 8)
-    if len(raw) < size:
-        raise ModelError(f"its values need {size:,} bytes, but its buffer has {len(raw):,}")
-    stored = np.frombuffer(raw[:size], np.uint8)
-    if bits < 8:
-        return _unpacked(stored, bits, dtype)[:count]
+    stored = stored_bytes(raw, type, count)
+    if type in PACKED_TYPES:
+        return _unpacked(stored, NARROW_BITS[type], dtype)[:count]
     if type == "bfloat16":
         return (stored.view("<u2").astype("<u4") << 16).view(dtype)
     if type in NARROW_BITS:
@@ -45,6 +42,15 @@ def decode(raw: memoryview, type: str, count: int) -> np.ndarray:
         return stored != 0
     values = stored.view(dtype)
     return values if values.flags.aligned else values.copy()
+
+
+def stored_bytes(raw: memoryview, type: str, count: int) -> np.ndarray:
+    """Those of `count` numbers."""
+    bits = NARROW_BITS.get(type, 8 * np.dtype(DTYPES[type]).itemsize)
+    size = -(-count * bits // 8)
+    if len(raw) < size:
+        raise ModelError(f"its values need {size:,} bytes, but its buffer has {len(raw):,}")
+    return np.frombuffer(raw[:size], np.uint8)
 
 
 def encode(values: np.ndarray, type: str) -> bytes | memoryview:

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from qrt.errors import Error, ModelError, UnsupportedError, naming
-from qrt.format.encodings import decode, sparse_positions
+from qrt.format.encodings import PACKED_TYPES, decode, sparse_positions, stored_bytes
 from qrt.format.files import ModelFile
 from qrt.format.flatbuffer import Reader, Record, Tables, union_member
 from qrt.format.schema import DTYPES
 from qrt.graph import MAX_RANK, OMITTED, Quantization, Shape, Sparsity, Tensor
+from qrt.graph.deferred import Deferred, replace_unread
 from qrt.limits import limits
 
 
@@ -27,6 +28,7 @@ class Buffers:
         self._external = {record["id"]: record for record in root["external_buffers"]}
         self.weights: dict[str, memoryview] = {}  # the groups of external buffers in use
         self._constants: dict[tuple[int, int | None, str, int], np.ndarray] = {}
+        self._packed: dict[tuple[int, int | None, str, Shape], Deferred] = {}
         self._expanded_bytes = 0
 
     def __getitem__(self, index: int) -> memoryview:
@@ -67,6 +69,18 @@ class Buffers:
             self._constants[key] = values
         return self._constants[key]
 
+    def packed_values(self, tensor: Record, raw: memoryview, type: str, shape: Shape) -> Deferred:
+        """As `values`, but they are unpacked only if something reads them."""
+        key = tensor["buffer"], tensor.get("external_buffer"), type, shape
+        count = math.prod(shape)
+        if key not in self._packed:
+            self._reader.spend(len(raw))
+            self._packed[key] = Deferred(
+                stored_bytes(raw, type, count),
+                lambda stored: decode(stored.data, type, count).reshape(shape),
+            )
+        return self._packed[key]
+
     def expand(self, count: int, size: int) -> None:
         """Account for turning `count` stored values into `size` new bytes."""
         self._reader.spend(count // 4)
@@ -76,7 +90,7 @@ class Buffers:
 
 def read_tensors(records: Tables, buffers: Buffers) -> tuple[Tensor, ...]:
     tensors = []
-    deferred = {}  # these take their scales from other tensors, which may come later
+    waiting = {}  # these take their scales from other tensors, which may come later
     for index, record in enumerate(records):
         try:
             tensors.append(_tensor(record, buffers))
@@ -84,8 +98,8 @@ def read_tensors(records: Tables, buffers: Buffers) -> tuple[Tensor, ...]:
             with naming(f"tensor {index} {record['name']!r}"):
                 raise
         if _has_scale_tensors(record["quantization"]):
-            deferred[index] = record["quantization"]
-    for index, record in deferred.items():
+            waiting[index] = record["quantization"]
+    for index, record in waiting.items():
         member, details = record["details"]
         with naming(f"tensor {index} {tensors[index].name!r}"):
             quantization = _quantization_from_tensors(tensors[index], details, tensors, buffers)
@@ -94,8 +108,8 @@ def read_tensors(records: Tables, buffers: Buffers) -> tuple[Tensor, ...]:
             "details": (member, details | {role: tensors[details[role]] for role in roles}),
             "quantized_dimension": record["quantized_dimension"],
         }
-        quantization = replace(quantization, annotations=annotations)
-        tensors[index] = replace(tensors[index], quantization=quantization)
+        quantization = replace_unread(quantization, annotations=annotations)
+        tensors[index] = replace_unread(tensors[index], quantization=quantization)
     return tuple(tensors)
 
 
@@ -123,15 +137,19 @@ def _tensor(record: Record, buffers: Buffers) -> Tensor:
         signature = None
     if record["is_variable"]:
         check_size(shape, dtype)
-    data = sparsity = None
+    data: Any = None
+    sparsity = None
     if record["sparsity"]:
         sparsity = _sparsity(record["sparsity"])
         data = _densified(record, raw, sparsity, buffers)
     elif raw:
         if 0 in shape:
             check_size(shape, dtype)
-        data = buffers.values(record, raw, type, math.prod(shape)).reshape(shape)
-    if data is not None:
+        if type in PACKED_TYPES:
+            data = buffers.packed_values(record, raw, type, shape)
+        else:
+            data = buffers.values(record, raw, type, math.prod(shape)).reshape(shape)
+    if isinstance(data, np.ndarray):
         data.flags.writeable = False
     quantization = _quantization(record["quantization"], shape, dtype, data is not None)
     return Tensor(
@@ -219,7 +237,9 @@ def _per_channel(
         raise ModelError(f"{scales.size} scales do not fit axis {axis} of the shape {list(shape)}")
     if (scales < 0).any():
         raise ModelError("it has a negative scale")
-    return Quantization(*_checked(scales, zero_points, dtype), axis)
+    return Quantization(
+        scales.astype(np.float32), _checked_zero_points(scales, zero_points, dtype), axis
+    )
 
 
 def _quantization_from_tensors(
@@ -230,9 +250,10 @@ def _quantization_from_tensors(
         data = tensors[index].data if 0 <= index < len(tensors) else None
         if data is None or not data.size or not np.can_cast(data.dtype, dtype, "same_kind"):
             raise ModelError(f"tensor {index} is no constant that can hold its {role}")
-        buffers.expand(data.size, 12 * data.size)  # a float32 scale and an int64 zero point
+        buffers.expand(data.size, data.size * np.dtype(dtype).itemsize)
+        # Halves are exact as they are, and are the usual scales of blocks.
         with np.errstate(all="ignore"):
-            return data.astype(dtype).ravel()
+            return (data if data.dtype == np.float16 else data.astype(dtype)).ravel()
 
     scales = constant("scales", np.float32)
     omitted = details["zero_points"] == OMITTED
@@ -252,21 +273,23 @@ def _quantization_from_tensors(
     blocks = (*shape[:-1], shape[-1] // block_size)
     if scales.size != math.prod(blocks):
         raise ModelError(f"it has {scales.size} scales for {math.prod(blocks)} blocks")
-    scales, zero_points = _checked(scales, zero_points, tensor.dtype)
-    return Quantization(scales.reshape(blocks), zero_points.reshape(blocks), 0, block_size)
+    zero_points = _checked_zero_points(scales, zero_points, tensor.dtype).reshape(blocks)
+    widened: Any = Deferred(scales.reshape(blocks), lambda stored: stored.astype(np.float32))
+    return Quantization(widened, zero_points, 0, block_size)
 
 
-def _checked(
+def _checked_zero_points(
     scales: np.ndarray, zero_points: np.ndarray, dtype: np.dtype
-) -> tuple[np.ndarray, np.ndarray]:
+) -> np.ndarray:
+    """One for each scale. It checks the scales too."""
     if zero_points.size not in (0, 1, scales.size):
         raise ModelError(f"it has {scales.size} scales, but {zero_points.size} zero points")
-    expanded = np.zeros(scales.size, np.int64)  # which takes no memory until it is written
     if not np.isfinite(scales).all():
         raise ModelError("it has a scale that is not finite")
-    if zero_points.any():
-        bounds = np.iinfo(dtype if dtype.kind in "iu" and dtype.itemsize < 4 else np.int32)
-        if zero_points.min() < bounds.min or zero_points.max() > bounds.max:
-            raise ModelError(f"it has a zero point outside {bounds.dtype}")
-        expanded[:] = zero_points
-    return scales.astype(np.float32), expanded
+    if not zero_points.any():
+        # Many zeros are one value, repeated, which takes no memory.
+        return np.ndarray(scales.size, np.int64, bytes(8), strides=(0,))
+    bounds = np.iinfo(dtype if dtype.kind in "iu" and dtype.itemsize < 4 else np.int32)
+    if zero_points.min() < bounds.min or zero_points.max() > bounds.max:
+        raise ModelError(f"it has a zero point outside {bounds.dtype}")
+    return np.full(scales.size, zero_points, np.int64)

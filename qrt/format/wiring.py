@@ -24,7 +24,7 @@ def wire(graph: Graph) -> Graph:
     tensors = list(graph.tensors)
     operators = []
     written = {at for operator in graph.operators for at in operator.outputs}
-    ready = {at for at, tensor in enumerate(tensors) if tensor.data is not None}
+    ready = {at for at, tensor in enumerate(tensors) if tensor.has_data}
     variables = {at for at, tensor in enumerate(tensors) if tensor.is_variable}
     ready.update(graph.inputs)
     valueless = (

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from qrt.errors import InputError
+from qrt.graph.deferred import Deferred, allow_deferred
 
 Shape = tuple[int, ...]
 
@@ -75,8 +76,23 @@ class Tensor:
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
 
+    @property
+    def has_data(self) -> bool:
+        """It does not decode them."""
+        return vars(self)["data"] is not None
+
+    @property
+    def packed(self) -> np.ndarray | None:
+        """The file's bytes, for a dense constant that has several values in each."""
+        given = vars(self)["data"]
+        return given.stored if isinstance(given, Deferred) else None
+
     def __str__(self) -> str:
         return f"{self.type}{list(self.shape)}"
+
+
+allow_deferred(Tensor, "data")
+allow_deferred(Quantization, "scales")
 
 
 def is_quantized(tensor: Tensor) -> bool:

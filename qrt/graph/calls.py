@@ -52,5 +52,5 @@ def initializing_graphs(graph: Graph) -> list[int]:
 
 def readable_tensors(graph: Graph) -> set[int]:
     """The tensors that hold values. Files also list unused ones, and mere carriers of scales."""
-    stored = (at for at, t in enumerate(graph.tensors) if t.data is not None or t.is_variable)
+    stored = (at for at, t in enumerate(graph.tensors) if t.has_data or t.is_variable)
     return {*stored, *graph.inputs, *(at for op in graph.operators for at in op.outputs)}

@@ -191,7 +191,7 @@ class Subgraph:
             )
 
     def _is_constant(self, at: int) -> bool:
-        return self.graph.tensors[at].data is not None and at not in self._shapes
+        return self.graph.tensors[at].has_data and at not in self._shapes
 
     def _shape(self, at: int) -> Shape:
         if at in self._shapes:

@@ -173,7 +173,7 @@ def test_dense_levels_cannot_claim_values_that_are_not_there():
 
 @pytest.mark.parametrize(
     ("field", "needed"),
-    [("operators", 2), ("tensors", 8), ("nesting", 1), ("tensor_bytes", 64), ("arena_bytes", 112)],
+    [("operators", 2), ("tensors", 8), ("nesting", 1), ("tensor_bytes", 64), ("arena_bytes", 80)],
 )
 def test_limits(field, needed, monkeypatch):
     content = sample()

@@ -4,7 +4,10 @@ import numpy as np
 import pytest
 
 import qrt
+from qrt.graph.deferred import Deferred
 from qrt.numerics import GENERATING
+from qrt.plan.spaces import Space
+from qrt.runtime.executor import plan_for
 from tests.jit.harness import assert_native, assert_native_on, kinds_of_steps
 from tests.kit import GraphBuilder, blockwise, constant, one_operator, random_array, tensor
 
@@ -88,3 +91,27 @@ def test_with_input_blocks_an_outlier_spoils_only_its_block(jit):
         for name in ("tflite", GENERATING.name)
     )
     assert by_blocks < by_rows / 3
+
+
+def lookup(table):
+    return one_operator("EMBEDDING_LOOKUP", [tensor((3,), "int32"), table], [tensor(())])
+
+
+@pytest.mark.parametrize("type", LIMITS)
+@pytest.mark.parametrize(("depth", "block_size"), [(64, 32), (12, 0), (7, 0), (6, 3)])
+def test_embeddings(type, depth, block_size):
+    assert_native(lookup(weights_of(type, 9, depth, block_size)), np.int32([8, 0, 1]))
+
+
+def test_a_warm_start_unpacks_no_weights(monkeypatch):
+    table, ids = weights_of("int4", 1024, 64, 32), np.int32([3, 1023, 0])
+    graph = GraphBuilder()
+    rows = graph.operator("EMBEDDING_LOOKUP", [tensor((3,), "int32"), table], tensor((3, 64)))
+    model = graph.model(graph.operator("FULLY_CONNECTED", [rows, table], tensor((3, 1024))))
+    expected = qrt.Executor(model).run(ids)[0]
+
+    monkeypatch.delattr(Deferred, "values")
+    executor = qrt.Executor(model)
+    np.testing.assert_array_equal(executor.run(ids)[0], expected)
+    regions = plan_for(executor, [ids])[0].manifest.regions
+    assert sum(x.nbytes for x in regions if x.space is Space.CONSTANT) < table.size

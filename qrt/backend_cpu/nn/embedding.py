@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 
+from qrt.backend_cpu.arithmetic.products import SIGNED_WEIGHTS
 from qrt.backend_cpu.checks import (
     index_input,
     integers_of,
@@ -43,7 +44,17 @@ def _dequantization(node: Node, table: Tensor) -> embedding.EmbeddingParams:
     # Early converters kept symmetric, signed weights in uint8 tensors.
     signed = table.type == "uint8" and not quantization.zero_points.any()
     stored = np.dtype(np.int8) if signed else table.dtype
-    return embedding.EmbeddingParams(scales, zero_points, stored, node.output.dtype)
+    packed = _packed_rows(table, blocks=layout[1])
+    return embedding.EmbeddingParams(scales, zero_points, stored, node.output.dtype, packed)
+
+
+def _packed_rows(table: Tensor, blocks: int) -> np.ndarray | None:
+    """None unless each block of each row starts on a byte."""
+    if table.packed is None or table.dtype != np.int8 or not table.size:
+        return None
+    rows = table.shape[0]
+    block_bits = table.size // (rows * blocks) * SIGNED_WEIGHTS[table.type]
+    return None if block_bits % 8 else table.packed.view(np.int8).reshape(rows, -1)
 
 
 @operator("EMBEDDING_LOOKUP", typed_input=1)

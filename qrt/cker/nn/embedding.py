@@ -18,6 +18,8 @@ class EmbeddingParams:
     zero_points: np.ndarray
     stored: np.dtype  # how to read the table's bytes
     dtype: np.dtype
+    # The same table as [row, byte], if each byte has several signed values, from its low bits up.
+    packed: np.ndarray | None = None
 
 
 def dequantized_rows(params: EmbeddingParams, table: np.ndarray, ids: np.ndarray) -> np.ndarray:

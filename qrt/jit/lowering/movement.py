@@ -13,7 +13,7 @@ from qrt.cker.nn import embedding, resize
 from qrt.cker.tensor import concatenation, gather, padding, scatter, views
 from qrt.errors import InputError
 from qrt.graph.extents import is_live
-from qrt.jit.ir.builder import F32, U8
+from qrt.jit.ir.builder import F32, I32, U8
 from qrt.jit.ir.expression import look_up, values_of
 from qrt.jit.kernels.copy import Copy, write_window
 from qrt.jit.kernels.gather import take
@@ -167,13 +167,27 @@ def _gather_nd(lower: Lowering, _: None, x: View, indices: View) -> View:
 def _embed(lower: Lowering, params: embedding.EmbeddingParams, table: View, ids: View) -> View:
     require(params.dtype == F32)
     blocks, ids = params.scales.shape[1], lower.reshape(ids, 1, -1, 1)
-    tables = constant(table).view(params.stored), params.zero_points.astype(F32), params.scales
-    taken = (_take(lower, _rows(lower, View.of(x), 1, 1, len(x)), ids) for x in tables)
-    stored, zero_points, scales = (
-        x.regrouped(ids.size, blocks, x.shape[-1] // blocks) for x in taken
+    values = constant(table).view(params.stored)
+    stored = values if params.packed is None else params.packed
+    per_byte = values.size // stored.size
+
+    def rows_of(array: np.ndarray) -> View:
+        """[id, block, byte], and a last axis for the values in a byte if there are several."""
+        taken = _take(lower, _rows(lower, View.of(array), 1, 1, len(array)), ids)
+        return taken.regrouped(ids.size, blocks, taken.shape[-1] // blocks, *[1] * (per_byte > 1))
+
+    steps = rows_of(stored)
+    if per_byte > 1:
+        bits = 8 // per_byte
+        to_top = View.of(np.arange(32 - bits, 24 - bits, -bits, dtype=I32))
+        steps = lower.map(lambda k, x, up: x.astype(I32) << up >> (32 - bits), I32, steps, to_top)
+    has_zero_points = params.zero_points.any()
+    zero_points = (
+        rows_of(params.zero_points.astype(F32)) if has_zero_points else View.of(np.zeros(1, F32))
     )
+    scales = rows_of(params.scales)
     return lower.map(
-        lambda k, x, zero, scale: (x.astype(F32) - zero) * scale, F32, stored, zero_points, scales
+        lambda k, x, zero, scale: (x.astype(F32) - zero) * scale, F32, steps, zero_points, scales
     )
 
 
