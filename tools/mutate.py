@@ -83,7 +83,7 @@ def recorded_inputs(model: Path) -> list[np.ndarray] | None:
         return [archive[f"in{n}"] for n in range(sum(k.startswith("in") for k in archive.files))]
 
 
-def import_lazy_modules() -> None:
+def _import_lazy_modules() -> None:
     """Once, rather than in each child."""
     for package in "qrt.backend_cpu", "qrt.jit", "qrt.planner", "qrt.runtime":
         on_demand.every_module(package)
@@ -129,7 +129,7 @@ def main() -> None:
     models = sorted(args.folder.rglob("*.tflite"))
     if not models:
         parser.error(f"{args.folder} has no .tflite file")
-    import_lazy_modules()
+    _import_lazy_modules()
     tally: dict[bool, collections.Counter[str]] = collections.defaultdict(collections.Counter)
     slowest = 0.0, ""
     for number in range(args.count):

@@ -113,10 +113,7 @@ class TestEndingEarly:
         assert b"qrt:" not in finished.stdout
 
     def test_ctrl_c_leaves_no_traceback(self, start):
-        # A shell starts background jobs with the signal ignored, and children inherit that.
-        previous = signal.signal(signal.SIGINT, signal.default_int_handler)
         with start(*self.JOB) as process:
-            signal.signal(signal.SIGINT, previous)
             process.stdout.readline()
             process.send_signal(signal.SIGINT)
             assert process.communicate()[1].splitlines()[1:] == ["qrt: interrupted"]

@@ -12,10 +12,14 @@ needs_micro = pytest.mark.skipif(
 )
 
 
+# Micro reads some of its arena unset. malloc maps so large a block afresh, which makes it zeros.
+ARENA_BYTES = 2**26
+
+
 def micro_runs(model, runs):
     """The first output of each of consecutive runs. It is in this process, which may abort."""
     runtime = pytest.importorskip("tflite_micro").runtime
-    interpreter, outputs = runtime.Interpreter.from_bytes(model, arena_size=2**22), []
+    interpreter, outputs = runtime.Interpreter.from_bytes(model, arena_size=ARENA_BYTES), []
     for inputs in runs:
         for index, array in enumerate(inputs):
             interpreter.set_input(array, index)
