@@ -91,6 +91,34 @@ def test_invariant_work_runs_before_the_loop():
     assert kinds.index("Pack") < kinds.index("Jump") < kinds.index("Matmul")
 
 
+def row_of(body, table, i):
+    begin = body.operator("PACK", [i, constant(0)], tensor((2,), "int32"), values_count=2)
+    return body.operator("SLICE", [table, begin, constant([1, 8])], tensor((1, 8)))
+
+
+def test_work_on_a_row_that_the_counter_picks_stays_in_the_loop():
+    def step(body, i, total, last, table):
+        row = row_of(body, table, i)
+        squared = body.operator("MUL", [row, row], tensor((1, 8)))
+        return body.operator("ADD", [total, squared], tensor((1, 8))), row, table
+
+    model = loop_model(step, tensor((1, 8)), tensor((1, 8)), tensor((5, 8)))
+    zeros, table = np.zeros((1, 8), "f"), random_array((5, 8))
+    total, last, _ = qrt.Executor(model).run(zeros, zeros, table)
+    np.testing.assert_allclose(total[0], (table**2).sum(0), rtol=1e-5)
+    assert_array_equal(last[0], table[4])
+
+
+def test_a_variable_that_starts_empty_keeps_its_memory_through_the_loop():
+    def step(body, i, rows, x):
+        x = body.operator("SOFTMAX", [x], tensor((200, 8)), beta=1.0)
+        first = body.operator("SLICE", [x, constant([0, 0]), constant([1, 8])], tensor((1, 8)))
+        return body.operator("CONCATENATION", [rows, first], tensor((1, 8)), axis=0), x
+
+    model = loop_model(step, tensor((0, 8)), tensor((200, 8)))
+    assert assert_native_on(model, [[np.zeros((0, 8), "f"), random_array((200, 8))]]) == 1
+
+
 def bytes_written_in_loops(model):
     plan, _ = qrt.runtime.executor.plan_for(qrt.Executor(model), [np.zeros((500, 8), "f")])
     (first, last), buffers = plan.manifest.loops[0].rows, plan.linked.image.buffers

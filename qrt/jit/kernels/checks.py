@@ -100,8 +100,8 @@ def count(k: Kernel, counter: View) -> None:
         k.at(counter).store(k.at(counter).load() + 1)
 
 
-def enter_loop(k: Kernel, counters: View) -> None:
+def enter_loop(k: Kernel, counters: View, *_: View) -> None:
     """One more entry, and no iterations yet. With these, a run can tell an endless loop."""
     count(k, counters)
-    for _ in k.share(1, cycles=1):
+    for _task in k.share(1, cycles=1):
         k.at(counters, (1,)).store(0)

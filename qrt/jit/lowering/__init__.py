@@ -13,7 +13,7 @@ from qrt.backend_cpu.layer import Layer, Role
 from qrt.cker.nn.matmul import batch_matmul
 from qrt.cker.tensor.concatenation import concatenate
 from qrt.graph import Shape, Tensor
-from qrt.graph.extents import capacity
+from qrt.graph.extents import capacity, is_live
 from qrt.jit.lowering import attention, tables
 from qrt.jit.lowering.context import Lowering
 from qrt.jit.lowering.reusable import Origin
@@ -42,6 +42,7 @@ def lower_layer(
         results = _results(lowering, layer, operands)
         require([view.dtype for view in results] == [tensor.dtype for tensor in outputs])
         results = [lowering.reshape(view, *tensor.shape) for view, tensor in zip(results, outputs)]
+        lowering.read_at_live_offsets.update(x.buffer for x in results if is_live([x.offset]))
         if layer.role is not Role.VIEW and len(results) == 1:
             origin = Origin(results[0], layer, [x for x in operands if x], lowering.operator)
             lowering.reusable.origins.setdefault(origin.result.buffer, origin)

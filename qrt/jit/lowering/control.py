@@ -72,7 +72,9 @@ def _loop(lower: Lowering, params: flow.Callees, *operands: View) -> list[View]:
     lower.loops.append(Loop(lower.subject, top, end, counters.buffer, free))
 
     _transfer(lower, [operands[at] for at in changing], carried)
-    lower.routine(checks.enter_loop, [], [counters])
+    # No copy writes a variable that starts empty, and its memory must be live from here on.
+    empty = [variables[at] for at in changing if not operands[at].capacity]
+    lower.routine(checks.enter_loop, [], [counters, *empty])
     lower.add(top)
     with lower.block():
         (flag,) = lower.add_graph(condition, variables)

@@ -50,6 +50,8 @@ class Recorder:
         self.loops: list[Loop] = []
         self.status = View.named(Space.EXTERNAL, "status", I64, (STATUS_WORDS,))
         self.extents = Buffer(I64, 0, Space.EXTERNAL, name="extents")
+        self.read_at_live_offsets: set[Buffer] = set()
+        """Those with a View such as x[i], which needs the extents though its shape is fixed."""
         self._state: dict[int, View] = {}
         self._callers: list[str] = []
         # Of the operator that is being lowered:
@@ -74,7 +76,8 @@ class Recorder:
     def add(self, step: Step) -> None:
         if self.is_live and isinstance(step, Writer):
             require(all(place.fits for place in step.places() if isinstance(place, View)))
-        step.operators, step.uses_extents = [self.operator], self.is_live
+        step.operators = [self.operator]
+        step.uses_extents = self.is_live or not self.read_at_live_offsets.isdisjoint(step.reads())
         self.steps.append(step)
 
     @contextlib.contextmanager
