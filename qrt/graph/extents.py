@@ -123,6 +123,9 @@ class Extent:
         rest = self - self // divisor * divisor
         return rest if isinstance(divisor, Extent) else within(rest, 0, int(divisor) - 1)
 
+    def __divmod__(self, divisor: Size) -> tuple[Size, Size]:
+        return self // divisor, self % divisor
+
     def __neg__(self) -> Size:
         return self * -1
 

@@ -80,6 +80,61 @@ def test_attention_over_a_changing_length(type):
     assert assert_native_on(model, runs, 0.02 if type == "hybrid" else 1e-4) == EXACT_PLANS + 1
 
 
+def computed_shape(net, x, factors, first=0):
+    """Some of the sizes of x, each times a factor, as a converter writes it."""
+    graph, sizes = net.graph, tensor((len(factors),), "int32")
+    shape = graph.operator("SHAPE", [x], tensor((4,), "int32"))
+    some = graph.operator("SLICE", [shape, constant([first]), constant([len(factors)])], sizes)
+    return graph.operator("MUL", [some, constant(factors)], sizes)
+
+
+def images(type, channels):
+    sizes = (9, 9), (12, 5), (16, 15), (3, 3), (4, 16), (13, 3)
+    return inputs_of(type, *((1, *size, channels) for size in sizes))
+
+
+@pytest.mark.parametrize("type", ["float32", "int8", "uint8"])
+def test_resizing_from_and_to_changing_sizes(type):
+    net = Network(type)
+    x, outputs = net.input(1, 9, 9, 3), []
+    for name in "RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR":
+        for size, how in (
+            (constant([7, 1]), {"align_corners": True}),
+            (computed_shape(net, x, [3, 2], 1), {"align_corners": True}),
+            (constant([5, 11]), {"half_pixel_centers": True}),
+            (computed_shape(net, x, [2, 3], 1), {}),
+        ):
+            outputs.append(net.moved(name, [x, size], (1, 1, 1, 3), **how))
+    assert assert_native_on(net.model(*outputs), images(type, 3)) == EXACT_PLANS + 1
+
+
+@pytest.mark.parametrize("size", [2, 3, 4])
+def test_a_transposed_convolution_to_a_computed_size(size):
+    net = Network("float32")
+    x, weights = net.input(1, 9, 9, 4), constant(random_array((8, size, size, 4)))
+    operands = [computed_shape(net, x, [1, 2, 2, 2]), weights, x]
+    options = {"padding": "SAME", "stride_h": 2, "stride_w": 2}
+    y = net.graph.operator("TRANSPOSE_CONV", operands, tensor((1, 18, 18, 8)), **options)
+    assert assert_native_on(net.model(y), images("float32", 4)) == EXACT_PLANS + 1
+
+
+@pytest.mark.parametrize("mode", ["REFLECT", "SYMMETRIC"])
+def test_mirrored_borders_of_changing_images(mode):
+    net = Network("int8")
+    widths = constant([[0, 0], [2, 1], [1, 2], [0, 1]])
+    y = net.moved("MIRROR_PAD", [net.input(1, 9, 9, 3), widths], (1, 12, 12, 4), mode=mode)
+    assert assert_native_on(net.model(y), images("int8", 3)) == EXACT_PLANS + 1
+
+
+def test_a_dilated_layer_as_blocks_of_a_changing_length():
+    net = Network("float32")
+    x, block = net.input(1, 8, 5), constant([2])
+    x = net.moved("SPACE_TO_BATCH_ND", [x, block, constant([[3, 1]])], (2, 6, 5))
+    y = net.moved("BATCH_TO_SPACE_ND", [net.dense(x, 3), block, constant([[1, 2]])], (1, 9, 3))
+    runs = inputs_of("float32", *((1, length, 5) for length in (8, 10, 30, 2, 16)))
+    assert assert_native_on(net.model(x, y), runs) == EXACT_PLANS + 1
+
+
 def test_heads_are_split_and_merged_by_computed_shapes():
     net = Network("float32")
     x, graph = net.input(1, 5, 8), net.graph
@@ -140,7 +195,8 @@ def selected_rows():
     rows = graph.operator("GATHER_ND", [x, where], tensor((1, 6)))
     scores = net.softmax(net.dense(rows, 20), beta=1.0)
     outputs = where, scores, net.reduce("SUM", rows, 0), net.concatenate(0, rows, x, rows)
-    return net.model(*outputs)
+    put_back = graph.operator("SCATTER_ND", [where, rows, constant([40, 6])], tensor((40, 6)))
+    return net.model(*outputs, put_back)
 
 
 @pytest.mark.usefixtures("isa")
@@ -148,6 +204,16 @@ def test_operators_after_where_stay_native_down_to_no_rows():
     x = random_array((40, 6))
     runs = [[np.where(np.arange(40)[:, None] < count, abs(x), -abs(x))] for count in (0, 1, 17, 40)]
     assert assert_native_on(selected_rows(), [*runs, [x]]) == 1
+
+
+def test_sums_over_as_many_segments_as_there_are_distinct_ids():
+    graph, ids = GraphBuilder(), tensor((12,), "int32")
+    distinct, segments = graph.operator("UNIQUE", [tensor((12,), "int32")], [ids, ids])
+    count = graph.operator("SHAPE", [distinct], tensor((1,), "int32"))
+    operands = [tensor((12, 19)), segments, count]
+    model = graph.model(graph.operator("UNSORTED_SEGMENT_SUM", operands, tensor((1, 19))))
+    runs = [[np.arange(12, dtype="i") % n, random_array((12, 19))] for n in (1, 5, 12)]
+    assert assert_native_on(model, runs) == 1
 
 
 def counting():

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from qrt.backend_cpu.arithmetic.products import product_arithmetic
-from qrt.backend_cpu.checks import moved_input, valid_shape
+from qrt.backend_cpu.checks import moved_input, require_same_shape, valid_shape
 from qrt.backend_cpu.layer import Layer, Node, Role
 from qrt.backend_cpu.nn.window import sliding_window
 from qrt.backend_cpu.registry import FLOAT, QUANTIZED, operator
@@ -18,6 +18,7 @@ from qrt.cker.nn import convolution
 from qrt.cker.nn.convolution import ConvParams, TransposeConvParams
 from qrt.cker.nn.window import Window
 from qrt.graph import Shape, Tensor
+from qrt.graph.extents import capacities
 
 Kernel = Callable[..., np.ndarray]
 
@@ -85,17 +86,15 @@ def _forward(
 
 def _requested_space(node: Node, x: Tensor, size: Shape, filters: int) -> tuple[Shape, Window]:
     """The output size that input 0 asks for, and the window that leads from it back to x."""
-    shape = node.integers(0)
-    node.require(
-        len(shape) == len(x.shape) and min(shape) >= 0 and shape[-1] == filters,
-        f"the output shape {list(shape)} must have rank {len(x.shape)} and {filters} channels",
-    )
-    window = sliding_window(node, shape[1:-1], size)
-    node.require(
-        window.output == x.shape[1:-1],
-        f"the output shape {list(shape)} needs an input of size {list(window.output)}",
-    )
-    return shape[1:-1], window
+    shape = node.sizes(0)
+    problem = f"the output shape {list(shape)} must have rank {len(x.shape)} and {filters} channels"
+    node.require(len(shape) == len(x.shape) and min(capacities(shape)) >= 0, problem)
+    node.require(shape[-1] == filters, problem)
+    space = valid_shape(node, shape[1:-1])
+    window = sliding_window(node, space, size)
+    problem = f"the output shape {list(shape)} needs an input of size {list(window.output)}"
+    require_same_shape(node, window.output, x.shape[1:-1], problem)
+    return space, window
 
 
 def transposed_layer(

@@ -2,46 +2,44 @@
 
 from __future__ import annotations
 
-from qrt.backend_cpu.checks import integers_of, moved_input
+from collections.abc import Callable
+
+import numpy as np
+
+from qrt.backend_cpu.checks import moved_input, sizes_of, valid_shape
 from qrt.backend_cpu.layer import Layer, Node
 from qrt.backend_cpu.registry import FLOAT, QUANTIZED, operator
 from qrt.cker.nn import resize
-from qrt.graph import Shape
 
 LARGEST_SIDE = 2**24
 """Positions are float32, which counts no further."""
 
 
-def _samplings(node: Node) -> tuple[resize.Sampling, resize.Sampling, Shape]:
-    """Those of the rows and of the columns, and the output's shape."""
-    x, size = moved_input(node, rank=4), integers_of(node, 1, 2)
-    batch, height, width, channels = x.shape
-    node.require(height and width, "an empty image cannot be resized")
-    node.require(
-        all(0 < side <= LARGEST_SIDE for side in size),
-        f"the size must be a height and a width from 1 to {LARGEST_SIDE}, not {list(size)}",
-    )
+def _resized(node: Node, kernel: Callable[..., np.ndarray]) -> Layer:
+    (batch, *sides, channels), size = moved_input(node, rank=4).shape, sizes_of(node, 1, 2)
+    problem = f"the size must be a height and a width from 1 to {LARGEST_SIDE}, not {list(size)}"
+    for side, wanted in zip(sides, size):
+        node.require(side >= 1, "an empty image cannot be resized")
+        node.require(wanted >= 1, problem)
+        node.require(wanted <= LARGEST_SIDE, problem)
+    shape = valid_shape(node, (batch, *size, channels))
     options = bool(node.options["align_corners"]), bool(node.options["half_pixel_centers"])
-    rows = resize.Sampling(height, size[0], *options)
-    return rows, resize.Sampling(width, size[1], *options), (batch, *size, channels)
+    rows, columns = (resize.Sampling(*pair, *options) for pair in zip(sides, shape[1:3]))
+    return Layer(kernel, [shape], resize.ResizeParams(rows, columns))
 
 
 @operator("RESIZE_BILINEAR", FLOAT + QUANTIZED)
 def configure_resize_bilinear(node: Node) -> Layer:
-    rows, columns, shape = _samplings(node)
     node.require(
-        not (rows.align_corners and rows.half_pixel_centers),
+        not (node.options["align_corners"] and node.options["half_pixel_centers"]),
         "align_corners and half_pixel_centers exclude each other",
     )
-    if node.input().dtype.kind == "i":
-        params = resize.BilinearParams(rows.fixed_point_taps(), columns.fixed_point_taps())
-        return Layer(resize.fixed_point_resize_bilinear, [shape], params)
-    params = resize.BilinearParams(rows.float_taps(), columns.float_taps())
-    return Layer(resize.resize_bilinear, [shape], params)
+    is_signed = node.input().dtype.kind == "i"
+    return _resized(
+        node, resize.fixed_point_resize_bilinear if is_signed else resize.resize_bilinear
+    )
 
 
 @operator("RESIZE_NEAREST_NEIGHBOR", (*FLOAT, "float16", *QUANTIZED, "int32"))
 def configure_resize_nearest_neighbor(node: Node) -> Layer:
-    rows, columns, shape = _samplings(node)
-    params = resize.NearestParams(rows.nearest(), columns.nearest())
-    return Layer(resize.resize_nearest, [shape], params)
+    return _resized(node, resize.resize_nearest)

@@ -20,7 +20,7 @@ from qrt.backend_cpu.registry import operator
 from qrt.cker.tensor import padding
 from qrt.cker.tensor.views import TransposeParams
 from qrt.graph import Shape
-from qrt.graph.extents import capacities, is_live
+from qrt.graph.extents import capacities, is_live, maximum
 
 
 def _widths(node: Node, position: int, axes: int) -> padding.Widths:
@@ -60,8 +60,9 @@ def configure_mirror_pad(node: Node) -> Layer:
     shape = moved_input(node).shape
     widths, repeat_edge = _widths(node, 1, len(shape)), node.options.get("mode") == "SYMMETRIC"
     for size, sides in zip(shape, widths):
-        most = size if repeat_edge else max(size - 1, 0)
-        node.require(max(sides) <= most, f"an axis of {size} cannot mirror {max(sides)} values")
+        most = size if repeat_edge else maximum(size - 1, 0)
+        widest = maximum(*sides)
+        node.require(widest <= most, f"an axis of {size} cannot mirror {widest} values")
     padded = valid_shape(node, padding.padded_shape(shape, widths))
     return Layer(padding.mirror_pad, [padded], padding.MirrorPadParams(widths, repeat_edge))
 
@@ -80,8 +81,8 @@ def _blocks(node: Node) -> tuple[Shape, Shape, padding.Widths]:
 def configure_space_to_batch(node: Node) -> Layer:
     (batch, *sizes), blocks, widths = _blocks(node)
     padded = valid_shape(node, (batch, *padding.padded_shape(tuple(sizes), widths)))[1:]
-    whole = all(size % block == 0 for size, block in zip(padded, blocks))
-    node.require(whole, f"blocks of {list(blocks)} do not tile {list(padded)}")
+    for size, block in zip(padded, blocks):
+        node.require(size % block == 0, f"blocks of {list(blocks)} do not tile {list(padded)}")
     counts = [size // block for size, block in zip(padded, blocks)]
     shape = valid_shape(node, (batch * math.prod(blocks), *counts))
     split = (batch, *itertools.chain(*zip(counts, blocks)))
@@ -98,7 +99,7 @@ def configure_space_to_batch(node: Node) -> Layer:
 def configure_batch_to_space(node: Node) -> Layer:
     (stacked, *counts), blocks, crops = _blocks(node)
     batch, left_over = divmod(stacked, math.prod(blocks))
-    node.require(not left_over, f"a batch of {stacked} does not fill blocks of {list(blocks)}")
+    node.require(left_over == 0, f"a batch of {stacked} does not fill blocks of {list(blocks)}")
     whole = valid_shape(node, (batch, *(count * block for count, block in zip(counts, blocks))))
     crop = [slice(before, size - after) for size, (before, after) in zip(whole[1:], crops)]
     shape = valid_shape(node, (batch, *(part.stop - part.start for part in crop)))

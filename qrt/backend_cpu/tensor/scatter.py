@@ -6,10 +6,11 @@ import numpy as np
 
 from qrt.backend_cpu.checks import (
     index_input,
-    integers_of,
     moved_input,
+    require_same_shape,
     scalar_input,
     shaped_input,
+    sizes_of,
     valid_shape,
 )
 from qrt.backend_cpu.layer import Layer, Node
@@ -26,7 +27,7 @@ SEGMENT_REDUCTIONS: dict[str, np.ufunc] = {
 
 @operator("SCATTER_ND", (*NUMBERS, "bool"), typed_input=1)
 def configure_scatter_nd(node: Node) -> Layer:
-    indices, shape = index_input(node, 0).shape, valid_shape(node, node.integers(2))
+    indices, shape = index_input(node, 0).shape, valid_shape(node, node.sizes(2))
     fits = indices and indices[-1] <= len(shape)
     node.require(fits, f"the indices' last axis must hold at most {len(shape)} coordinates")
     moved_input(node, 1)
@@ -36,7 +37,7 @@ def configure_scatter_nd(node: Node) -> Layer:
 
 @operator("SPARSE_TO_DENSE", typed_input=2)
 def configure_sparse_to_dense(node: Node) -> Layer:
-    indices, shape = index_input(node, 0), valid_shape(node, node.integers(1))
+    indices, shape = index_input(node, 0), valid_shape(node, node.sizes(1))
     node.require(len(indices.shape) <= 2, "the indices must have rank 2 or less")
     count, depth = indices.shape if len(indices.shape) == 2 else (indices.size, 1)
     node.require(depth == len(shape), f"{depth} coordinates do not fit shape {list(shape)}")
@@ -75,12 +76,13 @@ def configure_matrix_set_diag(node: Node) -> Layer:
 
 def _segments(node: Node, combine: np.ufunc, count: int) -> Layer:
     x, segments = moved_input(node), index_input(node, 1).shape
-    node.require(x.shape[: len(segments)] == segments, "the ids must match the data's first axes")
+    problem = "the ids must match the data's first axes"
+    require_same_shape(node, x.shape[: len(segments)], segments, problem)
     limits = np.finfo(x.dtype) if x.dtype.kind == "f" else np.iinfo(x.dtype)
     extremes: dict[np.ufunc, object] = {np.fmax: limits.min, np.fmin: limits.max}
     empty = np.array(extremes.get(combine, combine.identity), x.dtype)
     shape = valid_shape(node, (count, *x.shape[len(segments) :]))
-    params = scatter.SegmentParams(combine, empty, count)
+    params = scatter.SegmentParams(combine, empty, shape[0])
     return Layer(scatter.reduce_segments, [shape], params, (0, 1))
 
 
@@ -94,7 +96,7 @@ def configure_segment_sum(node: Node) -> Layer:
 
 
 def configure_unsorted_segment(node: Node) -> Layer:
-    return _segments(node, SEGMENT_REDUCTIONS[node.name], integers_of(node, 2, 1)[0])
+    return _segments(node, SEGMENT_REDUCTIONS[node.name], sizes_of(node, 2, 1)[0])
 
 
 for _name in SEGMENT_REDUCTIONS:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -36,15 +37,18 @@ class Sampling:
     def inside(self, indices: np.ndarray) -> np.ndarray:
         return np.clip(indices, 0, self.source - 1).astype(np.intp)
 
+    @functools.cached_property
     def nearest(self) -> np.ndarray:
         rounding = round_half_away if self.align_corners else np.floor
         return self.inside(rounding(self.centres()))
 
+    @functools.cached_property
     def float_taps(self) -> Taps:
         position = self.centres() - np.float32(self.half_pixel_centers / 2)
         low, high = self.inside(np.floor(position)), self.inside(np.ceil(position))
         return Taps(low, high, position - low.astype(np.float32))
 
+    @functools.cached_property
     def fixed_point_taps(self) -> Taps:
         source, target = self.spans
         one = 1 << WEIGHT_BITS
@@ -70,26 +74,21 @@ class Taps:
 
 
 @dataclass(frozen=True, eq=False)
-class BilinearParams:
-    rows: Taps
-    columns: Taps
+class ResizeParams:
+    rows: Sampling
+    columns: Sampling
 
 
-@dataclass(frozen=True, eq=False)
-class NearestParams:
-    rows: np.ndarray
-    columns: np.ndarray
+def resize_nearest(params: ResizeParams, x: np.ndarray) -> np.ndarray:
+    return x.take(params.columns.nearest, axis=2).take(params.rows.nearest, axis=1)
 
 
-def resize_nearest(params: NearestParams, x: np.ndarray) -> np.ndarray:
-    return x.take(params.columns, axis=2).take(params.rows, axis=1)
-
-
-def resize_bilinear(params: BilinearParams, x: np.ndarray) -> np.ndarray:
+def resize_bilinear(params: ResizeParams, x: np.ndarray) -> np.ndarray:
     """For float32, and for uint8, whose bytes depend on this very order of float32 operations."""
+    columns = params.columns.float_taps
+    right = columns.weight[:, None]
 
     def blend(top: np.ndarray, bottom: np.ndarray, down: np.ndarray) -> np.ndarray:
-        columns, right = params.columns, params.columns.weight[:, None]
         top, bottom = top * (1 - down), bottom * down
         total = top.take(columns.low, axis=2) * (1 - right)
         total += bottom.take(columns.low, axis=2) * (1 - right)
@@ -97,29 +96,30 @@ def resize_bilinear(params: BilinearParams, x: np.ndarray) -> np.ndarray:
         total += bottom.take(columns.high, axis=2) * right
         return total if x.dtype.kind == "f" else (total + 0.5).astype(x.dtype)
 
-    return _by_rows(blend, params, x)
+    return _by_rows(blend, params.rows.float_taps, params.columns.target, x)
 
 
-def fixed_point_resize_bilinear(params: BilinearParams, x: np.ndarray) -> np.ndarray:
+def fixed_point_resize_bilinear(params: ResizeParams, x: np.ndarray) -> np.ndarray:
     """For int8 and int16: an exact blend, and one rounding with ties away from zero."""
     one, wide = 1 << WEIGHT_BITS, np.int32 if x.itemsize == 1 else np.int64
+    columns = params.columns.fixed_point_taps
+    right = columns.weight[:, None]
 
     def blend(top: np.ndarray, bottom: np.ndarray, down: np.ndarray) -> np.ndarray:
-        columns, right = params.columns, params.columns.weight[:, None]
         rows = top.astype(wide) * (one - down) + bottom.astype(wide) * down
         total = rows.take(columns.low, 2) * (one - right) + rows.take(columns.high, 2) * right
         return ((total + one * one // 2 - (total < 0)) >> 2 * WEIGHT_BITS).astype(x.dtype)
 
-    return _by_rows(blend, params, x)
+    return _by_rows(blend, params.rows.fixed_point_taps, params.columns.target, x)
 
 
-def _by_rows(blend: Callable[..., np.ndarray], params: BilinearParams, x: np.ndarray) -> np.ndarray:
+def _by_rows(blend: Callable[..., np.ndarray], rows: Taps, width: int, x: np.ndarray) -> np.ndarray:
     """`blend` takes the input rows above and below some output rows, and the lower's weight."""
 
     def compute(band: Band) -> np.ndarray:
         images, at = x[band[0]], band[1]
-        low, high, weight = params.rows.low[at], params.rows.high[at], params.rows.weight[at]
+        low, high, weight = rows.low[at], rows.high[at], rows.weight[at]
         return blend(images[:, low], images[:, high], weight[:, None, None])
 
-    row_values = max(x.shape[2], len(params.columns.low)) * x.shape[3]
-    return in_bands(compute, (len(x), len(params.rows.low)), row_values)
+    row_values = max(x.shape[2], width) * x.shape[3]
+    return in_bands(compute, (len(x), len(rows.low)), row_values)

@@ -43,10 +43,10 @@ def scatter(
     """
     count, width = updates.shape
     lanes = k.isa.lanes
-    for _ in k.share(1, cycles=target.size / lanes + updates.size):
+    for _ in k.share(1, cycles=target.capacity / lanes + updates.capacity):
         flat, first = target.regrouped(target.size), load(k, initial).splat(lanes)
         for at in k.cover(target.size, lanes):
-            store(k, flat, at, value=first, count=min(lanes, target.size))
+            store(k, flat, at, value=first, count=min(lanes, target.capacity))
         for n in k.range(0, count):
             row = load(k, rows, n).astype(I64)
             with k.when(row >= 0):

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from qrt.cker.nn.resize import WEIGHT_BITS, BilinearParams, Taps
+from qrt.cker.nn.resize import WEIGHT_BITS
+from qrt.graph.extents import capacity
 from qrt.jit.ir import requantize
 from qrt.jit.ir.builder import F32, I32, I64, Index, Value, next_power_of_two
 from qrt.jit.ir.functions import sign_mask
@@ -17,14 +20,17 @@ _CYCLES_PER_REGISTER = 4
 _TAP_COST = 8  # of loading a pixel's two indices and its weight, in channels
 
 
-def bilinear(params: BilinearParams, k: Kernel, source: View, target: View) -> None:
-    """Both views are dense NHWC.
+def bilinear(k: Kernel, source: View, *views: View) -> None:
+    """The views are the three arrays of the rows' `Taps`, those of the columns', and the target.
+
+    Source and target are dense NHWC.
 
     Integer blends are exact, so the two weighted rows are added at once. Float blends keep them
     apart, to add the four products in cker's order: uint8 results depend on that order.
     """
+    rows, columns, target = views[:3], views[3:6], views[6]
     batch, height, width, channels = target.shape
-    in_floats = params.rows.weight.dtype == F32
+    in_floats = rows[2].dtype == F32
     wide = F32 if in_floats else I32 if source.dtype.itemsize == 1 else I64
     one = 1 if in_floats else 1 << WEIGHT_BITS
     row_size = source.shape[2] * channels
@@ -32,14 +38,14 @@ def bilinear(params: BilinearParams, k: Kernel, source: View, target: View) -> N
     lanes = min(most_lanes, next_power_of_two(channels))
     weighted_rows = [k.scratch(wide, row_size + most_lanes) for _ in range(2 if in_floats else 1)]
 
-    def neighbours(taps: Taps, at: Index) -> tuple[Value, Value, Value]:
+    def neighbours(taps: Sequence[View], at: Index) -> tuple[Value, Value, Value]:
         """The two input positions of an output position, and the weight of the second."""
-        low, high = ((k.table(table.astype(I64)) + at).load() for table in (taps.low, taps.high))
-        return low, high, (k.table(taps.weight.astype(wide)) + at).load()
+        low, high, weight = (k.at(table, (at,)).load() for table in taps)
+        return low.astype(I64), high.astype(I64), weight.astype(wide)
 
-    cycles = (row_size + width * (channels + _TAP_COST)) * _CYCLES_PER_REGISTER / k.isa.lanes
-    for image, y in k.share(batch, height, cycles=cycles):
-        above, below, y_weight = neighbours(params.rows, y)
+    registers = capacity(row_size + width * (channels + _TAP_COST)) / k.isa.lanes
+    for image, y in k.share(batch, height, cycles=registers * _CYCLES_PER_REGISTER):
+        above, below, y_weight = neighbours(rows, y)
         for at in k.range(0, row_size, k.isa.lanes):
             top, bottom = (
                 with_sign((k.at(source, (image, row)) + at).load(k.isa.lanes), source.dtype)
@@ -49,7 +55,7 @@ def bilinear(params: BilinearParams, k: Kernel, source: View, target: View) -> N
             for row, part in zip(weighted_rows, parts if in_floats else [parts[0] + parts[1]]):
                 (row + at).store(part)
         for x in k.range(0, width):
-            left, right, x_weight = neighbours(params.columns, x)
+            left, right, x_weight = neighbours(columns, x)
             for at in k.cover(channels, lanes):
                 first, *rest = (
                     (row + (column * channels + at)).load(lanes) * weight

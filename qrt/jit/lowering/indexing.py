@@ -15,8 +15,9 @@ from qrt.jit.ir.builder import BOOL, I32, I64, Value
 from qrt.jit.ir.kernel import Kernel
 from qrt.jit.kernels import accumulate
 from qrt.jit.lowering.context import Lowering
+from qrt.jit.lowering.gather import lower_gather
 from qrt.jit.lowering.reductions import COMBINE, Combine, positions_up_to
-from qrt.jit.lowering.rules import RULES, constant, lowers, require
+from qrt.jit.lowering.rules import constant, lowers, require
 from qrt.plan.memory import View
 
 _MOST_CROPPED = 16  # times the output's size, that a dilated tensor may have before it is cropped
@@ -28,20 +29,14 @@ def contiguous_rows(lower: Lowering, x: View) -> View:
     return rows if capacity(x.shape[-1]) == 1 or rows.strides[1] == 1 else lower.dense(rows)
 
 
-def _gathered(lower: Lowering, params: gather.GatherParams, x: View, indices: View) -> View:
-    result = RULES[gather.gather](lower, params, x, indices)
-    assert isinstance(result, View)
-    return result
-
-
 def rows_at(lower: Lowering, x: View, indices: View) -> View:
     """x[indices] as a matrix. An index outside the first axis fails the run."""
-    return lower.reshape(_gathered(lower, gather.GatherParams(0), x, indices), indices.size, -1)
+    return lower.reshape(lower_gather(lower, gather.GatherParams(0), x, indices), indices.size, -1)
 
 
 def _checked(lower: Lowering, indices: View, size: int) -> View:
     """The indices as int32 [n], each below `size` even in a run that fails because one was not."""
-    require(size < 2**31)
+    require(capacity(size) < 2**31)
     return lower.reshape(rows_at(lower, positions_up_to(size), indices), -1)
 
 
@@ -64,6 +59,7 @@ def _row_numbers(lower: Lowering, coordinates: View, shape: tuple[int, ...]) -> 
 def _scattered(lower: Lowering, combine: Combine, initial: View, rows: View, updates: View) -> View:
     """The operator's output, as rows as wide as those of `updates`."""
     width = updates.shape[1]
+    require(not is_live([width]))
     updates = contiguous_rows(lower, updates)
     result = lower.new(updates.dtype, (lower.output.size // width, width))
     kernel = functools.partial(accumulate.scatter, combine)
@@ -71,7 +67,7 @@ def _scattered(lower: Lowering, combine: Combine, initial: View, rows: View, upd
     return result
 
 
-@lowers(scatter.scatter_nd)
+@lowers(scatter.scatter_nd, live=True)
 def _scatter_nd(lower: Lowering, params: scatter.ScatterParams, indices: View, x: View) -> View:
     depth = indices.shape[-1]
     rows = _row_numbers(lower, lower.reshape(indices, -1, depth), params.shape[:depth])
@@ -80,7 +76,7 @@ def _scatter_nd(lower: Lowering, params: scatter.ScatterParams, indices: View, x
     return _scattered(lower, add, View.of(np.zeros((), x.dtype)), rows, updates)
 
 
-@lowers(scatter.sparse_to_dense)
+@lowers(scatter.sparse_to_dense, live=True)
 def _sparse_to_dense(
     lower: Lowering, params: scatter.ScatterParams, indices: View, values: View, default: View
 ) -> View:
@@ -90,7 +86,7 @@ def _sparse_to_dense(
     return _scattered(lower, lambda old, new: new, default, rows, updates)
 
 
-@lowers(scatter.reduce_segments)
+@lowers(scatter.reduce_segments, live=True)
 def _segments(lower: Lowering, params: scatter.SegmentParams, x: View, segments: View) -> View:
     segments = lower.reshape(segments, -1)
     not_negative = lower.map(lambda k, at: at.maximum(0), segments.dtype, segments)
@@ -137,7 +133,7 @@ def _one_hot(
     return lower.map(choose, on.dtype, indices, labels, on.regrouped(), off.regrouped())
 
 
-@lowers(gather.reverse_sequence)
+@lowers(gather.reverse_sequence, live=True)
 def _reverse_sequence(
     lower: Lowering, params: gather.ReverseSequenceParams, x: View, lengths: View
 ) -> View:
@@ -152,11 +148,11 @@ def _reverse_sequence(
     batch, duration = x.shape[:2]
     lengths = _checked(lower, lengths, duration + 1).regrouped(batch, 1)
     times = lower.map(source_time, I32, lengths, positions_up_to(duration))
-    result = _gathered(lower, gather.GatherParams(axis=1, batch_dims=1), x, times)
+    result = lower_gather(lower, gather.GatherParams(axis=1, batch_dims=1), x, times)
     return lower.reshape(result, *x.shape).transpose(np.argsort(axes).tolist())
 
 
-@lowers(functions.select_rows)
+@lowers(functions.select_rows, live=True)
 def _select_rows(lower: Lowering, _: None, condition: View, a: View, b: View) -> View:
     operands = (lower.reshape(x, condition.size, -1) for x in (condition, a, b))
     return lower.map(lambda k, choice, x, y: choice.select(x, y), a.dtype, *operands)

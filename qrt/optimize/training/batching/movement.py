@@ -143,14 +143,15 @@ def _arg_extreme(call: Call, x: Symbol) -> Symbol:
 def _resize(call: Call, x: Symbol) -> Symbol:
     """Along each axis, resizing is a product with a constant matrix."""
 
-    def matrix(taps: resize.Taps | np.ndarray, size: int) -> np.ndarray:
-        identity = np.eye(size, dtype=F32)
-        if isinstance(taps, np.ndarray):
-            return identity[taps]
+    def matrix(sampling: resize.Sampling) -> np.ndarray:
+        identity = np.eye(sampling.source, dtype=F32)
+        if call.operator.name == "RESIZE_NEAREST_NEIGHBOR":
+            return identity[sampling.nearest]
+        taps = sampling.float_taps
         weight = taps.weight[:, None]
         return identity[taps.low] * (1 - weight) + identity[taps.high] * weight
 
     *_, height, width, channels = x.shape
-    rows, columns = matrix(call.params.rows, height), matrix(call.params.columns, width)
+    rows, columns = matrix(call.params.rows), matrix(call.params.columns)
     x = x.trace.apply("BATCH_MATMUL", rows, x.reshape(-1, height, width * channels))
     return x.trace.apply("BATCH_MATMUL", columns, x.reshape(-1, width, channels))
