@@ -1,4 +1,4 @@
-"""NumPy's files and raw bytes, and fitting any array to a tensor's shape and type."""
+"""Read NumPy's files and raw bytes, and fit any array to a tensor's shape and type."""
 
 from __future__ import annotations
 
@@ -9,19 +9,16 @@ import math
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+from collections.abc import Iterator
 
 import numpy as np
 
 from qrt.errors import Error, InputError
 from qrt.format import encodings
 from qrt.graph import Shape, Tensor
-from qrt.io.files import to_json, writing
 from qrt.limits import limits
 
 RAW_SUFFIXES = (".bin", ".raw")
-OUTPUT_SUFFIXES = (".npz", ".json", ".npy", *RAW_SUFFIXES)
 
 # NumPy allocates what a header promises before it reads, hence MemoryError.
 _NUMPY_FAULTS = (ValueError, EOFError, MemoryError, OverflowError, SyntaxError, tokenize.TokenError)
@@ -132,38 +129,6 @@ def fit_type(array: np.ndarray, tensor: Tensor) -> np.ndarray:
             f"but input {tensor.name!r} takes {tensor.type}"
         )
     return converted
-
-
-def check_output_format(path: Path, count: int) -> None:
-    suffix = path.suffix.lower()
-    if suffix not in OUTPUT_SUFFIXES:
-        raise InputError(f"cannot write {path}: name it {', '.join(OUTPUT_SUFFIXES)}, .jsonl or .h")
-    if count != 1 and suffix not in (".npz", ".json"):
-        raise InputError(f"{path} can hold one output, but the model has {count}: use .npz")
-
-
-def save_arrays(path: Path, arrays: Mapping[str, np.ndarray], raw_type: str = "") -> None:
-    """Strings become NumPy's own, since reading objects back would take pickle. `raw_type` is the
-    tensor's, where a raw file should hold a type that NumPy lacks."""
-    check_output_format(path, len(arrays))
-    plain = {name: a.astype(bytes) if a.dtype == object else a for name, a in arrays.items()}
-    with writing(path) as file:
-        match path.suffix.lower():
-            case ".npz":
-                # numpy.savez would take an output called "file" for its own argument.
-                with zipfile.ZipFile(file, "w") as archive:
-                    for name, array in plain.items():
-                        with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                            np.save(member, array)
-            case ".json":
-                file.write(to_json(plain).encode() + b"\n")
-            case ".npy":
-                np.save(file, next(iter(plain.values())))
-            case _ if raw_type == "bfloat16":
-                file.write(encodings.encode(next(iter(plain.values())).ravel(), raw_type))
-            case _:
-                (array,) = plain.values()
-                file.write(array.astype(array.dtype.newbyteorder("<")).tobytes())
 
 
 def _squeeze(shape: Shape) -> Shape:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import numpy as np
 from qrt.errors import InputError
 from qrt.graph import Tensor, is_quantized
 from qrt.io.files import writing
+from qrt.io.spool import Spool
 
 _LINE_WIDTH = 100
 _C_TYPES = {
@@ -30,41 +32,46 @@ class GoldenRun:
     resets: bool  # the model's state starts afresh before it
 
 
-def check_types(tensors: Sequence[Tensor]) -> None:
-    for tensor in tensors:
-        if tensor.type not in _C_TYPES:
-            raise InputError(f"C has no type for {tensor.name!r}, which is {tensor}: use .npz")
-
-
 def save_golden(
     path: Path,
     inputs: Sequence[Tensor],
     outputs: Sequence[Tensor],
-    runs: Sequence[GoldenRun],
+    runs: Iterable[GoldenRun],
     numerics: str,
 ) -> int:
     """Returns the number of runs. Names start with the file's, so a program can include several."""
-    check_types([*inputs, *outputs])
+    for tensor in (*inputs, *outputs):
+        if tensor.type not in _C_TYPES:
+            raise InputError(f"C has no type for {tensor.name!r}, which is {tensor}: use .npz")
     prefix = re.sub(r"^(?![a-z])", "golden_", re.sub(r"[^a-z0-9]", "_", path.stem.lower()))
-    macro = prefix.upper()
-    runs = [one for run in runs for one in _by_sample(run, inputs)]
-    lines = [
-        f"/* A model's inputs and expected outputs, from qrt with {numerics} numerics. */",
-        *(f"#ifndef {macro}_H", f"#define {macro}_H", ""),
-        *("#include <math.h>", "#include <stdint.h>", ""),
-        *(f"#define {macro}_RUNS {len(runs)}", ""),
-        "/* 1 where the model's state is to be reset before the run. */",
-        f"static const uint8_t {prefix}_resets[{macro}_RUNS] = {{",
-        _wrapped([str(int(run.resets)) for run in runs], "  "),
-        "};",
-    ]
-    for at, tensor in enumerate(inputs):
-        lines += _declaration(prefix, f"input_{at}", tensor, [run.inputs[at] for run in runs])
-    for at, tensor in enumerate(outputs):
-        lines += _declaration(prefix, f"output_{at}", tensor, [run.outputs[at] for run in runs])
+    kept = Spool(one for run in runs for one in _by_sample(run, inputs))
     with writing(path) as file:
-        file.write("\n".join([*lines, "", "#endif", ""]).encode())
-    return len(runs)
+        lines = _lines(prefix, inputs, outputs, kept, numerics)
+        file.writelines(f"{line}\n".encode() for line in lines)
+    return len(kept)
+
+
+def _lines(
+    prefix: str,
+    inputs: Sequence[Tensor],
+    outputs: Sequence[Tensor],
+    runs: Spool[GoldenRun],
+    numerics: str,
+) -> Iterator[str]:
+    macro = prefix.upper()
+    yield f"/* A model's inputs and expected outputs, from qrt with {numerics} numerics. */"
+    yield f"#ifndef {macro}_H\n#define {macro}_H\n"
+    yield "#include <math.h>\n#include <stdint.h>\n"
+    yield f"#define {macro}_RUNS {len(runs)}\n"
+    yield "/* 1 where the model's state is to be reset before the run. */"
+    yield f"static const uint8_t {prefix}_resets[{macro}_RUNS] = {{"
+    yield _wrapped([str(int(run.resets)) for run in runs], "  ")
+    yield "};"
+    for at, tensor in enumerate(inputs):
+        yield from _declaration(prefix, f"input_{at}", tensor, (run.inputs[at] for run in runs))
+    for at, tensor in enumerate(outputs):
+        yield from _declaration(prefix, f"output_{at}", tensor, (run.outputs[at] for run in runs))
+    yield "\n#endif"
 
 
 def _by_sample(run: GoldenRun, inputs: Sequence[Tensor]) -> list[GoldenRun]:
@@ -80,21 +87,25 @@ def _by_sample(run: GoldenRun, inputs: Sequence[Tensor]) -> list[GoldenRun]:
     ]
 
 
-def _declaration(prefix: str, role: str, tensor: Tensor, arrays: list[np.ndarray]) -> Iterator[str]:
-    name = f"{prefix}_{role}"
-    if len({array.shape for array in arrays}) > 1 or not arrays[0].size:
-        raise InputError(f"{tensor.name!r} is empty or changes its shape, so it makes no C array")
+def _declaration(
+    prefix: str, role: str, tensor: Tensor, arrays: Iterator[np.ndarray]
+) -> Iterator[str]:
+    name, first = f"{prefix}_{role}", next(arrays)
     yield ""
     # A name must not end the comment, or start a trigraph.
     harmless = re.sub(r"[^A-Za-z0-9_:;./ -]", "_", tensor.name)
-    yield f"/* {harmless}: {tensor.type}{list(arrays[0].shape)} */"
-    yield f"#define {name.upper()}_SIZE {arrays[0].size}"
+    yield f"/* {harmless}: {tensor.type}{list(first.shape)} */"
+    yield f"#define {name.upper()}_SIZE {first.size}"
     if is_quantized(tensor) and tensor.quantization and tensor.quantization.per_tensor:
         yield f"#define {name.upper()}_SCALE {_literal(tensor.quantization.scale, 'float32')}"
         yield f"#define {name.upper()}_ZERO_POINT ({tensor.quantization.zero_point})"
     sizes = f"[{prefix.upper()}_RUNS][{name.upper()}_SIZE]"
     yield f"static const {_C_TYPES[tensor.type]} {name}{sizes} = {{"
-    for array in arrays:
+    for array in itertools.chain([first], arrays):
+        if array.shape != first.shape or not array.size:
+            raise InputError(
+                f"{tensor.name!r} is empty or changes its shape, so it makes no C array"
+            )
         values = [_literal(value, tensor.type) for value in array.ravel().tolist()]
         yield from ("  {", _wrapped(values, "    "), "  },")
     yield "};"

@@ -6,8 +6,9 @@ import contextlib
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import BinaryIO
 
 from qrt.errors import InputError
 from qrt.io.files import to_json, writing
@@ -56,7 +57,7 @@ class Journal(contextlib.AbstractContextManager["Journal"]):
             if not resume:
                 raise InputError(f"{path} has results already: add --resume, or remove it")
             with writing(path) as kept, path.open("rb") as lines:
-                kept.writelines(self._successes(lines))
+                self._copy_successes(lines, kept)
         self._file = path.open("ab")
 
     def has(self, source: Source) -> bool:
@@ -81,20 +82,20 @@ class Journal(contextlib.AbstractContextManager["Journal"]):
         same_drive = whole.drive == self._folder.drive
         return Path(os.path.relpath(whole, self._folder) if same_drive else whole).as_posix()
 
-    def _successes(self, lines: Iterable[bytes]) -> Iterator[bytes]:
+    def _copy_successes(self, lines: Iterable[bytes], kept: BinaryIO) -> None:
         """Failures are dropped, to be tried again. So is a last input that was cut short."""
-        unfinished: list[bytes] = []
+        end_of_finished = 0
         for number, line in enumerate(lines, 1):
             record = self._parse(line, number) if line.strip() else None
             if record is None or "error" in record:
                 continue
-            unfinished.append(line.rstrip() + b"\n")
+            kept.write(line.rstrip() + b"\n")
             if record.get("last", True):
-                yield from unfinished
-                unfinished.clear()
+                end_of_finished = kept.tell()
                 self._done.add(record.get("path") or self._relative(Path(record["input"])))
                 if "path" not in record:
                     self._done_by_name.add(record["input"])
+        kept.truncate(end_of_finished)
 
     def _parse(self, line: bytes, number: int) -> Record | None:
         """None for a last line that was cut short."""

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from qrt.errors import InputError, naming
+from qrt.errors import naming
 from qrt.io.images import Layout
 from qrt.io.inputs import Files, Sample, read_steps
 from qrt.io.labels import parse_labels
@@ -94,7 +94,9 @@ def run_files(model: LoadedModel, files: Files, options: ReportOptions) -> Itera
 
 def record_files(model: LoadedModel, files: Files, options: ReportOptions) -> dict[str, Any]:
     """The task of a job: the "lines" of one input, and what a Monitor tells of it."""
-    lines = []
+    from qrt.io.spool import Spool
+
+    lines = Spool[dict[str, Any]]()
     for result in run_files(model, files, options):
         lines.append(result.record())
     return {"lines": lines, "assumptions": result.sample.assumptions, "warnings": result.warnings}
@@ -110,24 +112,6 @@ def labelled(heads: Sequence[Head], labels: Labels | None) -> Sequence[Head]:
 def box_threshold(model: LoadedModel, options: ReportOptions) -> float:
     choices = options.threshold, *(head.threshold for head in model.heads), DEFAULT_THRESHOLD
     return next(choice for choice in choices if choice is not None)
-
-
-def named_outputs(
-    model: LoadedModel, steps: Sequence[Sequence[np.ndarray]], *, real: bool
-) -> dict[str, np.ndarray]:
-    """By name, or by position where the file's names do not tell them apart. Several steps are
-    joined like the samples of a batch."""
-    names = [tensor.name for tensor in model.outputs]
-    if not all(names) or len(set(names)) < len(names):
-        names = [str(position) for position in range(len(names))]
-    outputs = {}
-    for name, tensor, arrays in zip(names, model.outputs, zip(*steps)):
-        if len({array.shape for array in arrays}) > 1:
-            raise InputError(f"output {name!r} changes its shape: use -o FILE.jsonl with --values")
-        parts = [to_real(array, tensor) if real else array for array in arrays]
-        join = np.concatenate if parts[0].shape[:1] == (1,) else np.stack
-        outputs[name] = join(parts) if len(parts) > 1 else parts[0]
-    return outputs
 
 
 def _picture_size(model: LoadedModel, sample: Sample) -> tuple[int, int] | None:

@@ -1,13 +1,19 @@
 """Long sounds, sequences of frames, and the C header that records them."""
 
 import json
+import pickle
 import shutil
 import subprocess
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from qrt.io.files import File
+from qrt.io.spool import Spool
+from qrt.predict.loaded import LoadedModel, ModelOptions
+from qrt.predict.run import ReportOptions, record_files
 from tests.kit import constant, one_operator, tensor, variable
 
 
@@ -57,6 +63,30 @@ def test_a_sound_whose_lines_were_cut_short_runs_again(qrt, echo, recording):
     assert "1 done, 1 done earlier" in qrt(*job, "--resume").err
     assert Path("r.jsonl").read_text() == whole
     assert "no result of this model" in qrt(*job, "--resume", "--hop=0.1").err
+
+
+def peak_bytes(call):
+    call()  # so that imports do not count
+    tracemalloc.start()
+    try:
+        call()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def test_the_results_of_a_long_sound_take_bounded_memory(qrt, saved):
+    sound, window = np.zeros(2**20, np.float32), tensor((1, 2**14))
+    pytest.importorskip("soundfile").write("long.wav", sound, 8000)
+    path = saved(one_operator("ABS", [window], [window]))
+    assert peak_bytes(lambda: qrt("run", path, "long.wav", "--no-jit", "-o", "y.npy")) < 2**21
+    assert np.load("y.npy").nbytes == sound.nbytes == 2**22
+    job = LoadedModel(path, ModelOptions(jit=False)), [(0, File(Path("long.wav")))]
+    assert peak_bytes(lambda: record_files(*job, ReportOptions(all_values=True))) < 2**21
+
+
+def test_a_cluster_can_send_the_lines_of_a_sound():
+    assert list(pickle.loads(pickle.dumps(Spool(range(3))))) == [0, 1, 2]
 
 
 @pytest.mark.parametrize("shape", [(6,), (3, 2), (3, 1, 2), (1, 3, 2)])

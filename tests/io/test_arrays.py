@@ -1,12 +1,14 @@
 import io
+import json
 
 import numpy as np
 import pytest
 
 from qrt import InputError, LimitError
-from qrt.io.arrays import fit_shape, parse_numpy, save_arrays
+from qrt.io.arrays import fit_shape, parse_numpy
 from qrt.io.files import File, check_destination, to_json, writing
 from qrt.io.inputs import Port, read_steps
+from qrt.io.outputs import OutputFile
 from qrt.limits import limits
 from tests.kit import tensor
 
@@ -99,9 +101,35 @@ def test_an_archive_past_the_limit_is_not_unpacked(monkeypatch):
         parse_numpy(npy(np.zeros(10_000), np.savez_compressed))
 
 
+def save(path, *steps, type="float32"):
+    file = OutputFile(path, [tensor(steps[0].shape, type, name="y")])
+    for step in steps:
+        file.add_step([step])
+    file.save()
+
+
 def test_strings_are_saved_without_pickle(tmp_path):
-    save_arrays(tmp_path / "y.npy", {"y": np.array([b"a", b"bc"], object)})
-    assert np.load(tmp_path / "y.npy").tolist() == [b"a", b"bc"]
+    save(tmp_path / "y.npy", np.array([b"a", b"bc"], object), np.array([b"def", b""], object))
+    assert np.load(tmp_path / "y.npy").tolist() == [[b"a", b"bc"], [b"def", b""]]
+
+
+@pytest.mark.parametrize(
+    ("shape", "count", "joined"),
+    [((), 1, ()), ((1, 2), 1, (1, 2)), ((), 3, (3,)), ((1, 2), 3, (3, 2)), ((2, 0), 3, (3, 2, 0))],
+)
+def test_steps_are_joined_alike_in_every_format(tmp_path, shape, count, joined):
+    expected = np.arange(np.prod(joined), dtype=np.float32).reshape(joined)
+    for name in ("y.npy", "y.npz", "y.json", "y.bin"):
+        save(tmp_path / name, *map(np.asarray, expected.reshape(count, *shape)))
+    assert (tmp_path / "y.npy").read_bytes() == npy(expected)
+    assert np.load(tmp_path / "y.npz")["y"].tolist() == expected.tolist()
+    assert (tmp_path / "y.json").read_text() == json.dumps({"y": expected.tolist()}) + "\n"
+    assert (tmp_path / "y.bin").read_bytes() == expected.tobytes()
+
+
+def test_steps_of_other_shapes_are_not_joined(tmp_path):
+    with pytest.raises(InputError, match="changes its shape"):
+        save(tmp_path / "y.npy", np.zeros(2), np.zeros(3))
 
 
 def test_json_is_strict():
@@ -130,19 +158,20 @@ def test_bfloat16_has_two_bytes_a_value(read, tmp_path):
     np.save(tmp_path / "x.npy", np.frombuffer(stored, "V2"))
     for name, data in {"x.bin": stored, "x.npy": (tmp_path / "x.npy").read_bytes()}.items():
         assert read(name, data, port).arrays[0].tolist() == [[1, -2.5]]
-    save_arrays(tmp_path / "y.bin", {"y": np.float32([[1, -2.5]])}, "bfloat16")
+    save(tmp_path / "y.bin", np.float32([[1, -2.5]]), type="bfloat16")
     assert (tmp_path / "y.bin").read_bytes() == stored
 
 
 @pytest.mark.parametrize("suffix", [".npy", ".npz", ".json", ".bin"])
-def test_a_write_that_runs_out_of_room_keeps_the_old_file(tmp_path, suffix):
+@pytest.mark.parametrize("steps", [1, 2])
+def test_a_write_that_runs_out_of_room_keeps_the_old_file(tmp_path, suffix, steps):
     resource = pytest.importorskip("resource")
     (path := tmp_path / f"y{suffix}").write_bytes(b"old")
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     with pytest.raises(OSError, match="too large"):
         resource.setrlimit(resource.RLIMIT_FSIZE, (1024, before[1]))
         try:
-            save_arrays(path, {"y": np.zeros(300)})
+            save(path, *np.zeros((steps, 300)))
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, before)
     assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"old"]

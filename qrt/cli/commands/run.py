@@ -9,13 +9,13 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from qrt.cli import options, results, terminal
 from qrt.errors import InputError
-from qrt.io.arrays import check_output_format, save_arrays
 from qrt.io.audio import is_sound
 from qrt.io.files import check_destination
 from qrt.io.sources import Source, find_sources
@@ -27,7 +27,6 @@ from qrt.predict.run import (
     ReportOptions,
     Result,
     box_threshold,
-    named_outputs,
     read_labels,
     record_files,
     run_files,
@@ -47,7 +46,7 @@ qrt run keywords.tflite yes.npy no.npy --numerics micro -o golden.h
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", nargs="?", type=Path, metavar="MODEL", help=".tflite, .circle or an nnpackage")
+    add("model", nargs="?", type=Path, metavar="MODEL", help=".tflite, .task, .litertlm or C array")
     add(
         "inputs",
         nargs="*",
@@ -106,29 +105,28 @@ def main(arguments: argparse.Namespace) -> int:
     report = ReportOptions(labels, arguments.top, arguments.threshold, arguments.values)
     sources = find_sources(arguments.inputs, model.inputs, warnings)
     terminal.tell_all([], warnings)
-    read = [*model.files, *(path for source in sources for _, path in source.files)]
-    for destination in filter(None, (arguments.output, arguments.draw)):
-        check_destination(destination, [*read, *filter(None, [arguments.labels])])
     suffix = arguments.output and arguments.output.suffix.lower()
-    to_lines = suffix == ".jsonl"
-    if arguments.resume and not to_lines:
-        raise InputError("--resume needs the file of results: add -o FILE.jsonl")
-    if arguments.dequantize and not arguments.output:
-        raise InputError("--dequantize is for saved outputs: add -o FILE")
-    files = (path for source in sources for _, path in source.files)
-    if (arguments.hop or arguments.window) and not any(map(is_sound, files)):
-        raise InputError("--hop and --window are for sounds, and none of the inputs is one")
+    _check_arguments(arguments, model, sources, suffix)
     if suffix == ".h":
         return _save_golden(arguments, model, sources)
     is_folder = any(Path(name).is_dir() for name in arguments.inputs)
-    if not (to_lines or is_folder or len(sources) > 1 or arguments.scheduler):
-        return _run_one(arguments, model, sources[0], report)
-    if arguments.draw or arguments.dequantize or (arguments.output and not to_lines):
-        raise InputError(
-            "--draw, --dequantize and -o for arrays take a single input: "
-            "for many, use -o FILE.jsonl, with --values to keep every value"
-        )
-    return _run_many(arguments, model, sources, report)
+    if suffix == ".jsonl" or is_folder or len(sources) > 1 or arguments.scheduler:
+        return _run_many(arguments, model, sources, report)
+    return _run_one(arguments, model, sources[0], report)
+
+
+def _check_arguments(
+    arguments: argparse.Namespace, model: LoadedModel, sources: list[Source], suffix: str | None
+) -> None:
+    files = [path for source in sources for _, path in source.files]
+    for destination in filter(None, (arguments.output, arguments.draw)):
+        check_destination(destination, [*model.files, *files, *filter(None, [arguments.labels])])
+    if arguments.resume and suffix != ".jsonl":
+        raise InputError("--resume needs the file of results: add -o FILE.jsonl")
+    if arguments.dequantize and not arguments.output:
+        raise InputError("--dequantize is for saved outputs: add -o FILE")
+    if (arguments.hop or arguments.window) and not any(map(is_sound, files)):
+        raise InputError("--hop and --window are for sounds, and none of the inputs is one")
 
 
 def _run_one(
@@ -136,21 +134,20 @@ def _run_one(
 ) -> int:
     if arguments.values and not arguments.json:
         raise InputError("--values is for the JSON: add --json, or save the outputs with -o FILE")
+    output_file = None
     if arguments.output:
-        check_output_format(arguments.output, len(model.outputs))
-    threshold, saved, told = box_threshold(model, report), [], set[str]()
+        from qrt.io.outputs import OutputFile
+
+        output_file = OutputFile(arguments.output, model.outputs, real=arguments.dequantize)
+    threshold, told = box_threshold(model, report), set[str]()
     in_pixels = any(port.fit == "letterbox" for port in model.ports)
     for number, result in enumerate(run_files(model, source.read(), report)):
         if arguments.draw and number == 0:
             _draw(arguments.draw, result, threshold)
-        if arguments.output:
-            saved.append(result.outputs)
-        if arguments.output and (result.sample.step is None or result.sample.step.last):
-            # Before printing, so that a closed pipe does not cost the file.
-            outputs = named_outputs(model, saved, real=arguments.dequantize)
-            save_arrays(
-                arguments.output, outputs, "" if arguments.dequantize else model.outputs[0].type
-            )
+        if output_file:
+            output_file.add_step(result.outputs)
+            if result.sample.step is None or result.sample.step.last:
+                output_file.save()  # before printing, so that a closed pipe does not cost the file
         if arguments.json:
             terminal.show_json({"input": source.name, **result.record()})
         else:
@@ -162,20 +159,21 @@ def _run_one(
 
 
 def _save_golden(arguments: argparse.Namespace, model: LoadedModel, sources: list[Source]) -> int:
-    from qrt.io.golden import GoldenRun, check_types, save_golden
+    from qrt.io.golden import GoldenRun, save_golden
 
     if arguments.draw or arguments.dequantize or arguments.scheduler or arguments.values:
         raise InputError("a C header goes without --draw, --dequantize, --values and --scheduler")
-    check_types([*model.inputs, *model.outputs])
-    runs: list[GoldenRun] = []
     notes, warnings = dict[str, None](), dict[str, None]()  # each once, in order
-    for source in sources:
-        for number, (sample, outputs) in enumerate(run_steps(model, source.read())):
-            runs.append(GoldenRun(sample.arrays, outputs, resets=number == 0))
-            notes |= dict.fromkeys(sample.assumptions)
-            warnings |= dict.fromkeys(f"{source.name}: {warning}" for warning in sample.warnings)
+
+    def runs() -> Iterator[GoldenRun]:
+        for source in sources:
+            for number, (sample, outputs) in enumerate(run_steps(model, source.read())):
+                notes.update(dict.fromkeys(sample.assumptions))
+                warnings.update(dict.fromkeys(f"{source.name}: {x}" for x in sample.warnings))
+                yield GoldenRun(sample.arrays, outputs, resets=number == 0)
+
     numerics = model.options.numerics
-    count = save_golden(arguments.output, model.inputs, model.outputs, runs, numerics)
+    count = save_golden(arguments.output, model.inputs, model.outputs, runs(), numerics)
     if not arguments.numerics:
         notes["for the bytes of TFLite Micro, add --numerics micro"] = None
     terminal.tell_all(notes, warnings)
@@ -193,6 +191,12 @@ def _run_many(
     from qrt.predict.job import Job
     from qrt.predict.journal import Journal, fingerprint
 
+    is_for_arrays = arguments.output and arguments.output.suffix.lower() != ".jsonl"
+    if arguments.draw or arguments.dequantize or is_for_arrays:
+        raise InputError(
+            "--draw, --dequantize and -o for arrays take a single input: "
+            "for many, use -o FILE.jsonl, with --values to keep every value"
+        )
     job, monitor = Job(model, partial(record_files, options=report)), Monitor()
     with contextlib.ExitStack() as stack:
         journal = None
@@ -202,7 +206,7 @@ def _run_many(
             stack.enter_context(journal)
         left = [source for source in sources if not (journal and journal.has(source))]
         for source, record in stack.enter_context(monitor.running(job, left, arguments.scheduler)):
-            lines = [{"input": source.name, **line} for line in record.get("lines", [record])]
+            lines = ({"input": source.name, **line} for line in record.get("lines", [record]))
             if journal:
                 journal.append(source, lines)
             else:
