@@ -21,11 +21,14 @@ class DelegateError(UnsupportedError, ValueError, OSError):
     """The peers raise ValueError for a missing device, and OSError for a missing library."""
 
 
+def converted(error: Error | MemoryError, kind: type[Error]) -> Error:
+    return kind(str(out_of_memory(error) if isinstance(error, MemoryError) else error))
+
+
 @contextlib.contextmanager
 def raised_as(kind: type[Error]) -> Iterator[None]:
+    """Entering it takes as long as a small model's run, so hot paths use `converted`."""
     try:
         yield
-    except Error as error:
-        raise kind(str(error)) from error
-    except MemoryError as error:
-        raise kind(str(out_of_memory(error))) from error
+    except (Error, MemoryError) as error:
+        raise converted(error, kind) from error

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from qrt.interpreter.inputs import Input
 from qrt.runtime.program import Program
 from qrt.runtime.state import Snapshot, State
 
@@ -24,14 +23,18 @@ class History:
         self._runs: list[tuple[Program, list[np.ndarray]]] = []
         self._most_runs = 0
 
-    def record(self, program: Program, inputs: Collection[Input]) -> None:
+    def record(self, program: Program, inputs: Sequence[np.ndarray]) -> None:
         """Call it before each run."""
         state = self._state
         if state.last_editor is not self or len(self._runs) >= self._most_runs:
             self._checkpoint, self._runs, state.last_editor = state.snapshot(), [], self
             room = max(state.nbytes, _LEAST_BYTES)
-            self._most_runs = min(room // (sum(x.array.nbytes for x in inputs) + 1), _MOST_RUNS)
-        self._runs.append((program, [x.array.copy() for x in inputs]))
+            self._most_runs = min(room // (sum(x.nbytes for x in inputs) + 1), _MOST_RUNS)
+        self._runs.append((program, [*map(np.ndarray.copy, inputs)]))
+
+    @property
+    def last_inputs(self) -> list[np.ndarray]:
+        return self._runs[-1][1]
 
     @contextlib.contextmanager
     def before_the_last_run(self) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -13,19 +14,36 @@ from qrt.runtime.plan import GuardFailed, Results
 from qrt.runtime.program import Program
 
 
+def blank(tensor: Tensor, shape: Shape) -> np.ndarray:
+    """What a tensor holds before anything has written it."""
+    check_size(shape, tensor.dtype)
+    array = zeros(shape, tensor.dtype)
+    if tensor.type == "string":
+        array[...] = b""
+    return array
+
+
 class Input:
-    """It has two arrays, so that setting it keeps the value that repeating the last run needs."""
+    """It has two arrays, so that setting it keeps the value that repeating the last run needs.
+
+    A graph with a History has that value there, and uses only one.
+    """
 
     def __init__(self, tensor: Tensor, shape: Shape) -> None:
-        check_size(shape, tensor.dtype)
-        self.array = zeros(shape, tensor.dtype)
-        if tensor.type == "string":
-            self.array[...] = b""
+        self.array = self._other = blank(tensor, shape)
         self.is_plain = not tensor.dtype.hasobject
         self.set_after = 0  # the number of runs before `array` was last swapped in
-        self._other = self.array
+        self._tensor, self._memory = tensor, self.array.reshape(-1)
         self._addresses = [0, 0]  # of `array` and `_other`, once a plan reads them
         self._binding: tuple[memoryview, int, int] | None = None
+
+    def resize(self, shape: Shape) -> None:
+        """As in the peers, the memory is used again, and holds anything until it is set."""
+        self.unbind()
+        size = math.prod(shape)
+        if not 0 < size <= self._memory.size:
+            self._memory = blank(self._tensor, shape).reshape(-1)
+        self.array = self._other = self._memory[:size].reshape(shape)
 
     def swap(self, runs: int) -> None:
         """Ahead of the first write after a run."""

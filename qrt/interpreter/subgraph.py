@@ -16,20 +16,30 @@ from typing import Any
 
 import numpy as np
 
-from qrt.errors import InputError
+from qrt.errors import Error, InputError
 from qrt.format.tensors import check_size
 from qrt.graph import Graph, Shape
 from qrt.graph.calls import draws_random_numbers, has_state
 from qrt.interpreter.details import Details, tensor_details
-from qrt.interpreter.errors import ArgumentTypeError, RunError, raised_as
+from qrt.interpreter.errors import ArgumentTypeError, RunError, converted, raised_as
 from qrt.interpreter.history import History
-from qrt.interpreter.inputs import Input, runner
+from qrt.interpreter.inputs import Input, blank, runner
 from qrt.runtime.live import LiveArray
 from qrt.runtime.plan import Results
 from qrt.runtime.program import Program, Programs
 from qrt.runtime.recent import Recent
 from qrt.runtime.session import Session
 from qrt.runtime.values import as_array
+
+
+def _require_resizable(index: int, allowed: Shape, shape: Shape) -> None:
+    fits = len(shape) == len(allowed) and all(a in (n, -1) for a, n in zip(allowed, shape))
+    is_negative = min(shape, default=0) < 0
+    if is_negative or not fits:
+        rule = "a size is negative" if is_negative else "strict=True only changes a dimension of -1"
+        raise RunError(
+            f"cannot resize tensor {index} from {list(allowed)} to {list(shape)}: {rule}"
+        )
 
 
 class _Loan:
@@ -50,8 +60,10 @@ class Subgraph:
         self._program: Program | None = None  # as last allocated
         self._run: Callable[[], Results] | None = None  # None until allocated
         self._inputs: dict[int, Input] = {}
+        self._input_arrays: list[np.ndarray] = []  # With a history, they are never swapped.
         self._runs = 0  # since it was allocated
         self._returned = self.graph.outputs  # by self._run
+        self._output_count = len(self._returned)
         self._returns_inner = False
         self._output_positions = {at: position for position, at in enumerate(self._returned)}
         self._results: Results = ()  # of the last run, which may lie in the plan's memory
@@ -75,16 +87,11 @@ class Subgraph:
 
     def resize(self, index: int, shape: Shape, strict: bool) -> None:
         self._require_no_loans()
-        at = self._checked(index)
-        tensor = self.graph.tensors[at]
-        allowed = tensor.shape_signature or self._shape(at)
-        fits = len(shape) == len(allowed) and all(a in (n, -1) for a, n in zip(allowed, shape))
-        if min(shape, default=0) < 0 or (strict and not fits):
-            rule = "strict=True only changes a dimension of -1" if strict else "a size is negative"
-            raise RunError(
-                f"cannot resize tensor {at} from {list(allowed)} to {list(shape)}: {rule}"
-            )
-        if shape == self._shape(at):
+        at = index if type(index) is int and index in self._shapes else self._checked(index)
+        present = self._shape(at)
+        if strict or (shape and min(shape) < 0):
+            _require_resizable(at, self.graph.tensors[at].shape_signature or present, shape)
+        if shape == present:
             return
         # The shapes of all other tensors follow from these.
         if at in self._shapes:
@@ -95,18 +102,22 @@ class Subgraph:
         self._require_no_loans()
         if self._run is not None:
             return
-        with raised_as(RunError), self._session.lock:
-            if self._program is None:
-                self._session.images.require_supported(self._index)
-            for at, shape in self._shapes.items():
-                if at in self._variables:
-                    self._allocate_state(at, shape)
-                elif at not in self._inputs or self._inputs[at].array.shape != shape:
-                    if at in self._inputs:
-                        self._inputs[at].unbind()
-                    self._inputs[at] = Input(self.graph.tensors[at], shape)
-            self._select(self._returned)
-            self._session.state.reset_variables(self._index)
+        try:
+            with self._session.lock:
+                if self._program is None:
+                    self._session.images.require_supported(self._index)
+                for at, shape in self._shapes.items():
+                    if at in self._variables:
+                        self._allocate_state(at, shape)
+                    elif at not in self._inputs:
+                        self._inputs[at] = Input(self.graph.tensors[at], shape)
+                    elif self._inputs[at].array.shape != shape:
+                        self._inputs[at].resize(shape)
+                self._input_arrays = [input.array for input in self._inputs.values()]
+                self._select(self._returned)
+                self._session.state.reset_variables(self._index)
+        except (Error, MemoryError) as error:
+            raise converted(error, RunError) from error
         self._results, self._values, self._runs = (), {}, 0
         for input in self._inputs.values():
             input.set_after = 0
@@ -118,29 +129,26 @@ class Subgraph:
             raise RunError("call allocate_tensors() before invoke(), and again after a resize")
         try:
             with self._session.lock:
-                if (
-                    self._values
-                    or self._returns_inner
-                    or self._inner_read
-                    or self._model is not self._session.model
-                ):
+                is_watched = self._values or self._returns_inner or self._inner_read
+                if is_watched or self._model is not self._session.model:
                     self._values = {}
                     self._select_for_next_run()
                 if self._history and self._program:
-                    self._history.record(self._program, self._inputs.values())
+                    self._history.record(self._program, self._input_arrays)
                 self._results = self._run()
                 self._runs += 1
-        except BaseException:  # After Ctrl-C too, there is no whole run to show or to repeat.
+        except BaseException as error:  # After Ctrl-C too, there is no whole run to show or repeat.
             self._session.state.last_editor, self._results, self._runs = None, (), 0
-            with raised_as(RunError):  # only now, since entering it takes as long as a small run
-                raise
+            if isinstance(error, Error | MemoryError):
+                raise converted(error, RunError) from error
+            raise
 
     def set(self, index: int, value: Any) -> None:
         input = self._inputs.get(index) if type(index) is int else None
         if input and self._run and not self._loans and type(value) is np.ndarray:
             present = input.array
             if value.shape == present.shape and value.dtype == present.dtype and input.is_plain:
-                if input.set_after != self._runs:
+                if not self._history and input.set_after != self._runs:
                     input.swap(self._runs)
                 input.array[...] = value
                 return
@@ -222,7 +230,7 @@ class Subgraph:
     def _writable(self, at: int) -> np.ndarray:
         array = self._array(at)
         if at in self._inputs:
-            return self._inputs[at].writable(self._runs)
+            return array if self._history else self._inputs[at].writable(self._runs)
         if at in self._variables:
             self._session.state.last_editor = None
         elif not self._is_constant(at) and at not in self._values:
@@ -243,7 +251,7 @@ class Subgraph:
         if at not in self._computed:
             raise InputError(f"tensor {at} {tensor.name!r} has no value: no operator writes it")
         if not self._runs and at not in self._values:
-            self._values[at] = Input(tensor, self._shape(at)).array
+            self._values[at] = blank(tensor, self._shape(at))
         if self._runs and at not in self._output_positions:
             self._inner_read.add(at)
         if at not in self._values and at not in self._returned:
@@ -263,10 +271,11 @@ class Subgraph:
         return (*self.graph.outputs, *sorted(inner.difference(self.graph.outputs)))
 
     def _program_for(self, returned: tuple[int, ...]) -> Program:
-        programs = self._programs.get(
-            returned, lambda: Programs(self._session, self._index, returned)
-        )
-        return programs.get(tuple([input.array.shape for input in self._inputs.values()]))
+        programs = self._programs.get(returned, lambda: self._new_programs(returned))
+        return programs.get(tuple([array.shape for array in self._input_arrays]))
+
+    def _new_programs(self, returned: tuple[int, ...]) -> Programs:
+        return Programs(self._session, self._index, returned)
 
     def _select_for_next_run(self) -> None:
         returned = self._with_inner_read()
@@ -282,15 +291,18 @@ class Subgraph:
         for input in inputs:
             input.unbind()
         self._program, self._returned = program, returned
-        self._returns_inner = returned != self.graph.outputs
+        self._returns_inner = len(returned) > self._output_count
         self._run = runner(program, inputs, state_is_shared=self._state_is_shared)
 
     def _repeat_last_run(self) -> None:
         """With the same kernels, so the values are those that gave the outputs."""
         self._results = [array.copy() for array in self._results]
         returned = self._with_inner_read()
-        inputs = [input.of_last_run(self._runs) for input in self._inputs.values()]
-        rewound = self._history.before_the_last_run() if self._history else contextlib.nullcontext()
+        rewound: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+        if self._history:
+            inputs, rewound = self._history.last_inputs, self._history.before_the_last_run()
+        else:
+            inputs = [input.of_last_run(self._runs) for input in self._inputs.values()]
         with raised_as(RunError), self._session.lock, self._inputs_unbound(), rewound:
             results = self._program_for(returned).run(inputs)
         self._values = (

@@ -25,6 +25,10 @@ def holds(bucket: Bucket, shapes: tuple[Shape, ...]) -> bool:
     return True
 
 
+def largest(bucket: Bucket) -> list[Shape]:
+    return [tuple(x.capacity if isinstance(x, Varying) else x for x in shape) for shape in bucket]
+
+
 def widened(bucket: Bucket, shapes: tuple[Shape, ...]) -> Bucket:
     """The bucket that also holds these shapes. Dimensions that have always been equal stay so."""
     if list(map(len, bucket)) != list(map(len, shapes)):

@@ -19,7 +19,7 @@ from qrt.runtime.feedback import feedback_pairs
 from qrt.runtime.plan import Plan, Results
 from qrt.runtime.program import Program, Programs
 from qrt.runtime.session import Session
-from qrt.runtime.values import Outputs, as_input
+from qrt.runtime.values import CONVERTED_TYPES, Outputs, as_input
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -137,6 +137,7 @@ class Executor:
         self._session, self._choices = session, (key, outputs, feedback and dict(feedback))
         self.inputs, self.outputs = (tuple(x for _, x in ends) for ends in (inputs, returned))
         self._programs = Programs(session, signature.graph, tuple(at for at, _ in returned), pairs)
+        self._always_converts = any(tensor.type in CONVERTED_TYPES for tensor in self.inputs)
         # What the last run took, and how it ran: the same again needs no checks.
         self._layouts: object = object()
         self._compute: Callable[[Any], Results]
@@ -147,9 +148,8 @@ class Executor:
         arrays = self._arrays(positional, named)
         self._layouts = object()  # in case of Ctrl-C
         self._compute = self._program(arrays).fastest_compute()
-        # Text is checked every time, and bfloat16 rounded.
-        needs_work = any(tensor.type in ("string", "bfloat16") for tensor in self.inputs)
-        self._layouts = object() if needs_work else [*map(_layout, arrays)]
+        if not self._always_converts:
+            self._layouts = [*map(_layout, arrays)]
         return arrays
 
     def _program(self, arrays: Sequence[np.ndarray], *, exact: bool = False) -> Program:
@@ -161,8 +161,11 @@ class Executor:
     def _arrays(
         self, positional: Sequence[Any], named: Mapping[str, Any]
     ) -> tuple[np.ndarray, ...]:
-        if len(positional) == 1 and isinstance(positional[0], Mapping):
+        is_one_object = len(positional) == 1 and type(positional[0]) is not np.ndarray
+        if is_one_object and isinstance(positional[0], Mapping):
             return self._arrays((), {**positional[0], **named})
+        if len(positional) == len(self.inputs) and not named:
+            return tuple(map(as_input, positional, self.inputs))
         rest = [tensor.name for tensor in self.inputs[len(positional) :]]
         if len(positional) > len(self.inputs) or set(named) != set(rest):
             raise InputError(self._what_is_wrong(len(positional), list(named), rest))
@@ -178,10 +181,9 @@ class Executor:
             ("missing", [name for name in needed if name not in named]),
             ("unknown or given twice", [name for name in named if name not in needed]),
         ):
-            more = len(names) - _MOST_INPUTS_LISTED
-            listed = ", ".join(map(repr, names[:_MOST_INPUTS_LISTED])) + f" and {more} more" * (
-                more > 0
-            )
+            listed = ", ".join(map(repr, names[:_MOST_INPUTS_LISTED]))
+            if len(names) > _MOST_INPUTS_LISTED:
+                listed += f" and {len(names) - _MOST_INPUTS_LISTED} more"
             problems += [f"{what}: {listed}"] if names else []
         return "; ".join(problems)
 

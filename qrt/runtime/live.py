@@ -34,16 +34,13 @@ class LiveArray:
     def copy(self) -> np.ndarray:
         return self.live().copy()
 
-    def write(self, value: np.ndarray) -> None:
-        """Of a shape within the capacities, which becomes its own."""
-        shape = value.shape
-        for axis, at in self._live_axes:
-            self._extents[at] = shape[axis]
-        self.live()[...] = value
-
     def __setitem__(self, everything: object, value: np.ndarray) -> None:
-        """So that `x[...] = value` serves an array and a LiveArray alike."""
-        self.write(value)
+        """`x[...] = value`, as for an array. It takes the value's shape, which must fit."""
+        shape, subscript = value.shape, self._subscript
+        for axis, at in self._live_axes:
+            self._extents[at] = size = shape[axis]
+            subscript[axis] = slice(size)
+        self._array[tuple(subscript)] = value
 
 
 def array_at(linked: Linked, place: Place) -> np.ndarray | LiveArray:

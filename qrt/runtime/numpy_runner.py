@@ -41,21 +41,17 @@ class NumpyRunner:
         return slots
 
     def read(self, slots: Sequence[Any]) -> list[Any]:
-        return [
-            self._unplaced[slot]
-            if type(slot) is tuple
-            else slot.live()
-            if type(slot) is LiveArray
-            else slot
-            for slot in slots
-        ]
+        return [self._value(slot) for slot in slots]
+
+    def _value(self, slot: Any) -> Any:
+        if type(slot) is tuple:
+            return self._unplaced[slot]
+        return slot.live() if type(slot) is LiveArray else slot
 
     def write(self, slots: Sequence[Any], values: Sequence[np.ndarray]) -> None:
         for slot, value in zip(slots, values):
             if type(slot) is tuple:
                 self._keep(slot, value)
-            elif type(slot) is LiveArray:
-                slot.write(value)
             elif slot is not None:
                 slot[...] = value
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -108,17 +109,16 @@ class Guarded(Program):
 
 
 class InBucket(Program):
-    """One shape on its bucket's plan, until it has come often enough to earn a plan of its own."""
+    """One shape on its bucket's plan, until it has come often enough to earn a plan of its own.
 
-    def __init__(
-        self,
-        bucket: Program,
-        exact: Callable[[], Program],
-        configure: Callable[[], Sequence[Tensor]],
-    ) -> None:
-        self.plan, self._current = bucket.plan, bucket
-        self._exact, self._configure = exact, configure
-        self._tensors: Sequence[Tensor] = ()
+    One is made for each change of shape, so making it must cost next to nothing.
+    """
+
+    _tensors: Sequence[Tensor] = ()
+
+    def __init__(self, bucket: Program, programs: Programs, shapes: Shapes) -> None:
+        self.plan, self._compute = bucket.plan, bucket.fastest_compute()
+        self._programs, self._shapes = programs, shapes
         # A NumPy step of a bucket is configured in each run, which an exact plan soon repays.
         self._runs_left = 2 if bucket.plan.manifest.numpy_steps else RUNS_BEFORE_AN_EXACT_PLAN
 
@@ -126,14 +126,14 @@ class InBucket(Program):
         shape = self.shape(index)
         if shape is not None and -1 not in shape:
             return shape
-        self._tensors = self._tensors or self._configure()
+        self._tensors = self._tensors or self._programs.configured_tensors(self._shapes)
         return self._tensors[index].shape
 
     def compute(self, inputs: Sequence[np.ndarray]) -> Results:
         if self._runs_left == 0:
-            self._current = self._exact()
+            self._compute = self._programs.get(self._shapes, exact=True).fastest_compute()
         self._runs_left -= 1
-        return self._current.compute(inputs)
+        return self._compute(inputs)
 
 
 class SampleBySample(Program):
@@ -197,8 +197,12 @@ class Programs:
         self._bucket: buckets.Bucket = ()  # It holds every shape that has been planned whole.
         self._bucket_program: Program | None = None
         self._takes_batches: bool | None = None  # whole, once a plan has shown whether it does
+        self._shortcut: Program | None = None  # the bucket's, if it serves all that it holds
 
     def get(self, shapes: Shapes, *, exact: bool = False) -> Program:
+        may_share = not exact and shapes not in self._exact
+        if may_share and self._shortcut and buckets.holds(self._bucket, shapes):
+            return InBucket(self._shortcut, self, shapes)
         batched = [at for at, shape in enumerate(shapes) if _is_batch(shape, self._inputs[at])]
         sizes = {shapes[at][0] for at in batched}
         # A lone dimension of 1 is as often a placeholder for a length as it is a batch.
@@ -224,23 +228,41 @@ class Programs:
             return program
         return self._explaining(shapes, exact=True)
 
+    def configured_tensors(self, shapes: Shapes) -> Sequence[Tensor]:
+        """The graph's, with the shapes that follow from these."""
+        return self._session.configure(self._request._replace(shapes=shapes, room=0)).main.tensors
+
     def require_a_result_per_sample(self, program: Program, shapes: Shapes) -> None:
         """Refuse a sample of the wrong size that a RESHAPE to [-1, n] would pass off as several."""
-        for tensor, shape in zip(self._inputs, shapes):
-            if tensor.shape[:1] != (1,) or not _is_resized(tensor, shape):
+        for position, axis, size in self._fixed_sample_sizes:
+            shape = shapes[position]
+            if shape[axis] == size:
                 continue
-            batched = [
-                at for at in self._graph.outputs if self._graph.tensors[at].shape[:1] == (1,)
-            ]
-            results = {found[:1] for at in batched if (found := program.shape(at)) is not None}
-            if (-1,) in results:
-                results = {
-                    found[:1] for at in batched if (found := program.exact_shape(at)) is not None
-                }
-            if results - {(-1,)} and shape[:1] not in results:
-                raise InputError(
-                    f"{_misfit(tensor, shape)}: it would not give one result per sample"
-                )
+            batches = self._output_batches(program.shape)
+            if -1 in batches:
+                batches = self._output_batches(program.exact_shape)
+            if batches - {-1} and shape[0] not in batches:
+                misfit = _misfit(self._inputs[position], shape)
+                raise InputError(f"{misfit}: it would not give one result per sample")
+
+    @functools.cached_property
+    def _fixed_sample_sizes(self) -> list[tuple[int, int, int]]:
+        """(input, axis, size) for each size of a sample that the file does not leave free."""
+        return [
+            (position, axis, size)
+            for position, tensor in enumerate(self._inputs)
+            for axis, size in enumerate(
+                (tensor.shape_signature or tensor.shape)[: len(tensor.shape)]
+            )
+            if tensor.shape[:1] == (1,) and axis > 0 and size != -1
+        ]
+
+    def _output_batches(self, shape_of: Callable[[int], Shape | None]) -> set[int | None]:
+        """The first sizes of the outputs that the file gives a batch of 1."""
+        batched = (at for at in self._graph.outputs if self._graph.tensors[at].shape[:1] == (1,))
+        return {
+            shape[0] if shape else None for shape in map(shape_of, batched) if shape is not None
+        }
 
     def _may_take_batches(self, batched: Sequence[int]) -> bool:
         """Where the file marks the batch free, or the user has resized the state for one."""
@@ -263,19 +285,10 @@ class Programs:
             raise InputError(f"{'; '.join(changed)}: {error}") from error
 
     def _whole(self, shapes: Shapes, exact: bool) -> Program:
-        may_share = (
-            not exact and self._shapes_seen >= SHAPES_BEFORE_A_BUCKET and shapes not in self._exact
-        )
-        if may_share and self._session.images.jit and (bucket := self._bucket_for(shapes)):
-            return InBucket(
-                bucket,
-                lambda: self.get(shapes, exact=True),
-                lambda: (
-                    self._session.configure(
-                        self._request._replace(shapes=shapes, room=0)
-                    ).main.tensors
-                ),
-            )
+        keeps_changing = self._shapes_seen >= SHAPES_BEFORE_A_BUCKET and shapes not in self._exact
+        may_share = keeps_changing and not exact and self._session.images.jit
+        if may_share and (bucket := self._bucket_for(shapes)):
+            return InBucket(bucket, self, shapes)
         return self._exact.get(shapes, lambda: self._plan_exactly(shapes))
 
     def _plan_exactly(self, shapes: Shapes) -> Program:
@@ -307,6 +320,10 @@ class Programs:
                 self._session, request, lambda own: self.get(own, exact=True)
             )
             self._bucket = bucket
+            holds_batches = any(map(_is_batch, buckets.largest(bucket), self._inputs))
+            is_one_axis = all(len(shape) <= 1 for shape in bucket)
+            serves_all = self._takes_batches or is_one_axis or not holds_batches
+            self._shortcut = self._bucket_program if serves_all else None
             return self._bucket_program
         return None
 
@@ -314,12 +331,6 @@ class Programs:
 def _misfit(tensor: Tensor, shape: Shape) -> str:
     built = list(tensor.shape_signature or tensor.shape)
     return f"input {tensor.name!r} is built for shape {built} and cannot take {list(shape)}"
-
-
-def _is_resized(tensor: Tensor, shape: Shape) -> bool:
-    """Whether a dimension of its samples differs from what the file allows."""
-    allowed = tensor.shape_signature or tensor.shape
-    return any(size not in (given, -1) for size, given in zip(allowed[1:], shape[1:]))
 
 
 def _is_batch(shape: Shape, tensor: Tensor) -> bool:

@@ -12,14 +12,15 @@ from qrt.errors import InputError
 from qrt.graph import Quantization, Shape, Tensor, is_quantized
 
 if TYPE_CHECKING:
-    from numpy.typing import ArrayLike
-
     from qrt.backend_cpu import scales as tensor_scales
     from qrt.cker.arithmetic import functions, quantize
 else:
     tensor_scales = on_demand.Module("qrt.backend_cpu.scales")
     functions = on_demand.Module("qrt.cker.arithmetic.functions")
     quantize = on_demand.Module("qrt.cker.arithmetic.quantize")
+
+CONVERTED_TYPES = ("string", "bfloat16")
+"""Even an array of the right dtype needs work: text is checked and encoded, bfloat16 rounded."""
 
 
 class Outputs(Sequence[np.ndarray]):
@@ -72,8 +73,11 @@ def to_real(stored: np.ndarray, tensor: Tensor) -> np.ndarray:
     return np.asarray(quantize.dequantize(_quantize_params(tensor, stored.shape), stored))
 
 
-def as_input(value: ArrayLike, tensor: Tensor) -> np.ndarray:
+def as_input(value: Any, tensor: Tensor) -> np.ndarray:
     """Convert a value to a tensor's type, where that cannot change its meaning."""
+    is_array = type(value) is np.ndarray and tensor.type not in CONVERTED_TYPES
+    if is_array and value.dtype == tensor.dtype and value.ndim == len(tensor.shape):
+        return value
     array = as_array(value, tensor)
     # A file cannot tell a scalar from a tensor of unknown rank.
     if tensor.shape and array.ndim != len(tensor.shape):
