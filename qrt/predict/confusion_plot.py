@@ -27,7 +27,7 @@ def save_confusion_plot(path: Path, scores: Sequence[Score]) -> None:
         _draw(axes, score, names)
     with writing(path) as file, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # a label in a script without a font
-        figure.savefig(file, format=path.suffix.lower()[1:])
+        figure.savefig(file, format=path.suffix.lower()[1:], bbox_inches="tight")
 
 
 def _shown_classes(score: Score) -> list[str]:

@@ -60,6 +60,15 @@ def test_the_report_and_its_chart(qrt, models):
     assert f"plain.tflite: {accuracy}" in Path("m.svg").read_text()
 
 
+def test_no_text_of_the_chart_is_cut_off(qrt):
+    pytest.importorskip("matplotlib")
+    names = "zero one two three four five six seven eight nine".split()
+    np.savez("data.npz", [np.asarray(Image.open(SAMPLE))] * 10, names)
+    qrt("eval", DEMO, DEMO, "data.npz", "--plot=m.png")
+    pixels = np.asarray(Image.open("m.png").convert("L"))
+    assert pixels[[0, -1]].min() == pixels[:, [0, -1]].min() == 255
+
+
 def test_pictures_score_alike_in_folders_a_table_and_an_archive(qrt):
     for name in ("Three/a.png", "Three/b.png", "five/c.png"):
         Path("data", name).parent.mkdir(parents=True, exist_ok=True)
