@@ -35,6 +35,11 @@ def typed(monkeypatch):
         def isatty(self):
             return True
 
+        def readline(self):
+            if (line := super().readline()) == "^C\n":
+                raise KeyboardInterrupt
+            return line
+
     return lambda text: monkeypatch.setattr("sys.stdin", Keyboard(text))
 
 
@@ -77,7 +82,7 @@ def test_a_piped_prompt(generate, prompts, monkeypatch, encoding):
 
 
 def test_a_chat_remembers_and_survives_an_interruption(generate, prompts, typed, ctrl_c):
-    typed(f"A\n\n{'long' * 30}\nB\n/new\nC\n")
+    typed(f"A\n\n{'long' * 30}\n^C\nB\n/new\nC\n")
     done = generate()
     assert (done.status, done.out) == (0, "Ye\nYes.\nYes.\n")
     assert "KV cache holds 96" in done.err

@@ -110,6 +110,10 @@ def _read_line() -> str | None:
             return input("> ")
         print("> ", end="", file=sys.stderr, flush=True)
         return input()
+    except KeyboardInterrupt:  # which may have been meant for an answer that had just ended
+        print(file=sys.stderr)
+        terminal.tell("Ctrl-D leaves")
+        return ""
     except EOFError:
         print(file=sys.stderr)
         return None
