@@ -6,7 +6,7 @@ import contextlib
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -16,22 +16,14 @@ from qrt.io.files import File
 from qrt.io.samples import Port, Sample, Step
 from qrt.limits import limits
 
-SUFFIXES = (
-    ".wav",
-    ".flac",
-    ".mp3",
-    ".ogg",
-    ".oga",
-    ".opus",
-    ".aif",
-    ".aiff",
-    ".aifc",
-    ".au",
-    ".caf",
-)
+_COMPRESSED_SUFFIXES = (".flac", ".mp3", ".ogg", ".oga", ".opus")
+SUFFIXES = (".wav", ".w64", *_COMPRESSED_SUFFIXES, ".aif", ".aiff", ".aifc", ".au", ".caf", ".sph")
+FOREIGN_SUFFIXES = (".m4a", ".aac", ".mp4", ".mov", ".webm", ".wma", ".amr", ".3gp")
 
 _BLOCK_FRAMES = 1 << 16
 _LONG_SECONDS = 60
+# What may follow the sound in a file: a short tag after a stream, or else an editor's chunks.
+_MOST_TAG_BYTES, _MOST_CHUNK_BYTES = 1 << 9, 1 << 16
 _FREE = -1
 _INT16_RANGE = 1 << 15
 
@@ -42,10 +34,10 @@ def is_sound(path: Path) -> bool:
 
 def windows(file: File, port: Port, sample: Sample) -> Iterator[tuple[np.ndarray, Step]]:
     """The waveform of each run. What was done to the sound is noted in `sample`."""
-    with _opened(file) as sound:
+    with file.open() as stream, _opened(file, stream) as sound:
         length, is_mono = _waveform_shape(port.tensor, sound.channels)
         rate = port.sample_rate or sound.samplerate
-        blocks = _blocks(sound)
+        blocks = _blocks(sound, stream, sample.warnings)
         if is_mono:
             blocks = (block.mean(axis=1) for block in blocks)
         if rate != sound.samplerate:
@@ -67,32 +59,53 @@ def windows(file: File, port: Port, sample: Sample) -> Iterator[tuple[np.ndarray
 
 
 @contextlib.contextmanager
-def _opened(file: File) -> Iterator[Any]:
+def _opened(file: File, stream: BinaryIO) -> Iterator[Any]:
     try:
         import soundfile
     except (ImportError, OSError) as error:
         raise UnsupportedError(f"sound needs soundfile, with libsndfile: {error}") from error
 
-    class Stream(soundfile.SoundFile):
+    class Sequential(soundfile.SoundFile):
         """soundfile seeks after each read if it may. That fails in a FLAC with no stated length,
         and restarts an MP3's decoder."""
 
         def seekable(self) -> bool:
             return False
 
+    def open_sound() -> Sequential:
+        # With a descriptor, libsndfile does not call back into Python, where Ctrl-C would be lost.
+        # On Windows its C runtime may not share Python's descriptors.
+        by_descriptor = file.content is None and os.name != "nt"
+        try:
+            return Sequential(os.dup(stream.fileno()) if by_descriptor else stream)
+        except soundfile.LibsndfileError:
+            if file.content is not None:
+                raise
+        # An MP3 that starts with padding, or within a frame, is known only by its name.
+        stream.seek(0, os.SEEK_END)  # how far that is read cannot be seen
+        return Sequential(str(file.path) if os.name == "nt" else os.fsencode(file.path))
+
     try:
-        # By name, libsndfile reads without calling back into Python, where Ctrl-C would be lost.
-        name = str(file.path) if os.name == "nt" else os.fsencode(file.path)
-        with file.open() as stream, Stream(name if file.content is None else stream) as sound:
+        with open_sound() as sound:
             yield sound
     except soundfile.LibsndfileError as error:
         raise InputError(f"it is not a sound that can be read: {error.error_string}") from error
 
 
-def _blocks(sound: Any) -> Iterator[np.ndarray]:
-    """float32[frames, channels], from -1 to 1. The length that a file states is not relied on."""
+def _blocks(sound: Any, stream: BinaryIO, warnings: list[str]) -> Iterator[np.ndarray]:
+    """float32[frames, channels], from -1 to 1."""
+    frames = 0
     while len(block := sound.read(_BLOCK_FRAMES, dtype="float32", always_2d=True)):
+        frames += len(block)
         yield block
+    # libsndfile stops at the length that the file states, or that it estimates for an MP3.
+    position = stream.tell()
+    unread = stream.seek(0, os.SEEK_END) - position
+    if unread > (_MOST_TAG_BYTES if sound.format in ("MP3", "OGG") else _MOST_CHUNK_BYTES):
+        warnings.append(
+            f"the sound ends at {frames / sound.samplerate:g} s, but {unread:,} bytes follow. "
+            "If it is longer, as joined or streamed files are, use `ffmpeg -i FILE whole.wav`"
+        )
 
 
 def _resampled(

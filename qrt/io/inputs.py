@@ -134,6 +134,8 @@ def _read(file: File | Row, port: Port, sample: Sample) -> np.ndarray | dict[str
         return tables.parse_json(data, sample.warnings)
     if suffix in arrays.RAW_SUFFIXES:
         return arrays.parse_raw(data, port.tensor)
+    if suffix in audio.FOREIGN_SUFFIXES:
+        raise InputError(f"qrt reads no {suffix}: convert it with `ffmpeg -i FILE sound.wav`")
     raise InputError(f"its name must end in one of {' '.join(sources.SUFFIXES)}")
 
 

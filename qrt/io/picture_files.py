@@ -18,11 +18,11 @@ if TYPE_CHECKING:
 # Pillow knows more formats, but hands some to other programs. It tries them in this order, and
 # imports all its plugins once it is past the first five.
 WRITTEN_FORMATS = {
-    **dict.fromkeys((".jpg", ".jpeg", ".jfif"), "JPEG"),
+    **dict.fromkeys((".jpg", ".jpeg", ".jpe", ".jfif"), "JPEG"),
     **dict.fromkeys((".png", ".apng"), "PNG"),
     ".bmp": "BMP",
     ".gif": "GIF",
-    **dict.fromkeys((".ppm", ".pgm", ".pbm"), "PPM"),
+    **dict.fromkeys((".ppm", ".pgm", ".pbm", ".pnm"), "PPM"),
     **dict.fromkeys((".tif", ".tiff"), "TIFF"),
     ".webp": "WEBP",
 }

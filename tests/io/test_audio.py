@@ -87,6 +87,32 @@ def test_codecs_give_what_one_whole_read_gives(format, subtype):
         np.testing.assert_allclose(sample.arrays[0][0], file.read(10**5), atol=1e-6)
 
 
+@pytest.mark.parametrize("on_disk", [False, True])
+@pytest.mark.parametrize("format", ["MP3", "OGG", "WAV"])
+def test_sound_past_the_stated_length_is_mentioned(tmp_path, format, on_disk):
+    def warnings(data):
+        (path := tmp_path / f"x.{format}").write_bytes(data)
+        *_, last = steps(None if on_disk else data, 8000, path)
+        return last.warnings
+
+    noise = np.random.default_rng(0).uniform(-0.5, 0.5, (2, 5 * 8000))
+    first, second = (encoded(part, 8000, format) for part in noise)
+    assert warnings(first + bytes(128)) == []
+    (warning,) = warnings(first + second)
+    assert "the sound ends at 5 s" in warning
+
+
+def test_an_mp3_that_starts_with_padding(tmp_path):
+    (path := tmp_path / "x.mp3").write_bytes(bytes(100) + encoded(tone(8000), 8000, "MP3"))
+    (sample,) = steps(None, None, path)
+    assert (sample.arrays[0].size, sample.warnings) == (8000, [])
+
+
+def test_a_voice_memo_is_told_how_to_convert(read):
+    with pytest.raises(InputError, match="ffmpeg"):
+        read("memo.m4a", b"\0\0\0\x20ftypM4A ", tensor((1, 4)))
+
+
 def test_a_flac_that_states_no_length():
     data = bytearray(encoded(RAMP, 8000, "FLAC"))
     data[21] &= 0xF0
