@@ -94,11 +94,14 @@ def _opened(file: File, stream: BinaryIO) -> Iterator[Any]:
 
 def _blocks(sound: Any, stream: BinaryIO, warnings: list[str]) -> Iterator[np.ndarray]:
     """float32[frames, channels], from -1 to 1."""
+    # libsndfile stops at the length that the file states, or that it estimates for an MP3.
     frames = 0
-    while len(block := sound.read(_BLOCK_FRAMES, dtype="float32", always_2d=True)):
+    while True:
+        count = min(_BLOCK_FRAMES, sound.frames - frames)
+        if not len(block := sound.read(count, dtype="float32", always_2d=True)):
+            break
         frames += len(block)
         yield block
-    # libsndfile stops at the length that the file states, or that it estimates for an MP3.
     position = stream.tell()
     unread = stream.seek(0, os.SEEK_END) - position
     if unread > (_MOST_TAG_BYTES if sound.format in ("MP3", "OGG") else _MOST_CHUNK_BYTES):

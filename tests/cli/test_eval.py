@@ -62,7 +62,7 @@ def test_the_report_and_its_chart(qrt, models):
 
 def test_no_text_of_the_chart_is_cut_off(qrt):
     pytest.importorskip("matplotlib")
-    names = "zero one two three four five six seven eight nine".split()
+    names = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
     np.savez("data.npz", [np.asarray(Image.open(SAMPLE))] * 10, names)
     qrt("eval", DEMO, DEMO, "data.npz", "--plot=m.png")
     pixels = np.asarray(Image.open("m.png").convert("L"))

@@ -15,6 +15,7 @@ from tests.kit import tensor
 soundfile = pytest.importorskip("soundfile")
 
 RAMP = np.array([-1, -0.5, 0, 0.25])
+WAV_HEADER_BYTES = 44
 
 
 def wav(samples, width=2, rate=16000):
@@ -49,7 +50,7 @@ def test_a_free_length_follows_the_sound(read):
 @pytest.mark.parametrize(
     ("data", "shape", "message"),
     [
-        (wav(RAMP)[:44], (1, 4), "there is no sound in it"),
+        (wav(RAMP)[:WAV_HEADER_BYTES], (1, 4), "there is no sound in it"),
         (wav(RAMP), (1, 49, 10, 1), "spectrogram"),
         (b"RIFF", (1, 4), "not a sound"),
     ],
@@ -98,7 +99,7 @@ def test_sound_past_the_stated_length_is_mentioned(tmp_path, format, on_disk):
     noise = np.random.default_rng(0).uniform(-0.5, 0.5, (2, 5 * 8000))
     first, second = (encoded(part, 8000, format) for part in noise)
     assert warnings(first + bytes(128)) == []
-    (warning,) = warnings(first + second)
+    (warning,) = warnings(first + (second[WAV_HEADER_BYTES:] if format == "WAV" else second))
     assert "the sound ends at 5 s" in warning
 
 
