@@ -16,10 +16,10 @@ from qrt.graph import Model
 from qrt.limits import limits
 
 MANIFEST = PurePosixPath("metadata/MANIFEST")
+MODEL_SUFFIXES = (".tflite", ".circle", ".task", ".litertlm")
 
 _ZIP_MAGIC = b"PK\3\4"
 _MAX_PADDING = 64  # MediaPipe puts zeros before a zip, to align its first member
-_MODEL_SUFFIXES = (".tflite", ".circle", ".task", ".litertlm")
 
 
 class Container(NamedTuple):
@@ -114,6 +114,6 @@ def _from_zip(members: _Members) -> Container:
 def _names_a_model(path: PurePosixPath) -> bool:
     if path.name.startswith("._"):  # the attributes that macOS zips beside each file
         return False
-    return path.suffix.lower() in _MODEL_SUFFIXES or (
+    return path.suffix.lower() in MODEL_SUFFIXES or (
         path.name.startswith("TF_LITE_") and not path.suffix
     )

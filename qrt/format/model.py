@@ -17,6 +17,12 @@ from qrt.format.wiring import check_calls, wire
 from qrt.graph import Graph, Model, Operator, Signature
 from qrt.limits import limits, out_of_memory
 
+# What a download often turns out to be, by its first bytes.
+_LOOKALIKES = {
+    b"version https://git-lfs": "this is a Git LFS pointer: fetch the model with `git lfs pull`",
+    b"\x1f\x8b": "it is compressed with gzip: unpack it, as with `tar xzf` or `gunzip`",
+}
+
 
 def load(source: Source | ModelFile) -> Model:
     """Load a .tflite or .circle model, or a container with one, from a path or from bytes."""
@@ -28,14 +34,17 @@ def load(source: Source | ModelFile) -> Model:
         raise out_of_memory(error) from error
 
 
+def _what_it_is(start: bytes) -> str:
+    known = (message for magic, message in _LOOKALIKES.items() if start.startswith(magic))
+    return next(known, f"not a .tflite or .circle model: it starts {start[:16]!r}")
+
+
 class _File:
     def __init__(self, file: ModelFile) -> None:
         content = file.content
         identifier = bytes(content[4:8])
         if identifier not in DIALECTS:
-            if content[:23] == b"version https://git-lfs":
-                raise ModelError("this is a Git LFS pointer: fetch the model with `git lfs pull`")
-            raise ModelError(f"not a .tflite or .circle model: it starts {bytes(content[:16])!r}")
+            raise ModelError(_what_it_is(bytes(content[:32])))
         self._dialect = DIALECTS[identifier]
         self._reader = Reader(content, self._dialect.schema)
         self._root = self._reader.root("Model")

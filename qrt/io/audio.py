@@ -24,6 +24,7 @@ _BLOCK_FRAMES = 1 << 16
 _LONG_SECONDS = 60
 # What may follow the sound in a file: a short tag after a stream, or else an editor's chunks.
 _MOST_TAG_BYTES, _MOST_CHUNK_BYTES = 1 << 9, 1 << 16
+_COARSEST_SCALE = 1 / 32  # four times that of a waveform in 8 bits
 _FREE = -1
 _INT16_RANGE = 1 << 15
 
@@ -43,6 +44,7 @@ def windows(file: File, port: Port, sample: Sample) -> Iterator[tuple[np.ndarray
         if rate != sound.samplerate:
             blocks = _resampled(blocks, sound.samplerate, rate, 1 if is_mono else sound.channels)
         sample.assume(_treatment(sound, port, is_mono))
+        _check_resolution(port.tensor, sample.warnings)
         length, hop = _length_and_hop(length, rate, port)
         if length == _FREE:
             whole = _whole(blocks)
@@ -144,6 +146,16 @@ def _waveform_shape(tensor: Tensor, channels: int) -> tuple[int, bool]:
         f"the model takes {tensor}, which is no waveform of {channels} channels: "
         "if it takes features, such as a spectrogram, give them as .npy"
     )
+
+
+def _check_resolution(tensor: Tensor, warnings: list[str]) -> None:
+    """Flattened spectrograms have a waveform's shape, but a much wider range."""
+    scale = tensor.quantization.scales.max() if tensor.quantization else 0
+    if is_quantized(tensor) and scale > _COARSEST_SCALE:
+        warnings.append(
+            f"input {tensor.name!r} is quantized in steps of {scale:.3g}, too coarse for a "
+            "waveform from -1 to 1: if it takes features, such as a spectrogram, give them as .npy"
+        )
 
 
 def _length_and_hop(length: int, rate: int, port: Port) -> tuple[int, int]:

@@ -79,7 +79,7 @@ def run_job(
 def _start(one: Input, submit: Submit) -> Future[Record]:
     try:
         return submit(one.name, one.read())
-    except (OSError, MemoryError) as error:
+    except Exception as error:  # as in `Job.process`
         failed: Future[Record] = Future()
         failed.set_result(_failure(one.name, error))
         return failed

@@ -1,3 +1,4 @@
+import gzip
 import io
 import json
 import sys
@@ -88,10 +89,11 @@ def test_constants_are_aligned_even_if_the_bytes_are_not():
         (b"", "empty"),
         (b"<!DOCTYPE html>", "not a .tflite or .circle model: it starts b'<!DOCTYPE"),
         (b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
+        (gzip.compress(MODEL), "tar xzf"),
         (MODEL[:100], "cut short"),
         (as_zip({"notes.txt": b"text"}), "holds no .tflite"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_file_that_is_no_model_is_named(content, message, tmp_path):
     if content is not None:

@@ -109,6 +109,13 @@ def test_an_mp3_that_starts_with_padding(tmp_path):
     assert (sample.arrays[0].size, sample.warnings) == (8000, [])
 
 
+def test_a_model_of_flat_features_is_told_from_one_of_waveforms(read):
+    quiet = wav(RAMP / 8)
+    assert read("x.wav", quiet, tensor((1, 4), "int8", 1 / 128, 0)).warnings == []
+    (warning,) = read("x.wav", quiet, tensor((1, 4), "int8", 0.1, -128)).warnings
+    assert "spectrogram" in warning
+
+
 def test_a_voice_memo_is_told_how_to_convert(read):
     with pytest.raises(InputError, match="ffmpeg"):
         read("memo.m4a", b"\0\0\0\x20ftypM4A ", tensor((1, 4)))

@@ -20,7 +20,7 @@ from qrt.diagnose.plot import check_plot, save_plot
 from qrt.diagnose.quantization import QuantizationReport, compare_quantized, picture_ports
 from qrt.diagnose.samples import Case, random_cases, read_cases
 from qrt.errors import InputError
-from qrt.format.containers import MANIFEST
+from qrt.format.containers import MANIFEST, MODEL_SUFFIXES
 from qrt.format.files import file_at
 from qrt.io.files import check_destination
 from qrt.io.sources import find_sources
@@ -35,7 +35,8 @@ qrt compare float.tflite int8.tflite photos/ --plot loss.png
 """
 
 _RANDOM_RUNS = 10
-_MODEL_SUFFIXES = (".tflite", ".circle", ".task", ".litertlm", ".zip", ".h", ".c", ".cc", ".cpp")
+_C_SUFFIXES = (".h", ".hpp", ".inc", ".c", ".cc", ".cpp", ".cxx", ".ino")
+_MODEL_SUFFIXES = (*MODEL_SUFFIXES, ".zip", *_C_SUFFIXES)
 _FOR_A_PEER = ("kernels", "layers", "random", "seed", "tolerance", "peer_python")
 
 
