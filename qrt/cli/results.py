@@ -10,7 +10,9 @@ from qrt.io.samples import Step
 from qrt.predict.predictions import Box, Class, Keypoint, Prediction, Summary
 from qrt.predict.run import Result
 
-_EDGES = ("left", "top", "right", "bottom")
+Found = Sequence[Class | Box | Keypoint]
+Columns = dict[str, list[str]]  # the cells under each title
+
 _SHOWN_VALUES = 4
 
 
@@ -33,39 +35,37 @@ def _show_prediction(prediction: Prediction, threshold: float, in_pixels: bool) 
     elif prediction.boxes:
         _show_boxes(prediction.boxes, in_pixels)
     elif prediction.poses:
-        _show_table(prediction.poses[0], ["score", "x", "y", "keypoint"])
+        pose = prediction.poses[0]
+        _show_labelled(pose, _decimals(pose, "score", "x", "y"), "keypoint")
     elif prediction.segments:
-        _show_table(prediction.segments, ["area", "class"])
+        segments = prediction.segments
+        _show_labelled(segments, {"area": [f"{segment.score:.3f}" for segment in segments]})
     elif prediction.rankings:
         for ranking in prediction.rankings:
             terminal.show(f"output {ranking.output}")
-            _show_table(ranking.classes, ["score", "class"])
+            _show_labelled(ranking.classes, _decimals(ranking.classes, "score"))
     elif prediction.classes:
-        _show_table(prediction.classes, ["score", "class"])
+        _show_labelled(prediction.classes, _decimals(prediction.classes, "score"))
 
 
 def _show_boxes(boxes: Sequence[Box], in_pixels: bool) -> None:
-    pixels = [
-        " ".join(f"{x:4.0f}" for x in box.pixels) for box in boxes if in_pixels and box.pixels
-    ]
-    _show_table(boxes, ["score", *_EDGES, "class"], pixels)
+    columns = _decimals(boxes, "score", "left", "top", "right", "bottom")
+    pixels = [box.pixels for box in boxes if box.pixels]
+    if in_pixels and pixels:
+        columns["in pixels"] = [" ".join(f"{edge:4.0f}" for edge in edges) for edges in pixels]
+    _show_labelled(boxes, columns)
 
 
-def _show_table(
-    found: Sequence[Class | Box | Keypoint], header: list[str], pixels: Sequence[str] = ()
-) -> None:
-    """The header's first column is the score, its last the index, and the others name fields."""
-    rows = [
-        [*(f"{getattr(one, name):.3f}" for name in ("score", *header[1:-1])), str(one.index)]
-        for one in found
-    ]
-    if pixels:
-        header.insert(-1, "in pixels")
-        for row, edges in zip(rows, pixels):
-            row.insert(-1, edges)
-    title = "label" if any(one.label for one in found) else ""
-    labelled = [[*row, one.label or ""] for row, one in zip(rows, found)]
-    terminal.show_table([*header, title], labelled, right=header)
+def _decimals(found: Found, *fields: str) -> Columns:
+    return {field: [f"{getattr(one, field):.3f}" for one in found] for field in fields}
+
+
+def _show_labelled(found: Found, numbers: Columns, index_title: str = "class") -> None:
+    """A table of the numbers, followed by each one's index and label."""
+    numbers = numbers | {index_title: [str(one.index) for one in found]}
+    labels = [one.label or "" for one in found]
+    header = [*numbers, "label" if any(labels) else ""]
+    terminal.show_table(header, zip(*numbers.values(), labels), right=numbers)
 
 
 def _show_step(step: Step, result: Result) -> None:
