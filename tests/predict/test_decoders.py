@@ -147,3 +147,9 @@ def test_yolo_poses_follow_their_boxes():
     assert [(point.x, point.y) for point in prediction.poses[0]] == [(0.5, 0), (0.25, 1)]
     rotated = replace(export, task="obb")
     assert predict(("CONCATENATION", output.T[None]), export=rotated, **YOLO) == []
+
+
+def test_a_yolov5_head_with_a_fourth_grid_is_known_by_its_labels():
+    output = np.vstack([WITH_OBJECTNESS, np.zeros((3, 7))])
+    (prediction,) = predict(("CONCATENATION", output[None]), export=Export({}), **YOLO)
+    assert boxes_of(prediction) == BOXES
