@@ -14,7 +14,7 @@ from qrt.diagnose.samples import Case
 from qrt.errors import InputError, naming
 from qrt.graph import Graph, Tensor, is_quantized
 from qrt.io.images import Normalization
-from qrt.io.inputs import Port
+from qrt.io.samples import Port
 from qrt.io.sources import listed
 from qrt.predict.loaded import LoadedModel
 from qrt.runtime.values import as_input, to_real

@@ -10,7 +10,8 @@ import numpy as np
 
 from qrt.errors import InputError
 from qrt.graph import Tensor, is_quantized
-from qrt.io.inputs import Port, read_sample, read_steps
+from qrt.io.inputs import read_sample, read_steps
+from qrt.io.samples import Port
 from qrt.io.sources import find_sources
 from qrt.limits import limits
 from qrt.predict.loaded import LoadedModel

@@ -14,12 +14,10 @@ from qrt.graph import Tensor, is_quantized
 from qrt.io import arrays, audio, picture_files, sources, tables
 from qrt.io.files import File, Row
 from qrt.io.images import Layout
-from qrt.io.pixels import DEFAULT_NORMALIZATION, from_picture
+from qrt.io.pixels import from_picture
 from qrt.io.samples import Port, Sample, Step
 from qrt.limits import limits
 from qrt.runtime.values import as_input, to_real
-
-__all__ = ["DEFAULT_NORMALIZATION", "Files", "Port", "Sample", "read_sample", "read_steps"]
 
 MUCH_CLIPPING = 0.05
 

@@ -16,7 +16,7 @@ from qrt.format.ultralytics import Export, read_export
 from qrt.graph import Signature, Tensor
 from qrt.graph.calls import has_state
 from qrt.io.images import Fit, Layout, Normalization
-from qrt.io.inputs import Port
+from qrt.io.samples import Port
 from qrt.io.sources import AliasedInput
 from qrt.predict.decoders import movenet, yolo
 from qrt.predict.heads import Head, calibration_of, labels_by_output, producer

@@ -11,8 +11,9 @@ import numpy as np
 
 from qrt.errors import naming
 from qrt.io.images import Layout
-from qrt.io.inputs import Files, Sample, read_steps
+from qrt.io.inputs import Files, read_steps
 from qrt.io.labels import parse_labels
+from qrt.io.samples import Sample
 from qrt.predict import decoders
 from qrt.predict.decoders.base import DEFAULT_THRESHOLD, Run
 from qrt.predict.heads import Head

@@ -3,7 +3,8 @@ from pathlib import Path
 import pytest
 
 from qrt.io.files import File
-from qrt.io.inputs import Port, read_sample
+from qrt.io.inputs import read_sample
+from qrt.io.samples import Port
 
 
 @pytest.fixture

@@ -9,7 +9,8 @@ import pytest
 
 from qrt import InputError, UnsupportedError
 from qrt.io.files import File
-from qrt.io.inputs import Port, read_steps
+from qrt.io.inputs import read_steps
+from qrt.io.samples import Port
 from tests.kit import tensor
 
 soundfile = pytest.importorskip("soundfile")

@@ -17,7 +17,9 @@ from qrt.io.batches import is_batch, samples_in
 from qrt.io.datasets import is_labelled, read_dataset
 from qrt.io.files import describe
 from qrt.io.images import Layout, Normalization
-from qrt.io.inputs import DEFAULT_NORMALIZATION, Files, Port, read_steps
+from qrt.io.inputs import Files, read_steps
+from qrt.io.pixels import DEFAULT_NORMALIZATION
+from qrt.io.samples import Port
 from qrt.io.sources import Source, find_sources, listed
 from qrt.optimize.quantizing.samples import Arrays, Progress, Samples
 from qrt.optimize.quantizing.store import Store

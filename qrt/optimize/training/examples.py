@@ -9,7 +9,9 @@ import numpy as np
 from qrt.errors import InputError
 from qrt.graph import is_quantized
 from qrt.io.images import Layout
-from qrt.io.inputs import DEFAULT_NORMALIZATION, Files, Port, read_sample
+from qrt.io.inputs import Files, read_sample
+from qrt.io.pixels import DEFAULT_NORMALIZATION
+from qrt.io.samples import Port
 from qrt.optimize.training.batches import as_samples
 from qrt.predict.job import Record
 from qrt.predict.loaded import LoadedModel
