@@ -15,6 +15,9 @@ from qrt.graph.extents import Condition, Size
 from qrt.graph.variables import FixedVariable
 from qrt.numerics import Numerics
 
+LARGEST_COUNT = 2**22
+"""Up to here, float32 gives the sums and rounded quotients of whole numbers that integers give."""
+
 
 class Role(enum.Enum):
     """What the planner and the JIT may assume about a kernel."""
@@ -87,7 +90,7 @@ class Planning(Protocol):
         """None if the graph cannot take these operands."""
 
     def values(self, tensor: Tensor) -> Sequence[Size]:
-        """Those of a small integer tensor that is no constant."""
+        """Those of a small integer tensor that is no constant, or of its cast to floats."""
 
     def variable(self, low: int, high: int) -> Size:
         """A new live extent, which the operator's native code must store."""
@@ -160,6 +163,20 @@ class Node:
         tensor = self.input(position)
         if tensor.data is not None:
             return self.integers(position)
+        self.require(tensor.dtype.kind in "iu", f"input {position} must hold integers")
+        return self._traced(tensor)
+
+    def whole_number(self, position: int) -> Size:
+        """A scalar as a size. A float must be known to be one, and small enough to count with."""
+        tensor = self.input(position)
+        if tensor.data is None:
+            return self._traced(tensor)[0]
+        value = tensor.data.item()
+        if isinstance(value, float) and not (value.is_integer() and abs(value) <= LARGEST_COUNT):
+            raise NeedsData
+        return int(value)
+
+    def _traced(self, tensor: Tensor) -> tuple[Size, ...]:
         if self.planning is None:
             raise NeedsData
         return tuple(self.planning.values(tensor))

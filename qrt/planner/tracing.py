@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from qrt.backend_cpu.layer import Layer, NeedsData, Role
+from qrt.backend_cpu.layer import LARGEST_COUNT, Layer, NeedsData, Role
 from qrt.cker.arithmetic import functions
 from qrt.cker.tensor import concatenation, creation, gather, reduce
 from qrt.errors import Error
@@ -47,6 +47,7 @@ class Tracer:
         self.sources: dict[Variable, tuple[Tensor, int]] = {}
         """The tensor that a variable is read from, and its flat index there."""
         self._values: dict[Tensor, np.ndarray] = {}
+        self._float_casts: dict[Tensor, Tensor] = {}  # with the integers that each was cast from
         self._uses: list[Size] = []
 
     def variable(self, low: int, high: int) -> Size:
@@ -70,17 +71,21 @@ class Tracer:
 
     def use(self, tensor: Tensor) -> list[Size]:
         """The values of a tensor that is no constant, with a guard that none has wrapped around."""
-        if not self._room or not _is_traceable(tensor):
+        integers = self._float_casts.get(tensor, tensor)
+        if not self._room or not _is_traceable(integers):
             raise NeedsData
-        values, limits = self._values_of(tensor).ravel().tolist(), np.iinfo(tensor.dtype)
+        values, limits = self._values_of(integers).ravel().tolist(), np.iinfo(integers.dtype)
+        low, high = (
+            (limits.min, limits.max) if integers is tensor else (-LARGEST_COUNT, LARGEST_COUNT)
+        )
         self._uses += [value for value in values if isinstance(value, extents.Extent)]
         for value in values:
-            for fits in (value >= limits.min, value <= limits.max):
+            for fits in (value >= low, value <= high):
                 if fits is False:
                     raise NeedsData
                 if fits is not True:
                     extents.guard(fits)
-        return [extents.within(value, limits.min, limits.max) for value in values]
+        return [extents.within(value, low, high) for value in values]
 
     def pass_on(self, operand: Tensor, parameter: Tensor) -> None:
         if operand in self._values:
@@ -88,6 +93,8 @@ class Tracer:
 
     def trace(self, layer: Layer, operands: Sequence[Tensor], result: Tensor) -> np.ndarray | None:
         """Note what is known of a result. It gives the result's value, if that is all of it."""
+        if layer.kernel is functions.cast and result.type == "float32":
+            self._float_casts[result] = operands[0]
         if not self._room or not all(map(_is_traceable, [*operands, result])):
             return None
         try:

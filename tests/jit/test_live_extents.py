@@ -228,6 +228,24 @@ def test_a_range_that_outgrows_its_guessed_capacity_gets_more_room():
     assert assert_native_on(counting(), runs) == 2
 
 
+@pytest.mark.parametrize("step", [2.0, 0.5])
+def test_a_range_of_floats_up_to_a_computed_length(step):
+    graph = GraphBuilder()
+    limit = graph.operator("CAST", [tensor((), "int32")], tensor(()))
+    model = graph.model(
+        graph.operator("RANGE", [constant(1.0), limit, constant(step)], tensor((1,)))
+    )
+    assert_native_on(model, [[np.int32(end)] for end in (1, 8, 9)], 0, falls_back=step < 1)
+    assert qrt.Executor(model).run(6)[0].tolist() == np.arange(1, 6, step).tolist()
+
+
+def test_a_pool_over_changing_channels():
+    net = Network("float32")
+    model = net.model(net.pool("MAX_POOL_2D", net.input(1, 4, 4, 3), size=3, stride=1))
+    runs = inputs_of("float32", *((1, 4, 4, channels) for channels in (3, 4, 9, 2)))
+    assert_native_on(model, runs, falls_back=True)
+
+
 def test_a_failed_guard_gives_the_kernels_own_error():
     executor = qrt.Executor(counting())
     with pytest.raises(qrt.ModelError, match="do not lead from 4 to 1"):

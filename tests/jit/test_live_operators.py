@@ -77,3 +77,33 @@ def test_audio_features_of_a_changing_clip():
         "Mfcc", [power, constant([8000])], FLOAT, upper_frequency_limit=3900, **bands
     )
     assert_one_native_plan(graph.model(power, mfcc), lambda n: [floats(7 * n, 1)], 1e-5)
+
+
+def sizes_of(graph, x, rank):
+    return graph.operator("SHAPE", [x], tensor((rank,), "int32"))
+
+
+@pytest.mark.parametrize("name", ["RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL"])
+def test_noise_of_a_changing_shape(name):
+    graph = GraphBuilder()
+    noise = graph.operator(name, [sizes_of(graph, free(3, -1), 2)], FLOAT, seed=1, seed2=2)
+    assert_one_native_plan(graph.model(noise), lambda n: [floats(3, n)], 1e-6)
+
+
+def test_a_convolution_over_a_changing_number_of_frames():
+    options = {"padding": "SAME", "stride_d": 2, "stride_h": 1, "stride_w": 1}
+    inputs = [free(1, -1, 4, 5, 3), constant(floats(3, 2, 2, 3, 8))]
+    model = one_operator("CONV_3D", inputs, [FLOAT], **options)
+    assert_one_native_plan(model, lambda n: [floats(1, n, 4, 5, 3)], 1e-5)
+
+
+def test_splits_diagonals_and_labels_of_a_changing_length():
+    graph = GraphBuilder()
+    x = graph.input(free(-1))
+    length = sizes_of(graph, x, 1)
+    third = graph.operator("FLOOR_DIV", [length, constant([3])], INT)
+    sizes = graph.operator("CONCATENATION", [third, constant([-1])], INT, axis=0)
+    parts = graph.operator("SPLIT_V", [x, sizes, constant(0)], [FLOAT, FLOAT], num_splits=2)
+    hot = graph.operator("ONE_HOT", [third, length, constant(1.0), constant(0.0)], FLOAT, axis=-1)
+    sums = graph.operator("CUMSUM", [graph.operator("MATRIX_DIAG", [x], FLOAT), constant(0)], FLOAT)
+    assert_one_native_plan(graph.model(*parts, hot, sums), lambda n: [floats(n)])

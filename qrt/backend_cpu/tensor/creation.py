@@ -7,11 +7,11 @@ import numpy as np
 from qrt.backend_cpu.checks import (
     index_dtype,
     index_input,
-    integers_of,
     moved_input,
     real_zero,
     require_outputs,
     scalar_input,
+    sizes_of,
     valid_shape,
 )
 from qrt.backend_cpu.layer import Layer, Node
@@ -63,7 +63,8 @@ def configure_range(node: Node) -> Layer:
 
 
 def _live_range(node: Node) -> Layer:
-    (start,), (limit,), step = node.sizes(0), node.sizes(1), node.value(2).reshape(())
+    start, limit, step = node.whole_number(0), node.whole_number(1), node.value(2).reshape(())
+    node.whole_number(2)
     node.require(step, "a step is 0")
     distance = (limit - start) * int(np.sign(step))
     node.require(distance >= 0, f"steps of {step} do not lead from {start} to {limit}")
@@ -74,12 +75,12 @@ def _live_range(node: Node) -> Layer:
 
 @operator("ONE_HOT", typed_input=2)
 def configure_one_hot(node: Node) -> Layer:
-    indices, (depth,) = index_input(node, 0).shape, integers_of(node, 1, 1)
+    indices, (depth,) = index_input(node, 0).shape, sizes_of(node, 1, 1)
     scalar_input(node, 2)
     scalar_input(node, 3)
     axis = node.axis(node.options.get("axis", 0), len(indices) + 1)
     shape = valid_shape(node, (*indices[:axis], depth, *indices[axis:]))
-    return Layer(creation.one_hot, [shape], creation.OneHotParams(axis, depth), (0, 2, 3))
+    return Layer(creation.one_hot, [shape], creation.OneHotParams(axis, shape[axis]), (0, 2, 3))
 
 
 @operator("BROADCAST_ARGS", INTEGERS)

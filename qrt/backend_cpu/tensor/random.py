@@ -41,7 +41,7 @@ def _drawing(node: Node, sampler: Sampler, sizes: Sequence[int], operands: Seque
 def configure_random(node: Node) -> Layer:
     require_outputs(node, "float32")
     sample = random.uniform if node.name == "RANDOM_UNIFORM" else random.standard_normal
-    return _drawing(node, sample, node.integers(0), ())
+    return _drawing(node, sample, node.sizes(0), ())
 
 
 @operator("MULTINOMIAL", FLOAT)

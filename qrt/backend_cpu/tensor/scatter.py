@@ -16,6 +16,7 @@ from qrt.backend_cpu.checks import (
 from qrt.backend_cpu.layer import Layer, Node
 from qrt.backend_cpu.registry import FLOAT, INTEGERS, NUMBERS, operator
 from qrt.cker.tensor import scatter
+from qrt.graph.extents import minimum
 
 SEGMENT_REDUCTIONS: dict[str, np.ufunc] = {
     "UNSORTED_SEGMENT_SUM": np.add,
@@ -70,7 +71,7 @@ def configure_matrix_set_diag(node: Node) -> Layer:
     shape = moved_input(node).shape
     node.require(len(shape) >= 2, "a matrix needs two axes")
     moved_input(node, 1)
-    shaped_input(node, 1, (*shape[:-2], min(shape[-2:])))
+    shaped_input(node, 1, (*shape[:-2], minimum(*shape[-2:])))
     return Layer(scatter.set_diagonal, [shape], operands=(0, 1))
 
 

@@ -28,9 +28,10 @@ def _reshaped(node: Node, shape: Iterable[int]) -> Layer:
     return Layer(views.identity, [valid_shape(node, shape)], role=Role.VIEW)
 
 
-def _infer_one_size(node: Node, sizes: Sequence[int], inferred: int) -> Shape:
-    node.require(sizes.count(-1) <= 1, f"only one size in {list(sizes)} may be -1")
-    return tuple(inferred if size == -1 else size for size in sizes)
+def _infer_one_size(node: Node, sizes: Sequence[Size], inferred: Size) -> Shape:
+    is_open = [extents.same(size, -1) for size in sizes]
+    node.require(sum(is_open) <= 1, f"only one size in {list(sizes)} may be -1")
+    return tuple(inferred if infers else size for size, infers in zip(sizes, is_open))
 
 
 @operator("RESHAPE")
@@ -141,14 +142,12 @@ def configure_slice(node: Node) -> Layer:
         return Layer(gather.window, [params.shape], params, (0, 1))
     for begin, size, extent in zip(begins, sizes, shape):
         takes_the_rest = bool(size == -1)
-        problem = (
-            f"{begin}:{extent if takes_the_rest else begin + size} is outside an axis of {extent}"
-        )
+        end = extent if takes_the_rest else begin + size
+        problem = f"{begin}:{end} is outside an axis of {extent}"
         size = 0 if takes_the_rest else node.bounded(size, 0, extent, problem)
         begin = node.bounded(begin, 0, extent - size, problem)
-        piece.append(
-            Span(begin, extents.within(extent - begin, 0, math.inf) if takes_the_rest else size)
-        )
+        length = extents.within(extent - begin, 0, math.inf) if takes_the_rest else size
+        piece.append(Span(begin, length))
     return _sliced([tuple(span.length for span in piece)], [piece])
 
 
@@ -199,9 +198,8 @@ def _from_the_start(node: Node, index: Size, size: Size) -> Size:
 def _clamped(node: Node, index: Size, stride: int, size: Size) -> Size:
     """As Python does it: a slice that goes backwards may stop just before the start."""
     lowest = 0 if stride > 0 else -1
-    return extents.minimum(
-        extents.maximum(_from_the_start(node, index, size), lowest), size + lowest
-    )
+    index = extents.maximum(_from_the_start(node, index, size), lowest)
+    return extents.minimum(index, size + lowest)
 
 
 def _start(node: Node, begin: Size, stride: int, size: Size) -> Size:
@@ -218,10 +216,9 @@ def _single_index(node: Node, begin: Size, stride: int, size: Size) -> Size:
 
 def _span(node: Node, begin: Size, end: Size, stride: int, size: Size) -> Span:
     """`begin` and `end` are None where a mask leaves them out."""
-    moves = isinstance(begin, Extent) and end is not None and not extents.is_live([end - begin])
-    if (
-        moves and stride == 1 and end - begin > 0
-    ):  # It is guessed to lie inside, so its size is fixed.
+    slides = isinstance(begin, Extent) and end is not None and not extents.is_live([end - begin])
+    if slides and stride == 1 and end - begin > 0:
+        # It is guessed to lie inside, so its size is fixed.
         return Span(node.bounded(begin, 0, size - (end - begin), ""), end - begin)
     start = _start(node, begin, stride, size)
     stop = (size if stride > 0 else -1) if end is None else _clamped(node, end, stride, size)
@@ -256,11 +253,12 @@ def configure_split(node: Node) -> Layer:
 
 @operator("SPLIT_V")
 def configure_split_v(node: Node) -> Layer:
-    shape, given = moved_input(node).shape, integers_of(node, 1, len(node.outputs))
+    shape, given = moved_input(node).shape, sizes_of(node, 1, len(node.outputs))
     axis = node.axis(integers_of(node, 2, 1)[0], len(shape))
-    sizes = _infer_one_size(node, given, shape[axis] - sum(size for size in given if size > 0))
-    adds_up = sum(sizes) == shape[axis] and min(sizes) >= 0
-    node.require(adds_up, f"sizes {list(given)} do not add up to {shape[axis]}")
+    rest = shape[axis] - sum(size for size in given if not extents.same(size, -1))
+    problem = f"sizes {list(given)} do not add up to {shape[axis]}"
+    sizes = [node.bounded(x, 0, shape[axis], problem) for x in _infer_one_size(node, given, rest)]
+    node.require(sum(sizes) == shape[axis], problem)
     return _split(shape, axis, sizes)
 
 

@@ -16,7 +16,7 @@ _CYCLES_PER_TERM = 4  # an addition's latency
 def running_sum(exclusive: bool, k: Kernel, source: View, target: View) -> None:
     """Along the middle axis of [outer, count, inner]. The last axis is contiguous."""
     outer, count, inner = source.shape
-    columns = min(inner, k.isa.lanes)
+    columns = min(capacity(inner), k.isa.lanes)
     lanes = next_power_of_two(columns)
     cycles = _CYCLES_PER_TERM * capacity(count)
     for row, column in k.tiles((outer, inner), (1, columns), cycles):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from qrt.cker.tensor.random import Stream, philox_rounds
+from qrt.graph.extents import capacity
 from qrt.jit.ir.builder import U64
 from qrt.jit.ir.kernel import Kernel
 from qrt.plan.memory import View
@@ -30,4 +31,4 @@ def philox(k: Kernel, stream: View, words: View) -> None:
         positions = k.constant(np.arange(lanes), U64) + (position + k.alike(start)[0].view(U64))
         a, b, c, d = philox_rounds(key, positions, sequence.splat(lanes))
         pairs = (a | (b << 32)).shuffle(interleaved, c | (d << 32))
-        k.at(words, (start,)).view(U64).store(pairs, 2 * min(lanes, blocks))
+        k.at(words, (start,)).view(U64).store(pairs, 2 * min(lanes, capacity(blocks)))

@@ -230,6 +230,7 @@ class Lowering(Recorder):
             return x.regrouped(batch, height, 1, width, channels)
 
         def planes() -> View:
+            require(not is_live([channels]))
             frame = Frame.around(x, before, extent, fill, phases)
             frame.buffer.dtype = self.stored_type(x.dtype)
             require(frame.buffer.size <= _MOST_FRAME_GROWTH * x.capacity + _ANY_FRAME_ELEMENTS)

@@ -10,6 +10,7 @@ import numpy as np
 from qrt.cker.nn import convolution
 from qrt.cker.nn.convolution import ConvParams, TransposeConvParams
 from qrt.cker.nn.window import Window
+from qrt.graph.extents import capacity, maximum
 from qrt.jit.lowering.context import Lowering
 from qrt.jit.lowering.rules import RULES, constant, lowers, require
 from qrt.plan.memory import View
@@ -17,7 +18,7 @@ from qrt.plan.memory import View
 _MOST_WEIGHT_GROWTH = 64  # from the zeros that fill a transposed convolution's filters
 
 
-@lowers(convolution.conv_3d)
+@lowers(convolution.conv_3d, live=True)
 def _conv_3d(
     lower: Lowering, params: ConvParams, x: View, weights: View, bias: View | None
 ) -> View:
@@ -25,8 +26,9 @@ def _conv_3d(
     require(params.groups == 1)
     window, (batch, depth, height, width, channels) = params.window, x.shape
     taps, before, planes = window.size[0], window.padding[0], window.output[0]
-    after = max((planes - 1) * window.stride[0] + window.reach[0] - before - depth, 0)
-    require(before + after <= taps * depth)  # or a huge dilation makes it nearly all padding
+    after = maximum((planes - 1) * window.stride[0] + window.reach[0] - before - depth, 0)
+    # Otherwise a huge dilation makes it nearly all padding.
+    require(capacity(before + after) <= taps * capacity(depth))
     x = lower.pad(x, [(0, 0), (before, after), (0, 0), (0, 0), (0, 0)], 0)
     image, plane, row, pixel, channel = x.strides
     stacked = replace(
@@ -34,7 +36,7 @@ def _conv_3d(
         shape=(batch, planes, height, width, taps, channels),
         strides=(image, plane * window.stride[0], row, pixel, plane * window.dilation[0], channel),
     )
-    images = lower.reshape(stacked, batch * planes, height, width, taps * channels)
+    images = lower.reshape(lower.fitted(stacked), batch * planes, height, width, taps * channels)
 
     filters = weights.shape[-1]
     by_filter = constant(weights).transpose(4, 1, 2, 0, 3).reshape(filters, *window.size[1:], -1)
@@ -45,12 +47,9 @@ def _conv_3d(
         window.padding[1:],
         window.output[1:],
     )
-    outputs = lower.outputs
-    lower.outputs = [replace(lower.output, shape=(batch * planes, *in_plane.output, filters))]
-    result = RULES[convolution.conv](
-        lower, replace(params, window=in_plane), images, View.of(by_filter), bias
-    )
-    lower.outputs = outputs
+    planar = replace(params, window=in_plane)
+    with lower.making(replace(lower.output, shape=(batch * planes, *in_plane.output, filters))):
+        result = RULES[convolution.conv](lower, planar, images, View.of(by_filter), bias)
     assert isinstance(result, View)
     return result
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from qrt.cker.tensor import creation, search
 from qrt.graph.extents import Size, capacity, is_live
-from qrt.jit.ir.builder import BOOL, I64, Index, Value
+from qrt.jit.ir.builder import BOOL, I32, I64, Index, Value
 from qrt.jit.ir.kernel import Kernel
 from qrt.jit.lowering.context import Lowering
 from qrt.jit.lowering.reductions import positions_up_to
@@ -35,9 +35,10 @@ def write_sizes(sizes: Sequence[Size], k: Kernel, target: View) -> None:
 
 @lowers(creation.running_range, live=True)
 def _range(lower: Lowering, params: creation.RangeParams) -> View:
+    """A range that does not fold has whole numbers, even as floats."""
     start, step, dtype = params.start.item(), int(params.step), lower.output.dtype
-    require(dtype.kind == "i")
-    return lower.map(lambda k, n: n * step + start, dtype, positions_up_to(params.count, dtype))
+    positions = positions_up_to(params.count, I32 if dtype.kind == "f" else dtype)
+    return lower.map(lambda k, n: (n * step + start).astype(dtype), dtype, positions)
 
 
 @lowers(search.nonzero_coordinates, live=True)

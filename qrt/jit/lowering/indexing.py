@@ -98,8 +98,7 @@ def _segments(lower: Lowering, params: scatter.SegmentParams, x: View, segments:
 
 def running_sums(lower: Lowering, x: View, exclusive: bool = False, reverse: bool = False) -> View:
     """Along the middle axis of [outer, count, inner]."""
-    require(not is_live(x.shape[2:]))
-    x = x if x.shape[2] == 1 or x.strides[2] == 1 else lower.dense(x)
+    x = x if capacity(x.shape[2]) == 1 or x.strides[2] == 1 else lower.dense(x)
     result, count = lower.new(x.dtype, x.shape), x.shape[1]
     source, target = (
         view.narrow(1, count - 1, count, -1) if reverse else view for view in (x, result)
@@ -126,7 +125,7 @@ def _one_hot(
     def choose(k: Kernel, index: Value, label: Value, on: Value, off: Value) -> Value:
         return index.equals(label).select(on, off)
 
-    require(params.depth <= np.iinfo(indices.dtype).max)
+    require(capacity(params.depth) <= np.iinfo(indices.dtype).max)
     before, after = indices.shape[: params.axis], indices.shape[params.axis :]
     indices = lower.reshape(indices, *before, 1, *after)
     labels = positions_up_to(params.depth, indices.dtype).regrouped(params.depth, *[1] * len(after))
@@ -158,7 +157,7 @@ def _select_rows(lower: Lowering, _: None, condition: View, a: View, b: View) ->
     return lower.map(lambda k, choice, x, y: choice.select(x, y), a.dtype, *operands)
 
 
-@lowers(scatter.set_diagonal)
+@lowers(scatter.set_diagonal, live=True)
 def _set_diagonal(lower: Lowering, _: None, x: View, diagonal: View) -> View:
     """The diagonal is broadcast along the matrices' longer axis."""
     height, width = x.shape[-2:]
@@ -172,7 +171,7 @@ def _set_diagonal(lower: Lowering, _: None, x: View, diagonal: View) -> View:
     return lower.map(choose, x.dtype, rows, columns, diagonal, x)
 
 
-@lowers(scatter.diagonal_matrix)
+@lowers(scatter.diagonal_matrix, live=True)
 def _diagonal_matrix(lower: Lowering, _: None, diagonal: View) -> View:
     zeros = View.of(np.zeros((), diagonal.dtype)).broadcast_to(lower.output.shape)
     return _set_diagonal(lower, None, zeros, diagonal)

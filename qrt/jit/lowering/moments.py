@@ -50,7 +50,7 @@ def _rms_norm(lower: Lowering, params: normalization.NormParams, x: View, gamma:
     return lower.map(normalize, F32, x, factors, lower.reshape(gamma, -1, 1))
 
 
-@lowers(normalization.instance_norm)
+@lowers(normalization.instance_norm, live=True)
 def _instance_norm(
     lower: Lowering, params: normalization.NormParams, x: View, gamma: View, beta: View
 ) -> View:

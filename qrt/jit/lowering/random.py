@@ -9,6 +9,7 @@ import numpy as np
 
 from qrt.backend_cpu.tensor.random import DrawParams, draw
 from qrt.cker.tensor import random
+from qrt.graph.extents import is_live
 from qrt.jit.ir import costs, functions, libm
 from qrt.jit.ir.builder import F32, F64, I32, I64, Value
 from qrt.jit.ir.expression import apply
@@ -17,17 +18,21 @@ from qrt.jit.kernels.random import advance, philox
 from qrt.jit.lowering.context import Lowering
 from qrt.jit.lowering.indexing import running_sums
 from qrt.jit.lowering.reductions import fold, largest
-from qrt.jit.lowering.rules import lowers
+from qrt.jit.lowering.rules import lowers, require
 from qrt.jit.lowering.search import places_in
-from qrt.plan.memory import View
+from qrt.plan.memory import View, ceil_div
 
 
 def _words(lower: Lowering, params: DrawParams, count: int, skipped: int | None = None) -> View:
     """The stream's next `count` words. It moves on by their blocks, or by `skipped` blocks."""
-    blocks = math.ceil(count / random.BLOCK_WORDS)
+    blocks = ceil_div(count, random.BLOCK_WORDS)
     stream = lower.state(params.stream)
     before, words = lower.new(I64, stream.shape), lower.new(I32, (blocks, random.BLOCK_WORDS))
-    lower.routine(functools.partial(advance, skipped or blocks), [stream], [stream, before])
+    lower.routine(
+        functools.partial(advance, blocks if skipped is None else skipped),
+        [stream],
+        [stream, before],
+    )
     lower.routine(philox, [before], [words])
     return words.regrouped(words.size).narrow(0, 0, count)
 
@@ -54,10 +59,11 @@ def _standard_normal(lower: Lowering, params: DrawParams) -> View:
         return (_fraction(word).astype(F64) * (2 * math.pi)).astype(F32)
 
     count = params.sample.count
-    first, second = _pairs(_words(lower, params, count + count % 2))
+    even = 2 * ceil_div(count, 2)
+    first, second = _pairs(_words(lower, params, even))
     radii = lower.map(radius, F32, first, cost=costs.FLOAT64_FUNCTION)
     angles = lower.map(angle, F32, second)
-    result = lower.new(F32, (count + count % 2,))
+    result = lower.new(F32, (even,))
     products = (lambda k, a, r: libm.sin(a) * r, lambda k, a, r: libm.cos(a) * r)
     for product, target in zip(products, _pairs(result)):
         lower.write(apply(product, F32, angles, radii, cost=costs.FLOAT64_FUNCTION), target)
@@ -79,6 +85,7 @@ def _multinomial(lower: Lowering, params: DrawParams, logits: View) -> View:
         return mantissa.astype(F64) * 2.0**-random.WIDE_FRACTION_BITS * total
 
     (rows, draws), classes = params.sample.shape, logits.shape[1]
+    require(not is_live([classes]))
     words = _words(lower, params, 2 * rows * draws, random.multinomial_blocks(rows, draws))
     logits = lower.map(finite, F32, logits.regrouped(rows, classes, 1))
     peaks = fold(lower, logits, largest, float(np.finfo(F32).min))
@@ -89,7 +96,7 @@ def _multinomial(lower: Lowering, params: DrawParams, logits: View) -> View:
     return places_in(lower, totals, targets, after_equals=True, dtype=params.sample.dtype)
 
 
-@lowers(draw)
+@lowers(draw, live=True)
 def _draw(lower: Lowering, params: DrawParams, *logits: View) -> View:
     if params.sampler is random.multinomial:
         return _multinomial(lower, params, *logits)
