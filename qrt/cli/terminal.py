@@ -23,9 +23,9 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
 def set_up() -> None:
     """Neither a closed stream nor a label that the terminal cannot show may end the command."""
-    for name in ("stdout", "stderr"):
+    for name, mode in {"stdin": "r", "stdout": "w", "stderr": "w"}.items():
         if getattr(sys, name) is None:
-            setattr(sys, name, open(os.devnull, "w", errors="ignore"))  # noqa: SIM115
+            setattr(sys, name, open(os.devnull, mode, errors="ignore"))  # noqa: SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
 

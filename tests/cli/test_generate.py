@@ -1,5 +1,7 @@
 import io
 import json
+import os
+import sys
 
 import pytest
 
@@ -79,6 +81,13 @@ def test_a_piped_prompt(generate, prompts, monkeypatch, encoding):
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO("Café?\r\n".encode(encoding))))
     assert generate("--system", "Be brief.").out == "Yes.\n"
     assert prompts == [["Be brief.", "Café?"]]
+
+
+@pytest.mark.skipif(os.name == "nt", reason="NUL counts as a terminal")
+def test_a_closed_standard_input_is_an_empty_prompt(generate, monkeypatch):
+    monkeypatch.setattr("sys.stdin", None)
+    assert "the prompt is empty" in generate().err
+    sys.stdin.close()
 
 
 def test_a_chat_remembers_and_survives_an_interruption(generate, prompts, typed, ctrl_c):
