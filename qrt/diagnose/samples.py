@@ -30,9 +30,16 @@ class Case:
 
 def random_cases(model: LoadedModel, count: int, seed: int = 0) -> Iterator[Case]:
     """Each has a seed of its own, so that one can be run again alone."""
+    warnings = []
+    if unsized := next(filter(_has_no_real_size, model.inputs), None):
+        warnings.append(
+            f"input {unsized.name!r} has free dimensions, which random values leave at 1, as "
+            f"{list(unsized.shape)}: for a real size, give a file"
+        )
     for own in range(seed, seed + count):
         generator = np.random.default_rng(own)
-        yield Case(f"seed {own}", [_random(tensor, generator) for tensor in model.inputs])
+        arrays = [_random(tensor, generator) for tensor in model.inputs]
+        yield Case(f"seed {own}", arrays, warnings=warnings)
 
 
 def read_cases(
@@ -60,6 +67,11 @@ def one_case(model: LoadedModel, names: Iterable[str | Path] = ()) -> Case:
         raise InputError(f"these are the inputs of {1 + len(others)} runs: name those of one")
     sample = read_sample(model.ports, source.read())
     return Case(source.name, sample.arrays, sample.notes, sample.warnings)
+
+
+def _has_no_real_size(tensor: Tensor) -> bool:
+    """A free dimension is stored as 1, which is a real size only for the batch."""
+    return (-1, 1) in zip((tensor.shape_signature or ())[1:], tensor.shape[1:])
 
 
 def _random(tensor: Tensor, generator: np.random.Generator) -> np.ndarray:

@@ -80,3 +80,12 @@ def test_without_a_peer_qrt_is_timed_alone(qrt, no_peer):
 def test_a_missing_model_is_found_before_any_is_timed(qrt, monkeypatch):
     monkeypatch.setattr(bench, "burst", lambda call: pytest.fail("it timed a model"))
     assert "error: missing.tflite" in qrt("bench", MODELS[0], "missing.tflite").err
+
+
+@pytest.mark.parametrize(("signature", "warns"), [((-1, 1), False), ((1, -1), True)])
+def test_a_free_size_that_random_inputs_leave_at_one_is_mentioned(
+    qrt, saved, no_peer, signature, warns
+):
+    x = tensor((1, 1), signature=signature)
+    finished = qrt("bench", saved(one_operator("ABS", [x], [x])), "--no-jit", "--rounds=1")
+    assert (finished.status, "free dimensions" in finished.err) == (0, warns)

@@ -61,6 +61,7 @@ def main(arguments: argparse.Namespace) -> int:
         model = waiting.pop(0)
         with naming(path):
             case = one_case(model, arguments.input)
+            terminal.tell_all((), case.warnings)
             timing = bench(model, case.arrays, kernels, arguments.peer_python, arguments.rounds)
         timings.append(timing)
         failures = (f"{path}, {name}: {why}" for name, why in timing.failures.items())
@@ -69,7 +70,7 @@ def main(arguments: argparse.Namespace) -> int:
             for name, one in timing.peers.items()
             if one.kernels != name
         ]
-        terminal.tell_all(notes, [*case.warnings, *failures])
+        terminal.tell_all(notes, failures)
     cpu, isa, means = processor(), instruction_set(not arguments.no_jit), mean_ratios(timings)
     if arguments.json:
         models = [{"model": path, **vars(one)} for path, one in zip(arguments.models, timings)]
