@@ -1,6 +1,6 @@
 """Post-training quantization. docs/quantizing.md describes the methods.
 
-    reading -> prepare -> calibration -> placement -> rewrite (with fitting) -> mending
+    reading -> prepare -> equalizing -> calibration -> placement -> rewrite, fitting -> mending
 
 `api` is the entry point, `quantizer` holds the stages together, and `kernels` is the table of what
 TFLite can compute in integers.

@@ -12,6 +12,7 @@ from qrt.optimize.quantizing import kernels
 from qrt.optimize.quantizing.histogram import Histogram, spanning
 from qrt.optimize.quantizing.kernels import FLOAT, SAME_SCALE, computed_inputs, real_inputs
 from qrt.optimize.quantizing.samples import Samples
+from qrt.optimize.quantizing.saturation import Bounds
 
 # Attention masks add -10,000 or less to the scores that they hide.
 _LARGEST_MASK = -5e3
@@ -27,10 +28,16 @@ _RANKING = {"ARG_MAX", "ARG_MIN", "LOG_SOFTMAX", "SOFTMAX", "TOPK_V2"}
 
 class Calibration:
     def __init__(
-        self, model: Model, index: int, samples: Samples, ranges: Mapping[int, np.ndarray]
+        self,
+        model: Model,
+        index: int,
+        samples: Samples,
+        ranges: Mapping[int, np.ndarray],
+        bounds: Mapping[int, Bounds],
     ) -> None:
         """`ranges` has the ends of the inputs' ranges, by position, where they are known."""
         self._graph = graph = model.graphs[index]
+        self._bounds = bounds
         self._readers = kernels.readers_of(graph)
         self._histograms: dict[int, Histogram] = {}
         self.least_peaks: dict[int, float] = {}  # of any row of a softmax's output
@@ -77,8 +84,10 @@ class Calibration:
                 self.least_peaks[at] = min(peak, self.least_peaks.get(at, 1))
 
     def _as_read(self, at: int, values: Mapping[int, np.ndarray]) -> np.ndarray:
-        """A tensor's values, without the part of their range that its only reader cuts off."""
+        """A tensor's values, without the part of their range that its readers cut off."""
         graph, x = self._graph, values[at]
+        if at in self._bounds and x.min(initial=0) > _LARGEST_MASK:
+            return x.clip(*self._bounds[at])
         if len(self._readers[at]) != 1 or at in graph.inputs + graph.outputs:
             return x
         reader = graph.operators[self._readers[at][0]]

@@ -46,7 +46,8 @@ class Fitter:
         placed = list(enumerate(zip(graph.operators, placement.precisions)))
         quantized = {n: operator for n, (operator, precision) in placed if precision != ALL_FLOAT}
         products = {n: Product(graph, op) for n, op in quantized.items() if op.name in PRODUCTS}
-        self._products = {n: product for n, product in products.items() if product.has_rows}
+        # A channel's only weight is stored exactly.
+        self._products = {n: p for n, p in products.items() if p.has_rows and p.depth > 1}
         replayed = {at for _, (op, p) in placed if p.activations != FLOAT for at in op.outputs}
         read = {at for operator in quantized.values() for at in operator.inputs if at != OMITTED}
         # Indices from an integer operator are recorded too, as they may set a shape.

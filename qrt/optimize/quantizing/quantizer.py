@@ -13,6 +13,7 @@ from qrt.graph import Graph, Model, Tensor
 from qrt.graph.builder import with_graph, without_unused_tensors
 from qrt.graph.passes.origins import origin
 from qrt.optimize.quantizing.calibration import Calibration
+from qrt.optimize.quantizing.equalizing import equalized
 from qrt.optimize.quantizing.fitting import Fitter
 from qrt.optimize.quantizing.kernels import ALL_FLOAT, FLOAT, Precision
 from qrt.optimize.quantizing.placement import Placement, place
@@ -21,6 +22,7 @@ from qrt.optimize.quantizing.products import Product
 from qrt.optimize.quantizing.recipe import Recipe, find_layers
 from qrt.optimize.quantizing.rewrite import Rewriter, Rounder
 from qrt.optimize.quantizing.samples import Samples
+from qrt.optimize.quantizing.saturation import saturation_bounds
 from qrt.optimize.quantizing.store import Store
 from qrt.optimize.quantizing.tidying import reached, with_unreachable_graphs_emptied
 from qrt.optimize.quantizing.weights import Format, Rounded, round_weights
@@ -48,15 +50,26 @@ class Quantizer:
     ) -> None:
         """Graph `index` is the one that the samples are for."""
         self.recipe, self.index, self._samples = recipe, index, samples
-        self.graph = prepared(source, index)
         numbers = {operator: n for n, operator in enumerate(source.graphs[index].operators)}
-        self.layer_numbers = [numbers[origin(operator)] for operator in self.graph.operators]
         kept = find_layers(source.graphs[index], recipe.keep)
+        self.graph = prepared(source, index)
+        bounds = saturation_bounds(self.graph)
+        if recipe.precision.activations == "int8":
+            # Weights with one scale for all channels could not take up the factors.
+            spared = {
+                n
+                for n, op in enumerate(self.graph.operators)
+                if numbers[origin(op)] in kept
+                or (recipe.per_tensor_dense and op.name == "FULLY_CONNECTED")
+            }
+            model = with_graph(source, index, self.graph)
+            self.graph, bounds = equalized(model, index, samples, spared)
+        self.layer_numbers = [numbers[origin(operator)] for operator in self.graph.operators]
         self.kept = {n: ALL_FLOAT for n, number in enumerate(self.layer_numbers) if number in kept}
         self.model = with_unreachable_graphs_emptied(with_graph(source, index, self.graph))
         self.calibration: Calibration | None = None
         if not recipe.is_dynamic:
-            self.calibration = Calibration(self.model, index, samples, input_ranges)
+            self.calibration = Calibration(self.model, index, samples, input_ranges, bounds)
         self.ends = self._integer_ends()
         self.other_graphs = self._other_graphs()
         self._plainly_rounded: dict[tuple[int, str], Rounded] = {}

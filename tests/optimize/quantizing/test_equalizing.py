@@ -1,0 +1,115 @@
+"""Activations whose channels differ widely in range."""
+
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+import qrt
+from qrt.format import load
+from qrt.graph.builder import with_graph
+from qrt.optimize.quantizing.equalizing import equalized
+from qrt.optimize.quantizing.reading import Reading, gather
+from qrt.optimize.quantizing.samples import no_progress
+from qrt.optimize.quantizing.store import Store
+from qrt.predict.loaded import LoadedModel, ModelOptions
+from tests.kit import GraphBuilder, constant, litert_only, random_array, tensor
+from tests.kit.quantizing import layers_of, quantized, real_peer_outputs, snr, weights
+
+SHAPE, POOLED = (1, 6, 6, 8), (1, 1, 1, 8)
+SAMPLES, UNSEEN = random_array((40, *SHAPE[1:])), random_array(SHAPE, seed=5) * np.float32(0.8)
+UNEQUAL = np.geomspace(0.2, 40, 8, dtype=np.float32)
+STRIDES = {"stride_h": 1, "stride_w": 1}
+
+
+def conv(graph, x, matrix, shape=SHAPE, name=""):
+    bias = constant(np.abs(matrix).mean((1, 2, 3)))
+    return graph.operator(
+        "CONV_2D", [x, constant(matrix), bias], [tensor(shape, name=name)], **STRIDES
+    )
+
+
+def unary(graph, name, x, shape=SHAPE):
+    return graph.operator(name, [x], [tensor(shape)])
+
+
+def swish(graph, x):
+    return graph.operator("MUL", [x, unary(graph, "LOGISTIC", x)], [tensor(SHAPE)])
+
+
+def excited(graph, x):
+    """A squeeze-and-excitation block."""
+    mean = graph.operator("MEAN", [x, constant([1, 2])], [tensor(POOLED)], keep_dims=True)
+    scores = conv(graph, mean, weights(8, 1, 1, 8, seed=3).data / UNEQUAL, POOLED)
+    return graph.operator("MUL", [x, unary(graph, "LOGISTIC", scores, POOLED)], [tensor(SHAPE)])
+
+
+BETWEEN = {
+    "relu": lambda graph, x: unary(graph, "RELU", x),
+    "swish": swish,
+    "hard swish": lambda graph, x: unary(graph, "HARD_SWISH", x),
+    "excitation": lambda graph, x: excited(graph, unary(graph, "HARD_SWISH", x)),
+    "square": lambda graph, x: graph.operator("MUL", [x, x], [tensor(SHAPE)]),
+    "relu6": lambda graph, x: unary(graph, "RELU6", x),
+    "channel mean": lambda graph, x: graph.operator(
+        "MUL",
+        [x, graph.operator("MEAN", [x, constant([-1])], [tensor((1, 6, 6, 1))], keep_dims=True)],
+        [tensor(SHAPE)],
+    ),
+}
+
+
+def network(between, ranges=UNEQUAL):
+    """Its last layer weights every channel's information alike."""
+    graph = GraphBuilder()
+    matrix = weights(8, 1, 1, 8).data * ranges[:, None, None, None]
+    x = BETWEEN[between](graph, conv(graph, graph.input(tensor(SHAPE)), matrix, name="wide"))
+    return graph.model(conv(graph, x, weights(8, 3, 3, 8, seed=1).data / ranges))
+
+
+@litert_only
+@pytest.mark.parametrize("between", ["relu", "swish", "hard swish", "excitation"])
+def test_narrow_channels_keep_their_information(between, monkeypatch):
+    model = network(between)
+    exact = qrt.Executor(model, jit=False).run(UNSEEN)[0]
+
+    def decibels():
+        return snr(exact, real_peer_outputs(quantized(model, SAMPLES).content, [UNSEEN])[0])
+
+    equalized = decibels()
+    monkeypatch.setattr("qrt.optimize.quantizing.equalizing._LEAST_IMBALANCE", np.inf)
+    assert equalized > max(decibels() + 8, 20)
+
+
+@pytest.mark.parametrize("between", BETWEEN)
+def test_the_float_graph_computes_what_it_did(between):
+    model = load(content := network(between))
+    with closing(Store()) as store:
+        loaded = LoadedModel(content, ModelOptions(jit=False))
+        graph, _ = equalized(model, 0, gather(loaded, SAMPLES, store, Reading(), no_progress))
+    before, after = (
+        qrt.Executor(one, jit=False).run(UNSEEN)[0] for one in (model, with_graph(model, 0, graph))
+    )
+    assert snr(before, after) > 100
+    # A tensor whose values have changed must not pass for the float model's.
+    is_renamed = "wide" not in [tensor.name for tensor in graph.tensors]
+    assert is_renamed == (between not in ("square", "relu6", "channel mean"))
+
+
+def test_similar_channels_get_no_gate_and_no_range_that_hard_swish_ignores():
+    content = quantized(network("hard swish", np.full(8, 20, np.float32)), SAMPLES).content
+    assert layers_of(content) == ["CONV_2D:int8", "HARD_SWISH:int8", "CONV_2D:int8"]
+    (grid,) = (x.quantization for x in load(content).graphs[0].tensors if x.name == "wide")
+    assert -4 < (-128 - grid.zero_point) * grid.scale <= -3
+
+
+def test_a_kept_layer_keeps_its_weights():
+    model = network("relu")
+    before, after = (
+        load(content).graphs[0] for content in (model, quantized(model, SAMPLES, keep=[0]).content)
+    )
+    kept = [
+        graph.tensors[next(op for op in graph.operators if op.name == "CONV_2D").inputs[1]].data
+        for graph in (before, after)
+    ]
+    np.testing.assert_array_equal(*kept)
