@@ -14,10 +14,10 @@ from qrt.errors import ModelError
 from qrt.graph import MAX_RANK, Shape, Tensor, extents
 from qrt.graph.extents import Condition, Extent, Size
 
-_UNBOUNDED = 2**28  # A bound this large comes from an integer type, and not from any tensor's size.
-_LEAST_ROOM = (
-    1040  # 1024 and a cache line, since rows that are a power of two apart share cache sets
-)
+# A bound this large comes from an integer type, and not from any tensor's size. That of a value
+# which the run reads may have been divided since.
+_UNBOUNDED, _UNBOUNDED_IF_READ = 2**28, 2**20
+_LEAST_ROOM = 1024 + 16  # Rows that are a power of two apart would share cache sets.
 
 
 def valid_shape(node: Node, sizes: Iterable[int]) -> Shape:
@@ -35,7 +35,8 @@ def valid_shape(node: Node, sizes: Iterable[int]) -> Shape:
 def _live_size(node: Node, size: Extent) -> Size:
     """With guards that it is not negative and, if nothing else bounds it, within a guess."""
     node.require(size >= 0, "a size is negative")
-    if size.high < _UNBOUNDED or node.planning is None:
+    unbounded = _UNBOUNDED_IF_READ if extents.is_read(size) else _UNBOUNDED
+    if size.high < unbounded or node.planning is None:
         return extents.within(size, 0, size.high)
     room = node.planning.guess_capacity(max(_LEAST_ROOM, size.low))
     extents.guard(Condition(room - size, ">=", is_capacity=True))

@@ -25,6 +25,8 @@ from typing import Any, TypeAlias
 Size: TypeAlias = Any
 """An int or an Extent."""
 
+_INT32_MAX = 2**31 - 1
+
 
 class Undecided(Exception):
     """The code at hand needs a number or an answer that only a run can give."""
@@ -210,6 +212,11 @@ def as_variable(size: Size) -> Variable | None:
 
 def is_live(sizes: Iterable[Size]) -> bool:
     return any(isinstance(size, Extent) for size in sizes)
+
+
+def is_read(size: Size) -> bool:
+    """Whether it rests on a tensor's value, which nothing bounds but its integer type."""
+    return any(variable.high >= _INT32_MAX for variable in variables([size]))
 
 
 def bounds(size: Size) -> tuple[int, int]:

@@ -6,14 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from qrt.errors import UnsupportedError
 from qrt.graph import extents
 from qrt.image import table
-from qrt.image.image import (
-    Code,
-    Image,
-    LoopRecord,
-    Manifest,
-)
+from qrt.image.image import Code, Image, LoopRecord, Manifest
 from qrt.image.pool import Pool
 from qrt.jit.driver_code import driver_code
 from qrt.jit.emit import emit
@@ -51,7 +47,10 @@ def assemble(
         steps, homes = coalesce(steps, returned)
         arena = Arena(steps, returned, homes)
         ops = [step for step in steps if isinstance(step, Op)]
-        code, kernels = emit(ops, isa, threads, lowering.extents) if isa else (b"", {})
+        try:
+            code, kernels = emit(ops, isa, threads, lowering.extents) if isa else (b"", {})
+        except extents.Undecided as error:  # The runtime then plans without live extents.
+            raise UnsupportedError("a kernel needs a size that only a run settles") from error
     is_native = any(not isinstance(step, NumpyStep) for step in steps)
     driver = driver_code(available()[0]) if is_native else Code(b"", {})
 

@@ -63,9 +63,7 @@ class ConfiguredGraph:
     index: int
     graph: Graph  # after its passes
     tensors: Sequence[Tensor]  # with this plan's shapes, and `data` where they folded
-    dynamic: frozenset[
-        int
-    ]  # the tensors whose shapes only a run settles, and that have no capacity
+    dynamic: frozenset[int]  # tensors whose shapes only a run settles, and have no capacity
     calls: Sequence[Call]
 
     @property
@@ -191,11 +189,12 @@ class Configuration:
         for at, shape in zip(call.results, layer.shapes or ()):
             sizes = tuple(size if isinstance(size, extents.Extent) else int(size) for size in shape)
             tensors[at] = replace(tensors[at], shape=sizes, data=None)
-        if not folds and layer.shapes and len(call.results) == 1:
+        if not folds and layer.shapes:
             read = [tensors[at] for at in call.operands if at != OMITTED]
-            value = self.tracer.trace(layer, read, tensors[call.results[0]])
-            if folds := value is not None and not call.guards:
-                known = {0: value}
+            traced = self.tracer.trace(layer, read, [tensors[at] for at in call.results])
+            if not call.guards:
+                known |= traced
+                folds = len(traced) == len(call.results)
         for position, value in known.items():
             at = call.results[position]
             tensors[at] = replace(tensors[at], shape=value.shape, data=value)

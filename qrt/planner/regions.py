@@ -7,11 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from qrt.graph import Model
-from qrt.image.image import (
-    BUFFER,
-    LITERALS,
-    Region,
-)
+from qrt.image.image import BUFFER, LITERALS, Region
 from qrt.image.pool import Pool
 from qrt.plan.arena import Arena
 from qrt.plan.memory import Buffer

@@ -91,46 +91,50 @@ class Tracer:
         if operand in self._values:
             self._values[parameter] = self._values[operand]
 
-    def trace(self, layer: Layer, operands: Sequence[Tensor], result: Tensor) -> np.ndarray | None:
-        """Note what is known of a result. It gives the result's value, if that is all of it."""
-        if layer.kernel is functions.cast and result.type == "float32":
-            self._float_casts[result] = operands[0]
-        if not self._room or not all(map(_is_traceable, [*operands, result])):
-            return None
+    def trace(
+        self, layer: Layer, operands: Sequence[Tensor], results: Sequence[Tensor]
+    ) -> dict[int, np.ndarray]:
+        """Note what is known of the results. It gives those that are constants, by position."""
+        if layer.kernel is functions.cast and results[0].type == "float32":
+            self._float_casts[results[0]] = operands[0]
+        if not self._room or not all(map(_is_traceable, [*operands, *results])):
+            return {}
         try:
             traced = self._run(layer, operands)
         except (Undecided, Error):
-            return None
-        if traced is None:
-            return None
-        values = np.array(traced, object).reshape(result.shape)
-        if not extents.is_live(values.flat):
-            return values.astype(result.dtype) if _fits(values, result.dtype) else None
-        if all(max(map(abs, extents.bounds(value))) <= _LARGEST_BOUND for value in values.flat):
-            self._values[result] = values
-        return None
+            return {}
+        constants = {}
+        for position, (own, result) in enumerate(zip(traced, results)):
+            values = np.array(own, object).reshape(result.shape)
+            if extents.is_live(values.flat):
+                if all(max(map(abs, extents.bounds(x))) <= _LARGEST_BOUND for x in values.flat):
+                    self._values[result] = values
+            elif _fits(values, result.dtype):
+                constants[position] = values.astype(result.dtype)
+        return constants
 
-    def _run(self, layer: Layer, operands: Sequence[Tensor]) -> object | None:
+    def _run(self, layer: Layer, operands: Sequence[Tensor]) -> Sequence[object]:
+        """The values of the results, or none if the kernel cannot run on live extents."""
         kernel, params = layer.kernel, layer.params
         if kernel is creation.constant:
-            return np.broadcast_to(params.value, params.shape)
+            return [np.broadcast_to(params.value, params.shape)]
         if kernel is gather.gather and (indices := operands[1].data) is not None:
-            return kernel(params, self._values_of(operands[0]), indices)
+            return [kernel(params, self._values_of(operands[0]), indices)]
         if layer.role is Role.VIEW or kernel is concatenation.concatenate:
-            return layer.run(*map(self._values_of, operands))[0]
+            return layer.run(*map(self._values_of, operands))
         if kernel not in (functions.binary, functions.cast, reduce.reduce):
-            return None
+            return []
         values = [self._values_of(operand) for operand in operands]
         are_exact = all(_fits(own, operand.dtype) for own, operand in zip(values, operands))
         if kernel is functions.cast:
-            return values[0] if are_exact else None
+            return values if are_exact else []
         if kernel is reduce.reduce:
             is_product = params.combine is np.multiply and math.prod(*layer.shapes or ()) == 1
-            return math.prod(values[0].flat) if is_product else None
+            return [math.prod(values[0].flat)] if is_product else []
         function = (_ARITHMETIC | (_EXACT_ARITHMETIC if are_exact else {})).get(params.function)
         if function is None or not _never_clamps(params, operands[0].dtype):
-            return None
-        return np.frompyfunc(_checked(function), 2, 1)(*values)
+            return []
+        return [np.frompyfunc(_checked(function), 2, 1)(*values)]
 
     def _values_of(self, tensor: Tensor) -> np.ndarray:
         if tensor.data is not None:
@@ -146,7 +150,7 @@ class Tracer:
 
 
 def _is_traceable(tensor: Tensor) -> bool:
-    is_small = not extents.is_live(tensor.shape) and 0 < tensor.size <= _MOST_VALUES
+    is_small = not extents.is_live(tensor.shape) and tensor.size <= _MOST_VALUES
     return tensor.type in ("int32", "int64") and is_small and not tensor.is_variable
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from qrt.errors import Error, InputError, LimitError, ModelError
+from qrt.errors import Error, InputError, LimitError, ModelError, UnsupportedError
 from qrt.graph import Shape, Tensor
 from qrt.graph.calls import has_state
 from qrt.graph.variables import Feedback
@@ -297,7 +297,7 @@ class Programs:
             program: Program = Guarded(
                 self._session, self._request._replace(shapes=shapes), self._without_guards
             )
-        except LimitError:  # Capacities may be far above what a run needs.
+        except (LimitError, UnsupportedError):  # It may only be due to a capacity or a live extent.
             program = self._without_guards(shapes)
         self._shapes_seen += 1
         if self._bucket_program is None:

@@ -110,7 +110,7 @@ class State:
         ]
 
     def mark_initialized(self, graph: int) -> None:
-        self.resources[_INITIALIZED, graph] = True
+        self.resources[_INITIALIZED, graph], self.last_editor = True, None
         initializer = self._model.graphs[graph]
         for name, _ in uses([initializer], "ASSIGN_VARIABLE"):
             if name in self.fixed_variables:
@@ -128,11 +128,12 @@ class State:
                 stream[::2] = seeds if seeds.any() else np.frombuffer(os.urandom(16), np.uint64)
 
     def reset_variables(self, graph: int) -> None:
-        self.last_editor = None
         for at, array in self.variables[graph].items():
+            self.last_editor = None
             array.fill(_initial_value(self._model.graphs[graph].tensors[at]))
 
     def reset(self) -> None:
+        self.last_editor = None
         self._set_resources({})
         for graph in range(len(self.variables)):
             self.reset_variables(graph)

@@ -376,6 +376,24 @@ def test_a_late_read_replays_from_a_checkpoint_and_no_run_takes_a_snapshot(monke
     assert_array_equal(ran(it).get_tensor(before), floats(201, 202))
 
 
+def test_a_stream_of_changing_lengths_takes_no_snapshot_on_each_run(monkeypatch):
+    setup, graph = GraphBuilder(), GraphBuilder()
+    setup.operator("ASSIGN_VARIABLE", [handle(setup), constant([0.0])], [])
+    graph.operator("CALL_ONCE", [], [], init_subgraph_index=1)
+    before = graph.operator("READ_VARIABLE", [handle(graph)], tensor((1,)))
+    added = graph.operator("SUM", [tensor((2,), signature=(-1,)), constant([0])], tensor(()))
+    after = graph.operator("ADD", [before, added], tensor((1,)))
+    graph.operator("ASSIGN_VARIABLE", [handle(graph), after], [])
+    snapshots, snapshot = [], State.snapshot
+    monkeypatch.setattr(State, "snapshot", lambda self: snapshots.append(1) or snapshot(self))
+    it = ours.Interpreter(model_content=model_of(graph.build(after), setup.build()))
+    for length in range(16, 0, -1):
+        it.resize_tensor_input(it.get_input_details()[0]["index"], [length])
+        ran(ready(it), np.ones(length, "f"))
+    assert len(snapshots) == 1
+    assert (it.get_tensor(before), it.get_tensor(after)) == (135, 136)
+
+
 def test_weights_can_be_set():
     its = (
         ready(ours.Interpreter(model_content=FREE, numerics=PEER)),

@@ -80,6 +80,29 @@ def test_attention_over_a_changing_length(type):
     assert assert_native_on(model, runs, 0.02 if type == "hybrid" else 1e-4) == EXACT_PLANS + 1
 
 
+@pytest.mark.parametrize("source", ["SPLIT_V", "UNPACK", "a value"])
+def test_a_clip_is_cut_into_frames_by_a_length_that_the_graph_takes_apart(source):
+    """As `tf.signal.frame` does it."""
+    graph, scalar, one = GraphBuilder(), tensor((), "int32"), tensor((1,), "int32")
+    x = graph.input(tensor((1, 400)))
+    shape = graph.operator("SHAPE", [x], tensor((2,), "int32"))
+    if source == "SPLIT_V":
+        operands = [shape, constant([1, 1, 0]), constant(0)]
+        length = graph.operator("SPLIT_V", operands, [one] * 3, num_splits=3)[1]
+    elif source == "UNPACK":
+        length = graph.operator("UNPACK", [shape], [scalar] * 2, num=2)[1]
+    else:
+        length = graph.operator("REDUCE_MAX", [shape, constant([0])], scalar)
+    count = graph.operator("FLOOR_DIV", [length, constant([80])], one)
+    end = graph.operator("MUL", [count, constant([0, 80])], tensor((2,), "int32"))
+    bounds = constant([0, 0]), end, constant([1, 1])
+    whole = graph.operator("STRIDED_SLICE", [x, *bounds], tensor((1, 400)), end_mask=1)
+    sizes = graph.operator("CONCATENATION", [count, constant([80])], tensor((2,), "int32"))
+    model = graph.model(graph.operator("RESHAPE", [whole, sizes], tensor((5, 80))))
+    runs = inputs_of("float32", *((1, length) for length in (400, 300, 512, 81, 333)))
+    assert assert_native_on(model, runs) == EXACT_PLANS + 1
+
+
 def computed_shape(net, x, factors, first=0):
     """Some of the sizes of x, each times a factor, as a converter writes it."""
     graph, sizes = net.graph, tensor((len(factors),), "int32")

@@ -12,6 +12,7 @@ from qrt.backend_cpu.control import flow
 from qrt.backend_cpu.layer import Layer, Role
 from qrt.cker.nn.matmul import batch_matmul
 from qrt.cker.tensor.concatenation import concatenate
+from qrt.cker.tensor.views import slices
 from qrt.graph import Shape, Tensor
 from qrt.graph.extents import capacity, is_live
 from qrt.jit.lowering import attention, tables
@@ -56,7 +57,9 @@ def _require_ordinary(
     """What every rule may take for granted."""
     tensors: list[View | Tensor] = [*operands, *outputs]
     require(all(x.dtype in NATIVE_TYPES and len(x.shape) <= _MOST_AXES for x in tensors))
-    require(all(capacity(x.size) for x in (outputs if layer.kernel is concatenate else tensors)))
+    # Only the parts of a concatenation or of a split may be empty.
+    require(layer.kernel is concatenate or all(capacity(x.size) for x in operands))
+    require(layer.kernel is slices or all(capacity(x.size) for x in outputs))
     # A variable tensor changes in place, so only its own operator knows which value it means.
     require(layer.role is Role.STATEFUL or not any(view.buffer.is_state for view in operands))
     require(not lowering.is_live or layer.role is Role.ELEMENTWISE or layer.kernel in LIVE_RULES)

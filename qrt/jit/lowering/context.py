@@ -125,6 +125,8 @@ class Lowering(Recorder):
         """Other strides on the same buffer where possible, or else a copy. One size may be -1."""
         known = math.prod(size for size in shape if size != -1)
         shape = tuple(view.size // known if size == -1 else size for size in shape)
+        if not view.capacity:
+            return self.new(view.dtype, shape)
         if reshaped := view.reshape(shape):
             return reshaped
         if _differ_in_one_live_size(shape, view.shape):
