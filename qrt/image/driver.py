@@ -79,12 +79,12 @@ class Driver:
                 self._awake = min(self._awake, part)
 
 
-_drivers: dict[None, Driver] = {}
+_shared: dict[str, Driver] = {}  # `setdefault` is atomic, so racing threads need no lock
 
 
 def driver(code: Code) -> Driver:
     """Every Image has the driver's code, and the first one's serves them all."""
-    return _drivers.get(None) or _drivers.setdefault(None, Driver(code))
+    return _shared.get("driver") or _shared.setdefault("driver", Driver(code))
 
 
 def _yield_function() -> ctypes._NamedFuncPointer:

@@ -78,9 +78,7 @@ class Manifest(NamedTuple):
     regions: list[Region]
     inputs: list[Place | None]  # None for strings, and whatever else no buffer can hold
     outputs: list[Place | None]
-    shapes: list[
-        Shape | None
-    ]  # of the graph's tensors: -1 for a live extent, None if it has no bound
+    shapes: list[Shape | None]  # of the tensors: -1 for a live extent, None without a capacity
     steps: list[StepRecord]
     numpy_steps: list[NumpyRecord]
     loops: list[LoopRecord]

@@ -24,9 +24,10 @@ from qrt.interpreter.details import Details, tensor_details
 from qrt.interpreter.errors import ArgumentTypeError, RunError, converted, raised_as
 from qrt.interpreter.history import History
 from qrt.interpreter.inputs import Input, blank, runner
+from qrt.runtime.dispatch import Dispatcher
 from qrt.runtime.live import LiveArray
 from qrt.runtime.plan import Results
-from qrt.runtime.program import Program, Programs
+from qrt.runtime.program import Program
 from qrt.runtime.recent import Recent
 from qrt.runtime.session import Session
 from qrt.runtime.values import as_array
@@ -56,7 +57,7 @@ class Subgraph:
         self._variables = session.state.variables[index]
         self._shapes = {at: self.graph.tensors[at].shape for at in self.graph.inputs}
         self._shapes |= {at: array.shape for at, array in self._variables.items()}
-        self._programs: Recent[Programs] = Recent()  # by the tensors that they return
+        self._dispatchers: Recent[Dispatcher] = Recent()  # by the tensors that they return
         self._program: Program | None = None  # as last allocated
         self._run: Callable[[], Results] | None = None  # None until allocated
         self._inputs: dict[int, Input] = {}
@@ -216,7 +217,7 @@ class Subgraph:
         if self._variables[at].shape != shape:
             check_size(shape, self._variables[at].dtype)
             self._session.state.resize(self._index, at, shape)
-            self._programs = Recent()
+            self._dispatchers = Recent()
 
     def _set_constant(self, at: int, value: np.ndarray) -> None:
         """Plans have its values packed into them, so the next run plans a changed model."""
@@ -271,17 +272,17 @@ class Subgraph:
         return (*self.graph.outputs, *sorted(inner.difference(self.graph.outputs)))
 
     def _program_for(self, returned: tuple[int, ...]) -> Program:
-        programs = self._programs.get(returned, lambda: self._new_programs(returned))
-        return programs.get(tuple([array.shape for array in self._input_arrays]))
+        dispatcher = self._dispatchers.get(returned, lambda: self._new_dispatcher(returned))
+        return dispatcher.get(tuple([array.shape for array in self._input_arrays]))
 
-    def _new_programs(self, returned: tuple[int, ...]) -> Programs:
-        return Programs(self._session, self._index, returned)
+    def _new_dispatcher(self, returned: tuple[int, ...]) -> Dispatcher:
+        return Dispatcher(self._session, self._index, returned)
 
     def _select_for_next_run(self) -> None:
         returned = self._with_inner_read()
         self._inner_read.clear()
         if self._model is not self._session.model:
-            self._model, self._programs = self._session.model, Recent()
+            self._model, self._dispatchers = self._session.model, Recent()
         elif returned == self._returned:
             return
         self._select(returned)
@@ -305,9 +306,8 @@ class Subgraph:
             inputs = [input.of_last_run(self._runs) for input in self._inputs.values()]
         with raised_as(RunError), self._session.lock, self._inputs_unbound(), rewound:
             results = self._program_for(returned).run(inputs)
-        self._values = (
-            dict(zip(returned, results)) | dict(zip(self._returned, self._results)) | self._values
-        )
+        outputs = dict(zip(self._returned, self._results))
+        self._values = dict(zip(returned, results)) | outputs | self._values
 
     @contextlib.contextmanager
     def _inputs_unbound(self) -> Iterator[None]:

@@ -65,9 +65,8 @@ class StepTable:
             elif isinstance(step, Jump):
                 self._add_jump(step)
             elif isinstance(step, NumpyStep):
-                operands, results = (
-                    [*map(buffers.place, x)] for x in (step.operands, step.results)
-                )
+                operands = [buffers.place(view) for view in step.operands]
+                results = [buffers.place(view) for view in step.results]
                 self.numpy_steps.append(NumpyRecord(len(self.rows), step.call, operands, results))
                 self._add_row(table.LEAVE)
             else:

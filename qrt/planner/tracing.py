@@ -75,9 +75,9 @@ class Tracer:
         if not self._room or not _is_traceable(integers):
             raise NeedsData
         values, limits = self._values_of(integers).ravel().tolist(), np.iinfo(integers.dtype)
-        low, high = (
-            (limits.min, limits.max) if integers is tensor else (-LARGEST_COUNT, LARGEST_COUNT)
-        )
+        low, high = limits.min, limits.max
+        if tensor in self._float_casts:
+            low, high = -LARGEST_COUNT, LARGEST_COUNT
         self._uses += [value for value in values if isinstance(value, extents.Extent)]
         for value in values:
             for fits in (value >= low, value <= high):

@@ -15,9 +15,10 @@ from qrt.graph import Graph, Model, Signature, Tensor
 from qrt.graph.calls import readable_tensors
 from qrt.graph.variables import Feedback
 from qrt.limits import out_of_memory
+from qrt.runtime.dispatch import Dispatcher
 from qrt.runtime.feedback import feedback_pairs
 from qrt.runtime.plan import Plan, Results
-from qrt.runtime.program import Program, Programs
+from qrt.runtime.program import Program
 from qrt.runtime.session import Session
 from qrt.runtime.values import CONVERTED_TYPES, Outputs, as_input
 
@@ -131,12 +132,12 @@ class Executor:
             inputs = [(at, x) for at, x in inputs if x.name not in feedback.values()]
             returned = [(at, x) for at, x in returned if x.name not in feedback]
         if outputs is not None:
-            returned = [
-                (at, _renamed(graph, at, name)) for name, at in _chosen(graph, signature, outputs)
-            ]
+            chosen = _chosen(graph, signature, outputs)
+            returned = [(at, _renamed(graph, at, name)) for name, at in chosen]
         self._session, self._choices = session, (key, outputs, feedback and dict(feedback))
         self.inputs, self.outputs = (tuple(x for _, x in ends) for ends in (inputs, returned))
-        self._programs = Programs(session, signature.graph, tuple(at for at, _ in returned), pairs)
+        indices = tuple(at for at, _ in returned)
+        self._dispatcher = Dispatcher(session, signature.graph, indices, pairs)
         self._always_converts = any(tensor.type in CONVERTED_TYPES for tensor in self.inputs)
         # What the last run took, and how it ran: the same again needs no checks.
         self._layouts: object = object()
@@ -154,8 +155,8 @@ class Executor:
 
     def _program(self, arrays: Sequence[np.ndarray], *, exact: bool = False) -> Program:
         shapes = tuple([array.shape for array in arrays])
-        program = self._programs.get(shapes, exact=exact)
-        self._programs.require_a_result_per_sample(program, shapes)
+        program = self._dispatcher.get(shapes, exact=exact)
+        self._dispatcher.require_a_result_per_sample(program, shapes)
         return program
 
     def _arrays(

@@ -26,9 +26,8 @@ if TYPE_CHECKING:
     from qrt.planner.configure import Configuration
 else:
     targets = on_demand.Module("qrt.jit.targets")
-    assemble, support = (
-        on_demand.Module(f"qrt.planner.{name}") for name in ("assemble", "support")
-    )
+    assemble = on_demand.Module("qrt.planner.assemble")
+    support = on_demand.Module("qrt.planner.support")
 
 Segments = dict[str, np.ndarray]
 
@@ -73,8 +72,8 @@ class Images:
         with on_demand.planning:
             isa = targets.selected() if request.jit else None
             pool = self._pool if isa else None
-            # What was hashed must be what is packed, even if the file has been written to since.
             image, segments = assemble.assemble(configure(), request.outputs, isa, threads, pool)
+            # What was hashed must be what is packed, even if the file has been written to since.
             if key and isa and keys.model_key(self._model) == self._key:
                 cache.write(key, image.sections())
                 _in_use[key] = image

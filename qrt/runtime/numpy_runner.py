@@ -26,44 +26,44 @@ class NumpyRunner:
         self._unplaced: dict[tuple[int, int], np.ndarray] = {}
         self._unplaced_bytes = 0
 
-    def slots(
+    def locate(
         self, tensors: Sequence[Tensor], indices: Sequence[int], places: Sequence[Place | None]
     ) -> list[Any]:
         """An array or a LiveArray for each tensor that has a place, else a key in `_unplaced`."""
-        slots: list[Any] = []
+        locations: list[Any] = []
         for at, place in zip(indices, places):
             if place:
-                slots.append(array_at(self._linked, place))
+                locations.append(array_at(self._linked, place))
             elif at == OMITTED or tensors[at].data is not None:
-                slots.append(None if at == OMITTED else tensors[at].data)
+                locations.append(None if at == OMITTED else tensors[at].data)
             else:
-                slots.append((id(tensors), at))
-        return slots
+                locations.append((id(tensors), at))
+        return locations
 
-    def read(self, slots: Sequence[Any]) -> list[Any]:
-        return [self._value(slot) for slot in slots]
+    def read(self, locations: Sequence[Any]) -> list[Any]:
+        return [self._value(location) for location in locations]
 
-    def _value(self, slot: Any) -> Any:
-        if type(slot) is tuple:
-            return self._unplaced[slot]
-        return slot.live() if type(slot) is LiveArray else slot
+    def _value(self, location: Any) -> Any:
+        if type(location) is tuple:
+            return self._unplaced[location]
+        return location.live() if type(location) is LiveArray else location
 
-    def write(self, slots: Sequence[Any], values: Sequence[np.ndarray]) -> None:
-        for slot, value in zip(slots, values):
-            if type(slot) is tuple:
-                self._keep(slot, value)
-            elif slot is not None:
-                slot[...] = value
+    def write(self, locations: Sequence[Any], values: Sequence[np.ndarray]) -> None:
+        for location, value in zip(locations, values):
+            if type(location) is tuple:
+                self._keep(location, value)
+            elif location is not None:
+                location[...] = value
 
     def action(self, step: NumpyRecord) -> Callable[[], None]:
         call = self._configuration.calls[step.call]
-        operands = self.slots(call.tensors, call.numpy_operands, step.operands)
+        operands = self.locate(call.tensors, call.numpy_operands, step.operands)
         # A result that was known beforehand is a constant, and is not written.
         computed = [
             at if call.tensors[at].data is None or call.tensors[at].is_variable else OMITTED
             for at in call.results
         ]
-        results = self.slots(call.tensors, computed, step.results)
+        results = self.locate(call.tensors, computed, step.results)
         return functools.partial(self._run, call, operands, results)
 
     def _keep(self, key: tuple[int, int], value: np.ndarray) -> None:

@@ -164,8 +164,8 @@ class Plan:
         self._numpy = runner = numpy_runner.NumpyRunner(self._configure(), self.linked)
         self._numpy_steps = {step.row: runner.action(step) for step in self.manifest.numpy_steps}
         tensors, graph = self.configured.tensors, self.configured.graph
-        self.inputs = runner.slots(tensors, graph.inputs, self.manifest.inputs)
-        self.outputs = runner.slots(tensors, outputs, self.manifest.outputs)
+        self.inputs = runner.locate(tensors, graph.inputs, self.manifest.inputs)
+        self.outputs = runner.locate(tensors, outputs, self.manifest.outputs)
 
     def _advance(self, rows_left: int) -> int:
         """One NumPy step, or native steps for as long as the driver goes."""
@@ -204,5 +204,5 @@ class _LoopClock:
                 if iterations > loop.free_iterations:
                     seconds = math.ceil(time.monotonic() - self._since[loop][1])
                     with errors.naming(loop.subject):
-                        what = f"a loop with no end after {iterations:,} turns"
+                        what = f"a loop with no end after {iterations:,} iterations"
                         limits.check("loop_seconds", seconds, what)

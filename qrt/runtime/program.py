@@ -1,29 +1,19 @@
-"""Which plan runs a graph on inputs of given shapes, and what stands in when its guards fail."""
+"""Programs: plans with what it takes to finish a run, when a guard fails or a batch is split."""
 
 from __future__ import annotations
 
-import contextlib
-import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from qrt.errors import Error, InputError, LimitError, ModelError, UnsupportedError
+from qrt.errors import InputError, LimitError
 from qrt.graph import Shape, Tensor
-from qrt.graph.calls import has_state
-from qrt.graph.variables import Feedback
 from qrt.planner.request import Request
-from qrt.runtime import buckets
 from qrt.runtime.plan import GuardFailed, Plan, Results
-from qrt.runtime.recent import Recent
 from qrt.runtime.session import Session
 
 Shapes = tuple[Shape, ...]
 Compute = Callable[[Sequence[np.ndarray]], Results]
-
-SHAPES_BEFORE_A_BUCKET = 2
-RUNS_BEFORE_AN_EXACT_PLAN = 100
-"""In a row, on one shape of a bucket. Tiles chosen for exact shapes are a little faster."""
 
 _ROOM_FACTOR, _MOST_ROOM = 4, 1 << 16
 
@@ -108,34 +98,6 @@ class Guarded(Program):
         return True
 
 
-class InBucket(Program):
-    """One shape on its bucket's plan, until it has come often enough to earn a plan of its own.
-
-    One is made for each change of shape, so making it must cost next to nothing.
-    """
-
-    _tensors: Sequence[Tensor] = ()
-
-    def __init__(self, bucket: Program, programs: Programs, shapes: Shapes) -> None:
-        self.plan, self._compute = bucket.plan, bucket.fastest_compute()
-        self._programs, self._shapes = programs, shapes
-        # A NumPy step of a bucket is configured in each run, which an exact plan soon repays.
-        self._runs_left = 2 if bucket.plan.manifest.numpy_steps else RUNS_BEFORE_AN_EXACT_PLAN
-
-    def exact_shape(self, index: int) -> Shape | None:
-        shape = self.shape(index)
-        if shape is not None and -1 not in shape:
-            return shape
-        self._tensors = self._tensors or self._programs.configured_tensors(self._shapes)
-        return self._tensors[index].shape
-
-    def compute(self, inputs: Sequence[np.ndarray]) -> Results:
-        if self._runs_left == 0:
-            self._compute = self._programs.get(self._shapes, exact=True).fastest_compute()
-        self._runs_left -= 1
-        return self._compute(inputs)
-
-
 class SampleBySample(Program):
     """Runs a program for one sample on each slice of the inputs at the `batched` positions."""
 
@@ -174,164 +136,3 @@ class SampleBySample(Program):
                     raise InputError("these samples give results of unlike shapes: run each alone")
                 output[n : n + 1] = result
         return outputs
-
-
-class Programs:
-    """The programs that give some tensors of one graph. Each is made on first use."""
-
-    def __init__(
-        self,
-        session: Session,
-        index: int,
-        outputs: tuple[int, ...],
-        feedback: tuple[Feedback, ...] = (),
-    ) -> None:
-        self._session, self._request = session, Request(index, (), outputs, feedback)
-        self._graph = graph = session.model.graphs[index]
-        fed = {pair.input for pair in feedback}
-        self._positions = [at for at in graph.inputs if at not in fed]
-        self._inputs = [graph.tensors[at] for at in self._positions]
-        self._exact: Recent[Program] = Recent()
-        self._unguarded: Recent[Program] = Recent()
-        self._shapes_seen = 0
-        self._bucket: buckets.Bucket = ()  # It holds every shape that has been planned whole.
-        self._bucket_program: Program | None = None
-        self._takes_batches: bool | None = None  # whole, once a plan has shown whether it does
-        self._shortcut: Program | None = None  # the bucket's, if it serves all that it holds
-
-    def get(self, shapes: Shapes, *, exact: bool = False) -> Program:
-        may_share = not exact and shapes not in self._exact
-        if may_share and self._shortcut and buckets.holds(self._bucket, shapes):
-            return InBucket(self._shortcut, self, shapes)
-        batched = [at for at, shape in enumerate(shapes) if _is_batch(shape, self._inputs[at])]
-        sizes = {shapes[at][0] for at in batched}
-        # A lone dimension of 1 is as often a placeholder for a length as it is a batch.
-        if len(sizes) != 1 or all(len(shapes[at]) == 1 for at in batched):
-            return self._explaining(shapes, exact)
-        if self._takes_batches is not False and self._may_take_batches(batched):
-            # Converters also mark the batch free in graphs that have a 1 built in.
-            with contextlib.suppress(ModelError):
-                program = self._whole(shapes, exact or not self._takes_batches)
-                self._takes_batches = True
-                return program
-        if self._request.feedback or has_state(self._session.model, self._request.graph):
-            raise InputError(
-                f"the model keeps state for one sample, so a batch of {sizes.pop()} has no clear "
-                "meaning: run the steps of a stream in turn, and give each stream its own executor"
-            )
-        sample = tuple((1, *s[1:]) if at in batched else s for at, s in enumerate(shapes))
-        with contextlib.suppress(ModelError):
-            program = SampleBySample(
-                self._whole(sample, exact), batched, sizes.pop(), self._graph.tensors
-            )
-            self._takes_batches = self._takes_batches or False
-            return program
-        return self._explaining(shapes, exact=True)
-
-    def configured_tensors(self, shapes: Shapes) -> Sequence[Tensor]:
-        """The graph's, with the shapes that follow from these."""
-        return self._session.configure(self._request._replace(shapes=shapes, room=0)).main.tensors
-
-    def require_a_result_per_sample(self, program: Program, shapes: Shapes) -> None:
-        """Refuse a sample of the wrong size that a RESHAPE to [-1, n] would pass off as several."""
-        for position, axis, size in self._fixed_sample_sizes:
-            shape = shapes[position]
-            if shape[axis] == size:
-                continue
-            batches = self._output_batches(program.shape)
-            if -1 in batches:
-                batches = self._output_batches(program.exact_shape)
-            if batches - {-1} and shape[0] not in batches:
-                misfit = _misfit(self._inputs[position], shape)
-                raise InputError(f"{misfit}: it would not give one result per sample")
-
-    @functools.cached_property
-    def _fixed_sample_sizes(self) -> list[tuple[int, int, int]]:
-        """(input, axis, size) for each size of a sample that the file does not leave free."""
-        return [
-            (position, axis, size)
-            for position, tensor in enumerate(self._inputs)
-            for axis, size in enumerate(
-                (tensor.shape_signature or tensor.shape)[: len(tensor.shape)]
-            )
-            if tensor.shape[:1] == (1,) and axis > 0 and size != -1
-        ]
-
-    def _output_batches(self, shape_of: Callable[[int], Shape | None]) -> set[int | None]:
-        """The first sizes of the outputs that the file gives a batch of 1."""
-        batched = (at for at in self._graph.outputs if self._graph.tensors[at].shape[:1] == (1,))
-        return {
-            shape[0] if shape else None for shape in map(shape_of, batched) if shape is not None
-        }
-
-    def _may_take_batches(self, batched: Sequence[int]) -> bool:
-        """Where the file marks the batch free, or the user has resized the state for one."""
-        state = self._session.variables[self._request.graph]
-        is_resized = any(
-            array.shape != self._graph.tensors[at].shape for at, array in state.items()
-        )
-        return is_resized or all(
-            (self._inputs[at].shape_signature or ())[:1] == (-1,) for at in batched
-        )
-
-    def _explaining(self, shapes: Shapes, exact: bool) -> Program:
-        try:
-            return self._whole(shapes, exact)
-        except ModelError as error:
-            pairs = zip(self._inputs, shapes)
-            changed = [_misfit(tensor, shape) for tensor, shape in pairs if shape != tensor.shape]
-            if not changed:
-                raise
-            raise InputError(f"{'; '.join(changed)}: {error}") from error
-
-    def _whole(self, shapes: Shapes, exact: bool) -> Program:
-        keeps_changing = self._shapes_seen >= SHAPES_BEFORE_A_BUCKET and shapes not in self._exact
-        may_share = keeps_changing and not exact and self._session.images.jit
-        if may_share and (bucket := self._bucket_for(shapes)):
-            return InBucket(bucket, self, shapes)
-        return self._exact.get(shapes, lambda: self._plan_exactly(shapes))
-
-    def _plan_exactly(self, shapes: Shapes) -> Program:
-        self._session.initialize(self._request.graph)
-        try:
-            program: Program = Guarded(
-                self._session, self._request._replace(shapes=shapes), self._without_guards
-            )
-        except (LimitError, UnsupportedError):  # It may only be due to a capacity or a live extent.
-            program = self._without_guards(shapes)
-        self._shapes_seen += 1
-        if self._bucket_program is None:
-            self._bucket = buckets.widened(self._bucket, shapes)
-        return program
-
-    def _without_guards(self, shapes: Shapes) -> Program:
-        request = self._request._replace(shapes=shapes, room=0)
-        return self._unguarded.get(shapes, lambda: Program(self._session.plan(request)))
-
-    def _bucket_for(self, shapes: Shapes) -> Program | None:
-        if self._bucket_program and buckets.holds(self._bucket, shapes):
-            return self._bucket_program
-        bucket = buckets.widened(self._bucket, shapes)
-        if bucket == shapes or not buckets.holds(bucket, shapes):
-            return None
-        request = self._request._replace(shapes=bucket)
-        with contextlib.suppress(Error):  # An exact plan may still be within the limits.
-            self._bucket_program = Guarded(
-                self._session, request, lambda own: self.get(own, exact=True)
-            )
-            self._bucket = bucket
-            holds_batches = any(map(_is_batch, buckets.largest(bucket), self._inputs))
-            is_one_axis = all(len(shape) <= 1 for shape in bucket)
-            serves_all = self._takes_batches or is_one_axis or not holds_batches
-            self._shortcut = self._bucket_program if serves_all else None
-            return self._bucket_program
-        return None
-
-
-def _misfit(tensor: Tensor, shape: Shape) -> str:
-    built = list(tensor.shape_signature or tensor.shape)
-    return f"input {tensor.name!r} is built for shape {built} and cannot take {list(shape)}"
-
-
-def _is_batch(shape: Shape, tensor: Tensor) -> bool:
-    return len(shape) == len(tensor.shape) and tensor.shape[:1] == (1,) and shape[0] > 1

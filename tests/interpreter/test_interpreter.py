@@ -23,6 +23,7 @@ from tests.kit import (
     blockwise,
     constant,
     litert_only,
+    model_of,
     needs_peer,
     one_operator,
     peer_interpreter,
@@ -38,6 +39,7 @@ from tests.runtime.models import (
     difference_and_product,
     floats,
     grown,
+    handle,
     recurrent,
 )
 

@@ -8,7 +8,7 @@ import pytest
 
 import qrt
 import qrt.plan.arena
-from qrt.backend_cpu.control.flow import FREE_TURNS
+from qrt.backend_cpu.control.flow import FREE_ITERATIONS
 from qrt.backend_cpu.layer import Layer
 from qrt.interpreter import Interpreter
 from qrt.limits import limits
@@ -130,7 +130,7 @@ def test_an_endless_loop_ends(slow_machine):
 @pytest.mark.parametrize("length", [1, 500])
 def test_a_loop_over_a_sequence_may_take_any_time(length, slow_machine):
     executor = qrt.Executor(counted_loop(doubled, shape=(length, 2)))
-    assert not executor.run(FREE_TURNS + length, np.zeros((length, 2), "f"))[0].any()
+    assert not executor.run(FREE_ITERATIONS + length, np.zeros((length, 2), "f"))[0].any()
 
 
 @pytest.mark.parametrize("place", [(Layer, "run"), (qrt.plan.arena, "place"), (np, "zeros")])

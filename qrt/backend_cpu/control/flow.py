@@ -18,9 +18,10 @@ from qrt.graph import Shape, Tensor, extents
 from qrt.graph.extents import Size
 from qrt.limits import limits
 
-FREE_TURNS = 1000
-"""A loop may take any time for this many turns, and one for each entry of its longest axis."""
+FREE_ITERATIONS = 1000
+"""A loop may take any time for this many iterations, and one for each entry of its longest axis."""
 
+_ITERATIONS_PER_CHECK = 16  # of the clock
 _LEAST_ROOM_TO_GROW = 64  # along an axis of a loop's variable
 
 
@@ -41,19 +42,21 @@ def branch(params: Callees, selector: np.ndarray, *operands: np.ndarray) -> list
 
 def loop(params: Callees, *operands: np.ndarray) -> list[np.ndarray]:
     condition, body = params.graphs
-    values, turns, start = list(operands), 0, time.monotonic()
-    free = free_turns([x.shape for x in operands])
+    values, iterations, start = list(operands), 0, time.monotonic()
+    free = free_iterations([x.shape for x in operands])
     while _single(params.context.call(condition, values)[0]):
         values = params.context.call(body, values)
-        turns += 1
-        if turns > free and turns % 16 == 0:
+        iterations += 1
+        if iterations > free and iterations % _ITERATIONS_PER_CHECK == 0:
             seconds = math.ceil(time.monotonic() - start)
-            limits.check("loop_seconds", seconds, f"a loop with no end after {turns:,} turns")
+            what = f"a loop with no end after {iterations:,} iterations"
+            limits.check("loop_seconds", seconds, what)
     return values
 
 
-def free_turns(shapes: Sequence[Shape]) -> int:
-    return FREE_TURNS + max((max(shape) for shape in shapes if shape and all(shape)), default=0)
+def free_iterations(shapes: Sequence[Shape]) -> int:
+    longest = max((max(shape) for shape in shapes if shape and all(shape)), default=0)
+    return FREE_ITERATIONS + longest
 
 
 def _single(selector: np.ndarray) -> Any:
@@ -126,11 +129,12 @@ def _carried(
         raise NeedsData
     carried = [x if fixed else replace(x, data=None) for x, fixed in zip(operands, is_invariant)]
     growing: set[tuple[int, int]] = set()
-    while (body := node.planning.configure(graphs[1], carried)) and (
-        outputs := body.outputs
-    ) is not None:
+    while True:
+        body = node.planning.configure(graphs[1], carried)
+        if body is None or (outputs := body.outputs) is None:
+            raise NeedsData
         if any(len(before.shape) != len(after.shape) for before, after in zip(carried, outputs)):
-            break
+            raise NeedsData
         changed = [
             (at, axis)
             for at, (before, after) in enumerate(zip(carried, outputs))
@@ -148,7 +152,6 @@ def _carried(
             flags = condition and condition.outputs
             is_one_flag = flags and extents.same(flags[0].size, 1)
             return carried, [condition, body] if condition and is_one_flag else []
-    raise NeedsData
 
 
 def _branches(node: Node, graphs: Sequence[int]) -> Layer:

@@ -55,15 +55,13 @@ def configure_reshape(node: Node) -> Layer:
 def _live_shape(node: Node, sizes: Sequence[Size], total: Size) -> Shape:
     # The values to reshape bound a size that the run reads, better than any guess would.
     fixed = math.prod(size for size in sizes if not isinstance(size, Extent) and size > 0)
-    most = extents.capacity(total) // fixed
-    sizes = [
-        node.bounded(x, 0, most, "it is too large") if extents.is_read(x) else x for x in sizes
-    ]
+    most, problem = extents.capacity(total) // fixed, "the values do not fill the shape"
+    sizes = [node.bounded(x, 0, most, problem) if extents.is_read(x) else x for x in sizes]
     known = valid_shape(node, (1 if extents.same(size, -1) else size for size in sizes))
     node.require(extents.capacity(math.prod(known)) > 0, "it has no room for any value")
     shape = [total // math.prod(known) if extents.same(a, -1) else b for a, b in zip(sizes, known)]
     node.require(sum(extents.same(size, -1) for size in sizes) <= 1, "only one size may be -1")
-    node.require(math.prod(shape) == total, "the values do not fill the shape")
+    node.require(math.prod(shape) == total, problem)
     return tuple(shape)
 
 

@@ -59,16 +59,14 @@ def _one_of(
 def _loop(lower: Lowering, params: flow.Callees, *operands: View) -> list[View]:
     _require_plain_values(params, operands, lower.outputs)
     (condition, body), graph = params.bodies, params.context.model.graphs[params.graphs[1]]
-    changing = [
-        at for at, ends in enumerate(zip(graph.inputs, graph.outputs)) if ends[0] != ends[1]
-    ]
+    changing = [at for at, given in enumerate(graph.inputs) if graph.outputs[at] != given]
     variables = list(operands)
     for at in changing:
         variables[at] = lower.new(operands[at].dtype, lower.outputs[at].shape)
     carried = [variables[at] for at in changing]
     top, end = Label(), Label()
     counters = View.named(Space.EXTERNAL, f"loop {len(lower.loops)}", I64, (2,))
-    free = flow.free_turns([extents.capacities(x.shape) for x in operands])
+    free = flow.free_iterations([extents.capacities(x.shape) for x in operands])
     lower.loops.append(Loop(lower.subject, top, end, counters.buffer, free))
 
     _transfer(lower, [operands[at] for at in changing], carried)
@@ -110,9 +108,8 @@ def _transfer(lower: Lowering, values: Sequence[View | None], targets: Sequence[
                 stored[extents.as_variable(own)] = size
                 has_room = size <= extents.capacity(own)
                 require(has_room is not False)
-                guards += (
-                    [replace(has_room, is_capacity=True)] if isinstance(has_room, Condition) else []
-                )
+                if isinstance(has_room, Condition):
+                    guards.append(replace(has_room, is_capacity=True))
     lower.guard(guards)
     copies = [lower.like(value, target) for value, target in zip(values, targets) if value]
     lower.store_extents(stored)

@@ -116,10 +116,9 @@ def _reduced(
     first pass takes x as [outer, count / factor, factor * inner], which fills the lanes.
     """
     *outer, count, inner = x.shape
-    is_worth_splitting = (
-        not is_live((count, inner)) and inner > 1 and count >= _LEAST_COUNT_TO_SPLIT
-    )
-    largest_factor = _REGISTERS_TO_FILL * lower.isa.lanes // inner if is_worth_splitting else 1
+    largest_factor = 1
+    if not is_live((count, inner)) and inner > 1 and count >= _LEAST_COUNT_TO_SPLIT:
+        largest_factor = _REGISTERS_TO_FILL * lower.isa.lanes // inner
     factor = next((n for n in range(largest_factor, 1, -1) if count % n == 0), 1)
     if factor > 1:
         wide = widened(lower.reshape(x, *outer, count // factor, factor * inner), dtype)

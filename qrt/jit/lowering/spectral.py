@@ -22,9 +22,7 @@ from qrt.jit.lowering.rules import constant, lowers, require
 from qrt.plan.memory import View
 
 _LONGEST_TRANSFORM = 2**18  # which takes 32 MB of each thread's scratch memory with AVX-512
-_HADAMARD_MATRIX_SIZE = (
-    32  # Within this many neighbours, a product beats the butterflies' shuffles.
-)
+_HADAMARD_MATRIX_SIZE = 32  # Within this many neighbours, a product beats the butterflies.
 
 
 def _transformed(lower: Lowering, x: View, window: np.ndarray | None = None) -> View:

@@ -51,9 +51,8 @@ def without_unread(steps: Sequence[Step], outputs: Collection[Buffer]) -> list[S
     while True:
         count = len(kept)
         for step in reversed(steps):
-            if step not in kept and (
-                not isinstance(step, Op) or any(map(is_needed, step.writes()))
-            ):
+            must_stay = not isinstance(step, Op) or any(map(is_needed, step.writes()))
+            if must_stay and step not in kept:
                 needed.update(step.reads())
                 kept.add(step)
         if len(kept) == count or not has_loops:  # In a loop, a reader may precede its writer.
@@ -73,8 +72,8 @@ def _fuse_once(steps: Sequence[Step], outputs: Collection[Buffer]) -> list[Step]
         # Only the last of its inputs' writers runs late enough to have them all.
         at = max((written_at.get(buffer, -1) for buffer in step.reads()), default=-1)
         producer = kept[at] if at > barrier else None
-        may_move = isinstance(step, Map) and not any(b.outlasts_the_run for b in step.writes())
-        if may_move and isinstance(step, Map) and isinstance(producer, Writer):
+        has_effects = any(buffer.outlasts_the_run for buffer in step.writes())
+        if isinstance(step, Map) and isinstance(producer, Writer) and not has_effects:
             before = [*set(producer.reads()), *set(step.reads())]
             if _absorb(producer, step, readers):
                 readers.subtract(before)
