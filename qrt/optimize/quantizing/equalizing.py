@@ -27,6 +27,7 @@ from qrt.optimize.quantizing.saturation import UNBOUNDED, Bounds, is_swish_gate,
 
 _SAMPLES = 100
 _FEWEST_VALUES = 1000  # of a channel over all samples: fewer say little about its range
+_STEADY_PEAK = 2  # a peak is trusted up to this many times that of the median sample
 _LEAST_IMBALANCE = 4  # a channel that is this much narrower than the widest loses two bits
 # The share of such channels from which a tensor is equalized. A gate takes time, so it needs more.
 _NARROW_SHARE, _NARROW_SHARE_FOR_A_GATE = 0.2, 0.5
@@ -70,7 +71,7 @@ def equalized(
     for stretch in stretches:
         at = stretch.tensors[0]
         least = _NARROW_SHARE if stretch.gate is None else _NARROW_SHARE_FOR_A_GATE
-        if np.isfinite(peaks[at]).all() and _narrow_share(peaks[at]) >= least:
+        if _narrow_share(peaks[at]) >= least:
             factors = _factors(peaks[at])
             rewrite.divide(stretch, factors)
             if at in bounds:
@@ -142,28 +143,31 @@ def _commutes(graph: Graph, operator: Operator, at: int) -> bool:
 def _channel_peaks(
     model: Model, tensors: Sequence[int], bounds: Mapping[int, Bounds], samples: Samples
 ) -> dict[int, np.ndarray]:
-    """The largest magnitude that each channel's readers can tell from others."""
-    peaks = dict.fromkeys(tensors, np.zeros(1, np.float32))
-    runs = samples.tensors(model, tensors, "equalizing") if tensors else ()
-    for values in runs:
+    """The largest magnitude that each channel is likely to take, within its bounds."""
+    by_sample: dict[int, list[np.ndarray]] = {at: [] for at in tensors}
+    for values in samples.tensors(model, tensors, "equalizing") if tensors else ():
         for at, x in values.items():
             rows = x.reshape(-1, x.shape[-1])
-            ends = np.clip(
-                [rows.min(0, initial=0), rows.max(0, initial=0)], *bounds.get(at, UNBOUNDED)
-            )
-            peaks[at] = np.maximum(peaks[at], np.abs(ends).max(0))
-    return peaks
+            ends = np.array([rows.min(0, initial=0), rows.max(0, initial=0)])
+            by_sample[at].append(np.abs(ends.clip(*bounds.get(at, UNBOUNDED))).max(0))
+    return {at: _likely_peaks(np.array(peaks, float)) for at, peaks in by_sample.items()}
+
+
+def _likely_peaks(by_sample: np.ndarray) -> np.ndarray:
+    """A channel that only a few samples excite may go far higher on others, as far as any does."""
+    peaks, usual = by_sample.max(0), _STEADY_PEAK * np.median(by_sample, axis=0)
+    if not np.isfinite(peaks).all():
+        return np.ones_like(peaks)
+    likely = np.divide(peaks**2, usual, out=np.full_like(peaks, np.inf), where=usual > 0)
+    return likely.clip(peaks, peaks.max())
 
 
 def _narrow_share(peaks: np.ndarray) -> float:
-    """Channels that are always zero lose nothing."""
-    return float(np.mean((peaks > 0) & (peaks * _LEAST_IMBALANCE < peaks.max())))
+    return float(np.mean(peaks < peaks.max() / _LEAST_IMBALANCE))
 
 
 def _factors(peaks: np.ndarray) -> np.ndarray:
-    """A channel that was always zero counts as a middling one."""
-    peaks = np.where(peaks > 0, peaks, np.median(peaks[peaks > 0]))
-    factors = np.maximum(peaks / peaks.max(), 1 / _MOST_IMBALANCE).astype(float) ** _POWER
+    factors = np.maximum(peaks / peaks.max(), 1 / _MOST_IMBALANCE) ** _POWER
     # The tensor as a whole keeps its size, by which wrongly scaled inputs are recognized.
     return (factors * np.linalg.norm(peaks / factors) / np.linalg.norm(peaks)).astype(np.float32)
 
