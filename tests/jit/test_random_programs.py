@@ -14,6 +14,7 @@ pytest.importorskip("llvmlite")
 ROWS, WIDTH, DEEPEST = 4, 20, 2
 INDEX, FLAG, PAIR = tensor((), "int32"), tensor((), "bool"), tensor((2,), "int32")
 ROW, TABLE = tensor((1, WIDTH)), tensor((ROWS, WIDTH))
+SHAPE = constant(list(TABLE.shape))
 
 
 class Scope(NamedTuple):
@@ -106,6 +107,18 @@ def assignments(graph, scope, seed):
         bounds = constant([0]), constant([0]), constant([2])
         return op("STRIDED_SLICE", [x, *bounds], TABLE, end_mask=1)
 
+    def positive_rows(x):
+        first = op("GATHER", [x, constant(0)], TABLE, axis=1)
+        found = op("WHERE", [op("GREATER", [first, constant(0.01)], FLAG)], tensor((), "int64"))
+        return op("GATHER_ND", [x, found], TABLE)
+
+    def last_rows(x, count):
+        return op("STRIDED_SLICE", [x, constant([-count]), *[constant([1])] * 2], TABLE, end_mask=1)
+
+    def attended(query, x):
+        scores = op("SOFTMAX", [op("BATCH_MATMUL", [query, x], ROW, adj_y=True)], ROW, beta=1.0)
+        return op("BATCH_MATMUL", [scores, x], ROW)
+
     weights = constant(random_array((WIDTH, WIDTH), seed=seed) / WIDTH)
     return [
         lambda: {"a": b, "b": a},
@@ -126,13 +139,19 @@ def assignments(graph, scope, seed):
         lambda: {"rows": joined(rows, a)},
         lambda: {"rows": joined(b, rows)},
         lambda: {"rows": every_other_row(joined(rows, table))},
+        lambda: {"rows": positive_rows(joined(rows, table))},
+        lambda: {"rows": last_rows(joined(rows, a), 3)},
+        lambda: {"rows": op("FULLY_CONNECTED", [joined(a, rows), weights, None], TABLE)},
+        lambda: {"table": op("RESHAPE", [last_rows(joined(table, rows), ROWS), SHAPE], TABLE)},
+        lambda: {"b": attended(a, joined(rows, b))},
         lambda: {"rows": op("COS", [joined(rows, b)], TABLE)},
     ]
 
 
 def assert_random_program(seed):
-    data = [random_array(kind.shape, seed=at) for at, kind in enumerate(KINDS[1:])]
-    runs = [[np.int32(start), *data] for start in (0, 3, 1)]
+    data = [random_array(kind.shape, seed=at) for at, kind in enumerate(KINDS[1:-1])]
+    lengths = (0, 0, 0) if seed % 4 else (3, 5, 8, 1)  # The latter reach a bucket.
+    runs = [[np.int32(at), *data, random_array((n, WIDTH))] for at, n in enumerate(lengths)]
     assert_native_on(model_of(*RandomProgram(seed).graphs), runs, 1e-4)
 
 
