@@ -6,14 +6,18 @@ import mmap
 import os
 import posixpath
 from collections.abc import Mapping
-from pathlib import Path
 from types import ModuleType
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from qrt import on_demand
 from qrt.errors import InputError, ModelError
 from qrt.format.schema import DIALECTS
 from qrt.graph import Model
+
+if TYPE_CHECKING:
+    import pathlib
+else:
+    pathlib = on_demand.Module("pathlib")  # It would be a sixth of `import qrt`.
 
 Source = str | os.PathLike[str] | bytes | bytearray | memoryview
 
@@ -27,7 +31,7 @@ class ModelFile(NamedTuple):
     """A model's flatbuffer, and what lies beside it."""
 
     content: memoryview
-    folder: Path | None = None  # of a file on its own
+    folder: str | None = None  # of a file on its own
     name: str = ""  # within its container
     parts: Mapping[str, memoryview] = {}  # of its container
 
@@ -38,22 +42,24 @@ class ModelFile(NamedTuple):
                 return part
         if self.folder is None:
             raise ModelError(f"its values are in another file, {group!r}, which is not with it")
-        return _map_within(self.folder, group, "the model's folder", "weights")
+        return _map_within(pathlib.Path(self.folder), group, "the model's folder", "weights")
 
 
 def find_model(source: Source) -> ModelFile:
     """A path may lead into a container, as into a folder: `hands.task/landmarks.tflite`."""
     if not isinstance(source, (str, os.PathLike)):
         return _unpack(ModelFile(_frozen(source)), "FILE", "")
-    path = Path(source)
+    path = os.fsdecode(source)
     if os.path.isdir(path):
-        return ModelFile(_from_nnpackage(path), path)
-    file = file_at(path)
-    wanted = "/".join(path.relative_to(file).parts)
-    return _unpack(ModelFile(_map(file), file.parent), str(file), wanted)
+        return ModelFile(_from_nnpackage(pathlib.Path(path)), path)
+    file, wanted = path, ""
+    if not os.path.isfile(path):
+        on_disk = file_at(whole := pathlib.Path(path))
+        file, wanted = str(on_disk), "/".join(whole.relative_to(on_disk).parts)
+    return _unpack(ModelFile(_map(file), os.path.dirname(file)), file, wanted)
 
 
-def file_at(path: Path) -> Path:
+def file_at(path: pathlib.Path) -> pathlib.Path:
     """The file on disk that a path names, or leads into."""
     return next(filter(os.path.isfile, (path, *path.parents)), path)
 
@@ -90,7 +96,7 @@ def _frozen(source: bytes | bytearray | memoryview) -> memoryview:
     return view.cast("B") if view.readonly and view.c_contiguous else memoryview(view.tobytes())
 
 
-def _map(path: Path) -> memoryview:
+def _map(path: str | pathlib.Path) -> memoryview:
     try:
         with open(path, "rb") as file:
             size = os.fstat(file.fileno()).st_size
@@ -103,7 +109,7 @@ def _map(path: Path) -> memoryview:
         raise ModelError(f"cannot read the file: {getattr(error, 'strerror', error)}") from error
 
 
-def _map_within(folder: Path, name: str, place: str, role: str) -> memoryview:
+def _map_within(folder: pathlib.Path, name: str, place: str, role: str) -> memoryview:
     """A name from a stranger's file must not reach the user's other folders."""
     if "\0" in name or not os.path.isfile(folder / name):
         raise ModelError(f"{place} lacks its {role} {name!r}")
@@ -113,7 +119,7 @@ def _map_within(folder: Path, name: str, place: str, role: str) -> memoryview:
     return _map(path)
 
 
-def _from_nnpackage(folder: Path) -> memoryview:
+def _from_nnpackage(folder: pathlib.Path) -> memoryview:
     manifest = _containers().MANIFEST
     if not os.path.isfile(folder / manifest):
         raise ModelError(f"a folder must be an nnpackage, but this one has no {manifest}")

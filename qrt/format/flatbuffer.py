@@ -55,8 +55,10 @@ class Field(NamedTuple):
     default: Any
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Schema:
+    """The tables, enums and unions of one flatbuffer format."""
+
     tables: Mapping[str, str]
     enums: Mapping[str, tuple[str, Mapping[int, str]]]  # the scalar that stores it, and its members
     unions: Mapping[str, Mapping[int, str]]  # members that are left out read as empty tables
@@ -251,7 +253,7 @@ class Reader:
         )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Tables:
     """A vector of tables, whose length can be judged before any is read."""
 

@@ -113,8 +113,10 @@ OPTIONS_OF = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Dialect:
+    """TFLite or Circle, which differ in their schemas and their operators."""
+
     identifier: bytes
     schema: Schema
     operators: dict[int, str]

@@ -57,6 +57,8 @@ class Sparsity:
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
+    """An edge of a graph: its type and shape, and its values if it is a constant."""
+
     name: str
     shape: Shape
     type: str  # the format's name in lower case: "float32", "int4", "string", "resource"
@@ -115,6 +117,8 @@ class Operator:
 
 @dataclass(frozen=True, eq=False)
 class Graph:
+    """Operators in the order in which they run. They name tensors by index."""
+
     name: str
     tensors: tuple[Tensor, ...]
     operators: tuple[Operator, ...]  # in an order that can run
@@ -134,6 +138,8 @@ class Signature:
 
 @dataclass(frozen=True, eq=False)
 class Model:
+    """The graphs of one file, with its signatures and metadata."""
+
     graphs: tuple[Graph, ...]
     signatures: Mapping[str, Signature] = field(default_factory=dict)
     description: str = ""

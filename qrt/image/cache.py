@@ -11,7 +11,6 @@ import mmap
 import os
 import stat
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -22,11 +21,12 @@ from qrt.limits import limits
 from qrt.plan.spaces import ALIGNMENT, SLACK, allocate
 
 if TYPE_CHECKING:
+    import pathlib
     import tempfile
 
     import platformdirs
 else:
-    platformdirs, tempfile = on_demand.Module("platformdirs"), on_demand.Module("tempfile")
+    pathlib, platformdirs, tempfile = map(on_demand.Module, ("pathlib", "platformdirs", "tempfile"))
 
 _SUFFIX = ".qrtcode"
 _HEADER_BYTES = ALIGNMENT  # of the digest, which keeps the content aligned
@@ -36,15 +36,19 @@ _MAPPED_FROM = 1 << 18  # bytes; a mapping holds a file descriptor, which a smal
 _ALWAYS_TRIM_FROM = 1 << 18
 
 
-def directory() -> Path:
-    return Path(os.environ.get("QRT_CACHE_DIR") or platformdirs.user_cache_path("qrt"))
+def directory() -> pathlib.Path:
+    return pathlib.Path(_folder())
+
+
+def _folder() -> str:
+    return os.environ.get("QRT_CACHE_DIR") or platformdirs.user_cache_dir("qrt")
 
 
 def read(key: str) -> np.ndarray | None:
     """The content, aligned and with slack. Processes that read a large one share its pages."""
     if not limits.value("cache_bytes"):
         return None
-    path = directory() / (key + _SUFFIX)
+    path = os.path.join(_folder(), key + _SUFFIX)
     with contextlib.suppress(OSError), open(path, "rb") as file:
         status = os.fstat(file.fileno())
         if not _is_private(status) or status.st_size < _HEADER_BYTES + SLACK:
@@ -75,12 +79,12 @@ def write(key: str, pieces: Sequence[Any]) -> None:
                 file.writelines([_digest(key, pieces), *pieces, bytes(SLACK)])
             os.replace(unfinished, folder / (key + _SUFFIX))
         finally:
-            Path(unfinished).unlink(missing_ok=True)
+            pathlib.Path(unfinished).unlink(missing_ok=True)
         if size >= min(_ALWAYS_TRIM_FROM, room >> 10) or key.endswith("0"):
             trim(room)
 
 
-def files() -> list[tuple[Path, os.stat_result]]:
+def files() -> list[tuple[pathlib.Path, os.stat_result]]:
     """The most recently used first."""
     found = []
     for path in directory().glob(f"*{_SUFFIX}"):
