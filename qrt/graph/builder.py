@@ -86,6 +86,18 @@ class GraphBuilder:
         return Graph(self.name, *parts, *ends, annotations=self._annotations)
 
 
+def needed_operators(
+    operators: Sequence[Operator], outputs: Iterable[int], *, effects: bool = True
+) -> tuple[Operator, ...]:
+    """Those that lead to the outputs or, with `effects`, to an operator that has no output."""
+    needed, kept = set(outputs), []
+    for operator in reversed(operators):
+        if (effects and not operator.outputs) or not needed.isdisjoint(operator.outputs):
+            needed.update(operator.inputs)
+            kept.append(operator)
+    return tuple(reversed(kept))
+
+
 def without_unused_tensors(graph: Graph) -> Graph:
     """The tensors that are left are renumbered, in the same order."""
     used = {*graph.inputs, *graph.outputs}

@@ -15,7 +15,7 @@ from qrt.optimize.training import fitting
 from qrt.optimize.training.learner import Learner
 from qrt.predict.loaded import LoadedModel
 from tests.jit.networks import Network
-from tests.kit import assert_matches_peer, needs_peer
+from tests.kit import assert_matches_peer, constant, needs_peer, one_operator, random_array, tensor
 from tests.optimize.training.models import classifier, pictures
 
 SHAPES = ("bar", "cross", "ring")
@@ -130,7 +130,8 @@ def test_a_resumed_run_writes_what_an_unbroken_one_does(train, folder, monkeypat
     with monkeypatch.context() as patch:
         patch.setattr(Learner, "learn", interrupted)
         patch.setattr(fitting, "CHECKPOINT_SECONDS", 0 if stop < 7 else 1000)
-        assert train(*options).status == 130
+        stopped = train(*options)
+    assert stopped.status == 130 and "--resume goes on from out.tflite.checkpoint" in stopped.err
     assert "add --resume" in train(*options).err
     assert train(*options, "--resume").json["epochs"] == whole["epochs"]
     assert (folder / "out.tflite").read_bytes() == (folder / "whole.tflite").read_bytes()
@@ -149,10 +150,24 @@ def test_another_run_is_not_resumed(train, folder):
 def test_a_bad_file_is_named_and_skipped(train, folder):
     (folder / "shapes/train/bar/broken.png").write_bytes(b"no picture")
     np.save(folder / "shapes/train/bar/nan.npy", np.full((1, 8, 8, 1), np.nan, np.float32))
+    np.save(folder / "shapes/train/bar/huge.npy", np.full((1, 8, 8, 1), 1e38, np.float32))
     finished = train("--epochs", 1)
     assert finished.status == 1 and "wrote out.tflite" in finished.out
-    assert len(re.findall(r"skipped \S*(broken.png|nan.npy)", finished.err)) == 2
-    assert "on 24 samples" in finished.err
+    assert len(re.findall(r"skipped \S*(broken.png|nan.npy|huge.npy)", finished.err)) == 3
+    assert "on 24 samples" in finished.err and "30 read, 3 skipped" in finished.err
+
+
+@pytest.mark.parametrize("trainable", ["head", "all"])
+def test_a_token_outside_the_vocabulary_is_named_and_skipped(qrt, saved, trainable):
+    inputs = [constant(random_array((5, 4))), tensor((1, 3), "int32")]
+    model = one_operator("GATHER", inputs, [tensor((1, 3, 4))])
+    tokens = np.arange(18, dtype=np.int32).reshape(6, 3) % 5
+    tokens[2, 1] = 5
+    np.savez("data.npz", x=tokens, y=np.arange(6) % 2)
+    options = "--trainable", trainable, "--epochs", 1
+    finished = qrt("train", saved(model), "data.npz", "-o", "out.tflite", *options)
+    assert finished.status == 1 and "wrote out.tflite" in finished.out
+    assert re.search(r"skipped data.npz\[2\]: .*index 5 is outside", finished.err)
 
 
 @pytest.mark.parametrize("options", [["--batch-size", 4], ["--epochs", 1, "--validation", 0]])

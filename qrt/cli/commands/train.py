@@ -22,11 +22,11 @@ from qrt.optimize.training.checkpoint import Checkpoint
 from qrt.optimize.training.curves import save_curves
 from qrt.optimize.training.examples import read_example
 from qrt.optimize.training.fitting import Epoch, Fitting, Schedule
-from qrt.optimize.training.learner import Diverged, Learner
+from qrt.optimize.training.learner import BadSample, Diverged, Learner
 from qrt.optimize.training.losses import LOSSES
 from qrt.optimize.training.optimizers import OPTIMIZERS
 from qrt.optimize.training.settings import Settings
-from qrt.predict.job import Job
+from qrt.predict.job import Job, Record
 from qrt.predict.loaded import LoadedModel
 
 EXAMPLES = """
@@ -83,13 +83,8 @@ def main(arguments: argparse.Namespace) -> int:
 
     schedule = Schedule(arguments.batch_size, arguments.validation, arguments.seed)
     with contextlib.closing(Fitting(learner, dataset, classes, schedule, checkpoint)) as fitting:
-        monitor, failures = Monitor(), []
-        with monitor.running(Job(model, read_example), dataset.examples, None) as results:
-            for example, record in results:
-                if "error" in record:
-                    failures.append(record)
-                else:
-                    fitting.add(example, record)
+        monitor = Monitor()
+        failures = _add_examples(fitting, model, dataset, monitor)
         fitting.split()
         if earlier:
             fitting.resume(earlier)
@@ -99,7 +94,7 @@ def main(arguments: argparse.Namespace) -> int:
             f"training {learner.network.size:,} weights on {len(fitting.training)} samples "
             f"of {len(classes)} classes, with {len(fitting.validation)} held out"
         )
-        _train(fitting, arguments)
+        _train(fitting, arguments, checkpoint)
 
     best = fitting.best
     assert best
@@ -123,7 +118,7 @@ def main(arguments: argparse.Namespace) -> int:
     else:
         terminal.show(f"wrote {output}, from {_summary(best)}")
     if failures:
-        terminal.tell(f"{monitor.done} read, {len(failures)} skipped")
+        terminal.tell(f"{len(dataset.examples) - len(failures)} read, {len(failures)} skipped")
     return 1 if failures else 0
 
 
@@ -143,7 +138,25 @@ def _learner(
         return Learner(model.model, settings, arguments.learning_rate, arguments.threads), classes
 
 
-def _train(fitting: Fitting, arguments: argparse.Namespace) -> None:
+def _add_examples(
+    fitting: Fitting, model: LoadedModel, dataset: Dataset, monitor: Monitor
+) -> list[Record]:
+    """Returns the records of those that are skipped."""
+    failures = []
+    with monitor.running(Job(model, read_example), dataset.examples, None) as results:
+        for example, record in results:
+            if "error" in record:
+                failures.append(record)
+                continue
+            try:
+                fitting.add(example, record)
+            except BadSample as error:
+                failures.append({"input": example.name, "error": str(error)})
+                terminal.tell(f"skipped {example.name}: {error}")
+    return failures
+
+
+def _train(fitting: Fitting, arguments: argparse.Namespace, checkpoint: Path) -> None:
     try:
         for number in range(len(fitting.epochs) + 1, arguments.epochs + 1):
             batches, title = fitting.batches(), f"epoch {number} of {arguments.epochs}"
@@ -155,6 +168,10 @@ def _train(fitting: Fitting, arguments: argparse.Namespace) -> None:
         fitting.save(arguments.output)
         kept = f"epoch {fitting.best.epoch}" if fitting.best else "the last good weights"
         raise Diverged(f"{error}. {arguments.output} has {kept}") from error
+    except KeyboardInterrupt:
+        if checkpoint.exists():
+            terminal.tell(f"the same command with --resume goes on from {checkpoint}")
+        raise
     fitting.save(arguments.output)
 
 

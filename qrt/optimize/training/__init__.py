@@ -7,7 +7,7 @@
 | `gradients` | The backward pass of each of those kinds |
 | `head`, `parameters`, `network` | A new head; what trains and what is frozen; the model to save |
 | `losses`, `optimizers`, `step` | The graphs of a step, and their variables |
-| `settings`, `batches`, `learner`, `checkpoint` | A run's options, inputs, state and file |
+| `settings`, `inputs`, `learner`, `checkpoint` | A run's options, inputs, state and file |
 | `trainer` | `qrt.Trainer` |
 | `examples`, `spool`, `fitting`, `curves` | What `qrt train` does: epochs over a data set |
 """

@@ -12,7 +12,7 @@ from qrt.io.images import Layout
 from qrt.io.inputs import Files, read_sample
 from qrt.io.pixels import DEFAULT_NORMALIZATION
 from qrt.io.samples import Port
-from qrt.optimize.training.batches import as_samples
+from qrt.optimize.training.inputs import as_samples
 from qrt.predict.job import Record
 from qrt.predict.loaded import LoadedModel
 
@@ -20,11 +20,12 @@ from qrt.predict.loaded import LoadedModel
 def read_example(model: LoadedModel, files: Files) -> Record:
     sample = read_sample(model.ports, files)
     arrays = sample.arrays
-    if (count := len(as_samples(arrays if arrays[1:] else arrays[0], model.inputs)[0])) > 1:
+    inputs = arrays[0] if len(arrays) == 1 else arrays  # as a Trainer takes them
+    if (count := len(as_samples(inputs, model.inputs)[0])) > 1:
         raise InputError(f"it holds {count} samples: give each a file of its own")
     pictured = enumerate(model.ports) if sample.picture else ()
     return {
-        "arrays": arrays,
+        "inputs": inputs,
         "digest": hashlib.sha256(b"".join(map(_content, arrays))).hexdigest(),
         "normalizations": {
             at: _normalization(port) for at, port in pictured if Layout.of(port.tensor)

@@ -65,7 +65,7 @@ class Tally:
 
 
 @dataclass
-class Progress:
+class History:
     epochs: list[Epoch] = field(default_factory=list)
     begun: Tally = field(default_factory=Tally)  # of the epoch after those
 
@@ -93,7 +93,7 @@ class Fitting:
         self._spool = Spool(checkpoint.parent)
         self._digest = 0  # of the samples, whatever order they are added in
         self._normalizations: Normalizations = {}
-        self._progress = Progress()
+        self._history = History()
         self._best_weights: Mapping[str, np.ndarray] = {}
         self._saved_at = time.monotonic()
         self.training = self.validation = np.zeros(0, int)  # slots
@@ -103,17 +103,17 @@ class Fitting:
 
     @property
     def epochs(self) -> list[Epoch]:
-        return self._progress.epochs
+        return self._history.epochs
 
     @property
     def best(self) -> Epoch | None:
         return max(self.epochs, key=Epoch.rank, default=None)
 
     def add(self, example: Example, record: Record) -> None:
-        """From a record of `examples.read_example`."""
-        slot, arrays = self._slots[example], record["arrays"]
+        """From a record of `examples.read_example`. After a BadSample, others can be added."""
+        slot, features = self._slots[example], self._learner.checked_features(record["inputs"])
         with naming(example.name):
-            self._spool.write(slot, self._learner.features(arrays if arrays[1:] else arrays[0]))
+            self._spool.write(slot, features)
         self._is_read[slot] = True
         self._normalizations = {**self._normalizations, **record["normalizations"]}
         digest = hashlib.sha256(f"{slot} {self._classes[slot]} {record['digest']}".encode())
@@ -134,11 +134,11 @@ class Fitting:
     def batches(self) -> list[np.ndarray]:
         """Those that are left of the epoch at hand, as slots."""
         rng = np.random.default_rng([self._schedule.seed, len(self.epochs) + 1])
-        return list(self._in_batches(rng.permutation(self.training)[self._progress.begun.count :]))
+        return list(self._in_batches(rng.permutation(self.training)[self._history.begun.count :]))
 
     def learn(self, slots: np.ndarray) -> None:
         metrics = self._learner.learn(self._spool.read(slots), self._classes[slots])
-        self._progress.begun.add(metrics, len(slots))
+        self._history.begun.add(metrics, len(slots))
         if time.monotonic() - self._saved_at >= CHECKPOINT_SECONDS:
             self._write_checkpoint(self._learner.snapshot(), is_finished=False)
 
@@ -150,8 +150,8 @@ class Fitting:
             features, classes = self._spool.read(slots), self._classes[slots]
             held.add(self._learner.evaluate(features, classes, strict=True), len(slots))
         validation = held.means() if is_validated else (None, None)
-        epoch = Epoch(len(self.epochs) + 1, *self._progress.begun.means(), *validation)
-        self._progress, snapshot = Progress([*self.epochs, epoch]), self._learner.snapshot()
+        epoch = Epoch(len(self.epochs) + 1, *self._history.begun.means(), *validation)
+        self._history, snapshot = History([*self.epochs, epoch]), self._learner.snapshot()
         if self.best is epoch:
             self._best_weights = {k: x for k, x in snapshot.arrays.items() if k in WEIGHT_ARRAYS}
         self._write_checkpoint(snapshot, is_finished=is_last)
@@ -169,7 +169,7 @@ class Fitting:
             try:
                 stored = checkpoint.header["progress"]
                 epochs = [Epoch(**epoch) for epoch in stored["epochs"]]
-                self._progress = Progress(epochs, Tally(**stored["begun"]))
+                self._history = History(epochs, Tally(**stored["begun"]))
             except (KeyError, TypeError) as error:
                 raise InputError("it is damaged: its progress cannot be read") from error
         arrays = checkpoint.arrays.items()
@@ -183,7 +183,7 @@ class Fitting:
         return {"data": f"{self._digest:064x}", **asdict(self._schedule)}
 
     def _write_checkpoint(self, snapshot: Checkpoint, *, is_finished: bool) -> None:
-        run = {"run": self._identity(), "progress": asdict(self._progress), "finished": is_finished}
+        run = {"run": self._identity(), "progress": asdict(self._history), "finished": is_finished}
         best = {_BEST + name: array for name, array in self._best_weights.items()}
         Checkpoint({**snapshot.header, **run}, {**snapshot.arrays, **best}).write(self._checkpoint)
         self._saved_at = time.monotonic()

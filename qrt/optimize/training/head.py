@@ -9,11 +9,10 @@ import numpy as np
 from qrt.errors import UnsupportedError
 from qrt.format.schema import default_options
 from qrt.graph import OMITTED, Graph, Model, Operator, Quantization, Tensor, is_quantized
-from qrt.graph.builder import GraphBuilder, activation, constant, with_graph
+from qrt.graph.builder import GraphBuilder, activation, constant, needed_operators, with_graph
 from qrt.optimize.quantizing.constants import integer_bias, symmetric
 from qrt.optimize.quantizing.histogram import per_tensor, spanning
 from qrt.optimize.quantizing.weights import BIAS_LIMITS
-from qrt.optimize.training.trace import needed_operators
 
 CONVERSIONS = ("QUANTIZE", "DEQUANTIZE")
 _SCORERS = ("SOFTMAX", "LOG_SOFTMAX", "LOGISTIC")

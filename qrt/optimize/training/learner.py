@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from qrt.errors import Error, InputError
+from qrt.errors import Error, InputError, UnsupportedError
 from qrt.format.writer import write_model
 from qrt.format.writer.metadata import Normalizations, described
 from qrt.graph import Model
 from qrt.io.files import writing
-from qrt.optimize.training.batches import Inputs, as_samples, as_targets
 from qrt.optimize.training.checkpoint import Checkpoint
 from qrt.optimize.training.head import with_new_head
+from qrt.optimize.training.inputs import Inputs, as_samples, as_targets
 from qrt.optimize.training.network import Network, Shapes
 from qrt.optimize.training.optimizers import OPTIMIZERS
 from qrt.optimize.training.settings import Settings, number
@@ -37,6 +37,10 @@ WEIGHT_ARRAYS = ("weights", "head_mean", "head_scale", "calibration")
 
 class Diverged(Error, FloatingPointError):
     """The loss or the weights are no longer finite."""
+
+
+class BadSample(InputError):
+    """The model cannot run on it."""
 
 
 @dataclass(frozen=True)
@@ -80,6 +84,21 @@ class Learner:
         inputs = as_samples(x, self.network.inputs)
         shapes = tuple(array.shape[1:] for array in inputs)
         return Features(shapes, self.network.features(shapes, inputs))
+
+    def checked_features(self, x: Inputs) -> Features:
+        """Finds beforehand what would otherwise stop a step, where no file is to blame any more."""
+        try:
+            features = self.features(x)
+            if any(array.dtype.kind in "iu" for array in features.arrays):  # such as tokens
+                self.network.run_untrained(as_samples(x, self.network.inputs))
+        except UnsupportedError:
+            raise
+        except Error as error:
+            raise BadSample(str(error)) from error
+        reals = (array for array in features.arrays if array.dtype.kind == "f")
+        if not all(_is_finite(np.abs(array).max(initial=0)) for array in reals):
+            raise BadSample("its values overflow in the model: check their scale")
+        return features
 
     def evaluate(self, features: Features, targets: ArrayLike, *, strict: bool = False) -> Metrics:
         """If `strict`, a loss that is not finite has the consequences that it has in `learn`."""

@@ -12,13 +12,13 @@ import numpy as np
 from qrt.backend_cpu.layer import Layer, NeedsData
 from qrt.errors import ModelError, UnsupportedError
 from qrt.graph import OMITTED, Model, Operator, Shape, Tensor, is_quantized
-from qrt.graph.builder import activation, with_graph, without_unused_tensors
+from qrt.graph.builder import activation, needed_operators, with_graph, without_unused_tensors
 from qrt.graph.calls import has_state
 from qrt.graph.passes.inlining import inline_composites
 from qrt.optimize.training.batching import Batch, NoGradient
 from qrt.optimize.training.head import CONVERSIONS, find_head, with_quantized_head
 from qrt.optimize.training.parameters import find_parameters
-from qrt.optimize.training.trace import Symbol, Trace, needed_operators, split
+from qrt.optimize.training.trace import Symbol, Trace, split
 from qrt.planner.configure import configure_graph, configure_operator
 from qrt.planner.support import require_supported
 from qrt.runtime.executor import Executor
@@ -79,6 +79,10 @@ class Network:
             if array.shape[1:] != part.tensors[at].shape:
                 raise _varying_shape(part.tensors[at])
         return arrays
+
+    def run_untrained(self, inputs: Sequence[np.ndarray]) -> None:
+        """Raises what the whole model does for these samples, as for an index out of range."""
+        self._run_trunk(self._graph.outputs[:1], inputs)
 
     def forward(
         self,
@@ -184,7 +188,7 @@ class Network:
     def _check_gradients(self) -> None:
         """A model whose sizes are free may not fit those in its file. Its first batch tells."""
         is_free = any(-1 in (tensor.shape_signature or ())[1:] for tensor in self.inputs)
-        with contextlib.suppress(*[ModelError] * is_free):
+        with contextlib.suppress(ModelError) if is_free else contextlib.nullcontext():
             part, trace = self.part(tuple(map(sample_shape, self.inputs))), Trace("", self.context)
             given = [part.tensors[at] for at in part.features]
             features = [trace.input(x.name, (2, *x.shape), x.dtype) for x in given]

@@ -9,8 +9,7 @@ import numpy as np
 
 from qrt.errors import InputError
 from qrt.graph import OMITTED, Graph, Operator, Tensor, is_quantized
-from qrt.graph.builder import GraphBuilder, constant
-from qrt.optimize.training.trace import needed_operators
+from qrt.graph.builder import GraphBuilder, constant, needed_operators
 from qrt.runtime.values import to_real
 
 # The operators that count as layers, if they have constant weights.

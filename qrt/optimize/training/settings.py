@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from numbers import Integral, Real
 
+from qrt.cker.arguments import require_choice
 from qrt.errors import InputError
 from qrt.optimize.training.losses import LOSSES
 from qrt.optimize.training.optimizers import OPTIMIZERS
@@ -33,11 +34,13 @@ class Settings:
         trainable: str | int,
         labels: Iterable[object] | None,
     ) -> Settings:
+        require_choice("loss", loss, LOSSES)
+        require_choice("optimizer", optimizer, OPTIMIZERS)
         if momentum is None:
             momentum = 0.9 if optimizer == "adam" else 0.0
         return cls(
-            _choice("loss", loss, LOSSES),
-            _choice("optimizer", optimizer, OPTIMIZERS),
+            loss,
+            optimizer,
             number("momentum", momentum, below=1),
             number("weight_decay", weight_decay),
             _layer_count(trainable),
@@ -56,12 +59,6 @@ def number(name: str, value: object, below: float = math.inf) -> float:
         limit = f"from 0 to below {below}" if below < math.inf else "from 0 up"
         raise InputError(f"{name} must be a number {limit}, not {value!r}")
     return float(value)
-
-
-def _choice(name: str, value: object, choices: Collection[str]) -> str:
-    if not isinstance(value, str) or value not in choices:
-        raise InputError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}")
-    return value
 
 
 def _layer_count(trainable: object) -> int | None:

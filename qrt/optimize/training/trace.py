@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -13,7 +13,13 @@ from qrt.backend_cpu.layer import Context
 from qrt.backend_cpu.registry import INTERNAL
 from qrt.format.schema import default_options
 from qrt.graph import OMITTED, Graph, Operator, Shape
-from qrt.graph.builder import GraphBuilder, activation, constant, without_unused_tensors
+from qrt.graph.builder import (
+    GraphBuilder,
+    activation,
+    constant,
+    needed_operators,
+    without_unused_tensors,
+)
 from qrt.planner.configure import configure_operator
 
 Operand: TypeAlias = "Symbol | np.ndarray | Sequence[int] | float | None"
@@ -113,18 +119,6 @@ class Trace:
         if isinstance(operand, np.ndarray):
             return self.constant(operand)
         return self.constant(np.array(operand, np.int32 if isinstance(operand, Sequence) else F32))
-
-
-def needed_operators(
-    operators: Sequence[Operator], outputs: Iterable[int], *, effects: bool = True
-) -> tuple[Operator, ...]:
-    """Those that lead to the outputs or, with `effects`, to an operator that has no output."""
-    needed, kept = set(outputs), []
-    for operator in reversed(operators):
-        if (effects and not operator.outputs) or not needed.isdisjoint(operator.outputs):
-            needed.update(operator.inputs)
-            kept.append(operator)
-    return tuple(reversed(kept))
 
 
 def _binary(name: str, dtype: np.dtype | None = None, *, reflected: bool = False) -> Any:

@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike
 
 from qrt.errors import naming
 from qrt.format import Source, load
-from qrt.optimize.training.batches import Inputs
 from qrt.optimize.training.checkpoint import Checkpoint
+from qrt.optimize.training.inputs import Inputs
 from qrt.optimize.training.learner import Learner, Metrics
 from qrt.optimize.training.settings import Settings, number
 

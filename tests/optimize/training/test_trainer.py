@@ -300,8 +300,8 @@ def test_a_file_cannot_hold_an_internal_operator():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"loss": "hinge"}, "loss must be"),
-        ({"optimizer": "Adam"}, "optimizer must be"),
+        ({"loss": "hinge"}, "unknown loss"),
+        ({"optimizer": "Adam"}, "unknown optimizer"),
         ({"learning_rate": float("nan")}, "learning_rate must be"),
         ({"momentum": 1}, "momentum must be"),
         ({"trainable": 0}, "trainable must be"),
