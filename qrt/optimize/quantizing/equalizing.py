@@ -29,8 +29,7 @@ _SAMPLES = 100
 _FEWEST_VALUES = 1000  # of a channel over all samples: fewer say little about its range
 _STEADY_PEAK = 2  # a peak is trusted up to this many times that of the median sample
 _LEAST_IMBALANCE = 4  # a channel that is this much narrower than the widest loses two bits
-# The share of such channels from which a tensor is equalized. A gate takes time, so it needs more.
-_NARROW_SHARE, _NARROW_SHARE_FOR_A_GATE = 0.2, 0.5
+_NARROW_SHARE = 0.2  # of such channels, from which a tensor is equalized
 _MOST_IMBALANCE = 256  # a narrower channel may only have been idle on the samples
 # A factor is a channel's range to this power. A lower one leaves room for values that were not
 # seen, and keeps the weights of a reader's channel, which share a scale, closer to each other.
@@ -70,8 +69,7 @@ def equalized(
     rewrite = _Rewrite(graph)
     for stretch in stretches:
         at = stretch.tensors[0]
-        least = _NARROW_SHARE if stretch.gate is None else _NARROW_SHARE_FOR_A_GATE
-        if _narrow_share(peaks[at]) >= least:
+        if _narrow_share(peaks[at]) >= _NARROW_SHARE:
             factors = _factors(peaks[at])
             rewrite.divide(stretch, factors)
             if at in bounds:

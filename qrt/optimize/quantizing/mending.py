@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from qrt.errors import InputError
 from qrt.graph import Graph
-from qrt.optimize.quantizing.kernels import ALL_FLOAT, BITS, Precision, readers_of
+from qrt.optimize.quantizing.kernels import ALL_FLOAT, BITS, FLOAT, Precision, readers_of
 from qrt.optimize.quantizing.placement import follows_its_input
 from qrt.optimize.quantizing.quality import Quality
 from qrt.optimize.quantizing.quantizer import Candidate, Quantizer
@@ -41,9 +41,7 @@ def mend(
 
     count = _shortest_prefix(moves, is_enough)
     if count is None:
-        advice = (
-            "" if recipe.io_type == "float32" else ": integer ends cost some too, see --io float"
-        )
+        advice = "" if recipe.io_type == FLOAT else ": integer ends cost some too, see --io float"
         raise InputError(
             f"the goal is out of reach, as moving every layer gives {judge(varied(moves))}{advice}"
         )

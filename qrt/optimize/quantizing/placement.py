@@ -93,7 +93,7 @@ def _obstacle(graph: Graph, operator: Operator, type: str, calibration: Calibrat
     if operator.is_custom or name not in INTEGER_KERNELS[type]:
         return f"it has no {type} kernel"
     if name in PRODUCTS and not is_product(graph, operator):
-        return "its weights are not finite constants"
+        return "its weights are computed, or not finite"
     if name in kernels.RECURRENT:
         if not recurrent.has_integer_kernel(graph, operator):
             return f"only a plain LSTM has an {type} kernel"
@@ -149,25 +149,26 @@ def _settle_followers(
         for index, operator in enumerate(operators)
         if follows_its_input(operator) and precisions[index].activations != FLOAT
     }
-    needs: dict[int, list[str]] = {at: [] for at in range(len(graph.tensors))}
-    needed: dict[int, list[str]] = {}  # by operator; empty if only the graph's outputs read it
+    # The types in which a tensor is read, and those that an operator asks of its inputs.
+    read_as: dict[int, list[str]] = {at: [] for at in range(len(graph.tensors))}
+    asks: dict[int, list[str]] = {}  # empty if only the graph's outputs read it
     for index, operator in reversed(list(enumerate(operators))):
         if index not in followers:
-            needed[index] = [precisions[index].activations]
+            asks[index] = [precisions[index].activations]
         elif operator.name in SAME_SCALE:
-            needed[index] = list({type for at in operator.outputs for type in needs[at]})
+            asks[index] = list({type for at in operator.outputs for type in read_as[at]})
         else:  # ranking takes all the precision that there is, and a shape takes none
-            needed[index] = [] if operator.name == "SHAPE" else [FLOAT]
+            asks[index] = [] if operator.name == "SHAPE" else [FLOAT]
         for at in computed_inputs(graph, operator):
-            needs[at] += needed[index]
+            read_as[at] += asks[index]
 
     real = [at for at in graph.inputs if graph.tensors[at].type == FLOAT]
-    types = {at: _widest(needs[at], wanted.activations) for at in real}
+    types = {at: _widest(read_as[at], wanted.activations) for at in real}
     for index, operator in enumerate(operators):
         if index in followers:
             sources = (types[at] for at in computed_inputs(graph, operator))
             given = _widest(sources, wanted.activations)
-            type = min(given, _widest(needed[index], given), key=BITS.__getitem__)
+            type = min(given, _widest(asks[index], given), key=BITS.__getitem__)
             has_kernel = operator.name in INTEGER_KERNELS.get(type, ())
             precisions[index] = Precision("int8", type) if has_kernel else ALL_FLOAT
         types |= dict.fromkeys(kernels.real_outputs(graph, operator), precisions[index].activations)

@@ -75,15 +75,15 @@ class Product:
         window = self._window(x)
         space = (len(x), *window.output)
         batch, *outputs = np.unravel_index(chosen(math.prod(space)), space)
-        y, z = (
+        row, column = (
             outputs[axis][:, None] * window.stride[axis]
             + np.arange(window.size[axis]) * window.dilation[axis]
             - window.padding[axis]
             for axis in (0, 1)
         )
-        inside_y, inside_z = y.clip(0, x.shape[1] - 1), z.clip(0, x.shape[2] - 1)
-        patches = x[batch[:, None, None], inside_y[:, :, None], inside_z[:, None, :]]
-        patches[(y != inside_y)[:, :, None] | (z != inside_z)[:, None, :]] = 0
+        inside_row, inside_column = row.clip(0, x.shape[1] - 1), column.clip(0, x.shape[2] - 1)
+        patches = x[batch[:, None, None], inside_row[:, :, None], inside_column[:, None, :]]
+        patches[(row != inside_row)[:, :, None] | (column != inside_column)[:, None, :]] = 0
         cells = math.prod(window.size)
         grouped = patches.reshape(len(batch), cells, self.groups, self.depth // cells)
         return grouped.transpose(2, 0, 1, 3).reshape(self.groups, len(batch), self.depth)

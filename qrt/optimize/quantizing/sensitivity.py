@@ -24,14 +24,14 @@ from qrt.optimize.quantizing.weights import Rounded
 _SAMPLES = 4  # enough to rank sources whose noise spans orders of magnitude
 
 
-class Source(NamedTuple):
+class NoiseSource(NamedTuple):
     is_weights: bool
     at: int  # the index of the operator that has the weights, or else of the activation
 
 
 def output_noise(
     quantizer: Quantizer, candidate: Candidate, samples: Samples
-) -> dict[Source, float]:
+) -> dict[NoiseSource, float]:
     """As a share of the signal's power. For outputs that are classes, the share that changes."""
     graph = _SwitchedGraph(quantizer, candidate)
     few = replace(samples.at_most(_SAMPLES), progress=no_progress)
@@ -49,7 +49,7 @@ def output_noise(
 class _SwitchedGraph:
     def __init__(self, quantizer: Quantizer, candidate: Candidate) -> None:
         graph = quantizer.graph
-        self.sources: list[Source] = []
+        self.sources: list[NoiseSource] = []
         self._builder = GraphBuilder.rewriting(graph)
         self._activations = candidate.activations
         self._switched: dict[int, int] = {}
@@ -79,17 +79,19 @@ class _SwitchedGraph:
         self._builder.operators.append(
             replace(operator, inputs=(*inputs.values(),), outputs=(noisy,))
         )
-        self._switch(Source(True, index), at, noisy)
+        self._switch(NoiseSource(True, index), at, noisy)
 
     def _switch_activation(self, at: int) -> None:
         if at in self._activations:
             builder = self._builder
             stored = builder.operator("QUANTIZE", self._current((at,)), [self._activations[at]])
             self._switch(
-                Source(False, at), at, builder.operator("DEQUANTIZE", [stored], [self._like(at)])
+                NoiseSource(False, at),
+                at,
+                builder.operator("DEQUANTIZE", [stored], [self._like(at)]),
             )
 
-    def _switch(self, source: Source, at: int, noisy: int) -> None:
+    def _switch(self, source: NoiseSource, at: int, noisy: int) -> None:
         """From here on, tensor `at` is exact + switch * (noisy - exact)."""
 
         def binary(name: str, *inputs: int) -> int:

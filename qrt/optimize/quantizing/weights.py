@@ -163,6 +163,7 @@ def _correction(
     halves = zip(np.array_split(rows, 2, axis=1), np.array_split(residuals, 2, axis=1))
     first, second = (x.transpose(0, 2, 1) @ residual for x, residual in halves)
     by_first, by_second = np.split(covariance.solve(np.concatenate([first, second], -1)), 2, -1)
+    # Where the halves are equal, their product is a quarter of the whole's square.
     agreed = 4 * (first * by_second).sum(dtype=float)
     whole = ((first + second) * (by_first + by_second)).sum(dtype=float)
     share = min(agreed / whole, 1) if agreed > 0 else 0

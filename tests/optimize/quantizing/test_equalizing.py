@@ -13,7 +13,8 @@ from qrt.optimize.quantizing.reading import Reading, gather
 from qrt.optimize.quantizing.samples import no_progress
 from qrt.optimize.quantizing.store import Store
 from qrt.predict.loaded import LoadedModel, ModelOptions
-from tests.kit import GraphBuilder, constant, litert_only, random_array, tensor
+from tests.kit import GraphBuilder, constant, needs_peer, random_array, tensor
+from tests.kit.micro import assert_matches_micro, needs_micro
 from tests.kit.quantizing import layers_of, quantized, real_peer_outputs, snr, weights
 
 SHAPE, POOLED = (1, 6, 6, 8), (1, 1, 1, 8)
@@ -67,7 +68,7 @@ def network(between, ranges=UNEQUAL):
     return graph.model(conv(graph, x, weights(8, 3, 3, 8, seed=1).data / ranges))
 
 
-@litert_only
+@needs_peer
 @pytest.mark.parametrize("between", ["relu", "swish", "hard swish", "excitation"])
 def test_narrow_channels_keep_their_information(between, monkeypatch):
     model = network(between)
@@ -113,3 +114,28 @@ def test_a_kept_layer_keeps_its_weights():
         for graph in (before, after)
     ]
     np.testing.assert_array_equal(*kept)
+
+
+@needs_peer
+def test_a_channel_that_the_samples_hardly_excite_is_not_clipped():
+    """Half of the channels are rectified away on all samples but one, where they are faint."""
+    samples = np.abs(SAMPLES)
+    samples[..., 4:] *= -1
+    samples[1, 0, 0, 4:], samples[1, 0, 1, 4:] = 0.01, 0
+    graph, identity = GraphBuilder(), np.eye(8, dtype=np.float32).reshape(8, 1, 1, 8)
+    inputs = [graph.input(tensor(SHAPE)), constant(identity), None]
+    x = graph.operator(
+        "CONV_2D", inputs, [tensor(SHAPE)], fused_activation_function="RELU", **STRIDES
+    )
+    model = graph.model(conv(graph, x, weights(8, 3, 3, 8).data))
+    content, unseen = quantized(model, samples).content, np.abs(UNSEEN) / 2
+    exact = qrt.Executor(model, jit=False).run(unseen)[0]
+    assert snr(exact, real_peer_outputs(content, [unseen])[0]) > 20
+
+
+@needs_micro
+@pytest.mark.parametrize("between", ["swish", "hard swish"])
+def test_tflite_micro_runs_a_gate(between):
+    content = quantized(network(between), SAMPLES).content
+    assert "DEPTHWISE_CONV_2D:int8" in layers_of(content)
+    assert_matches_micro(content, jits=[False])
