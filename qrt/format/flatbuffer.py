@@ -12,10 +12,8 @@ with `_` for a slot that is not read. These types give these values:
 
 from __future__ import annotations
 
-import dataclasses
 import struct
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from functools import partial
 from itertools import repeat
 from typing import Any, NamedTuple
@@ -55,14 +53,17 @@ class Field(NamedTuple):
     default: Any
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Schema:
     """The tables, enums and unions of one flatbuffer format."""
 
-    tables: Mapping[str, str]
-    enums: Mapping[str, tuple[str, Mapping[int, str]]]  # the scalar that stores it, and its members
-    unions: Mapping[str, Mapping[int, str]]  # members that are left out read as empty tables
-    _parsed: dict[str, tuple[Field, ...]] = dataclasses.field(default_factory=dict)
+    def __init__(
+        self,
+        tables: Mapping[str, str],
+        enums: Mapping[str, tuple[str, Mapping[int, str]]],  # each one's scalar and members
+        unions: Mapping[str, Mapping[int, str]],  # members that are left out read as empty tables
+    ) -> None:
+        self.tables, self.enums, self.unions = tables, enums, unions
+        self._parsed: dict[str, tuple[Field, ...]] = {}
 
     def fields(self, table: str) -> tuple[Field, ...]:
         if table not in self._parsed:
@@ -253,13 +254,11 @@ class Reader:
         )
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Tables:
     """A vector of tables, whose length can be judged before any is read."""
 
-    reader: Reader
-    table: str
-    positions: range
+    def __init__(self, reader: Reader, table: str, positions: range) -> None:
+        self.reader, self.table, self.positions = reader, table, positions
 
     def __len__(self) -> int:
         return len(self.positions)

@@ -17,7 +17,7 @@ from qrt.jit.ir.kernel import Kernel
 from qrt.jit.kernels.hybrid_matmul import HybridMatmul, QuantizedRows
 from qrt.jit.kernels.hybrid_packing import TERMS_PER_LOAD, hybrid_dot, weight_offset
 from qrt.jit.lowering.context import Lowering
-from qrt.jit.lowering.reductions import fold, smallest, widened
+from qrt.jit.lowering.reductions import fold, largest_or_nan, smallest, widened
 from qrt.jit.lowering.rules import require
 from qrt.jit.targets.portable import sign_offset
 from qrt.plan.memory import View
@@ -39,7 +39,7 @@ def _quantized(lower: Lowering, x: View, asymmetric: bool, zero_point_last: bool
     """Of [..., row, depth, 1]."""
     quantizer = RowQuantizer(asymmetric, zero_point_last, Value.select, requantize.round_half_away)
     # int8 holds no NaN, so a row's NaN reaches its products through `high` and the scale.
-    low, high = fold(lower, x, smallest, 0), fold(lower, x, _largest_or_nan, 0)
+    low, high = fold(lower, x, smallest, 0), fold(lower, x, largest_or_nan, 0)
 
     def for_each_row(formula: Callable[[Value, Value], Value]) -> View:
         return lower.map(lambda k, *ends: formula(*ends), F32, low, high, cost=_ROW_FORMULA_COST)
@@ -63,11 +63,6 @@ def quantize_rows(
     offset = sign_offset(I8, lower.stored_type(I8))
     stored_zero_points = lower.map(lambda k, zero: zero.astype(I32) + offset, I32, zero_points)
     return lower.compute(levels), scales, stored_zero_points
-
-
-def _largest_or_nan(a: Value, b: Value) -> Value:
-    """`maximum` passes on a NaN in its first operand only."""
-    return b.differs(b).select(b, a.maximum(b))
 
 
 def streamed_product(
