@@ -13,6 +13,7 @@ from qrt.diagnose.layers import Layers, same_top_class
 from qrt.diagnose.samples import Case
 from qrt.errors import InputError, naming
 from qrt.graph import Graph, Tensor, is_quantized
+from qrt.graph.passes.origins import EQUALIZED
 from qrt.io.images import Normalization
 from qrt.io.samples import Port
 from qrt.io.sources import listed
@@ -187,6 +188,8 @@ def _pair_tensors(original: Layers, quantized: Layers, inputs: Mapping[int, int]
     for at, index in quantized.makers.items():
         wanted = [twins.get(source) for source in sources(quantized, at)]
         name, candidates = quantized.graph.tensors[at].name, free[kind(quantized, at)]
+        if name.endswith(EQUALIZED):
+            continue
         likeness = [
             (
                 set(sources(original, one)) == set(wanted),

@@ -68,6 +68,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="LAYER",
         help="leave a layer float: its number, its operator or a part of its name",
     )
+    add(
+        "--no-equalize",
+        dest="equalize",
+        action="store_false",
+        help="leave channels as they are: a network with swishes is faster, and less accurate",
+    )
     options.add_input_options(parser)
     options.add_model_options(parser)
 
@@ -79,6 +85,7 @@ def main(arguments: argparse.Namespace) -> int:
         io=arguments.io,
         block_size=arguments.block_size,
         per_tensor_dense=arguments.per_tensor_dense,
+        equalize=arguments.equalize,
         keep=arguments.keep,
         min_snr=arguments.min_snr,
         min_agreement=arguments.min_agreement,

@@ -8,6 +8,8 @@ from typing import Any
 from qrt.graph import Operator
 
 ORIGIN = "origin"
+# Ends the name of a tensor whose channels are scaled, so that its values are not the original's.
+EQUALIZED = "/equalized"
 
 
 def origin(operator: Operator) -> Operator:

@@ -45,6 +45,7 @@ def quantize(
     io: str | None = None,
     block_size: int | None = None,
     per_tensor_dense: bool = False,
+    equalize: bool = True,
     keep: Sequence[str | int] = (),
     min_snr: float | None = None,
     min_agreement: float | None = None,
@@ -63,13 +64,22 @@ def quantize(
         io: the type of the model's inputs and outputs: "int8", "uint8", "int16" or "float".
         block_size: int4 weights with a scale for each block of this many, and float activations.
         per_tensor_dense: one scale for the weights of a FULLY_CONNECTED, for older runtimes.
+        equalize: give an activation's channels similar ranges, at some cost in time for a swish.
         keep: layers that stay float, by number, operator or name.
         min_snr, min_agreement: layers move to more bits until the held-out inputs reach these.
         mean, std: a picture file's pixels become (pixel - mean) / std.
     """
     kept = [keep] if isinstance(keep, (str, int)) else keep
     recipe = Recipe(
-        weights, activations, io, block_size, per_tensor_dense, kept, min_snr, min_agreement
+        weights,
+        activations,
+        io,
+        block_size,
+        per_tensor_dense,
+        equalize,
+        kept,
+        min_snr,
+        min_agreement,
     )
     means, stds = (None if x is None else tuple(np.ravel(x).tolist()) for x in (mean, std))
     loaded = LoadedModel(

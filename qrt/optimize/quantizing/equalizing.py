@@ -19,7 +19,7 @@ import numpy as np
 from qrt.format.schema import default_options
 from qrt.graph import Graph, Model, Operator
 from qrt.graph.builder import GraphBuilder, constant
-from qrt.graph.passes.origins import standing_for
+from qrt.graph.passes.origins import EQUALIZED, standing_for
 from qrt.optimize.quantizing.kernels import FLOAT, readers_of
 from qrt.optimize.quantizing.products import Product, is_product
 from qrt.optimize.quantizing.samples import Samples
@@ -186,8 +186,8 @@ class _Rewrite:
         for sink in stretch.sinks:  # A MUL may lead two stretches to one.
             self._column_factors[sink] = factors * self._column_factors.get(sink, 1)
         tensors = self._builder.tensors
-        for at in stretch.tensors:  # `qrt compare` pairs the tensors of two models by name.
-            tensors[at] = replace(tensors[at], name=f"{self._graph.tensors[at].name}/equalized")
+        for at in stretch.tensors:
+            tensors[at] = replace(tensors[at], name=self._graph.tensors[at].name + EQUALIZED)
 
     def graph(self) -> Graph:
         for index, operator in enumerate(self._graph.operators):

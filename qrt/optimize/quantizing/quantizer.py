@@ -54,7 +54,7 @@ class Quantizer:
         kept = find_layers(source.graphs[index], recipe.keep)
         self.graph = prepared(source, index)
         bounds = saturation_bounds(self.graph)
-        if recipe.precision.activations == "int8":
+        if recipe.equalize and recipe.precision.activations == "int8":
             # Weights with one scale for all channels could not take up the factors.
             spared = {
                 n

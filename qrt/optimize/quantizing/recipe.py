@@ -28,6 +28,7 @@ class Recipe:
     io: str | None = None
     block_size: int | None = None
     per_tensor_dense: bool = False
+    equalize: bool = True
     keep: Sequence[str | int] = ()
     min_snr: float | None = None
     min_agreement: float | None = None

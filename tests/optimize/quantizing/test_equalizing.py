@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import qrt
+from qrt.diagnose.quantization import compare_quantized
+from qrt.diagnose.samples import Case
 from qrt.format import load
 from qrt.graph.builder import with_graph
 from qrt.optimize.quantizing.equalizing import equalized
@@ -70,16 +72,15 @@ def network(between, ranges=UNEQUAL):
 
 @needs_peer
 @pytest.mark.parametrize("between", ["relu", "swish", "hard swish", "excitation"])
-def test_narrow_channels_keep_their_information(between, monkeypatch):
+def test_narrow_channels_keep_their_information(between):
     model = network(between)
     exact = qrt.Executor(model, jit=False).run(UNSEEN)[0]
 
-    def decibels():
-        return snr(exact, real_peer_outputs(quantized(model, SAMPLES).content, [UNSEEN])[0])
+    def decibels(equalize):
+        content = quantized(model, SAMPLES, equalize=equalize).content
+        return snr(exact, real_peer_outputs(content, [UNSEEN])[0])
 
-    equalized = decibels()
-    monkeypatch.setattr("qrt.optimize.quantizing.equalizing._LEAST_IMBALANCE", np.inf)
-    assert equalized > max(decibels() + 8, 20)
+    assert decibels(True) > max(decibels(False) + 8, 20)
 
 
 @pytest.mark.parametrize("between", BETWEEN)
@@ -139,3 +140,12 @@ def test_tflite_micro_runs_a_gate(between):
     content = quantized(network(between), SAMPLES).content
     assert "DEPTHWISE_CONV_2D:int8" in layers_of(content)
     assert_matches_micro(content, jits=[False])
+
+
+def test_compare_does_not_take_an_equalized_tensor_for_noise():
+    model = network("relu")
+    contents = model, quantized(model, SAMPLES).content
+    pair = (LoadedModel(content, ModelOptions(jit=False)) for content in contents)
+    report = compare_quantized(*pair, [Case("unseen", [UNSEEN])])
+    assert report.unpaired == [0, 1]
+    assert min(layer.total_snr for layer in report.layers) > 20
