@@ -219,7 +219,9 @@ class State:
             raise InputError(f"this state is not of this model, which has no {sorted(unknown)}")
         for name, array in arrays.items():
             dtype, shape = (current | fixed).get(name, array).dtype, shapes.get(name)
-            shape = array.shape if shape is None else shape
+            # A variable that is not updated in place may outgrow the shape that is read of it.
+            if shape is None or (name not in fixed and array.size >= math.prod(shape)):
+                shape = array.shape
             if (array.dtype, array.shape) != (dtype, shape):
                 raise InputError(
                     f"state {name!r} must be {dtype}{list(shape)}, "

@@ -7,6 +7,7 @@ shallow copy of the resources keeps its values.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -51,12 +52,15 @@ def read_variable(params: ReadParams, handle: np.ndarray) -> np.ndarray:
     value = params.resources.get(_name(handle))
     if value is None:
         raise ModelError(UNASSIGNED.format(_name(handle)))
-    if params.shape is not None and value.shape != params.shape:
+    if params.shape is None:
+        return value
+    if value.size < math.prod(params.shape):
         raise ModelError(
             f"{_name(handle)!r} holds shape {list(value.shape)}, "
             f"but the model fixes it at {list(params.shape)}"
         )
-    return value
+    # As in the peers, a variable that has outgrown the read's shape gives its first values.
+    return value.ravel()[: math.prod(params.shape)]
 
 
 def assign_variable(resources: dict[Any, Any], handle: np.ndarray, value: np.ndarray) -> list[Any]:

@@ -63,6 +63,23 @@ def test_a_read_must_agree_with_the_value(declared, message):
         qrt.Executor(stored_and_read(declared)).run([1.0, 2.0])
 
 
+def test_a_variable_that_outgrows_its_read_gives_the_first_values():
+    setup, main = GraphBuilder("setup"), GraphBuilder()
+    setup.operator("ASSIGN_VARIABLE", [handle(setup), constant(floats(1, 2))], [])
+    main.operator("CALL_ONCE", [], [], init_subgraph_index=1)
+    total = handle(main)
+    before = main.operator("READ_VARIABLE", [total], tensor((1, 2)))
+    both = main.operator("CONCATENATION", [tensor((1, 2)), before], tensor((2, 2)), axis=0)
+    main.operator("ASSIGN_VARIABLE", [total, both], [])
+    model = model_of(main.build(both), setup.build())
+    assert_matches_peer(model)
+    first, second = qrt.Executor(model), qrt.Executor(model)
+    first.run(floats(3, 4))
+    second.load_state(first.save_state())
+    for executor in (first, second):
+        assert_array_equal(executor.run(floats(5, 6))[0], [[5, 6], [3, 4]])
+
+
 def test_a_read_needs_a_value():
     graph = GraphBuilder()
     model = graph.model(graph.operator("READ_VARIABLE", [handle(graph)], tensor((1,))))
