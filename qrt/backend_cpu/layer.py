@@ -83,7 +83,7 @@ class Body(Protocol):
 class Planning(Protocol):
     """What a Node can ask of the plan that it is part of.
 
-    The last three raise NeedsData in a plan that has no live extents.
+    All but the first raise NeedsData in a plan that has no live extents.
     """
 
     def configure(self, graph: int, operands: Sequence[Tensor]) -> Body | None:
@@ -91,6 +91,9 @@ class Planning(Protocol):
 
     def values(self, tensor: Tensor) -> Sequence[Size]:
         """Those of a small integer tensor that is no constant, or of its cast to floats."""
+
+    def last_value(self, tensor: Tensor) -> Size:
+        """Of a vector of integers that is no constant."""
 
     def variable(self, low: int, high: int) -> Size:
         """A new live extent, which the operator's native code must store."""

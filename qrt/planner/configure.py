@@ -118,6 +118,9 @@ class Configuration:
     def values(self, tensor: Tensor) -> Sequence[Size]:
         return self.tracer.use(tensor)
 
+    def last_value(self, tensor: Tensor) -> Size:
+        return self.tracer.last_value(tensor)
+
     def variable(self, low: int, high: int) -> Size:
         return self.tracer.variable(low, high)
 

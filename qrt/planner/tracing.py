@@ -44,7 +44,7 @@ class Tracer:
         """`room` scales the capacities that are guessed. With 0, nothing is live."""
         self._room = room
         self.slots = 0
-        self.sources: dict[Variable, tuple[Tensor, int]] = {}
+        self.sources: dict[Variable, tuple[Tensor, Size]] = {}
         """The tensor that a variable is read from, and its flat index there."""
         self._values: dict[Tensor, np.ndarray] = {}
         self._float_casts: dict[Tensor, Tensor] = {}  # with the integers that each was cast from
@@ -86,6 +86,17 @@ class Tracer:
                 if fits is not True:
                     extents.guard(fits)
         return [extents.within(value, low, high) for value in values]
+
+    def last_value(self, tensor: Tensor) -> Size:
+        """Of a vector of integers, however long it is, with a guard that it has one."""
+        has_values = tensor.size >= 1
+        if has_values is False or tensor.is_variable:
+            raise NeedsData
+        value = self._read(tensor, extents.maximum(tensor.size - 1, 0))
+        if has_values is not True:
+            extents.guard(has_values)
+        self._uses.append(value)
+        return value
 
     def pass_on(self, operand: Tensor, parameter: Tensor) -> None:
         if operand in self._values:
@@ -140,13 +151,16 @@ class Tracer:
         if tensor.data is not None:
             return tensor.data.astype(object)
         if tensor not in self._values:
-            limits = np.iinfo(tensor.dtype)
-            bounds = max(limits.min, -_LARGEST_READ), min(limits.max, _LARGEST_READ)
             self._values[tensor] = values = np.empty(tensor.shape, object)
             for index in range(tensor.size):
-                values.flat[index] = read = self.variable(*bounds)
-                self.sources[extents.variables([read])[0]] = tensor, index
+                values.flat[index] = self._read(tensor, index)
         return self._values[tensor]
+
+    def _read(self, tensor: Tensor, index: Size) -> Size:
+        limits = np.iinfo(tensor.dtype)
+        read = self.variable(max(limits.min, -_LARGEST_READ), min(limits.max, _LARGEST_READ))
+        self.sources[extents.variables([read])[0]] = tensor, index
+        return read
 
 
 def _is_traceable(tensor: Tensor) -> bool:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import qrt
-from tests.jit.harness import assert_native_on, recorded_plans
+from tests.jit.harness import assert_native_on, guard_pages, recorded_plans
 from tests.jit.networks import ACTIVATIONS, Network
 from tests.kit import GraphBuilder, constant, random_array, tensor
 from tests.kit.recurrent import lstm
@@ -237,6 +237,24 @@ def test_sums_over_as_many_segments_as_there_are_distinct_ids():
     model = graph.model(graph.operator("UNSORTED_SEGMENT_SUM", operands, tensor((1, 19))))
     runs = [[np.arange(12, dtype="i") % n, random_array((12, 19))] for n in (1, 5, 12)]
     assert assert_native_on(model, runs) == 1
+
+
+def segment_sum():
+    graph = GraphBuilder()
+    operands = [tensor((1, 19), signature=(-1, 19)), tensor((1,), "int32", signature=(-1,))]
+    return graph.model(graph.operator("SEGMENT_SUM", operands, tensor((1, 19))))
+
+
+def test_sums_over_as_many_segments_as_the_last_id_says():
+    ids = [[0, 0, 2], [1] * 4, [0, 1, 1, 3, 3], [0], [2, 2], [0, 5, 2000]]
+    runs = [[random_array((len(own), 19)), np.array(own, np.int32)] for own in ids]
+    assert_native_on(segment_sum(), runs)
+
+
+@pytest.mark.parametrize("ids", [[0, 2**31 - 1, 1], [-1, 0, 1], [0, 1, -1], [0, 1, -5]])
+def test_computed_segment_ids_must_ascend_from_zero(ids):
+    with guard_pages(False), pytest.raises(qrt.ModelError, match="must be sorted"):
+        qrt.Executor(segment_sum()).run(random_array((3, 19)), ids)
 
 
 def counting():

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from qrt.backend_cpu.checks import (
@@ -89,10 +91,12 @@ def _segments(node: Node, combine: np.ufunc, count: int) -> Layer:
 
 @operator("SEGMENT_SUM", FLOAT + INTEGERS)
 def configure_segment_sum(node: Node) -> Layer:
-    index_input(node, 1, rank=1)
+    ids = index_input(node, 1, rank=1)
+    if ids.data is None and node.planning:
+        layer = _segments(node, np.add, node.planning.last_value(ids) + 1)
+        return replace(layer, kernel=scatter.reduce_sorted_segments)
     segments = node.value(1)
-    ascending = (segments >= 0).all() and (segments[1:] >= segments[:-1]).all()
-    node.require(ascending, "the segment ids must be sorted, and none may be negative")
+    scatter.require_sorted(segments)
     return _segments(node, np.add, int(segments[-1]) + 1 if segments.size else 0)
 
 

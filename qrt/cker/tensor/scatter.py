@@ -9,6 +9,9 @@ import numpy as np
 
 from qrt.cker.tensor.gather import as_rows, checked_indices, row_numbers
 from qrt.cker.tensor.views import part
+from qrt.errors import ModelError
+
+UNSORTED = "the segment ids must be sorted, and none may be negative"
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,3 +71,15 @@ def reduce_segments(params: SegmentParams, x: np.ndarray, segments: np.ndarray) 
     result, kept = np.full((params.count, rows.shape[1]), params.empty), segments >= 0
     params.combine.at(result, checked_indices(segments[kept], params.count), rows[kept])
     return result
+
+
+def require_sorted(segments: np.ndarray) -> None:
+    if (segments < 0).any() or (segments[1:] < segments[:-1]).any():
+        raise ModelError(UNSORTED)
+
+
+def reduce_sorted_segments(
+    params: SegmentParams, x: np.ndarray, segments: np.ndarray
+) -> np.ndarray:
+    require_sorted(segments)
+    return reduce_segments(params, x, segments)

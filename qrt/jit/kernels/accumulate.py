@@ -8,6 +8,7 @@ from qrt.graph.extents import capacity
 from qrt.jit.ir.builder import I64, Value, next_power_of_two
 from qrt.jit.ir.kernel import Kernel
 from qrt.jit.ir.scalar import load, store
+from qrt.jit.kernels.checks import Fault
 from qrt.plan.memory import View
 
 _CYCLES_PER_TERM = 4  # an addition's latency
@@ -27,6 +28,17 @@ def running_sum(exclusive: bool, k: Kernel, source: View, target: View) -> None:
             store(
                 k, target, row, at, column, value=before if exclusive else total[0], count=columns
             )
+
+
+def ascending_rows(fault: Fault, k: Kernel, ids: View, rows: View, status: View) -> None:
+    """Copy ids that ascend from 0. Any other is a fault, and is -1 if it is out of range."""
+    for _ in k.share(1, cycles=_CYCLES_PER_TERM * ids.capacity):
+        last, before = load(k, ids, ids.size - 1), [k.constant(0, ids.dtype)]
+        for n in k.range(0, ids.size, 1, before):
+            row = load(k, ids, n)
+            fault.report(k, row < before[0])
+            store(k, rows, n, value=((row < 0) | (row > last)).select(-1, row).astype(rows.dtype))
+            before[0] = row
 
 
 def scatter(

@@ -10,6 +10,7 @@ import numpy as np
 
 from qrt.cker.arithmetic import functions
 from qrt.cker.tensor import creation, gather, padding, reduce, scatter
+from qrt.errors import ModelError
 from qrt.graph.extents import capacity, is_live
 from qrt.jit.ir.builder import BOOL, I32, I64, Value
 from qrt.jit.ir.kernel import Kernel
@@ -93,6 +94,17 @@ def _segments(lower: Lowering, params: scatter.SegmentParams, x: View, segments:
     checked = _checked(lower, not_negative, params.count)
     rows = lower.map(lambda k, at, row: (at < 0).select(-1, row), I32, segments, checked)
     updates = lower.reshape(x, segments.size, -1)
+    return _scattered(lower, COMBINE[params.combine], View.of(params.empty), rows, updates)
+
+
+@lowers(scatter.reduce_sorted_segments, live=True)
+def _sorted_segments(lower: Lowering, params: scatter.SegmentParams, x: View, ids: View) -> View:
+    """The last id gave the count, so ids that ascend from 0 are all below it."""
+    fault = lower.fault(ModelError, scatter.UNSORTED)
+    rows = lower.new(I32, ids.shape)
+    kernel = functools.partial(accumulate.ascending_rows, fault)
+    lower.routine(kernel, [lower.plain(ids)], [rows, fault.status])
+    updates = lower.reshape(x, ids.size, math.prod(x.shape[1:]))
     return _scattered(lower, COMBINE[params.combine], View.of(params.empty), rows, updates)
 
 
