@@ -147,10 +147,13 @@ class Executor:
         self, positional: Sequence[Any], named: Mapping[str, Any]
     ) -> tuple[np.ndarray, ...]:
         arrays = self._arrays(positional, named)
+        layouts = [*map(_layout, arrays)]
+        if layouts == self._layouts:
+            return arrays
         self._layouts = object()  # in case of Ctrl-C
         self._compute = self._program(arrays).fastest_compute()
         if not self._always_converts:
-            self._layouts = [*map(_layout, arrays)]
+            self._layouts = layouts
         return arrays
 
     def _program(self, arrays: Sequence[np.ndarray], *, exact: bool = False) -> Program:
