@@ -170,7 +170,7 @@ class Interpreter:
         if not 0 <= index < self.num_subgraphs():
             raise InputError(f"there is no subgraph {index}: the model has {self.num_subgraphs()}")
         if index not in self._subgraphs:
-            self._subgraphs[index] = Subgraph(self._session, index)
+            self._subgraphs[index] = Subgraph(self._session, index, self._main)
         return self._subgraphs[index]
 
     def __reduce__(self) -> Any:
@@ -211,9 +211,10 @@ class SignatureRunner:
         if kwargs.keys() != self._inputs.keys():
             raise InputError(f"the signature takes {list(self._inputs)}, not {list(kwargs)}")
         subgraph = self._subgraph
-        for name, at in self._inputs.items():
-            subgraph.resize(at, np.shape(kwargs[name]), strict=False)
-        subgraph.allocate()
+        if not subgraph.is_ready_for(self._inputs, kwargs):
+            for name, at in self._inputs.items():
+                subgraph.resize(at, np.shape(kwargs[name]), strict=False)
+            subgraph.allocate()
         for name, at in self._inputs.items():
             subgraph.set(at, kwargs[name])
         subgraph.invoke()

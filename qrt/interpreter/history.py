@@ -1,4 +1,4 @@
-"""Enough of a stateful graph's past to repeat its last run, at far less than a snapshot a run."""
+"""Enough of a stateful model's past to repeat a run, at far less than a snapshot a run."""
 
 from __future__ import annotations
 
@@ -13,33 +13,38 @@ from qrt.runtime.state import Snapshot, State
 _MOST_RUNS = 256  # to replay
 _LEAST_BYTES = 1 << 20  # of inputs that may pile up, however small the state is
 
+Runs = list[tuple[Program, list[np.ndarray]]]
+Record = tuple[list[np.ndarray], Snapshot, Runs, int]
+"""A run's inputs, a checkpoint, the runs since that, and how many of them came before this one."""
+
 
 class History:
-    """A checkpoint of the state, and the inputs of the runs since."""
+    """A checkpoint of the state, and the runs that have changed it since, of any signature."""
 
     def __init__(self, state: State) -> None:
         self._state = state
-        self._checkpoint: Snapshot | None = None
-        self._runs: list[tuple[Program, list[np.ndarray]]] = []
-        self._most_runs = 0
+        self._checkpoint: Snapshot
+        self._runs: Runs = []
+        self._bytes_left = 0
 
-    def record(self, program: Program, inputs: Sequence[np.ndarray]) -> None:
+    def record(self, program: Program, inputs: Sequence[np.ndarray], changes_state: bool) -> Record:
         """Call it before each run."""
-        state = self._state
-        if state.last_editor is not self or len(self._runs) >= self._most_runs:
+        state, count = self._state, len(self._runs)
+        if state.last_editor is not self or count >= _MOST_RUNS or self._bytes_left <= 0:
             self._checkpoint, self._runs, state.last_editor = state.snapshot(), [], self
-            room = max(state.nbytes, _LEAST_BYTES)
-            self._most_runs = min(room // (sum(x.nbytes for x in inputs) + 1), _MOST_RUNS)
-        self._runs.append((program, [*map(np.ndarray.copy, inputs)]))
-
-    @property
-    def last_inputs(self) -> list[np.ndarray]:
-        return self._runs[-1][1]
+            self._bytes_left, count = max(state.nbytes, _LEAST_BYTES), 0
+        copies = [*map(np.ndarray.copy, inputs)]
+        if changes_state:
+            self._runs.append((program, copies))
+            for x in copies:
+                self._bytes_left -= x.nbytes
+        return copies, self._checkpoint, self._runs, count
 
     @contextlib.contextmanager
-    def before_the_last_run(self) -> Iterator[None]:
-        assert self._checkpoint
-        with self._state.rewound(self._checkpoint):
-            for program, inputs in self._runs[:-1]:
-                program.compute(inputs)
-            yield
+    def before(self, record: Record) -> Iterator[list[np.ndarray]]:
+        """Go back to the state that a run started from. It gives that run's inputs."""
+        inputs, checkpoint, runs, count = record
+        with self._state.rewound(checkpoint):
+            for program, earlier in runs[:count]:
+                program.compute(earlier)
+            yield inputs

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -74,6 +75,17 @@ class Input:
             addresses, buffer, own = self._binding
             addresses[buffer] = own
             self._binding = None
+
+    @contextlib.contextmanager
+    def unbound(self) -> Iterator[None]:
+        """While the plan takes inputs the ordinary way."""
+        binding = self._binding
+        self.unbind()
+        try:
+            yield
+        finally:
+            if binding:
+                self.bind(*binding[:2])
 
 
 def runner(

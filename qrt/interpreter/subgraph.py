@@ -10,7 +10,7 @@ import contextlib
 import functools
 import operator
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -22,7 +22,7 @@ from qrt.graph import Graph, Shape
 from qrt.graph.calls import draws_random_numbers, has_state
 from qrt.interpreter.details import Details, tensor_details
 from qrt.interpreter.errors import ArgumentTypeError, RunError, converted, raised_as
-from qrt.interpreter.history import History
+from qrt.interpreter.history import History, Record
 from qrt.interpreter.inputs import Input, blank, runner
 from qrt.runtime.dispatch import Dispatcher
 from qrt.runtime.live import LiveArray
@@ -52,7 +52,8 @@ class _Loan:
 
 
 class Subgraph:
-    def __init__(self, session: Session, index: int) -> None:
+    def __init__(self, session: Session, index: int, main: Subgraph | None = None) -> None:
+        """All the graphs of an interpreter share the history of its `main` one."""
         self._session, self._index, self._model = session, index, session.model
         self._variables = session.state.variables[index]
         self._shapes = {at: self.graph.tensors[at].shape for at in self.graph.inputs}
@@ -75,8 +76,13 @@ class Subgraph:
         keeps_state = any(has_state(self._model, entry) for entry in entries)
         # Another entry point can change it between two runs, and a user can set variable tensors.
         self._state_is_shared = keeps_state and (len(entries) > 1 or bool(self._variables))
-        remembers = keeps_state or draws_random_numbers(self._model, index)
-        self._history = History(session.state) if remembers else None
+        draws = draws_random_numbers(self._model, index)
+        self._changes_state = draws or (keeps_state and has_state(self._model, index))
+        self._shared_history: History = main._shared_history if main else History(session.state)
+        self._history = self._shared_history if keeps_state or draws else None
+        self._last_run: Record
+        self._siblings: weakref.WeakSet[Subgraph] = main._siblings if main else weakref.WeakSet()
+        self._siblings.add(self)
 
     @property
     def graph(self) -> Graph:
@@ -123,6 +129,14 @@ class Subgraph:
         for input in self._inputs.values():
             input.set_after = 0
 
+    def is_ready_for(self, indices: dict[str, int], values: dict[str, Any]) -> bool:
+        """Whether resizing to these named values, and allocating, would do nothing."""
+        for name, at in indices.items():
+            value = values[name]
+            if type(value) is not np.ndarray or value.shape != self._shapes.get(at):
+                return False
+        return self._run is not None and not self._loans
+
     def invoke(self) -> None:
         if self._loans:
             self._require_no_loans()
@@ -135,7 +149,9 @@ class Subgraph:
                     self._values = {}
                     self._select_for_next_run()
                 if self._history and self._program:
-                    self._history.record(self._program, self._input_arrays)
+                    self._last_run = self._history.record(
+                        self._program, self._input_arrays, self._changes_state
+                    )
                 self._results = self._run()
                 self._runs += 1
         except BaseException as error:  # After Ctrl-C too, there is no whole run to show or repeat.
@@ -297,24 +313,16 @@ class Subgraph:
 
     def _repeat_last_run(self) -> None:
         """With the same kernels, so the values are those that gave the outputs."""
-        self._results = [array.copy() for array in self._results]
         returned = self._with_inner_read()
-        rewound: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
-        if self._history:
-            inputs, rewound = self._history.last_inputs, self._history.before_the_last_run()
-        else:
-            inputs = [input.of_last_run(self._runs) for input in self._inputs.values()]
-        with raised_as(RunError), self._session.lock, self._inputs_unbound(), rewound:
+        with raised_as(RunError), self._session.lock, contextlib.ExitStack() as stack:
+            for subgraph in self._siblings:  # The history replays their plans too.
+                subgraph._results = [array.copy() for array in subgraph._results]
+                for input in subgraph._inputs.values():
+                    stack.enter_context(input.unbound())
+            if self._history:
+                inputs = stack.enter_context(self._history.before(self._last_run))
+            else:
+                inputs = [input.of_last_run(self._runs) for input in self._inputs.values()]
             results = self._program_for(returned).run(inputs)
         outputs = dict(zip(self._returned, self._results))
         self._values = dict(zip(returned, results)) | outputs | self._values
-
-    @contextlib.contextmanager
-    def _inputs_unbound(self) -> Iterator[None]:
-        """While the plan takes inputs the ordinary way."""
-        for input in self._inputs.values():
-            input.unbind()
-        try:
-            yield
-        finally:
-            self._select(self._returned)

@@ -378,6 +378,26 @@ def test_a_late_read_replays_from_a_checkpoint_and_no_run_takes_a_snapshot(monke
     assert_array_equal(ran(it).get_tensor(before), floats(201, 202))
 
 
+def test_signatures_in_turn_share_a_checkpoint_and_keep_their_own_last_runs(monkeypatch):
+    snapshots, snapshot = [], State.snapshot
+    monkeypatch.setattr(State, "snapshot", lambda self: snapshots.append(1) or snapshot(self))
+    it = ours.Interpreter(model_content=accumulator())
+    add, peek = it.get_signature_runner("add"), it.get_signature_runner("peek")
+    for step in range(1, 21):
+        peek()
+        add(x=floats(step, 0))
+    assert len(snapshots) == 1
+
+    def read(name, graph):
+        (at,) = (x["index"] for x in it.get_tensor_details(graph) if x["name"] == name)
+        return it.get_tensor(at, graph).tolist()
+
+    assert read("before", 1) == [[191, 2]]
+    assert read("after", 0) == [[211, 2]]
+    assert_array_equal(add(x=floats(1, 1))["after"], floats(212, 3))
+    assert read("before", 0) == [[211, 2]]
+
+
 def test_a_stream_of_changing_lengths_takes_no_snapshot_on_each_run(monkeypatch):
     setup, graph = GraphBuilder(), GraphBuilder()
     setup.operator("ASSIGN_VARIABLE", [handle(setup), constant([0.0])], [])
