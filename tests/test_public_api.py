@@ -43,8 +43,8 @@ qrt.Trainer.step(self, x, targets)
 qrt.UnsupportedError
 qrt.limits
 qrt.quantize(model, inputs=None, output=None, *, weights=None, activations=None, io=None, \
-block_size=None, per_tensor_dense=False, keep=(), min_snr=None, min_agreement=None, mean=None, \
-std=None, signature=None, threads=None)
+block_size=None, per_tensor_dense=False, equalize=True, keep=(), min_snr=None, \
+min_agreement=None, mean=None, std=None, signature=None, threads=None)
 qrt.register_operator(name, function, *, shapes=None)
 qrt.interpreter.CompiledModel(entries, environment)
 qrt.interpreter.CompiledModel.close(self)
@@ -132,7 +132,7 @@ FLAGS = {
     "generate": "--help --json --no-jit --threads --tokenizer --system --raw --max-tokens "
     "--temperature --top-k --top-p --seed",
     "quantize": f"{RUN_FLAGS} --output --weights --activations --io --block-size "
-    "--per-tensor-dense --min-snr --min-agreement --keep",
+    "--per-tensor-dense --no-equalize --min-snr --min-agreement --keep",
     "train": "--help --json --threads --mean --std --sample-rate --stored --output --trainable "
     "--keep-head --plot --checkpoint --resume --epochs --batch-size --validation --seed --loss "
     "--optimizer --learning-rate --momentum --weight-decay",
