@@ -33,11 +33,12 @@ class History:
         if state.last_editor is not self or count >= _MOST_RUNS or self._bytes_left <= 0:
             self._checkpoint, self._runs, state.last_editor = state.snapshot(), [], self
             self._bytes_left, count = max(state.nbytes, _LEAST_BYTES), 0
-        copies = [*map(np.ndarray.copy, inputs)]
+        copies = []
+        for x in inputs:  # For a small model, this is quicker than `map` and `sum`.
+            copies.append(x.copy())
+            self._bytes_left -= x.nbytes * changes_state
         if changes_state:
             self._runs.append((program, copies))
-            for x in copies:
-                self._bytes_left -= x.nbytes
         return copies, self._checkpoint, self._runs, count
 
     @contextlib.contextmanager
@@ -46,5 +47,5 @@ class History:
         inputs, checkpoint, runs, count = record
         with self._state.rewound(checkpoint):
             for program, earlier in runs[:count]:
-                program.compute(earlier)
+                program.replay(earlier)
             yield inputs

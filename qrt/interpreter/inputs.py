@@ -11,6 +11,7 @@ import numpy as np
 from qrt.format.tensors import check_size
 from qrt.graph import Shape, Tensor
 from qrt.plan.spaces import Space, zeros
+from qrt.runtime.live import LiveArray
 from qrt.runtime.plan import GuardFailed, Results
 from qrt.runtime.program import Program
 
@@ -35,16 +36,35 @@ class Input:
         self.is_plain = not tensor.dtype.hasobject
         self.set_after = 0  # the number of runs before `array` was last swapped in
         self._tensor, self._memory = tensor, self.array.reshape(-1)
+        self._borrows = False  # whether one of the two lies in a plan's memory
         self._addresses = [0, 0]  # of `array` and `_other`, once a plan reads them
         self._binding: tuple[memoryview, int, int] | None = None
 
-    def resize(self, shape: Shape) -> None:
-        """As in the peers, the memory is used again, and holds anything until it is set."""
-        self.unbind()
+    def prepare(self, shape: Shape, room: LiveArray | None) -> None:
+        """For another plan. A new shape lies in the plan's `room` if it has one, to save a copy.
+
+        As in the peers, its memory is then used again, and holds anything until it is set.
+        """
+        if self._binding:
+            self.unbind()
+        if shape != self.array.shape:
+            self.array = self._other = room.part(shape) if room else self._own(shape)
+            self._borrows = room is not None
+        elif self._borrows:
+            self._give_back()
+
+    def _own(self, shape: Shape) -> np.ndarray:
         size = math.prod(shape)
         if not 0 < size <= self._memory.size:
             self._memory = blank(self._tensor, shape).reshape(-1)
-        self.array = self._other = self._memory[:size].reshape(shape)
+        return self._memory[:size].reshape(shape)
+
+    def _give_back(self) -> None:
+        """Move to dense memory of its own, with the value that was set last."""
+        own = self._own(self.array.shape)
+        own[...] = self.array
+        self.array = self._other = own
+        self._borrows = False
 
     def swap(self, runs: int) -> None:
         """Ahead of the first write after a run."""
@@ -57,6 +77,11 @@ class Input:
             self._binding[0][self._binding[1]] = self._addresses[0]
 
     def writable(self, runs: int) -> np.ndarray:
+        if self._borrows:  # A view must be dense.
+            last = self.of_last_run(runs).copy()
+            self._give_back()
+            self.swap(runs)
+            self.array[...], self._other[...] = self._other, last
         if self.set_after != runs:
             self.swap(runs)
             self.array[...] = self._other

@@ -61,8 +61,9 @@ class Subgraph:
         self._dispatchers: Recent[Dispatcher] = Recent()  # by the tensors that they return
         self._program: Program | None = None  # as last allocated
         self._run: Callable[[], Results] | None = None  # None until allocated
+        self._selected_run: Callable[[], Results] | None = None  # the same, but kept by a resize
         self._inputs: dict[int, Input] = {}
-        self._input_arrays: list[np.ndarray] = []  # With a history, they are never swapped.
+        self._input_arrays: list[np.ndarray] = []  # for a history, with which none is swapped
         self._runs = 0  # since it was allocated
         self._returned = self.graph.outputs  # by self._run
         self._output_count = len(self._returned)
@@ -93,9 +94,10 @@ class Subgraph:
         return tensor_details(self.graph.tensors[at], at, self._shape(at))
 
     def resize(self, index: int, shape: Shape, strict: bool) -> None:
-        self._require_no_loans()
+        if self._loans:
+            self._require_no_loans()
         at = index if type(index) is int and index in self._shapes else self._checked(index)
-        present = self._shape(at)
+        present = self._shapes.get(at) or self._shape(at)
         if strict or (shape and min(shape) < 0):
             _require_resizable(at, self.graph.tensors[at].shape_signature or present, shape)
         if shape == present:
@@ -106,23 +108,18 @@ class Subgraph:
         self._run = None
 
     def allocate(self) -> None:
-        self._require_no_loans()
+        if self._loans:
+            self._require_no_loans()
         if self._run is not None:
             return
+        program, shapes = self._program, tuple(map(self._shapes.__getitem__, self._inputs))
         try:
-            with self._session.lock:
-                if self._program is None:
-                    self._session.images.require_supported(self._index)
-                for at, shape in self._shapes.items():
-                    if at in self._variables:
-                        self._allocate_state(at, shape)
-                    elif at not in self._inputs:
-                        self._inputs[at] = Input(self.graph.tensors[at], shape)
-                    elif self._inputs[at].array.shape != shape:
-                        self._inputs[at].resize(shape)
-                self._input_arrays = [input.array for input in self._inputs.values()]
-                self._select(self._returned)
-                self._session.state.reset_variables(self._index)
+            if program and self._selected_run and not self._variables and program.move_to(shapes):
+                self._prepare_inputs(program)
+                self._run = self._selected_run
+            else:
+                with self._session.lock:
+                    self._plan()
         except (Error, MemoryError) as error:
             raise converted(error, RunError) from error
         self._results, self._values, self._runs = (), {}, 0
@@ -229,6 +226,16 @@ class Subgraph:
             planned = self._program.exact_shape(at) if self._program else None
         return self.graph.tensors[at].shape if planned is None or -1 in planned else planned
 
+    def _plan(self) -> None:
+        if self._program is None:
+            self._session.images.require_supported(self._index)
+            for at in self.graph.inputs:
+                self._inputs[at] = Input(self.graph.tensors[at], self._shapes[at])
+        for at in self._variables:
+            self._allocate_state(at, self._shapes[at])
+        self._select(self._returned)
+        self._session.state.reset_variables(self._index)
+
     def _allocate_state(self, at: int, shape: Shape) -> None:
         if self._variables[at].shape != shape:
             check_size(shape, self._variables[at].dtype)
@@ -289,7 +296,7 @@ class Subgraph:
 
     def _program_for(self, returned: tuple[int, ...]) -> Program:
         dispatcher = self._dispatchers.get(returned, lambda: self._new_dispatcher(returned))
-        return dispatcher.get(tuple([array.shape for array in self._input_arrays]))
+        return dispatcher.get(tuple(map(self._shapes.__getitem__, self._inputs)))
 
     def _new_dispatcher(self, returned: tuple[int, ...]) -> Dispatcher:
         return Dispatcher(self._session, self._index, returned)
@@ -304,12 +311,22 @@ class Subgraph:
         self._select(returned)
 
     def _select(self, returned: tuple[int, ...]) -> None:
-        program, inputs = self._program_for(returned), list(self._inputs.values())
-        for input in inputs:
-            input.unbind()
-        self._program, self._returned = program, returned
-        self._returns_inner = len(returned) > self._output_count
-        self._run = runner(program, inputs, state_is_shared=self._state_is_shared)
+        self._program = program = self._program_for(returned)
+        self._returned, self._returns_inner = returned, len(returned) > self._output_count
+        inputs = list(self._inputs.values())
+        self._run, self._selected_run = None, None  # in case an input is too large
+        self._prepare_inputs(program)
+        self._selected_run = runner(program, inputs, state_is_shared=self._state_is_shared)
+        self._run = self._selected_run
+
+    def _prepare_inputs(self, program: Program) -> None:
+        # Repeating a run overwrites the inputs of the plans that it uses.
+        rooms = None if self._history or self._returns_inner else program.input_rooms
+        arrays: list[np.ndarray] = []
+        for at, input in self._inputs.items():
+            input.prepare(self._shapes[at], rooms[len(arrays)] if rooms else None)
+            arrays.append(input.array)
+        self._input_arrays = arrays
 
     def _repeat_last_run(self) -> None:
         """With the same kernels, so the values are those that gave the outputs."""

@@ -23,6 +23,7 @@ SHAPES_BEFORE_A_BUCKET = 2
 RUNS_BEFORE_AN_EXACT_PLAN = 100
 """In a row, on one shape of a bucket. Tiles chosen for exact shapes are a little faster."""
 _RUNS_WITH_NUMPY_STEPS = 2  # Those are configured in each run, which an exact plan soon repays.
+_SHAPES_REMEMBERED = 1024
 
 
 class InBucket(Program):
@@ -35,9 +36,22 @@ class InBucket(Program):
 
     def __init__(self, bucket: Program, dispatcher: Dispatcher, shapes: Shapes) -> None:
         self.plan, self._compute = bucket.plan, bucket.fastest_compute()
-        self._dispatcher, self._shapes = dispatcher, shapes
+        self._bucket, self._dispatcher, self._shapes = bucket, dispatcher, shapes
+        self.input_rooms = bucket.plan.input_rooms
         has_numpy_steps = bucket.plan.manifest.numpy_steps
-        self._runs_left = _RUNS_WITH_NUMPY_STEPS if has_numpy_steps else RUNS_BEFORE_AN_EXACT_PLAN
+        self._runs = _RUNS_WITH_NUMPY_STEPS if has_numpy_steps else RUNS_BEFORE_AN_EXACT_PLAN
+        self._runs_left = self._runs
+
+    def move_to(self, shapes: Shapes) -> bool:
+        is_current = self._runs_left >= 0 and self.plan is self._bucket.plan
+        if not is_current or self._dispatcher.shared_program(shapes) is not self._bucket:
+            return False
+        self._shapes, self._runs_left, self._tensors = shapes, self._runs, ()
+        return True
+
+    def replay(self, inputs: Sequence[np.ndarray]) -> None:
+        is_own_shape = tuple([x.shape for x in inputs]) == self._shapes
+        (self._compute if is_own_shape else self._bucket.compute)(inputs)
 
     def exact_shape(self, index: int) -> Shape | None:
         shape = self.shape(index)
@@ -75,11 +89,11 @@ class Dispatcher:
         self._bucket_program: Program | None = None
         self._takes_batches: bool | None = None  # whole, once a plan has shown whether it does
         self._shortcut: Program | None = None  # the bucket's, unless batches must be split first
+        self._shortcut_holds: Callable[[Shapes], bool]
 
     def get(self, shapes: Shapes, *, exact: bool = False) -> Program:
-        may_share = not exact and shapes not in self._exact
-        if may_share and self._shortcut and buckets.holds(self._bucket, shapes):
-            return InBucket(self._shortcut, self, shapes)
+        if not exact and (bucket := self.shared_program(shapes)):
+            return InBucket(bucket, self, shapes)
         batched = [at for at, shape in enumerate(shapes) if _is_batch(shape, self._inputs[at])]
         sizes = {shapes[at][0] for at in batched}
         # A lone dimension of 1 is as often a placeholder for a length as it is a batch.
@@ -104,6 +118,12 @@ class Dispatcher:
             self._takes_batches = self._takes_batches or False
             return program
         return self._explaining(shapes, exact=True)
+
+    def shared_program(self, shapes: Shapes) -> Program | None:
+        """The bucket's, if it is the one for these shapes with no more ado."""
+        if self._shortcut and self._shortcut_holds(shapes) and shapes not in self._exact:
+            return self._shortcut
+        return None
 
     def configured_tensors(self, shapes: Shapes) -> Sequence[Tensor]:
         """The graph's, with the shapes that follow from these."""
@@ -203,6 +223,8 @@ class Dispatcher:
             is_one_axis = all(len(shape) <= 1 for shape in bucket)
             serves_all = self._takes_batches or is_one_axis or not holds_batches
             self._shortcut = self._bucket_program if serves_all else None
+            holds = functools.partial(buckets.holds, bucket)
+            self._shortcut_holds = functools.lru_cache(_SHAPES_REMEMBERED)(holds)
             return self._bucket_program
         return None
 

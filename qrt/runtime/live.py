@@ -31,6 +31,13 @@ class LiveArray:
             subscript[axis] = slice(self._extents[at])
         return self._array[tuple(subscript)]
 
+    def part(self, shape: Shape) -> np.ndarray:
+        """Where a value of that shape would lie."""
+        subscript = self._subscript
+        for axis, _ in self._live_axes:
+            subscript[axis] = slice(shape[axis])
+        return self._array[tuple(subscript)]
+
     def copy(self) -> np.ndarray:
         return self.live().copy()
 

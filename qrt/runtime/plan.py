@@ -17,7 +17,7 @@ from qrt.image.image import OUT_OF_ROOM, WRONG_GUESS, LoopRecord
 from qrt.image.linker import Linked
 from qrt.limits import limits
 from qrt.plan.spaces import Space
-from qrt.runtime.live import array_at
+from qrt.runtime.live import LiveArray, array_at
 
 if TYPE_CHECKING:
     from qrt.planner.configure import Configuration, ConfiguredGraph
@@ -83,6 +83,13 @@ class Plan:
     def output_spaces(self) -> set[Space]:
         """An output need not lie in the arena: it may be an input, a constant or state."""
         return {self._space_of(place.buffer) for place in self.manifest.outputs if place}
+
+    @functools.cached_property
+    def input_rooms(self) -> list[LiveArray | None] | None:
+        """The live inputs, which a caller may fill between runs, unless an output lies in one."""
+        if Space.EXTERNAL in self.output_spaces:
+            return None
+        return [x if isinstance(x, LiveArray) else None for x in self.inputs]
 
     def state_written_before_guards(self) -> list[np.ndarray] | None:
         """What a run may have changed by the time that a guard stops it.

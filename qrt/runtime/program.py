@@ -9,6 +9,7 @@ import numpy as np
 from qrt.errors import InputError, LimitError
 from qrt.graph import Shape, Tensor
 from qrt.planner.request import Request
+from qrt.runtime.live import LiveArray
 from qrt.runtime.plan import GuardFailed, Plan, Results
 from qrt.runtime.session import Session
 
@@ -23,6 +24,8 @@ class Program:
 
     is_one_plan = False
     """Whether a caller may start `plan` itself, and turn to `compute` if a guard fails."""
+    input_rooms: Sequence[LiveArray | None] | None = None
+    """As a Plan's. An input that already lies in its room is not copied."""
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
@@ -33,6 +36,14 @@ class Program:
     def fastest_compute(self) -> Compute:
         """`compute`, or what it comes down to: a small model feels each Python call."""
         return self.compute
+
+    def move_to(self, shapes: Shapes) -> bool:
+        """Serve these input shapes from here on, if its plan is the one for them too."""
+        return False
+
+    def replay(self, inputs: Sequence[np.ndarray]) -> None:
+        """Repeat an earlier run for its effect on the state, though the program has moved since."""
+        self.compute(inputs)
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         return [x.copy() for x in self.compute(inputs)]

@@ -412,8 +412,10 @@ def test_a_stream_of_changing_lengths_takes_no_snapshot_on_each_run(monkeypatch)
     for length in range(16, 0, -1):
         it.resize_tensor_input(it.get_input_details()[0]["index"], [length])
         ran(ready(it), np.ones(length, "f"))
+    for _ in range(110):  # which earn the last length an exact plan
+        ran(it)
     assert len(snapshots) == 1
-    assert (it.get_tensor(before), it.get_tensor(after)) == (135, 136)
+    assert (it.get_tensor(before), it.get_tensor(after)) == (245, 246)
 
 
 def test_weights_can_be_set():
@@ -449,6 +451,39 @@ def test_details_follow_each_new_shape_without_a_new_plan():
             assert ready(it).get_output_details()[0]["shape"].tolist() == [length]
             assert_array_equal(ran(it, np.ones(length, "f")).get_tensor(1), -np.ones(length))
     assert len(plans) <= 6 - 3 * jit_may_run()
+
+
+def test_resized_inputs_keep_their_values_whichever_plan_takes_them():
+    """Calls in a random order, since inputs move between their own memory and a bucket's."""
+    graph, rng = GraphBuilder(), np.random.default_rng(0)
+    inner = graph.operator("NEG", [tensor((2, 3))], tensor((2, 3)))
+    joined = graph.operator("CONCATENATION", [inner, tensor((2, 3))], tensor((2, 6)), axis=1)
+    it = ready(ours.Interpreter(model_content=graph.model(joined)))
+    values = {detail["index"]: np.zeros((2, 3), "f") for detail in it.get_input_details()}
+    last_run = None
+    for call in rng.choice(
+        ["resize", "set", "view", "invoke", "read"], 600, p=[0.3, 0.25, 0.05, 0.3, 0.1]
+    ):
+        at = int(rng.choice(list(values)))
+        if call == "resize":
+            values[at] = np.empty((2, rng.integers(3, 7)), "f")
+            it.resize_tensor_input(at, values[at].shape)
+            it.allocate_tensors()
+            last_run = None
+        if call in ("resize", "set", "view"):
+            values[at] = rng.random(values[at].shape, "f")
+            if call == "view":
+                it.tensor(at)().reshape(-1)[:] = values[at].ravel()
+            else:
+                it.set_tensor(at, values[at])
+        elif call == "invoke":
+            it.invoke()
+            last_run = list(values.values())
+        elif last_run:
+            assert_array_equal(it.get_tensor(inner), -last_run[0])
+        if last_run:
+            assert_array_equal(it.get_tensor(joined), np.hstack([-last_run[0], last_run[1]]))
+        assert_array_equal(it.get_tensor(at), values[at])
 
 
 def test_a_run_that_outgrows_its_plan_changes_the_state_once():
