@@ -32,8 +32,9 @@ _SUFFIX = ".qrtcode"
 _HEADER_BYTES = ALIGNMENT  # of the digest, which keeps the content aligned
 _MAPPED_FROM = 1 << 18  # bytes; a mapping holds a file descriptor, which a small file is not worth
 
-# Trimming lists the whole folder. So it follows every large write, and one small write in sixteen.
-_ALWAYS_TRIM_FROM = 1 << 18
+# Trimming lists the whole folder. So a write leads to it by a chance that grows with its size.
+# That comes to this many trims while the room fills once.
+_TRIMS_PER_FILL = 1024
 
 
 def directory() -> pathlib.Path:
@@ -67,20 +68,21 @@ def read(key: str) -> np.ndarray | None:
 
 def write(key: str, pieces: Sequence[Any]) -> None:
     """The content is the pieces' bytes, one after another."""
-    size, room = sum(memoryview(piece).nbytes for piece in pieces), limits.value("cache_bytes")
-    if _HEADER_BYTES + size + SLACK > room:
+    file_bytes = _HEADER_BYTES + sum(memoryview(piece).nbytes for piece in pieces) + SLACK
+    if file_bytes > (room := limits.value("cache_bytes")):
         return
     with contextlib.suppress(OSError):
-        folder = directory()
+        folder, digest = directory(), _digest(key, pieces)
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         descriptor, unfinished = tempfile.mkstemp(_SUFFIX, key, folder)  # for this user alone
         try:
             with open(descriptor, "wb") as file:
-                file.writelines([_digest(key, pieces), *pieces, bytes(SLACK)])
+                file.writelines([digest, *pieces, bytes(SLACK)])
             os.replace(unfinished, folder / (key + _SUFFIX))
         finally:
             pathlib.Path(unfinished).unlink(missing_ok=True)
-        if size >= min(_ALWAYS_TRIM_FROM, room >> 10) or key.endswith("0"):
+        draw = int.from_bytes(digest, "little") % max(room // _TRIMS_PER_FILL, 1)
+        if draw < file_bytes:
             trim(room)
 
 
