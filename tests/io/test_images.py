@@ -175,7 +175,9 @@ def test_an_animation_says_that_its_first_frame_ran(read, format):
     assert "only its first frame" in sample.warnings[0]
 
 
-@pytest.mark.skipif("avif" not in features.get_supported_modules(), reason="needs Pillow 11.3")
+@pytest.mark.skipif(
+    not ("avif" in features.modules and features.check("avif")), reason="needs Pillow 11.3"
+)
 def test_avif_whatever_its_name(read):
     for name in ("x.avif", "x.jpg"):
         sample = read(name, encoded(GREY, "AVIF", quality=100), tensor((1, 16, 16), "uint8"))
