@@ -34,7 +34,7 @@ def vision():
 def test_mutants(model, monkeypatch):
     for limit, value in ("tensor_bytes", 2**16), ("loop_seconds", 0):
         monkeypatch.setattr(limits, limit, value)
-    monkeypatch.setattr("qrt.backend_cpu.control.flow.FREE_TURNS", 10)
+    monkeypatch.setattr("qrt.backend_cpu.control.flow.FREE_ITERATIONS", 10)
     assert mutate.outcome(model, None, jit=True) == "ran"
     rng, outcomes = np.random.default_rng(0), collections.Counter()
     for number in range(300):
