@@ -66,6 +66,7 @@ def test_tiles_that_need_every_avx2_register_do_not_spill(type, rows, channels, 
     machine = compiler.machine(*compiler.target(avx2))
     assembly = machine.emit_assembly(binding.parse_assembly(compile.call_args_list[0].args[0][0]))
     blocks = re.split(r"^\.LBB\w+:|^\tj\w+\t.*", assembly, flags=re.MULTILINE)
-    inner_loop = max(blocks, key=lambda block: len(re.findall("vfmadd|vpmaddwd", block)))
-    assert len(re.findall("vfmadd|vpmaddwd", inner_loop)) >= 12
+    dot = "vfmadd" if type == "float32" else "vpmaddwd"
+    inner_loop = max(blocks, key=lambda block: block.count(dot))
+    assert inner_loop.count(dot) >= 12
     assert not re.findall(r"%ymm\d+, \S*\(%rsp\)", inner_loop)

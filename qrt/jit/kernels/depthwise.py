@@ -109,6 +109,10 @@ class _Emitter:
         return min(range(1, most + 1), key=cost)
 
     def emit(self) -> None:
+        with self.accumulation.around(self.k, self.op) as self.accumulation:
+            self._emit_tiles()
+
+    def _emit_tiles(self) -> None:
         k, op, dot = self.k, self.op, self.dot
         starts = np.minimum(np.arange(0, self.run, self.block), max(self.run - self.block, 0))
         # Blocks that start at the same channel are of one kind, and share their weights.
@@ -161,6 +165,8 @@ class _Emitter:
                         for term in range(len(self.addends)):
                             factor, total = weights(term, cell, register), sums[row][register]
                             sums[row][register] = dot.accumulate(total, inputs[register], factor)
+                if dot.temporaries:  # LLVM would reorder the additions, and spill their terms.
+                    self.k.isa.settle([total for row, _ in uses for total in sums[row]])
         return sums
 
     def _taps(self, row: Pointer, group: int) -> list[Value]:

@@ -85,6 +85,10 @@ class MatmulEmitter:
         self.table_strides = [0 if size == 1 else n for size, n in zip(matrices, strides)]
 
     def emit(self) -> None:
+        with self.accumulation.around(self.k, self.op) as self.accumulation:
+            self._emit_tiles()
+
+    def _emit_tiles(self) -> None:
         k, tile, blocks = self.k, self.tile, ceil_div(self.channels, self.block)
         grid = (*self.batch, ceil_div(self.height, tile.height), ceil_div(self.width, tile.width))
         per_part = self._blocks_per_part(math.prod(capacities(grid)))

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -13,14 +15,19 @@ from qrt.cker.arithmetic.products import (
     HybridArithmetic,
     IntegerArithmetic,
 )
+from qrt.graph.extents import capacities
+from qrt.jit.ir import expression as expressions
 from qrt.jit.ir import requantize
-from qrt.jit.ir.builder import F32, I32, I64, U8, Index, Value
+from qrt.jit.ir.builder import F32, I16, I32, I64, U8, Index, Value
+from qrt.jit.ir.float_rescale import FloatRescale
 from qrt.jit.ir.kernel import Kernel
+from qrt.jit.kernels.elementwise import Writer
 from qrt.jit.targets import Isa
 from qrt.jit.targets.portable import Dot, sign_offset
 from qrt.plan.memory import Buffer, View
 
 _LARGEST_BYTE_PRODUCT = 255 * 255  # of an input and a weight, each less its zero point
+_RESULTS_PER_MODE_CHANGE = 1024  # Fewer do not pay for setting and restoring the rounding mode.
 
 
 class ChannelTable:
@@ -97,6 +104,8 @@ class Accumulation:
     initial: np.ndarray  # for each channel; for hybrid sums, to be multiplied by the zero point
     addend: np.ndarray | None  # for each channel, where it cannot be part of the start
     bound: int = requantize.ANY_INT32  # on the magnitude of a finished sum
+    reach: Callable[[], tuple[np.ndarray, np.ndarray]] | None = None  # each channel's extreme sums
+    float_rescale: FloatRescale | None = None
 
     @classmethod
     def of(
@@ -128,7 +137,37 @@ class Accumulation:
         bound = _LARGEST_BYTE_PRODUCT * terms + int(np.abs(bias).max())
         if bound >= 2**31 or adds_later:
             return cls(arithmetic, correction.astype(I32), bias)
-        return cls(arithmetic, (bias + correction).astype(I32), None, bound)
+
+        def reach() -> tuple[np.ndarray, np.ndarray]:
+            if weights is None:
+                return np.array(-bound), np.array(bound)
+            true = weights.astype(I16) - weight_zero_point(arithmetic)
+            positive = np.maximum(true, 0).sum(1, dtype=I64)
+            negative, limits = totals - positive, np.iinfo(source.dtype)
+            low, high = (x - arithmetic.input_zero_point for x in (limits.min, limits.max))
+            return bias + positive * low + negative * high, bias + positive * high + negative * low
+
+        return cls(arithmetic, (bias + correction).astype(I32), None, bound, reach)
+
+    @contextlib.contextmanager
+    def around(self, k: Kernel, op: Writer) -> Iterator[Accumulation]:
+        """Goes around an Op's loops, and gives the Accumulation that is fastest within them.
+
+        That may take another rounding mode, which a fused function must not see.
+        """
+        has_functions = any(
+            isinstance(n, expressions.Apply) for n in expressions.nodes(op.expression)
+        )
+        is_large = math.prod(capacities(op.shape)) >= _RESULTS_PER_MODE_CHANGE
+        float_rescale = None
+        if k.isa.rescales_in_floats and is_large and not has_functions and self.reach:
+            assert isinstance(self.arithmetic, IntegerArithmetic)
+            float_rescale = FloatRescale.of(self.arithmetic.stage, *self.reach())
+        if float_rescale is None:
+            yield self
+            return
+        with k.isa.rounding_toward_zero(k.scratch(I32, 1)):
+            yield replace(self, float_rescale=float_rescale)
 
     def epilogue(
         self, channels: requantize.Columns, bias: Value | None = None
@@ -149,6 +188,9 @@ class Accumulation:
                 return real * scale if addend is None else real.multiply_add(scale, addend)
 
             return dequantize
+        if self.float_rescale:
+            in_floats = self.float_rescale.rescaler(channels)
+            return lambda sums, _: in_floats(sums)
         stage = arithmetic.stage
         signed = requantize.shows_negatives(stage)
         rescale = requantize.rescaler(channels, stage.rescale, self.bound, signed)

@@ -162,6 +162,10 @@ class _Emitter:
         return ceil_div(self.tiles, groups * width) * width
 
     def emit(self) -> None:
+        with self._accumulation().around(self.k, self.op) as self.accumulation:
+            self._emit_groups()
+
+    def _emit_groups(self) -> None:
         k, op, tile = self.k, self.op, self.microkernel.tile
         tiles = math.prod(op.grid)
         # Threads that share a group's channels each transform its inputs.
@@ -244,8 +248,7 @@ class _Emitter:
                     own = sums[at * tile.registers :][: tile.registers]
                     _store(target + at * self.product_pitch, self.lanes, own)
 
-    @functools.cached_property
-    def accumulation(self) -> Accumulation:
+    def _accumulation(self) -> Accumulation:
         op = self.op
         weights = op.weights.values().reshape(self.channels, -1) if op.weights.is_constant else None
         return Accumulation.of(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -65,6 +66,8 @@ class Portable:
     features: str | None = None  # for LLVM; None is whatever the host has
     byte_type = U8  # how 8-bit tensors are held between native kernels
     converts_halves = False  # whether one instruction turns float16 into float32
+    # Whether multiply-adds under `rounding_toward_zero` are shorter than its integer `rescaler`.
+    rescales_in_floats = False
 
     float_dot = Dot(1, F32, F32, lambda total, x, weights: x.multiply_add(weights, total))
 
@@ -172,6 +175,10 @@ class Portable:
             return (high >> right_shift) + ((high & remainder_mask) > threshold).astype(I32)
 
         return rescale
+
+    def rounding_toward_zero(self, scratch: Pointer) -> contextlib.AbstractContextManager[None]:
+        """Float instructions in this block round toward zero. `scratch` has room for one int32."""
+        raise NotImplementedError
 
     def saturate_to_words(self, x: Value) -> Value:
         """Pack int32 values into int16."""

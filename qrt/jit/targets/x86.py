@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from qrt.jit.targets.portable import SIGN_BIT, Constants, Dot, Portable, by_regi
 
 _SHUFFLE_BYTES = 16  # vpshufb looks up this many entries
 _NIBBLE_TERMS = 32  # Two int16 hold 16 products each, of up to 15 * 128.
+_MXCSR_TOWARD_ZERO = 0b11 << 13  # the rounding control field
 
 
 class Avx2(Portable):
@@ -24,6 +26,7 @@ class Avx2(Portable):
     weight_cache_bytes = 128 * 1024  # Many of these processors have an L2 of 256 KiB.
     features = "+avx2,+fma,+bmi2,+f16c"
     converts_halves = True
+    rescales_in_floats = True
 
     def _call(self, instruction: str, dtype: np.dtype, *operands: Value) -> Value:
         """The intrinsic for this vector width, whose result is a register of `dtype`."""
@@ -70,6 +73,23 @@ class Avx2(Portable):
             return even.shuffle(high_words, odd)
 
         return multiply
+
+    @contextlib.contextmanager
+    def rounding_toward_zero(self, scratch: Pointer) -> Iterator[None]:
+        """The mode is the thread's own. LLVM moves no load or store across a change of it."""
+        code = scratch.code
+
+        def mxcsr(instruction: str) -> None:
+            code.declare(f"llvm.x86.sse.{instruction}", "void", "ptr")
+            code.line(f"call void @llvm.x86.sse.{instruction}({scratch})")
+
+        mxcsr("stmxcsr")
+        callers = scratch.load()
+        scratch.store(callers | _MXCSR_TOWARD_ZERO)
+        mxcsr("ldmxcsr")
+        yield
+        scratch.store(callers)
+        mxcsr("ldmxcsr")
 
     def _packed_order(self, parts: int) -> list[int]:
         """The shuffle of 32-bit groups that restores the order after packing `parts` registers.
