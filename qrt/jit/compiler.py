@@ -38,6 +38,7 @@ _ATTRIBUTES = (
     # Windows wants each page of a large frame touched in turn, and nothing kept below the stack.
     '"probe-stack"="inline-asm" noredzone',
     '"no-jump-tables"="true"',
+    "alignstack=64",  # or a spilled vector may straddle two cache lines, or two pages
 )
 
 
