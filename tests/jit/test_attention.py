@@ -84,6 +84,7 @@ def window(rows, keys, first, width):
         (2, 49, 32, 19, (True, False)),
         (16, 48, 3, 5, (True, True)),
         (67, 97, 17, 19, (False, False)),
+        (17, 388, 5, 7, (False, False)),
     ],
 )
 def test_edges_of_tiles_in_every_layout(vector_width, rows, keys, depth, columns, turned):

@@ -25,7 +25,7 @@ from qrt.jit.kernels.elementwise import Writer, write_registers
 from qrt.plan.memory import Buffer, View, ceil_div
 
 _LOWEST = float(np.finfo(F32).min)  # the first peak: finite, so that -inf less the peak is -inf
-_KEYS_PER_CHUNK = 48  # whose scores share the L1 cache with a strip's queries and results
+_SCORES_PER_CHUNK = 3072  # which share the L1 cache with a strip's queries and results
 _MOST_BROADCASTS = 8  # in a tile, each of which needs a general register for its address
 _MOST_REGISTERS = 4  # of results that a single row accumulates at once
 _INSTRUCTIONS_PER_CYCLE = 2
@@ -119,6 +119,8 @@ class _Strips(_Emitter):
 
     def __init__(self, k: Kernel, op: Attention) -> None:
         super().__init__(k, op)
+        self.most_registers = k.isa.registers // _MOST_BROADCASTS
+        self.keys_per_chunk = _SCORES_PER_CHUNK // (self.most_registers * self.lanes)
         self.registers = self._choose_registers()
         self.height = self.registers * self.lanes
         self.offsets = range(0, self.height, self.lanes)
@@ -130,14 +132,14 @@ class _Strips(_Emitter):
             return k.scratch(F32, count * self.height)
 
         self.queries, self.sums = lines(self.padded(self.depth)), lines(self.padded(self.columns))
-        self.scores = lines(_KEYS_PER_CHUNK + self.broadcasts)
+        self.scores = lines(self.keys_per_chunk + self.broadcasts)
         self.earlier_peaks, self.peaks = lines(1), lines(1)  # before this chunk, and with it
         self.totals, self.corrections = lines(1), lines(1)
 
     def _choose_registers(self) -> int:
         """A taller strip loads less for each product, but its last one may repeat more rows."""
         rows = capacity(self.rows)
-        most = min(self.k.isa.registers // _MOST_BROADCASTS, rows // self.lanes)
+        most = min(self.most_registers, rows // self.lanes)
         return min(range(most, 0, -1), key=lambda n: ceil_div(rows, n * self.lanes) * (n + 1))
 
     def emit(self) -> None:
@@ -148,10 +150,10 @@ class _Strips(_Emitter):
             self._begin(batch, row)
             first, last = self.span(batch, row, self.height)
             # Chunks lie on one grid, so a row that two strips share gets the same bits from both.
-            on_grid = first - divmod(first, _KEYS_PER_CHUNK)[1]
-            for chunk in k.range(on_grid, last + 1, _KEYS_PER_CHUNK):
+            on_grid = first - divmod(first, self.keys_per_chunk)[1]
+            for chunk in k.range(on_grid, last + 1, self.keys_per_chunk):
                 start = first.maximum(chunk)
-                count = (last + 1).minimum(chunk + _KEYS_PER_CHUNK) - start
+                count = (last + 1).minimum(chunk + self.keys_per_chunk) - start
                 self._score(batch, row, start, count)
                 self._exponentiate(count)
                 self._accumulate(batch, start, count)
