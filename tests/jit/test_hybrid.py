@@ -21,11 +21,12 @@ MODELS = {
 }
 
 
+@pytest.mark.parametrize("nan", [np.nan, -np.nan], ids=["positive", "negative"])
 @pytest.mark.parametrize("name", MODELS)
-def test_a_nan_or_an_infinity_makes_its_own_row_nan(name):
+def test_a_nan_or_an_infinity_makes_its_own_row_nan(name, nan):
     (x,) = random_inputs(MODELS[name])
     rows = x.reshape(5, -1)
-    rows[0, 7], rows[1, -1], rows[2, 0] = np.nan, np.inf, -np.inf
+    rows[0, 7], rows[1, -1], rows[2, 0] = nan, np.inf, -np.inf
     rows[3] = 0
     rows[3, 1] = 1e-42  # whose scale has no finite inverse
     numpy, native = (qrt.Executor(MODELS[name], jit=jit).run(x)[0] for jit in (False, True))

@@ -11,13 +11,13 @@ import numpy as np
 from qrt.cker.arithmetic.hybrid import INT8_MAX, RowQuantizer
 from qrt.cker.arithmetic.products import Arithmetic, HybridArithmetic
 from qrt.jit.ir import requantize
-from qrt.jit.ir.builder import F32, I8, I32, Value
+from qrt.jit.ir.builder import F32, I8, I32, U32, Value
 from qrt.jit.ir.expression import Computed, Expression, apply
 from qrt.jit.ir.kernel import Kernel
 from qrt.jit.kernels.hybrid_matmul import HybridMatmul, QuantizedRows
 from qrt.jit.kernels.hybrid_packing import TERMS_PER_LOAD, hybrid_dot, weight_offset
 from qrt.jit.lowering.context import Lowering
-from qrt.jit.lowering.reductions import fold, largest_or_nan, smallest, widened
+from qrt.jit.lowering.reductions import fold, widened
 from qrt.jit.lowering.rules import require
 from qrt.jit.targets.portable import sign_offset
 from qrt.plan.memory import View
@@ -35,14 +35,27 @@ class _Quantized(NamedTuple):
     zero_points: View  # float32
 
 
+def _most_positive(a: Value, b: Value) -> Value:
+    """Positive floats are ordered as their bits are, with a positive NaN above them all."""
+    return a.view(I32).maximum(b.view(I32)).view(F32)
+
+
+def _most_negative(a: Value, b: Value) -> Value:
+    """As unsigned bits, floats below zero are the largest, and a negative NaN tops them all."""
+    return a.view(U32).maximum(b.view(U32)).view(F32)
+
+
 def _quantized(lower: Lowering, x: View, asymmetric: bool, zero_point_last: bool) -> _Quantized:
     """Of [..., row, depth, 1]."""
     quantizer = RowQuantizer(asymmetric, zero_point_last, Value.select, requantize.round_half_away)
-    # int8 holds no NaN, so a row's NaN reaches its products through `high` and the scale.
-    low, high = fold(lower, x, smallest, 0), fold(lower, x, largest_or_nan, 0)
+    low, high = fold(lower, x, _most_negative, -0.0), fold(lower, x, _most_positive, 0)
 
     def for_each_row(formula: Callable[[Value, Value], Value]) -> View:
-        return lower.map(lambda k, *ends: formula(*ends), F32, low, high, cost=_ROW_FORMULA_COST)
+        def of_ends(k: Kernel, low: Value, high: Value) -> Value:
+            """int8 holds no NaN, so a row's NaN reaches its products by `high` and the scale."""
+            return formula(low, low.differs(low).select(low, high))
+
+        return lower.map(of_ends, F32, low, high, cost=_ROW_FORMULA_COST)
 
     def quantize(k: Kernel, x: Value, inverse_scale: Value, zero_point: Value) -> Value:
         whole = quantizer.quantize(x, inverse_scale, zero_point).astype(I32)
