@@ -5,6 +5,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
+import qrt
 from qrt.jit.kernels.sparse import SparseMatrix
 from tests.jit.harness import assert_native
 from tests.kit import constant, one_operator, random_array, tensor
@@ -15,7 +16,8 @@ pytestmark = pytest.mark.usefixtures("vector_width")
 @pytest.mark.parametrize(
     ("rows", "units", "width"), [(1, 131, 4), (19, 128, 4), (1, 129, 1), (35, 130, 1)]
 )
-def test_pruned_weights(rows, units, width):
+def test_pruned_weights(rows, units, width, monkeypatch):
+    monkeypatch.setattr(qrt.limits, "cache_bytes", 0)  # A cached Image would need no compressing.
     is_kept = np.random.default_rng(0).random((units, 132 // width)) < 0.02
     is_kept[5, :13], is_kept[7:15] = True, False  # a long row, and a whole group of empty ones
     weights = random_array((units, 132)) * is_kept.repeat(width, axis=1)
