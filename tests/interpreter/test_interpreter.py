@@ -418,6 +418,7 @@ def test_a_stream_of_changing_lengths_takes_no_snapshot_on_each_run(monkeypatch)
     assert (it.get_tensor(before), it.get_tensor(after)) == (245, 246)
 
 
+@needs_peer
 def test_weights_can_be_set():
     its = (
         ready(ours.Interpreter(model_content=FREE, numerics=PEER)),

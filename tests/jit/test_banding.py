@@ -5,7 +5,9 @@ import pytest
 
 from tests.jit.harness import assert_native, kinds_of_steps
 from tests.jit.networks import Network
+from tests.kit.platforms import needs_jit
 
+pytestmark = needs_jit
 ROWS, WIDTH = 75, 700  # The last band steps back, on any instruction set.
 
 

@@ -10,6 +10,9 @@ from qrt.plan.spaces import Space
 from qrt.runtime.executor import plan_for
 from tests.jit.harness import assert_native, assert_native_on, kinds_of_steps
 from tests.kit import GraphBuilder, blockwise, constant, one_operator, random_array, tensor
+from tests.kit.platforms import needs_jit
+
+pytestmark = needs_jit
 
 LIMITS = {"int8": (-128, 127), "int4": (-8, 7), "int2": (-2, 1)}
 
