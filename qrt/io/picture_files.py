@@ -83,7 +83,8 @@ def _formats(data: bytes) -> list[str]:
     if b"avif" in brands or b"avis" in brands:
         from PIL import features
 
-        if "avif" not in features.get_supported_modules():
+        # Listing all the supported modules would load each of them, Tk included.
+        if not ("avif" in features.modules and features.check("avif")):
             raise UnsupportedError("AVIF needs Pillow 11.3 or later: pip install --upgrade pillow")
         return ["AVIF"]
     try:
