@@ -12,6 +12,7 @@ from qrt.io.outputs import OutputFile
 from qrt.io.samples import Port
 from qrt.limits import limits
 from tests.kit import tensor
+from tests.kit.platforms import needs_posix
 
 
 def npy(array, save=np.save):
@@ -146,7 +147,7 @@ def test_an_interrupted_write_leaves_the_old_file_and_nothing_else(tmp_path):
     assert [kept.read_bytes() for kept in tmp_path.iterdir()] == [b"old"]
 
 
-@pytest.mark.parametrize("link", ["symlink_to", "hardlink_to"])
+@pytest.mark.parametrize("link", [pytest.param("symlink_to", marks=needs_posix), "hardlink_to"])
 def test_an_input_is_known_under_another_name(tmp_path, link):
     (tmp_path / "x").touch()
     getattr(tmp_path / "y", link)(tmp_path / "x")
