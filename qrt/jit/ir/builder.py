@@ -245,24 +245,11 @@ def concatenate(parts: Sequence[Value]) -> Value:
 def reduce_each(rows: Sequence[Value], combine: Callable[[Value, Value], Value]) -> Value:
     """Lane n combines all the lanes of row n. There are at most as many rows as lanes."""
     lanes = rows[0].lanes
-    for level in range(lanes.bit_length() - 1):
-        halves = _neighbours(lanes, level)
+    halves = [range(first, 2 * lanes, 2) for first in (0, 1)]
+    for _ in range(lanes.bit_length() - 1):
         pairs = zip(rows[::2], [*rows[1::2], rows[-1]])
         rows = [combine(*(a.shuffle(half, b) for half in halves)) for a, b in pairs]
     return rows[0]
-
-
-def _neighbours(lanes: int, level: int) -> list[list[int]]:
-    """Two shuffles of a pair of vectors, whose results line up the lanes that a level combines.
-
-    The first levels stay within groups of four lanes, since x86 is slow to cross 128 bits. The
-    later ones move whole groups.
-    """
-    group = min(lanes, 4)
-    both = np.arange(2 * lanes).reshape(2, -1, group)
-    is_within_groups = 2**level < group
-    pairs = both.swapaxes(0, 1).reshape(-1, 2) if is_within_groups else both.reshape(-1, 2, group)
-    return [pairs[:, half].ravel().tolist() for half in (0, 1)]
 
 
 def minimum(a: Index, b: Index) -> Index:
