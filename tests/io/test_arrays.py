@@ -166,8 +166,9 @@ def test_bfloat16_has_two_bytes_a_value(read, tmp_path):
 
 @pytest.mark.parametrize("suffix", [".npy", ".npz", ".json", ".bin"])
 @pytest.mark.parametrize("steps", [1, 2])
-def test_a_write_that_runs_out_of_room_keeps_the_old_file(tmp_path, suffix, steps):
+def test_a_write_that_runs_out_of_room_keeps_the_old_file(tmp_path, suffix, steps, monkeypatch):
     resource = pytest.importorskip("resource")
+    monkeypatch.setattr("sys.dont_write_bytecode", True)  # The limit would cut that short too.
     (path := tmp_path / f"y{suffix}").write_bytes(b"old")
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     with pytest.raises(OSError, match="too large"):

@@ -1,7 +1,8 @@
 """cker's double rounding to a byte, as two float32 multiply-adds that round toward zero.
 
-For x >= 0, both roundings together are floor(x * scale + offset), where the scale has the 31 bits
-of the multiplier. That is too many for a float32, so the scale is split at a grid:
+For x >= 0, both roundings together give the level floor(x * scale + offset). The offset is a half,
+plus the first rounding's 2^-(right + 1) where there is a right shift. The scale has the 31 bits of
+the multiplier. That is too many for a float32, so it is split at a grid:
 
     floor(x * coarse + (x * fine + offset))
 
@@ -24,8 +25,8 @@ from qrt.cker.arithmetic.rescale import OutputStage, Rounding
 from qrt.jit.ir.builder import F32, I32, I64, Value
 from qrt.jit.ir.requantize import Columns, shows_negatives
 
-# With these, `fine` has 24 bits at most, and the inner result stays below 8 while the outer one is
-# below 256. A float32 below 8 has a step of 2^-21 or less.
+# `fine` has 10 + right bits, and an x that does not saturate is at most 2^(9 + right). So both are
+# exact in float32, and the inner result is below 8, where a float32's step is 2^-21 or less.
 _GRID, _MOST_RIGHT_SHIFT = 2.0**-21, 14
 _LEVELS = np.arange(1, 256)
 _SIGN_BIT = -(2**31)
@@ -49,15 +50,15 @@ class FloatRescale(NamedTuple):
         is_to_bytes = stage.dtype.itemsize == 1 and stage.zero_point <= stage.high
         if not is_to_bytes or rescale.rounding is not Rounding.DOUBLE or rescale.shift.max() > 0:
             return None
-        # Trained models have dead channels, whose tiny scales leave them with only one result.
         channels = math.lcm(lowest.size, rescale.multiplier.size)
         multiplier, right, *ends = (
             np.resize(x.astype(I64), channels)
             for x in (rescale.multiplier, -rescale.shift, lowest, highest)
         )
         levels = multiply_by_quantized_multiplier(np.array(ends), multiplier, -right)
-        level, last = levels.clip(stage.low - stage.zero_point, stage.high - stage.zero_point)
-        is_constant = level == last
+        least, most = levels.clip(stage.low - stage.zero_point, stage.high - stage.zero_point)
+        # Trained models have dead channels, whose tiny scales leave them with only one level.
+        is_constant = least == most
         multiplier, right = np.where(is_constant, 0, multiplier), np.where(is_constant, 0, right)
         if right.max() > _MOST_RIGHT_SHIFT or multiplier.min() < 0:
             return None
@@ -67,7 +68,8 @@ class FloatRescale(NamedTuple):
             return None
         unit = 2.0 ** -(31 + right)
         coarse, fine = np.divmod(multiplier * unit, _GRID)
-        offset = halves * unit + np.where(is_constant, abs(level), 0)
+        # A constant level gets its sign back from the sum, as any offset does.
+        offset = halves * unit + np.where(is_constant, abs(least), 0)
         return cls((coarse * _GRID).astype(F32), fine.astype(F32), offset.astype(F32), is_signed)
 
     def rescaler(self, columns: Columns) -> Callable[[Value], Value]:

@@ -109,10 +109,10 @@ class _Emitter:
         return min(range(1, most + 1), key=cost)
 
     def emit(self) -> None:
-        with self.accumulation.around(self.k, self.op) as self.accumulation:
-            self._emit_tiles()
+        with self.accumulation.in_fastest_rounding_mode(self.k, self.op) as accumulation:
+            self._emit_tiles(accumulation)
 
-    def _emit_tiles(self) -> None:
+    def _emit_tiles(self, accumulation: Accumulation) -> None:
         k, op, dot = self.k, self.op, self.dot
         starts = np.minimum(np.arange(0, self.run, self.block), max(self.run - self.block, 0))
         # Blocks that start at the same channel are of one kind, and share their weights.
@@ -135,7 +135,7 @@ class _Emitter:
             corner = k.at(op.source, (image, y * op.window.stride[0])) + start
             sums = self._sum(table, corner)
             for register in range(dot.depth):
-                finish = self.accumulation.epilogue(table.register(register))
+                finish = accumulation.epilogue(table.register(register))
                 for row in sums:
                     row[register] = finish(row[register], None)
             self._write(Tile(k, (image, y, start)), sums)

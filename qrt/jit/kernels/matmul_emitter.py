@@ -85,10 +85,10 @@ class MatmulEmitter:
         self.table_strides = [0 if size == 1 else n for size, n in zip(matrices, strides)]
 
     def emit(self) -> None:
-        with self.accumulation.around(self.k, self.op) as self.accumulation:
-            self._emit_tiles()
+        with self.accumulation.in_fastest_rounding_mode(self.k, self.op) as accumulation:
+            self._emit_tiles(accumulation)
 
-    def _emit_tiles(self) -> None:
+    def _emit_tiles(self, accumulation: Accumulation) -> None:
         k, tile, blocks = self.k, self.tile, ceil_div(self.channels, self.block)
         grid = (*self.batch, ceil_div(self.height, tile.height), ceil_div(self.width, tile.width))
         per_part = self._blocks_per_part(math.prod(capacities(grid)))
@@ -102,7 +102,7 @@ class MatmulEmitter:
             first = part * per_part
             last = minimum(first + per_part, k.index(blocks))
             for block in k.range(first, last) if per_part > 1 else [part]:
-                self._emit_tile(corner, block, patches, corrections)
+                self._emit_tile(accumulation, corner, block, patches, corrections)
 
     def _blocks_per_part(self, tiles: int) -> int:
         if tiles == 1 and not (self.widens or self.tiling.excess):
@@ -168,6 +168,7 @@ class MatmulEmitter:
 
     def _emit_tile(
         self,
+        accumulation: Accumulation,
         corner: list[Index],
         block: Index,
         patches: list[Pointer],
@@ -176,7 +177,7 @@ class MatmulEmitter:
         k, op, batch, registers = self.k, self.op, corner[:-2], range(self.tile.registers)
         channel = start_within(block * self.block, self.block, self.channels)
         table = ChannelTable(k, self.table_channels, offset_of(batch, self.table_strides) + block)
-        initial = [table.register(at)[self.accumulation.initial] for at in registers]
+        initial = [table.register(at)[accumulation.initial] for at in registers]
         if op.initial:
             initial = list(
                 map(operator.add, initial, self._per_channel(op.initial, batch, channel))
@@ -194,7 +195,7 @@ class MatmulEmitter:
         scales = self._at_pixels(op.rows.scales, corner) if op.rows else None
         biases = self.loaded_bias and self._per_channel(self.loaded_bias, batch, channel)
         for register in registers:
-            finish = self.accumulation.epilogue(
+            finish = accumulation.epilogue(
                 table.register(register), biases[register] if biases else None
             )
             for pixel, at in enumerate(range(register, len(sums), len(registers))):
@@ -204,5 +205,5 @@ class MatmulEmitter:
             for y, x in self.pixels
             for first in range(0, self.block, self.lanes)
         ]
-        narrow = functools.partial(self.accumulation.narrow, k)
+        narrow = functools.partial(accumulation.narrow, k)
         write_registers(Tile(k, [*corner, channel]), op, list(zip(sums, pieces)), narrow)

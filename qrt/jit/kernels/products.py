@@ -18,7 +18,7 @@ from qrt.cker.arithmetic.products import (
 from qrt.graph.extents import capacities
 from qrt.jit.ir import expression as expressions
 from qrt.jit.ir import requantize
-from qrt.jit.ir.builder import F32, I16, I32, I64, U8, Index, Value
+from qrt.jit.ir.builder import F32, I32, I64, U8, Index, Value
 from qrt.jit.ir.float_rescale import FloatRescale
 from qrt.jit.ir.kernel import Kernel
 from qrt.jit.kernels.elementwise import Writer
@@ -104,7 +104,7 @@ class Accumulation:
     initial: np.ndarray  # for each channel; for hybrid sums, to be multiplied by the zero point
     addend: np.ndarray | None  # for each channel, where it cannot be part of the start
     bound: int = requantize.ANY_INT32  # on the magnitude of a finished sum
-    reach: Callable[[], tuple[np.ndarray, np.ndarray]] | None = None  # each channel's extreme sums
+    sum_range: Callable[[], tuple[np.ndarray, np.ndarray]] | None = None  # of each channel
     float_rescale: FloatRescale | None = None
 
     @classmethod
@@ -138,31 +138,31 @@ class Accumulation:
         if bound >= 2**31 or adds_later:
             return cls(arithmetic, correction.astype(I32), bias)
 
-        def reach() -> tuple[np.ndarray, np.ndarray]:
+        def sum_range() -> tuple[np.ndarray, np.ndarray]:
             if weights is None:
                 return np.array(-bound), np.array(bound)
-            true = weights.astype(I16) - weight_zero_point(arithmetic)
-            positive = np.maximum(true, 0).sum(1, dtype=I64)
+            zero = weight_zero_point(arithmetic)
+            positive = np.maximum(weights, zero).sum(1, dtype=I32).astype(I64) - terms * zero
             negative, limits = totals - positive, np.iinfo(source.dtype)
             low, high = (x - arithmetic.input_zero_point for x in (limits.min, limits.max))
             return bias + positive * low + negative * high, bias + positive * high + negative * low
 
-        return cls(arithmetic, (bias + correction).astype(I32), None, bound, reach)
+        return cls(arithmetic, (bias + correction).astype(I32), None, bound, sum_range)
 
     @contextlib.contextmanager
-    def around(self, k: Kernel, op: Writer) -> Iterator[Accumulation]:
-        """Goes around an Op's loops, and gives the Accumulation that is fastest within them.
+    def in_fastest_rounding_mode(self, k: Kernel, op: Writer) -> Iterator[Accumulation]:
+        """Goes around an Op's loops, and gives the Accumulation to use within them.
 
-        That may take another rounding mode, which a fused function must not see.
+        A fused function may compute in floats, so it keeps the usual mode. A table does not care.
         """
         has_functions = any(
             isinstance(n, expressions.Apply) for n in expressions.nodes(op.expression)
         )
         is_large = math.prod(capacities(op.shape)) >= _RESULTS_PER_MODE_CHANGE
         float_rescale = None
-        if k.isa.rescales_in_floats and is_large and not has_functions and self.reach:
+        if k.isa.rescales_in_floats and is_large and not has_functions and self.sum_range:
             assert isinstance(self.arithmetic, IntegerArithmetic)
-            float_rescale = FloatRescale.of(self.arithmetic.stage, *self.reach())
+            float_rescale = FloatRescale.of(self.arithmetic.stage, *self.sum_range())
         if float_rescale is None:
             yield self
             return

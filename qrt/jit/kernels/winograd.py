@@ -162,10 +162,10 @@ class _Emitter:
         return ceil_div(self.tiles, groups * width) * width
 
     def emit(self) -> None:
-        with self._accumulation().around(self.k, self.op) as self.accumulation:
-            self._emit_groups()
+        with self.accumulation.in_fastest_rounding_mode(self.k, self.op) as accumulation:
+            self._emit_groups(accumulation)
 
-    def _emit_groups(self) -> None:
+    def _emit_groups(self, accumulation: Accumulation) -> None:
         k, op, tile = self.k, self.op, self.microkernel.tile
         tiles = math.prod(op.grid)
         # Threads that share a group's channels each transform its inputs.
@@ -185,7 +185,8 @@ class _Emitter:
             for block in k.range(part * per_part, minimum((part + 1) * per_part, self.blocks)):
                 self._multiply(block, passes)
                 for at in k.range(0, count):
-                    self._finish(first + at, block, self.products + at * self.product_pitch)
+                    products = self.products + at * self.product_pitch
+                    self._finish(accumulation, first + at, block, products)
 
     def _locate(self, tile: Index) -> tuple[list[Index], list[Index]]:
         """A tile's first output pixel, and how far it has stepped back on each axis."""
@@ -248,7 +249,8 @@ class _Emitter:
                     own = sums[at * tile.registers :][: tile.registers]
                     _store(target + at * self.product_pitch, self.lanes, own)
 
-    def _accumulation(self) -> Accumulation:
+    @functools.cached_property
+    def accumulation(self) -> Accumulation:
         op = self.op
         weights = op.weights.values().reshape(self.channels, -1) if op.weights.is_constant else None
         return Accumulation.of(
@@ -261,7 +263,9 @@ class _Emitter:
             adds_later=op.bias is not None and not op.bias.is_constant,
         )
 
-    def _finish(self, tile: Index, block: Index, products: Pointer) -> None:
+    def _finish(
+        self, accumulation: Accumulation, tile: Index, block: Index, products: Pointer
+    ) -> None:
         """From a tile's products to its outputs, a register of channels at a time."""
         k, op, lanes, size = self.k, self.op, self.lanes, self.microkernel.block
         down, across, halfway = op.down, op.across, self.halfway.view(products.dtype)
@@ -280,23 +284,23 @@ class _Emitter:
                 results = multiply(down.outputs, values)
                 _store(halfway + column * lanes, across.points * lanes, results)
             table = ChannelTable(k, table_channels, block * registers + register)
-            epilogue = self._epilogue(table, image, channel)
+            epilogue = self._epilogue(accumulation, table, image, channel)
             for row in k.range(rows_done, down.size):
                 values = _load(halfway + row * (across.points * lanes), lanes, across.points, lanes)
                 results = list(map(epilogue, multiply(across.outputs, values)))
                 self._write((image, y + row, x, channel), results, columns_done)
 
     def _epilogue(
-        self, table: ChannelTable, image: Index, channel: Index
+        self, accumulation: Accumulation, table: ChannelTable, image: Index, channel: Index
     ) -> Callable[[Value], Value]:
         k, op, columns = self.k, self.op, table.register(0)
-        initial, input_scale, bias = columns[self.accumulation.initial], None, None
+        initial, input_scale, bias = columns[accumulation.initial], None, None
         if op.rows:
             input_scale, zero_point = (k.at(view, (image,)).load() for view in op.rows)
             initial *= zero_point
         if op.bias and not op.bias.is_constant:
             bias = k.at(op.bias, (channel,)).load(self.lanes)
-        finish = self.accumulation.epilogue(columns, bias)
+        finish = accumulation.epilogue(columns, bias)
         odd, shift = _odd_and_shift(op.down.scale * op.across.scale)
 
         def epilogue(sums: Value) -> Value:

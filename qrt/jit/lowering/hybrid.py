@@ -48,6 +48,7 @@ def _most_negative(a: Value, b: Value) -> Value:
 def _quantized(lower: Lowering, x: View, asymmetric: bool, zero_point_last: bool) -> _Quantized:
     """Of [..., row, depth, 1]."""
     quantizer = RowQuantizer(asymmetric, zero_point_last, Value.select, requantize.round_half_away)
+    # As bits, -0.0 is above every positive float, so a row without negatives has a `low` of zero.
     low, high = fold(lower, x, _most_negative, -0.0), fold(lower, x, _most_positive, 0)
 
     def for_each_row(formula: Callable[[Value, Value], Value]) -> View:
