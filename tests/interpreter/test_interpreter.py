@@ -297,12 +297,8 @@ def test_install_answers_to_both_peers_names():
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
-@needs_peer
 def test_weights_can_be_set():
-    its = (
-        ready(ours.Interpreter(model_content=FREE, numerics=PEER)),
-        ready(ours.Interpreter(model_content=FREE, numerics=PEER)),
-    )
+    its = [ready(ours.Interpreter(model_content=FREE, numerics=PEER or "tflite")) for _ in range(2)]
     (weights,) = (x["index"] for x in its[0].get_tensor_details() if x["name"] == "weights")
     original = ran(its[0], X).get_tensor(HIDDEN)
     its[0].set_tensor(weights, np.zeros((4, 6), np.int8))

@@ -12,8 +12,6 @@ from tests.jit.harness import assert_native, assert_native_on, kinds_of_steps
 from tests.kit import GraphBuilder, blockwise, constant, one_operator, random_array, tensor
 from tests.kit.platforms import needs_jit
 
-pytestmark = needs_jit
-
 LIMITS = {"int8": (-128, 127), "int4": (-8, 7), "int2": (-2, 1)}
 
 
@@ -61,10 +59,12 @@ def test_blocks_of_the_input_alone(isa):
     assert_native(*products(cases), numerics=GENERATING.name)
 
 
+@needs_jit
 def test_rows_in_several_bands():
     assert_native(*products([(210, 20, 2048, "int4", 32)]))
 
 
+@needs_jit
 def test_a_changing_number_of_rows():
     x = tensor((2, 3, 64), signature=(2, -1, 64))
     operands = [x, weights_of("int4", 21, 64, 32), None]
@@ -72,6 +72,7 @@ def test_a_changing_number_of_rows():
     assert_native_on(model, [[random_array((2, n, 64), seed=n)] for n in (3, 4, 5, 1, 14, 7)])
 
 
+@needs_jit
 def test_products_of_one_input_quantize_it_once():
     def steps(count):
         graph = GraphBuilder()
@@ -100,12 +101,14 @@ def lookup(table):
     return one_operator("EMBEDDING_LOOKUP", [tensor((3,), "int32"), table], [tensor(())])
 
 
+@needs_jit
 @pytest.mark.parametrize("type", LIMITS)
 @pytest.mark.parametrize(("depth", "block_size"), [(64, 32), (12, 0), (7, 0), (6, 3)])
 def test_embeddings(type, depth, block_size):
     assert_native(lookup(weights_of(type, 9, depth, block_size)), np.int32([8, 0, 1]))
 
 
+@needs_jit
 def test_a_warm_start_unpacks_no_weights(monkeypatch):
     table, ids = weights_of("int4", 1024, 64, 32), np.int32([3, 1023, 0])
     graph = GraphBuilder()
