@@ -125,11 +125,12 @@ def test_keys_that_no_row_sees_are_never_read(rows, hidden):
     assert_same(qrt.Executor(model).run(q, k, v, mask)[0], expected, 1e-5)
 
 
+@pytest.mark.parametrize("keys", [100, 400])  # 400 are several chunks on any instruction set
 @pytest.mark.parametrize("rows", [3, 20])
-def test_a_row_that_is_wholly_masked_or_nan_is_as_in_numpy(rows):
-    model = attention(rows, 100, logits=masked)
-    mask = np.where(window(rows, 100, 0, 9), 0, MASKED).astype(np.float32)
-    mask[0], mask[1], mask[2, 90] = MASKED, -np.inf, np.nan
+def test_a_row_that_is_wholly_masked_or_nan_is_as_in_numpy(rows, keys):
+    model = attention(rows, keys, logits=masked)
+    mask = np.where(window(rows, keys, 0, 9), 0, MASKED).astype(np.float32)
+    mask[0], mask[1], mask[2, -10] = MASKED, -np.inf, np.nan
     mask[1, 5] = np.finfo(np.float32).min
     assert_fused(model, *random_inputs(model)[:3], mask)
 
