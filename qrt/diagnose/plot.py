@@ -8,7 +8,7 @@ from pathlib import Path
 
 from qrt.diagnose.quantization import QuantizationReport
 from qrt.errors import InputError, UnsupportedError
-from qrt.io.files import writing
+from qrt.writing import writing
 
 FORMATS = (".png", ".svg", ".pdf")
 

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import io
 import json
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -90,32 +89,6 @@ def check_destination(path: Path, inputs: Iterable[str | os.PathLike[str]]) -> N
         raise InputError(f"cannot write {path}: it is not a regular file")
     if any(os.path.exists(source) and path.samefile(source) for source in inputs):
         raise InputError(f"{path} is an input, and would be overwritten: choose another name")
-
-
-class _Checked(io.BufferedWriter):
-    """Given a descriptor, NumPy writes past Python, and loses the error of its last write."""
-
-    def fileno(self) -> int:
-        raise io.UnsupportedOperation("fileno")
-
-
-@contextlib.contextmanager
-def writing(path: Path) -> Iterator[BinaryIO]:
-    """The file gets all that is written, or stays as it was."""
-    target = path.resolve()  # write through a link, not over it
-    draft = target.with_name(f".qrt-{os.urandom(6).hex()}.tmp")
-    try:
-        with _Checked(raw := io.FileIO(draft, "xb")) as file:
-            yield file
-            file.flush()
-            os.fsync(raw.fileno())
-        if target.exists():
-            draft.chmod(target.stat().st_mode)
-        draft.replace(target)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror or str(error), str(path)) from error
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def to_json(value: object) -> str:

@@ -13,8 +13,8 @@ import numpy as np
 
 from qrt.errors import InputError
 from qrt.graph import Tensor, is_quantized
-from qrt.io.files import writing
 from qrt.io.spool import Spool
+from qrt.writing import writing
 
 _LINE_WIDTH = 100
 _C_TYPES = {

@@ -13,9 +13,10 @@ from qrt.errors import InputError
 from qrt.format import encodings
 from qrt.graph import Shape, Tensor
 from qrt.io.arrays import RAW_SUFFIXES
-from qrt.io.files import to_json, writing
+from qrt.io.files import to_json
 from qrt.io.spool import Spool
 from qrt.runtime.values import to_real
+from qrt.writing import writing
 
 _FOR_SEVERAL = (".npz", ".json")
 _SUFFIXES = (*_FOR_SEVERAL, ".npy", *RAW_SUFFIXES)

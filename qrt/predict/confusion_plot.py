@@ -11,8 +11,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from qrt.io.files import writing
 from qrt.predict.scoring import Score
+from qrt.writing import writing
 
 _MOST_CLASSES = 30
 _LONGEST_NAME = 24

@@ -10,9 +10,9 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from qrt.errors import InputError
-from qrt.io.files import writing
 from qrt.io.picture_files import WRITTEN_FORMATS as FORMATS
 from qrt.predict.predictions import Box, Class, Keypoint, Prediction
+from qrt.writing import writing
 
 Colour = tuple[int, int, int]
 

@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import BinaryIO
 
 from qrt.errors import InputError
-from qrt.io.files import to_json, writing
+from qrt.io.files import to_json
 from qrt.io.sources import Source
 from qrt.predict.decoders.base import DEFAULT_THRESHOLD, DEFAULT_TOP
 from qrt.predict.job import Record
 from qrt.predict.loaded import LoadedModel
 from qrt.predict.run import ReportOptions
+from qrt.writing import writing
 
 _DIGEST_DIGITS = 12
 

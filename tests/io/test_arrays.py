@@ -6,11 +6,12 @@ import pytest
 
 from qrt import InputError, LimitError
 from qrt.io.arrays import fit_shape, parse_numpy
-from qrt.io.files import File, check_destination, to_json, writing
+from qrt.io.files import File, check_destination, to_json
 from qrt.io.inputs import read_steps
 from qrt.io.outputs import OutputFile
 from qrt.io.samples import Port
 from qrt.limits import limits
+from qrt.writing import writing
 from tests.kit import tensor
 from tests.kit.platforms import needs_posix
 

@@ -8,9 +8,10 @@ from pathlib import Path
 from qrt.cli import options, terminal
 from qrt.diagnose.profiling import RUNS, LayerTime, Profile, profile
 from qrt.diagnose.samples import one_case
-from qrt.io.files import check_destination, to_json, writing
+from qrt.io.files import check_destination, to_json
 from qrt.io.sources import find_sources
 from qrt.predict.loaded import LoadedModel
+from qrt.writing import writing
 
 EXAMPLES = """
 qrt profile model.tflite

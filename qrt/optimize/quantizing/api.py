@@ -16,7 +16,7 @@ from qrt.errors import InputError, UnsupportedError
 from qrt.format.writer import write_model
 from qrt.format.writer.metadata import described
 from qrt.graph import Model, is_quantized
-from qrt.io.files import check_destination, writing
+from qrt.io.files import check_destination
 from qrt.optimize.quantizing import advice
 from qrt.optimize.quantizing.kernels import ALL_FLOAT
 from qrt.optimize.quantizing.mending import mend
@@ -31,6 +31,7 @@ from qrt.optimize.quantizing.tidying import with_shared_weights
 from qrt.predict.loaded import InputOptions, LoadedModel, ModelOptions
 from qrt.runtime.executor import Executor
 from qrt.runtime.values import as_input
+from qrt.writing import writing
 
 _TIMED_ROUNDS = 7
 

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from qrt.errors import InputError
-from qrt.io.files import writing
+from qrt.writing import writing
 
 FORMAT, VERSION = "qrt-checkpoint", 1
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, KeyError, TypeError)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from qrt.io.files import writing
 from qrt.optimize.training.fitting import Epoch
+from qrt.writing import writing
 
 _TRAINING, _VALIDATION = "#3182bd", "#e6550d"
 

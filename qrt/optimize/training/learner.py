@@ -16,7 +16,6 @@ from qrt.errors import Error, InputError, UnsupportedError
 from qrt.format.writer import write_model
 from qrt.format.writer.metadata import Normalizations, described
 from qrt.graph import Model
-from qrt.io.files import writing
 from qrt.optimize.training.checkpoint import Checkpoint
 from qrt.optimize.training.head import with_new_head
 from qrt.optimize.training.inputs import Inputs, as_samples, as_targets
@@ -24,6 +23,7 @@ from qrt.optimize.training.network import Network, Shapes
 from qrt.optimize.training.optimizers import OPTIMIZERS
 from qrt.optimize.training.settings import Settings, number
 from qrt.optimize.training.step import Recipe, Result, Step, initial_variables, micro_batch
+from qrt.writing import writing
 
 _LARGEST = 1e30  # Sums saturate at the largest float32, so anything beyond this counts as infinite.
 # Adam moves each weight by about the learning rate, and a logit by up to that times the sum of the
