@@ -3,9 +3,24 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
+from pathlib import PurePath
 
 from qrt.errors import ModelError
 from qrt.format.schema import DIALECTS
+
+_HEADER_SUFFIXES = (".h", ".hh", ".hpp", ".hxx", ".inc")
+SUFFIXES = (*_HEADER_SUFFIXES, ".c", ".cc", ".cpp", ".cxx")
+
+_BYTES_PER_LINE = 16
+# TFLite Micro reads the weights in place, and some of its kernels load 16 bytes at once.
+_ALIGNED = """#if defined(__cplusplus)
+alignas(16)
+#elif defined(__GNUC__)
+__attribute__((aligned(16)))
+#else
+_Alignas(16)
+#endif"""
 
 _HEAD_BYTES = 1 << 16  # room for any licence before the first array
 _COMMENT_OR_DIRECTIVE = re.compile(rb"/\*.*?(?:\*/|\Z)|//[^\n]*|^[ \t]*#[^\n]*", re.S | re.M)
@@ -20,6 +35,28 @@ _NAME = re.compile(rb"\b(\w+)\s*(?:\[|=|[{\s]*\Z)")  # before its extent, or its
 _INTEGER = re.compile(
     rb"(?:\([\w ]+\))?\s*(-?)(0[xX][0-9a-fA-F]{1,8}|0[0-7]{0,3}|[1-9]\d{0,2})[uU]?"
 )
+
+
+def source_lines(path: PurePath, content: bytes) -> Iterator[str]:
+    """The array and its length have the names that `xxd -i` gives those of a .tflite file."""
+    stem = re.sub(r"[^A-Za-z0-9]+", "_", path.stem.removesuffix(".tflite")).strip("_") or "model"
+    name = f"model_{stem}_tflite" if stem[0].isdigit() else f"{stem}_tflite"
+    is_header = path.suffix.lower() in _HEADER_SUFFIXES
+    yield "/* A TensorFlow Lite model, written by qrt. */"
+    if is_header:  # several files of a program may include it
+        yield f"#ifndef {name.upper()}_H\n#define {name.upper()}_H\n"
+    else:  # C++ would otherwise hide the constants from other files
+        yield f"extern const unsigned char {name}[];\nextern const unsigned int {name}_len;\n"
+    qualifiers = "static const" if is_header else "const"
+    yield _ALIGNED
+    yield f"{qualifiers} unsigned char {name}[] = {{"
+    for start in range(0, len(content), _BYTES_PER_LINE):
+        digits = content[start : start + _BYTES_PER_LINE].hex(" ")
+        yield f"  0x{digits.replace(' ', ', 0x')},"
+    yield "};"
+    yield f"{qualifiers} unsigned int {name}_len = {len(content)};"
+    if is_header:
+        yield "\n#endif"
 
 
 def is_c_source(content: memoryview) -> bool:

@@ -12,9 +12,10 @@ from qrt.format.operator_table import CIRCLE_BUILTINS
 from qrt.format.schema import CIRCLE, TFLITE, Dialect
 from qrt.format.writer.flatbuffer import ALIGNMENT, write_flatbuffer
 from qrt.format.writer.records import model_record
+from qrt.format.writer.saving import save_model
 from qrt.graph import Model
 
-__all__ = ["model_record", "write_flatbuffer", "write_model"]
+__all__ = ["model_record", "save_model", "write_flatbuffer", "write_model"]
 
 # A flatbuffer's offsets end at 2 GiB. This leaves room for the tables.
 MAX_INLINE_BYTES = 2**31 - 2**27

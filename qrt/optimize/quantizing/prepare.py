@@ -12,13 +12,14 @@ from qrt.graph.builder import GraphBuilder, activation, constant
 from qrt.graph.passes.inlining import inline_composites
 from qrt.graph.passes.origins import standing_for
 from qrt.optimize.quantizing.kernels import FLOAT, SAME_SCALE
+from qrt.optimize.quantizing.runtimes import DESKTOP, Runtime
 from qrt.runtime.executor import Executor
 
 # A broadcast or a tiling would make a constant larger.
 _FOLDED = (SAME_SCALE - {"BROADCAST_TO", "TILE"}) | {"CAST", "DENSIFY", "DEQUANTIZE", "MUL"}
 
 
-def prepared(model: Model, index: int) -> Graph:
+def prepared(model: Model, index: int, runtime: Runtime = DESKTOP) -> Graph:
     graph = inline_composites(model, model.graphs[index])
     builder = GraphBuilder.rewriting(graph)
     for operator in graph.operators:
