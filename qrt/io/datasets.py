@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import csv
 import io
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
@@ -15,6 +17,7 @@ from qrt.errors import InputError, naming
 from qrt.io import sources
 from qrt.io.files import File, Row, decode
 from qrt.io.rows import ArrayOnDisk, open_arrays, read_row
+from qrt.io.splits import Split, split_folders, split_of
 
 Label = int | str  # a class number, or the text that the data has
 
@@ -39,37 +42,65 @@ class Example:
 @dataclass(frozen=True, eq=False)
 class Dataset:
     path: Path
-    examples: Sequence[Example]
+    examples: Sequence[Example]  # of the split that was asked for, or all if there are no splits
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    validation: Sequence[Example] = ()  # beside a train split, if the data has such a split
+    unused: Sequence[Example] = ()  # of the other splits
 
     @property
     def classes(self) -> list[Label]:
-        """The distinct labels, sorted."""
-        return sorted({example.label for example in self.examples})
+        """The distinct labels of `examples` and `validation`, sorted."""
+        return sorted({example.label for example in (*self.examples, *self.validation)})
 
     @property
     def files(self) -> list[Path]:
         """Those that no output may replace."""
-        return [self.path, *(x.content for x in self.examples if isinstance(x.content, Path))]
+        every = (*self.examples, *self.validation, *self.unused)
+        return [self.path, *(x.content for x in every if isinstance(x.content, Path))]
 
 
-def read_dataset(path: Path, split: str = "test") -> Dataset:
-    """Lists the examples, without opening their files. `split` picks x_test and y_test, say, from
-    an .npz that has several."""
+Parts = dict[Split | None, list[Example]]  # data without splits has the one key None
+
+
+def read_dataset(path: Path, split: Literal["train", "test"] = "test") -> Dataset:
+    """Lists the examples, without opening their files."""
     suffix = path.suffix.lower()
-    if path.is_dir():
-        return _from_folder(path)
+    notes: list[str] = []
+    warnings: list[str] = []
     path.stat()  # so that a missing file is reported as that, whatever its suffix
     with naming(path):
-        if suffix == ".npz":
-            return _from_arrays(path, split)
-        if suffix in sources.TABLE_SUFFIXES:
-            return _from_table(path, path.read_bytes())
-        raise InputError(
-            "labelled data is a folder with a folder for each class, "
-            "a .csv of files and labels, or an .npz"
-        )
+        if path.is_dir():
+            parts = _from_folder(path, warnings)
+        elif suffix == ".npz":
+            parts = _from_arrays(path)
+        elif suffix in sources.TABLE_SUFFIXES:
+            parts = _from_table(path, notes)
+        else:
+            raise InputError(
+                "labelled data is a folder with a folder for each class, "
+                "a .csv of files and labels, or an .npz"
+            )
+        if None in parts:
+            return Dataset(path, parts[None], notes, warnings)
+        chosen = _choose_split(parts, split)
+    examples = parts.pop(chosen)
+    validation = parts.pop("validation", []) if split == "train" else []
+    notes.append(f"of {path}, the {chosen} split is used")
+    unused = [example for part in parts.values() for example in part]
+    return Dataset(path, examples, notes, warnings, validation, unused)
+
+
+def _choose_split(parts: Parts, wanted: Split) -> Split:
+    """Where the test split is missing or has no labels, the validation split is scored."""
+    choices: list[Split] = [wanted, "validation"] if wanted == "test" else [wanted]
+    if chosen := next((split for split in choices if parts.get(split)), None):
+        return chosen
+    others = " or ".join(str(split) for split in parts if parts[split])
+    raise InputError(
+        f"it has no labelled {wanted} split: to use the {others} split instead, "
+        "name that folder, or save its samples apart and without the split's name"
+    )
 
 
 def is_labelled(path: Path, inputs: int) -> bool:
@@ -86,27 +117,50 @@ def is_labelled(path: Path, inputs: int) -> bool:
     return False
 
 
-def _from_folder(path: Path) -> Dataset:
-    examples: list[Example] = []
+def _from_folder(path: Path, warnings: list[str]) -> Parts:
+    """A folder for each class, within the splits' folders or around them."""
+    parts: Parts = defaultdict(list)
     left_out: list[Path] = []
-    warnings = []
-    for entry in sources.visible(path):
-        if not entry.is_dir():
-            left_out.append(entry)
-        elif files := sources.walk(entry, left_out):
-            examples += [Example(str(file), entry.name, file) for file in files]
-        else:
-            warnings.append(f"{entry} has no file that qrt reads, so it is not a class")
-    if not examples:
+    splits = split_folders(path)
+    if splits:
+        left_out += [entry for entry in sources.visible(path) if entry not in splits]
+    for root in splits or [path]:
+        for entry in sources.visible(root / root.name if _is_doubled(root) else root):
+            if not entry.is_dir():
+                left_out.append(entry)
+                continue
+            inner = {} if splits else split_folders(entry)
+            for folder in inner or [entry]:
+                files = sources.walk(folder, left_out)
+                examples = [Example(str(file), entry.name, file) for file in files]
+                parts[splits.get(root) or inner.get(folder)] += examples
+                if not files:
+                    warnings.append(f"{folder} has no file that qrt reads")
+    parts = {split: examples for split, examples in parts.items() if examples}
+    if not parts:
         tables = [file for file in left_out if file.suffix.lower() == ".csv"]
         advice = f"if {tables[0]} lists its labels, name that" if tables else "make one for each"
-        raise InputError(f"{path} has no folder with the files of a class: {advice}")
-    return Dataset(path, examples, warnings=warnings + sources.about_left_out(left_out))
+        holder = "its splits have" if splits else "it has"
+        raise InputError(f"{holder} no folder with the files of a class: {advice}")
+    if None in parts and len(parts) > 1:
+        raise InputError(
+            f"some classes have folders for splits, but {parts[None][0].label!r} has none: "
+            "split all classes, or none"
+        )
+    warnings += sources.about_left_out(left_out)
+    return parts
 
 
-def _from_table(path: Path, data: bytes) -> Dataset:
-    warnings: list[str] = []
-    header, rows = _table_rows(decode(data, warnings))
+def _is_doubled(folder: Path) -> bool:
+    """Unpacking train.zip into a folder of its name gives train/train."""
+    return sources.folders_in(folder) == [folder / folder.name]
+
+
+def _from_table(path: Path, notes: list[str]) -> Parts:
+    header, rows = _table_rows(decode(path.read_bytes()))
+    at_split = next((at for at, title in enumerate(header) if title.lower() == "split"), None)
+    splits = [None if at_split is None else split_of(cells.pop(at_split)) for _, cells in rows]
+    header = [title for at, title in enumerate(header) if at != at_split]
     named = {at: sum(_is_file_name(cells[at]) for _, cells in rows) for at in range(len(header))}
     file_column = max(named, key=named.__getitem__)
     label_column = _label_column(header, [cells for _, cells in rows], file_column)
@@ -115,13 +169,13 @@ def _from_table(path: Path, data: bytes) -> Dataset:
     folder = next((f for f in (path.parent, Path()) if any((f / n).exists() for n in names)), None)
     if folder is None:
         raise InputError(f"none of its files, such as {names[0]}, is in {path.resolve().parent}")
-    examples = []
-    for (line, cells), name in zip(rows, names):
+    parts: Parts = defaultdict(list)
+    for (line, cells), name, split in zip(rows, names, splits):
         if not (name and cells[label_column]):
             raise InputError(f"line {line} has no {'label' if name else 'file'}")
-        examples.append(Example(str(folder / name), cells[label_column], folder / name))
-    notes = [f"the labels are column {label_column + 1} of {path}"] if len(header) > 2 else []
-    return Dataset(path, examples, notes, [f"{path}: {warning}" for warning in warnings])
+        parts[split].append(Example(str(folder / name), cells[label_column], folder / name))
+    notes += [f"the labels are column {label_column + 1} of {path}"] if len(header) > 2 else []
+    return parts
 
 
 def _table_rows(text: str) -> tuple[list[str], list[tuple[int, list[str]]]]:
@@ -165,17 +219,23 @@ def _label_column(header: list[str], rows: list[list[str]], file_column: int) ->
     return varying[0]
 
 
-def _from_arrays(path: Path, split: str) -> Dataset:
+def _from_arrays(path: Path) -> Parts:
     arrays = open_arrays(path)
     if isinstance(arrays, ArrayOnDisk):
         raise InputError("it holds one array: write it with numpy.savez(file, x=..., y=...)")
     class_list = next((arrays.pop(name) for name in _CLASS_LIST_NAMES if name in arrays), None)
-    notes = []
-    in_split = {name: name.lower().split("_") for name in arrays}
-    in_split = {name: words for name, words in in_split.items() if split in words}
-    if 1 < len(in_split) < len(arrays):
-        notes.append(f"of {path}, {' and '.join(in_split)} are used")
-        arrays = {name: arrays[name] for name in in_split}
+    by_split: dict[Split | None, dict[str, ArrayOnDisk]] = defaultdict(dict)
+    for name, array in arrays.items():
+        by_split[split_of(name)][name] = array
+    labelled = {x: part for x, part in by_split.items() if x and _label_candidates(part)}
+    if not labelled or len(by_split) == 1:  # x_test and y_test that were saved apart are no split
+        return {None: _examples_in(path, arrays, class_list)}
+    return {split: _examples_in(path, part, class_list) for split, part in labelled.items()}
+
+
+def _examples_in(
+    path: Path, arrays: dict[str, ArrayOnDisk], class_list: ArrayOnDisk | None
+) -> list[Example]:
     key = _label_array(arrays)
     labels = _labels_of(arrays.pop(key).whole(), key)
     if class_list is not None and isinstance(labels[0], int):
@@ -188,11 +248,10 @@ def _from_arrays(path: Path, split: str) -> Dataset:
             raise InputError(
                 f"it has {len(labels)} labels, but {name!r} has shape {list(array.shape)}"
             )
-    examples = [
+    return [
         Example(f"{path}[{at}]", label, partial(read_row, path, arrays, at))
         for at, label in enumerate(labels)
     ]
-    return Dataset(path, examples, notes)
 
 
 def _label_candidates(arrays: Mapping[str, ArrayOnDisk]) -> list[str]:

@@ -134,6 +134,11 @@ def visible(folder: Path) -> list[Path]:
     )
 
 
+def folders_in(path: Path) -> list[Path]:
+    can_list = path.is_dir() and os.access(path, os.R_OK | os.X_OK)
+    return [entry for entry in visible(path) if entry.is_dir()] if can_list else []
+
+
 def walk(folder: Path, left_out: list[Path]) -> list[Path]:
     """The files that qrt reads, to any depth. The others are added to `left_out`."""
     files: list[Path] = []

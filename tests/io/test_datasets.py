@@ -155,3 +155,75 @@ def test_class_numbers(classes, labels, expected):
 def test_classes_that_do_not_match(classes, labels, message):
     with pytest.raises(InputError, match=message):
         numbers(classes, labels)
+
+
+def touch(root, names):
+    for name in names.split():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).touch()
+
+
+def stems(examples):
+    return [(x.label, x.content.stem) for x in examples]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "train/cat/a.png val/cat/b.png test/cat/c.png",
+        "Training/cat/a.png Validation/cat/b.png Testing/cat/c.png notes/read.txt",
+        "seg_train/seg_train/cat/a.png seg_valid/cat/b.png seg_test/seg_test/cat/c.png",
+        "trainset/cat/a.png devset/cat/b.png testset/cat/c.png",
+        "cat/train/a.png cat/valid/b.png cat/test/c.png",
+    ],
+)
+def test_folders_of_splits(tmp_path, names):
+    touch(tmp_path, names)
+    training = read_dataset(tmp_path, "train")
+    assert stems(training.examples) == [("cat", "a")]
+    assert stems(training.validation) == [("cat", "b")]
+    assert stems(read_dataset(tmp_path, "test").examples) == [("cat", "c")]
+    assert {file.stem for file in training.files[1:]} == {"a", "b", "c"}
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "car/a.png train/b.png",
+        "test/a.wav train/b.wav yes/c.wav",
+        "invalid/x/a.png valid/x/b.png",
+        "bullet_train/x/a.png test_tube/x/b.png",
+    ],
+)
+def test_classes_that_are_named_like_splits(tmp_path, names):
+    touch(tmp_path, names)
+    assert read_dataset(tmp_path).classes == [name.split("/")[0] for name in names.split()]
+
+
+def test_a_test_split_without_labels_gives_way_to_the_validation_split(tmp_path):
+    touch(tmp_path, "train/cat/a.png val/cat/b.png test/c.png")
+    assert stems(read_dataset(tmp_path).examples) == [("cat", "b")]
+
+
+@pytest.mark.parametrize(
+    ("names", "split", "message"),
+    [
+        ("val/cat/a.png test/cat/b.png", "train", "no labelled train split"),
+        ("train/cat/a.png test/b.png", "test", "no labelled test split"),
+        ("train/a.png test/b.png", "train", "its splits have no folder with the files of a class"),
+        ("cat/train/a.png cat/test/b.png dog/c.png", "train", "'dog' has none"),
+    ],
+)
+def test_a_missing_split_is_not_made_up_from_another(tmp_path, names, split, message):
+    touch(tmp_path, names)
+    with pytest.raises(InputError, match=message):
+        read_dataset(tmp_path, split)
+
+
+def test_an_archive_of_splits(tmp_path):
+    labels = {"train": [0, 0, 1], "val": [1, 1, 0], "test": [1, 0, 1]}
+    arrays = {f"{k}_{split}": v for split, y in labels.items() for k, v in (("x", X), ("y", y))}
+    np.savez(tmp_path / "data.npz", **arrays)
+    dataset = read_dataset(tmp_path / "data.npz", "train")
+    parts = dataset.examples, dataset.validation, dataset.unused
+    assert [[x.label for x in part] for part in parts] == list(labels.values())
