@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Literal, get_args
 
 from qrt.errors import ModelError
 from qrt.format.archive import Archive
@@ -13,7 +15,13 @@ from qrt.graph import Model
 
 BUFFER_NAME = "TFLITE_METADATA"
 IDENTIFIER = b"M001"
-IMAGE, NORMALIZATION = 2, 1  # members of the two unions
+# For what that schema has no field: JSON, a list with a "fit" or a "window" for each input.
+EXTRA_BUFFER_NAME = "qrt_inputs"
+FEATURE, IMAGE, AUDIO = 1, 2, 4  # members of the union Properties
+NORMALIZATION = 1  # a member of the union UnitOptions
+AXIS_LABELS, VALUE_LABELS, CALIBRATION = 2, 3, 4  # the types of files
+
+Fit = Literal["stretch", "letterbox", "crop"]
 
 # All of version 1.5, since `qrt.format.writer.metadata` carries over only what is listed here.
 SCHEMA = Schema(
@@ -45,7 +53,7 @@ SCHEMA = Schema(
     },
     enums={},
     unions={
-        "Properties": {IMAGE: "Image", 3: "Box", 4: "Audio"},
+        "Properties": {IMAGE: "Image", 3: "Box", AUDIO: "Audio"},
         "UnitOptions": dict(
             enumerate(
                 ["Normalization", "Calibration", "Threshold", "Bert", "SentencePiece", "Regex"],
@@ -57,18 +65,24 @@ SCHEMA = Schema(
 
 _COLOR_SPACES = {1: "RGB", 2: "GRAYSCALE"}
 _TRANSFORMATIONS = {0: "IDENTITY", 1: "LOG", 2: "INVERSE_LOGISTIC"}
-_CALIBRATION_FILE_TYPE = 4
-_LABEL_FILE_TYPES = (2, 3)  # labels for the positions along an axis, and for the values
 
 
 @dataclass(frozen=True)
-class TensorMetadata:
-    name: str = ""
-    description: str = ""
+class Preprocessing:
+    """How pictures or sounds become an input's values. A field that is empty says nothing."""
+
     mean: tuple[float, ...] = ()  # real = (pixel - mean) / std, for all channels or for each
     std: tuple[float, ...] = ()
-    color_space: str | None = None  # "RGB" or "GRAYSCALE"
+    fit: Fit | None = None
     sample_rate: int | None = None
+    window: float | None = None  # seconds of sound in a run, where the input leaves that free
+
+
+@dataclass(frozen=True)
+class TensorMetadata(Preprocessing):
+    name: str = ""
+    description: str = ""
+    color_space: str | None = None  # "RGB" or "GRAYSCALE"
     label_files: tuple[str, ...] = ()  # keys of Metadata.files, the default language first
     calibration_file: str = ""  # a line of a sigmoid's parameters for each class
     score_transformation: str | None = None  # applied before that sigmoid; None if there is none
@@ -99,6 +113,8 @@ def read_metadata(model: Model) -> Metadata:
         outputs = _tensors(described["outputs"], len(graph.outputs))
     except ModelError as error:
         raise ModelError(f"the model's {BUFFER_NAME} cannot be read: {error}") from error
+    extras = extra_preprocessing(model)
+    inputs = tuple(replace(x, fit=own.fit, window=own.window) for x, own in zip(inputs, extras))
     about = (root[name] for name in ("name", "description", "version", "author", "license"))
     return Metadata(inputs, outputs, files, *about)
 
@@ -108,6 +124,27 @@ def root_record(model: Model) -> Record:
     if content and content[4:8] != IDENTIFIER:
         raise ModelError(f"it does not have the identifier {IDENTIFIER.decode()}")
     return Reader(content, SCHEMA).root("Model") if content else SCHEMA.defaults("Model")
+
+
+def extra_preprocessing(model: Model) -> list[Preprocessing]:
+    """The fit and the window of each input of the first graph."""
+    count = len(model.graphs[0].inputs)
+    if EXTRA_BUFFER_NAME not in model.metadata:
+        return [Preprocessing()] * count
+    try:
+        entries = json.loads(bytes(model.metadata[EXTRA_BUFFER_NAME]))
+        extras = [Preprocessing(fit=x.get("fit"), window=x.get("window")) for x in entries]
+        is_valid = len(extras) == count and all(map(_is_valid, extras))
+    except (ValueError, TypeError, AttributeError, RecursionError):
+        is_valid = False
+    if not is_valid:
+        raise ModelError(f"the model's {EXTRA_BUFFER_NAME} cannot be read")
+    return extras
+
+
+def _is_valid(extra: Preprocessing) -> bool:
+    is_length = extra.window is None or 0 < extra.window < math.inf
+    return is_length and extra.fit in (None, *get_args(Fit))
 
 
 def _tensors(records: Tables, count: int) -> tuple[TensorMetadata, ...]:
@@ -127,8 +164,10 @@ def _tensor(record: Record) -> TensorMetadata:
     are_paired = len(mean) == len(std) or min(len(mean), len(std)) == 1  # one serves all channels
     if not are_paired or not all(map(math.isfinite, mean + std)) or 0 in std:
         raise ModelError(f"{record['name']!r} cannot be normalized by its mean and std")
-    labels = (file["name"] for file in record["files"] if file["type"] in _LABEL_FILE_TYPES)
-    calibrations = (x["name"] for x in record["files"] if x["type"] == _CALIBRATION_FILE_TYPE)
+    labels = (
+        file["name"] for file in record["files"] if file["type"] in (AXIS_LABELS, VALUE_LABELS)
+    )
+    calibrations = (x["name"] for x in record["files"] if x["type"] == CALIBRATION)
     return TensorMetadata(
         name=record["name"],
         description=record["description"],

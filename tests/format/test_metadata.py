@@ -8,6 +8,7 @@ from qrt.format.metadata import (
     BUFFER_NAME,
     IDENTIFIER,
     SCHEMA,
+    Preprocessing,
     TensorMetadata,
     read_metadata,
     root_record,
@@ -40,7 +41,7 @@ def test_inputs():
     metadata = read_metadata(load(described([image | normalized([1], [2]), sound], name="Net")))
     assert metadata.name == "Net"
     assert metadata.inputs == (
-        TensorMetadata("image", mean=(1,), std=(2,), color_space="RGB"),
+        TensorMetadata(name="image", mean=(1,), std=(2,), color_space="RGB"),
         TensorMetadata(sample_rate=16000),
     )
 
@@ -54,7 +55,7 @@ def test_a_new_normalization_keeps_what_qrt_has_no_use_for():
     }
     content = write_flatbuffer(SCHEMA, "Model", {"subgraphs": [subgraph]}, IDENTIFIER)
     source = load(model_of(GRAPH, metadata={BUFFER_NAME: content}))
-    model, _ = metadata_writer.described(source, {0: ([1], [2])})
+    model, _ = metadata_writer.with_preprocessing(source, {0: Preprocessing((1,), (2,))})
     (kept,) = root_record(model)["subgraphs"]
     assert (list(kept["output_groups"]), list(kept["custom"])) == ([group], [custom])
     assert kept["inputs"][0]["dimension_names"] == ("x",)

@@ -12,10 +12,9 @@ from typing import Any
 import numpy as np
 
 from qrt.errors import InputError, naming
-from qrt.format.writer.metadata import Normalizations
 from qrt.io.datasets import Dataset, Example, Label
 from qrt.optimize.training.checkpoint import Checkpoint
-from qrt.optimize.training.learner import WEIGHT_ARRAYS, Learner, Metrics
+from qrt.optimize.training.learner import WEIGHT_ARRAYS, Learner, Metrics, Normalizations
 from qrt.optimize.training.spool import Spool
 from qrt.predict.job import Record
 

@@ -13,8 +13,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from qrt.errors import Error, InputError, UnsupportedError
+from qrt.format.metadata import Preprocessing
 from qrt.format.writer import write_model
-from qrt.format.writer.metadata import Normalizations, described
+from qrt.format.writer.metadata import Description
 from qrt.graph import Model
 from qrt.optimize.training.checkpoint import Checkpoint
 from qrt.optimize.training.head import with_new_head
@@ -31,6 +32,7 @@ _LARGEST = 1e30  # Sums saturate at the largest float32, so anything beyond this
 _FEATURE_SUM, _LARGEST_SPREAD = 128, 2
 _CALIBRATION_ROWS = 512  # the latest features, which set the range of a quantized head's logits
 
+Normalizations = Mapping[int, tuple[tuple[float, ...], tuple[float, ...]]]
 WEIGHT_ARRAYS = ("weights", "head_mean", "head_scale", "calibration")
 """Those of a snapshot's arrays that `save` reads, where it has them."""
 
@@ -156,9 +158,13 @@ class Learner:
             matrix = weights[-classes * (depth + 1) : -classes].reshape(classes, depth)
             matrix *= arrays["head_scale"]
             weights[-classes:] -= matrix.astype(np.float64) @ arrays["head_mean"]
-        model, files = self.network.with_weights(weights, arrays["calibration"]), None
-        if labels or normalizations:
-            model, files = described(model, normalizations, labels)
+        description = Description(self.network.with_weights(weights, arrays["calibration"]))
+        description.set_preprocessing({at: Preprocessing(*x) for at, x in normalizations.items()})
+        description.drop_score_tuning()
+        if labels:
+            description.replace_outputs()
+            description.set_labels(labels)
+        model, files = description.finished()
         content = write_model(model, files=files)
         with writing(path) as file:
             file.write(content)
