@@ -7,13 +7,14 @@ import statistics
 import time
 from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from qrt.errors import InputError, UnsupportedError
-from qrt.format.writer import write_model
+from qrt.format.writer import save_model, write_model
 from qrt.format.writer.metadata import described
 from qrt.graph import Model, is_quantized
 from qrt.io.files import check_destination
@@ -25,13 +26,12 @@ from qrt.optimize.quantizing.quantizer import Candidate, Quantizer
 from qrt.optimize.quantizing.reading import Reading, gather
 from qrt.optimize.quantizing.recipe import Recipe
 from qrt.optimize.quantizing.report import Report, layer_reports
+from qrt.optimize.quantizing.runtimes import runtime_for
 from qrt.optimize.quantizing.samples import Progress, Samples, no_progress
 from qrt.optimize.quantizing.store import Store
-from qrt.optimize.quantizing.tidying import with_shared_weights
 from qrt.predict.loaded import InputOptions, LoadedModel, ModelOptions
 from qrt.runtime.executor import Executor
 from qrt.runtime.values import as_input
-from qrt.writing import writing
 
 _TIMED_ROUNDS = 7
 
@@ -54,6 +54,7 @@ def quantize(
     std: float | Sequence[float] | None = None,
     signature: str | None = None,
     threads: int | None = None,
+    numerics: str = "tflite",
 ) -> Report:
     """Quantize a float model. The report's `content` is the new file, which `output` also gets.
 
@@ -69,6 +70,7 @@ def quantize(
         keep: layers that stay float, by number, operator or name.
         min_snr, min_agreement: layers move to more bits until the held-out inputs reach these.
         mean, std: a picture file's pixels become (pixel - mean) / std.
+        numerics: "micro" makes a file for TFLite Micro.
     """
     kept = [keep] if isinstance(keep, (str, int)) else keep
     recipe = Recipe(
@@ -84,7 +86,7 @@ def quantize(
     )
     means, stds = (None if x is None else tuple(np.ravel(x).tolist()) for x in (mean, std))
     loaded = LoadedModel(
-        model, ModelOptions(threads, signature=signature), InputOptions(means, stds)
+        model, ModelOptions(threads, numerics, signature=signature), InputOptions(means, stds)
     )
     if isinstance(inputs, (str, os.PathLike)):
         inputs = [inputs]
@@ -98,6 +100,7 @@ def quantize_loaded(
     recipe: Recipe,
     progress: Progress = no_progress,
 ) -> Report:
+    recipe = replace(recipe, runtime=runtime_for(model.options.numerics))
     _require_float(model.model)
     if output:
         check_destination(output, model.files)
@@ -117,8 +120,7 @@ def quantize_loaded(
             )
         report = _quantized(model, recipe, samples, reading)
     if output:
-        with writing(output) as file:
-            file.write(report.content)
+        save_model(output, report.content)
     return report
 
 
@@ -147,7 +149,7 @@ def _quantized(model: LoadedModel, recipe: Recipe, samples: Samples, reading: Re
 
         if recipe.has_goal and not recipe.is_met_by(judged(candidate)):
             candidate = mend(quantizer, calibrating, judged)
-    content = _content(with_shared_weights(candidate.model), model, reading)
+    content = _content(recipe.runtime.finished(candidate.model, model.model), model, reading)
     executor = held_out.executor(content)  # the figures are those of the file itself
     if len(samples):
         quality = judge(executor)

@@ -134,7 +134,7 @@ def _commutes(graph: Graph, operator: Operator, at: int) -> bool:
         return False
     if operator.name in ("MEAN", "SUM"):
         axes, rank = graph.tensors[operator.inputs[1]].data, len(graph.tensors[at].shape)
-        return axes is not None and rank - 1 not in axes % rank
+        return axes is not None and rank - 1 not in np.ravel(axes) % rank
     return _has_no_upper_clamp(operator)
 
 

@@ -23,6 +23,7 @@ from qrt.optimize.quantizing.kernels import (
     real_inputs,
 )
 from qrt.optimize.quantizing.products import Product, is_product
+from qrt.optimize.quantizing.recipe import Recipe
 
 # Layers with few weights suffer most from 4 bits and save least, so at int4 the smallest keep 8,
 # up to this share of all weights.
@@ -48,12 +49,12 @@ def follows_its_input(operator: Operator) -> bool:
 
 def place(
     graph: Graph,
-    wanted: Precision,
+    recipe: Recipe,
     calibration: Calibration | None = None,
     overrides: Mapping[int, Precision] | None = None,
 ) -> Placement:
     """`overrides` asks for other precisions, by operator. Dynamic range needs no calibration."""
-    overrides = overrides or {}
+    wanted, overrides = recipe.precision, overrides or {}
     small = _smallest_products(graph) if wanted.weights == "int4" else set()
     precisions, reasons = [], {}
     for index, operator in enumerate(graph.operators):
@@ -64,10 +65,12 @@ def place(
             precisions.append(_dynamic_precision(graph, operator, asked.weights))
         else:
             assert calibration
-            if reason := _obstacle(graph, operator, asked.activations, calibration):
+            reason = _obstacle(graph, operator, asked.activations, calibration)
+            reason = reason or recipe.runtime.obstacle(graph, operator, asked.activations)
+            if reason:
                 reasons[index] = reason
             precisions.append(ALL_FLOAT if reason else _static_precision(operator, asked))
-    types = _settle_followers(graph, precisions, wanted)
+    types = _settle_followers(graph, precisions, recipe)
     return Placement(precisions, reasons, types)
 
 
@@ -139,9 +142,7 @@ def _widest(types: Iterable[str], default: str) -> str:
     return max(types, key=BITS.__getitem__, default=default)
 
 
-def _settle_followers(
-    graph: Graph, precisions: list[Precision], wanted: Precision
-) -> dict[int, str]:
+def _settle_followers(graph: Graph, precisions: list[Precision], recipe: Recipe) -> dict[int, str]:
     """A follower gets as many bits as its inputs have, but no more than its readers need."""
     operators = graph.operators
     followers = {
@@ -162,6 +163,7 @@ def _settle_followers(
         for at in computed_inputs(graph, operator):
             read_as[at] += asks[index]
 
+    wanted = recipe.precision
     real = [at for at in graph.inputs if graph.tensors[at].type == FLOAT]
     types = {at: _widest(read_as[at], wanted.activations) for at in real}
     for index, operator in enumerate(operators):
@@ -170,6 +172,7 @@ def _settle_followers(
             given = _widest(sources, wanted.activations)
             type = min(given, _widest(asks[index], given), key=BITS.__getitem__)
             has_kernel = operator.name in INTEGER_KERNELS.get(type, ())
+            has_kernel = has_kernel and not recipe.runtime.obstacle(graph, operator, type)
             precisions[index] = Precision("int8", type) if has_kernel else ALL_FLOAT
         types |= dict.fromkeys(kernels.real_outputs(graph, operator), precisions[index].activations)
     return types

@@ -52,7 +52,7 @@ class Quantizer:
         self.recipe, self.index, self._samples = recipe, index, samples
         numbers = {operator: n for n, operator in enumerate(source.graphs[index].operators)}
         kept = find_layers(source.graphs[index], recipe.keep)
-        self.graph = prepared(source, index)
+        self.graph = prepared(source, index, recipe.runtime)
         bounds = saturation_bounds(self.graph)
         if recipe.equalize and recipe.precision.activations == "int8":
             # Weights with one scale for all channels could not take up the factors.
@@ -102,9 +102,7 @@ class Quantizer:
 
     def _rewriter(self, overrides: Mapping[int, Precision]) -> tuple[Placement, Rewriter]:
         recipe = self.recipe
-        placement = place(
-            self.graph, recipe.precision, self.calibration, {**overrides, **self.kept}
-        )
+        placement = place(self.graph, recipe, self.calibration, {**overrides, **self.kept})
         return placement, Rewriter(self.graph, placement, recipe, self.calibration, self.ends)
 
     def _built(
@@ -137,21 +135,23 @@ class Quantizer:
         """
         if self.recipe.io_type == FLOAT:
             return {}
-        types = place(self.graph, self.recipe.precision, self.calibration).types
+        types = place(self.graph, self.recipe, self.calibration).types
         ends = self.graph.inputs + self.graph.outputs
         return {at: self.recipe.io_type for at in ends if types.get(at, FLOAT) != FLOAT}
 
     def _other_graphs(self) -> dict[int, Graph]:
         """Loop bodies and other signatures have no samples, so they get dynamic-range weights."""
         recipe = self.recipe
-        if not recipe.is_dynamic:  # this form runs wherever int8 does, TFLite Micro apart
+        if not recipe.runtime.has_dynamic_range:
+            return {}
+        if not recipe.is_dynamic:
             recipe = Recipe(activations="float", per_tensor_dense=True)
         spared = set(reached(self.model, (self.graph.operators[n] for n in self.kept)))
         graphs = {}
         for index in range(len(self.model.graphs)):
             if index != self.index and index not in spared:
-                graph = prepared(self.model, index)
-                placement = place(graph, recipe.precision)
+                graph = prepared(self.model, index, recipe.runtime)
+                placement = place(graph, recipe)
                 if any(precision != ALL_FLOAT for precision in placement.precisions):
                     graphs[index] = Rewriter(graph, placement, recipe).rewrite(_plainly)
         return graphs

@@ -21,6 +21,7 @@ from qrt.io.inputs import Files, read_steps
 from qrt.io.pixels import DEFAULT_NORMALIZATION
 from qrt.io.samples import Port
 from qrt.io.sources import Source, find_sources, listed
+from qrt.io.splits import training_folders
 from qrt.optimize.quantizing.samples import Arrays, Progress, Samples
 from qrt.optimize.quantizing.store import Store
 from qrt.predict.job import Input
@@ -110,6 +111,9 @@ def _inputs(
         reading.warnings |= dict.fromkeys(dataset.warnings)
         return model.ports, dataset.examples
     left_out: list[str] = []
+    notes: list[str] = []
+    names = [one for name in names for one in _for_training(name, notes)]
+    reading.notes |= dict.fromkeys(notes)
     sources = find_sources(names, model.inputs, left_out)
     reading.warnings |= dict.fromkeys(left_out)
     reading.files += [path for source in sources for _, path in source.files]
@@ -117,6 +121,10 @@ def _inputs(
     ports = [replace(port, stored=True) for port in model.ports]
     # The bar counts files, or the samples of a lone one.
     return ports, _apart(sources[0], model) if len(sources) == 1 else sources
+
+
+def _for_training(name: str | Path, notes: list[str]) -> Sequence[str | Path]:
+    return training_folders(Path(name), notes) if os.path.isdir(name) else [name]
 
 
 def _apart(given: Input, model: LoadedModel) -> Sequence[Input]:

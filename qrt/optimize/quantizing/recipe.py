@@ -8,10 +8,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from qrt.cker.arguments import require_choice
-from qrt.errors import InputError
+from qrt.errors import InputError, UnsupportedError
 from qrt.graph import Graph
 from qrt.optimize.quantizing.kernels import FLOAT, Precision
 from qrt.optimize.quantizing.quality import Quality
+from qrt.optimize.quantizing.runtimes import DESKTOP, Runtime
 
 WEIGHTS = ("int8", "int4")
 ACTIVATIONS = ("int8", "int16", "float")
@@ -32,6 +33,7 @@ class Recipe:
     keep: Sequence[str | int] = ()
     min_snr: float | None = None
     min_agreement: float | None = None
+    runtime: Runtime = DESKTOP
 
     def __post_init__(self) -> None:
         for name, choices in ("weights", WEIGHTS), ("activations", ACTIVATIONS), ("io", IO_TYPES):
@@ -42,6 +44,11 @@ class Recipe:
                 raise InputError(f"the block size must be a multiple of 32, not {self.block_size}")
             if self.precision != ("int4", FLOAT):
                 raise InputError("blocks are for int4 weights with float activations")
+        if self.is_dynamic and not self.runtime.has_dynamic_range:
+            raise UnsupportedError(
+                "TFLite Micro has no dynamic-range kernels: "
+                "give inputs, and use --activations int8 or int16"
+            )
         if self.is_dynamic and self.io_type != FLOAT:
             raise InputError("with float activations, the inputs and outputs are float too")
         if self.min_snr is not None and not math.isfinite(self.min_snr):
