@@ -45,10 +45,22 @@ class Container(NamedTuple):
         )
 
 
+def is_container(head: memoryview) -> bool:
+    return _is_litertlm(head) or _is_zip(head) or c_array.is_c_source(head)
+
+
+def _is_litertlm(head: memoryview) -> bool:
+    return head[: len(litertlm.MAGIC)] == litertlm.MAGIC
+
+
+def _is_zip(head: memoryview) -> bool:
+    return bytes(head[:_MAX_PADDING]).lstrip(b"\0").startswith(_ZIP_MAGIC)
+
+
 def open_container(content: memoryview) -> Container | None:
-    if content[: len(litertlm.MAGIC)] == litertlm.MAGIC:
+    if _is_litertlm(content):
         return Container(*litertlm.read_sections(content))
-    if bytes(content[:_MAX_PADDING]).lstrip(b"\0").startswith(_ZIP_MAGIC):
+    if _is_zip(content):
         return _from_zip(_Members(Archive(content)))
     if c_array.is_c_source(content):
         arrays = c_array.read_arrays(content)

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import mmap
 import os
 import posixpath
-from collections.abc import Mapping
+import stat
+from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import TYPE_CHECKING, NamedTuple
 
 from qrt import on_demand
 from qrt.errors import InputError, ModelError
+from qrt.format import snapshots
 from qrt.format.schema import DIALECTS
 from qrt.graph import Model
 
@@ -22,9 +23,7 @@ else:
 Source = str | os.PathLike[str] | bytes | bytearray | memoryview
 
 _MAX_NESTING = 4  # MediaPipe puts bundles into bundles, and a zip can hold itself
-
-# Windows lets nobody replace or delete a mapped file, so there only large models are mapped.
-_LEAST_MAPPED_BYTES = 256 << 20 if os.name == "nt" else 0
+_HEAD_BYTES = 1 << 16  # enough to tell what a file is, even C source under a licence
 
 
 class ModelFile(NamedTuple):
@@ -34,6 +33,11 @@ class ModelFile(NamedTuple):
     folder: str | None = None  # of a file on its own
     name: str = ""  # within its container
     parts: Mapping[str, memoryview] = {}  # of its container
+    is_on_disk: bool = False  # Otherwise it may be a secret, and none of it may go to a disk.
+
+    def part(self, name: str) -> ModelFile:
+        """Another model of its container."""
+        return self._replace(content=self.parts[name], folder=None, name=name)
 
     def weights(self, group: str) -> memoryview:
         """A group of external buffers: the model's weight section, or a file of that name."""
@@ -42,7 +46,8 @@ class ModelFile(NamedTuple):
                 return part
         if self.folder is None:
             raise ModelError(f"its values are in another file, {group!r}, which is not with it")
-        return _map_within(pathlib.Path(self.folder), group, "the model's folder", "weights")
+        path = _path_within(pathlib.Path(self.folder), group, "the model's folder", "weights")
+        return _read(path).content
 
 
 def find_model(source: Source) -> ModelFile:
@@ -51,12 +56,13 @@ def find_model(source: Source) -> ModelFile:
         return _unpack(ModelFile(_frozen(source)), "FILE", "")
     path = os.fsdecode(source)
     if os.path.isdir(path):
-        return ModelFile(_from_nnpackage(pathlib.Path(path)), path)
+        return _read(_in_nnpackage(pathlib.Path(path)))._replace(folder=path)
     file, wanted = path, ""
     if not os.path.isfile(path):
         on_disk = file_at(whole := pathlib.Path(path))
         file, wanted = str(on_disk), "/".join(whole.relative_to(on_disk).parts)
-    return _unpack(ModelFile(_map(file), os.path.dirname(file)), file, wanted)
+    found = _read(file, _may_hold_a_model)
+    return _unpack(found._replace(folder=os.path.dirname(file)), file, wanted)
 
 
 def file_at(path: pathlib.Path) -> pathlib.Path:
@@ -73,16 +79,25 @@ def _containers() -> ModuleType:
     return on_demand.module("qrt.format.containers")
 
 
+def _is_model(content: memoryview) -> bool:
+    return bytes(content[4:8]) in DIALECTS
+
+
+def _may_hold_a_model(head: memoryview) -> bool:
+    return _is_model(head) or _containers().is_container(head)
+
+
 def _unpack(found: ModelFile, path: str, wanted: str) -> ModelFile:
     for _ in range(_MAX_NESTING):
-        is_model = bytes(found.content[4:8]) in DIALECTS
-        container = None if is_model else _containers().open_container(found.content)
+        container = (
+            None if _is_model(found.content) else _containers().open_container(found.content)
+        )
         if container is None:
             if wanted:
                 raise ModelError(f"{path} is no folder or bundle, so it cannot hold {wanted}")
             return found
         name = container.choose(wanted, path)
-        found = ModelFile(container.parts[name], None, name, container.parts)
+        found = found._replace(parts=container.parts).part(name)
         path, wanted = f"{path}/{name}", wanted[len(name) + 1 :]
     raise ModelError(f"it has bundles within bundles, {_MAX_NESTING} deep: unpack it")
 
@@ -92,36 +107,42 @@ def _frozen(source: bytes | bytearray | memoryview) -> memoryview:
         view = memoryview(source)
     except TypeError:
         raise InputError(f"a model is a path or bytes, not {type(source).__name__}") from None
-    # What has been checked must not change afterwards.
-    return view.cast("B") if view.readonly and view.c_contiguous else memoryview(view.tobytes())
+    # What has been checked must not change afterwards, as a read-only mmap or view still can.
+    is_fixed = isinstance(view.obj, bytes) and view.c_contiguous
+    return view.cast("B") if is_fixed else memoryview(view.tobytes())
 
 
-def _map(path: str | pathlib.Path) -> memoryview:
+def _read(
+    path: str | pathlib.Path, is_wanted: Callable[[memoryview], bool] = lambda head: True
+) -> ModelFile:
+    """Only the head of a file that is not wanted, such as a video that was given for a model."""
     try:
         with open(path, "rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            if file.seekable() and not size:
+            status = os.fstat(file.fileno())
+            if not stat.S_ISREG(status.st_mode):
+                raise ModelError("it is a pipe or a device: give a file, or its bytes in Python")
+            if not status.st_size:
                 raise ModelError("the file is empty")
-            if size < _LEAST_MAPPED_BYTES:
-                return memoryview(file.read())
-            return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+            if not is_wanted(head := memoryview(file.read(_HEAD_BYTES))):
+                return ModelFile(head)
+            return ModelFile(snapshots.snapshot(file), is_on_disk=snapshots.is_on_disk(status))
     except (OSError, ValueError) as error:
         raise ModelError(f"cannot read the file: {getattr(error, 'strerror', error)}") from error
 
 
-def _map_within(folder: pathlib.Path, name: str, place: str, role: str) -> memoryview:
+def _path_within(folder: pathlib.Path, name: str, place: str, role: str) -> pathlib.Path:
     """A name from a stranger's file must not reach the user's other folders."""
     if "\0" in name or not os.path.isfile(folder / name):
         raise ModelError(f"{place} lacks its {role} {name!r}")
     path = (folder / name).resolve()
     if not path.is_relative_to(folder.resolve()):
         raise ModelError(f"the path of its {role}, {name!r}, leads out of {place}")
-    return _map(path)
+    return path
 
 
-def _from_nnpackage(folder: pathlib.Path) -> memoryview:
+def _in_nnpackage(folder: pathlib.Path) -> pathlib.Path:
     manifest = _containers().MANIFEST
     if not os.path.isfile(folder / manifest):
         raise ModelError(f"a folder must be an nnpackage, but this one has no {manifest}")
-    name = _containers().model_named_in(_map(folder / manifest))
-    return _map_within(folder, str(name), "the package", "model")
+    name = _containers().model_named_in(_read(folder / manifest).content)
+    return _path_within(folder, str(name), "the package", "model")

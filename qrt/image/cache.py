@@ -1,107 +1,96 @@
-"""Files on disk, each named by the hash of all that it was made from. A fault only costs time.
+"""Where compiled things are kept, each under the hash of all that it was made from.
 
-They hold machine code and weights, so they are private to their user. Each is written whole or not
-at all, and starts with a digest of its key and its content.
+Weights, Images and even machine code hold a model's values. So they go to `DISK` only for a model
+that is on a disk already, and to `MEMORY` for any other.
 """
 
 from __future__ import annotations
 
 import contextlib
-import mmap
 import os
-import stat
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
-from qrt import on_demand
+from qrt import cache_folder, on_demand
 from qrt.image.keys import hasher
 from qrt.limits import limits
+from qrt.mapping import map_file
 from qrt.plan.spaces import ALIGNMENT, SLACK, allocate
 
-if TYPE_CHECKING:
-    import pathlib
-    import tempfile
-
-    import platformdirs
-else:
-    pathlib, platformdirs, tempfile = map(on_demand.Module, ("pathlib", "platformdirs", "tempfile"))
-
-_SUFFIX = ".qrtcode"
 _HEADER_BYTES = ALIGNMENT  # of the digest, which keeps the content aligned
-_MAPPED_FROM = 1 << 18  # bytes; a mapping holds a file descriptor, which a small file is not worth
-
-# Trimming lists the whole folder. So a write leads to it by a chance that grows with its size.
-# That comes to this many trims while the room fills once.
-_TRIMS_PER_FILL = 1024
+_MAPPED_FROM = 1 << 18  # bytes; a process may have only so many mappings
+_MOST_MEMORY_BYTES = 64 << 20
 
 
-def directory() -> pathlib.Path:
-    return pathlib.Path(_folder())
+class Cache(Protocol):
+    def read(self, key: str) -> np.ndarray | None:
+        """The content, aligned and with slack."""
+
+    def write(self, key: str, pieces: Sequence[Any]) -> None:
+        """The content is the pieces' bytes, one after another. It may not be kept."""
 
 
-def _folder() -> str:
-    return os.environ.get("QRT_CACHE_DIR") or platformdirs.user_cache_dir("qrt")
+class _Disk:
+    """A file starts with a digest of its key and its content. A large one is mapped."""
 
-
-def read(key: str) -> np.ndarray | None:
-    """The content, aligned and with slack. Processes that read a large one share its pages."""
-    if not limits.value("cache_bytes"):
+    def read(self, key: str) -> np.ndarray | None:
+        with contextlib.suppress(OSError), cache_folder.open_file(key) as file:
+            size = os.fstat(file.fileno()).st_size
+            if size < _HEADER_BYTES + SLACK:
+                return None
+            if size >= _MAPPED_FROM:
+                whole = np.frombuffer(map_file(file), np.uint8)
+            else:
+                file.readinto((whole := allocate(size)).data)  # type: ignore[attr-defined]
+            content = whole[_HEADER_BYTES:-SLACK]
+            if whole[:_HEADER_BYTES].tobytes() == _digest(key, [content.data]):
+                return content
         return None
-    path = os.path.join(_folder(), key + _SUFFIX)
-    with contextlib.suppress(OSError), open(path, "rb") as file:
-        status = os.fstat(file.fileno())
-        if not _is_private(status) or status.st_size < _HEADER_BYTES + SLACK:
-            return None
-        if status.st_size >= _MAPPED_FROM:
-            whole = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
-        else:
-            file.readinto((whole := allocate(status.st_size)).data)
-        content = whole[_HEADER_BYTES:-SLACK]
-        if whole[:_HEADER_BYTES].tobytes() == _digest(key, [content.data]):
-            with contextlib.suppress(OSError):
-                os.utime(path)  # so that trimming knows it is in use
-            return content
-    return None
+
+    def write(self, key: str, pieces: Sequence[Any]) -> None:
+        file_bytes = _HEADER_BYTES + _nbytes(pieces) + SLACK
+        cache_folder.write(key, [_digest(key, pieces), *pieces, bytes(SLACK)], file_bytes)
 
 
-def write(key: str, pieces: Sequence[Any]) -> None:
-    """The content is the pieces' bytes, one after another."""
-    file_bytes = _HEADER_BYTES + sum(memoryview(piece).nbytes for piece in pieces) + SLACK
-    if file_bytes > (room := limits.value("cache_bytes")):
-        return
-    with contextlib.suppress(OSError):
-        folder, digest = directory(), _digest(key, pieces)
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        descriptor, unfinished = tempfile.mkstemp(_SUFFIX, key, folder)  # for this user alone
-        try:
-            with open(descriptor, "wb") as file:
-                file.writelines([digest, *pieces, bytes(SLACK)])
-            os.replace(unfinished, folder / (key + _SUFFIX))
-        finally:
-            pathlib.Path(unfinished).unlink(missing_ok=True)
-        draw = int.from_bytes(digest, "little") % max(room // _TRIMS_PER_FILL, 1)
-        if draw < file_bytes:
-            trim(room)
+class _Memory:
+    """This process's newest entries. It also reads the disk, where the same model may have been
+    given by its path."""
+
+    def __init__(self) -> None:
+        self._entries: dict[str, np.ndarray] = {}
+        self._nbytes = 0
+
+    def read(self, key: str) -> np.ndarray | None:
+        found = self._entries.get(key) if limits.value("cache_bytes") else None
+        return DISK.read(key) if found is None else found
+
+    def write(self, key: str, pieces: Sequence[Any]) -> None:
+        room = min(limits.value("cache_bytes"), _MOST_MEMORY_BYTES)
+        if (nbytes := _nbytes(pieces)) + SLACK > room:
+            return
+        content = allocate(nbytes)
+        np.concatenate([content[:0], *(np.frombuffer(x, np.uint8) for x in pieces)], out=content)
+        with on_demand.planning:
+            self._forget(key)
+            self._entries[key] = content
+            self._nbytes += nbytes + SLACK
+            while self._nbytes > room:
+                self._forget(next(iter(self._entries)))
+
+    def _forget(self, key: str) -> None:
+        if key in self._entries:
+            self._nbytes -= self._entries.pop(key).nbytes + SLACK
 
 
-def files() -> list[tuple[pathlib.Path, os.stat_result]]:
-    """The most recently used first."""
-    found = []
-    for path in directory().glob(f"*{_SUFFIX}"):
-        with contextlib.suppress(OSError):  # Another process may be trimming.
-            found.append((path, path.stat()))
-    return sorted(found, key=lambda file: -file[1].st_mtime_ns)
+DISK: Cache = _Disk()
+MEMORY: Cache = _Memory()
+read, write = DISK.read, DISK.write
 
 
-def trim(room: int) -> None:
-    """Remove the files that were used longest ago, until the rest fit in `room` bytes."""
-    for path, status in files():
-        room -= status.st_size
-        if room < 0:
-            with contextlib.suppress(OSError):  # Windows keeps a file that is mapped.
-                path.unlink()
+def _nbytes(pieces: Sequence[Any]) -> int:
+    return sum(memoryview(piece).nbytes for piece in pieces)
 
 
 def _digest(key: str, pieces: Sequence[Any]) -> bytes:
@@ -109,9 +98,3 @@ def _digest(key: str, pieces: Sequence[Any]) -> bytes:
     for piece in pieces:
         digest.update(memoryview(piece).cast("B"))
     return digest.digest().ljust(_HEADER_BYTES, b"\0")
-
-
-def _is_private(status: os.stat_result) -> bool:
-    if not hasattr(os, "geteuid"):
-        return True  # Windows keeps the user's cache folder private by inherited rights.
-    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import mmap
 import os
 import sys
+import zipimport
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,6 +15,7 @@ import numpy as np
 from qrt import on_demand
 from qrt.graph import Model
 from qrt.limits import limits
+from qrt.mapping import release_pages
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _NEVER_PLAN = (
@@ -27,7 +28,9 @@ _NEVER_PLAN = (
     "optimize",
     "predict",
 )
+_CODE_SUFFIXES = (".py", ".pyc")
 _CHUNK_BYTES = 4 << 20
+_READ_BYTES = 64 << 10
 _KEY_DIGITS = 40
 
 
@@ -68,13 +71,6 @@ def model_key(model: Model) -> str:
     return digest.hexdigest()[:_KEY_DIGITS]
 
 
-def release_pages(content: memoryview) -> None:
-    """A run reads packed weights, so a large mapped file need not stay resident."""
-    is_large_map = isinstance(content.obj, mmap.mmap) and len(content) > _CHUNK_BYTES
-    if is_large_map and hasattr(mmap, "MADV_DONTNEED") and memoryview(content.obj).readonly:
-        content.obj.madvise(mmap.MADV_DONTNEED)  # type: ignore[attr-defined]
-
-
 def planner_key() -> str:
     """Of whatever turns a model into an Image: qrt, the processor and the user's settings."""
     return key_of(code_key(), _processor(), os.environ.get("QRT_ISA"), limits.on_models())
@@ -84,16 +80,36 @@ def planner_key() -> str:
 def code_key() -> str:
     """Of the source that plans, and of the Python and NumPy that compute its tables."""
     digest = hasher(repr((sys.version, np.__version__)).encode())
-    for path in _sources(_PACKAGE):
-        with open(path, "rb", buffering=0) as file:
-            digest.update(path.removeprefix(_PACKAGE).encode())
-            digest.update(file.readall())
+    for piece in _code():
+        digest.update(piece)
     return digest.hexdigest()[:_KEY_DIGITS]
+
+
+def _code() -> Iterator[bytes]:
+    """The package is a folder, or part of a zip, or frozen into the program."""
+    if os.path.isfile(__file__):
+        for path in _sources(_PACKAGE):
+            yield path.removeprefix(_PACKAGE).encode()
+            yield from _chunks(path)
+    elif isinstance(loader := __spec__.loader, zipimport.zipimporter):
+        folder = os.path.relpath(_PACKAGE, loader.archive).replace(os.sep, "/")
+        with on_demand.module("zipfile").ZipFile(loader.archive) as archive:
+            for name in sorted(archive.namelist()):
+                if name.startswith(f"{folder}/") and name.endswith(_CODE_SUFFIXES):
+                    yield name.encode()
+                    yield archive.read(name)
+    else:
+        yield from _chunks(sys.executable)
+
+
+def _chunks(path: str) -> Iterator[bytes]:
+    with open(path, "rb", buffering=0) as file:
+        yield from iter(lambda: file.read(_READ_BYTES), b"")
 
 
 def _sources(folder: str) -> Iterator[str]:
     for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
-        if entry.name.endswith((".py", ".pyc")):
+        if entry.name.endswith(_CODE_SUFFIXES):
             yield entry.path
         elif entry.name not in _NEVER_PLAN and entry.is_dir():
             yield from _sources(entry.path)

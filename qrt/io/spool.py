@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 import pickle
-import tempfile
 import weakref
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import IO, Any, Generic, TypeVar
+
+from qrt.writing import temporary_file
 
 T = TypeVar("T")
 
@@ -23,12 +24,9 @@ class Spool(Generic[T]):
 
     def append(self, item: T) -> None:
         for older in self._newest:
-            try:
-                self._file.seek(0, os.SEEK_END)
-                pickle.dump(older, self._file)
-                self._file.flush()
-            except OSError as error:
-                raise OSError(error.errno, error.strerror, tempfile.tempdir) from error
+            self._file.seek(0, os.SEEK_END)
+            pickle.dump(older, self._file)
+            self._file.flush()
         self._newest = [item]
         self._count += 1
 
@@ -53,7 +51,7 @@ class Spool(Generic[T]):
 
     @cached_property
     def _file(self) -> IO[bytes]:
-        file = tempfile.TemporaryFile()  # noqa: SIM115
+        file = temporary_file()
         # Only the raw file is closed: a flush that has failed once would fail again.
         weakref.finalize(self, file.raw.close)
         return file

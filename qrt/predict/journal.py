@@ -17,7 +17,7 @@ from qrt.predict.decoders.base import DEFAULT_THRESHOLD, DEFAULT_TOP
 from qrt.predict.job import Record
 from qrt.predict.loaded import LoadedModel
 from qrt.predict.run import ReportOptions
-from qrt.writing import writing
+from qrt.writing import appending, writing
 
 _DIGEST_DIGITS = 12
 
@@ -59,7 +59,7 @@ class Journal(contextlib.AbstractContextManager["Journal"]):
                 raise InputError(f"{path} has results already: add --resume, or remove it")
             with writing(path) as kept, path.open("rb") as lines:
                 self._copy_successes(lines, kept)
-        self._file = path.open("ab")
+        self._file = appending(path)
 
     def has(self, source: Source) -> bool:
         return self._place(source) in self._done or source.name in self._done_by_name

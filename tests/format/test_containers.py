@@ -28,11 +28,11 @@ def saved(tmp_path):
 
 @pytest.mark.parametrize("pack", [litertlm_file, task_file])
 def test_a_language_models_decoder_is_the_default_and_stays_mapped(pack, saved, monkeypatch):
-    monkeypatch.setattr("qrt.format.files._LEAST_MAPPED_BYTES", 0)  # Windows reads small files.
+    monkeypatch.setattr("qrt.format.snapshots.MAPPED_FROM", 0)
     path = saved(pack({"TF_LITE_EMBEDDER": adding(1), "TF_LITE_PREFILL_DECODE": adding(2)}))
     assert added(path) == added(path.read_bytes()) == 2
     assert added(path / "TF_LITE_EMBEDDER") == added(path / "tf_lite_embedder") == 1
-    assert type(load(path).content.obj).__name__ == "mmap"
+    assert type(load(path).content.obj).__name__ == "FileMapping"
 
 
 def test_sections_that_the_formats_own_builder_wrote(saved):

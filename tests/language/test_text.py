@@ -225,5 +225,5 @@ def test_a_missing_library_names_the_extra(monkeypatch):
     content = tokenizer_json()
     qrt.on_demand.module.cache_clear()
     monkeypatch.setitem(sys.modules, "tokenizers", None)
-    with pytest.raises(qrt.UnsupportedError, match=r"qrt\[language\]"):
+    with pytest.raises(qrt.UnsupportedError, match="pip install tokenizers"):
         open_tokenizer(content)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import argparse
 
+from qrt import cache_folder
 from qrt.cli import terminal
-from qrt.image import cache
 from qrt.limits import limits
 
 EXAMPLES = """
@@ -20,12 +20,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     if arguments.clear:
-        cache.trim(0)
-    sizes = [status.st_size for _, status in cache.files()]
-    folder, limit = cache.directory(), limits.value("cache_bytes")
+        cache_folder.trim(0)
+    sizes = [status.st_size for _, status in cache_folder.files()]
+    folder, limit = cache_folder.directory(), limits.value("cache_bytes")
     if arguments.json:
         terminal.show_json(
-            {"folder": str(folder), "files": len(sizes), "bytes": sum(sizes), "limit": limit}
+            {"folder": folder, "files": len(sizes), "bytes": sum(sizes), "limit": limit}
         )
     else:
         room = f"of at most {limit:,}" if limit else "and it is turned off"

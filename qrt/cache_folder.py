@@ -1,0 +1,87 @@
+"""The cache's files. They hold machine code and weights, so they are private to their user.
+
+Each is written whole and never changed, so it can be mapped. A fault only costs time.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import stat
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+from qrt import on_demand
+from qrt.limits import limits
+
+if TYPE_CHECKING:
+    import pathlib
+
+    import platformdirs
+
+    from qrt import writing
+else:
+    pathlib, platformdirs = on_demand.Module("pathlib"), on_demand.Module("platformdirs")
+    writing = on_demand.Module("qrt.writing")
+
+_SUFFIX = ".qrtcode"
+
+# Trimming lists the whole folder. So a write leads to it by a chance that grows with its size.
+# That comes to this many trims while the room fills once.
+_TRIMS_PER_FILL = 1024
+
+
+def directory() -> str:
+    """No shell has expanded a `~` that comes from a Dockerfile, a unit file or a .env file."""
+    return os.path.expanduser(os.environ.get("QRT_CACHE_DIR") or platformdirs.user_cache_dir("qrt"))
+
+
+def open_file(name: str) -> BinaryIO:
+    """Raises OSError unless there is one that can be trusted."""
+    if not limits.value("cache_bytes"):
+        raise FileNotFoundError("the cache is turned off")
+    path = os.path.join(directory(), name + _SUFFIX)
+    file = open(path, "rb")  # noqa: SIM115
+    if not _is_private(os.fstat(file.fileno())):
+        file.close()
+        raise PermissionError("others could have written it")
+    with contextlib.suppress(OSError):
+        os.utime(path)  # so that trimming knows it is in use
+    return file
+
+
+def write(name: str, pieces: Iterable[Any], nbytes: int) -> None:
+    """The pieces' bytes, `nbytes` in all, if they can be kept."""
+    if nbytes > (room := limits.value("cache_bytes")):
+        return
+    with contextlib.suppress(OSError):
+        os.makedirs(folder := directory(), mode=0o700, exist_ok=True)
+        with writing.writing(pathlib.Path(folder, name + _SUFFIX), is_cache=True) as file:
+            file.writelines(pieces)
+        draw = int.from_bytes(os.urandom(8), "little") % max(room // _TRIMS_PER_FILL, 1)
+        if draw < nbytes:
+            trim(room)
+
+
+def files() -> list[tuple[pathlib.Path, os.stat_result]]:
+    """The most recently used first."""
+    found = []
+    for path in pathlib.Path(directory()).glob(f"*{_SUFFIX}"):
+        with contextlib.suppress(OSError):  # Another process may be trimming.
+            found.append((path, path.stat()))
+    return sorted(found, key=lambda file: -file[1].st_mtime_ns)
+
+
+def trim(room: int) -> None:
+    """Remove the files that were used longest ago, until the rest fit in `room` bytes."""
+    for path, status in files():
+        room -= status.st_size
+        if room < 0:
+            with contextlib.suppress(OSError):  # Windows keeps a file that is mapped.
+                path.unlink()
+
+
+def _is_private(status: os.stat_result) -> bool:
+    if not hasattr(os, "geteuid"):
+        return True  # Windows keeps the user's cache folder private by inherited rights.
+    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)

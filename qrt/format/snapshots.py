@@ -1,0 +1,115 @@
+"""A file's content as it was when it was opened, whatever becomes of the file.
+
+A mapping of the user's own file would follow each write to it, and end the process if it shrank.
+So a small file is read. A large one is copied to a file that nobody writes to, and that is mapped:
+its pages take memory only while they are needed, and processes share them through the cache.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import os
+import weakref
+import zlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, BinaryIO
+
+from qrt import cache_folder, on_demand
+from qrt.errors import ModelError
+from qrt.limits import limits
+from qrt.mapping import map_file, release_pages
+
+if TYPE_CHECKING:
+    from qrt import writing
+else:
+    writing = on_demand.Module("qrt.writing")
+
+MAPPED_FROM = 4 << 20  # bytes
+
+_CHUNK_BYTES = 256 << 10  # which stay in the processor's cache between being read and being used
+_RESIDENT_BYTES = 16 * _CHUNK_BYTES
+_SAMPLES, _SAMPLE_BYTES = 64, 512
+# The cache also needs room for the packed weights, or each would push the other out at every start.
+_CACHE_BYTES_PER_BYTE = 3
+_LARGE_TEMPORARY_FILES = "/var/tmp"  # since /tmp is often in memory
+
+_in_use: weakref.WeakValueDictionary[str, mmap.mmap] = weakref.WeakValueDictionary()
+
+
+def snapshot(file: BinaryIO) -> memoryview:
+    """Of a regular file that is not empty. Those of equal content share their memory."""
+    before = os.fstat(file.fileno())
+    size, name = before.st_size, _name(file, before.st_size)
+    copy = _in_use.get(name)
+    if copy is None or not _is_copy(copy, file, size):
+        if size >= MAPPED_FROM and is_on_disk(before):
+            copy = _in_cache(file, size, name) or _in_temporary_file(file, size)
+        else:
+            copy = None
+        copy = _in_use[name] = copy or _in_memory(file, size)
+    after = os.fstat(file.fileno())
+    if (len(copy), after.st_size, after.st_mtime_ns) != (size, size, before.st_mtime_ns):
+        raise ModelError("the file changed while it was being read: try again once it is written")
+    return memoryview(copy).toreadonly()
+
+
+def is_on_disk(status: os.stat_result) -> bool:
+    """A file with no name, as from memfd_create, is how a program passes bytes for a path."""
+    return status.st_nlink > 0
+
+
+def _name(file: BinaryIO, size: int) -> str:
+    """It only says where to look for a copy, so samples of the content will do."""
+    checksum = 0
+    for start in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
+        file.seek(start)
+        checksum = zlib.crc32(file.read(_SAMPLE_BYTES), checksum)
+    return f"model-{size}-{checksum:08x}"
+
+
+def _is_copy(copy: mmap.mmap, file: BinaryIO, size: int) -> bool:
+    end = 0
+    for chunk in _chunks(file, size):
+        if copy[end : end + len(chunk)] != chunk:
+            return False
+        end += len(chunk)
+        if end % _RESIDENT_BYTES == 0:
+            release_pages(memoryview(copy))
+    return end == len(copy) == size
+
+
+def _in_cache(file: BinaryIO, size: int, name: str) -> mmap.mmap | None:
+    def stored() -> mmap.mmap | None:
+        with contextlib.suppress(OSError), cache_folder.open_file(name) as cached:
+            if os.fstat(cached.fileno()).st_size == size:
+                copy = map_file(cached)
+                return copy if _is_copy(copy, file, size) else None
+        return None
+
+    if size * _CACHE_BYTES_PER_BYTE > limits.value("cache_bytes"):
+        return None
+    if (copy := stored()) is None:
+        cache_folder.write(name, _chunks(file, size), size)
+    return copy or stored()
+
+
+def _in_temporary_file(file: BinaryIO, size: int) -> mmap.mmap | None:
+    for folder in os.environ.get("TMPDIR") or _LARGE_TEMPORARY_FILES, None:
+        with contextlib.suppress(OSError), writing.temporary_file(folder) as temporary:
+            temporary.writelines(_chunks(file, size))
+            temporary.flush()
+            return map_file(temporary) if temporary.tell() == size else None
+    return None
+
+
+def _in_memory(file: BinaryIO, size: int) -> mmap.mmap:
+    copy = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    file.seek(0)
+    file.readinto(copy)  # type: ignore[attr-defined]
+    return copy
+
+
+def _chunks(file: BinaryIO, size: int) -> Iterator[bytes]:
+    file.seek(0)
+    return (file.read(min(_CHUNK_BYTES, size - at)) for at in range(0, size, _CHUNK_BYTES))
