@@ -124,7 +124,7 @@ qrt.cker.softmax_backward(params, dst, diff_dst)
 """
 
 MODEL_FLAGS = "--help --json --numerics --no-jit --signature"
-RUN_FLAGS = f"{MODEL_FLAGS} --threads --mean --std --sample-rate --stored"
+RUN_FLAGS = f"{MODEL_FLAGS} --threads --pixels --mean --std --sample-rate --stored"
 FLAGS = {
     "run": f"{RUN_FLAGS} --labels --top --threshold --values --output --dequantize --draw "
     "--resume --scheduler --decoder --hop --window",
@@ -133,7 +133,8 @@ FLAGS = {
     "--temperature --top-k --top-p --seed",
     "quantize": f"{RUN_FLAGS} --output --weights --activations --io --block-size "
     "--per-tensor-dense --no-equalize --min-snr --min-agreement --keep",
-    "train": "--help --json --threads --mean --std --sample-rate --stored --output --trainable "
+    "train": "--help --json --threads --pixels --mean --std --sample-rate --stored "
+    "--output --trainable "
     "--keep-head --plot --checkpoint --resume --epochs --batch-size --validation --seed --loss "
     "--optimizer --learning-rate --momentum --weight-decay",
     "compare": f"{RUN_FLAGS} --kernels --layers --random --seed --tolerance --peer-python --plot",

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import argparse
 import math
+import re
 
+from qrt.errors import InputError
+from qrt.io.pixel_scales import USUAL_SCALES
 from qrt.numerics import PROFILES
 from qrt.predict.loaded import InputOptions, ModelOptions
 
@@ -37,10 +40,13 @@ def model_options(arguments: argparse.Namespace) -> ModelOptions:
 def add_input_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group(
         "input options",
-        "A picture's pixels, from 0 to 255, become (pixel - mean) / std. These options\n"
-        "override the model's metadata, and that overrides the default: 127.5 and 127.5\n"
-        "for a float input, and the type's whole range for an 8-bit input.",
+        "A picture's pixels, from 0 to 255, become (pixel - mean) / std. Without these\n"
+        "options, qrt goes by the model's metadata, range and weights, and by labelled\n"
+        "data. It stops if the scales that are left give different answers.",
     )
+    # Before Python 3.14, argparse takes -1..1 for an option.
+    parser._negative_number_matcher = re.compile(r"-\.?\d")
+    group.add_argument("--pixels", choices=list(USUAL_SCALES), help="a usual scale, by its name")
     group.add_argument("--mean", type=numbers, metavar="M[,M,M]", help="0 if only --std is given")
     group.add_argument("--std", type=numbers, metavar="S[,S,S]", help="1 if only --mean is given")
     group.add_argument(
@@ -54,7 +60,13 @@ def add_input_options(parser: argparse.ArgumentParser) -> None:
 
 
 def input_options(arguments: argparse.Namespace) -> InputOptions:
-    return InputOptions(arguments.mean, arguments.std, arguments.sample_rate, arguments.stored)
+    mean, std = arguments.mean, arguments.std
+    if arguments.pixels:
+        if mean or std:
+            raise InputError("--pixels stands for a --mean and a --std: give it, or them")
+        scale = USUAL_SCALES[arguments.pixels]
+        mean, std = tuple(map(float, scale.mean)), tuple(map(float, scale.std))
+    return InputOptions(mean, std, arguments.sample_rate, arguments.stored)
 
 
 def add_peer_option(parser: argparse._ActionsContainer) -> None:

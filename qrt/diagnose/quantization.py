@@ -5,19 +5,18 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from qrt.diagnose.layers import Layers, same_top_class
 from qrt.diagnose.samples import Case
 from qrt.errors import InputError, naming
-from qrt.graph import Graph, Tensor, is_quantized
+from qrt.graph import Tensor, is_quantized
 from qrt.graph.passes.origins import EQUALIZED
-from qrt.io.images import Normalization
-from qrt.io.samples import Port
 from qrt.io.sources import listed
 from qrt.predict.loaded import LoadedModel
+from qrt.predict.scaling import with_twin
 from qrt.runtime.values import as_input, to_real
 
 _CONVERSIONS = ("QUANTIZE", "DEQUANTIZE")
@@ -48,20 +47,9 @@ class QuantizationReport:
         return sorted(self.layers, key=lambda layer: (layer.own_snr, -layer.saturation))
 
 
-def picture_ports(original: LoadedModel, quantized: LoadedModel) -> list[Port]:
-    """The float model's. Unless told otherwise, pixels span the range that was calibrated."""
-    ports = list(original.ports)
-    for at, position, twin in zip(
-        quantized.graph.inputs, _input_order(original, quantized), quantized.ports
-    ):
-        tensor = _once_quantized(quantized.graph, at)
-        normalization = ports[position].normalization or twin.normalization
-        if not normalization and tensor.quantization and tensor.dtype.itemsize == 1:
-            mean = tensor.quantization.zero_point - np.iinfo(tensor.dtype).min
-            std = 1 / tensor.quantization.scale
-            normalization = Normalization((mean,), (std,), "the quantized input's range")
-        ports[position] = replace(ports[position], normalization=normalization)
-    return ports
+def scaled_as_twin(original: LoadedModel, quantized: LoadedModel) -> LoadedModel:
+    """The float model, with the pixel scales that the quantized one was calibrated for."""
+    return with_twin(original, quantized, _input_order(original, quantized))
 
 
 def compare_quantized(
@@ -219,13 +207,6 @@ def _input_order(original: LoadedModel, quantized: LoadedModel) -> list[int]:
     if any(is_quantized(original.graph.tensors[at]) for at in computed):
         raise InputError("the first model is quantized: name the float model first")
     return order
-
-
-def _once_quantized(graph: Graph, at: int) -> Tensor:
-    """An input, or for a float one what QUANTIZE makes of it."""
-    readers = (op for op in graph.operators if op.name == "QUANTIZE" and op.inputs == (at,))
-    reader = None if is_quantized(graph.tensors[at]) else next(readers, None)
-    return graph.tensors[reader.outputs[0] if reader else at]
 
 
 def _saturated(exact: np.ndarray, tensor: Tensor) -> int:

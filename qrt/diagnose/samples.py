@@ -11,7 +11,6 @@ import numpy as np
 from qrt.errors import InputError
 from qrt.graph import Tensor, is_quantized
 from qrt.io.inputs import read_sample, read_steps
-from qrt.io.samples import Port
 from qrt.io.sources import find_sources
 from qrt.limits import limits
 from qrt.predict.loaded import LoadedModel
@@ -42,13 +41,11 @@ def random_cases(model: LoadedModel, count: int, seed: int = 0) -> Iterator[Case
         yield Case(f"seed {own}", arrays, warnings=warnings)
 
 
-def read_cases(
-    model: LoadedModel, names: Sequence[str | Path], ports: Sequence[Port] | None = None
-) -> Iterator[Case]:
+def read_cases(model: LoadedModel, names: Sequence[str | Path]) -> Iterator[Case]:
     """A case for each window of a sound, each frame of a sequence, and each sample of a batch
     that the model runs one sample at a time."""
     for source in find_sources(names, model.inputs):
-        for sample in read_steps(ports or model.ports, source.read(), lambda: model.has_state):
+        for sample in read_steps(model.ports, source.read(), lambda: model.has_state):
             whole = f"{source.name}, step {sample.step.step}" if sample.step else source.name
             pairs = list(zip(sample.arrays, plan_for(model.executor, sample.arrays)[1]))
             count = max((len(x) for x, one in pairs if x.shape != one.shape), default=1)

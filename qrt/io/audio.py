@@ -11,6 +11,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from qrt.errors import InputError, UnsupportedError
+from qrt.format.metadata import Preprocessing
 from qrt.graph import Tensor, is_quantized
 from qrt.io.files import File
 from qrt.io.samples import Port, Sample, Step
@@ -33,11 +34,14 @@ def is_sound(path: Path) -> bool:
     return path.suffix.lower() in SUFFIXES
 
 
-def windows(file: File, port: Port, sample: Sample) -> Iterator[tuple[np.ndarray, Step]]:
+def windows(
+    file: File, port: Port, position: int, sample: Sample
+) -> Iterator[tuple[np.ndarray, Step]]:
     """The waveform of each run. What was done to the sound is noted in `sample`."""
     with file.open() as stream, _opened(file, stream) as sound:
         length, is_mono = _waveform_shape(port.tensor, sound.channels)
         rate = port.sample_rate or sound.samplerate
+        sample.preprocessing[position] = Preprocessing(sample_rate=rate, window=port.window)
         blocks = _blocks(sound, stream, sample.warnings)
         if is_mono:
             blocks = (block.mean(axis=1) for block in blocks)

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from qrt.errors import InputError
+from qrt.format.metadata import Fit
 from qrt.graph import Tensor
 from qrt.limits import limits
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-Fit = Literal["stretch", "letterbox", "crop"]
+CAFFE_MEAN = (103.939, 116.779, 123.68)  # ImageNet's mean blue, green and red
 
 _UNIT_WEIGHT = 1 << 11
 _LETTERBOX_GREY = 114  # what YOLO models are trained with
@@ -137,7 +138,23 @@ class Normalization:
 
     mean: tuple[float, ...]
     std: tuple[float, ...]
-    origin: str
+    origin: str = field(default="", compare=False)
+    is_stated: bool = field(default=False, compare=False)  # or proven, and so not only inferred
+
+    @property
+    def is_bgr(self) -> bool:
+        """Caffe's models take blue first. Their means show that, where no metadata could."""
+        return len(self.mean) == 3 and bool(np.allclose(self.mean, CAFFE_MEAN, rtol=0, atol=1.5))
+
+    @property
+    def ends(self) -> np.ndarray:
+        """[(black, white), channels]"""
+        return self(np.array([[0], [255]]).repeat(max(len(self.mean), len(self.std)), axis=1))
+
+    @property
+    def span(self) -> tuple[float, float]:
+        """The least value and the greatest."""
+        return float(self.ends.min()), float(self.ends.max())
 
     def __call__(self, pixels: np.ndarray) -> np.ndarray:
         channels = pixels.shape[-1]
@@ -145,8 +162,10 @@ class Normalization:
             raise InputError(f"{self} does not fit pictures of {channels} channels")
         if 0 in self.std or not np.isfinite([*self.mean, *self.std]).all():
             raise InputError(f"{self} has no finite result")
+        if self.is_bgr:
+            pixels = pixels[..., ::-1]
         return (pixels - np.array(self.mean, np.float32)) / np.array(self.std, np.float32)
 
     def __str__(self) -> str:
         mean, std = (",".join(f"{x:g}" for x in values) for values in (self.mean, self.std))
-        return f"(pixel - {mean}) / {std} from {self.origin}"
+        return f"({'BGR ' * self.is_bgr}pixel - {mean}) / {std} from {self.origin}"

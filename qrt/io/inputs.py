@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -13,8 +13,8 @@ from qrt.errors import InputError, naming
 from qrt.graph import Tensor, is_quantized
 from qrt.io import arrays, audio, picture_files, sources, tables
 from qrt.io.files import File, Row
-from qrt.io.images import Layout
-from qrt.io.pixels import from_picture
+from qrt.io.images import Layout, Normalization
+from qrt.io.pixels import from_picture, scaled
 from qrt.io.samples import Port, Sample, Step
 from qrt.limits import limits
 from qrt.runtime.values import as_input, to_real
@@ -68,6 +68,17 @@ def read_steps(
         yield sample if step.last and step.step == 0 else replace(sample, step=step)
 
 
+def rescaled(
+    sample: Sample, ports: Sequence[Port], scales: Mapping[int, Normalization]
+) -> list[np.ndarray]:
+    """The sample's arrays, had the pictures at these positions been read with these scales."""
+    changed = list(sample.arrays)
+    for at, scale in scales.items():
+        tensor = ports[at].tensor
+        changed[at] = as_input(scaled(sample.pixels[at], scale, tensor), tensor)
+    return changed
+
+
 def _open(
     file: File | Row,
     position: int,
@@ -82,9 +93,9 @@ def _open(
             sample.warnings.append(
                 "the model has state, so it hears twice, or misses, what --hop overlaps or skips"
             )
-        yield position, _sound(file, ports[position], sample)
+        yield position, _sound(file, ports[position], position, sample)
         return
-    content = _read(file, ports[position], sample)
+    content = _read(file, ports[position], position, sample)
     from_text = suffix in (*sources.TABLE_SUFFIXES, ".json")
     for at, array in assign(content, position, [port.tensor for port in ports]).items():
         port = ports[at]
@@ -105,9 +116,9 @@ def _named(stream: Stream, file: File | Row) -> Stream:
         yield from stream
 
 
-def _sound(file: File, port: Port, sample: Sample) -> Stream:
+def _sound(file: File, port: Port, position: int, sample: Sample) -> Stream:
     has_clipped = False
-    for waveform, step in audio.windows(file, port, sample):
+    for waveform, step in audio.windows(file, port, position, sample):
         aside = Sample()  # so that the first window that clips gives the only warning
         fitted = _fit(arrays.fit_shape(waveform, port.tensor), port, aside, from_text=False)
         if aside.warnings and not has_clipped:
@@ -116,14 +127,17 @@ def _sound(file: File, port: Port, sample: Sample) -> Stream:
         yield fitted, step
 
 
-def _read(file: File | Row, port: Port, sample: Sample) -> np.ndarray | dict[str, np.ndarray]:
+def _read(
+    file: File | Row, port: Port, position: int, sample: Sample
+) -> np.ndarray | dict[str, np.ndarray]:
     if isinstance(file, Row):
-        return _read_row(file, port, sample)
+        return _read_row(file, port, position, sample)
     suffix, data = file.path.suffix.lower(), file.data
     if not data:
         raise InputError("the file is empty")
     if suffix in picture_files.FORMATS:
-        return from_picture(picture_files.open_picture(data, sample.warnings), port, sample)
+        picture = picture_files.open_picture(data, sample.warnings)
+        return from_picture(picture, port, position, sample)
     if suffix in sources.NUMPY_SUFFIXES:
         return arrays.parse_numpy(data)
     if suffix in sources.TABLE_SUFFIXES:
@@ -137,7 +151,9 @@ def _read(file: File | Row, port: Port, sample: Sample) -> np.ndarray | dict[str
     raise InputError(f"its name must end in one of {' '.join(sources.SUFFIXES)}")
 
 
-def _read_row(row: Row, port: Port, sample: Sample) -> np.ndarray | dict[str, np.ndarray]:
+def _read_row(
+    row: Row, port: Port, position: int, sample: Sample
+) -> np.ndarray | dict[str, np.ndarray]:
     """Datasets keep pictures as uint8, and these give what the same pictures in files would."""
     (array, *others), tensor = row.arrays.values(), port.tensor
     is_picture = array.dtype == np.uint8 and array.ndim > 1 and array.shape[2:] in ((), (1,), (3,))
@@ -146,7 +162,7 @@ def _read_row(row: Row, port: Port, sample: Sample) -> np.ndarray | dict[str, np
     from PIL import Image
 
     pixels = array[..., 0] if array.shape[2:] == (1,) else array
-    return from_picture(Image.fromarray(pixels).convert("RGB"), port, sample)
+    return from_picture(Image.fromarray(pixels).convert("RGB"), port, position, sample)
 
 
 def assign(

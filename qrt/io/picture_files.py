@@ -90,7 +90,7 @@ def _formats(data: bytes) -> list[str]:
     try:
         import pi_heif
     except ImportError:
-        raise UnsupportedError("HEIC needs qrt's `heic` extra: pip install pi-heif") from None
+        raise UnsupportedError("HEIC needs pi-heif: pip install pi-heif") from None
     pi_heif.register_heif_opener()
     return ["HEIF"]
 

@@ -7,19 +7,20 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from qrt.errors import InputError
-from qrt.graph import is_quantized
+from qrt.format.metadata import Preprocessing
+from qrt.graph import Tensor
 from qrt.io.images import Layout, Normalization
 from qrt.io.samples import Port, Sample
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-DEFAULT_NORMALIZATION = Normalization((127.5,), (127.5,), "qrt's default")
+DEFAULT_NORMALIZATION = Normalization((127.5,), (127.5,))
 
 _VERBS = {"stretch": "", "letterbox": " letterboxed", "crop": " cropped"}
 
 
-def from_picture(picture: Image, port: Port, sample: Sample) -> np.ndarray:
+def from_picture(picture: Image, port: Port, position: int, sample: Sample) -> np.ndarray:
     tensor = port.tensor
     layout = Layout.of(tensor)
     if layout is None:
@@ -27,34 +28,30 @@ def from_picture(picture: Image, port: Port, sample: Sample) -> np.ndarray:
     pixels, placement = layout.place(picture, port.fit)
     if sample.picture is None:
         sample.picture, sample.placement = picture, placement
-    values, rule = _pixel_values(pixels, port)
+    sample.pixels[position] = pixels
+    sample.preprocessing[position] = Preprocessing(port.scale.mean, port.scale.std, port.fit)
     height, width, channels = pixels.shape
-    advice = "" if port.normalization else " (a guess: see --mean and --std)"
-    sample.assumptions.append(f"pictures are scaled as: {rule}{advice}")
+    rule = f"{port.scale}, the likeliest of {len(port.scales)}" if port.rivals else port.scale
+    sample.assumptions.append(f"pictures are scaled as: {rule}")
     sample.notes.append(
         f"{picture.width}x{picture.height} picture{_VERBS[port.fit]} to {width}x{height} "
-        f"{'grey' if channels == 1 else 'RGB'}; {rule}{advice}"
+        f"{'grey' if channels == 1 else 'RGB'}; {rule}"
     )
+    return scaled(pixels, port.scale, tensor)
+
+
+def scaled(pixels: np.ndarray, scale: Normalization, tensor: Tensor) -> np.ndarray:
+    """From uint8[height, width, channels] to real or stored values, along the tensor's axes."""
+    layout = Layout.of(tensor)
+    assert layout
+    values, quantization = scale(pixels), tensor.quantization
+    if tensor.dtype.kind != "f" and quantization is None:
+        values = np.rint(values)
+    elif quantization and tensor.dtype.itemsize == 1 and not scale.is_bgr:
+        # Where the scale only restates the range, its rounding would move some pixels by one step.
+        lowest = np.iinfo(tensor.dtype).min
+        ends = np.array([[0], [255]]).repeat(layout.channels, axis=1)
+        steps = scale(ends) / quantization.scale + quantization.zero_point
+        if np.abs(steps - (ends + lowest)).max() < 1.01:
+            values = (pixels.astype(np.int16) + lowest).astype(tensor.dtype)
     return layout.arrange(values, tensor)
-
-
-def _pixel_values(pixels: np.ndarray, port: Port) -> tuple[np.ndarray, str]:
-    """Real or stored values, and the rule that made them."""
-    tensor, normalization = port.tensor, port.normalization
-    if tensor.dtype.kind == "f" or (is_quantized(tensor) and tensor.dtype.itemsize > 1):
-        normalization = normalization or DEFAULT_NORMALIZATION
-        return normalization(pixels), str(normalization)
-    # An 8-bit input was calibrated on the range of its pictures, however they were normalized.
-    offset = 128 if tensor.dtype == np.int8 else 0
-    shifted = (pixels.astype(np.int16) - offset).astype(tensor.dtype)
-    if normalization is None:
-        return shifted, f"{'pixel - 128' if offset else 'pixels as they are'}, by qrt's default"
-    quantization = tensor.quantization
-    if quantization is None:
-        return np.rint(normalization(pixels)), str(normalization)
-    # Where the rule only restates that, its rounding would move some pixels by one step.
-    ends = np.array([[0], [255]]).repeat(pixels.shape[-1], axis=1)
-    steps = normalization(ends) / quantization.scale + quantization.zero_point
-    if np.abs(steps - (ends - offset)).max() < 1.01:
-        return shifted, str(normalization)
-    return normalization(pixels), str(normalization)

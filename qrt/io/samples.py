@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from qrt.format.metadata import Fit, Preprocessing
 from qrt.graph import Tensor
-from qrt.io.images import Fit, Normalization, Placement
+from qrt.io.images import Normalization, Placement
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -19,12 +20,26 @@ class Port:
     """An input of a model, with what its metadata or the user says about it."""
 
     tensor: Tensor
-    normalization: Normalization | None = None
+    scales: tuple[Normalization, ...] = ()  # that pictures may have, the likeliest first
     sample_rate: int | None = None
     stored: bool = False  # numbers in text are the stored integers, not real values
     fit: Fit = "stretch"
     window: float | None = None  # seconds of sound in a run, where the model leaves that free
     hop: float | None = None  # seconds from one window's start to the next
+
+    @property
+    def scale(self) -> Normalization:
+        """The one that pictures are read with."""
+        return self.scales[0]
+
+    @property
+    def normalization(self) -> Normalization | None:
+        return self.scales[0] if self.scales else None
+
+    @property
+    def rivals(self) -> tuple[Normalization, ...]:
+        """The others that no evidence has ruled out."""
+        return self.scales[1:]
 
 
 @dataclass(frozen=True)
@@ -47,6 +62,8 @@ class Sample:
     warnings: list[str] = field(default_factory=list)
     picture: Image | None = None  # the first picture among them, at its full size
     placement: Placement | None = None  # of that picture
+    pixels: dict[int, np.ndarray] = field(default_factory=dict)  # unscaled, by an input's position
+    preprocessing: dict[int, Preprocessing] = field(default_factory=dict)  # as done, likewise
     step: Step | None = None  # None if the files make only this run
 
     def assume(self, note: str) -> None:

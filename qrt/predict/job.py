@@ -12,6 +12,7 @@ from typing import Any, Protocol, TypeVar
 
 from qrt.errors import Error
 from qrt.format import file_of
+from qrt.graph import Model
 from qrt.image.driver import usable_cores
 from qrt.io.files import File, Row, describe
 from qrt.io.inputs import Files
@@ -41,19 +42,21 @@ class Job:
     def __init__(self, model: LoadedModel, task: Task) -> None:
         # The cores are busy with inputs already.
         options = replace(model.options, threads=model.options.threads or 1)
-        self._model = file_of(model.model), options, model.input_options
+        self._model: Model | bytes = model.model
+        self._options = options, model.input_options
         self._task = task
         self._per_thread: dict[int, LoadedModel] = {}
         self.threads = options.threads or 1
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_per_thread": {}}
+        content = file_of(self._model) if isinstance(self._model, Model) else self._model
+        return {**vars(self), "_model": content, "_per_thread": {}}
 
     def process(self, name: str, files: Files) -> Record:
         """Threads would take turns in one Executor, so each has its own."""
         thread = threading.get_ident()
         if thread not in self._per_thread:
-            self._per_thread[thread] = LoadedModel(*self._model)
+            self._per_thread[thread] = LoadedModel(self._model, *self._options)
         try:
             return {"input": name, **self._task(self._per_thread[thread], files)}
         except Exception as error:  # whatever one file raises, the others still run
@@ -107,7 +110,7 @@ def _cluster(job: Job, address: str) -> Iterator[tuple[Submit, int]]:
     try:
         import distributed
     except ImportError:
-        raise Error("a cluster needs Dask: install qrt with its `dask` extra") from None
+        raise Error("a cluster needs Dask: pip install distributed") from None
     try:
         distributed.comm.get_address_host(address)  # a Client would hang on a malformed one
         client = distributed.Client(address, set_as_default=False)

@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
 from qrt.errors import ModelError
 from qrt.format import load
 from qrt.format.files import file_at
-from qrt.format.metadata import Metadata, TensorMetadata, read_metadata
+from qrt.format.metadata import Fit, Metadata, TensorMetadata, read_metadata
 from qrt.format.ultralytics import Export, read_export
-from qrt.graph import Signature, Tensor
+from qrt.graph import Model, Signature, Tensor, is_quantized
 from qrt.graph.calls import has_state
-from qrt.io.images import Fit, Layout, Normalization
+from qrt.io.images import Layout, Normalization
+from qrt.io.pixel_scales import fits_range
 from qrt.io.samples import Port
 from qrt.io.sources import AliasedInput
 from qrt.predict.decoders import movenet, yolo
+from qrt.predict.first_layer import has_weights, scales_in_graph
 from qrt.predict.heads import Head, calibration_of, labels_by_output, producer
 from qrt.runtime.executor import Executor
 
@@ -44,6 +47,8 @@ class InputOptions:
     window: float | None = None
     hop: float | None = None
     decoder: str | None = None  # which also says how a picture goes in
+    # What data or a twin left of the model's pixel scales, by an input's position.
+    scales: Mapping[int, tuple[Normalization, ...]] = field(default_factory=dict)
 
 
 class LoadedModel:
@@ -56,17 +61,17 @@ class LoadedModel:
 
     def __init__(
         self,
-        source: str | os.PathLike[str] | bytes,
+        source: str | os.PathLike[str] | bytes | Model,
         options: ModelOptions | None = None,
         input_options: InputOptions | None = None,
     ) -> None:
         self.options = options or ModelOptions()
         self.input_options = input_options or InputOptions()
-        self.model = load(source)
+        self.model = source if isinstance(source, Model) else load(source)
         self.executor = Executor(self.model, **asdict(self.options))
         self.inputs, self.outputs = self.executor.inputs, self.executor.outputs
         self.warnings: list[str] = []  # about metadata that could not be used, once it is asked for
-        self._path = None if isinstance(source, bytes) else Path(source)
+        self._path = None if isinstance(source, (bytes, Model)) else Path(source)
         self._signature = self.model.signature(self.options.signature)
         self.graph_index = self._signature.graph
         self.graph = self.model.graphs[self.graph_index]
@@ -86,6 +91,13 @@ class LoadedModel:
         return [file_at(self._path), *self._path.rglob("*")] if self._path else []
 
     @property
+    def input_indices(self) -> list[int]:
+        """Where `inputs` are among the graph's tensors."""
+        if self._signature.inputs:
+            return [self._signature.inputs[tensor.name] for tensor in self.inputs]
+        return list(self.graph.inputs)
+
+    @property
     def output_indices(self) -> list[int]:
         """Where `outputs` are among the graph's tensors."""
         if self._signature.outputs:
@@ -96,23 +108,30 @@ class LoadedModel:
     def has_state(self) -> bool:
         return has_state(self.model, self.graph_index)
 
+    def with_scales(self, scales: Mapping[int, tuple[Normalization, ...]]) -> LoadedModel:
+        """The same model and Executor, with these pixel scales for the inputs at these places."""
+        changed = copy.copy(self)
+        changed.input_options = replace(
+            self.input_options, scales={**self.input_options.scales, **scales}
+        )
+        vars(changed).pop("ports", None)
+        return changed
+
+    def with_likeliest_scales(self) -> LoadedModel:
+        """For work that is right with any of the scales that are left."""
+        return self.with_scales({at: port.scales[:1] for at, port in enumerate(self.ports)})
+
     @cached_property
     def ports(self) -> list[Port]:
         options, described = self.input_options, self._metadata
         ports = []
-        for at, tensor in enumerate(self.inputs):
+        for at, (tensor, index) in enumerate(zip(self.inputs, self.input_indices)):
             said = described.inputs[at] if described else TensorMetadata()
-            normalization, fit = self._convention(tensor)
-            if options.mean or options.std:
-                mean, std = options.mean or (0,), options.std or (1,)
-                normalization = Normalization(mean, std, "--mean and --std")
-            elif said.mean:
-                normalization = Normalization(said.mean, said.std, "the model's metadata")
-            rate = options.sample_rate or said.sample_rate
-            port = Port(
-                tensor, normalization, rate, options.stored, fit, options.window, options.hop
-            )
-            ports.append(port)
+            convention, fit = self.convention(tensor)
+            scales = options.scales.get(at) or self._scales(index, said, convention)
+            rate, window = options.sample_rate or said.sample_rate, options.window or said.window
+            fit = said.fit or fit
+            ports.append(Port(tensor, scales, rate, options.stored, fit, window, options.hop))
         return ports
 
     @cached_property
@@ -155,7 +174,30 @@ class LoadedModel:
             self.warnings.append(f"{error}; it is ignored")
             return None
 
-    def _convention(self, tensor: Tensor) -> tuple[Normalization | None, Fit]:
+    def _scales(
+        self, index: int, said: TensorMetadata, convention: Normalization | None
+    ) -> tuple[Normalization, ...]:
+        """The pixel scales that an input may have, by the best evidence that the model gives."""
+        options, tensor = self.input_options, self.graph.tensors[index]
+        if (layout := Layout.of(tensor)) is None:
+            return ()
+        if options.mean or options.std:
+            mean, std = options.mean or (0,), options.std or (1,)
+            return (Normalization(mean, std, "the options", is_stated=True),)
+        if said.mean:
+            stated = Normalization(said.mean, said.std, "the model's metadata", is_stated=True)
+            if not is_quantized(tensor) or fits_range(stated, tensor):
+                return (stated,)
+            return (replace(stated, is_stated=False), *scales_in_graph(self.graph, index, layout))
+        if convention and self.export and tensor.dtype.kind == "f":
+            return (replace(convention, is_stated=True),)
+        scales = scales_in_graph(self.graph, index, layout)
+        if convention and convention in scales:
+            return (convention,)
+        # Where nothing was learned, no scale is wrong.
+        return tuple(scales if has_weights(self.graph) else scales[:1])
+
+    def convention(self, tensor: Tensor) -> tuple[Normalization | None, Fit]:
         """How a known family of models takes its pictures."""
         layout, chosen = Layout.of(tensor), self.input_options.decoder
         if layout is None:

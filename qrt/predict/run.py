@@ -9,17 +9,23 @@ from typing import Any
 
 import numpy as np
 
-from qrt.errors import naming
+from qrt.errors import InputError, naming
 from qrt.io.images import Layout
-from qrt.io.inputs import Files, read_steps
+from qrt.io.inputs import Files, read_steps, rescaled
 from qrt.io.labels import parse_labels
+from qrt.io.pixel_scales import flags_of, name_of
 from qrt.io.samples import Sample
 from qrt.predict import decoders
+from qrt.predict.agreement import Answer
 from qrt.predict.decoders.base import DEFAULT_THRESHOLD, Run
 from qrt.predict.heads import Head
 from qrt.predict.loaded import LoadedModel
 from qrt.predict.predictions import Labels, Prediction, Summary, summarize
 from qrt.runtime.values import to_real
+
+
+class UnknownScale(InputError):
+    """The pixel scales that a model leaves open give different answers."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,7 @@ class ReportOptions:
     top: int | None = None  # given, it also says that the model is a classifier
     threshold: float | None = None
     all_values: bool = False
+    saves_values: bool = False  # so that they are the answer too, beside what they are decoded to
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,25 +79,60 @@ def run_steps(model: LoadedModel, files: Files) -> Iterator[tuple[Sample, list[n
 
 def run_files(model: LoadedModel, files: Files, options: ReportOptions) -> Iterator[Result]:
     """One result, or one for each window of a sound or frame of a sequence, as it is computed."""
-    heads = labelled(model.heads, options.labels)
-    for sample, outputs in run_steps(model, files):
-        run = Run(
-            heads,
-            list(map(to_real, outputs, model.outputs)),
-            size=_picture_size(model, sample),
-            placement=sample.placement,
-            export=model.export,
-            decoder=model.input_options.decoder,
-            top=options.top,
-            threshold=box_threshold(model, options),
-        )
-        predictions = decoders.decode(run)
+    model.executor.reset_state()
+    for number, sample in enumerate(read_steps(model.ports, files, lambda: model.has_state)):
+        if number == 0:
+            require_one_answer(model, sample, options)
+        outputs = list(model.executor.run(*sample.arrays))
+        answer = _answer(model, sample, outputs, options)
         summaries = [
             summarize(tensor, array, all_values=options.all_values)
             for tensor, array in zip(model.outputs, outputs)
         ]
-        warnings = [*model.warnings, *sample.warnings, *run.warnings]
-        yield Result(sample, outputs, summaries, predictions, warnings)
+        warnings = [*model.warnings, *sample.warnings, *answer.run.warnings]
+        yield Result(sample, outputs, summaries, list(answer.predictions), warnings)
+
+
+def require_one_answer(
+    model: LoadedModel, sample: Sample, options: ReportOptions, name: str = "this picture"
+) -> None:
+    """Runs a sample's pictures at each scale that is left, and leaves the model's state fresh."""
+    open_ = {at: model.ports[at].scales for at in sample.pixels if model.ports[at].rivals}
+    if not open_:
+        return
+    answers = {}
+    for scale in next(iter(open_.values())):
+        # One option sets the scale of all of a model's pictures.
+        arrays = rescaled(sample, model.ports, dict.fromkeys(open_, scale))
+        answers[scale] = _answer(model, sample, list(model.executor.run(*arrays)), options)
+        model.executor.reset_state()
+    first, *others = answers.values()
+    needs_values = options.saves_values or options.all_values
+    if not all(map(first.has_values_of if needs_values else first.agrees_with, others)):
+        lines = (f"\n  {flags_of(scale)}\n      {answer}" for scale, answer in answers.items())
+        raise UnknownScale(
+            "the model does not say how its pixels are scaled, and that changes its "
+            f"{'values' if needs_values else 'answer'} for {name}. "
+            f"Add the option for the scale that it was trained with:{''.join(lines)}"
+        )
+    rivals = " and ".join(name_of(scale) or flags_of(scale) for scale in list(answers)[1:])
+    sample.assume(f"the answer, though not its scores, is the same with {rivals}")
+
+
+def _answer(
+    model: LoadedModel, sample: Sample, outputs: Sequence[np.ndarray], options: ReportOptions
+) -> Answer:
+    run = Run(
+        labelled(model.heads, options.labels),
+        list(map(to_real, outputs, model.outputs)),
+        size=_picture_size(model, sample),
+        placement=sample.placement,
+        export=model.export,
+        decoder=model.input_options.decoder,
+        top=options.top,
+        threshold=box_threshold(model, options),
+    )
+    return Answer(run, decoders.decode(run))
 
 
 def record_files(model: LoadedModel, files: Files, options: ReportOptions) -> dict[str, Any]:

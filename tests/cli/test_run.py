@@ -105,7 +105,7 @@ def test_flags_override_the_metadata(qrt):
     inverted.save("inverted.png")
     record = qrt("run", DEMO, "inverted.png", "--mean", 127.5, "--std=-127.5", "--json").json
     assert best(record) == "three"
-    assert "(pixel - 127.5) / -127.5 from --mean and --std" in record["notes"][0]
+    assert "(pixel - 127.5) / -127.5 from the options" in record["notes"][0]
 
 
 def test_a_detector_prints_and_draws_its_boxes(qrt):

@@ -76,7 +76,7 @@ def test_earlier_results_are_never_lost_or_mixed(qrt, content, options, message)
 def test_a_job_says_once_what_it_guessed_and_what_it_left_out(qrt, saved):
     model = saved(one_operator("ABS", [tensor((1, 2, 2, 3))], [tensor((1, 2, 2, 3))]))
     told = qrt("run", model, "photos").err
-    assert told.count("(pixel - 127.5) / 127.5 from qrt's default (a guess") == 1
+    assert told.count("(pixel - 127.5) / 127.5 from qrt's default") == 1
     assert "warning: left out: 1 .doc" in told
 
 
@@ -170,7 +170,7 @@ def test_a_dask_cluster_gives_the_same_lines(qrt, pytestconfig):
 
 def test_a_cluster_without_dask_says_what_to_install(qrt, monkeypatch):
     monkeypatch.setitem(sys.modules, "distributed", None)
-    assert "`dask` extra" in qrt("run", DEMO, "photos", "--scheduler", "unused").err
+    assert "pip install distributed" in qrt("run", DEMO, "photos", "--scheduler", "unused").err
 
 
 def test_a_malformed_address_is_named(qrt):

@@ -3,7 +3,9 @@ from pathlib import Path
 import pytest
 
 from qrt.io.files import File
+from qrt.io.images import Layout
 from qrt.io.inputs import read_sample
+from qrt.io.pixel_scales import scales_of_type
 from qrt.io.samples import Port
 
 
@@ -11,8 +13,10 @@ from qrt.io.samples import Port
 def read():
     """The Sample that a file of this name and content gives for one tensor."""
 
-    def call(name, data, tensor, **options):
+    def call(name, data, tensor, scale=None, **options):
         data = data.encode() if isinstance(data, str) else data
-        return read_sample([Port(tensor, **options)], [(0, File(Path(name), data))])
+        layout = Layout.of(tensor)
+        scales = [scale] if scale else scales_of_type(tensor, layout.channels) if layout else []
+        return read_sample([Port(tensor, tuple(scales), **options)], [(0, File(Path(name), data))])
 
     return call

@@ -85,17 +85,17 @@ def test_layouts(read, pixels, shape, signature, expected):
     [
         (["float32"], None, GREY / 127.5 - 1, "(pixel - 127.5) / 127.5 from qrt's default"),
         (["float32"], (0, 255), GREY / 255, "(pixel - 0) / 255 from the test"),
-        (["uint8", 0.02, 3], None, GREY, "pixels as they are"),
-        (["int32"], None, GREY, "pixels as they are"),
-        (["int8", 1 / 255, -128], None, GREY - 128.0, "pixel - 128"),
+        (["uint8", 0.02, 3], None, GREY, "(pixel - 3) / 50 from the quantized"),
+        (["int32"], None, GREY, "(pixel - 0) / 1 from the input's type"),
+        (["int8", 1 / 255, -128], None, GREY - 128.0, "(pixel - 0) / 255 from the quantized"),
         (["uint8", 1 / 128, 128], (127.5, 127.5), GREY, "from the test"),
         (["int8", 1.0, -100], (0, 3), np.rint(GREY / 3) - 100, "from the test"),
-        (["int16", 1 / 510, 0], None, GREY * 4.0 - 510, "qrt's default"),
+        (["int16", 1 / 510, 0], None, GREY * 4.0 - 510, "127.5"),
     ],
 )
 def test_normalization(read, type, rule, expected, note):
     rule = rule and Normalization(rule[:1], rule[1:], "the test")
-    sample = read("x.png", encoded(GREY), tensor((1, 16, 16), *type), normalization=rule)
+    sample = read("x.png", encoded(GREY), tensor((1, 16, 16), *type), rule)
     assert sample.arrays[0].dtype == type[0]
     np.testing.assert_allclose(sample.arrays[0][0], expected, atol=1e-6)
     assert note in sample.notes[0]
@@ -104,7 +104,7 @@ def test_normalization(read, type, rule, expected, note):
 
 def test_each_channel_has_its_own_mean_in_nchw_too(read):
     rule = Normalization((1, 2, 3), (2,), "the test")
-    (array,) = read("x.png", encoded(PIXELS), tensor((1, 3, 2, 4)), normalization=rule).arrays
+    (array,) = read("x.png", encoded(PIXELS), tensor((1, 3, 2, 4)), rule).arrays
     assert array[0, :, 0, 0].tolist() == [-0.5, 4.5, 9.5]
 
 
@@ -123,7 +123,7 @@ def test_each_channel_has_its_own_mean_in_nchw_too(read):
 )
 def test_refusals(read, data, shape, rule, message):
     with pytest.raises(InputError, match=message):
-        read("x.png", data, tensor(shape), normalization=rule)
+        read("x.png", data, tensor(shape), rule)
 
 
 def test_a_huge_picture_is_refused_by_its_header(monkeypatch):
@@ -186,7 +186,10 @@ def test_avif_whatever_its_name(read):
 
 def test_heic_is_read_with_its_extra(pytestconfig, monkeypatch):
     data = (pytestconfig.rootpath / "tests/io/orange.heic").read_bytes()
-    with monkeypatch.context() as patch, pytest.raises(UnsupportedError, match="`heic` extra"):
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(UnsupportedError, match="pip install pi-heif"),
+    ):
         patch.setitem(sys.modules, "pi_heif", None)
         open_picture(data)
     pytest.importorskip("pi_heif")

@@ -17,7 +17,7 @@ from qrt.cli import options, terminal
 from qrt.diagnose.compare import TOLERANCE, Comparison, Difference, LayerReport, compare
 from qrt.diagnose.peer import KERNELS, Peer
 from qrt.diagnose.plot import check_plot, save_plot
-from qrt.diagnose.quantization import QuantizationReport, compare_quantized, picture_ports
+from qrt.diagnose.quantization import QuantizationReport, compare_quantized, scaled_as_twin
 from qrt.diagnose.samples import Case, random_cases, read_cases
 from qrt.errors import InputError
 from qrt.format.containers import MANIFEST, MODEL_SUFFIXES
@@ -25,6 +25,7 @@ from qrt.format.files import file_at
 from qrt.io.files import check_destination
 from qrt.io.sources import find_sources
 from qrt.predict.loaded import LoadedModel
+from qrt.predict.scaling import require_agreement
 
 EXAMPLES = """
 qrt compare model.tflite photo.jpg
@@ -125,7 +126,9 @@ def _with_quantized(arguments: argparse.Namespace) -> int:
         check_plot(arguments.plot)
         read = (path for source in find_sources(names, original.inputs) for _, path in source.files)
         check_destination(arguments.plot, [*paths, *read])
-    cases = read_cases(original, names, picture_ports(original, quantized))
+    original = scaled_as_twin(original, quantized)
+    require_agreement(original, find_sources(names, original.inputs))
+    cases = read_cases(original, names)
     with _announced(cases, arguments) as shown:
         report = compare_quantized(original, quantized, shown)
     if arguments.plot:

@@ -17,6 +17,7 @@ from qrt.io.datasets import read_dataset
 from qrt.io.files import check_destination
 from qrt.predict.loaded import LoadedModel
 from qrt.predict.run import read_labels
+from qrt.predict.scaling import scaled_alike
 from qrt.predict.scoring import Accuracy, Classifier, Disagreement, Score, evaluate
 
 EXAMPLES = """
@@ -44,11 +45,10 @@ def main(arguments: argparse.Namespace) -> int:
     notes, warnings = [*dataset.notes], [*dataset.warnings]
     labels = arguments.labels and read_labels(arguments.labels, warnings)
     read = [*dataset.files, *filter(None, [arguments.labels])]
+    chosen = options.model_options(arguments), options.input_options(arguments)
+    models = scaled_alike([LoadedModel(path, *chosen) for path in arguments.models])
     classifiers = []
-    for path in arguments.models:
-        model = LoadedModel(
-            path, options.model_options(arguments), options.input_options(arguments)
-        )
+    for path, model in zip(arguments.models, models):
         read += model.files
         with naming(path):
             classifier = Classifier(str(path), model, dataset, labels)

@@ -102,10 +102,13 @@ def main(arguments: argparse.Namespace) -> int:
     model = LoadedModel(arguments.model, options.model_options(arguments), reading)
     warnings: list[str] = []
     labels = arguments.labels and read_labels(arguments.labels, warnings)
-    report = ReportOptions(labels, arguments.top, arguments.threshold, arguments.values)
+    suffix = arguments.output and arguments.output.suffix.lower()
+    saves_values = suffix not in (None, ".jsonl")
+    report = ReportOptions(
+        labels, arguments.top, arguments.threshold, arguments.values, saves_values
+    )
     sources = find_sources(arguments.inputs, model.inputs, warnings)
     terminal.tell_all([], warnings)
-    suffix = arguments.output and arguments.output.suffix.lower()
     _check_arguments(arguments, model, sources, suffix)
     if suffix == ".h":
         return _save_golden(arguments, model, sources)
@@ -190,6 +193,7 @@ def _run_many(
     from qrt.cli.jobs import Monitor
     from qrt.predict.job import Job
     from qrt.predict.journal import Journal, fingerprint
+    from qrt.predict.scaling import require_agreement
 
     is_for_arrays = arguments.output and arguments.output.suffix.lower() != ".jsonl"
     if arguments.draw or arguments.dequantize or is_for_arrays:
@@ -197,6 +201,7 @@ def _run_many(
             "--draw, --dequantize and -o for arrays take a single input: "
             "for many, use -o FILE.jsonl, with --values to keep every value"
         )
+    require_agreement(model, sources, report)
     job, monitor = Job(model, partial(record_files, options=report)), Monitor()
     with contextlib.ExitStack() as stack:
         journal = None
