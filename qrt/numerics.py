@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from qrt.errors import InputError
 
@@ -15,7 +15,8 @@ class Numerics:
     float32_scale_product: bool = True  # input scale times a per-tensor weight scale
     float64_fully_connected: bool = False  # round(accumulator * scale), not double rounding
     hybrid_zero_point_last: bool = False  # added to a dynamic-range input after rounding it
-    hybrid_input_blocks: bool = False  # FULLY_CONNECTED scales such an input block by block
+    fine_hybrid_inputs: bool = False  # such an input is quantized at least as finely as by XNNPACK
+    hybrid_input_blocks: bool = False  # and FULLY_CONNECTED scales it block by block
     int64_sums_without_bias: bool = False  # for int16 products, where no bias type says so
     float32_scale_ratio: bool = True  # of the scales in elementwise operators and SVDF
     saturating_cast: bool = False  # from floats to integers, which otherwise wrap
@@ -31,9 +32,14 @@ class Numerics:
     lstm_from_operators: bool = False  # the integer LSTM rounds as int16 LOGISTIC, TANH and MUL do
 
 
+DEFAULT = Numerics("default", fine_hybrid_inputs=True, hybrid_zero_point_last=True)
+"""The integers of "tflite". Dynamic-range results are floats, with no bytes to match, and the
+reference kernels quantize their inputs more coarsely than the XNNPACK that users come from."""
+
 PROFILES = {
     profile.name: profile
     for profile in (
+        DEFAULT,
         Numerics("tflite"),
         Numerics(
             "litert",
@@ -63,9 +69,9 @@ PROFILES = {
     )
 }
 
-GENERATING = Numerics("generating", hybrid_input_blocks=True)
-"""The Generator's own, which has no peer's bytes to match. An outlier among the activations of a
-language model then coarsens only its block."""
+GENERATING = replace(DEFAULT, name="generating", hybrid_input_blocks=True)
+"""The Generator's. An outlier among the activations of a language model then coarsens only its
+block. That is nearly free for one row at a time, where memory sets the pace, but not for many."""
 
 
 def profile_named(name: str) -> Numerics:

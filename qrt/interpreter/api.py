@@ -24,12 +24,15 @@ _NO_DELEGATES = "qrt runs on the CPU with its own kernels, and cannot use a dele
 
 
 class OpResolverType(enum.Enum):
-    """The peers' sets of kernels. qrt gives the reference kernels' results under each."""
+    """The peers' sets of kernels. qrt gives the reference kernels' integers under each."""
 
     AUTO = 0
     BUILTIN = 1
     BUILTIN_REF = 2
     BUILTIN_WITHOUT_DEFAULT_DELEGATES = 3
+
+
+_WITHOUT_XNNPACK = "BUILTIN_REF", "BUILTIN_WITHOUT_DEFAULT_DELEGATES"
 
 
 class Delegate:
@@ -48,7 +51,7 @@ class Interpreter:
     """Runs a model through the peers' API. Like theirs, it serves one thread at a time.
 
     The experimental flags tune the peers' internals, and change nothing here. `numerics` and `jit`
-    are qrt's own, as in `qrt.Executor`.
+    are qrt's own, as in `qrt.Executor`. A resolver without XNNPACK makes "tflite" the default.
     """
 
     def __init__(
@@ -65,7 +68,7 @@ class Interpreter:
         experimental_disable_delegate_node_fusion: bool = False,
         experimental_force_delegate_node_profiling: bool = False,
         *,
-        numerics: str = "tflite",
+        numerics: str | None = None,
         jit: bool = True,
     ) -> None:
         # By name, since the peers' own enums are as good as this module's.
@@ -76,6 +79,9 @@ class Interpreter:
             raise InputError("give either `model_path` or `model_content`")
         if experimental_delegates:
             raise DelegateError(f"{_NO_DELEGATES}: leave out experimental_delegates")
+        if numerics is None:
+            is_reference = experimental_op_resolver_type.name in _WITHOUT_XNNPACK
+            numerics = "tflite" if is_reference else "default"
         with raised_as(InputError):
             self._session = Session(load(source), numerics, jit, num_threads)
         self._main = Subgraph(self._session, 0)

@@ -152,7 +152,7 @@ class CompiledModel:
         environment: Environment | None = None,
         options: Options | None = None,
         *,
-        numerics: str = "tflite",
+        numerics: str = "default",
         jit: bool = True,
     ) -> CompiledModel:
         entries = _entries(model_path, _threads(hardware_accel, options), numerics, jit)
@@ -166,7 +166,7 @@ class CompiledModel:
         environment: Environment | None = None,
         options: Options | None = None,
         *,
-        numerics: str = "tflite",
+        numerics: str = "default",
         jit: bool = True,
     ) -> CompiledModel:
         entries = _entries(model_data, _threads(hardware_accel, options), numerics, jit)

@@ -37,7 +37,8 @@ class Executor:
 
     Args:
         threads: how many cores one run may use. None uses as many as pay off.
-        numerics: whose rounding to match: "tflite", "litert", "micro" or "onert".
+        numerics: whose arithmetic to match: "tflite", "litert", "micro" or "onert". The default
+            has the integers of "tflite", and runs dynamic-range models as accurately as XNNPACK.
         jit: False runs the NumPy kernels, which give the same integers.
         signature: the entry point to run. Without it, the model's first graph runs.
         outputs: the names or indices of tensors to return in place of the model's outputs.
@@ -53,7 +54,7 @@ class Executor:
         model: Source | Model,
         *,
         threads: int | None = None,
-        numerics: str = "tflite",
+        numerics: str = "default",
         jit: bool = True,
         signature: str | None = None,
         outputs: Sequence[str | int] | None = None,

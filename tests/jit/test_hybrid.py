@@ -29,6 +29,8 @@ def test_a_nan_or_an_infinity_makes_its_own_row_nan(name, nan):
     rows[0, 7], rows[1, -1], rows[2, 0] = nan, np.inf, -np.inf
     rows[3] = 0
     rows[3, 1] = 1e-42  # whose scale has no finite inverse
-    numpy, native = (qrt.Executor(MODELS[name], jit=jit).run(x)[0] for jit in (False, True))
+    numpy, native = (
+        qrt.Executor(MODELS[name], numerics="tflite", jit=jit).run(x)[0] for jit in (False, True)
+    )
     assert np.isnan(numpy[:3]).all() and np.isfinite(numpy[3:]).all()
     assert_same(native, numpy)

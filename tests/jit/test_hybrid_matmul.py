@@ -48,7 +48,7 @@ def test_zero_points(isa):
     assert_native(*products(cases, asymmetric_quantize_inputs=True))
 
 
-@pytest.mark.parametrize("numerics", ["tflite", GENERATING.name])
+@pytest.mark.parametrize("numerics", ["tflite", "default", GENERATING.name])
 def test_blocks(isa, numerics):
     cases = [(1, 19, 96, "int4", 32), (13, 37, 256, "int4", 128), (3, 9, 48, "int8", 24)]
     assert_native(*products(cases), numerics=numerics)

@@ -13,7 +13,7 @@ from qrt.cker.arithmetic.products import (
     IntegerArithmetic,
 )
 from qrt.cker.arithmetic.rescale import Rescale, Rounding
-from qrt.errors import ModelError
+from qrt.errors import ModelError, UnsupportedError
 from qrt.graph import Quantization, Tensor
 
 SIGNED_WEIGHTS = {"int8": 8, "int4": 4, "int2": 2}  # with their bits
@@ -38,7 +38,7 @@ def product_arithmetic(
     float32_scale_product: bool = False,
     rounding: Rounding | None = None,
 ) -> Arithmetic:
-    """`asymmetric` is for hybrid arithmetic, and the arguments after it for integers.
+    """`asymmetric` is the reference's choice for hybrid arithmetic, and the rest is for integers.
 
     The default rounding is the one that suits the accumulator's width.
     """
@@ -54,8 +54,15 @@ def product_arithmetic(
     quantization = _weight_quantization(node, x, weights, channels)
     scales: np.ndarray = quantization.scales.reshape(() if quantization.per_tensor else -1)
     if x.type == "float32":
+        has_zero_points = weights.type in SIGNED_WEIGHTS and quantization.zero_points.any()
+        if has_zero_points and node.numerics.fine_hybrid_inputs:  # The references ignore them.
+            raise UnsupportedError(
+                f"the dynamic-range weights {weights.name!r} have zero points, which no runtime "
+                "applies: quantize them symmetrically, or put a DEQUANTIZE after them"
+            )
         block_size, (low, high) = quantization.block_size, activation_range(node)
         scales = scales.reshape(channels, -1) if block_size else scales
+        asymmetric = asymmetric or node.numerics.fine_hybrid_inputs
         zero_point_last = node.numerics.hybrid_zero_point_last
         bits = SIGNED_WEIGHTS.get(weights.type, 8)
         return HybridArithmetic(scales, asymmetric, block_size, low, high, zero_point_last, bits)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from qrt.backend_cpu.checks import moved_input, require_same_shape, valid_shape
 from qrt.backend_cpu.layer import Layer, Node, Role
 from qrt.backend_cpu.nn.window import sliding_window
 from qrt.backend_cpu.registry import FLOAT, QUANTIZED, operator
-from qrt.cker.arithmetic.products import Arithmetic
+from qrt.cker.arithmetic.products import Arithmetic, HybridArithmetic
 from qrt.cker.nn import convolution
 from qrt.cker.nn.convolution import ConvParams, TransposeConvParams
 from qrt.cker.nn.window import Window
@@ -75,6 +76,8 @@ def _forward(
     )
     window = sliding_window(node, x.shape[1:-1], size)
     params = ConvParams(window, groups, _arithmetic(node, (0, 1, 2), filters, asymmetric))
+    if node.numerics.fine_hybrid_inputs:
+        params = _with_finer_input(params, depth)
     shape = (x.shape[0], *window.output, filters)
     taps = math.prod(shape[:-1]) * math.prod(size)
     work: dict[str, Any] = {
@@ -82,6 +85,17 @@ def _forward(
         "window_reads": taps * x.shape[-1],
     }
     return Layer(kernel, [shape], params, (0, 1, 2), Role.PURE, **work)
+
+
+def _with_finer_input(params: ConvParams, depth: int) -> ConvParams:
+    """The cases where a hybrid convolution can do better than one scale for a whole image."""
+    arithmetic, window = params.arithmetic, params.window
+    if not isinstance(arithmetic, HybridArithmetic):
+        return params
+    is_pointwise = params.groups == 1 and set(window.size + window.stride) == {1}
+    if depth == 1 and (params.groups > 1 or is_pointwise):  # Such sums are as quick in floats.
+        return replace(params, arithmetic=replace(arithmetic, keeps_float_input=True))
+    return replace(params, scales_each_pixel=is_pointwise)
 
 
 def _requested_space(node: Node, x: Tensor, size: Shape, filters: int) -> tuple[Shape, Window]:

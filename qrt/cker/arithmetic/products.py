@@ -72,6 +72,7 @@ class HybridArithmetic:
     # If not 0, a scale covers this many neighbours in a row of the input, which is symmetric. Any
     # blocks of the weights have the same size.
     input_block_size: int = 0
+    keeps_float_input: bool = False  # so that only the weights are quantized
 
     @property
     def scaled_block_size(self) -> int:
@@ -85,7 +86,7 @@ class HybridArithmetic:
         weights = weights.view(np.int8)  # Early converters stored these signed bytes as uint8.
         if self.block_size:
             sums = product.sums(levels, weights * self.weight_scales.repeat(self.block_size, -1))
-        elif self.input_block_size:
+        elif self.input_block_size or self.keeps_float_input:
             sums, scales = product.sums(levels, weights.astype(np.float32)), self.weight_scales
         else:
             exact = exact_type(product.depth * INT8_SPAN * -INT8_MIN)
@@ -95,6 +96,8 @@ class HybridArithmetic:
 
     def _quantize(self, x: np.ndarray, span: Range | None) -> tuple[np.ndarray, np.ndarray]:
         """Levels, and a scale for each row. Scales that vary along a row are in the levels."""
+        if self.keeps_float_input:
+            return x, np.ones((), np.float32)
         if not self.input_block_size:
             return quantize_rows(x, self.asymmetric, span, zero_point_last=self.zero_point_last)
         levels, scales = quantize_rows(x.reshape(-1, self.input_block_size), asymmetric=False)

@@ -24,6 +24,7 @@ class ConvParams:
     window: Window
     groups: int  # for a depthwise convolution, the input's channels
     arithmetic: Arithmetic
+    scales_each_pixel: bool = False  # of a hybrid input, where each result reads only its own pixel
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,7 +95,7 @@ def _forward(
 ) -> np.ndarray:
     """Each filter reads `channels`, and `gather` holds `values_each` for an output pixel."""
     window = params.window
-    multiply = _band_product(params, channels, x, weights, bias)
+    multiply = _band_product(params, channels, x, weights, bias, params.scales_each_pixel)
 
     def compute(band: Band) -> np.ndarray:
         images, written = band[0], band[1:]
@@ -111,11 +112,12 @@ def _band_product(
     x: np.ndarray,
     weights: np.ndarray,
     bias: np.ndarray | None,
+    scales_each_pixel: bool = False,
 ) -> Callable[[Sums, Band], np.ndarray]:
-    """The arithmetic on a band of x. A hybrid one takes its scale from the whole image."""
+    """The arithmetic on a band of x. A hybrid one's scale is for a pixel or for a whole image."""
     arithmetic, depth = params.arithmetic, math.prod(params.window.size) * channels
     span = None
-    if isinstance(arithmetic, HybridArithmetic):
+    if isinstance(arithmetic, HybridArithmetic) and not scales_each_pixel:
         span = row_range(x, tuple(range(1, x.ndim)))
 
     def multiply(sums: Sums, band: Band) -> np.ndarray:

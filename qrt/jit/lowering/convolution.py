@@ -41,15 +41,22 @@ _SWAP_ENDS = (3, 1, 2, 0)  # between [channel, y, x, 1] and [1, y, x, channel]
 
 @lowers(convolution.conv, live=True)
 def _conv(lower: Lowering, params: ConvParams, x: View, weights: View, bias: View | None) -> View:
-    if weights.shape[-1] == 1 and params.groups > 1:
+    if weights.shape[-1] == 1 and (params.groups > 1 or _keeps_float_input(params)):
         return _depthwise(lower, params, x, weights.transpose(_SWAP_ENDS), bias)
     return _plain_conv(lower, params, x, Filters.of(lower, params.arithmetic, weights, bias))
+
+
+def _keeps_float_input(params: ConvParams) -> bool:
+    return isinstance(params.arithmetic, HybridArithmetic) and params.arithmetic.keeps_float_input
 
 
 def _plain_conv(lower: Lowering, params: ConvParams, x: View, filters: Filters) -> View:
     window, (arithmetic, weights, bias) = params.window, filters
     result = lower.new(lower.output.dtype, lower.output.shape)
-    images, rows = padded_images(lower, arithmetic, x, window)
+    if params.scales_each_pixel:
+        images, rows = quantized_input(lower, arithmetic, x, 3)
+    else:
+        images, rows = padded_images(lower, arithmetic, x, window)
     transforms = choose_transforms(lower.isa, window, filters, images, result.shape)
     if not transforms:
         convolve(lower, window, filters, images, rows, result)
@@ -77,7 +84,7 @@ def _depthwise(
     lower: Lowering, params: ConvParams, x: View, weights: View, bias: View | None
 ) -> View:
     window, filters = params.window, Filters.of(lower, params.arithmetic, weights, bias)
-    if x.shape[-1] == 1 and weights.shape[-1] > 1:
+    if x.shape[-1] == 1 and weights.shape[-1] > 1 and not _keeps_float_input(params):
         return _plain_conv(
             lower, params, x, filters._replace(weights=filters.weights.transpose(_SWAP_ENDS))
         )
@@ -114,6 +121,17 @@ def _in_floats(
     lower: Lowering, x: View, filters: Filters, hybrid: HybridArithmetic
 ) -> tuple[View, Filters]:
     """With so few terms to a sum, floats of the quantized input are as quick as its bytes."""
+    if not hybrid.keeps_float_input:
+        x = _through_int8(lower, x, hybrid)
+    if filters.weights.is_constant:
+        weights = View.of(filters.weights.values() * hybrid.weight_scales)
+    else:
+        scales = View.of(hybrid.weight_scales)
+        weights = lower.map(lambda k, w, scale: w.astype(F32) * scale, F32, filters.weights, scales)
+    return x, Filters(FloatArithmetic(hybrid.low, hybrid.high), weights, filters.bias)
+
+
+def _through_int8(lower: Lowering, x: View, hybrid: HybridArithmetic) -> View:
     stored, rows = quantized_input(lower, hybrid, x, 1)
     assert rows
     offset = sign_offset(I8, lower.stored_type(I8))
@@ -121,13 +139,8 @@ def _in_floats(
     def dequantize(k: Kernel, stored: Value, scale: Value, zero_point: Value) -> Value:
         return (stored.astype(I32) + offset - zero_point).astype(F32) * scale
 
-    x = lower.map(dequantize, F32, stored, *(view.regrouped(x.shape[0], 1, 1, 1) for view in rows))
-    if filters.weights.is_constant:
-        weights = View.of(filters.weights.values() * hybrid.weight_scales)
-    else:
-        scales = View.of(hybrid.weight_scales)
-        weights = lower.map(lambda k, w, scale: w.astype(F32) * scale, F32, filters.weights, scales)
-    return x, Filters(FloatArithmetic(hybrid.low, hybrid.high), weights, filters.bias)
+    by_image = [view.regrouped(x.shape[0], 1, 1, 1) for view in rows]
+    return lower.map(dequantize, F32, stored, *by_image)
 
 
 def _sum_of_taps(lower: Lowering, window: Window, x: View, filters: Filters) -> View:

@@ -110,7 +110,8 @@ def test_hybrid_batch_matmul_over_two_batch_axes():
     """The peers take the wrong rows' scales here, so each batch is judged alone."""
     x, kind = random_array((3, 2, 4, 9)), KINDS["hybrid"]
     want = [run_peer(matmul(kind, part.shape, (2, 9, 5)), part)[0] for part in x]
-    assert_same(qrt.Executor(matmul(kind, x.shape, (2, 9, 5))).run(x)[0], np.stack(want))
+    executor = qrt.Executor(matmul(kind, x.shape, (2, 9, 5)), numerics=PEER)
+    assert_same(executor.run(x)[0], np.stack(want))
 
 
 def test_a_product_of_no_terms_is_its_bias():
