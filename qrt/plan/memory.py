@@ -120,9 +120,21 @@ class View:
     @property
     def is_dense(self) -> bool:
         """Row-major, with no gaps but those past its live extents."""
-        sizes = capacities(self.shape)
-        pairs = zip(sizes, self.strides, dense_strides(sizes))
+        return self.is_dense_from(0)
+
+    def is_dense_from(self, axis: int) -> bool:
+        sizes = capacities(self.shape[axis:])
+        pairs = zip(sizes, self.strides[axis:], dense_strides(sizes))
         return all(size == 1 or stride == dense for size, stride, dense in pairs)
+
+    def is_contiguous_along(self, axis: int) -> bool:
+        """The stride of an axis of size 1 means nothing."""
+        return self.strides[axis] == 1 or capacity(self.shape[axis]) == 1
+
+    @property
+    def is_contiguous_either_way(self) -> bool:
+        """Of matrices: along their rows, or along their columns."""
+        return self.is_contiguous_along(-1) or self.is_contiguous_along(-2)
 
     @property
     def is_whole(self) -> bool:
@@ -175,6 +187,8 @@ class View:
 
     def reshape(self, shape: Sequence[int]) -> View | None:
         """None if it would take a copy."""
+        if not self.capacity:  # It has no element to find, so any strides will do.
+            return replace(self, shape=tuple(shape), strides=dense_strides(capacities(shape)))
         runs, (run_strides,) = merge_axes(self.shape, [self.strides])
         strides: list[int] = []
         left: Size = 1  # of the run of elements that is being split into axes

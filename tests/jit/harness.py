@@ -12,6 +12,7 @@ import numpy as np
 import qrt
 from qrt.image import linker
 from qrt.image.image import Region
+from qrt.jit.ir.assume import BrokenAssumption
 from qrt.plan import spaces
 from qrt.plan.spaces import Space
 from qrt.runtime import session
@@ -126,7 +127,10 @@ def recorded_plans():
     plans, plan = [], session.Session.plan
 
     def record(self, request):
-        plans.append(plan(self, request))
+        try:
+            plans.append(plan(self, request))
+        except BrokenAssumption as error:  # The runtime would try another plan, and hide it.
+            raise AssertionError(str(error)) from error
         return plans[-1]
 
     with mock.patch.object(session.Session, "plan", record):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from qrt.graph.extents import capacity
+from qrt.jit.ir import assume
 from qrt.jit.ir.builder import I64, Value, next_power_of_two
 from qrt.jit.ir.kernel import Kernel
 from qrt.jit.ir.scalar import load, store
@@ -15,7 +16,8 @@ _CYCLES_PER_TERM = 4  # an addition's latency
 
 
 def running_sum(exclusive: bool, k: Kernel, source: View, target: View) -> None:
-    """Along the middle axis of [outer, count, inner]. The last axis is contiguous."""
+    """Along the middle axis of [outer, count, inner]."""
+    assume.contiguous(source, target)
     outer, count, inner = source.shape
     columns = min(capacity(inner), k.isa.lanes)
     lanes = next_power_of_two(columns)
@@ -49,10 +51,12 @@ def scatter(
     updates: View,
     target: View,
 ) -> None:
-    """Fill the dense target with `initial`, then combine each update into target[rows[n]].
+    """Fill the target with `initial`, then combine each update into target[rows[n]].
 
     `rows` have been checked against the target. A negative one leaves its update out.
     """
+    assume.contiguous(updates)
+    assume.dense(target)
     count, width = updates.shape
     lanes = k.isa.lanes
     for _ in k.share(1, cycles=target.capacity / lanes + updates.capacity):

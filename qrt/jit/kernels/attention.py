@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qrt.graph.extents import capacity
-from qrt.jit.ir import costs, functions
+from qrt.jit.ir import assume, costs, functions
 from qrt.jit.ir import expression as expressions
 from qrt.jit.ir.builder import F32, I32, I64, Index, Pointer, Value, reduce_each
 from qrt.jit.ir.expression import Expression
@@ -42,13 +42,13 @@ class Spans(NamedTuple):
 class Attention(Writer):
     """result[*batch, row, column] = softmax(beta * logits(queries . keys)) . values"""
 
-    queries: View  # [*batch, row, depth], contiguous along the depth
+    queries: View  # [*batch, row, depth]
     query_scale: float
-    keys: View  # [*batch, key, depth], contiguous along one of the two
-    logits: Expression  # over [*batch, row, key], with views that stream along the lanes' axis
+    keys: View  # [*batch, key, depth]
+    logits: Expression  # over [*batch, row, key]
     beta: float
     spans: Spans | None
-    values: View  # [*batch, column, key], contiguous along one of the two
+    values: View  # [*batch, column, key]
     rows_in_lanes: bool  # which takes at least a register of rows
 
     def accepts(self, place: Destination) -> bool:
@@ -59,6 +59,11 @@ class Attention(Writer):
         return super().reads() + [x.buffer for x in (*views, *expressions.views(self.logits))]
 
     def emit(self, k: Kernel) -> None:
+        others = expressions.views(self.logits)
+        assume.contiguous(self.queries)
+        assume.contiguous_either_way(self.keys, self.values)
+        assume.contiguous_or_broadcast(*others, axis=-2 if self.rows_in_lanes else -1)
+        assume.fit(self.queries, self.keys, self.values, *others, *self.views())
         (_Strips if self.rows_in_lanes else _SingleRows)(k, self).emit()
 
 
@@ -266,10 +271,10 @@ class _SingleRows(_Emitter):
             first, last = self.span(batch, row, 1)
             count = last + 1 - first
             keys = k.at(op.keys, (*batch, first))
-            self._multiply(query, self.depth, keys, op.keys.strides[-2:], count, scores)
+            self._product_with(op.keys)(query, self.depth, keys, count, scores)
             inverse = 1 / self._exponentiate(scores, count, (*batch, row), first)
             values = k.at(op.values, (*batch, 0, first))
-            self._multiply(scores, count, values, op.values.strides[-2:], self.columns, sums)
+            self._product_with(op.values)(scores, count, values, self.columns, sums)
             width = min(lanes, self.columns)
             for column in k.cover(self.columns, width):
                 result = (sums + column).load(lanes) * inverse, [Piece(0, width, (0,))]
@@ -301,27 +306,18 @@ class _SingleRows(_Emitter):
             totals[0] += exponentials
         return self._across_lanes(totals[0], operator.add)
 
-    def _multiply(
-        self,
-        vector: Pointer,
-        terms: Index,
-        matrix: Pointer,
-        strides: Sequence[int],
-        count: Index,
-        results: Pointer,
-    ) -> None:
-        """A matrix of [count, terms] times a vector. Garbage follows the results."""
-        if strides[1] == 1 or terms == 1:
-            self._dot_rows(vector, terms, matrix, strides[0], count, results)
-        else:
-            self._add_columns(vector, terms, matrix, strides[1], count, results)
+    def _product_with(self, matrices: View) -> Callable[..., None]:
+        """For a matrix of [count, terms] times a vector. Garbage follows the results."""
+        if matrices.is_contiguous_along(-1):
+            return functools.partial(self._dot_rows, matrices.strides[-2])
+        return functools.partial(self._add_columns, matrices.strides[-1])
 
     def _add_columns(
         self,
+        stride: int,
         vector: Pointer,
         terms: Index,
         matrix: Pointer,
-        stride: int,
         count: Index,
         results: Pointer,
     ) -> None:
@@ -341,10 +337,10 @@ class _SingleRows(_Emitter):
 
     def _dot_rows(
         self,
+        stride: int,
         vector: Pointer,
         terms: Index,
         matrix: Pointer,
-        stride: int,
         count: Index,
         results: Pointer,
     ) -> None:

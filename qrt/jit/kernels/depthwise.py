@@ -15,6 +15,7 @@ import numpy as np
 from qrt.cker.arithmetic.products import Arithmetic
 from qrt.cker.nn.window import Window
 from qrt.graph.extents import capacities
+from qrt.jit.ir import assume
 from qrt.jit.ir import expression as expressions
 from qrt.jit.ir.builder import I64, Pointer, Value
 from qrt.jit.ir.kernel import Kernel
@@ -48,6 +49,8 @@ class Depthwise(Writer):
         return [*super().reads(), self.source.buffer]
 
     def emit(self, k: Kernel) -> None:
+        assume.dense(self.source, first_axis=3)
+        assume.fit(self.source, *self.views())
         self.fill_borders(k)
         expression = expressions.substitute(self.expression, _flat)
         assert expression is not None

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 
 from qrt.cker.arithmetic.quantize import QuantizeParams
 from qrt.cker.nn.detection import DetectionParams
-from qrt.jit.ir import libm
+from qrt.jit.ir import assume, libm
 from qrt.jit.ir.builder import BOOL, F32, F64, I32, I64, Index, Value
 from qrt.jit.ir.kernel import Kernel
 from qrt.jit.ir.scalar import (
@@ -96,6 +96,7 @@ def non_max_suppression(
     cker lowers all scores at each choice. Here a candidate catches up with the choices since it was
     last seen when it comes off the heap, which gives the same products in the same order.
     """
+    assume.dense(indices, chosen_scores)
     candidates, limit = scores.shape[0], indices.shape[0]
     current_scores, compared_until = k.scratch(F32, candidates), k.scratch(I64, candidates)
     for _ in k.share(1, cycles=_CYCLES_PER_CANDIDATE * scores.capacity):
@@ -177,6 +178,7 @@ def detect(
     and then keeps the best of all. One pass over all groups, best first, finds the same boxes, and
     can stop when it has enough.
     """
+    assume.dense(queue, *outputs)
     anchor_count, groups = ranking_scores.shape
     by_class = params.detections_per_class is not None
     most_in_group = min(params.detections_per_class or params.max_detections, params.max_detections)

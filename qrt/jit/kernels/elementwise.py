@@ -9,6 +9,7 @@ import numpy as np
 
 from qrt.graph import Shape
 from qrt.graph.extents import capacities, capacity
+from qrt.jit.ir import assume
 from qrt.jit.ir import expression as expressions
 from qrt.jit.ir.builder import Value, concatenate, next_power_of_two
 from qrt.jit.ir.expression import Expression
@@ -38,6 +39,10 @@ class Writer(Op):
 
     def places(self) -> list[Destination]:
         return [*self.destinations, *expressions.views(self.expression)]
+
+    def views(self) -> list[View]:
+        """The places that are no frames."""
+        return [place for place in self.places() if isinstance(place, View)]
 
     def accepts(self, place: Destination) -> bool:
         """Whether it can load or store there at full speed."""
@@ -99,12 +104,12 @@ def write_registers(
 @dataclass(eq=False, kw_only=True)
 class Map(Writer):
     def emit(self, k: Kernel) -> None:
+        assume.fit(*self.views())
         self.fill_borders(k)
         self._in_fewest_axes()._emit_tiles(k)
 
     def _in_fewest_axes(self) -> Map:
-        views = [place for place in self.places() if isinstance(place, View)]
-        sizes, _ = merge_axes(self.shape, [view.strides for view in views])
+        sizes, _ = merge_axes(self.shape, [view.strides for view in self.views()])
         merged = self.reshaped([1, 1, *sizes][-max(len(sizes), 2) :])
         return replace(self, expression=merged[0], destinations=merged[1]) if merged else self
 
@@ -114,7 +119,7 @@ class Map(Writer):
         block = expressions.block_lanes(k, self.expression)
         if width % (wider := block * expressions.chains(self.expression)) == 0:
             block = wider
-        if any(isinstance(place, View) and _is_scattered(place) for place in self.places()):
+        if any(map(_is_scattered, self.views())):
             block = _SCATTERED_LANES
         columns = min(block, width)
         rows = min(block // columns, height)
@@ -140,7 +145,10 @@ def transpose_tile(dtype: np.dtype, vector_bytes: int) -> int:
 
 
 def transpose(k: Kernel, source: View, target: View) -> None:
-    """A copy whose source runs along the last axis but one, and whose target along the last."""
+    """A copy, by squares that turn in registers."""
+    assume.contiguous(source, axis=-2)
+    assume.contiguous(target)
+    assume.fit(source, target)
     size = transpose_tile(source.dtype, k.isa.vector_bytes)
     tile = (*[1] * (len(source.shape) - 2), size, size)
     for corner in k.tiles(source.shape, tile, cycles=3 * size):

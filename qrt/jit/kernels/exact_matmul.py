@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import itertools
 
+from qrt.jit.ir import assume
 from qrt.jit.ir.builder import F64, next_power_of_two
 from qrt.jit.ir.kernel import Kernel
 from qrt.plan.memory import View
@@ -15,7 +16,8 @@ _TILE_ROWS, _TILE_REGISTERS = 4, 2  # Eight accumulators keep two multiply-add u
 
 
 def float64_matmul(k: Kernel, x: View, y: View, sums: View) -> None:
-    """[*batch, row, depth] times [*batch, depth, column], whose rows are contiguous."""
+    """[*batch, row, depth] times [*batch, depth, column]."""
+    assume.contiguous(y, sums)
     *batch, height, width = sums.shape
     depth, rows = x.shape[-1], min(height, _TILE_ROWS)
     columns = min(width, _TILE_REGISTERS * k.isa.vector_bytes // F64.itemsize)

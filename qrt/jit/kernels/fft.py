@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from qrt.graph.extents import capacity
-from qrt.jit.ir import complex_numbers
+from qrt.jit.ir import assume, complex_numbers
 from qrt.jit.ir.builder import F32, F64, I64, Index, Pointer, Value, next_power_of_two
 from qrt.jit.ir.complex_numbers import C64
 from qrt.jit.ir.kernel import Kernel
@@ -65,12 +65,13 @@ class _Points:
 
 
 def fft(window: np.ndarray | None, k: Kernel, source: View, target: View) -> None:
-    """Transform the last axis of [row, length], which is contiguous in both views.
+    """Transform the last axis of [row, length].
 
     A complex64 source gives `length` bins. A float32 source gives length / 2 + 1: its even and odd
     samples are read as the two parts of half as many complex points, and are separated afterwards.
     `window` holds a float64 factor for each sample of a real source.
     """
+    assume.contiguous(source, target)
     (rows, length), is_real = source.shape, source.dtype == F32
     lanes = min(k.isa.vector_bytes // F64.itemsize, next_power_of_two(capacity(rows)))
     points = _Points(k, length // 2 if is_real else length, lanes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from qrt.jit.ir import assume
 from qrt.jit.ir.builder import I64, U64, offset_of
 from qrt.jit.ir.kernel import Kernel
 from qrt.jit.kernels.checks import Fault
@@ -16,6 +17,7 @@ def take(
 
     Without a `fault` to report, the indices are constants that have been checked.
     """
+    assume.contiguous(source, target)
     *grid, length = target.shape
     for batch, outer, *n in k.tiles(tuple(grid), (1,) * len(grid), row_cycles(k, source, length)):
         coordinates = []

@@ -15,6 +15,7 @@ import numpy as np
 
 from qrt.cker.arithmetic.products import Arithmetic
 from qrt.graph.extents import capacities, capacity, is_live
+from qrt.jit.ir import assume
 from qrt.jit.ir.builder import F32, I8
 from qrt.jit.ir.kernel import Kernel, Op
 from qrt.jit.kernels.elementwise import Writer
@@ -60,6 +61,10 @@ class Matmul(Writer):
 
     def emit(self, k: Kernel) -> None:
         assert self.tiling
+        assume.contiguous(*filter(None, (self.bias, self.initial)))
+        assume.fit(self.source, self.weights, *self.views())
+        if self.tiling.layout is None:
+            assume.contiguous(self.weights, axis=-2)
         for frame in self.tiling.frames:
             self.fill_border(k, frame)
         MatmulEmitter(k, self, self.tiling).emit()

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qrt.graph.extents import capacity, is_live
-from qrt.jit.ir.builder import I32, I64, Index, Pointer, Value, concatenate, minimum, offset_of
+from qrt.graph.extents import capacity, same
+from qrt.jit.ir import assume
+from qrt.jit.ir.builder import I64, Index, Pointer, Value, concatenate, minimum, offset_of
 from qrt.jit.ir.kernel import Foldable, Kernel
+from qrt.jit.ir.scalar import lanes_below
 from qrt.jit.targets.portable import with_sign
 from qrt.plan.memory import View, ceil_div
 
@@ -49,6 +51,11 @@ class Layout:
     def shape(self) -> tuple[int, int, int]:
         return len(self.first_channels), capacity(self.dots), self.lanes * self.terms
 
+    @property
+    def word(self) -> np.dtype:
+        """An integer as wide as one channel's dot."""
+        return np.dtype(f"i{self.dtype.itemsize * self.terms}")
+
     def first_panel(self, channel: Index, panels: int) -> Index:
         """Of the tile that starts at `channel` and is `panels` wide."""
         panel, is_off_grid = divmod(channel, self.lanes)
@@ -64,7 +71,7 @@ class Layout:
 
 @dataclass(eq=False)
 class Pack(Foldable):
-    """[*batch, channel, patch] to [*batch, *layout.shape]. One of its last two strides is 1."""
+    """[*batch, channel, patch] to [*batch, *layout.shape]."""
 
     layout: Layout
     source: View
@@ -90,7 +97,7 @@ class Pack(Foldable):
         rows = rows.reshape(len(rows), -1)
         rows = np.ascontiguousarray(self._padded(rows, layout.dots * layout.terms - rows.shape[1]))
         # With each dot as one word, the transpose moves a fraction of the elements.
-        dots = rows.view(f"u{layout.dtype.itemsize * layout.terms}")
+        dots = rows.view(layout.word)
         return dots.reshape(-1, layout.lanes, layout.dots).swapaxes(1, 2).copy().view(layout.dtype)
 
     def _padded(self, rows: np.ndarray, count: int) -> np.ndarray:
@@ -109,9 +116,11 @@ class Pack(Foldable):
 
     @property
     def _is_along_patch(self) -> bool:
-        return self.source.strides[-1] == 1 and not is_live([self.layout.run])
+        return self.source.strides[-1] == 1 or not self.source.is_contiguous_along(-2)
 
     def emit_panel(self, k: Kernel, matrix: Pointer, panel: Index, target: Pointer) -> None:
+        assume.contiguous_either_way(self.source)
+        assume.fit(self.source)
         layout, (_, dots, width) = self.layout, self.layout.shape
         channel = (k.table(layout.first_channels) + panel).load()
         pack_run = self._transpose_run if self._is_along_patch else self._interleave_run
@@ -136,20 +145,16 @@ class Pack(Foldable):
             for lane in range(layout.lanes)
         ]
 
-        def square(first_dot: Index, count: int) -> None:
-            loaded = [self._load(row + first_dot * layout.terms, width) for row in rows]
-            if count % layout.terms:
-                inside = k.constant(np.arange(width) < count, np.dtype(bool))
+        dots, word = ceil_div(layout.run, layout.terms), layout.word
+        for first_dot in k.cover(dots, layout.lanes):
+            first = first_dot * layout.terms
+            loaded = [self._load(row + first, width) for row in rows]
+            if not same(layout.run % layout.terms, 0):
+                inside = lanes_below(k, k.alike(layout.run)[0] - first, width)
                 loaded = [inside.select(weights, layout.padding) for weights in loaded]
-            dots = k.isa.transpose([weights.view(I32) for weights in loaded])
-            for at, dot in enumerate(dots[: ceil_div(count, layout.terms)]):
+            square = k.isa.transpose([weights.view(word) for weights in loaded])
+            for at, dot in enumerate(square[: capacity(dots)]):
                 (target + layout.dot_number(run, first_dot + at) * width).store(dot)
-
-        squares, rest = divmod(layout.run, width)
-        for first_dot in k.range(0, squares * layout.lanes, layout.lanes):
-            square(first_dot, width)
-        if rest:
-            square(squares * layout.lanes, rest)
 
     def _interleave_run(
         self, k: Kernel, source: Pointer, channel: Value, target: Pointer, run: Index

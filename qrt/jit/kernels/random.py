@@ -6,6 +6,7 @@ import numpy as np
 
 from qrt.cker.tensor.random import Stream, philox_rounds
 from qrt.graph.extents import capacity
+from qrt.jit.ir import assume
 from qrt.jit.ir.builder import U64
 from qrt.jit.ir.kernel import Kernel
 from qrt.plan.memory import View
@@ -24,6 +25,7 @@ def advance(blocks: int, k: Kernel, stream: View, _: View, before: View) -> None
 
 def philox(k: Kernel, stream: View, words: View) -> None:
     """Fill int32 [block, 4], with one block in each 64-bit lane."""
+    assume.dense(words)
     blocks, lanes = words.shape[0], k.isa.vector_bytes // U64.itemsize
     interleaved = [at // 2 + at % 2 * lanes for at in range(2 * lanes)]
     for (start,) in k.tiles((blocks,), (lanes,), _CYCLES_PER_REGISTER):

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from qrt.graph.extents import capacity, is_live
+from qrt.jit.ir import assume
 from qrt.jit.ir import expression as expressions
 from qrt.jit.ir.builder import BOOL, I32, Index, Value, next_power_of_two, reduce_each
 from qrt.jit.ir.expression import Expression
@@ -37,6 +38,7 @@ class Reduce(Writer):
         return super().reads() + [view.buffer for view in expressions.views(self.terms)]
 
     def emit(self, k: Kernel) -> None:
+        assume.fit(*expressions.views(self.terms), *self.views())
         if self.shape[-1] == 1 and not self.in_order:
             self._along_rows(k)
         else:

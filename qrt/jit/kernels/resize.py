@@ -8,7 +8,7 @@ import numpy as np
 
 from qrt.cker.nn.resize import WEIGHT_BITS
 from qrt.graph.extents import capacity
-from qrt.jit.ir import requantize
+from qrt.jit.ir import assume, requantize
 from qrt.jit.ir.builder import F32, I32, I64, Index, Value, next_power_of_two
 from qrt.jit.ir.functions import sign_mask
 from qrt.jit.ir.kernel import Kernel
@@ -23,12 +23,13 @@ _TAP_COST = 8  # of loading a pixel's two indices and its weight, in channels
 def bilinear(k: Kernel, source: View, *views: View) -> None:
     """The views are the three arrays of the rows' `Taps`, those of the columns', and the target.
 
-    Source and target are dense NHWC.
+    Source and target are NHWC.
 
     Integer blends are exact, so the two weighted rows are added at once. Float blends keep them
     apart, to add the four products in cker's order: uint8 results depend on that order.
     """
     rows, columns, target = views[:3], views[3:6], views[6]
+    assume.dense(source, target, first_axis=2)
     batch, height, width, channels = target.shape
     in_floats = rows[2].dtype == F32
     wide = F32 if in_floats else I32 if source.dtype.itemsize == 1 else I64

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from qrt.cker.nn.window import Window
+from qrt.jit.ir import assume
 from qrt.jit.ir.builder import F32, I32, Index, Pointer, next_power_of_two, offset_of, unravel
 from qrt.jit.ir.kernel import Kernel
 from qrt.jit.ir.tile import fill
@@ -13,6 +14,8 @@ from qrt.plan.memory import View
 
 def max_pool_backward(window: Window, k: Kernel, images: View, diff: View, result: View) -> None:
     """`images` has a border of -inf, and `result` has room for that border too."""
+    assume.contiguous(images, diff)
+    assume.dense(result)
     batch, height, width, channels = diff.shape
     cells = math.prod(window.size)
     lanes = min(k.isa.lanes, next_power_of_two(channels + 1) // 2)

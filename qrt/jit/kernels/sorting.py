@@ -9,6 +9,7 @@ import operator
 import numpy as np
 
 from qrt.graph.extents import capacity
+from qrt.jit.ir import assume
 from qrt.jit.ir.builder import F32, I32, I64, Index, Pointer, Value, next_power_of_two
 from qrt.jit.ir.functions import sign_mask
 from qrt.jit.ir.kernel import Kernel
@@ -40,12 +41,13 @@ def order_key(x: Value) -> Value:
 
 
 def top_k(k: Kernel, source: View, values: View, indices: View) -> None:
-    """The largest values of each contiguous row, in descending order. Of equals the first wins.
+    """The largest values of each row, in descending order. Of equals the first wins.
 
     Candidates collect in a buffer of twice the wanted number. When it is full, it is sorted and
     cut, and the last one kept is the threshold for the rest of the row. Soon most registers hold
     nothing above the threshold, and cost one comparison.
     """
+    assume.contiguous(source)
     (rows, length), wanted, lanes = source.shape, values.shape[1], k.isa.lanes
     full, longest = max(2 * capacity(wanted), _RUN), capacity(length)
     room = min(full, longest) + lanes + _RUN

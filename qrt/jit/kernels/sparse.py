@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from qrt.jit.ir import assume
 from qrt.jit.ir.builder import F32, I64
 from qrt.jit.ir.kernel import Kernel
 from qrt.plan.memory import View
@@ -55,10 +56,11 @@ def cycles_per_block(rows: int, width: int, lanes: int) -> float:
 
 
 def sparse_product(matrix: SparseMatrix, k: Kernel, x: View, sums: View) -> None:
-    """From dense [tile, block column, row, width] to dense [tile, unit, row].
+    """From [tile, block column, row, width] to [tile, unit, row].
 
     In that layout, the inputs that a block meets in all the rows of a tile are one vector.
     """
+    assume.dense(x, sums)
     (tiles, _, rows, width), groups = x.shape, len(matrix.units)
     lanes = rows * width
     units, starts, blocks = map(k.table, (matrix.units, matrix.starts, matrix.blocks))

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from qrt.jit.ir import assume
 from qrt.jit.ir.builder import F32, I64, Index, Pointer, Value, unravel
 from qrt.jit.ir.kernel import Kernel
 from qrt.jit.targets import Isa
@@ -93,6 +94,8 @@ def dense_sums(
     `patches` is [image, y, x], where each patch starts. `offsets` and `sums` are padded to whole
     tiles, and what lands in the padding means nothing.
     """
+    assume.contiguous(diff)
+    assume.dense(sums)
     parts, lanes = sums.shape[0], k.isa.lanes
     rows, columns = sums.shape[1] // tile.filters, len(offsets) // tile.registers
     slices = min(ceil_div(_TASKS, parts), rows)
@@ -136,6 +139,7 @@ def depthwise_sums(
 
     The channels of `sums` are padded to whole registers.
     """
+    assume.contiguous(diff, sums)
     parts, taps, channels = sums.shape
     lanes = k.isa.lanes
     together = ceil_div(taps, ceil_div(taps, k.isa.registers - 2))

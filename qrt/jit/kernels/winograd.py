@@ -19,6 +19,7 @@ import numpy as np
 
 from qrt.cker.arithmetic.products import Arithmetic
 from qrt.graph.extents import capacities, capacity, is_live
+from qrt.jit.ir import assume
 from qrt.jit.ir import expression as expressions
 from qrt.jit.ir.builder import F32, Index, Pointer, Value, minimum, next_power_of_two, unravel
 from qrt.jit.ir.kernel import Kernel, Op, start_within
@@ -115,6 +116,8 @@ class Winograd(Writer):
 
     def emit(self, k: Kernel) -> None:
         assert self.tiling
+        assume.contiguous(self.source, *filter(None, [self.bias]))
+        assume.fit(self.source, *self.views())
         self.fill_borders(k)
         _Emitter(k, self, self.tiling).emit()
 

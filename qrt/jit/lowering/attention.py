@@ -127,7 +127,7 @@ def _add_kernel(lower: Lowering, pattern: Pattern, second: Arithmetic) -> None:
 
 def _matrices(lower: Lowering, view: View, is_read_often: bool = False) -> View:
     """Keys or values as the kernel needs them. Rows far apart make poor use of a cache's sets."""
-    if 1 not in view.strides[-2:]:
+    if not view.is_contiguous_either_way:
         return _along(lower, view, -1, may_repeat=False)
     turn = View.swap_last_axes if view.strides[-2] == 1 else lambda x: x
     once = turn(view).without_repeats()
@@ -140,8 +140,7 @@ def _matrices(lower: Lowering, view: View, is_read_often: bool = False) -> View:
 
 def _along(lower: Lowering, view: View, axis: int, may_repeat: bool = True) -> View:
     """The view, or a copy that is contiguous along one of its last two axes."""
-    stride = view.strides[axis]
-    if stride == 1 or capacity(view.shape[axis]) == 1 or (may_repeat and stride == 0):
+    if view.is_contiguous_along(axis) or (may_repeat and view.strides[axis] == 0):
         return view
     turn = View.swap_last_axes if axis == -2 else lambda x: x
     once = turn(view).without_repeats()

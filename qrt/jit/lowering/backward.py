@@ -15,7 +15,7 @@ from qrt.cker.nn import backward
 from qrt.cker.nn.backward import BackwardParams
 from qrt.cker.nn.window import Window
 from qrt.cker.softmax import SoftmaxParams, log_softmax_backward, softmax_backward
-from qrt.jit.ir import costs
+from qrt.jit.ir import assume, costs
 from qrt.jit.ir import functions as vector
 from qrt.jit.ir.builder import F32, Value
 from qrt.jit.ir.expression import apply
@@ -128,12 +128,9 @@ def _sum_of_parts(lower: Lowering, sums: View) -> View:
     return _total(lower, [sums.narrow(0, part, 1) for part in range(sums.shape[0])])
 
 
-def _with_dense_pixels(lower: Lowering, x: View) -> View:
-    return x if x.narrow(0, 0, 1).narrow(1, 0, 1).is_dense else lower.dense(x)
-
-
 def _patches(planes: View, window: Window) -> tuple[View, list[int]]:
     """Where each patch starts in a frame's planes, and how far from there each of its taps lies."""
+    assume.dense(planes, first_axis=3)
     batch, _, phases, _, _ = planes.shape
     image, row, plane, pixel, _ = planes.strides
     strides = (image, row * window.stride[0], pixel * (window.stride[1] // phases))
@@ -155,7 +152,7 @@ def _in_long_lines(patches: View, diff: View) -> tuple[View, View]:
 def _conv_backward_weights(lower: Lowering, params: BackwardParams, src: View, diff: View) -> View:
     window, lanes, filters = params.window, lower.isa.lanes, diff.shape[-1]
     patches, runs = _patches(lower.framed(src, window.padding, padded_extent(window), 0), window)
-    patches, diff = _in_long_lines(patches, _with_dense_pixels(lower, diff))
+    patches, diff = _in_long_lines(patches, lower.dense(diff, first_axis=2))
     run = src.shape[-1]
     if window.dilation[1] == 1:  # The taps of a row adjoin.
         runs, run = runs[:: window.size[1]], run * window.size[1]
@@ -180,7 +177,7 @@ def _depthwise_backward_weights(
     require(math.prod(window.size) <= _MOST_UNROLLED)
     # This is the frame that the forward convolution has made.
     planes = lower.framed(src, window.padding, padded_extent(window), 0, window.stride[1])
-    (patches, taps), diff = _patches(planes, window), _with_dense_pixels(lower, diff)
+    (patches, taps), diff = _patches(planes, window), lower.dense(diff, first_axis=2)
     batch, height, width, channels = diff.shape
     # Where the channels would not fill their registers, neighbouring pixels become one.
     counts = [n for n in range(1, lanes + 1) if width % n == 0]
@@ -247,5 +244,5 @@ def _max_pool_backward(lower: Lowering, params: BackwardParams, src: View, diff:
     (top, left), (height, width) = window.padding, params.space
     result = lower.new(F32, (batch, max(rows, top + height), max(columns, left + width), channels))
     kernel = functools.partial(scatter.max_pool_backward, window)
-    lower.routine(kernel, [images, _with_dense_pixels(lower, diff)], [result])
+    lower.routine(kernel, [images, lower.dense(diff, first_axis=2)], [result])
     return result.narrow(1, top, height).narrow(2, left, width)

@@ -109,8 +109,15 @@ class Lowering(Recorder):
         _, (strides,) = merge_axes(view.shape, [view.strides])
         return view if not strides or strides[-1] in (0, 1) else self.dense(view)
 
-    def dense(self, view: View) -> View:
-        return view if view.is_dense else self._copied(view, self.stored_type(view.dtype))
+    def dense(self, view: View, first_axis: int = 0) -> View:
+        """The view, or a copy unless it is dense from that axis on."""
+        if view.is_dense_from(first_axis):
+            return view
+        return self._copied(view, self.stored_type(view.dtype))
+
+    def contiguous(self, view: View) -> View:
+        """The view, or a copy unless neighbours along its last axis adjoin."""
+        return self.dense(view, first_axis=-1)
 
     def fitted(self, view: View) -> View:
         """The view, or a copy if overhanging its live extents would leave its buffer."""
@@ -163,6 +170,8 @@ class Lowering(Recorder):
 
     def copy(self, source: View, target: View) -> None:
         """As a Map, which can fuse, unless it is a large transpose or must be exact."""
+        if not target.capacity:
+            return
         source = replace(source, shape=target.shape)
         if not (source.fits and target.fits) or source.dtype not in NATIVE_TYPES:
             self.add(Copy(source, target))
@@ -187,14 +196,13 @@ class Lowering(Recorder):
             target = result.narrow(axis, start, part.shape[axis])
             if is_live([part.shape[axis]]):  # A Map would overhang into the next part.
                 self.add(Copy(replace(part, shape=target.shape), target))
-            elif part.capacity:
+            else:
                 self.copy(part, target)
             start += part.shape[axis]
         return result
 
     def fill(self, target: View, value: float | np.ndarray) -> None:
-        if target.capacity:
-            self.copy(View.of(np.array(value, target.dtype)).broadcast_to(target.shape), target)
+        self.copy(View.of(np.array(value, target.dtype)).broadcast_to(target.shape), target)
 
     def pad(self, x: View, widths: Sequence[tuple[int, int]], value: float | np.ndarray) -> View:
         if all(width == 0 for pair in widths for width in pair):
@@ -207,7 +215,7 @@ class Lowering(Recorder):
         def put(source: View, target: View) -> None:
             if target.capacity and is_exact:
                 self.add(Copy(source, target))
-            elif target.capacity:
+            else:
                 self.copy(source, target)
 
         for axis, (before, after) in enumerate(widths):
@@ -228,8 +236,7 @@ class Lowering(Recorder):
         batch, height, width, channels = x.shape
         is_inside = all((size >= needed) is True for size, needed in zip((height, width), extent))
         if before == (0, 0) and is_inside and phases == 1:
-            x = x if x.narrow(0, 0, 1).narrow(1, 0, 1).is_dense else self.dense(x)
-            return x.regrouped(batch, height, 1, width, channels)
+            return self.dense(x, first_axis=2).regrouped(batch, height, 1, width, channels)
 
         def planes() -> View:
             require(not is_live([channels]))

@@ -26,8 +26,7 @@ _MOST_CROPPED = 16  # times the output's size, that a dilated tensor may have be
 
 def contiguous_rows(lower: Lowering, x: View) -> View:
     """As a matrix whose rows can be read with vector loads."""
-    rows = lower.reshape(x, math.prod(x.shape[:-1]), x.shape[-1])
-    return rows if capacity(x.shape[-1]) == 1 or rows.strides[1] == 1 else lower.dense(rows)
+    return lower.contiguous(lower.reshape(x, math.prod(x.shape[:-1]), x.shape[-1]))
 
 
 def rows_at(lower: Lowering, x: View, indices: View) -> View:
@@ -110,7 +109,7 @@ def _sorted_segments(lower: Lowering, params: scatter.SegmentParams, x: View, id
 
 def running_sums(lower: Lowering, x: View, exclusive: bool = False, reverse: bool = False) -> View:
     """Along the middle axis of [outer, count, inner]."""
-    x = x if capacity(x.shape[2]) == 1 or x.strides[2] == 1 else lower.dense(x)
+    x = lower.contiguous(x)
     result, count = lower.new(x.dtype, x.shape), x.shape[1]
     source, target = (
         view.narrow(1, count - 1, count, -1) if reverse else view for view in (x, result)

@@ -21,6 +21,7 @@ from qrt.cker.nn import convolution, matmul
 from qrt.cker.nn.convolution import TransposeConvParams
 from qrt.cker.nn.window import Window
 from qrt.graph.extents import capacity, is_live
+from qrt.jit.ir import assume
 from qrt.jit.ir.builder import I8, I16, I32
 from qrt.jit.ir.expression import Computed
 from qrt.jit.kernels.matmul import Matmul, RowQuantization
@@ -81,7 +82,7 @@ def _multiply(
     is_int16 = source.dtype.itemsize == 2
     require(source.dtype.itemsize > 1 or capacity(terms) <= MOST_BYTE_TERMS)
     require(not is_live([terms]) or (len(runs) == 1 and not is_int16))
-    if not weights.is_constant and 1 not in weights.strides[-2:]:
+    if not weights.is_constant and not weights.is_contiguous_either_way:
         weights = lower.dense(weights)
     initial = None if weights.is_constant else _initial(lower, arithmetic, source, weights)
     require(weights.fits and source.fits)
@@ -160,6 +161,7 @@ def convolve(
     result: View,
 ) -> None:
     """Weights are [channel, y, x, input channel of its group], and `images` has its padding."""
+    assume.contiguous(images)  # A pixel's channels are one run of a patch.
     batch, height, width, channels = result.shape
     image, row, pixel, _ = images.strides
     depth = filters.weights.shape[-1]
@@ -233,8 +235,8 @@ def _transpose_conv(
 
 def _matrix_product(lower: Lowering, filters: Filters, x: View, dtype: np.dtype) -> View:
     """[*batch, row, depth] times weights of [*batch, column, depth]. The batches broadcast."""
-    x = x if capacity(x.shape[-1]) == 1 or x.strides[-1] == 1 else lower.dense(x)
-    x, rows = quantized_input(lower, filters.arithmetic, x, len(x.shape) - 1)
+    x, rows = quantized_input(lower, filters.arithmetic, lower.contiguous(x), len(x.shape) - 1)
+    assume.contiguous(x)  # Each row is a patch.
     *batch, count, _ = lower.common_shape(x.shape[:-2], filters.weights.shape[:-2]) + x.shape[-2:]
     columns, pixels = filters.weights.shape[-2], (*(batch or [1]), 1, count)
 

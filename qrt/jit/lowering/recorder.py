@@ -75,7 +75,7 @@ class Recorder:
 
     def add(self, step: Step) -> None:
         if self.is_live and isinstance(step, Writer):
-            require(all(place.fits for place in step.places() if isinstance(place, View)))
+            require(all(view.fits for view in step.views()))
         step.operators = [self.operator]
         step.uses_extents = self.is_live or not self.read_at_live_offsets.isdisjoint(step.reads())
         self.steps.append(step)

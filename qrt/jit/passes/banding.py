@@ -81,7 +81,7 @@ def _by_rows(step: Step, rows: int) -> Writer | None:
 
 def _views(op: Writer) -> list[View]:
     terms = expressions.views(op.terms) if isinstance(op, Reduce) else []
-    return [*terms, *(place for place in op.places() if isinstance(place, View))]
+    return [*terms, *op.views()]
 
 
 def _stays_in_its_row(view: View) -> bool:
