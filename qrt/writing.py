@@ -26,7 +26,7 @@ def writing(path: Path, *, is_cache: bool = False) -> Iterator[BinaryIO]:
 
     A cache's file is for its user alone. Its reader checks it, so nothing waits for the disk.
     """
-    with _naming(path):
+    with naming_failure(path):
         target = path if is_cache else Path(os.path.realpath(path))  # through a link, not over it
         kept_mode = None if is_cache or not target.exists() else stat.S_IMODE(target.stat().st_mode)
         draft = _Draft(target, _PRIVATE_MODE if is_cache or kept_mode else _USUAL_MODE)
@@ -36,7 +36,7 @@ def writing(path: Path, *, is_cache: bool = False) -> Iterator[BinaryIO]:
                 yield file
             except OSError as error:  # An encoder's own failure names no file.
                 raise _named(error, error.filename or path) from error
-        with _naming(path):
+        with naming_failure(path):
             if not is_cache:
                 os.fsync(draft.descriptor)
             draft.publish(kept_mode)
@@ -50,7 +50,7 @@ def temporary_file(folder: str | Path | None = None) -> io.BufferedRandom:
     """It has no name, so it goes when it is closed or the process ends, however that ends."""
     name = f"a temporary file in {folder or tempfile.gettempdir()}"
     name += "" if folder else " (TMPDIR chooses that folder)"
-    with _naming(name), tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+    with naming_failure(name), tempfile.TemporaryFile(dir=folder, buffering=0) as file:
         return io.BufferedRandom(_Named(os.dup(file.fileno()), "r+b", name))
 
 
@@ -134,7 +134,7 @@ class _Named(io.FileIO):
         self._name_in_errors = name
 
     def write(self, data: Any) -> int:
-        with _naming(self._name_in_errors):
+        with naming_failure(self._name_in_errors):
             return super().write(data)
 
 
@@ -146,7 +146,8 @@ class _Buffered(io.BufferedWriter):
 
 
 @contextlib.contextmanager
-def _naming(name: object) -> Iterator[None]:
+def naming_failure(name: object) -> Iterator[None]:
+    """Make any OSError name the file that the user knows."""
     try:
         yield
     except OSError as error:

@@ -19,11 +19,26 @@ import signal
 import sys
 import textwrap
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from qrt import __version__
 from qrt.cli import terminal
 from qrt.errors import Error
 from qrt.io.files import describe
+
+if TYPE_CHECKING:  # and for PyInstaller: see qrt/freezing.py
+    from qrt.cli.commands import (  # noqa: F401
+        bench,
+        cache,
+        compare,
+        eval,
+        generate,
+        inspect,
+        profile,
+        quantize,
+        run,
+        train,
+    )
 
 COMMANDS = {
     "run": "run a model on pictures, sounds or arrays",
@@ -47,7 +62,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     terminal.set_up()
     try:
         status = _dispatch(sys.argv[1:] if argv is None else list(argv))
-        sys.stdout.flush()
+        terminal.flush()
     except BrokenPipeError:
         terminal.abandon_output()
         return BROKEN_PIPE

@@ -14,6 +14,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from qrt.io.files import to_json
+from qrt.writing import naming_failure
 
 T = TypeVar("T")
 
@@ -38,18 +39,22 @@ def abandon_output() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
+def flush() -> None:
+    _print("", end="", flush=True)
+
+
 def show(text: str = "") -> None:
-    print(_printable(text))
+    _print(_printable(text))
 
 
 def show_piece(text: str) -> None:
     """Part of a running text, shown at once. Its tabs are kept."""
-    print("\t".join(map(_printable, text.split("\t"))), end="", flush=True)
+    _print("\t".join(map(_printable, text.split("\t"))), end="", flush=True)
 
 
 def show_json(value: object) -> None:
     """One line, flushed, so that a pipe sees each result as it comes."""
-    print(to_json(value), flush=True)
+    _print(to_json(value), flush=True)
 
 
 def show_table(
@@ -61,7 +66,7 @@ def show_table(
     for line in lines:
         gaps = [" " * (width - _width(cell)) for cell, width in zip(line, widths)]
         cells = zip(header, line, gaps)
-        print("  ".join(gap + c if name in right else c + gap for name, c, gap in cells).rstrip())
+        _print("  ".join(gap + c if name in right else c + gap for name, c, gap in cells).rstrip())
 
 
 def tell(message: str) -> None:
@@ -101,6 +106,11 @@ def progress(items: Iterable[T], total: int | None, description: str) -> Iterato
         redirect_stdout=sys.stdout.isatty(),
     ) as bar:
         yield bar.track(items, total, description=description)
+
+
+def _print(text: str, end: str = "\n", flush: bool = False) -> None:
+    with naming_failure("standard output"):
+        print(text, end=end, flush=flush)
 
 
 def _width(text: str) -> int:

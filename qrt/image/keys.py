@@ -20,6 +20,7 @@ from qrt.mapping import release_pages
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _NEVER_PLAN = (
     "__pycache__",
+    "__pyinstaller",
     "cli",
     "diagnose",
     "interpreter",

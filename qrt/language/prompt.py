@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import json
 import re
-import subprocess
-import sys
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from qrt.errors import InputError, ModelError
 from qrt.language.config import Config, Token
 from qrt.language.extra import library
+from qrt.language.isolation import ask_sandbox
 from qrt.language.tokenizer import Piece, Tokenizer
 
 Message = Mapping[str, str]
@@ -116,14 +114,7 @@ def _render(template: str, messages: Sequence[Message], variables: Mapping[str, 
     )
     variables = {"messages": messages, "add_generation_prompt": True, **variables}
     request = json.dumps({"template": template, "variables": variables}).encode()
-    command = [sys.executable, str(Path(__file__).with_name("sandbox.py"))]
-    try:
-        done = subprocess.run(command, input=request, capture_output=True, timeout=TEMPLATE_SECONDS)
-    except subprocess.TimeoutExpired:
-        raise ModelError(f"the model's chat template took over {TEMPLATE_SECONDS} s") from None
-    if done.returncode:
-        raise ModelError(f"the model's chat template ended with status {done.returncode}")
-    reply = json.loads(done.stdout)
+    reply = json.loads(ask_sandbox(request, TEMPLATE_SECONDS))
     if "refusal" in reply:
         raise InputError(f"the model's chat template refuses the messages: {reply['refusal']}")
     if "error" in reply:

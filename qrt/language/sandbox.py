@@ -1,4 +1,4 @@
-"""A script that renders one chat template: JSON in, JSON out.
+"""Renders one chat template: JSON in, JSON out.
 
 Jinja's sandbox keeps a template from Python's objects, but not from looping for ever or filling
 the memory. So it runs in a process of its own, which imports nothing of qrt.
@@ -43,22 +43,30 @@ def render(template: str, variables: dict[str, Any]) -> str:
     return text
 
 
-def main() -> None:
+def set_limits() -> None:
+    """The memory comes on top of what the process has, which in a fork is its parent's."""
     with contextlib.suppress(ImportError, ValueError, OSError):  # Windows and macOS have no limit
         import resource
 
         resource.setrlimit(resource.RLIMIT_CPU, (MAX_CPU_SECONDS, MAX_CPU_SECONDS))
-        resource.setrlimit(resource.RLIMIT_AS, (MAX_MEMORY, MAX_MEMORY))
+        most = MAX_MEMORY
+        with contextlib.suppress(OSError), open("/proc/self/statm", "rb") as pages:
+            most += int(pages.read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (most, most))
+
+
+def reply_to(request: bytes) -> bytes:
     try:
-        reply = {"text": render(**json.load(sys.stdin))}
+        reply = {"text": render(**json.loads(request))}
     except Refusal as refusal:
         reply = {"refusal": str(refusal)}
     except MemoryError:
         reply = {"error": "it takes too much memory"}
     except Exception as error:
         reply = {"error": f"{type(error).__name__}: {error}"}
-    json.dump(reply, sys.stdout)
+    return json.dumps(reply).encode()
 
 
-if __name__ == "__main__":
-    main()
+def main() -> None:
+    set_limits()
+    sys.stdout.buffer.write(reply_to(sys.stdin.buffer.read()))

@@ -103,6 +103,17 @@ def test_the_start_token_comes_once(template):
     assert chat_ids(user(""), template, start="<|begin|>") == [BEGIN, *b"x"]
 
 
+@pytest.fixture(params=["Python", "frozen", "frozen without fork"])
+def every_program(request, monkeypatch):
+    """A frozen program must not start itself."""
+    if request.param != "Python":
+        monkeypatch.setattr("sys.frozen", True, raising=False)
+        monkeypatch.setattr("sys.executable", "absent")
+    if request.param == "frozen without fork":
+        monkeypatch.delattr("os.fork", raising=False)
+
+
+@pytest.mark.usefixtures("every_program")
 @pytest.mark.parametrize(
     ("template", "message"),
     [
@@ -118,6 +129,7 @@ def test_a_bad_template(template, message):
         chat_ids(user("Hi"), template)
 
 
+@pytest.mark.usefixtures("every_program")
 def test_a_template_that_never_ends(monkeypatch):
     monkeypatch.setattr("qrt.language.prompt.TEMPLATE_SECONDS", 0.5)
     with pytest.raises(qrt.ModelError, match="took over"):

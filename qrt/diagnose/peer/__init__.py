@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import pickle
+import pkgutil
 import signal
 import subprocess
 import sys
@@ -31,6 +32,13 @@ KERNELS = {
     "optimized": "BUILTIN_WITHOUT_DEFAULT_DELEGATES",
     "xnnpack": "AUTO",
 }
+
+# The worker's source comes through the pipe, since its file may be in a zip. As for any script,
+# nothing is imported from the working folder.
+_START = (
+    "import sys; sys.path[:] = filter(None, sys.path); "
+    "import pickle; exec(pickle.load(sys.stdin.buffer))"
+)
 
 
 class PeerError(Error):
@@ -64,6 +72,8 @@ class Peer(contextlib.AbstractContextManager["Peer"]):
     def __init__(
         self, python: str | None = None, numerics: str | None = None, *, micro: bool = False
     ) -> None:
+        if not python and getattr(sys, "frozen", False):  # `sys.executable` is the program itself
+            raise NoPeerError("a frozen qrt has no Python for a peer: give one with --peer-python")
         self._python = python or sys.executable
         self._name = self._python
         self._process: subprocess.Popen[bytes] | None = None
@@ -131,10 +141,14 @@ class Peer(contextlib.AbstractContextManager["Peer"]):
 
     def _start(self) -> PeerVersion:
         self._log = self._cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        command, pipe = [self._python, worker.__file__], subprocess.PIPE
+        command, pipe = [self._python, "-c", _START], subprocess.PIPE
         self._process = self._cleanup.enter_context(
             subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=self._log)
         )
+        assert self._process.stdin
+        source = pkgutil.get_data(__name__, "worker.py")
+        with contextlib.suppress(OSError):  # The first request finds out why it has ended.
+            pickle.dump(source, self._process.stdin, worker.PROTOCOL)
         found = self._ask("find", self._packages)
         if found is None and self._wants_micro:
             raise NoPeerError(
