@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from qrt.errors import InputError
+from qrt.graph.dynamic_range import has_dynamic_range
 from qrt.io.files import to_json
 from qrt.io.sources import Source
 from qrt.predict.decoders.base import DEFAULT_THRESHOLD, DEFAULT_TOP
@@ -27,7 +28,7 @@ def fingerprint(model: LoadedModel, report: ReportOptions) -> str:
     given, top = model.input_options, report.top or DEFAULT_TOP
     threshold = DEFAULT_THRESHOLD if report.threshold is None else report.threshold
     settings = (
-        f"({model.options.numerics!r}, {model.options.signature!r}, "
+        f"({_numerics(model)!r}, {model.options.signature!r}, "
         f"InputOptions(mean={given.mean}, std={given.std}, sample_rate={given.sample_rate}, "
         f"stored={given.stored}), ReportOptions(labels={report.labels}, top={top}, "
         f"threshold={threshold}, all_values={report.all_values}))"
@@ -39,6 +40,12 @@ def fingerprint(model: LoadedModel, report: ReportOptions) -> str:
         digest.update(weights)
     digest.update(settings.encode())
     return digest.hexdigest()[:_DIGEST_DIGITS]
+
+
+def _numerics(model: LoadedModel) -> str:
+    """The default gives the results of "tflite", unless the model has a dynamic-range product."""
+    name = model.options.numerics
+    return "tflite" if name == "default" and not has_dynamic_range(model.model) else name
 
 
 class Journal(contextlib.AbstractContextManager["Journal"]):
