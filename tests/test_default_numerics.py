@@ -16,6 +16,7 @@ from tests.backend_cpu.nn.test_matmul import dense, matmul
 from tests.jit.harness import assert_native, assert_native_on
 from tests.jit.test_hybrid_matmul import weights_of
 from tests.kit import (
+    GraphBuilder,
     assert_same,
     constant,
     litert_only,
@@ -154,3 +155,36 @@ def test_weights_with_zero_points_are_not_taken_as_symmetric():
     weights = constant(weights_of("int8", 4, 8).data, 0.01, 5)
     model = one_operator("FULLY_CONNECTED", [tensor((2, 8)), weights, None], [tensor(())])
     assert_refused(model, "have zero points.*symmetrically")
+
+
+def through_a_view(model, kind):
+    """The same operator, whose input is a view of a larger one."""
+    (loaded,) = load(model).graphs
+    (operator,), (fed,) = loaded.operators, loaded.inputs
+    shape, graph = loaded.tensors[fed].shape, GraphBuilder()
+    rank = len(shape)
+    if kind == "transposed":
+        name, operands = "TRANSPOSE", [tensor(shape[::-1]), constant([*range(rank)][::-1])]
+    elif kind in ("same rows", "same columns"):
+        source = (*shape[:-2], 1, shape[-1]) if kind == "same rows" else (*shape[:-1], 1)
+        name, operands = "BROADCAST_TO", [tensor(source), constant(list(shape))]
+    else:
+        doubled = [2 * size for size in shape]
+        bounds = {
+            "cut": ([1] * rank, [size + 1 for size in shape], [1] * rank),
+            "stepped": ([0] * rank, doubled, [2] * rank),
+            "reversed": ([-1] * rank, [size - 1 for size in shape], [-1] * rank),
+        }
+        name, operands = "STRIDED_SLICE", [tensor(doubled), *map(constant, bounds[kind])]
+    x = graph.operator(name, operands, tensor(shape))
+    inputs = [x if at == fed else loaded.tensors[at] for at in operator.inputs]
+    return graph.model(graph.operator(operator.name, inputs, tensor(()), **operator.options))
+
+
+@needs_jit
+@pytest.mark.parametrize("name", ["dense by channel", "pointwise"])
+@pytest.mark.parametrize(
+    "kind", ["transposed", "same rows", "same columns", "cut", "stepped", "reversed"]
+)
+def test_an_input_may_have_any_strides(name, kind):
+    assert_native(through_a_view(MODELS[name], kind), numerics="default", threads=2)

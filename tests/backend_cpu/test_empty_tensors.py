@@ -14,6 +14,7 @@ from tests.kit.examples import ALONG_AN_AXIS, BINARY, COMPARISONS, UNARY, exampl
 from tests.kit.products import KINDS
 
 TYPES = "float32", "uint8", "int8", "int16", "int32", "bool"
+SWEPT_TYPES = "float32", "int8"  # The others share their kernels.
 TAKE_AN_EMPTY_BATCH = {
     *f"{UNARY} {BINARY} {COMPARISONS} {ALONG_AN_AXIS}".split(),
     *("ARG_MAX", "AVERAGE_POOL_2D", "CAST", "CONV_2D", "DEPTHWISE_CONV_2D", "DEQUANTIZE"),
@@ -62,7 +63,7 @@ def test_every_operator(type):
         if name in TAKE_AN_EMPTY_BATCH:
             outputs = run(model, {at: emptied(graph.tensors[at], 0) for at in graph.inputs})
             assert [y.size for y in outputs] == [0] * len(graph.outputs), name
-        for changes in variants(graph):
+        for changes in variants(graph) if type in SWEPT_TYPES else ():
             with contextlib.suppress(qrt.Error):
                 run(model, changes)
 

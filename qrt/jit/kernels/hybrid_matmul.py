@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from qrt.cker.arithmetic.products import HybridArithmetic
 from qrt.graph.extents import capacity
+from qrt.jit.ir import assume
 from qrt.jit.ir import expression as expressions
 from qrt.jit.ir.builder import F32, I32, Index, Pointer, Value, minimum
 from qrt.jit.ir.kernel import Kernel, Op, start_within
@@ -81,6 +82,10 @@ class HybridMatmul(Writer):
 
     def emit(self, k: Kernel) -> None:
         assert self.layout
+        sources = [view for view in self.source if view]
+        assume.contiguous(*sources, *filter(None, [self.bias]))
+        assume.dense(self.weights)  # One tile's panels follow the last's.
+        assume.fit(*sources, *self.views())
         _Emitter(k, self, self.layout).emit()
 
 
