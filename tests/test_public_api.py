@@ -15,7 +15,7 @@ from qrt.cli import COMMANDS, main
 PUBLIC = """
 qrt.CustomOperator(options, inputs, outputs)
 qrt.Error
-qrt.Executor(model, *, threads=None, numerics='tflite', jit=True, signature=None, outputs=None, \
+qrt.Executor(model, *, threads=None, numerics='default', jit=True, signature=None, outputs=None, \
 feedback=None)
 qrt.Executor.load_state(self, state)
 qrt.Executor.reset_state(self)
@@ -74,7 +74,7 @@ experimental_preserve_all_tensors=False, experimental_disable_delegate_clusterin
 experimental_default_delegate_latest_features=False, \
 experimental_compress_quantization_zero_points=False, \
 experimental_disable_delegate_node_fusion=False, \
-experimental_force_delegate_node_profiling=False, *, numerics='tflite', jit=True)
+experimental_force_delegate_node_profiling=False, *, numerics=None, jit=True)
 qrt.interpreter.Interpreter.allocate_tensors(self)
 qrt.interpreter.Interpreter.get_input_details(self)
 qrt.interpreter.Interpreter.get_output_details(self)
@@ -124,7 +124,7 @@ qrt.cker.softmax_backward(params, dst, diff_dst)
 """
 
 MODEL_FLAGS = "--help --json --numerics --no-jit --signature"
-RUN_FLAGS = f"{MODEL_FLAGS} --threads --pixels --mean --std --sample-rate --stored"
+RUN_FLAGS = f"{MODEL_FLAGS} --threads --pixels --mean --std --sample-rate --stored --zeros"
 FLAGS = {
     "run": f"{RUN_FLAGS} --labels --top --threshold --values --output --dequantize --draw "
     "--resume --scheduler --decoder --hop --window",
@@ -133,7 +133,7 @@ FLAGS = {
     "--temperature --top-k --top-p --seed",
     "quantize": f"{RUN_FLAGS} --output --weights --activations --io --block-size "
     "--per-tensor-dense --no-equalize --min-snr --min-agreement --keep",
-    "train": "--help --json --threads --pixels --mean --std --sample-rate --stored "
+    "train": "--help --json --threads --pixels --mean --std --sample-rate --stored --zeros "
     "--output --trainable "
     "--keep-head --plot --checkpoint --resume --epochs --batch-size --validation --seed --loss "
     "--optimizer --learning-rate --momentum --weight-decay",

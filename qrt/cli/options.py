@@ -21,9 +21,7 @@ def add_model_options(
     if runs:
         summary = f"cores to use (default: {threads or 'as many as pay'})"
         group.add_argument("--threads", type=positive, metavar="N", help=summary)
-    group.add_argument(
-        "--numerics", choices=list(PROFILES), help="whose integer rounding to reproduce"
-    )
+    group.add_argument("--numerics", choices=list(PROFILES), help="whose arithmetic to reproduce")
     group.add_argument("--no-jit", action="store_true", help="run the NumPy kernels only")
     group.add_argument("--signature", metavar="NAME", help="the entry point, if there are several")
 
@@ -57,16 +55,21 @@ def add_input_options(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="numbers for a quantized input are its stored integers, not real values",
     )
+    summary = "this input is zeros, and needs no file; once for each"
+    group.add_argument("--zeros", action="append", default=[], metavar="NAME", help=summary)
 
 
-def input_options(arguments: argparse.Namespace) -> InputOptions:
+def input_options(arguments: argparse.Namespace, *, any_rate: bool = False) -> InputOptions:
     mean, std = arguments.mean, arguments.std
     if arguments.pixels:
         if mean or std:
             raise InputError("--pixels stands for a --mean and a --std: give it, or them")
         scale = USUAL_SCALES[arguments.pixels]
         mean, std = tuple(map(float, scale.mean)), tuple(map(float, scale.std))
-    return InputOptions(mean, std, arguments.sample_rate, arguments.stored)
+    zeros = tuple(arguments.zeros)
+    return InputOptions(
+        mean, std, arguments.sample_rate, arguments.stored, zeros=zeros, any_rate=any_rate
+    )
 
 
 def add_peer_option(parser: argparse._ActionsContainer) -> None:
@@ -95,6 +98,12 @@ def number(text: str) -> float:
     if not math.isfinite(value):
         raise argparse.ArgumentTypeError(f"{text!r} is not a number")
     return value
+
+
+def seconds(text: str) -> float:
+    if number(text) <= 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")
+    return float(text)
 
 
 def numbers(text: str) -> tuple[float, ...]:

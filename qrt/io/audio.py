@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -15,16 +12,16 @@ from qrt.format.metadata import Preprocessing
 from qrt.graph import Tensor, is_quantized
 from qrt.io.files import File
 from qrt.io.samples import Port, Sample, Step
+from qrt.io.sound_files import BLOCK_FRAMES, Sound, open_sound
 from qrt.limits import limits
 
 _COMPRESSED_SUFFIXES = (".flac", ".mp3", ".ogg", ".oga", ".opus")
 SUFFIXES = (".wav", ".w64", *_COMPRESSED_SUFFIXES, ".aif", ".aiff", ".aifc", ".au", ".caf", ".sph")
 FOREIGN_SUFFIXES = (".m4a", ".aac", ".mp4", ".mov", ".webm", ".wma", ".amr", ".3gp")
 
-_BLOCK_FRAMES = 1 << 16
+_SPEECH_RATES = (8000, 16000)  # which nearly all small models take
+_SPARE_SECONDS = 0.01  # by which a window of whole frames may miss whole seconds
 _LONG_SECONDS = 60
-# What may follow the sound in a file: a short tag after a stream, or else an editor's chunks.
-_MOST_TAG_BYTES, _MOST_CHUNK_BYTES = 1 << 9, 1 << 16
 _COARSEST_SCALE = 1 / 32  # four times that of a waveform in 8 bits
 _FREE = -1
 _INT16_RANGE = 1 << 15
@@ -38,17 +35,19 @@ def windows(
     file: File, port: Port, position: int, sample: Sample
 ) -> Iterator[tuple[np.ndarray, Step]]:
     """The waveform of each run. What was done to the sound is noted in `sample`."""
-    with file.open() as stream, _opened(file, stream) as sound:
+    with open_sound(file) as sound:
         length, is_mono = _waveform_shape(port.tensor, sound.channels)
-        rate = port.sample_rate or sound.samplerate
+        _require_fine_steps(port.tensor)
+        if not port.sample_rate and not port.takes_any_rate:
+            _require_likely_rate(sound, length)
+        rate = port.sample_rate or sound.rate
         sample.preprocessing[position] = Preprocessing(sample_rate=rate, window=port.window)
-        blocks = _blocks(sound, stream, sample.warnings)
+        blocks = sound.blocks
         if is_mono:
             blocks = (block.mean(axis=1) for block in blocks)
-        if rate != sound.samplerate:
-            blocks = _resampled(blocks, sound.samplerate, rate, 1 if is_mono else sound.channels)
+        if rate != sound.rate:
+            blocks = _resampled(blocks, sound.rate, rate, 1 if is_mono else sound.channels)
         sample.assume(_treatment(sound, port, is_mono))
-        _check_resolution(port.tensor, sample.warnings)
         length, hop = _length_and_hop(length, rate, port)
         if length == _FREE:
             whole = _whole(blocks)
@@ -64,59 +63,6 @@ def windows(
             yield _levels(np.concatenate([window, silence]), port.tensor), step
 
 
-@contextlib.contextmanager
-def _opened(file: File, stream: BinaryIO) -> Iterator[Any]:
-    try:
-        import soundfile
-    except (ImportError, OSError) as error:
-        raise UnsupportedError(f"sound needs soundfile, with libsndfile: {error}") from error
-
-    class Sequential(soundfile.SoundFile):
-        """soundfile seeks after each read if it may. That fails in a FLAC with no stated length,
-        and restarts an MP3's decoder."""
-
-        def seekable(self) -> bool:
-            return False
-
-    def open_sound() -> Sequential:
-        # With a descriptor, libsndfile does not call back into Python, where Ctrl-C would be lost.
-        # On Windows its C runtime may not share Python's descriptors.
-        by_descriptor = file.content is None and os.name != "nt"
-        try:
-            return Sequential(os.dup(stream.fileno()) if by_descriptor else stream)
-        except soundfile.LibsndfileError:
-            if file.content is not None:
-                raise
-        # An MP3 that starts with padding, or within a frame, is known only by its name.
-        stream.seek(0, os.SEEK_END)  # how far that is read cannot be seen
-        return Sequential(str(file.path) if os.name == "nt" else os.fsencode(file.path))
-
-    try:
-        with open_sound() as sound:
-            yield sound
-    except soundfile.LibsndfileError as error:
-        raise InputError(f"it is not a sound that can be read: {error.error_string}") from error
-
-
-def _blocks(sound: Any, stream: BinaryIO, warnings: list[str]) -> Iterator[np.ndarray]:
-    """float32[frames, channels], from -1 to 1."""
-    # libsndfile stops at the length that the file states, or that it estimates for an MP3.
-    frames = 0
-    while True:
-        count = min(_BLOCK_FRAMES, sound.frames - frames)
-        if not len(block := sound.read(count, dtype="float32", always_2d=True)):
-            break
-        frames += len(block)
-        yield block
-    position = stream.tell()
-    unread = stream.seek(0, os.SEEK_END) - position
-    if unread > (_MOST_TAG_BYTES if sound.format in ("MP3", "OGG") else _MOST_CHUNK_BYTES):
-        warnings.append(
-            f"the sound ends at {frames / sound.samplerate:g} s, but {unread:,} bytes follow. "
-            "If it is longer, as joined or streamed files are, use `ffmpeg -i FILE whole.wav`"
-        )
-
-
 def _resampled(
     blocks: Iterable[np.ndarray], given: int, wanted: int, channels: int
 ) -> Iterator[np.ndarray]:
@@ -127,7 +73,7 @@ def _resampled(
             f"its sample rate is {given} Hz, but the model takes {wanted} Hz: "
             "resample it, or let qrt do so with `pip install soxr`"
         ) from None
-    limits.check("tensor_bytes", 4 * channels * _BLOCK_FRAMES * wanted // given, "the sound")
+    limits.check("tensor_bytes", 4 * channels * BLOCK_FRAMES * wanted // given, "the sound")
     resampler = soxr.ResampleStream(given, wanted, channels)
     block = None
     for block in blocks:
@@ -152,13 +98,36 @@ def _waveform_shape(tensor: Tensor, channels: int) -> tuple[int, bool]:
     )
 
 
-def _check_resolution(tensor: Tensor, warnings: list[str]) -> None:
+def _takes_pcm(tensor: Tensor) -> bool:
+    """Whether its values are a sound file's 16-bit levels."""
+    quantization = tensor.quantization
+    return tensor.dtype == np.int16 and (not quantization or quantization.scale > _COARSEST_SCALE)
+
+
+def _require_fine_steps(tensor: Tensor) -> None:
     """Flattened spectrograms have a waveform's shape, but a much wider range."""
     scale = tensor.quantization.scales.max() if tensor.quantization else 0
-    if is_quantized(tensor) and scale > _COARSEST_SCALE:
-        warnings.append(
+    if is_quantized(tensor) and scale > _COARSEST_SCALE and not _takes_pcm(tensor):
+        raise InputError(
             f"input {tensor.name!r} is quantized in steps of {scale:.3g}, too coarse for a "
             "waveform from -1 to 1: if it takes features, such as a spectrogram, give them as .npy"
+        )
+
+
+def _require_likely_rate(sound: Sound, length: int) -> None:
+    """For a model that states no rate. Recorders choose theirs with no model in mind."""
+    seconds = length / sound.rate
+    fills_window = sound.frames == length
+    is_whole_seconds = seconds > 0.5 and abs(seconds - round(seconds)) < _SPARE_SECONDS
+    is_second_at_other_rate = length != sound.rate and length in _SPEECH_RATES
+    if fills_window:
+        return
+    if is_second_at_other_rate or not (sound.rate in _SPEECH_RATES or is_whole_seconds):
+        usual = length if is_second_at_other_rate else max(_SPEECH_RATES)
+        raise InputError(
+            f"it is at {sound.rate} Hz, and the model does not say which rate it takes. Give the "
+            f"one that it was trained at: --sample-rate {usual} is the likeliest, and "
+            f"--sample-rate {sound.rate} keeps the sound as it is"
         )
 
 
@@ -195,21 +164,18 @@ def _slide(
             yield pending[:length], False
             pending = pending[hop:]
     if pending is None:
-        raise InputError(
-            "there is no sound in it. If its recording was cut off before the length was written, "
-            "repair it with `ffmpeg -i FILE repaired.wav`"
-        )
+        raise InputError("there is no sound in it")
     yield pending[:length], True
 
 
-def _treatment(sound: Any, port: Port, is_mono: bool) -> str:
-    note = f"sound at {sound.samplerate} Hz"
-    if port.sample_rate not in (None, sound.samplerate):
+def _treatment(sound: Sound, port: Port, is_mono: bool) -> str:
+    note = f"sound at {sound.rate} Hz"
+    if port.sample_rate not in (None, sound.rate):
         note += f", resampled to {port.sample_rate} Hz by soxr"
     if is_mono and sound.channels > 1:
         note += ", mixed down to mono"
     if not port.sample_rate:
-        note += "; the model states no sample rate, so this one is unchecked (see --sample-rate)"
+        note += "; the model states no sample rate, so it takes the sound's (see --sample-rate)"
     return note
 
 
@@ -222,6 +188,6 @@ def _note_length(sample: Sample, first: int, length: int, hop: int | None, rate:
 
 
 def _levels(waveform: np.ndarray, tensor: Tensor) -> np.ndarray:
-    if tensor.dtype == np.int16 and not is_quantized(tensor):
+    if _takes_pcm(tensor):
         return np.rint(waveform * _INT16_RANGE).clip(-_INT16_RANGE, _INT16_RANGE - 1)
     return waveform

@@ -6,6 +6,7 @@ import itertools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -19,6 +20,9 @@ from qrt.io.samples import Port, Sample, Step
 from qrt.limits import limits
 from qrt.runtime.values import as_input, to_real
 
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
 MUCH_CLIPPING = 0.05
 
 Files = Sequence[tuple[int, File | Row]]  # each with the position of the input that it feeds
@@ -26,19 +30,15 @@ Stream = Iterator[tuple[np.ndarray, Step]]
 
 
 def read_sample(ports: Sequence[Port], files: Files) -> Sample:
-    """For callers that make one run of the files. Of a long sound, that is the first window."""
-    sample = next(read_steps(ports, files))
-    if sample.step:
-        sample.warnings.append(f"only the first {sample.step.end:g} s of the sound are used")
-    return sample
+    """The first run of the files, for work that any one run serves."""
+    return next(read_steps(ports, files))
 
 
 def read_steps(
     ports: Sequence[Port], files: Files, has_state: Callable[[], bool] = lambda: False
 ) -> Iterator[Sample]:
-    """One run, or one for each window of a sound, or for each frame if the model has state.
-
-    The other inputs are the same in every run, and one without a file gets zeros.
+    """One run, or one for each window of a sound, frame of an animation, or frame of an array if
+    the model has state. The other inputs are the same in every run.
     """
     common = Sample()
     tensors = [port.tensor for port in ports]
@@ -53,10 +53,14 @@ def read_steps(
                     fixed[at] = content
                 else:
                     streams[at] = _named(content, file)
-    if missing := [at for at in range(len(tensors)) if at not in fixed and at not in streams]:
-        names = sources.some_of([repr(tensors[at].name) for at in missing])
-        common.warnings.append(f"no file was given for input {names}, so zeros are used")
-        fixed |= {at: _zeros(tensors[at]) for at in missing}
+    unfed = [at for at in range(len(tensors)) if at not in fixed and at not in streams]
+    if missing := [tensors[at] for at in unfed if tensors[at].size and not ports[at].is_zeros]:
+        name = missing[0].name
+        raise InputError(
+            f"no file was given for input {sources.listed(missing)}: "
+            f"add {name}=FILE, or --zeros {name} if zeros are what it takes"
+        )
+    fixed |= {at: _zeros(tensors[at]) for at in unfed}
     if not streams:
         yield replace(common, arrays=[fixed[at] for at in range(len(tensors))])
     for parts in itertools.zip_longest(*streams.values()):
@@ -95,6 +99,9 @@ def _open(
             )
         yield position, _sound(file, ports[position], position, sample)
         return
+    if isinstance(file, File) and suffix in picture_files.FORMATS:
+        yield position, _pictures(file, ports[position], position, sample)
+        return
     content = _read(file, ports[position], position, sample)
     from_text = suffix in (*sources.TABLE_SUFFIXES, ".json")
     for at, array in assign(content, position, [port.tensor for port in ports]).items():
@@ -105,7 +112,10 @@ def _open(
             continue
         sample.assume("the model has state, so the frames run in order")
         if spare := array.size - frames.size:
-            sample.warnings.append(f"the last {spare} values make no whole frame, and are left out")
+            raise InputError(
+                f"its last {spare} values make no whole frame of {port.tensor}: "
+                f"cut it to {frames.size} values, or pad it to {frames.size + port.tensor.size}"
+            )
         steps = (Step(n, n == len(frames) - 1) for n in range(len(frames)))
         stored = _fit(frames.reshape(-1, *port.tensor.shape[1:]), port, sample, from_text)
         yield at, zip(stored.reshape(frames.shape), steps)
@@ -116,15 +126,21 @@ def _named(stream: Stream, file: File | Row) -> Stream:
         yield from stream
 
 
+def _pictures(file: File, port: Port, position: int, sample: Sample) -> np.ndarray | Stream:
+    def values(picture: Image) -> np.ndarray:
+        return _fit(from_picture(picture, port, position, sample), port, sample, from_text=False)
+
+    count, frames = picture_files.open_frames(file.data)
+    if count == 1:
+        return values(next(frames))
+    return ((values(frame), Step(n, n == count - 1)) for n, frame in enumerate(frames))
+
+
 def _sound(file: File, port: Port, position: int, sample: Sample) -> Stream:
-    has_clipped = False
     for waveform, step in audio.windows(file, port, position, sample):
-        aside = Sample()  # so that the first window that clips gives the only warning
-        fitted = _fit(arrays.fit_shape(waveform, port.tensor), port, aside, from_text=False)
-        if aside.warnings and not has_clipped:
-            sample.warnings += aside.warnings
-            has_clipped = True
-        yield fitted, step
+        fitted = arrays.fit_shape(waveform, port.tensor)
+        # A sound's scale is not in doubt, so a loud one clips just as it would on a device.
+        yield _fit(fitted, port, sample, from_text=False, may_clip=True), step
 
 
 def _read(
@@ -135,9 +151,6 @@ def _read(
     suffix, data = file.path.suffix.lower(), file.data
     if not data:
         raise InputError("the file is empty")
-    if suffix in picture_files.FORMATS:
-        picture = picture_files.open_picture(data, sample.warnings)
-        return from_picture(picture, port, position, sample)
     if suffix in sources.NUMPY_SUFFIXES:
         return arrays.parse_numpy(data)
     if suffix in sources.TABLE_SUFFIXES:
@@ -181,7 +194,9 @@ def assign(
     }
 
 
-def _fit(array: np.ndarray, port: Port, sample: Sample, from_text: bool) -> np.ndarray:
+def _fit(
+    array: np.ndarray, port: Port, sample: Sample, from_text: bool, may_clip: bool = False
+) -> np.ndarray:
     """To the type that the input stores."""
     tensor = port.tensor
     if not is_quantized(tensor) or port.stored or array.dtype.kind not in "fiu":
@@ -197,18 +212,36 @@ def _fit(array: np.ndarray, port: Port, sample: Sample, from_text: bool) -> np.n
         return arrays.fit_type(array, tensor)
     real = array if array.dtype.kind == "f" else array.astype(float)
     stored = as_input(real, tensor)
-    # The ends of a range often miss by a step, as 1.0 does in steps of 1/128.
-    assert tensor.quantization
-    clipped = np.abs(to_real(stored, tensor) - real) > 1.5 * tensor.quantization.scales.max()
-    if clipped.sum() > MUCH_CLIPPING * clipped.size:
-        ends = np.iinfo(tensor.dtype)
-        low, high = (to_real(np.full_like(stored, end), tensor) for end in (ends.min, ends.max))
-        sample.warnings.append(
-            f"{clipped.mean():.0%} of input {tensor.name!r} clips: "
-            f"its values go from {real.min():.4g} to {real.max():.4g}, "
-            f"but it holds {low.min():.4g} to {high.max():.4g}"
-        )
+    _check_clipping(real, stored, tensor, sample, may_clip)
     return stored
+
+
+def _check_clipping(
+    real: np.ndarray, stored: np.ndarray, tensor: Tensor, sample: Sample, may_clip: bool
+) -> None:
+    """Clipping is the model's own arithmetic. But values far outside are of another scale."""
+    assert tensor.quantization
+    ends, step = np.iinfo(tensor.dtype), tensor.quantization.scales.max()
+    excess = np.abs(to_real(stored, tensor) - real)
+    # The ends of a range often miss by a step, as 1.0 does in steps of 1/128.
+    clipped, far = excess > 1.5 * step, excess > (ends.max - ends.min) * step
+    if clipped.sum() <= MUCH_CLIPPING * clipped.size:
+        return
+    low, high = (to_real(np.full_like(stored, end), tensor) for end in (ends.min, ends.max))
+    holds = f"input {tensor.name!r} holds {low.min():.4g} to {high.max():.4g}"
+    is_of_another_scale = far.sum() > max(1, MUCH_CLIPPING * far.size)  # one may be a spike
+    if is_of_another_scale and not may_clip:
+        way_out = (
+            "leave out --pixels, --mean and --std, or correct them"
+            if sample.pixels
+            else f"scale them as in training, or give stored {tensor.type} values (--stored)"
+        )
+        raise InputError(
+            f"its values go from {real.min():.4g} to {real.max():.4g}, but {holds}: {way_out}"
+        )
+    warning = f"over {MUCH_CLIPPING:.0%} of the values clip, as {holds}"
+    if warning not in sample.warnings:
+        sample.warnings.append(warning)
 
 
 def _zeros(tensor: Tensor) -> np.ndarray:

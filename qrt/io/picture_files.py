@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import warnings as python_warnings
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,6 +16,7 @@ from qrt.limits import limits
 
 if TYPE_CHECKING:
     from PIL.Image import Image
+    from PIL.ImageCms import ImageCmsTransform
 
 # Pillow knows more formats, but hands some to other programs. It tries them in this order, and
 # imports all its plugins once it is past the first five.
@@ -29,7 +32,9 @@ WRITTEN_FORMATS = {
 FORMATS = {**WRITTEN_FORMATS, ".avif": "AVIF", ".heic": "HEIF", ".heif": "HEIF"}
 
 _LARGEST_PROFILE = 64 << 20  # Pillow refuses a PNG whose profile or text is above 1 MiB
-_ORIENTATION, _BITS_PER_SAMPLE = 274, 258  # TIFF and EXIF tags
+_ORIENTATION, _BITS_PER_SAMPLE, _SUBFILE_TYPE = 274, 258, 254  # TIFF and EXIF tags
+_PREVIEW_OR_MASK = 0b101  # of the subfile type
+_SRGB_MODES = {"RGB": "RGB", "RGBA": "RGBA", "CMYK": "RGB"}  # from those that have colour profiles
 _TO_UPRIGHT = {
     2: "FLIP_LEFT_RIGHT",
     3: "ROTATE_180",
@@ -41,38 +46,88 @@ _TO_UPRIGHT = {
 }
 
 
-def open_picture(data: bytes, warnings: list[str] | None = None) -> Image:
-    """Upright 8-bit RGB, with anything transparent laid over white."""
-    from PIL import Image, PngImagePlugin, UnidentifiedImageError
+def open_frames(data: bytes) -> tuple[int, Iterator[Image]]:
+    """How many frames or pages there are, and each as upright 8-bit sRGB over white."""
+    from PIL import Image, PngImagePlugin
 
-    warnings = [] if warnings is None else warnings
+    if not data:
+        raise InputError("the file is empty")
     Image.MAX_IMAGE_PIXELS = None  # qrt's own limit, which can be raised, stands in for Pillow's
     PngImagePlugin.MAX_TEXT_CHUNK = _LARGEST_PROFILE
     python_warnings.filterwarnings("ignore", module=r"PIL\.TiffImagePlugin")  # about odd tags
+    with _decoding():
+        file = Image.open(io.BytesIO(data), formats=_formats(data))
+        numbers = _frame_numbers(file)
+
+    def frame(number: int) -> Image.Image:
+        with _decoding():
+            if len(numbers) > 1 or file.format == "TIFF":
+                file.seek(number)
+            limits.check("image_pixels", file.width * file.height, "the picture")
+            file.load()
+        shown = _as_shown(file)
+        return shown.copy() if shown is file and len(numbers) > 1 else shown
+
+    return len(numbers), map(frame, numbers)
+
+
+@contextlib.contextmanager
+def _decoding() -> Iterator[None]:
+    from PIL import UnidentifiedImageError
+
     try:
-        picture: Image.Image = Image.open(io.BytesIO(data), formats=_formats(data))
-        limits.check("image_pixels", picture.width * picture.height, "the picture")
-        # A camera's MPO is a JPEG with previews.
-        if getattr(picture, "is_animated", False) and picture.format != "MPO":
-            warnings.append("the picture is animated or has pages: only its first frame ran")
-        picture.load()
+        yield
     except UnidentifiedImageError as error:
         raise InputError("it is not a picture, or its start is damaged") from error
     except Error:
         raise
     except Exception as error:  # Pillow's decoders raise many kinds
         raise InputError(f"the picture is damaged: {error}") from error
+
+
+def _frame_numbers(file: Any) -> Sequence[int]:
+    """Without the previews that cameras and scanners add."""
+    numbers = range(1 if file.format in ("MPO", "HEIF") else getattr(file, "n_frames", 1))
+    if file.format != "TIFF":
+        return numbers
+    pages = []
+    for number in numbers:
+        file.seek(number)
+        if not file.tag_v2.get(_SUBFILE_TYPE, 0) & _PREVIEW_OR_MASK:
+            pages.append(number)
+    return pages or [0]
+
+
+def _as_shown(picture: Image) -> Image:
+    from PIL import Image
+
+    profile = picture.info.get("icc_profile")
     turn = None
     with contextlib.suppress(Exception):  # a viewer, too, ignores a tag that it cannot read
         turn = Image.Transpose[_TO_UPRIGHT[picture.getexif()[_ORIENTATION]]]
     if picture.mode[0] in "IF":  # Pillow's own conversion would clip these at 255
-        picture = Image.fromarray(_eight_bits(picture, warnings))
+        picture = Image.fromarray(_eight_bits(picture))
+    if profile and picture.mode in _SRGB_MODES and (to_srgb := _to_srgb(profile, picture.mode)):
+        picture = to_srgb.apply(picture)
     if picture.mode in ("RGBA", "LA", "PA") or "transparency" in picture.info:
         picture = Image.alpha_composite(
             Image.new("RGBA", picture.size, "white"), picture.convert("RGBA")
         )
     picture = picture if picture.mode == "RGB" else picture.convert("RGB")
     return picture if turn is None else picture.transpose(turn)
+
+
+@functools.lru_cache(maxsize=8)
+def _to_srgb(profile: bytes, mode: str) -> ImageCmsTransform | None:
+    """None for sRGB itself, and for a profile that a viewer, too, would ignore as unfit."""
+    from PIL import ImageCms
+
+    with contextlib.suppress(ImageCms.PyCMSError, OSError, TypeError):
+        source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+        if "sRGB" not in ImageCms.getProfileDescription(source):
+            target = ImageCms.createProfile("sRGB")
+            return ImageCms.buildTransform(source, target, mode, _SRGB_MODES[mode])
+    return None
 
 
 def _formats(data: bytes) -> list[str]:
@@ -95,7 +150,7 @@ def _formats(data: bytes) -> list[str]:
     return ["HEIF"]
 
 
-def _eight_bits(picture: Image, warnings: list[str]) -> np.ndarray:
+def _eight_bits(picture: Image) -> np.ndarray:
     is_tiff = picture.format == "TIFF"
     if picture.mode == "F" or (is_tiff and picture.mode == "I"):
         raise InputError(
@@ -105,9 +160,9 @@ def _eight_bits(picture: Image, warnings: list[str]) -> np.ndarray:
     white = (1 << (picture.getexif()[_BITS_PER_SAMPLE] if is_tiff else 16)) - 1
     levels = np.asarray(picture).astype(np.uint32)
     if 0 < levels.max() <= white >> 4:
-        warnings.append(
-            f"the picture is nearly black: its levels reach {levels.max()} of {white}. "
-            "If it uses only the low bits, scale it to the whole range"
+        raise InputError(
+            f"its levels reach only {levels.max()} of {white}, so it is nearly black, or uses "
+            "only the low bits: save it in 8 bits, or scaled to the whole range"
         )
     levels = np.where(levels == picture.info.get("transparency"), white, levels)
     return ((levels * 255 + white // 2) // white).astype(np.uint8)

@@ -26,9 +26,16 @@ def from_picture(picture: Image, port: Port, position: int, sample: Sample) -> n
     if layout is None:
         raise InputError(f"input {tensor.name!r} takes {tensor}, which is not a picture's shape")
     pixels, placement = layout.place(picture, port.fit)
-    if sample.picture is None:
+    is_later_frame = position in sample.pixels
+    sample.pixels = sample.pixels | {position: pixels}  # earlier steps keep their own
+    if position == next(iter(sample.pixels)):
         sample.picture, sample.placement = picture, placement
-    sample.pixels[position] = pixels
+    if not is_later_frame:
+        _note(picture, pixels, port, position, sample)
+    return scaled(pixels, port.scale, tensor)
+
+
+def _note(picture: Image, pixels: np.ndarray, port: Port, position: int, sample: Sample) -> None:
     sample.preprocessing[position] = Preprocessing(port.scale.mean, port.scale.std, port.fit)
     height, width, channels = pixels.shape
     rule = f"{port.scale}, the likeliest of {len(port.scales)}" if port.rivals else port.scale
@@ -37,7 +44,6 @@ def from_picture(picture: Image, port: Port, position: int, sample: Sample) -> n
         f"{picture.width}x{picture.height} picture{_VERBS[port.fit]} to {width}x{height} "
         f"{'grey' if channels == 1 else 'RGB'}; {rule}"
     )
-    return scaled(pixels, port.scale, tensor)
 
 
 def scaled(pixels: np.ndarray, scale: Normalization, tensor: Tensor) -> np.ndarray:

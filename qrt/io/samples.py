@@ -26,6 +26,8 @@ class Port:
     fit: Fit = "stretch"
     window: float | None = None  # seconds of sound in a run, where the model leaves that free
     hop: float | None = None  # seconds from one window's start to the next
+    takes_any_rate: bool = False  # so that a sound's own is right, if none is stated
+    is_zeros: bool = False  # unless a file feeds it
 
     @property
     def scale(self) -> Normalization:
@@ -67,5 +69,6 @@ class Sample:
     step: Step | None = None  # None if the files make only this run
 
     def assume(self, note: str) -> None:
-        self.notes.append(note)
-        self.assumptions.append(note)
+        if note not in self.assumptions:
+            self.notes.append(note)
+            self.assumptions.append(note)

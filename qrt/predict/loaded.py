@@ -19,7 +19,7 @@ from qrt.graph.calls import has_state
 from qrt.io.images import Layout, Normalization
 from qrt.io.pixel_scales import fits_range
 from qrt.io.samples import Port
-from qrt.io.sources import AliasedInput
+from qrt.io.sources import AliasedInput, position_of
 from qrt.predict.decoders import movenet, yolo
 from qrt.predict.first_layer import has_weights, scales_in_graph
 from qrt.predict.heads import Head, calibration_of, labels_by_output, producer
@@ -31,7 +31,7 @@ class ModelOptions:
     """The Executor's arguments."""
 
     threads: int | None = None
-    numerics: str = "tflite"
+    numerics: str = "default"
     jit: bool = True
     signature: str | None = None
 
@@ -47,6 +47,8 @@ class InputOptions:
     window: float | None = None
     hop: float | None = None
     decoder: str | None = None  # which also says how a picture goes in
+    zeros: tuple[str, ...] = ()  # the inputs that are zeros, by name or position
+    any_rate: bool = False  # the work is right at a sound's own rate, as timing it is
     # What data or a twin left of the model's pixel scales, by an input's position.
     scales: Mapping[int, tuple[Normalization, ...]] = field(default_factory=dict)
 
@@ -124,14 +126,25 @@ class LoadedModel:
     @cached_property
     def ports(self) -> list[Port]:
         options, described = self.input_options, self._metadata
+        zeros = {position_of(name, self.inputs) for name in options.zeros}
+        any_rate = options.any_rate or not has_weights(self.graph)
         ports = []
         for at, (tensor, index) in enumerate(zip(self.inputs, self.input_indices)):
             said = described.inputs[at] if described else TensorMetadata()
             convention, fit = self.convention(tensor)
             scales = options.scales.get(at) or self._scales(index, said, convention)
-            rate, window = options.sample_rate or said.sample_rate, options.window or said.window
-            fit = said.fit or fit
-            ports.append(Port(tensor, scales, rate, options.stored, fit, window, options.hop))
+            port = Port(
+                tensor,
+                scales,
+                sample_rate=options.sample_rate or said.sample_rate,
+                stored=options.stored,
+                fit=said.fit or fit,
+                window=options.window or said.window,
+                hop=options.hop,
+                takes_any_rate=any_rate,
+                is_zeros=at in zeros,
+            )
+            ports.append(port)
         return ports
 
     @cached_property

@@ -81,7 +81,7 @@ def run_files(model: LoadedModel, files: Files, options: ReportOptions) -> Itera
     """One result, or one for each window of a sound or frame of a sequence, as it is computed."""
     model.executor.reset_state()
     for number, sample in enumerate(read_steps(model.ports, files, lambda: model.has_state)):
-        if number == 0:
+        if number == 0 or not model.has_state:
             require_one_answer(model, sample, options)
         outputs = list(model.executor.run(*sample.arrays))
         answer = _answer(model, sample, outputs, options)
@@ -125,7 +125,7 @@ def _answer(
     run = Run(
         labelled(model.heads, options.labels),
         list(map(to_real, outputs, model.outputs)),
-        size=_picture_size(model, sample),
+        size=picture_size(model, sample),
         placement=sample.placement,
         export=model.export,
         decoder=model.input_options.decoder,
@@ -157,7 +157,7 @@ def box_threshold(model: LoadedModel, options: ReportOptions) -> float:
     return next(choice for choice in choices if choice is not None)
 
 
-def _picture_size(model: LoadedModel, sample: Sample) -> tuple[int, int] | None:
+def picture_size(model: LoadedModel, sample: Sample) -> tuple[int, int] | None:
     """The height and width at which the model saw a picture, if it takes one."""
     for tensor, array in zip(model.inputs, sample.arrays):
         layout = Layout.of(tensor)

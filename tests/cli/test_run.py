@@ -77,11 +77,15 @@ def test_several_inputs(qrt, inputs):
     assert np.load("y.npz")["file"].tolist() == [[4, 5]]
 
 
-def test_an_input_without_a_file_is_zeros(qrt):
+def test_an_input_without_a_file_is_zeros_only_on_request(qrt):
     Path("b.json").write_text("[1, 2]")
-    finished = qrt("run", subtraction(), "b=b.json", "--json", "--values")
+    for command in "run", "profile":
+        finished = qrt(command, subtraction(), "b=b.json")
+        assert (finished.status, finished.out) == (1, "")
+        assert "add a=FILE, or --zeros a" in finished.err
+    finished = qrt("run", subtraction(), "b=b.json", "--zeros", "a", "--json", "--values")
     assert finished.json["outputs"][0]["values"] == [[-1, -2]]
-    assert "no file was given for input 'a'" in finished.err
+    assert "has no input 'c'" in qrt("run", subtraction(), "b=b.json", "--zeros", "c").err
 
 
 def test_a_batch_gives_a_result_for_each_sample(qrt):
@@ -197,7 +201,7 @@ def test_long_names_keep_their_ends_and_many_inputs_are_not_all_listed(qrt):
     inputs = [tensor((1,), name=f"x{at}") for at in range(60)]
     output = tensor((60,), name="model/block/" * 9 + "scores_2")
     model = save("m.tflite", one_operator("CONCATENATION", inputs, [output]))
-    finished = qrt("run", model, "--no-jit")
+    finished = qrt("run", model, "--no-jit", *(f"--zeros={at}" for at in range(60)))
     assert finished.out.splitlines()[1].split()[0] == f"...{output.name[-45:]}"
-    assert finished.err.count("no file was given") == 1
+    assert "'x5' float32[1] and 54 more: add" in qrt("run", model, "--no-jit").err
     assert qrt("run", model, "y=a.npy").err.endswith("'x5' float32[1] and 54 more\n")

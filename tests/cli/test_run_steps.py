@@ -96,11 +96,15 @@ def test_a_model_with_state_takes_frames_in_order(qrt, summing, shape):
     assert [(x["step"], x["outputs"][0]["max"]) for x in records] == [(0, 1), (1, 6), (2, 15)]
 
 
-def test_state_runs_through_a_sound_and_spare_values_are_mentioned(qrt, summing, recording):
-    assert qrt("run", summing, recording).out.split()[-1] == f"{45 / 16:.4g}"
-    assert "the model has state" in qrt("run", summing, recording, "--hop=0.1").err
+def test_state_runs_through_a_sound_and_spare_values_are_refused(qrt, summing, recording):
+    assert "--sample-rate 10 keeps" in qrt("run", summing, recording).err
+    command = "run", summing, recording, "--sample-rate=10"
+    assert qrt(*command).out.split()[-1] == f"{45 / 16:.4g}"
+    assert "the model has state" in qrt(*command, "--hop=0.1").err
     np.save("x.npy", np.ones(5))
-    assert "the last 1 values make no whole frame" in qrt("run", summing, "x.npy").err
+    finished = qrt("run", summing, "x.npy")
+    assert (finished.status, finished.out) == (1, "")
+    assert "cut it to 4 values, or pad it to 6" in finished.err
 
 
 def test_compare_checks_every_window_and_every_frame(qrt, echo, summing, recording):

@@ -74,12 +74,14 @@ def test_types(read, array, type, expected):
         assert (got.dtype, got.tolist()) == (type[0], expected)
 
 
-def test_much_clipping_is_a_warning(read):
+def test_values_clip_unless_they_are_of_another_scale(read):
     quantized = tensor((100,), "uint8", 0.5, 0, name="x")
     assert not read("x.npy", npy(np.linspace(0, 130, 100)), quantized).warnings
     assert read("x.npy", npy(np.linspace(-100, 100, 100)), quantized).warnings == [
-        "50% of input 'x' clips: its values go from -100 to 100, but it holds 0 to 127.5"
+        "over 5% of the values clip, as input 'x' holds 0 to 127.5"
     ]
+    with pytest.raises(InputError, match="go from 0 to 1000, but input 'x' holds 0 to 127"):
+        read("x.npy", npy(np.linspace(0, 1000, 100)), quantized)
 
 
 def test_raw_bytes_are_the_tensors_own(read):

@@ -10,6 +10,7 @@ import pytest
 from qrt import InputError, UnsupportedError
 from qrt.io.files import File
 from qrt.io.inputs import read_steps
+from qrt.io.mp3 import Frame
 from qrt.io.samples import Port
 from tests.kit import tensor
 
@@ -73,8 +74,9 @@ def encoded(samples, rate, format, subtype=None):
     return file.getvalue()
 
 
-def steps(data, length, name="x.wav", **options):
-    port = Port(tensor((1, length or 1), signature=(1, length or -1)), **options)
+def steps(data, length, name="x.wav", takes_any_rate=True, **options):
+    waveform = tensor((1, length or 1), signature=(1, length or -1))
+    port = Port(waveform, takes_any_rate=takes_any_rate, **options)
     return read_steps([port], [(0, File(Path(name), data))])
 
 
@@ -89,19 +91,81 @@ def test_codecs_give_what_one_whole_read_gives(format, subtype):
         np.testing.assert_allclose(sample.arrays[0][0], file.read(10**5), atol=1e-6)
 
 
-@pytest.mark.parametrize("on_disk", [False, True])
-@pytest.mark.parametrize("format", ["MP3", "OGG", "WAV"])
-def test_sound_past_the_stated_length_is_mentioned(tmp_path, format, on_disk):
-    def warnings(data):
-        (path := tmp_path / f"x.{format}").write_bytes(data)
-        *_, last = steps(None if on_disk else data, 8000, path)
-        return last.warnings
+NOISE = np.random.default_rng(0).uniform(-0.5, 0.5, 8000)
 
-    noise = np.random.default_rng(0).uniform(-0.5, 0.5, (2, 5 * 8000))
-    first, second = (encoded(part, 8000, format) for part in noise)
-    assert warnings(first + bytes(128)) == []
-    (warning,) = warnings(first + (second[WAV_HEADER_BYTES:] if format == "WAV" else second))
-    assert "the sound ends at 5 s" in warning
+
+@pytest.fixture(params=["in memory", "on disk"])
+def whole(request, tmp_path):
+    """The waveform of a file's content."""
+
+    def read(data, suffix):
+        (path := tmp_path / f"x.{suffix}").write_bytes(data)
+        (sample,) = steps(None if request.param == "on disk" else bytes(data), None, path)
+        return sample.arrays[0][0]
+
+    return read
+
+
+def with_size(data, size):
+    return data[: WAV_HEADER_BYTES - 4] + size.to_bytes(4, "little") + data[WAV_HEADER_BYTES:]
+
+
+@pytest.mark.parametrize("format", ["WAV", "AIFF", "FLAC", "OGG", "AU", "CAF", "RF64"])
+def test_joined_files_are_refused(whole, format):
+    data = encoded(NOISE, 8000, format)
+    assert len(whole(data, "wav")) == len(NOISE)
+    with pytest.raises(InputError, match=r"joined|bytes follow"):
+        whole(data + data, "wav")
+
+
+@pytest.mark.parametrize("format", ["WAV", "AIFF", "FLAC", "MP3"])
+def test_a_file_that_is_cut_off_is_refused(whole, format):
+    data = encoded(np.tile(NOISE, 3), 8000, format)
+    with pytest.raises(InputError, match=r"cut off|not a sound that can be read"):
+        whole(data[: len(data) // 2], format)
+
+
+@pytest.mark.parametrize("size", [0, 2000, 15000])
+@pytest.mark.parametrize("sound", [NOISE, np.r_[NOISE[:900], np.zeros(7000), NOISE[:100]]])
+def test_a_wav_that_states_too_short_a_length_is_refused(whole, sound, size):
+    with pytest.raises(InputError, match="bytes follow"):
+        whole(with_size(wav(sound), size), "wav")
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        with_size(wav(NOISE), 0xFFFFFFFF),
+        with_size(wav(NOISE), 0x7FFFF000),
+        with_size(wav(NOISE), 16000 + WAV_HEADER_BYTES),
+        wav(NOISE) + b"id3 " + (99_999).to_bytes(4, "little") + b"\1" * 99_999 + b"LIST" + bytes(4),
+        wav(NOISE) + b"TAG" + b"title".ljust(125),
+        wav(NOISE) + bytes(500),
+    ],
+    ids=["from ffmpeg's pipe", "from sox's", "header counted", "chunks", "a tag", "padding"],
+)
+def test_a_wav_with_nothing_amiss_in_its_sound_is_read(whole, data):
+    np.testing.assert_allclose(whole(data, "wav"), NOISE, atol=1e-4)
+
+
+@pytest.mark.parametrize("rate", [8000, 22050, 44100])
+@pytest.mark.parametrize("channels", [1, 2])
+def test_joined_and_streamed_mp3s_are_read_whole(whole, rate, channels):
+    # Noise first, since a length is estimated from the first frame's bit rate.
+    sound = np.r_[NOISE, np.zeros(4 * rate), tone(rate)]
+    data = encoded(np.stack([sound] * channels, axis=1), rate, "MP3")
+    tag = b"ID3\4\0\0\0\0\x10\0" + bytes(2048)
+    streamed = data[Frame.parse(data).size :]
+    assert len(whole(tag + data + b"APETAGEX" + b"\xff\xfb" * 999, "mp3")) == len(sound)
+    for content, count in (streamed, 1), (data + tag + data, 2), (streamed + bytes(5000) + data, 2):
+        waveform = whole(content, "mp3")
+        assert 0 <= len(waveform) - count * len(sound) < count * 3000
+        assert waveform[-rate // 2 - 2000 : -2000].std() == pytest.approx(tone(rate).std(), rel=0.1)
+
+
+def test_joined_mp3s_of_unlike_rates_are_refused(whole):
+    with pytest.raises(InputError, match="unlike rates"):
+        whole(encoded(NOISE, 8000, "MP3") + encoded(NOISE, 16000, "MP3"), "mp3")
 
 
 def test_an_mp3_that_starts_with_padding(tmp_path):
@@ -113,8 +177,33 @@ def test_an_mp3_that_starts_with_padding(tmp_path):
 def test_a_model_of_flat_features_is_told_from_one_of_waveforms(read):
     quiet = wav(RAMP / 8)
     assert read("x.wav", quiet, tensor((1, 4), "int8", 1 / 128, 0)).warnings == []
-    (warning,) = read("x.wav", quiet, tensor((1, 4), "int8", 0.1, -128)).warnings
-    assert "spectrogram" in warning
+    with pytest.raises(InputError, match="spectrogram"):
+        read("x.wav", quiet, tensor((1, 4), "int8", 0.1, -128))
+    (levels,) = read("x.wav", wav(RAMP), tensor((1, 4), "int16", 1.0, 0)).arrays
+    assert levels.tolist() == [[-32768, -16384, 0, 8192]]
+
+
+@pytest.mark.parametrize(
+    ("rate", "frames", "window", "advice"),
+    [
+        (16000, 99, 15600, None),
+        (16000, 99, None, None),
+        (44100, 99, 44032, None),
+        (48000, 99, 144000, None),
+        (22050, 512, 512, None),
+        (44100, 99, 15600, 16000),
+        (48000, 99, None, 16000),
+        (8000, 99, 16000, 16000),
+        (16000, 99, 8000, 8000),
+    ],
+)
+def test_an_unlikely_rate_is_refused_where_the_model_states_none(rate, frames, window, advice):
+    data = wav(np.zeros(frames), rate=rate)
+    if advice:
+        with pytest.raises(InputError, match=f"--sample-rate {advice} is the likeliest"):
+            next(steps(data, window, takes_any_rate=False))
+    (sample,) = steps(data, window, takes_any_rate=False, sample_rate=advice and rate)
+    assert sample.preprocessing[0].sample_rate == rate
 
 
 def test_a_voice_memo_is_told_how_to_convert(read):

@@ -1,19 +1,29 @@
 import io
 import struct
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image, ImageOps, features
 
 from qrt import InputError, LimitError, UnsupportedError
+from qrt.io.files import File
 from qrt.io.images import Normalization
-from qrt.io.picture_files import open_picture
+from qrt.io.inputs import read_steps
+from qrt.io.picture_files import open_frames
+from qrt.io.samples import Port
 from qrt.limits import limits
 from tests.kit import tensor
 
 PIXELS = (np.arange(2 * 4 * 3, dtype=np.uint8) * 11).reshape(2, 4, 3)
 GREY = np.arange(256, dtype=np.uint8).reshape(16, 16)
+
+
+def open_picture(data):
+    count, frames = open_frames(data)
+    assert count == 1
+    return next(frames)
 
 
 def encoded(picture, format="PNG", **options):
@@ -162,17 +172,44 @@ def test_odd_tags_do_not_stop_a_picture(format, options, size):
     assert open_picture(encoded(PIXELS, format, **options)).size == size
 
 
-def test_sixteen_bits_of_which_few_are_used_get_a_warning(read):
-    sample = read("x.tif", encoded(GREY.astype(np.uint16), "TIFF"), tensor((1, 16, 16)))
-    assert "nearly black: its levels reach 255 of 65535" in sample.warnings[0]
+def test_sixteen_bits_of_which_few_are_used_are_refused(read):
+    with pytest.raises(InputError, match="its levels reach only 255 of 65535"):
+        read("x.tif", encoded(GREY.astype(np.uint16), "TIFF"), tensor((1, 16, 16)))
 
 
 @pytest.mark.parametrize("format", ["GIF", "PNG", "TIFF"])
-def test_an_animation_says_that_its_first_frame_ran(read, format):
+def test_every_frame_of_an_animation_runs(format):
     data = encoded(GREY, format, save_all=True, append_images=[Image.fromarray(~GREY)])
-    sample = read(f"x.{format}", data, tensor((1, 16, 16), "uint8"))
-    assert np.array_equal(sample.arrays[0][0], GREY)
-    assert "only its first frame" in sample.warnings[0]
+    port = Port(tensor((1, 16, 16), "uint8"), (Normalization((0,), (1,)),))
+    samples = list(read_steps([port], [(0, File(Path(f"x.{format}"), data))]))
+    assert np.array_equal([x.arrays[0][0] for x in samples], [GREY, ~GREY])
+    assert np.array_equal([np.asarray(x.picture)[..., 0] for x in samples], [GREY, ~GREY])
+    assert [x.step.last for x in samples] == [False, True]
+    assert len(samples[1].notes) == 1
+
+
+def test_a_preview_in_a_tiff_is_no_page():
+    preview = Image.fromarray(GREY[::4, ::4])
+    preview.encoderinfo = {"tiffinfo": {254: 1}}
+    data = encoded(GREY, "TIFF", save_all=True, append_images=[preview])
+    with Image.open(io.BytesIO(data)) as file:
+        file.seek(1)
+        if 254 not in file.tag_v2:
+            pytest.skip("this Pillow gives every page the same tags")
+    assert open_picture(data).size == (16, 16)
+
+
+def test_a_colour_profile_is_applied():
+    cms = pytest.importorskip("PIL.ImageCms")
+    srgb = cms.ImageCmsProfile(cms.createProfile("sRGB")).tobytes()
+    # The same primaries, with red and blue in each other's place.
+    swapped = srgb.replace(b"rXYZ", b"?XYZ").replace(b"bXYZ", b"rXYZ").replace(b"?XYZ", b"bXYZ")
+    swapped = swapped.replace("sRGB".encode("utf-16-be"), "test".encode("utf-16-be"))
+    orange = np.full((2, 2, 3), (240, 120, 20), np.uint8)
+    shown = open_picture(encoded(orange[..., ::-1], icc_profile=swapped))
+    np.testing.assert_allclose(np.asarray(shown), orange, atol=1)
+    for ignored in srgb, b"no profile":
+        assert np.array_equal(open_picture(encoded(orange, icc_profile=ignored)), orange)
 
 
 @pytest.mark.skipif(

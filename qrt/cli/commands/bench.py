@@ -49,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    chosen = options.model_options(arguments), options.input_options(arguments)
+    chosen = options.model_options(arguments), options.input_options(arguments, any_rate=True)
     # A bad file is found before any time is spent.
     waiting = [LoadedModel(path, *chosen) for path in arguments.models]
     peer = _find_peer(arguments)

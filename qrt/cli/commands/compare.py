@@ -83,9 +83,13 @@ def _with_peer(arguments: argparse.Namespace) -> int:
     if tolerance is not None and tolerance < 0:
         raise InputError("--tolerance cannot be negative")
     with Peer(arguments.peer_python, arguments.numerics, micro=True) as peer:
-        numerics = arguments.numerics or peer.version.numerics
+        # XNNPACK is compared with what users get.
+        usual = "default" if arguments.kernels == "xnnpack" else peer.version.numerics
+        numerics = arguments.numerics or usual
         chosen = replace(options.model_options(arguments), numerics=numerics)
-        model = LoadedModel(arguments.model, chosen, options.input_options(arguments))
+        model = LoadedModel(
+            arguments.model, chosen, options.input_options(arguments, any_rate=True)
+        )
         if arguments.inputs:
             cases = read_cases(model, arguments.inputs)
         else:

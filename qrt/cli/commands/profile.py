@@ -37,7 +37,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     model = LoadedModel(
-        arguments.model, options.model_options(arguments), options.input_options(arguments)
+        arguments.model,
+        options.model_options(arguments),
+        options.input_options(arguments, any_rate=True),
     )
     if arguments.trace:
         sources = find_sources(arguments.inputs, model.inputs)

@@ -40,7 +40,7 @@ qrt run yolo11n_int8.tflite street.jpg --draw boxes.png
 qrt run yamnet.tflite night.mp3 --hop 0.5 --top 2
 qrt run encoder.tflite ids=ids.npy mask=mask.csv -o outputs.npz
 qrt run mobilenet.tflite photos/ -o results.jsonl --resume
-qrt run keywords.tflite yes.npy no.npy --numerics micro -o golden.h
+qrt run keywords.tflite yes.npy no.npy -o golden.h
 """
 
 
@@ -80,8 +80,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dequantize", action="store_true", help="save real values, not stored integers")
     add("--draw", type=Path, metavar="FILE", help="paint the result on the picture")
     add = parser.add_argument_group("long sounds").add_argument
-    add("--hop", type=_seconds, metavar="SECONDS", help="between windows (default: a window)")
-    add("--window", type=_seconds, metavar="SECONDS", help="for a model that takes any length")
+    add(
+        "--hop", type=options.seconds, metavar="SECONDS", help="between windows (default: a window)"
+    )
+    add(
+        "--window",
+        type=options.seconds,
+        metavar="SECONDS",
+        help="for a model that takes any length",
+    )
     add = parser.add_argument_group("many files").add_argument
     add("--resume", action="store_true", help="skip the inputs that -o already has results for")
     add("--scheduler", metavar="ADDRESS", help="run on this Dask cluster")
@@ -93,8 +100,12 @@ def main(arguments: argparse.Namespace) -> int:
     if arguments.model is None:
         arguments.model, *arguments.inputs = demo_files()
         terminal.tell(f'the demo: qrt run "{arguments.model}" "{arguments.inputs[0]}"')
+    suffix = arguments.output and arguments.output.suffix.lower()
+    is_header = suffix == ".h"
+    if is_header:  # which is for firmware
+        arguments.numerics = arguments.numerics or "micro"
     reading = replace(
-        options.input_options(arguments),
+        options.input_options(arguments, any_rate=is_header),
         window=arguments.window,
         hop=arguments.hop,
         decoder=arguments.decoder,
@@ -102,7 +113,6 @@ def main(arguments: argparse.Namespace) -> int:
     model = LoadedModel(arguments.model, options.model_options(arguments), reading)
     warnings: list[str] = []
     labels = arguments.labels and read_labels(arguments.labels, warnings)
-    suffix = arguments.output and arguments.output.suffix.lower()
     saves_values = suffix not in (None, ".jsonl")
     report = ReportOptions(
         labels, arguments.top, arguments.threshold, arguments.values, saves_values
@@ -110,7 +120,7 @@ def main(arguments: argparse.Namespace) -> int:
     sources = find_sources(arguments.inputs, model.inputs, warnings)
     terminal.tell_all([], warnings)
     _check_arguments(arguments, model, sources, suffix)
-    if suffix == ".h":
+    if is_header:
         return _save_golden(arguments, model, sources)
     is_folder = any(Path(name).is_dir() for name in arguments.inputs)
     if suffix == ".jsonl" or is_folder or len(sources) > 1 or arguments.scheduler:
@@ -177,13 +187,13 @@ def _save_golden(arguments: argparse.Namespace, model: LoadedModel, sources: lis
 
     numerics = model.options.numerics
     count = save_golden(arguments.output, model.inputs, model.outputs, runs(), numerics)
-    if not arguments.numerics:
-        notes["for the bytes of TFLite Micro, add --numerics micro"] = None
     terminal.tell_all(notes, warnings)
     if arguments.json:
         terminal.show_json({"output": arguments.output, "runs": count, "numerics": numerics})
     else:
-        terminal.show(f"{arguments.output} has {count} run{'s' * (count > 1)}")
+        terminal.show(
+            f"{arguments.output} has {count} run{'s' * (count > 1)}, in {numerics} numerics"
+        )
     return 0
 
 
@@ -232,14 +242,10 @@ def _draw(path: Path, result: Result, threshold: float) -> None:
 
     if result.sample.picture is None:
         raise InputError("--draw needs a picture among the inputs")
+    if result.sample.step:
+        raise InputError("--draw paints one result, and these inputs give one for each step")
     if not result.predictions:
         raise InputError(
             "there is nothing to draw: the outputs are no classes, boxes, pose or mask"
         )
     save_picture(path, draw(result.sample.picture, result.predictions[0], threshold))
-
-
-def _seconds(text: str) -> float:
-    if options.number(text) <= 0:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")
-    return float(text)
