@@ -245,7 +245,9 @@ def _checked(params: RNNParams, **given: ArrayLike | None) -> dict[str, np.ndarr
     dtype = np.result_type(np.float32, *tensors.values())
     for name in ("bias", *_STATES[: 1 + is_lstm]):
         tensors.setdefault(name, np.zeros([sizes[axis] for axis in _AXES[name]], dtype))
-    return {name: tensor.astype(dtype, copy=False) for name, tensor in tensors.items()}
+    # A workspace keeps them, and the caller may change its own before the backward pass.
+    copy = params.prop_kind == "forward_training"
+    return {name: tensor.astype(dtype, copy=copy) for name, tensor in tensors.items()}
 
 
 def _gradient_of(name: str, output: np.ndarray, diff: ArrayLike | None) -> np.ndarray:

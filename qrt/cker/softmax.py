@@ -77,7 +77,7 @@ class SoftmaxParams:
         """These params for uint8 or int8 logits, and an output with the given quantization.
 
         The methods are TFLite's reference kernel, onert's, and onert's on 64-bit Arm. Fixed point
-        implies the quantization: the type spans [0, 1) for softmax, and (-16, 0] for log_softmax.
+        has one quantization only: the type spans [0, 1) for softmax, and (-16, 0] for log_softmax.
         """
         require_choice("method", method, get_args(Method))
         if np.dtype(dtype) not in (np.uint8, np.int8, np.int16):
@@ -168,6 +168,7 @@ def softmax(params: SoftmaxParams, src: ArrayLike) -> np.ndarray:
         exponentials /= exponentials.sum(params.axis, keepdims=True)
         return exponentials.astype(src.dtype, copy=False)
     if params.fixed_point_table is not None:
+        _require_span(params, "softmax", 1, np.iinfo(params.dtype).min)
         return fixed_point_softmax(params, src)
     return uint8_tables_softmax(params, src) if params.table is None else table_softmax(params, src)
 
@@ -180,6 +181,7 @@ def log_softmax(params: SoftmaxParams, src: ArrayLike) -> np.ndarray:
         logits -= np.log(np.exp(logits).sum(params.axis, keepdims=True))
         return logits.astype(src.dtype, copy=False)
     if params.fixed_point_table is not None:
+        _require_span(params, "log_softmax", 2**LOG_OUTPUT_BITS, np.iinfo(params.dtype).max)
         return fixed_point_log_softmax(params, src)
     if params.uint8_table1 is not None:
         raise InputError("log_softmax has no uint8_tables method: choose fixed_point or table")
@@ -270,6 +272,16 @@ def _source(params: SoftmaxParams, src: ArrayLike) -> np.ndarray:
         raise InputError(f"src must hold uint8 or int8 for quantized params, not {src.dtype}")
     checked_axis("src", src, params.axis)
     return src
+
+
+def _require_span(params: SoftmaxParams, function: str, span: int, zero_point: int) -> None:
+    """A fixed-point result has this quantization, whichever the params ask for."""
+    steps = 2 ** np.iinfo(params.dtype).bits // span
+    if (params.scale, params.zero_point) != (1 / steps, zero_point):
+        raise InputError(
+            f"a fixed-point {function} to {params.dtype} has scale 1/{steps} and zero point "
+            f'{zero_point}: pass those to `quantized`, or method="table" for any others'
+        )
 
 
 def _gradient_operands(

@@ -104,6 +104,16 @@ def test_arguments_and_workspace_survive_a_backward_pass():
     assert_same(first.diff_weights_iter, second.diff_weights_iter, 0)
 
 
+def test_arguments_may_change_before_the_backward_pass():
+    params, tensors, diffs = problem("both", "bidirectional_sum", 2)
+    result = rnn(params, **tensors)
+    before = rnn_backward(params, result, **diffs)
+    for array in tensors.values():
+        array[...] = 0
+    for name, after in vars(rnn_backward(params, result, **diffs)).items():
+        assert_same(after, getattr(before, name), 0)
+
+
 def test_inference_gives_the_same_results_and_keeps_no_workspace():
     training, tensors, diffs = problem("gru")
     params = replace(training, prop_kind="forward_inference")

@@ -88,6 +88,7 @@ def test_fixed_point_is_right_on_long_level_rows(length):
 
 
 BYTE_TABLES = SoftmaxParams().quantized(0.1, 1 / 256, 0, "uint8", "uint8_tables")
+HUNDREDTHS = SoftmaxParams().quantized(0.1, 0.01, 0, "int8")
 
 
 @pytest.mark.parametrize(
@@ -98,6 +99,8 @@ BYTE_TABLES = SoftmaxParams().quantized(0.1, 1 / 256, 0, "uint8", "uint8_tables"
         (lambda: softmax(BYTE_TABLES, np.ones(3)), "uint8 or int8"),
         (lambda: log_softmax(BYTE_TABLES, np.ones(3, "uint8")), "no uint8_tables"),
         (lambda: softmax_backward(SoftmaxParams(), np.ones(3), np.ones(2)), r"diff_dst.*\(3,\)"),
+        (lambda: softmax(HUNDREDTHS, np.ones(3, "int8")), "1/256 and zero point -128.*table"),
+        (lambda: log_softmax(HUNDREDTHS, np.ones(3, "int8")), "1/16 and zero point 127.*table"),
         (lambda: SoftmaxParams(beta=None), "beta must be a number"),
         (lambda: SoftmaxParams().quantized(0, 1, 0, "int8"), "positive"),
         (lambda: SoftmaxParams().quantized(1, 1, 0, "float32"), "dtype"),
