@@ -17,6 +17,7 @@ class Numerics:
     hybrid_zero_point_last: bool = False  # added to a dynamic-range input after rounding it
     fine_hybrid_inputs: bool = False  # such an input is quantized at least as finely as by XNNPACK
     hybrid_input_blocks: bool = False  # and FULLY_CONNECTED scales it block by block
+    hybrid_rnn_repeats: bool = True  # a time-major bidirectional one runs once for each step
     int64_sums_without_bias: bool = False  # for int16 products, where no bias type says so
     float32_scale_ratio: bool = True  # of the scales in elementwise operators and SVDF
     saturating_cast: bool = False  # from floats to integers, which otherwise wrap
@@ -32,7 +33,9 @@ class Numerics:
     lstm_from_operators: bool = False  # the integer LSTM rounds as int16 LOGISTIC, TANH and MUL do
 
 
-DEFAULT = Numerics("default", fine_hybrid_inputs=True, hybrid_zero_point_last=True)
+DEFAULT = Numerics(
+    "default", fine_hybrid_inputs=True, hybrid_zero_point_last=True, hybrid_rnn_repeats=False
+)
 """The integers of "tflite". Dynamic-range results are floats, with no bytes to match, and the
 reference kernels quantize their inputs more coarsely than the XNNPACK that users come from."""
 

@@ -10,7 +10,7 @@ import qrt
 from qrt.format import load
 from qrt.graph.dynamic_range import has_dynamic_range
 from qrt.interpreter import Interpreter, OpResolverType
-from qrt.interpreter.compiled_model import CompiledModel
+from qrt.interpreter.compiled_model import CompiledModel, CpuKernelMode, CpuOptions, Options
 from tests.backend_cpu.nn.test_convolution import conv, depthwise, transposed
 from tests.backend_cpu.nn.test_matmul import dense, matmul
 from tests.jit.harness import assert_native, assert_native_on
@@ -140,11 +140,13 @@ def test_every_way_to_run_a_model_has_the_default_and_can_name_a_reference():
     assert_same(drop_in("BUILTIN_WITHOUT_DEFAULT_DELEGATES"), coarse)
     assert_same(drop_in("AUTO", numerics="tflite"), coarse)
 
-    compiled = CompiledModel.from_buffer(model, jit=False)
-    inputs, outputs = compiled.create_input_buffers(0), compiled.create_output_buffers(0)
-    inputs[0].write(x)
-    compiled.run_by_index(0, inputs, outputs)
-    assert_same(outputs[0].read(fine.size, np.float32), fine.ravel())
+    for mode, want in (None, fine), (CpuKernelMode.REFERENCE, coarse):
+        options = Options(cpu_options=CpuOptions(kernel_mode=mode))
+        compiled = CompiledModel.from_buffer(model, options=options, jit=False)
+        inputs, outputs = compiled.create_input_buffers(0), compiled.create_output_buffers(0)
+        inputs[0].write(x)
+        compiled.run_by_index(0, inputs, outputs)
+        assert_same(outputs[0].read(want.size, np.float32), want.ravel())
 
     for options, want in ({}, fine), ({"numerics": "tflite"}, coarse):
         pickled = pickle.dumps(qrt.Executor(model, jit=False, **options))

@@ -4,7 +4,14 @@ from __future__ import annotations
 
 from qrt.graph import Model, is_quantized
 
-_PRODUCTS = {"BATCH_MATMUL", "CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV"}
+_PRODUCTS = {
+    "BATCH_MATMUL",
+    "BIDIRECTIONAL_SEQUENCE_RNN",
+    "CONV_2D",
+    "DEPTHWISE_CONV_2D",
+    "FULLY_CONNECTED",
+    "TRANSPOSE_CONV",
+}
 
 
 def has_dynamic_range(model: Model) -> bool:

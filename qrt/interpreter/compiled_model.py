@@ -137,7 +137,8 @@ class _Entry:
 class CompiledModel:
     """Runs a model through LiteRT's newer API. Make one with `from_file` or `from_buffer`.
 
-    `numerics` and `jit` are qrt's own, as in `qrt.Executor`.
+    `numerics` and `jit` are qrt's own, as in `qrt.Executor`. A `kernel_mode` without XNNPACK makes
+    "tflite" the default.
     """
 
     def __init__(self, entries: Mapping[str, _Entry], environment: Environment) -> None:
@@ -152,10 +153,10 @@ class CompiledModel:
         environment: Environment | None = None,
         options: Options | None = None,
         *,
-        numerics: str = "default",
+        numerics: str | None = None,
         jit: bool = True,
     ) -> CompiledModel:
-        entries = _entries(model_path, _threads(hardware_accel, options), numerics, jit)
+        entries = _entries(model_path, _cpu_options(hardware_accel, options), numerics, jit)
         return cls(entries, environment or Environment.create())
 
     @classmethod
@@ -166,10 +167,10 @@ class CompiledModel:
         environment: Environment | None = None,
         options: Options | None = None,
         *,
-        numerics: str = "default",
+        numerics: str | None = None,
         jit: bool = True,
     ) -> CompiledModel:
-        entries = _entries(model_data, _threads(hardware_accel, options), numerics, jit)
+        entries = _entries(model_data, _cpu_options(hardware_accel, options), numerics, jit)
         return cls(entries, environment or Environment.create())
 
     def close(self) -> None:
@@ -279,7 +280,7 @@ class CompiledModel:
         return self._by_index(index)
 
 
-def _threads(accelerators: HardwareAccelerator | None, options: Options | None) -> int | None:
+def _cpu_options(accelerators: HardwareAccelerator | None, options: Options | None) -> CpuOptions:
     """It reads attributes only, so that LiteRT's own Options and flags serve too."""
     if options is None:
         options = Options() if accelerators is None else Options(accelerators)
@@ -287,10 +288,14 @@ def _threads(accelerators: HardwareAccelerator | None, options: Options | None) 
         raise InputError("give either `options` or `hardware_accel`")
     if not int(options.hardware_accelerators) & HardwareAccelerator.CPU:
         raise RunError("qrt runs on the CPU only: add HardwareAccelerator.CPU")
-    return max(options.cpu_options.num_threads, 0) or None
+    return options.cpu_options
 
 
-def _entries(source: Source, threads: int | None, numerics: str, jit: bool) -> dict[str, _Entry]:
+def _entries(source: Source, cpu: CpuOptions, numerics: str | None, jit: bool) -> dict[str, _Entry]:
+    threads = max(cpu.num_threads, 0) or None
+    if numerics is None:
+        is_reference = cpu.kernel_mode in (CpuKernelMode.REFERENCE, CpuKernelMode.BUILTIN)
+        numerics = "tflite" if is_reference else "default"
     with raised_as(RunError):
         model = load(source)
         main = Executor(model, threads=threads, numerics=numerics, jit=jit)

@@ -1,4 +1,4 @@
-"""The settings that LiteRT's CompiledModel takes. Only the CPU and its thread count matter here."""
+"""The settings that LiteRT's CompiledModel takes. Only the CPU's threads and kernel mode matter."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ class HardwareAccelerator(enum.IntFlag):
 
 
 class CpuKernelMode(enum.IntEnum):
-    """qrt gives the reference kernels' results under each."""
+    """qrt gives the reference kernels' integers under each."""
 
     DELEGATE = 0
     XNNPACK = 0

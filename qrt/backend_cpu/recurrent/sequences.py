@@ -49,7 +49,7 @@ def configure_bidirectional_rnn(node: Node) -> Layer:
     aux = aux_products(node, 9, [[10], [11]], units)
     # With dynamic-range weights in time-major order, TFLite runs the sequence once for each step.
     repeated = extent.time_major and forward.input.scales is not None
-    repeats = max(extent.outer[0], 1) if repeated else 1
+    repeats = max(extent.outer[0], 1) if repeated and node.numerics.hybrid_rnn_repeats else 1
     # In batch-major order, TFLite ignores an aux input that has no weights.
     feeds_backward, merge = aux is None and extent.time_major, node.options["merge_outputs"]
     params = BidirectionalParams((forward, backward), aux, feeds_backward, merge, repeats)

@@ -57,6 +57,20 @@ def test_bidirectional_rnn(matrix, options, aux, time_major, merge):
     assert_runs_match_peer(one_operator("BIDIRECTIONAL_SEQUENCE_RNN", inputs, outputs, **options))
 
 
+def test_by_default_a_dynamic_range_bidirectional_rnn_runs_its_sequence_once():
+    def run(x, time_major):
+        make = Weights()
+        directions = [*direction(make, "int8", 3, 6), *direction(make, "int8", 3, 7)]
+        inputs = [tensor(x.shape), *directions, None, None, None]
+        options = {"time_major": time_major, "merge_outputs": True}
+        options["fused_activation_function"] = "TANH"
+        model = one_operator("BIDIRECTIONAL_SEQUENCE_RNN", inputs, [tensor(())], **options)
+        return qrt.Executor(model).run(x)[0]
+
+    x = Weights()((4, 3, 5)).data
+    assert_same(run(x, time_major=True), run(x.swapaxes(0, 1), time_major=False).swapaxes(0, 1))
+
+
 def svdf(matrix, rank, biased=True, state="int16", **options):
     make, filters = Weights(), 6 * rank
     if options.pop("integer", False):
