@@ -52,7 +52,7 @@ on_windows() {
 install_i386_python() {
     local root=$1 libraries=$1/usr/lib/i386-linux-gnu
     unpack_debian_packages "$root" i386 trixie \
-        python3-{numpy,flatbuffers,platformdirs,pil,soundfile,charset-normalizer,rich,pytest}
+        python3-{numpy,flatbuffers,platformdirs,pil,soundfile,rich,pytest}
     cat >"$root/usr/bin/python" <<WRAPPER
 #!/bin/sh
 exec "$libraries/ld-linux.so.2" --argv0 "$root/usr/bin/python" \\

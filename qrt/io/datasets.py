@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import csv
-import io
-from collections import defaultdict
+import re
+import unicodedata
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Literal
 
@@ -15,16 +15,17 @@ import numpy as np
 
 from qrt.errors import InputError, naming
 from qrt.io import sources
-from qrt.io.files import File, Row, decode
+from qrt.io.files import File, Row
+from qrt.io.manifests import LABEL_TITLES, is_manifest, read_manifest
 from qrt.io.rows import ArrayOnDisk, open_arrays, read_row
 from qrt.io.splits import Split, split_folders, split_of
+from qrt.io.tables import as_title, whole_number
 
 Label = int | str  # a class number, or the text that the data has
 
-_LABEL_NAMES = ("label", "labels", "y", "target", "targets", "class", "category", "class_name")
 _CLASS_LIST_NAMES = ("classes", "class_names", "label_names", "target_names")
-_DELIMITERS = ",;\t| "
-_SNIFFED_BYTES = 4096
+_LONGEST_SYMBOL = 2  # in these, case matters: a and A, Co and CO
+_ANNOTATED_PARTS = {"images", "labels", "annotations", "masks"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +54,11 @@ class Dataset:
         """The distinct labels of `examples` and `validation`, sorted."""
         return sorted({example.label for example in (*self.examples, *self.validation)})
 
+    @cached_property
+    def all_classes(self) -> list[Label]:
+        """Of every split."""
+        return sorted({*self.classes, *(example.label for example in self.unused)})
+
     @property
     def files(self) -> list[Path]:
         """Those that no output may replace."""
@@ -75,12 +81,13 @@ def read_dataset(path: Path, split: Literal["train", "test"] = "test") -> Datase
         elif suffix == ".npz":
             parts = _from_arrays(path)
         elif suffix in sources.TABLE_SUFFIXES:
-            parts = _from_table(path, notes)
+            parts = _from_manifest(path, notes)
         else:
             raise InputError(
                 "labelled data is a folder with a folder for each class, "
                 "a .csv of files and labels, or an .npz"
             )
+        parts = _spelled_alike(parts, notes)
         if None in parts:
             return Dataset(path, parts[None], notes, warnings)
         chosen = _choose_split(parts, split)
@@ -89,6 +96,27 @@ def read_dataset(path: Path, split: Literal["train", "test"] = "test") -> Datase
     notes.append(f"of {path}, the {chosen} split is used")
     unused = [example for part in parts.values() for example in part]
     return Dataset(path, examples, notes, warnings, validation, unused)
+
+
+def _spelled_alike(parts: Parts, notes: list[str]) -> Parts:
+    """dog, Dog and "dog." are one class, under its commonest spelling."""
+    uses = Counter(example.label for part in parts.values() for example in part)
+    commonest: dict[Label, Label] = {}
+    ranked = sorted(uses, key=lambda label: (-uses[label], label != _plainly(label)))
+    usual = {x: commonest.setdefault(_plainly(x), x) for x in ranked}
+    notes += [f"{x!r} is taken for the class {usual[x]!r}" for x in usual if usual[x] != x]
+    return {
+        split: [x if usual[x.label] == x.label else replace(x, label=usual[x.label]) for x in part]
+        for split, part in parts.items()
+    }
+
+
+def _plainly(label: Label) -> Label:
+    name = unicodedata.normalize("NFC", str(label))
+    if (number := whole_number(name)) is not None and not re.match(r"0\d", name):  # not 007
+        return number
+    is_word = len(name) > _LONGEST_SYMBOL
+    return unicodedata.normalize("NFKC", name).casefold().removesuffix(".") if is_word else name
 
 
 def _choose_split(parts: Parts, wanted: Split) -> Split:
@@ -109,12 +137,7 @@ def is_labelled(path: Path, inputs: int) -> bool:
     if suffix == ".npz":
         arrays = open_arrays(path)
         return isinstance(arrays, dict) and len(arrays) > inputs and bool(_label_candidates(arrays))
-    if suffix in sources.TABLE_SUFFIXES:
-        with path.open("rb") as file:
-            start = file.read(_SNIFFED_BYTES).replace(b"\0", b"").lower()  # UTF-16 has zeros
-        rows = [line for line in start.splitlines() if not line.startswith(b"#")]
-        return any(name.encode() in row for name in sources.SUFFIXES for row in rows)
-    return False
+    return suffix in sources.TABLE_SUFFIXES and is_manifest(path)
 
 
 def _from_folder(path: Path, warnings: list[str]) -> Parts:
@@ -131,11 +154,9 @@ def _from_folder(path: Path, warnings: list[str]) -> Parts:
                 continue
             inner = {} if splits else split_folders(entry)
             for folder in inner or [entry]:
-                files = sources.walk(folder, left_out)
+                files = _class_files(folder, left_out, warnings)
                 examples = [Example(str(file), entry.name, file) for file in files]
                 parts[splits.get(root) or inner.get(folder)] += examples
-                if not files:
-                    warnings.append(f"{folder} has no file that qrt reads")
     parts = {split: examples for split, examples in parts.items() if examples}
     if not parts:
         tables = [file for file in left_out if file.suffix.lower() == ".csv"]
@@ -147,8 +168,28 @@ def _from_folder(path: Path, warnings: list[str]) -> Parts:
             f"some classes have folders for splits, but {parts[None][0].label!r} has none: "
             "split all classes, or none"
         )
+    classes = {str(example.label).lower() for part in parts.values() for example in part}
+    if "images" in classes and classes <= _ANNOTATED_PARTS:
+        raise InputError(
+            f"{' and '.join(sorted(classes))} are no classes, but the layout of a detector's data: "
+            "make a folder for each class, or list the files and their labels in a .csv"
+        )
     warnings += sources.about_left_out(left_out)
     return parts
+
+
+def _class_files(folder: Path, left_out: list[Path], warnings: list[str]) -> list[Path]:
+    unread: list[Path] = []
+    files = sources.walk(folder, unread)
+    if unread and not files:
+        raise InputError(
+            f"{folder} has no file that qrt reads, only such as {unread[0].name}: "
+            "convert them, or move the folder out if it is no class"
+        )
+    if not files:
+        warnings.append(f"{folder} is empty, so it is not a class")
+    left_out += unread
+    return files
 
 
 def _is_doubled(folder: Path) -> bool:
@@ -156,67 +197,11 @@ def _is_doubled(folder: Path) -> bool:
     return sources.folders_in(folder) == [folder / folder.name]
 
 
-def _from_table(path: Path, notes: list[str]) -> Parts:
-    header, rows = _table_rows(decode(path.read_bytes()))
-    at_split = next((at for at, title in enumerate(header) if title.lower() == "split"), None)
-    splits = [None if at_split is None else split_of(cells.pop(at_split)) for _, cells in rows]
-    header = [title for at, title in enumerate(header) if at != at_split]
-    named = {at: sum(_is_file_name(cells[at]) for _, cells in rows) for at in range(len(header))}
-    file_column = max(named, key=named.__getitem__)
-    label_column = _label_column(header, [cells for _, cells in rows], file_column)
-    # Windows writes its own separator, and accepts the other.
-    names = [cells[file_column].replace("\\", "/") for _, cells in rows]
-    folder = next((f for f in (path.parent, Path()) if any((f / n).exists() for n in names)), None)
-    if folder is None:
-        raise InputError(f"none of its files, such as {names[0]}, is in {path.resolve().parent}")
+def _from_manifest(path: Path, notes: list[str]) -> Parts:
     parts: Parts = defaultdict(list)
-    for (line, cells), name, split in zip(rows, names, splits):
-        if not (name and cells[label_column]):
-            raise InputError(f"line {line} has no {'label' if name else 'file'}")
-        parts[split].append(Example(str(folder / name), cells[label_column], folder / name))
-    notes += [f"the labels are column {label_column + 1} of {path}"] if len(header) > 2 else []
+    for file, label, split in read_manifest(path, notes):
+        parts[split].append(Example(str(file), label, file))
     return parts
-
-
-def _table_rows(text: str) -> tuple[list[str], list[tuple[int, list[str]]]]:
-    """The header, blank if there is none, and the numbered rows below it."""
-    for delimiter in _DELIMITERS:
-        reader = csv.reader(io.StringIO(text, None), delimiter=delimiter, skipinitialspace=True)
-        try:
-            rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
-        except csv.Error as error:
-            raise InputError(f"line {reader.line_num}: {error}") from error
-        rows = [(line, cells) for line, cells in rows if any(cells) and cells[0][:2] != "# "]
-        listing = [len(cells) > 1 and any(map(_is_file_name, cells)) for _, cells in rows]
-        if sum(listing) > sum(any(map(_is_file_name, cells)) for _, cells in rows) / 2:
-            first = listing.index(True)
-            above = rows[first - 1][1] if first else []
-            width = max(len(cells) for _, cells in rows[first:])
-            padded = [(line, cells + [""] * (width - len(cells))) for line, cells in rows[first:]]
-            return (above + [""] * width)[:width], padded
-    raise InputError("it must have a file's name, with its suffix, and a label on each line")
-
-
-def _is_file_name(cell: str) -> bool:
-    return cell.lower().endswith(sources.SUFFIXES)
-
-
-def _label_column(header: list[str], rows: list[list[str]], file_column: int) -> int:
-    titles = [title.lower().replace(" ", "_") for title in header]
-    columns = {at: cells for at, cells in enumerate(zip(*rows)) if at != file_column and any(cells)}
-    for name in _LABEL_NAMES:
-        if name in titles and titles.index(name) in columns:
-            return titles.index(name)
-    # Neither pandas's row numbers before the file, nor a count of the classes, is the label.
-    row_numbers = tuple(map(str, range(len(rows))))
-    left = [at for at, cells in columns.items() if at > file_column or cells != row_numbers]
-    varying = [at for at in left if len(set(columns[at])) > 1] or list(columns)[-1:]
-    if not varying:
-        raise InputError("it has files, but no labels")
-    if len(varying) > 1:
-        numbers = " or ".join(str(at + 1) for at in varying)
-        raise InputError(f"the labels could be column {numbers}: head the right one with 'label'")
-    return varying[0]
 
 
 def _from_arrays(path: Path) -> Parts:
@@ -256,8 +241,8 @@ def _examples_in(
 
 def _label_candidates(arrays: Mapping[str, ArrayOnDisk]) -> list[str]:
     """Those that are named as labels are, or else the second of `numpy.savez(file, x, y)`."""
-    by_name = [name for name in arrays if name.lower() in _LABEL_NAMES]
-    by_word = [name for name in arrays if set(name.lower().split("_")) & set(_LABEL_NAMES)]
+    by_name = [name for name in arrays if as_title(name) in LABEL_TITLES]
+    by_word = [name for name in arrays if set(name.lower().split("_")) & set(LABEL_TITLES)]
     by_place = ["arr_1"] if set(arrays) == {"arr_0", "arr_1"} else []
     return by_name or by_word or by_place
 

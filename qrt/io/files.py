@@ -50,26 +50,16 @@ def _at_path(kind: type, path: str, content: object) -> Any:
     return kind(Path(path), content)
 
 
-def decode(data: bytes, warnings: list[str] | None = None) -> str:
-    """UTF-8, or UTF-16 with its mark. Anything else is taken for Windows-1252, with a warning."""
-    from charset_normalizer import from_bytes
-
-    # The first that decodes wins: ranking by content misreads short files, even valid UTF-8.
-    unranked: dict[str, Any] = {
-        "threshold": 10,
-        "language_threshold": 2,
-        "steps": 1,
-        "chunk_size": 1,
-    }
-    match = from_bytes(data, cp_isolation=["utf_8", "utf_16", "cp1252"], **unranked).best()
-    if match is None or "\0" in str(match):
-        raise InputError("it is not text in a known encoding: save it as UTF-8")
-    if match.encoding == "cp1252" and warnings is not None:
-        warnings.append(
-            "it is not UTF-8, so the encoding Windows-1252 (cp1252) is assumed: "
-            "if names look wrong, save it as UTF-8"
-        )
-    return str(match)
+def decode(data: bytes, errors: str = "strict") -> str:
+    """UTF-8, UTF-16 or UTF-32. Nothing in a file tells the older encodings apart."""
+    try:
+        return data.decode(json.detect_encoding(data), errors)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InputError(
+            f"line {line} is not UTF-8, and the file does not say which encoding it has: "
+            "save it as UTF-8 (in Excel, as CSV UTF-8)"
+        ) from error
 
 
 def describe(error: BaseException) -> str:

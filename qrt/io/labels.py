@@ -1,81 +1,211 @@
-"""Label files."""
+"""Label files, and whether they name a model's classes."""
 
 from __future__ import annotations
 
-import csv
-import json
 import re
-from collections.abc import Iterable
+import unicodedata
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
+from pathlib import Path
 
-from qrt.errors import InputError
+from qrt.errors import InputError, naming
 from qrt.io.files import decode
+from qrt.io.label_formats import INDEX_TITLES, NAME_TITLES, Pairs, from_structured
+from qrt.io.tables import Table, as_title, is_remark, lines_of, read_table, whole_number
 
-# "7 cat", "7: cat", "7,cat" or "7<tab>cat"
-_INDEXED = re.compile(r"(\d{1,9})(?:\s*[:,;]\s*|\s+)(.+)")
-_INDEX = re.compile(r"\d{1,9}")
-_QUOTED = re.compile(r'"((?:[^"]|"")*)"')
-_NAME_TITLES = ("display_name", "label", "name", "class_name")
+Names = dict[int, str]
+
+# "7: cat", "7. cat", "7,cat", "7<tab>cat" or, which may as well be a name, "7 cat"
+_INDEX_FIRST = re.compile(r"(?P<index>\d{1,9})(?P<mark>\s*[:,;=]\s*|[.)]\s+|\s+)(?P<name>.+)")
+_INDEX_LAST = re.compile(r"(?P<name>.*?[^\s:=])(?P<mark>\s*[:=]\s*|\s+)(?P<index>\d{1,9})")
+_QUOTED = re.compile(r""""((?:[^"]|"")*)"|'([^']+)'""")
+_BACKGROUND = re.compile(r"(?i)_*(background|bg|dummy|unlabell?ed|n/a|\?\?\?)_*")
 
 
-def parse_labels(
-    data: bytes, warnings: list[str] | None = None, *, may_be_indexed: bool = True
-) -> dict[int, str]:
-    """One label a line, counted from 0. A user's own file may also start each line with an index,
-    be a table of indices and names under a header, or be JSON."""
-    text = decode(data, warnings).rstrip()
-    lines = [line.strip() for line in re.split(r"\r\n?|\n", text)]
+class LabelFile(dict[int, str]):
+    """Names by class number. A file can have other readings, which a model's class count picks."""
+
+    def __init__(self, source: str, readings: Sequence[Names]) -> None:
+        super().__init__(readings[0])
+        self.source = source
+        self.readings = readings
+
+
+def read_labels(path: Path) -> LabelFile:
+    with naming(path):
+        return LabelFile(str(path), _readings(decode(path.read_bytes())))
+
+
+def parse_labels(data: bytes, warnings: list[str]) -> LabelFile:
+    return LabelFile("--labels", _readings(decode(data)))
+
+
+def embedded_labels(name: str, data: bytes) -> LabelFile:
+    """In a model's own file, a line's number is its class, whatever the line says."""
+    # Nobody can save it again, so bytes that are not UTF-8 are shown as such.
+    lines, _ = lines_of(decode(data, errors="backslashreplace"))
+    return LabelFile(f"the model's {name}", _as_list([line.strip() for line in lines]))
+
+
+def class_count(labels: Mapping[int, str]) -> int:
+    return max(labels, default=-1) + 1
+
+
+def readings_of(labels: Mapping[int, str]) -> Sequence[Mapping[int, str]]:
+    return labels.readings if isinstance(labels, LabelFile) else [labels]
+
+
+def is_background(name: str) -> bool:
+    return bool(_BACKGROUND.fullmatch(name))
+
+
+def fit_labels(labels: Mapping[int, str], count: int) -> Mapping[int, str]:
+    """The names of a model's `count` classes. Any other number would name some wrongly."""
+    for reading in readings_of(labels):
+        if class_count(reading) in (0, count):
+            return reading
+    source = labels.source if isinstance(labels, LabelFile) else "the model's list of labels"
+    first, last = min(labels), max(labels)
+    numbers = f", numbered {first} to {last}" if len(labels) != last + 1 else ""
+    if len(labels) == count:
+        advice = "if they are in the model's order, number them from 0"
+    elif last == count and 0 in labels:
+        advice = f"remove the extra one, which may be the first, {labels[0]!r}"
+    elif last + 2 == count:
+        advice = "add the missing one, which may be a background class ahead of the first"
+    else:
+        advice = "list exactly this model's classes"
+    raise InputError(
+        f"the model has {count} classes, but {source} has {len(labels)} names{numbers}: "
+        f"{advice}, and give that file as --labels"
+    )
+
+
+def _readings(text: str) -> list[Names]:
+    """The likeliest first."""
+    text = unicodedata.normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ")
+    lines, delimiter = lines_of(text)
+    if pairs := from_structured("".join(x for x in lines if not is_remark(x))) or _from_table(text):
+        return [_by_index(pairs)]
+    lines = [line.strip() for line in lines[1 if delimiter else 0 :]]
+    if all(line[-1] in ",;" for line in lines if line):  # an empty second column
+        lines = [line.rstrip(",;") for line in lines]
+    return _as_numbered_lines(lines) or _as_list(lines)
+
+
+def _as_list(lines: list[str]) -> list[Names]:
+    """A blank line is a class without a name, unless the count shows that it is none."""
     if not any(lines):
         raise InputError("there are no labels in it")
-    if may_be_indexed and (pairs := _from_json(text) or _from_table(lines) or _from_indexed(lines)):
-        return _by_index(pairs)
-    # A blank line is a class without a name: dropping it would shift all that follow.
-    return {index: _unquoted(line) for index, line in enumerate(lines) if line}
-
-
-def _from_json(text: str) -> list[tuple[int, str]]:
-    """["cat"], {"0": "cat"}, or as Keras writes them: {"cat": 0} and {"0": ["n0212", "cat"]}."""
-    try:
-        value = json.loads(text) if text.lstrip()[0] in "[{" else None
-    except (ValueError, RecursionError):
-        value = None  # a first label such as [PAD]
-    if value is None:
-        return []
-    pairs = []
-    for entry in enumerate(value) if isinstance(value, list) else value.items():
-        match entry:
-            case (index, str(name) | [*_, str(name)]) if _INDEX.fullmatch(str(index)):
-                pairs.append((int(index), name))
-            case (str(name), int(index)) if index >= 0:
-                pairs.append((index, name))
-            case _:
-                raise InputError('as JSON, labels are ["cat", ...] or {"0": "cat", ...}')
-    return pairs
-
-
-def _from_table(lines: list[str]) -> list[tuple[int, str]]:
-    """A header over rows that start with an index, as in YAMNet's `index,mid,display_name`."""
-    delimiter = next((mark for mark in "\t;," if mark in lines[0]), ",")
-    try:
-        header, *rows = csv.reader(filter(None, lines), delimiter=delimiter, skipinitialspace=True)
-    except csv.Error:
-        return []
-    is_table = len(header) > 1 and not any(map(_INDEX.fullmatch, header))
-    if not is_table or not all(len(x) == len(header) and _INDEX.fullmatch(x[0]) for x in rows):
-        return []
-    titles = [title.strip().lower() for title in header]
-    column = next((titles.index(title) for title in _NAME_TITLES if title in titles[1:]), -1)
-    return [(int(row[0]), row[column].strip()) for row in rows]
-
-
-def _from_indexed(lines: list[str]) -> list[tuple[int, str]]:
     filled = list(filter(None, lines))
-    pairs = [(int(x[1]), _unquoted(x[2])) for x in map(_INDEXED.fullmatch, filled) if x]
-    # Numbers that do not start at the first class are part of the names, as in "30 km/h".
-    return pairs if len(pairs) == len(filled) and min(pairs)[0] <= 1 else []
+    lists = [lines, filled, [line for line in filled if not is_remark(line)]]
+    # Text that a blank line sets off from the names is a title or a remark.
+    paragraphs = sorted((list(x) for is_filled, x in groupby(lines, bool) if is_filled), key=len)
+    if 2 * len(paragraphs[-1]) > len(filled):
+        lists.append(paragraphs[-1])
+    if headers := [at for at, line in enumerate(filled) if as_title(line) in NAME_TITLES]:
+        lists.append(filled[headers[0] + 1 :])
+    if len(filled) == 1:
+        lists += [[name.strip() for name in filled[0].split(mark)] for mark in ";\t,"]
+    readings = [{at: _unquoted(x) for at, x in enumerate(names) if x} for names in lists]
+    return list(filter(None, readings))
 
 
-def _by_index(pairs: Iterable[tuple[int, str]]) -> dict[int, str]:
-    labels: dict[int, str] = {}
+def _as_numbered_lines(lines: list[str]) -> list[Names]:
+    """No reading, if the numbers are part of the names, as in "30 km/h" or "class 1"."""
+    filled = [(n, x) for n, x in enumerate(lines, 1) if x and not is_remark(x)]
+    for pattern in _INDEX_FIRST, _INDEX_LAST:
+        found = {n: match for n, line in filled if (match := pattern.fullmatch(line))}
+        pairs = [(int(match["index"]), _unquoted(match["name"])) for match in found.values()]
+        indices = [index for index, _ in pairs]
+        are_units = 2 * len({name.lower().rstrip("s") for _, name in pairs}) <= len(pairs)
+        if 2 * len(found) <= len(filled) or are_units:
+            continue
+        is_marked = all(x["mark"] != " " and not x["name"][0].isdigit() for x in found.values())
+        is_whole = len(found) == len(filled)
+        may_start_at_one = pattern is _INDEX_FIRST and is_whole
+        if is_marked or (_is_numbering(indices) and (may_start_at_one or 0 in indices)):
+            if stray := [n for n, _ in filled if n > min(found) and n not in found]:
+                raise InputError(f"line {stray[0]} has no class number, though others have one")
+            return [_by_index(pairs)]
+        if may_start_at_one and min(indices) <= 1 and len(set(indices)) == len(indices):
+            return [_by_index(pairs), *_as_list(lines)]  # few of many classes, or "0 to 9"
+    return []
+
+
+def _is_numbering(indices: Sequence[int]) -> bool:
+    """From 0 or 1, and with no more gaps than COCO's ids have."""
+    return min(indices) <= 1 and max(indices) < 1.5 * len(indices)
+
+
+def _from_table(text: str) -> Pairs | None:
+    """None unless the lines have columns, of which one has numbers or is headed as names."""
+    titles = {*NAME_TITLES, *INDEX_TITLES}
+    table = read_table(text, lambda cells: len(cells) > 1 and any(map(_is_index, cells)))
+    if not table.rows:
+        table = read_table(text, lambda x: len(x) > 1 and titles.isdisjoint(map(as_title, x)))
+    if table.delimiter == " " or not table.rows:
+        return None
+    columns = map(table.column, range(table.width))
+    numeric = [at for at, x in enumerate(columns) if 2 * sum(map(_is_index, x)) > len(x)]
+    if not table.headed(NAME_TITLES) and not (numeric and _is_regular(table)):
+        return None
+    table.refuse_long_rows()
+    at_index = _index_column(table, numeric)
+    names = table.column(_name_column(table, numeric, at_index))
+    if not any(names):
+        raise InputError("its column of names is empty")
+    indices = range(len(names)) if at_index is None else _indices(table, at_index)
+    return [(index, name) for index, name in zip(indices, names) if name]
+
+
+def _is_index(cell: str) -> bool:
+    return whole_number(cell) is not None and not cell.startswith("-")
+
+
+def _is_regular(table: Table) -> bool:
+    """Names with commas, as in "0,tench, Tinca tinca", are not columns."""
+    is_even = all(len(cells) == table.width for _, cells in table.rows)
+    return is_even and len(table.rows) >= len(table.above)
+
+
+def _indices(table: Table, at: int) -> list[int]:
+    for (line, _), cell in zip(table.rows, table.column(at)):
+        if not _is_index(cell):
+            raise InputError(f"line {line}: {cell!r} is no class number: mend or remove the line")
+    return [int(float(cell)) for cell in table.column(at)]
+
+
+def _index_column(table: Table, numeric: list[int]) -> int | None:
+    """None if the classes are in the order of the rows."""
+    if headed := [at for at in table.headed(INDEX_TITLES) if at in numeric]:
+        return headed[0]
+    found = {}
+    for at in numeric:
+        numbers = tuple(int(float(cell)) for cell in table.column(at) if _is_index(cell))
+        is_leading = at == 0 and not table.above
+        if len(set(numbers)) == len(numbers) and (is_leading or _is_numbering(numbers)):
+            found[numbers] = at
+    if len(found) > 1:
+        columns = " or ".join(str(at + 1) for at in found.values())
+        raise InputError(f"the class numbers could be column {columns}: head one with 'index'")
+    return next(iter(found.values()), None)
+
+
+def _name_column(table: Table, numeric: list[int], at_index: int | None) -> int:
+    named = table.headed(NAME_TITLES)
+    others = [at for at in range(table.width) if at != at_index and any(table.column(at))]
+    texts = [at for at in others if at not in numeric]
+    if headed := [at for at in named if at not in numeric] or ([] if texts else named):
+        return headed[0]
+    found = texts or ([] if table.above else others)
+    if len(found) != 1:
+        raise InputError("it is not clear which column has the names: head it with 'name'")
+    return found[0]
+
+
+def _by_index(pairs: Iterable[tuple[int, str]]) -> Names:
+    labels: Names = {}
     for index, name in pairs:
         if labels.setdefault(index, name) != name:
             raise InputError(f"class {index} has two names: give each its own index")
@@ -85,4 +215,4 @@ def _by_index(pairs: Iterable[tuple[int, str]]) -> dict[int, str]:
 def _unquoted(name: str) -> str:
     """A spreadsheet quotes a name that has a comma."""
     match = _QUOTED.fullmatch(name)
-    return match[1].replace('""', '"') if match else name
+    return (match[2] or match[1].replace('""', '"')) if match else name

@@ -25,6 +25,7 @@ SUFFIXES = (
     *arrays.RAW_SUFFIXES,
 )
 
+_VIDEOS = (".mp4", ".mov", ".webm", ".3gp")  # which phones keep among their photos
 _MOST_LISTED = 6
 _DESKTOP_FILES = ("Thumbs.db", "desktop.ini", "__MACOSX")
 
@@ -139,19 +140,25 @@ def folders_in(path: Path) -> list[Path]:
     return [entry for entry in visible(path) if entry.is_dir()] if can_list else []
 
 
-def walk(folder: Path, left_out: list[Path]) -> list[Path]:
-    """The files that qrt reads, to any depth. The others are added to `left_out`."""
+def is_input(name: str) -> bool:
+    """Sounds that qrt cannot read count, so that each is refused with its way out."""
+    name = name.lower()
+    return name.endswith((*SUFFIXES, *audio.FOREIGN_SUFFIXES)) and not name.endswith(_VIDEOS)
+
+
+def walk(folder: Path, left_out: list[Path], above: tuple[Path, ...] = ()) -> list[Path]:
+    """The inputs, to any depth. The others are added to `left_out`."""
     files: list[Path] = []
+    above = (*above, folder.resolve())
     for path in visible(folder):
         if not path.is_dir():
             # Opening a pipe would wait for ever. A broken link is kept, to be reported.
             is_special = path.exists() and not path.is_file()
-            is_read = path.suffix.lower() in SUFFIXES and not is_special
-            (files if is_read else left_out).append(path)
-        elif path.is_symlink() or not os.access(path, os.R_OK | os.X_OK):  # a link may loop
+            (files if is_input(path.name) and not is_special else left_out).append(path)
+        elif not os.access(path, os.R_OK | os.X_OK):
             left_out.append(path)
-        else:
-            files += walk(path, left_out)
+        elif not any(outer.is_relative_to(path.resolve()) for outer in above):  # a link that loops
+            files += walk(path, left_out, above)
     return files
 
 
@@ -160,7 +167,7 @@ def about_left_out(paths: Sequence[Path]) -> list[str]:
     if not paths:
         return []
     kinds = Counter(
-        "linked or closed folder" if path.is_dir() else path.suffix.lower() or "without a suffix"
+        "closed folder" if path.is_dir() else path.suffix.lower() or "without a suffix"
         for path in paths
     )
     counts = ", ".join(f"{count} {kind}" for kind, count in kinds.most_common())

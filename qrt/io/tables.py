@@ -1,160 +1,127 @@
-"""Numbers written as text: CSV and its relatives, and JSON."""
+"""CSV and its relatives, as people and spreadsheets save them."""
 
 from __future__ import annotations
 
 import csv
 import io
-import json
 import re
-import unicodedata
-from collections.abc import Callable
-
-import numpy as np
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from qrt.errors import InputError
-from qrt.io.files import decode
 
-Rows = list[tuple[int, list[str]]]  # the cells of each line that has any, with the line's number
+IsData = Callable[[list[str]], bool]  # whether a row's cells are data, and not a title or a header
 
-_COMMENT = re.compile(r"(^|\s)#\s.*")  # not a spreadsheet's #DIV/0! or ####
-_DECIMAL_COMMA = re.compile(r"[-+]?\d*,\d+([eE][-+]?\d+)?")
-_SURELY_DECIMAL = re.compile(r"-0,\d+|.*,0\d+")  # nobody writes the whole numbers -0 or 05
-_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
-_MISSING = re.compile(r"(?i)N/?A|NULL|NONE|\?|#N/A|#[A-Z/0]+[!?]")  # the last is a spreadsheet's
-_MISTYPED = re.compile(r"[-+($€£ ]*\d[\d.,' ]*[-)%$€£ ]*")
-_BOOLEANS = {"true": 1, "false": 0}
+# What programs and spreadsheets write where there is no value, such as #DIV/0!
+MISSING = re.compile(r"(?i)N/A|NULL|NAN|#N/A|#[A-Z/0]+[!?]|###+")
 
-
-def parse_table(
-    data: bytes,
-    fits: Callable[[np.ndarray], bool] = lambda _: True,
-    warnings: list[str] | None = None,
-) -> np.ndarray:
-    """A matrix. Blank rows, `#` comments, and titles and headers above the numbers are skipped.
-
-    A line such as 1,5 is two numbers or one. If the file does not show which, `fits` is asked.
-    """
-    warnings = [] if warnings is None else warnings
-    text = unicodedata.normalize("NFKC", decode(data)).replace("\N{MINUS SIGN}", "-")
-    lines = [_COMMENT.sub("", line).strip(" \n") for line in io.StringIO(text, newline=None)]
-    # A title or a header may hold any punctuation, so the last line of numbers decides.
-    last = next((line for line in reversed(lines) if re.search(r"\d", line)), "")
-    delimiter = next((mark for mark in ";\t|," if mark in last.strip()), " ")
-    header, rows = _header_and_rows(lines, delimiter)
-    column = [(line, [lines[line - 1]]) for line, _ in rows]
-    if delimiter == "," and len(header) != 2 and all(_is_number(cell) for _, (cell,) in column):
-        rows = _column_or_pairs(column, rows, len(header) == 1, fits, warnings)
-    table = _matrix(rows)
-    if table.shape[1] == 1 and (gap := _first_gap(rows, text)):
-        warnings.append(
-            f"line {gap} is blank: if a value is missing there, those below it moved up"
-        )
-    if min(table.shape) > 1 and (table[0] == np.arange(table.shape[1])).all():
-        warnings.append(
-            "the first row counts from 0, as pandas heads its columns, but is read as data: "
-            "if it is a header, remove it"
-        )
-    return table
+_DELIMITERS = ";\t|, "  # of two that serve equally well, the first is taken
+_DECLARATION = re.compile(r'(?i)"?sep=(.)"?[,;]*\s*$')  # Excel's first line
+_NUMBER = re.compile(r"-?\d{1,15}(\.\d*)?([eE]\+\d\d)?")
+_SAMPLED_LINES = 50
 
 
-def _first_gap(rows: Rows, text: str) -> int | None:
-    """A blank line in one column is an empty cell, unless all values are spaced alike."""
-    numbers = [line for line, _ in rows]
-    if len(set(np.diff(numbers).tolist())) < 2:
-        return None
-    lines = list(io.StringIO(text, newline=None))
-    return next((n for n in range(numbers[0], numbers[-1]) if not lines[n - 1].strip()), None)
+class Row(NamedTuple):
+    line: int
+    cells: list[str]  # without the empty ones at the end
 
 
-def _column_or_pairs(
-    column: Rows,
-    pairs: Rows,
-    has_title: bool,
-    fits: Callable[[np.ndarray], bool],
-    warnings: list[str],
-) -> Rows:
-    """For lines that could each be one number with a decimal comma."""
-    lines = [cell for _, (cell,) in column]
-    column_fits, pairs_fit = (fits(np.empty((len(lines), width))) for width in (1, 2))
-    if not column_fits:
-        return pairs
-    is_shown = has_title or any("," not in x or _SURELY_DECIMAL.fullmatch(x) for x in lines)
-    if is_shown or not pairs_fit:
-        return column
-    warnings.append(
-        f"line {column[0][0]}: {lines[0]!r} is read as two numbers: if the comma marks "
-        "decimals, write a point instead, and if it does not, head the two columns with names"
-    )
-    return pairs
+@dataclass(frozen=True)
+class Table:
+    delimiter: str
+    above: list[Row]  # titles, then any header and its row of units
+    rows: list[Row]
+    usual_width: int
+
+    @property
+    def header(self) -> list[str]:
+        """The longest row above, if it has a cell for each column."""
+        longest = max((cells for _, cells in reversed(self.above)), key=len, default=[])
+        return longest if len(longest) >= self.usual_width else []
+
+    @property
+    def width(self) -> int:
+        return max((len(row.cells) for row in self.rows), default=0)
+
+    def column(self, at: int) -> list[str]:
+        return [cells[at] if at < len(cells) else "" for _, cells in self.rows]
+
+    def headed(self, titles: Iterable[str]) -> list[int]:
+        """The columns that have these titles, in the titles' order."""
+        headers = [cells for _, cells in reversed(self.above) if len(cells) >= self.usual_width]
+        places = [{as_title(cell): at for at, cell in enumerate(cells)} for cells in headers]
+        return [found[title] for title in titles for found in places if title in found]
+
+    def refuse_long_rows(self) -> None:
+        """A cell that holds the delimiter, and lacks quotes, moves those after it."""
+        width = len(self.header)
+        for line, cells in self.rows if width else ():
+            if len(cells) > width:
+                raise InputError(
+                    f"line {line} has {len(cells)} cells, but the header has {width}: "
+                    f"put quotes around a name that holds {self.delimiter!r}"
+                )
 
 
-def _matrix(rows: Rows) -> np.ndarray:
-    _refuse_ambiguous_commas(rows)
-    width = len(rows[0][1])
-    matrix = []
-    for line, cells in rows:
-        try:
-            matrix.append([_number(cell) for cell in cells])
-        except ValueError:
-            column, cell = next((at, c) for at, c in enumerate(cells, 1) if not _is_number(c))
-            raise InputError(
-                f"line {line}, column {column}: {cell!r} is not a plain number, such as -1234.5"
-            ) from None
-        if len(cells) != width:
-            raise InputError(
-                f"line {line} has {len(cells)} values, but line {rows[0][0]} has {width}"
-            )
-    return np.array(matrix)
+def as_title(cell: str) -> str:
+    """Class Name, class_name and className are one title."""
+    return re.sub(r"[\W_]", "", cell).lower()
 
 
-def parse_json(
-    data: bytes, warnings: list[str] | None = None
-) -> np.ndarray | dict[str, np.ndarray]:
-    """Nested lists, or an object that has them under the inputs' names."""
-    try:
-        value = json.loads(decode(data, warnings), object_pairs_hook=_unique)
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise InputError(f"it is not JSON: {error}") from error
-    if isinstance(value, dict):
-        return {name: _array(item) for name, item in value.items()}
-    return _array(value)
+def whole_number(cell: str) -> int | None:
+    """A spreadsheet may write 12 as 12.0 or 1.2E+01."""
+    is_whole = _NUMBER.fullmatch(cell) and float(cell).is_integer()
+    return int(float(cell)) if is_whole else None
 
 
-def _unique(pairs: list[tuple[str, object]]) -> dict[str, object]:
-    if len(dict(pairs)) != len(pairs):
-        raise InputError("an object has the same key twice")
-    return dict(pairs)
+def is_remark(line: str) -> bool:
+    """A comment, or the fence around pasted text."""
+    return line.lstrip().startswith(("# ", "#\t", "```"))
 
 
-def _array(value: object) -> np.ndarray:
-    try:
-        array = np.array(value)
-    except ValueError as error:
-        raise InputError("its lists differ in length, so they make no array") from error
-    if array.dtype == object:
-        raise InputError("its lists must hold only numbers or only strings, and no null")
-    return array
+def lines_of(text: str) -> tuple[list[str], str | None]:
+    """With their ends, and the delimiter if a line declares it. That line is then the first."""
+    lines = list(io.StringIO(text.replace("\0", ""), newline=None))
+    declared = _DECLARATION.match(lines[0]) if lines else None
+    return lines, declared[1] if declared else None
 
 
-def _header_and_rows(lines: list[str], delimiter: str) -> tuple[list[str], Rows]:
+def read_table(text: str, is_data: IsData) -> Table:
+    """Without blank rows and comments. It has no rows if none is data."""
+    lines, delimiter = lines_of(text)
+    if delimiter:
+        lines[0] = ""
+    else:
+        sample = [line for line in lines if line.strip(_DELIMITERS + "\n")][-_SAMPLED_LINES:]
+        delimiter = max(_DELIMITERS, key=lambda mark: _regularity(sample, mark, is_data))
     rows = _rows(lines, delimiter)
-    header: list[str] = []
-    while rows and _is_header(rows[0][1]):
-        _, header = rows.pop(0)
-    if not rows:
-        raise InputError("there are no numbers in it")
-    return header, rows
+    width, _ = _usual_width(rows[-_SAMPLED_LINES:], is_data)
+    full = (at for at, (_, cells) in enumerate(rows) if len(cells) >= width and is_data(cells))
+    start = next(full, len(rows))
+    # A short row that only looks like data, such as "Exported,2024", has a header below it.
+    while start and is_data(rows[start - 1].cells):
+        start -= 1
+    if len(rows) > 1 and rows[0].cells == ["", *map(str, range(width - 1))]:
+        start = 1  # how pandas heads its row numbers and columns that have no names
+    return Table(delimiter, rows[:start], rows[start:], width)
 
 
-def _is_header(cells: list[str]) -> bool:
-    """A first value that is missing or mistyped is an error, and must not pass for a title."""
-    if len(cells) == 1 and _MISTYPED.fullmatch(cells[0]):
-        return False
-    return not any(_is_number(cell) or _MISSING.fullmatch(cell) for cell in cells)
+def _regularity(lines: list[str], delimiter: str, is_data: IsData) -> tuple[int, bool]:
+    width, count = _usual_width(_rows(lines, delimiter), is_data)
+    return count, width > 1
 
 
-def _rows(lines: list[str], delimiter: str) -> Rows:
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+def _usual_width(rows: list[Row], is_data: IsData) -> tuple[int, int]:
+    """And how many rows of data have it."""
+    widths = Counter(len(cells) for _, cells in reversed(rows) if is_data(cells))
+    return widths.most_common(1)[0] if widths else (0, 0)
+
+
+def _rows(lines: list[str], delimiter: str) -> list[Row]:
+    kept = ("" if is_remark(line) else line for line in lines)
+    reader = csv.reader(kept, delimiter=delimiter, skipinitialspace=True)
     rows = []
     try:
         for row in reader:
@@ -162,37 +129,19 @@ def _rows(lines: list[str], delimiter: str) -> Rows:
             while cells and not cells[-1]:
                 cells.pop()
             if cells:
-                rows.append((reader.line_num, cells))
+                rows.append(Row(reader.line_num, cells))
     except csv.Error as error:
         raise InputError(f"line {reader.line_num}: {error}") from error
     return rows
 
 
-def _refuse_ambiguous_commas(rows: Rows) -> None:
-    """1,234 is a fraction only in a file whose other numbers show that commas are decimal."""
-    cells = [(line, cell) for line, row in rows for cell in row]
-    commas = [(line, cell) for line, cell in cells if _DECIMAL_COMMA.fullmatch(cell)]
-    if commas and (
-        all(_THOUSANDS.fullmatch(cell) for _, cell in commas) or any("." in c for _, c in cells)
-    ):
-        line, cell = commas[0]
-        raise InputError(
-            f"line {line}: the comma in {cell!r} could mark decimals or thousands: "
-            "write numbers with a decimal point, and without grouping"
-        )
+def parse_table(data, fits, warnings):  # type: ignore[no-untyped-def]
+    from qrt.io import numbers
+
+    return numbers.parse_table(data, fits)
 
 
-def _number(cell: str) -> int | float:
-    if cell.lower() in _BOOLEANS:
-        return _BOOLEANS[cell.lower()]
-    if re.fullmatch(r"[-+]?\d{1,18}", cell):
-        return int(cell)  # float64 would round a large identifier
-    return float(cell.replace(",", ".") if _DECIMAL_COMMA.fullmatch(cell) else cell)
+def parse_json(data, warnings):  # type: ignore[no-untyped-def]
+    from qrt.io import numbers
 
-
-def _is_number(cell: str) -> bool:
-    try:
-        _number(cell)
-    except ValueError:
-        return False
-    return True
+    return numbers.parse_json(data)

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from qrt.errors import InputError, ModelError, naming
 from qrt.format.metadata import Metadata, TensorMetadata
-from qrt.format.ultralytics import Export
-from qrt.graph import Graph, Tensor
-from qrt.io.labels import parse_labels
+from qrt.format.ultralytics import Export, is_export_file
+from qrt.graph import Graph, Operator, Tensor
+from qrt.io.labels import class_count, embedded_labels, fit_labels, readings_of
 from qrt.predict.predictions import Labels
 
 _KEEP_MEANING = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS", "QUANTIZE", "DEQUANTIZE", "CAST")
+_GIVE_LOGITS = ("FULLY_CONNECTED", "CONV_2D", "BATCH_MATMUL", "ADD")
+SSD_OPERATOR = "TFLite_Detection_PostProcess"
 _LEAST_SCORE = 1e-16  # keeps the logarithm of a quantized 0 finite
 
 
@@ -39,6 +42,13 @@ class Calibration:
             rows.append([*values, -math.inf][:4] if values else [math.nan] * 4)
         return cls(np.reshape(rows, (-1, 4)), transformation, default)
 
+    def require_classes(self, count: int) -> None:
+        if len(self.parameters) > count:
+            raise ModelError(
+                f"the model has {count} classes, but its score calibration has "
+                f"{len(self.parameters)}: give --decoder none for its outputs as they are"
+            )
+
     def __call__(self, scores: np.ndarray, classes: np.ndarray) -> np.ndarray:
         """A class past the file's end is like one with a blank line."""
         count = len(self.parameters)
@@ -56,31 +66,96 @@ class Calibration:
 
 
 @dataclass(frozen=True)
+class _Unreadable:
+    """In place of a calibration. Only what needs the scores is refused."""
+
+    reason: str
+
+    def __call__(self, scores: np.ndarray, classes: np.ndarray) -> np.ndarray:
+        raise ModelError(
+            f"the model's score calibration cannot be read ({self.reason}): "
+            "export the model again, or give --decoder none for its outputs as they are"
+        )
+
+
+@dataclass(frozen=True)
 class Head:
     tensor: Tensor
     operator: str | None = None
     position: int = 0  # among that operator's outputs
+    class_count: int | None = None  # if the graph shows it, and the output's shape need not
     labels: Labels = field(default_factory=dict)
     owns_labels: bool = False  # or else they are the model's, and any output may be theirs
-    calibration: Calibration | None = None
+    calibration: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = None
     threshold: float | None = None  # the lowest score that the metadata recommends
 
     @property
     def label_count(self) -> int:
-        return max(self.labels, default=-1) + 1
+        return class_count(self.labels)
+
+    @property
+    def gives_logits(self) -> bool:
+        return self.operator in _GIVE_LOGITS
+
+    def has_labels_for(self, count: int) -> bool:
+        return any(class_count(reading) == count for reading in readings_of(self.labels))
+
+    def binary_labels(self) -> Labels:
+        """For one score, which stands for class 1. A lone label is that class's."""
+        return {1: self.labels[0]} if self.labels.keys() == {0} else fit_labels(self.labels, 2)
 
     def calibrated(self, scores: np.ndarray, classes: np.ndarray) -> np.ndarray:
         return self.calibration(scores, classes) if self.calibration else scores
 
 
-def producer(graph: Graph, index: int) -> tuple[str | None, int]:
-    """The operator that computes a tensor's values, and the position among its outputs."""
+def producer(graph: Graph, index: int) -> tuple[str | None, int, int | None]:
+    """The operator that computes a tensor's values, the position among its outputs, and the number
+    of classes that it chooses from."""
+    operator, index = _source(graph, index)
+    if operator is None:
+        return None, 0, None
+    return operator.name, operator.outputs.index(index), _class_count(graph, operator)
+
+
+def _source(graph: Graph, index: int) -> tuple[Operator | None, int]:
     for operator in reversed(graph.operators):
         if index in operator.outputs:
             if operator.name not in _KEEP_MEANING or not operator.inputs:
-                return operator.name, operator.outputs.index(index)
+                return operator, index
             index = operator.inputs[0]
-    return None, 0
+    return None, index
+
+
+def _class_count(graph: Graph, operator: Operator) -> int | None:
+    if operator.name == SSD_OPERATOR:
+        return operator.options.get("num_classes")
+    if operator.name == "ARG_MAX":
+        scores, axis = (graph.tensors[at] for at in operator.inputs)
+        is_known = axis.data is not None and -len(scores.shape) <= axis.data.item() < len(
+            scores.shape
+        )
+        return scores.shape[axis.data.item()] if is_known else None
+    if operator.name == "CONCATENATION" and (count := _sigmoids_after_a_box(graph, operator)):
+        return count
+    if operator.name in ("TRANSPOSE", "CONCATENATION"):  # which leave such a head at the start
+        inner, _ = _source(graph, operator.inputs[0])
+        is_head = inner is not None and inner.name in ("TRANSPOSE", "CONCATENATION")
+        return _class_count(graph, inner) if inner and is_head else None
+    return None
+
+
+def _sigmoids_after_a_box(graph: Graph, join: Operator) -> int | None:
+    """A YOLO head joins four values of a box, a sigmoid for each class, and perhaps more."""
+    axis, start = join.options.get("axis", 0), 0
+    parts = [(graph.tensors[at].shape, _source(graph, at)[0]) for at in join.inputs]
+    sigmoids = [source for _, source in parts if source and source.name == "LOGISTIC"]
+    for shape, source in parts:
+        if len(shape) != 3 or len(sigmoids) != 1:
+            return None
+        if source is sigmoids[0]:
+            return shape[axis] if start == 4 else None
+        start += shape[axis]
+    return None
 
 
 def labels_by_output(
@@ -90,10 +165,11 @@ def labels_by_output(
 
     If it does not, all have those of an Ultralytics export, or of a file that is named for labels.
     """
+    listed = {name for output in metadata.outputs for name in output.label_files}
+    if listed and not any(map(is_export_file, listed)):
+        return [_labels(metadata, x.label_files, warnings) for x in metadata.outputs], True
     if export:
         return [export.names] * len(metadata.outputs), False
-    if any(output.label_files for output in metadata.outputs):
-        return [_labels(metadata, x.label_files, warnings) for x in metadata.outputs], True
     of_inputs = {name for tensor in metadata.inputs for name in tensor.label_files}
     texts = [name for name in metadata.files if name.endswith(".txt") and name not in of_inputs]
     named = tuple(name for name in texts if "label" in name.lower())
@@ -105,19 +181,15 @@ def _labels(metadata: Metadata, names: tuple[str, ...], warnings: list[str]) -> 
     for name in names:
         try:
             with naming(name):
-                found: list[str] = []
-                labels = parse_labels(_zipped(metadata, name), found, may_be_indexed=False)
+                return embedded_labels(name, _zipped(metadata, name))
         except (InputError, ModelError) as error:
-            warnings.append(f"the model's labels are ignored: {error}")
-        else:
-            warnings += [f"the model's {name}: {warning}" for warning in found]
-            return labels
+            warnings.append(
+                f"the model's classes have no names, unless --labels gives them: {error}"
+            )
     return {}
 
 
-def calibration_of(
-    metadata: Metadata, said: TensorMetadata, warnings: list[str]
-) -> Calibration | None:
+def calibration_of(metadata: Metadata, said: TensorMetadata) -> Calibration | _Unreadable | None:
     if not (said.score_transformation and said.calibration_file):
         return None
     try:
@@ -125,8 +197,7 @@ def calibration_of(
             data = _zipped(metadata, said.calibration_file)
             return Calibration.parse(data, said.score_transformation, said.default_score)
     except (InputError, ModelError) as error:
-        warnings.append(f"the model's score calibration is ignored: {error}")
-        return None
+        return _Unreadable(str(error))
 
 
 def _zipped(metadata: Metadata, name: str) -> bytes:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -10,21 +11,33 @@ from itertools import combinations
 
 import numpy as np
 
-from qrt.errors import InputError
+from qrt.errors import Error, InputError
+from qrt.graph import Shape
 from qrt.io.classes import class_numbers
 from qrt.io.datasets import Dataset, Example, Label
 from qrt.io.inputs import Files
-from qrt.predict.decoders.base import label_count_warning
-from qrt.predict.decoders.classes import best_first, class_count, class_outputs, score_rows
+from qrt.io.sources import some_of
+from qrt.io.tables import whole_number
+from qrt.predict.decoders.classes import (
+    best_first,
+    class_count,
+    class_labels,
+    class_outputs,
+    class_scores,
+    score_rows,
+)
 from qrt.predict.heads import Head
 from qrt.predict.job import Job, Record
 from qrt.predict.loaded import LoadedModel
 from qrt.predict.run import labelled, run_steps
+from qrt.predict.scaling import narrowed_by_labels
 from qrt.runtime.values import to_real
 
 TOP = 5
 _Z = 1.959964  # 95% of a normal distribution lies within this many standard deviations
 _MOST_LISTED = 10
+_MOST_TRIED = 8
+_BY_CHANCE = 0.02  # an outcome that is less likely than this is no chance
 
 
 @dataclass(frozen=True)
@@ -95,26 +108,27 @@ class Classifier:
         self.notes: list[str] = []
         self.warnings: list[str] = []
         heads = labelled(model.heads, labels)
-        task = _Rank(_class_output(heads))
-        self.job = Job(model, task)
-        head = heads[task.output]
-        count, labels = class_count(head.tensor.shape) or 0, head.labels
+        shapes = _output_shapes(model, dataset)
+        self.output = _class_output(heads, shapes)
+        count = class_count(shapes[self.output]) or 0
+        labels = class_labels(heads[self.output], count)
         if count == 1:
             count = 2
             self.notes.append("its one score stands for class 1")
-            labels = {} if head.label_count == 1 else labels
-        if labels and head.label_count != count:
-            self.warnings.append(label_count_warning(count, head.label_count))
-        self._numbers = class_numbers(dataset, labels, count, self.notes)
-        self._names = _unique_names(labels, self._numbers, count)
+        self.numbers = class_numbers(dataset, labels, count, self.notes)
+        scaled = narrowed_by_labels(model, dataset.examples, self.numbers)
+        self.job = Job(scaled.with_likeliest_scales(), _Rank(self.output))
+        self._names = _unique_names(labels, self.numbers, count)
+        self._is_by_number = all(whole_number(str(x)) == n for x, n in self.numbers.items())
+        self._is_by_order = not (labels or self._is_by_number)
         self.best: dict[Example, list[int]] = {}
 
     def name_of(self, label: Label) -> str:
-        return self._names[self._numbers[label]]
+        return self._names[self.numbers[label]]
 
     def adopt_names(self, other: Classifier) -> None:
         """Call the data's classes what `other` does, though the two may number them apart."""
-        for label, number in self._numbers.items():
+        for label, number in self.numbers.items():
             self._names[number] = other.name_of(label)
 
     def actual(self, example: Example) -> str:
@@ -124,7 +138,23 @@ class Classifier:
         return self._names[self.best[example][0]]
 
     def is_right(self, example: Example, top: int = 1) -> bool:
-        return self._numbers[example.label] in self.best[example][:top]
+        return self.numbers[example.label] in self.best[example][:top]
+
+    def refuse_misnumbering(self, examples: Sequence[Example]) -> None:
+        """Where no name ties the data's classes to the model's, the answers may show a mismatch."""
+        pairs = Counter((self.numbers[x.label], self.best[x][0]) for x in examples)
+        if self._is_by_number and (shift := _shift(pairs, len(self._names))):
+            raise InputError(
+                f"{self.name}: most of its answers are the data's class {shift:+}, so the two are "
+                f"numbered differently: {'add 1 to' if shift > 0 else 'subtract 1 from'} the "
+                "data's classes, or label the data with names"
+            )
+        if self._is_by_order and (order := _other_order(pairs)):
+            answers = (f"{order[at]} for {self._names[at]!r}" for at in sorted(order))
+            raise InputError(
+                f"{self.name} has no labels, and its classes are not in the order of the data's "
+                f"names: it answers {some_of(list(answers))}. Give --labels in the model's order"
+            )
 
     def score(self, examples: Sequence[Example]) -> Score:
         pairs = Counter((self.actual(example), self.predicted(example)) for example in examples)
@@ -143,6 +173,8 @@ def evaluate(classifiers: Sequence[Classifier], dataset: Dataset) -> Evaluation:
     examples = [x for x in dataset.examples if all(x in one.best for one in classifiers)]
     if not examples:
         raise InputError(f"no sample of {dataset.path} could be scored")
+    for classifier in classifiers:
+        classifier.refuse_misnumbering(examples)
     for classifier in classifiers[1:]:
         classifier.adopt_names(classifiers[0])
     return Evaluation(
@@ -159,6 +191,28 @@ def mcnemar(first: int, second: int) -> float:
         tail += term
         term = term * (count - k) // (k + 1)
     return min(1.0, 2 * tail / 2**count)
+
+
+def _shift(pairs: Counter[tuple[int, int]], count: int) -> int:
+    """1 or -1, if most answers are that far from the actual class, and few are right."""
+    right = sum(n for (actual, predicted), n in pairs.items() if actual == predicted)
+    for shift in 1, -1:
+        hits = [n for (actual, predicted), n in pairs.items() if predicted == actual + shift]
+        stays_in_range = all(0 <= actual + shift < count for actual, _ in pairs)
+        # Samples of one class are confused alike, so classes are what counts against chance.
+        is_no_chance = len(hits) > 1 and (1 / count) ** len(hits) < _BY_CHANCE
+        if stays_in_range and is_no_chance and sum(hits) > max(pairs.total() / 2, 4 * right):
+            return shift
+    return 0
+
+
+def _other_order(pairs: Counter[tuple[int, int]]) -> dict[int, int]:
+    """The classes that mostly get another answer, if no two get the same, and it is no chance."""
+    usual = {actual: predicted for (actual, predicted), _ in reversed(pairs.most_common())}
+    moved = {actual: predicted for actual, predicted in usual.items() if actual != predicted}
+    gained, lost = (sum(pairs[pair] for pair in x) for x in (moved.items(), zip(moved, moved)))
+    is_order = len(moved) > 1 and len(set(usual.values())) == len(usual)
+    return moved if is_order and mcnemar(gained, lost) < _BY_CHANCE else {}
 
 
 def _disagreement(a: Classifier, b: Classifier, examples: Sequence[Example]) -> Disagreement:
@@ -179,8 +233,16 @@ def _unique_names(labels: Mapping[int, str], numbers: Mapping[Label, int], count
     return [name if uses[name] == 1 else f"{name} ({at})" for at, name in enumerate(names)]
 
 
-def _class_output(heads: Sequence[Head]) -> int:
-    shapes = [head.tensor.shape for head in heads]
+def _output_shapes(model: LoadedModel, dataset: Dataset) -> list[Shape]:
+    """From a run, since a file's own shapes may be stale or missing."""
+    for example in dataset.examples[:_MOST_TRIED]:
+        with contextlib.suppress(Error, OSError):  # the job reports it
+            _, outputs = next(run_steps(model.with_likeliest_scales(), example.read()))
+            return [output.shape for output in outputs]
+    return [tensor.shape for tensor in model.outputs]
+
+
+def _class_output(heads: Sequence[Head], shapes: Sequence[Shape]) -> int:
     if chosen := class_outputs(heads, shapes, any_vector=True):
         return chosen[0]
     if len(heads) == 1 and class_count(shapes[0]) == 1 and heads[0].operator != "ARG_MAX":
@@ -210,8 +272,5 @@ class _Rank:
         scores = total / steps
         if np.isnan(scores).any():
             raise InputError("the model's scores for it are NaN")
-        if len(scores) == 1:
-            is_logit = head.operator in ("FULLY_CONNECTED", "CONV_2D")
-            scores = np.array([0 if is_logit else 0.5, scores[0]])
-        best = best_first(scores, TOP)
+        best = best_first(class_scores(head, scores), TOP)
         return {"best": best, "assumptions": sample.assumptions, "warnings": sample.warnings}

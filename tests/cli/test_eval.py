@@ -97,3 +97,28 @@ def test_names_that_do_not_match_are_shown_beside_the_models(qrt):
     assert (finished.status, finished.out) == (1, "")
     assert "in the data only: 'drei'" in finished.err
     assert "the model: 'zero', 'one'" in finished.err
+
+
+@pytest.mark.parametrize(("shift", "advice"), [(-1, "add 1 to"), (1, "subtract 1 from")])
+def test_class_numbers_that_are_shifted_are_refused(qrt, models, shift, advice):
+    scores = np.eye(8, dtype="f4")[1:-1]
+    np.savez("shifted.npz", x=scores, y=scores.argmax(1) + shift)
+    finished = qrt("eval", models[0], "shifted.npz", "--no-jit")
+    assert finished.status == 1 and advice in finished.err and not finished.out
+
+
+def test_names_in_another_order_than_the_models_classes_are_refused(qrt, models):
+    scores = np.tile(np.eye(8, dtype="f4"), (4, 1))
+    np.savez("sorted.npz", x=scores, y=list("abcdefgh") * 4)
+    assert qrt("eval", models[0], "sorted.npz", "--no-jit").status == 0
+    np.savez("swapped.npz", x=scores, y=list("bacdefgh") * 4)
+    assert "it answers 1 for 'a', 0 for 'b'" in qrt("eval", models[0], "swapped.npz").err
+
+
+@pytest.mark.parametrize("labels", ["ant", "zebra\nant"])
+def test_one_score_without_a_shape_is_two_classes(qrt, saved, labels):
+    model = saved(one_operator("LOGISTIC", [tensor((1, 1))], [tensor(())]))
+    np.savez("data.npz", x=np.float32([[-1], [0.2], [2]]), y=["zebra", "ant", "ant"])
+    Path("labels.txt").write_text(labels)
+    found = qrt("eval", model, "data.npz", "--labels=labels.txt", "--json", "--no-jit").json
+    assert found["models"][0]["top1"]["accuracy"] == 1

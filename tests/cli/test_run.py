@@ -97,11 +97,12 @@ def test_a_batch_gives_a_result_for_each_sample(qrt):
     assert [line.split()[-1] for line in lines] == ["0", "label", "three", "1", "label", "one"]
 
 
-def test_given_labels_replace_the_models_and_a_wrong_count_is_named(qrt):
+def test_given_labels_replace_the_models_and_a_wrong_count_is_refused(qrt):
+    Path("labels.txt").write_text("\n".join("abcdefghij"))
+    assert best(qrt("run", DEMO, SAMPLE, "--labels", "labels.txt", "--json").json) == "d"
     Path("labels.txt").write_text("\n".join("abcdefghijk"))
-    finished = qrt("run", DEMO, SAMPLE, "--labels", "labels.txt", "--json")
-    assert best(finished.json) == "d"
-    assert "10 classes but the labels cover 11" in finished.err
+    finished = qrt("run", DEMO, SAMPLE, "--labels", "labels.txt")
+    assert finished.status == 1 and "has 10 classes, but" in finished.err and not finished.out
 
 
 def test_flags_override_the_metadata(qrt):

@@ -10,8 +10,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from qrt import ModelError
 from qrt.format import load
 from qrt.format.metadata import BUFFER_NAME, IDENTIFIER, SCHEMA
+from qrt.io.files import File
+from qrt.predict.loaded import LoadedModel
+from qrt.predict.run import ReportOptions, run_files
 from tests.kit import GraphBuilder, constant, model_of, tensor, write_flatbuffer
 
 AXIS_LABELS, CALIBRATION = 2, 4
@@ -90,19 +94,21 @@ def test_one_mean_or_std_serves_three_channels(run, mean, std, expected):
     assert np.negative(values[:3]).tolist() == expected
 
 
-def test_a_legacy_encoding_is_named(run):
-    legacy = "żółw\nkoń".encode("cp1250")
+def test_the_models_labels_in_a_legacy_encoding_keep_their_bytes(run):
+    legacy = "koń\nkot".encode("cp1250")
     record = run(giving([[0.9, 0.1]]), {"x": legacy}, outputs=[labelled("x")])
-    assert "Windows-1252" in record["warnings"][0]
+    assert record["predictions"][0]["classes"][0]["label"] == r"ko\xf1"
 
 
-def test_the_encoding_of_a_labels_file_is_named(qrt):
-    Path("names.txt").write_bytes("\n".join("abcéefghij").encode("cp1252"))
-    finished = qrt(
-        "run", "models/digits_int8.tflite", "models/digits_sample.png", "--labels=names.txt"
-    )
-    assert "names.txt: it is not UTF-8, so the encoding Windows-1252" in finished.err
-    assert finished.out.splitlines()[1].endswith("é")
+def test_a_calibration_that_cannot_be_read_stops_only_what_needs_it(run):
+    output = {
+        "files": [{"name": "labels", "type": AXIS_LABELS}, {"name": "absent", "type": CALIBRATION}],
+        "process_units": [{"options": (2, {})}],
+    }
+    graph, files = giving([[0.9, 0.1]]), {"labels": "a\nb"}
+    assert run(graph, files, "--decoder=none", "--std=1", outputs=[output])["outputs"]
+    with pytest.raises(ModelError, match="absent: it is not zipped"):
+        list(run_files(LoadedModel("model.tflite"), [(0, File(Path("a.png")))], ReportOptions()))
 
 
 EXPORT = {"stride": 32, "task": "detect", "names": {0: "ball", 1: "children's shoe"}}

@@ -1,3 +1,4 @@
+import os
 import tracemalloc
 from pathlib import Path
 
@@ -24,7 +25,7 @@ def listed(tmp_path):
     return read
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize(
     "text",
     [
@@ -49,6 +50,12 @@ def test_tables_as_people_save_them(listed, text, encoding):
         ("b.png,1", "none of its files, such as b.png"),
         ("1,2\n3,4", "a file's name"),
         ("in/a.png,", "no labels"),
+        ("in/a.png,\nb.png,1\nc.png,2", "line 1 has no label"),
+        ("file,split\nin/a.png,train\nb.png,test", "no labels"),
+        ("file,label\nin/a.png,tabby, cat\nb.png,dog\nc.png,dog", "line 2 has 3 cells"),
+        ("in/a.png,1\nb.png,#N/A", "line 2 has no label"),
+        ("in/a.png,1\nb.png,2\nTotal,3", "line 3 has no file"),
+        ("file,label,split\nin/a.png,1,train\nb.png,2,", "line 3: the split '' must be"),
     ],
 )
 def test_an_unclear_table_is_refused(listed, text, message):
@@ -124,6 +131,14 @@ def test_folders_and_what_they_leave_out(tmp_path):
     assert "1 .doc, 1 .png" in dataset.warnings[0]
 
 
+@pytest.mark.skipif(os.name == "nt", reason="links need a privilege")
+def test_linked_folders_are_followed_unless_they_loop(tmp_path):
+    touch(tmp_path, "data/cat/a.png more/b.png more/c.m4a")
+    (tmp_path / "data/cat/more").symlink_to(tmp_path / "more")
+    (tmp_path / "more/back").symlink_to(tmp_path / "data")
+    assert [x.content.stem for x in read_dataset(tmp_path / "data").examples] == ["a", "b", "c"]
+
+
 def numbers(classes, labels, count=3):
     dataset = Dataset(Path(), [Example("", label, Path()) for label in classes])
     found = class_numbers(dataset, dict(enumerate(labels)), count, [])
@@ -135,8 +150,11 @@ def numbers(classes, labels, count=3):
     [
         (["Tabby", "sea_lion"], ["sea lion", "x", "tabby, tabby cat"], [2, 0]),
         (["3", "1"], ["1", "2", "3"], [2, 0]),
-        ([2, 1], ["1", "2", "3"], [2, 1]),
+        ([2, 1], ["1", "2", "3"], [1, 0]),
+        ([2, 1], ["0", "2", "1"], [2, 1]),
+        (["n01", "n01234567"], ["n01234567 cat", "n01"], [1, 0]),
         (["2", "0"], ["a", "b", "c"], [2, 0]),
+        (["dog", "cat"], ["0 cat", "1 dog"], [1, 0]),
         (["b", "c", "a"], [], [1, 2, 0]),
     ],
 )
@@ -148,6 +166,7 @@ def test_class_numbers(classes, labels, expected):
     ("classes", "labels", "message"),
     [
         ([1, 2, 3], [], "go from 1 to 3, but the model's go from 0 to 2"),
+        ([0, 1], ["background", "a", "b"], "add 1 to each"),
         (["a", "b"], [], "3 classes without names"),
         (["crane"], ["crane", "b", "crane"], "class 0 or 2"),
     ],
@@ -218,6 +237,67 @@ def test_a_missing_split_is_not_made_up_from_another(tmp_path, names, split, mes
     touch(tmp_path, names)
     with pytest.raises(InputError, match=message):
         read_dataset(tmp_path, split)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "file,label,split\n{0},cat,train\n{1},cat,val\n{2},cat,test",
+        "sep=;\nSet;Path;Class Name\nTraining;{0};cat\nValid;{1};cat\nPublicTest;{2};cat",
+        "TRAIN,{0},cat\nVALIDATION,{1},cat\nTEST,{2},cat",
+        "Source,all.csv\n\nfile,label,size\n{0},cat,1\n{1},cat,2\n{2},cat,3",
+    ],
+)
+def test_a_table_of_splits(tmp_path, text):
+    names = "train/a.png val/b.png test/c.png" if "size" in text else "a.png b.png c.png"
+    touch(tmp_path, names)
+    (tmp_path / "list.csv").write_text(text.format(*names.split()))
+    dataset = read_dataset(tmp_path / "list.csv", "train")
+    parts = dataset.examples, dataset.validation, read_dataset(tmp_path / "list.csv").examples
+    assert list(map(stems, parts)) == [[("cat", "a")], [("cat", "b")], [("cat", "c")]]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "path,label,is_valid\nb.png,dog,False\nin/a.png,cat,True",
+        "path,label,split\nb.png,dog,train\nin/a.png,cat,val\nc.png,,test",
+    ],
+)
+def test_a_table_without_test_labels_scores_its_validation_rows(listed, text):
+    assert listed(text) == [("in/a.png", "cat")]
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        ("cat/a.png dog/b.mp4", "only such as b.mp4"),
+        (
+            "train/images/a.png train/labels/a.txt val/images/b.png",
+            "images and labels are no class",
+        ),
+    ],
+)
+def test_folders_that_are_no_classes_are_refused(tmp_path, names, message):
+    touch(tmp_path, names)
+    with pytest.raises(InputError, match=message):
+        read_dataset(tmp_path, "train")
+
+
+def test_spellings_of_one_label_are_one_class(listed):
+    labels = ["dog", "Dog", "dog.", "dog", "a", "A", "7", "7.0"]
+    found = listed("\n".join(f"in/a.png,{label}" for label in labels))
+    assert [label for _, label in found] == [*["dog"] * 4, "a", "A", "7", "7"]
+
+
+def test_other_splits_show_how_the_classes_are_numbered():
+    def dataset(labels, others):
+        examples, unused = ([Example("", x, Path()) for x in part] for part in (labels, others))
+        return Dataset(Path(), examples, unused=unused)
+
+    assert class_numbers(dataset("bc", "a"), {}, 3, []) == {"b": 1, "c": 2}
+    with pytest.raises(InputError, match="subtract 1"):
+        class_numbers(dataset([1, 2], [3]), {}, 3, [])
 
 
 def test_an_archive_of_splits(tmp_path):

@@ -1,16 +1,14 @@
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
 from qrt import InputError
-from qrt.format.ultralytics import Export
+from qrt.format import load
 from qrt.io.images import Placement
 from qrt.predict.decoders import decode
 from qrt.predict.decoders.base import Run
-from qrt.predict.heads import Head
+from qrt.predict.heads import SSD_OPERATOR, Head, producer
 from qrt.predict.predictions import Class, Keypoint
-from tests.kit import tensor
+from tests.kit import GraphBuilder, constant, tensor
 
 SCORES = np.array([[0.1, 0.7, 0.2]], np.float32)
 LOGITS = np.array([[[[1, 0], [0, 1], [0, 1]], [[1, 0], [1, 0], [1, 0]]]], np.float32)
@@ -97,59 +95,45 @@ def test_movenet():
     assert (box.score, box.left, box.top, box.right, box.bottom) == (0.8, 0.2, 0.1, 0.4, 0.3)
 
 
-# A 200x100 picture in a 32x32 input, which has 21 anchors.
-YOLO = {"size": (32, 32), "placement": Placement((200, 100), 0, 0.25, 1, 0.5), "labels": "ab"}
-CANDIDATES = np.zeros((21, 6))
-CANDIDATES[:5] = [
-    [0.26, 0.5, 0.25, 0.25, 0.8, 0],  # suppressed by the next
-    [0.25, 0.5, 0.25, 0.25, 0.9, 0.1],
-    [0.25, 0.5, 0.25, 0.25, 0, 0.7],  # in the same place, but of another class
-    [0.95, 0.3, 0.2, 0.2, 0.6, 0],  # over the picture's edge
-    [0.6, 0.6, 0.1, 0.1, 0.2, 0],  # too weak
-]
-DETECTIONS = np.zeros((300, 6))
-DETECTIONS[:3] = [
-    [0.125, 0.375, 0.375, 0.625, 0.7, 0.996],  # a quantized class number
-    [0.125, 0.375, 0.375, 0.625, 0.9, 0],
-    [0.85, 0.2, 1.05, 0.4, 0.6, 0],
-]
-WITH_OBJECTNESS = np.zeros((63, 7))
-WITH_OBJECTNESS[:21] = np.insert(CANDIDATES * [1, 1, 1, 1, 2, 2], 4, 0.5, axis=1)
-PIXELS = [32, 32, 32, 32, 1, 1]
-BOXES = [("a", 0.9, 25, 25, 75, 75), ("b", 0.7, 25, 25, 75, 75), ("a", 0.6, 170, 0, 200, 30)]
-
-
-def boxes_of(prediction):
-    return [(box.label, round(box.score, 3), *box.pixels) for box in prediction.boxes]
-
-
 @pytest.mark.parametrize(
-    "output",
-    [CANDIDATES.T, (CANDIDATES * PIXELS).T, WITH_OBJECTNESS, DETECTIONS, DETECTIONS * PIXELS],
-    ids=["raw", "raw in pixels", "objectness", "suppressed", "suppressed in pixels"],
+    ("operator", "score", "labels", "expected"),
+    [
+        ("LOGISTIC", 0.2, "ab", [("a", 0.8), ("b", 0.2)]),
+        ("FULLY_CONNECTED", np.log(1.5), "ab", [("b", 0.6), ("a", 0.4)]),
+        ("LOGISTIC", 0.2, "b", [("b", 0.2)]),
+    ],
 )
-def test_each_yolo_head_gives_boxes_in_the_picture(output):
-    (prediction,) = predict(("CONCATENATION", output[None]), **YOLO)
-    assert boxes_of(prediction) == BOXES
+def test_one_score(operator, score, labels, expected):
+    (prediction,) = predict((operator, np.array([[score]])), labels=labels)
+    assert [(x.label, round(x.score, 6)) for x in prediction.classes] == expected
 
 
-def test_a_transposed_head_of_two_classes_is_not_taken_for_detections():
-    (prediction,) = predict(("TRANSPOSE", CANDIDATES[None]), export=Export({}), **YOLO)
-    assert boxes_of(prediction) == BOXES
+@pytest.mark.parametrize("labels", ["abcd", "a"])
+@pytest.mark.parametrize("output", [("SOFTMAX", SCORES), ("RESIZE_BILINEAR", LOGITS)])
+def test_labels_of_another_count_are_refused(output, labels):
+    with pytest.raises(InputError, match=f"has {len(labels)} names"):
+        predict(output, labels=labels, size=(2, 3))
 
 
-def test_yolo_poses_follow_their_boxes():
-    output = np.hstack([CANDIDATES, np.zeros((21, 6))])
-    output[1, 6:] = 0.5, 0.25, 0.8, 0.25, 0.75, 0.4
-    export = Export({}, "pose", (2, 3))
-    (prediction,) = predict(("CONCATENATION", output.T[None]), export=export, **YOLO)
-    assert boxes_of(prediction) == BOXES
-    assert [(point.x, point.y) for point in prediction.poses[0]] == [(0.5, 0), (0.25, 1)]
-    rotated = replace(export, task="obb")
-    assert predict(("CONCATENATION", output.T[None]), export=rotated, **YOLO) == []
+def test_a_mask_of_classes_is_held_to_the_scores_that_it_chose_from():
+    builder = GraphBuilder()
+    scores, axis = builder.input(tensor(LOGITS.shape)), constant(np.int32(3))
+    mask = builder.operator("ARG_MAX", [scores, axis], [tensor((1, 2, 3), "int32")])
+    graph = load(builder.model(mask)).graphs[0]
+    head = Head(graph.tensors[graph.outputs[0]], *producer(graph, graph.outputs[0]), {0: "a"})
+    with pytest.raises(InputError, match="has 2 classes"):
+        decode(Run([head], [LOGITS.argmax(-1)], size=(2, 3)))
 
 
-def test_a_yolov5_head_with_a_fourth_grid_is_known_by_its_labels():
-    output = np.vstack([WITH_OBJECTNESS, np.zeros((3, 7))])
-    (prediction,) = predict(("CONCATENATION", output[None]), export=Export({}), **YOLO)
-    assert boxes_of(prediction) == BOXES
+def ssd_label(labels):
+    outputs = [np.ones((1, 1, 4)), np.ones((1, 1)), np.ones((1, 1)), np.ones(1)]
+    heads = [Head(tensor(x.shape), SSD_OPERATOR, at, 2, labels) for at, x in enumerate(outputs)]
+    return decode(Run(heads, outputs))[0].boxes[0].label
+
+
+def test_a_label_map_may_keep_class_0_for_the_background():
+    for labels in {0: "a", 1: "b"}, {1: "a", 2: "b"}, {0: "???", 1: "a", 2: "b"}:
+        assert ssd_label(labels) == "b"
+    for labels in {0: "a", 1: "b", 2: "c"}, {0: "b"}:
+        with pytest.raises(InputError, match="has 2 classes"):
+            ssd_label(labels)

@@ -74,10 +74,8 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _piped_text() -> str:
-    warnings: list[str] = []
     with naming("standard input"):
-        text = decode(sys.stdin.buffer.read(), warnings)
-    terminal.tell_all([], [f"standard input: {warning}" for warning in warnings])
+        text = decode(sys.stdin.buffer.read())
     return text.replace("\r\n", "\n").removesuffix("\n")
 
 

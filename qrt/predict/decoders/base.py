@@ -58,14 +58,3 @@ class Run:
         names = dict(enumerate(COCO_KEYPOINTS)) if len(points) == len(COCO_KEYPOINTS) else {}
         found = enumerate(zip(self.in_picture(points).tolist(), scores.tolist()))
         return [Keypoint(at, names.get(at), score, x, y) for at, ((x, y), score) in found]
-
-    def check_labels(self, head: Head, count: int) -> None:
-        if head.labels and count != head.label_count:
-            self.warnings.append(label_count_warning(count, head.label_count))
-
-
-def label_count_warning(classes: int, labels: int) -> str:
-    return (
-        f"the model has {classes} classes but the labels cover {labels}, "
-        "so names may be shifted or wrong"
-    )

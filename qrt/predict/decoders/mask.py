@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from qrt.io.labels import fit_labels
 from qrt.predict.decoders.base import SCORERS, Run
 from qrt.predict.heads import Head
 from qrt.predict.predictions import Class, Labels, Prediction
@@ -14,12 +15,13 @@ def decode(run: Run) -> list[Prediction] | None:
         if head.operator == "ARG_MAX":
             masks = real[..., 0] if real.shape[3:] == (1,) else real
             if masks.ndim == 3 and min(masks.shape[1:]) > 1:
-                return [_prediction(run, mask.astype(np.int64), head.labels) for mask in masks]
+                labels = fit_labels(head.labels, head.class_count or head.label_count)
+                return [_prediction(run, mask.astype(np.int64), labels) for mask in masks]
         elif (scores := _scores(run, head, real)) is not None:
             if scores.shape[-1] == 1:
                 return _binary(run, head, scores[..., 0])
-            run.check_labels(head, scores.shape[-1])
-            return [_prediction(run, mask, head.labels) for mask in scores.argmax(-1)]
+            labels = fit_labels(head.labels, scores.shape[-1])
+            return [_prediction(run, mask, labels) for mask in scores.argmax(-1)]
     return None
 
 
@@ -32,13 +34,13 @@ def _scores(run: Run, head: Head, real: np.ndarray) -> np.ndarray | None:
         # One channel or three may as well be a picture, unless something says otherwise.
         is_said = run.decoder or head.labels or head.operator in SCORERS
         return scores if is_said or scores.shape[-1] not in (1, 3) else None
-    is_coarse = min(real.shape[1:3]) > 1 and real.shape[-1] == head.label_count
+    is_coarse = min(real.shape[1:3]) > 1 and head.has_labels_for(real.shape[-1])
     return real if run.decoder or is_coarse else None
 
 
 def _binary(run: Run, head: Head, scores: np.ndarray) -> list[Prediction]:
-    """The one channel scores the subject, which becomes class 1. A lone label is the subject's."""
-    labels = {1: head.labels[0]} if head.labels.keys() == {0} else head.labels
+    """The one channel scores the subject, which becomes class 1."""
+    labels = head.binary_labels()
     are_logits = head.operator != "LOGISTIC" and scores.min() < -1
     masks = scores >= (0 if are_logits else 0.5)
     return [_prediction(run, mask.astype(np.int64), labels) for mask in masks]

@@ -4,30 +4,45 @@ from __future__ import annotations
 
 import numpy as np
 
+from qrt.io.labels import class_count, fit_labels, is_background, readings_of
 from qrt.predict.decoders.base import Run
-from qrt.predict.predictions import Prediction
+from qrt.predict.heads import SSD_OPERATOR
+from qrt.predict.predictions import Labels, Prediction
 
-_OPERATOR = "TFLite_Detection_PostProcess"
 _BOXES, _CLASSES, _SCORES, _COUNT = range(4)
 
 
 def decode(run: Run) -> list[Prediction] | None:
-    found = {head.position: at for at, head in enumerate(run.heads) if head.operator == _OPERATOR}
+    found = {
+        head.position: at for at, head in enumerate(run.heads) if head.operator == SSD_OPERATOR
+    }
     if not found.keys() >= {_BOXES, _CLASSES, _SCORES, _COUNT}:
         return None
     # Some writers describe these outputs in the operator's order, where the graph has another.
     heads = [run.heads[found[position]] for position in (_CLASSES, _SCORES, _BOXES, _COUNT)]
     labels = next((head.labels for head in heads if head.labels), {})
+    if count := heads[0].class_count:
+        labels = _without_background(labels, count)
     scorer = next((head for head in heads if head.calibration), heads[0])
     predictions = []
-    for edges, classes, scores, count in zip(*(run.outputs[found[at]] for at in range(4))):
+    for edges, classes, scores, found_count in zip(*(run.outputs[found[at]] for at in range(4))):
         corners = run.in_picture(edges.reshape(-1, 2, 2)[..., ::-1])  # stored as (y, x)
         classes = classes.ravel().astype(np.int64)
         scores = scorer.calibrated(scores.ravel(), classes)
         kept = [
-            at for at in range(len(corners)) if at < count.sum() and scores[at] >= run.threshold
+            at
+            for at in range(len(corners))
+            if at < found_count.sum() and scores[at] >= run.threshold
         ]
         kept.sort(key=lambda at: -scores[at])
         boxes = [run.box(int(classes[at]), labels, scores[at], corners[at]) for at in kept]
         predictions.append(Prediction(boxes=boxes))
     return predictions
+
+
+def _without_background(labels: Labels, count: int) -> Labels:
+    """Label maps keep class 0 for the background, which the operator leaves out of its numbers."""
+    for reading in readings_of(labels):
+        if class_count(reading) == count + 1 and (0 not in reading or is_background(reading[0])):
+            return {index - 1: name for index, name in reading.items() if index}
+    return fit_labels(labels, count)
