@@ -147,6 +147,8 @@ class Model:
     content: memoryview = field(default=memoryview(b""), repr=False)  # the whole .tflite file
     # What holds the values of constants that lie outside `content`, by the file's name for each.
     weights: Mapping[str, memoryview] = field(default_factory=dict, repr=False)
+    # Whether its values are on a disk already. If not, they may be a secret, and none goes there.
+    is_on_disk: bool = field(default=False, repr=False)
 
     is_as_read: bool = field(default=False, init=False, repr=False)
     """Whether it is what `content` and `weights` say. `load` sets it, and `replace` drops it."""

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from qrt import on_demand
-from qrt.image import cache
+from qrt.image.cache import MEMORY, Cache
 from qrt.image.driver import usable_cores
 from qrt.image.image import Code
 from qrt.image.keys import key_of
@@ -49,7 +49,7 @@ def module_text(functions: Mapping[str, str], declarations: Iterable[str]) -> st
     return "\n".join([*sorted(declarations), *definitions, attributes])
 
 
-def compile(modules: Sequence[str], isa: Isa) -> Code:
+def compile(modules: Sequence[str], isa: Isa, cache: Cache = MEMORY) -> Code:
     """Object files are cached too: models that differ only in their weights have the same code."""
     triple, features = target(isa)
     keys = [

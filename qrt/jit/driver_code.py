@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 
 from qrt.image import table
+from qrt.image.cache import MEMORY, Cache
 from qrt.image.image import Code
 from qrt.image.table import BOARD_CONTEXT, BOARD_LINE, BOARD_YIELD, CONTEXT_FIELDS, ROW, ROW_FIELDS
 from qrt.jit import compiler
@@ -150,7 +151,7 @@ def _serve(k: _Function) -> Value:
 
 
 @functools.cache
-def driver_code(isa: Isa) -> Code:
+def driver_code(isa: Isa, cache: Cache = MEMORY) -> Code:
     functions, declarations = {}, set[str]()
     for header, write in (
         ("i64 @run(i64 %context, i64 %first)", _run),
@@ -159,4 +160,4 @@ def driver_code(isa: Isa) -> Code:
         function = _Function(isa)
         functions[f"{compiler.HOST_CONVENTION} {header}"] = function.body(write(function))
         declarations.update(function.declarations.values())
-    return compiler.compile([compiler.module_text(functions, declarations)], isa)
+    return compiler.compile([compiler.module_text(functions, declarations)], isa, cache)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from qrt.image.cache import MEMORY, Cache
 from qrt.jit import compiler
 from qrt.jit.ir.kernel import PARAMETERS, Kernel, Op
 from qrt.jit.targets import Isa
@@ -25,7 +26,7 @@ class Emitted(NamedTuple):
 
 
 def emit(
-    ops: Sequence[Op], isa: Isa, threads: int, extents: Buffer
+    ops: Sequence[Op], isa: Isa, threads: int, extents: Buffer, cache: Cache = MEMORY
 ) -> tuple[bytes, dict[Op, Emitted]]:
     kernels = {op: Kernel(isa, threads, extents) for op in ops}
     names: dict[str, str] = {}  # by body
@@ -36,7 +37,7 @@ def emit(
         declarations.update(kernel.declarations.values())
     functions = {f"void @{name}{PARAMETERS}": body for body, name in names.items()}
     modules = [compiler.module_text(some, declarations) for some in _in_modules(functions)]
-    code = compiler.compile(modules, isa)
+    code = compiler.compile(modules, isa, cache)
     return code.text, {
         op: Emitted(code.symbols[name_of[op]], k.arguments, k.scratch_bytes, k.cycles, k.tasks)
         for op, k in kernels.items()
