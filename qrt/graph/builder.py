@@ -103,7 +103,11 @@ def without_unused_tensors(graph: Graph) -> Graph:
     used = {*graph.inputs, *graph.outputs}
     for operator in graph.operators:
         used.update(operator.inputs, operator.outputs, operator.intermediates)
-    kept = sorted(used - {OMITTED})
+    return with_tensors(graph, sorted(used - {OMITTED}))
+
+
+def with_tensors(graph: Graph, kept: Sequence[int]) -> Graph:
+    """Only these tensors, renumbered in this order."""
     numbers = {old: new for new, old in enumerate(kept)} | {OMITTED: OMITTED}
 
     def renumbered(part: Graph | Operator, *fields: str) -> dict[str, Any]:
