@@ -12,7 +12,7 @@ import numpy as np
 
 from qrt.errors import InputError, naming
 from qrt.graph import Tensor, is_quantized
-from qrt.io import arrays, audio, picture_files, sources, tables
+from qrt.io import arrays, audio, numbers, picture_files, sources
 from qrt.io.files import File, Row
 from qrt.io.images import Layout, Normalization
 from qrt.io.pixels import from_picture, scaled
@@ -154,9 +154,9 @@ def _read(
     if suffix in sources.NUMPY_SUFFIXES:
         return arrays.parse_numpy(data)
     if suffix in sources.TABLE_SUFFIXES:
-        return tables.parse_table(data, lambda x: arrays.fits(x, port.tensor), sample.warnings)
+        return numbers.parse_table(data, lambda x: arrays.fits(x, port.tensor))
     if suffix == ".json":
-        return tables.parse_json(data, sample.warnings)
+        return numbers.parse_json(data)
     if suffix in arrays.RAW_SUFFIXES:
         return arrays.parse_raw(data, port.tensor)
     if suffix in audio.FOREIGN_SUFFIXES:

@@ -36,10 +36,6 @@ def read_labels(path: Path) -> LabelFile:
         return LabelFile(str(path), _readings(decode(path.read_bytes())))
 
 
-def parse_labels(data: bytes, warnings: list[str]) -> LabelFile:
-    return LabelFile("--labels", _readings(decode(data)))
-
-
 def embedded_labels(name: str, data: bytes) -> LabelFile:
     """In a model's own file, a line's number is its class, whatever the line says."""
     # Nobody can save it again, so bytes that are not UTF-8 are shown as such.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -27,16 +28,23 @@ def usual_scales(channels: int) -> list[Normalization]:
     return [scale for scale in USUAL_SCALES.values() if len(scale.mean) in (1, channels)]
 
 
-def name_of(scale: Normalization) -> str | None:
+def _name(scale: Normalization) -> str | None:
     return next((name for name, usual in USUAL_SCALES.items() if usual == scale), None)
+
+
+def _numbers(scale: Normalization) -> str:
+    mean, std = (",".join(f"{x:g}" for x in values) for values in (scale.mean, scale.std))
+    return f"--mean {mean} --std {std}"
+
+
+def names_of(scales: Iterable[Normalization]) -> str:
+    return " and ".join(_name(scale) or _numbers(scale) for scale in scales)
 
 
 def flags_of(scale: Normalization) -> str:
     """The options that choose it."""
-    name = name_of(scale)
-    mean, std = (",".join(f"{x:g}" for x in values) for values in (scale.mean, scale.std))
-    numbers = f"--mean {mean} --std {std}"
-    return f"--pixels {name}, or {numbers}" if name else numbers
+    name = _name(scale)
+    return f"--pixels {name}, or {_numbers(scale)}" if name else _numbers(scale)
 
 
 def scales_of_type(tensor: Tensor, channels: int) -> list[Normalization]:
@@ -69,7 +77,7 @@ def _scales_of_range(tensor: Tensor, channels: int) -> list[Normalization]:
     reaching = [x for x in usual if _reach(x, high) >= 1 - 2 * _SLACK]
     if is_symmetric and not is_pixel_less_128 and reaching:
         return reaching
-    whole = Normalization((255 * -low / (high - low),), (255 / (high - low),))
+    whole = Normalization((255 * abs(low) / (high - low),), (255 / (high - low),))
     partial = [x for x in usual if _coverage(x, low, high) >= _LEAST_COVERAGE]
     if partial and not is_symmetric and low < 0:  # lopsided, as a mean and a deviation make it
         return partial

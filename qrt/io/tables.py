@@ -133,15 +133,3 @@ def _rows(lines: list[str], delimiter: str) -> list[Row]:
     except csv.Error as error:
         raise InputError(f"line {reader.line_num}: {error}") from error
     return rows
-
-
-def parse_table(data, fits, warnings):  # type: ignore[no-untyped-def]
-    from qrt.io import numbers
-
-    return numbers.parse_table(data, fits)
-
-
-def parse_json(data, warnings):  # type: ignore[no-untyped-def]
-    from qrt.io import numbers
-
-    return numbers.parse_json(data)

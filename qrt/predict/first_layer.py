@@ -32,6 +32,7 @@ _NORMALIZED_BIAS = 0.2  # without batch normalization, biases stay near their in
 _CANCELLED = 0.7  # what is left of the biases, at most, where they offset a mean pixel
 _MEAN_PIXEL = 115
 _FEWEST_CAFFE_FILTERS = 64  # AlexNet, VGG, GoogLeNet, SqueezeNet and ResNet have at least so many
+_MOST_FILTERS = 256  # enough for statistics
 _SAME_FILTERS = 0.95  # the cosine between a filter and its quantized form
 
 
@@ -178,7 +179,7 @@ def _through(graph: Graph, op: Operator, paths: dict[int, Path]) -> Path | None:
         source, other = other, source
     if source not in paths or (constant := _constant(graph, other)) is None:
         return None
-    path, value = paths[source], float(constant.mean())
+    path, value = paths[source], float(constant.mean(dtype=float))
     if op.name in ("ADD", "SUB"):
         return Path(op.outputs[0], path.gain, path.offset + (value if op.name == "ADD" else -value))
     if not value:
@@ -193,10 +194,11 @@ def _filters(graph: Graph, op: Operator, path: Path) -> Filters | None:
         return None
     if op.name == "DEPTHWISE_CONV_2D":
         weights = np.moveaxis(weights, -1, 0)
-    weights = weights.reshape(len(weights), -1)
     biases = _constant(graph, biases_at)
     if biases is None or biases.shape != (len(weights),):
         biases = np.zeros(len(weights))
+    weights, biases = weights[:_MOST_FILTERS].astype(float), biases[:_MOST_FILTERS]
+    weights = weights.reshape(len(weights), -1)
     return Filters(weights * path.gain, biases + weights.sum(axis=1) * path.offset)
 
 
@@ -212,5 +214,5 @@ def _constant(graph: Graph, index: int) -> np.ndarray | None:
     is_blockwise = tensor.quantization is not None and tensor.quantization.block_size > 0
     if tensor.dtype.kind not in "fiu" or not tensor.size or is_blockwise:
         return None
-    real = to_real(tensor.data, tensor).astype(float)
+    real = to_real(tensor.data, tensor)
     return real if np.isfinite(real).all() else None

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from qrt.errors import InputError, naming
+from qrt.errors import InputError
 from qrt.io.images import Layout
 from qrt.io.inputs import Files, read_steps, rescaled
-from qrt.io.labels import parse_labels
-from qrt.io.pixel_scales import flags_of, name_of
+from qrt.io.pixel_scales import flags_of, names_of
 from qrt.io.samples import Sample
 from qrt.predict import decoders
 from qrt.predict.agreement import Answer
@@ -61,15 +59,6 @@ class Result:
         }
 
 
-def read_labels(path: Path, warnings: list[str] | None = None) -> Labels:
-    found: list[str] = []
-    with naming(path):
-        labels = parse_labels(path.read_bytes(), found)
-    if warnings is not None:
-        warnings += [f"{path}: {warning}" for warning in found]
-    return labels
-
-
 def run_steps(model: LoadedModel, files: Files) -> Iterator[tuple[Sample, list[np.ndarray]]]:
     """Each run's inputs and outputs. State starts afresh, and is kept from one step to the next."""
     model.executor.reset_state()
@@ -115,7 +104,7 @@ def require_one_answer(
             f"{'values' if needs_values else 'answer'} for {name}. "
             f"Add the option for the scale that it was trained with:{''.join(lines)}"
         )
-    rivals = " and ".join(name_of(scale) or flags_of(scale) for scale in list(answers)[1:])
+    rivals = names_of(list(answers)[1:])
     sample.assume(f"the answer, though not its scores, is the same with {rivals}")
 
 

@@ -6,8 +6,10 @@ scales that are still left disagree.
 
 from __future__ import annotations
 
+import contextlib
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import numpy as np
@@ -16,9 +18,9 @@ from qrt.errors import Error
 from qrt.io.datasets import Example, Label
 from qrt.io.images import Layout, Normalization
 from qrt.io.inputs import read_steps, rescaled
-from qrt.io.pixel_scales import usual_scales
+from qrt.io.pixel_scales import names_of, usual_scales
 from qrt.io.samples import Sample
-from qrt.predict.decoders.classes import class_outputs
+from qrt.predict.decoders.classes import class_outputs, class_scores
 from qrt.predict.first_layer import WEIGHTED, first_filters
 from qrt.predict.job import Input
 from qrt.predict.loaded import LoadedModel
@@ -30,7 +32,9 @@ T = TypeVar("T")
 AnyInput = TypeVar("AnyInput", bound=Input)
 Reader = Callable[[Sequence[np.ndarray]], np.ndarray]  # from a run's inputs to one vector
 
-_MOST_LABELLED, _MOST_UNLABELLED = 200, 16
+_LABELLED_ROUNDS = 25, 200  # pictures: a few rule out most scales
+_MOST_UNLABELLED = 16
+_MOST_FEATURES = 2048
 _SIGNIFICANT = 2  # standard errors
 _RIDGE = 0.1  # of the features' mean square
 
@@ -75,7 +79,7 @@ def _are_twins(a: LoadedModel, b: LoadedModel) -> bool:
 def narrowed_by_labels(
     model: LoadedModel, examples: Sequence[Example], classes: Mapping[Label, int] | None
 ) -> LoadedModel:
-    """Without the scales that are clearly worse on labelled pictures, and with the best first.
+    """Without the scales that are clearly worse on labelled pictures.
 
     `classes` gives each label's number among the model's classes. It is None for new classes, and
     then a scale is as good as a linear head on the features that it gives.
@@ -87,65 +91,87 @@ def narrowed_by_labels(
     # Labels can overrule the weights, but for that they must be the model's own.
     may_overrule = classes is not None and port.tensor.dtype.kind == "f"
     outsiders = [x for x in usual_scales(layout.channels) if may_overrule and x not in port.scales]
-    scales = [*port.scales, *outsiders]
-    if len(scales) == 1:
+    if not port.rivals and not outsiders:
         return model
     read = _features(model) if classes is None else _probabilities(model)
-    if read is None:
+    left, count = list(port.scales), 0
+    for most in _LABELLED_ROUNDS:
+        if read is None or len(left + outsiders) == 1 or count == len(examples):
+            break
+        tried = left + outsiders
+        labels, vectors = _readings(model, _spread(examples, most), tried, read)
+        if not labels:
+            break
+        trials = [
+            _new_head(x, labels) if classes is None else _own_head(x, [classes[y] for y in labels])
+            for x in vectors
+        ]
+        left, outsiders, count = _survivors(dict(zip(tried, trials)), left), [], len(labels)
+    if not count or (left == [port.scale] and not port.rivals):
         return model
-    labels, vectors = [], []
-    for example, sample in _pictures(model, _spread(examples, _MOST_LABELLED)):
-        labels.append(example.label)
-        vectors.append([read(rescaled(sample, model.ports, {0: x})) for x in scales])
-    if not labels or len({x.shape for row in vectors for x in row}) > 1:
-        return model
-    by_scale = np.nan_to_num(np.array(vectors, float)).swapaxes(0, 1)
-    if classes is None:
-        numbers = np.unique(list(map(str, labels)), return_inverse=True)[1]
-        errors = [_held_out_errors(x, np.eye(numbers.max() + 1)[numbers]) for x in by_scale]
-    else:
-        numbers = np.array([classes[label] for label in labels])
-        errors = [_brier_scores(x, numbers) for x in by_scale]
-    chosen = _best(dict(zip(scales, errors)), port.scales, keep_order=classes is None)
-    if chosen == [port.scale] and not port.rivals:
-        return model
-    origin = f"{len(labels)} labelled picture{'s' * (len(labels) > 1)}"
-    is_proven = len(chosen) == 1
-    named = tuple(replace(x, origin=origin, is_stated=is_proven) for x in chosen)
+    origin = f"{count} labelled picture{'s' * (count > 1)}"
+    if len(left) > 1:
+        origin += f", which leave {names_of(left[1:])} open"
+    named = tuple(replace(x, origin=origin, is_stated=len(left) == 1) for x in left)
     return model.with_scales({0: named})
 
 
-def _best(
-    errors: Mapping[Normalization, np.ndarray], open_: Sequence[Normalization], *, keep_order: bool
+@dataclass(frozen=True, eq=False)
+class _Trial:
+    """How one scale does on the labelled pictures."""
+
+    errors: np.ndarray  # for each picture
+    right: int = 0  # how many get their own class, if the model has it
+
+    def clearly_beats(self, other: _Trial) -> bool:
+        """A paired test, which takes more than four pictures to pass."""
+        leads = other.errors - self.errors
+        return bool(leads.sum() > _SIGNIFICANT * np.linalg.norm(leads))
+
+
+def _survivors(
+    trials: Mapping[Normalization, _Trial], left: Sequence[Normalization]
 ) -> list[Normalization]:
-    """Those that none clearly beats. A scale that is not open must clearly beat all that are."""
-    ranked = sorted(errors, key=lambda scale: errors[scale].sum())
-    left = [x for x in (errors if keep_order else ranked) if x in open_]
-    if all(_clearly_beats(errors[ranked[0]], errors[x]) for x in left):
+    """Of those left, all that none clearly beats. An outsider must clearly beat them all."""
+    ranked = sorted(trials, key=lambda scale: trials[scale].errors.sum())
+    if all(trials[ranked[0]].clearly_beats(trials[scale]) for scale in left):
         return ranked[:1]
-    best = next(errors[x] for x in ranked if x in open_)
-    return [x for x in left if not _clearly_beats(best, errors[x])]
+    best = next(trials[scale] for scale in ranked if scale in left)
+    survivors = [scale for scale in left if not best.clearly_beats(trials[scale])]
+    return sorted(survivors, key=lambda scale: -trials[scale].right)
 
 
-def _clearly_beats(errors: np.ndarray, others: np.ndarray) -> bool:
-    """A paired test, which takes more than four samples to pass."""
-    leads = others - errors
-    return bool(leads.sum() > _SIGNIFICANT * np.linalg.norm(leads))
+def _own_head(probabilities: np.ndarray, numbers: Sequence[int]) -> _Trial:
+    """By Brier's score, which tells scales apart on fewer pictures than accuracy does."""
+    truths = np.arange(probabilities.shape[1]) == np.array(numbers)[:, None]
+    right = np.sum(probabilities.argmax(axis=1) == numbers)
+    return _Trial(np.square(probabilities - truths).sum(axis=1), int(right))
 
 
-def _brier_scores(probabilities: np.ndarray, numbers: np.ndarray) -> np.ndarray:
-    right = probabilities[np.arange(len(numbers)), numbers]
-    return np.square(probabilities).sum(axis=1) - 2 * right + 1
-
-
-def _held_out_errors(features: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """1 for each sample that a ridge regression on all the others puts in a wrong class."""
+def _new_head(features: np.ndarray, labels: Sequence[Label]) -> _Trial:
+    """An error for each picture that a ridge regression on all the others puts in a wrong class."""
+    numbers = np.unique(list(map(str, labels)), return_inverse=True)[1]
+    targets = np.eye(numbers.max() + 1)[numbers]
     centred = features - features.mean(axis=0)
     gram = centred @ centred.T
     gram = gram / (gram.diagonal().mean() or 1) + 1  # the 1 stands for a bias
     inverse = np.linalg.inv(gram + _RIDGE * np.eye(len(gram)))
     predicted = targets - inverse @ targets / inverse.diagonal()[:, None]
-    return (predicted.argmax(axis=1) != targets.argmax(axis=1)).astype(float)
+    return _Trial((predicted.argmax(axis=1) != numbers).astype(float))
+
+
+def _readings(
+    model: LoadedModel, examples: Sequence[Example], scales: Sequence[Normalization], read: Reader
+) -> tuple[list[Label], np.ndarray]:
+    """The labels of the pictures that run, and their vectors as [scales, pictures, values]."""
+    labels, rows = [], []
+    for example, sample in _pictures(model, examples):
+        with contextlib.suppress(Error):  # which the command reports in its turn
+            rows.append([read(rescaled(sample, model.ports, {0: scale})) for scale in scales])
+            labels.append(example.label)
+    if len({vector.shape for row in rows for vector in row}) != 1:
+        return [], np.zeros(0)
+    return labels, np.nan_to_num(np.array(rows), posinf=0, neginf=0).astype(float).swapaxes(0, 1)
 
 
 def _probabilities(model: LoadedModel) -> Reader:
@@ -156,11 +182,8 @@ def _probabilities(model: LoadedModel) -> Reader:
     def read(arrays: Sequence[np.ndarray]) -> np.ndarray:
         model.executor.reset_state()
         scores = model.executor.run(*arrays).real(at).astype(float).ravel()
-        are_probabilities = head.operator in ("SOFTMAX", "LOGISTIC")
-        if len(scores) == 1:
-            scores = np.array([1 - scores[0] if are_probabilities else 0, scores[0]])
-        if are_probabilities:
-            return scores
+        if len(scores) == 1 or head.operator in ("SOFTMAX", "LOGISTIC"):
+            return class_scores(head, scores)
         odds = np.exp(scores - scores.max())
         return odds / odds.sum()
 
@@ -180,7 +203,8 @@ def _features(model: LoadedModel) -> Reader | None:
     def read(arrays: Sequence[np.ndarray]) -> np.ndarray:
         executor.reset_state()
         real = to_real(executor.run(*arrays)[0], executor.outputs[0])
-        return real.mean(axis=(0, 1, 2)) if real.ndim == 4 else real.ravel()
+        vector = real.mean(axis=(0, 1, 2)) if real.ndim == 4 else real.ravel()
+        return vector[:: math.ceil(len(vector) / _MOST_FEATURES) or 1].copy()
 
     return read
 

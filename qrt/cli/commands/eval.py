@@ -15,8 +15,8 @@ from qrt.cli.jobs import Monitor
 from qrt.errors import naming
 from qrt.io.datasets import read_dataset
 from qrt.io.files import check_destination
+from qrt.io.labels import read_labels
 from qrt.predict.loaded import LoadedModel
-from qrt.predict.run import read_labels
 from qrt.predict.scaling import scaled_alike
 from qrt.predict.scoring import Accuracy, Classifier, Disagreement, Score, evaluate
 
@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> int:
     dataset = read_dataset(arguments.data)
     notes, warnings = [*dataset.notes], [*dataset.warnings]
-    labels = arguments.labels and read_labels(arguments.labels, warnings)
+    labels = arguments.labels and read_labels(arguments.labels)
     read = [*dataset.files, *filter(None, [arguments.labels])]
     chosen = options.model_options(arguments), options.input_options(arguments)
     models = scaled_alike([LoadedModel(path, *chosen) for path in arguments.models])

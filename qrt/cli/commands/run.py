@@ -18,6 +18,7 @@ from qrt.cli import options, results, terminal
 from qrt.errors import InputError
 from qrt.io.audio import is_sound
 from qrt.io.files import check_destination
+from qrt.io.labels import read_labels
 from qrt.io.sources import Source, find_sources
 from qrt.predict.decoders import DECODERS
 from qrt.predict.decoders.base import DEFAULT_THRESHOLD, DEFAULT_TOP
@@ -27,7 +28,6 @@ from qrt.predict.run import (
     ReportOptions,
     Result,
     box_threshold,
-    read_labels,
     record_files,
     run_files,
     run_steps,
@@ -112,7 +112,7 @@ def main(arguments: argparse.Namespace) -> int:
     )
     model = LoadedModel(arguments.model, options.model_options(arguments), reading)
     warnings: list[str] = []
-    labels = arguments.labels and read_labels(arguments.labels, warnings)
+    labels = arguments.labels and read_labels(arguments.labels)
     saves_values = suffix not in (None, ".jsonl")
     report = ReportOptions(
         labels, arguments.top, arguments.threshold, arguments.values, saves_values
