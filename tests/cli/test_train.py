@@ -12,6 +12,7 @@ from qrt.format.metadata import read_metadata
 from qrt.io.files import File
 from qrt.io.inputs import read_sample
 from qrt.optimize.training import fitting
+from qrt.optimize.training.checkpoint import Checkpoint
 from qrt.optimize.training.learner import Learner
 from qrt.predict.loaded import LoadedModel
 from tests.jit.networks import Network
@@ -205,11 +206,11 @@ def test_memory_does_not_grow_with_the_data(qrt, saved, folder):
     """Each picture's features take 96 kB."""
     net = Network("float32")
     name = saved(net.model(net.dense(net.reshape(net.input(1, 80, 100, 3), 1, 24000), 2)))
-    peaks = []
+    peaks, options = [], ("--epochs", 1, "--batch-size", 3, "--pixels", "0..1")
     for count in 3, 3, 30:  # The first run imports.
         draw(data := folder / f"data{len(peaks)}", count, seed=0)
         tracemalloc.start()
-        finished = qrt("train", name, data, "-o", "out.tflite", "--epochs", 1, "--batch-size", 3)
+        finished = qrt("train", name, data, "-o", "out.tflite", *options)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
         assert finished.status == 0
@@ -229,3 +230,18 @@ def test_memory_does_not_grow_with_the_data(qrt, saved, folder):
 def test_what_is_refused_before_any_work(train, options, message):
     finished = train(*options)
     assert finished.status == 1 and message in finished.err and "epoch" not in finished.err
+
+
+def test_a_checkpoint_of_the_first_release_goes_on_at_its_pixel_scale(train, saved, folder):
+    """It says nothing of pixels, and they went from -1 to 1."""
+    name, path = saved(classifier("float32")), folder / "out.tflite.checkpoint"
+    assert train("--epochs", 1, "--pixels", "-1..1", model=name).status == 0
+    checkpoint = Checkpoint.read(path)
+    header = {key: value for key, value in checkpoint.header.items() if key != "pixel_scale"}
+    Checkpoint(header, checkpoint.arrays).write(path)
+    for epochs in 2, 3:
+        assert (
+            len(train("--epochs", epochs, "--resume", "--json", model=name).json["epochs"])
+            == epochs
+        )
+    assert read_metadata(load(folder / "out.tflite")).inputs[0].std == (127.5,)

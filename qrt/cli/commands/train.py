@@ -9,23 +9,32 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from qrt.cli import options, terminal
 from qrt.cli.jobs import Monitor
 from qrt.diagnose.plot import check_plot
 from qrt.errors import InputError, naming
-from qrt.io.classes import class_numbers
-from qrt.io.datasets import Dataset, Label, read_dataset
+from qrt.io.datasets import Dataset, Example, read_dataset
 from qrt.io.files import check_destination
 from qrt.optimize.training.checkpoint import Checkpoint
+from qrt.optimize.training.classes import Classes, new_classes, own_classes
 from qrt.optimize.training.curves import save_curves
-from qrt.optimize.training.examples import read_example
+from qrt.optimize.training.examples import Examples, read_example
 from qrt.optimize.training.fitting import Epoch, Fitting, Schedule
 from qrt.optimize.training.learner import BadSample, Diverged, Learner
 from qrt.optimize.training.losses import LOSSES
 from qrt.optimize.training.optimizers import OPTIMIZERS
+from qrt.optimize.training.preprocessing import (
+    known_preprocessing,
+    with_common_window,
+    with_pixel_scale,
+)
 from qrt.optimize.training.settings import Settings
+from qrt.optimize.training.spool import UnlikeShapes
 from qrt.predict.job import Job, Record
 from qrt.predict.loaded import LoadedModel
 
@@ -44,6 +53,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     summary = "head, all, or how many of the last layers (default: head)"
     add("--trainable", type=_layers, default="head", metavar="LAYERS", help=summary)
     add("--keep-head", action="store_true", help="train on the model's own classes")
+    summary = "cut sounds into windows, for a model that takes any length"
+    add("--window", type=options.seconds, metavar="SECONDS", help=summary)
     add("--plot", type=Path, metavar="FILE", help="draw the curves: .png, .svg or .pdf")
     add(
         "--checkpoint", type=Path, metavar="FILE", help="where it is kept (default: OUT.checkpoint)"
@@ -54,7 +65,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("training options").add_argument
     add("--epochs", type=options.positive, default=20, metavar="N", help="in all (default: 20)")
     add("--batch-size", type=options.positive, default=32, metavar="N", help="default: 32")
-    summary = "the share of each class to hold out (default: 0.2)"
+    summary = "the share of each class to hold out, unless DATA has such a split (default: 0.2)"
     add("--validation", type=_share, default=0.2, metavar="SHARE", help=summary)
     add("--seed", type=options.natural, default=0, metavar="N", help="of the split and the order")
     add("--loss", choices=list(LOSSES), default="categorical_crossentropy")
@@ -69,7 +80,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     dataset = read_dataset(arguments.data, split="train")
-    model = LoadedModel(arguments.model, input_options=options.input_options(arguments))
+    # A new head learns from sounds at whatever rate they have, and OUT states it.
+    given = options.input_options(arguments, any_rate=not arguments.keep_head)
+    model = LoadedModel(arguments.model, input_options=replace(given, window=arguments.window))
     output: Path = arguments.output
     checkpoint = arguments.checkpoint or output.with_name(f"{output.name}.checkpoint")
     _check_destinations([output, checkpoint, arguments.plot], [*model.files, *dataset.files])
@@ -77,27 +90,48 @@ def main(arguments: argparse.Namespace) -> int:
         check_plot(arguments.plot)
     notes = [*dataset.notes]
     earlier = _earlier_run(checkpoint, arguments.resume, notes)
-    learner, classes = _learner(arguments, model, dataset, notes)
+    with naming(arguments.model):
+        if arguments.keep_head:
+            classes = own_classes(model, dataset, notes)
+        else:
+            classes = new_classes(dataset, earlier)
+        learner = _learner(arguments, model, classes)
+    kept_numbers = classes.numbers if arguments.keep_head else None
+    model = with_pixel_scale(model, dataset.examples, kept_numbers, earlier)
     warnings = [*dataset.warnings, *model.warnings]
     terminal.tell_all(notes, warnings)
 
-    schedule = Schedule(arguments.batch_size, arguments.validation, arguments.seed)
-    with contextlib.closing(Fitting(learner, dataset, classes, schedule, checkpoint)) as fitting:
-        monitor = Monitor()
-        failures = _add_examples(fitting, model, dataset, monitor)
-        fitting.split()
-        if earlier:
-            fitting.resume(earlier)
-            if arguments.learning_rate is not None:
-                learner.learning_rate = arguments.learning_rate
+    schedule, monitor = (
+        Schedule(arguments.batch_size, arguments.validation, arguments.seed),
+        Monitor(),
+    )
+    with contextlib.closing(
+        Examples(learner, dataset, classes.numbers, checkpoint.parent)
+    ) as examples:
+        failures = _read(examples, model, dataset, monitor)
+        examples.split(schedule.validation, schedule.seed)
+        fitting = Fitting(learner, examples, schedule, checkpoint)
         terminal.tell(
-            f"training {learner.network.size:,} weights on {len(fitting.training)} samples "
-            f"of {len(classes)} classes, with {len(fitting.validation)} held out"
+            f"training {learner.network.size:,} weights on {len(examples.training)} samples "
+            f"of {len(classes.numbers)} classes, with {len(examples.validation)} held out"
         )
-        _train(fitting, arguments, checkpoint)
+        preprocessing = known_preprocessing(model) | examples.preprocessing
 
-    best = fitting.best
-    assert best
+        def save() -> list[str]:
+            return learner.save(output, fitting.weights, preprocessing, classes.missing_names)
+
+        is_comparable = arguments.keep_head and examples.validation
+        accuracy_before = fitting.measure(examples.validation).accuracy if is_comparable else 0
+        if earlier:
+            fitting.resume(earlier, arguments.learning_rate)
+        with _resumable(checkpoint):
+            best = _train(fitting, arguments, save)
+            _require_no_harm(fitting, accuracy_before, output)
+            lost = save()
+        fitting.finish()
+
+    about_lost = [f"signature {key!r} is left out, as it still had the old weights" for key in lost]
+    terminal.tell_all(about_lost, [])
     if arguments.plot:
         save_curves(arguments.plot, fitting.epochs, best, str(output))
     if arguments.json:
@@ -105,74 +139,105 @@ def main(arguments: argparse.Namespace) -> int:
             {
                 "output": output,
                 "checkpoint": checkpoint,
-                "classes": {str(label): number for label, number in classes.items()},
-                "training_samples": len(fitting.training),
-                "validation_samples": len(fitting.validation),
+                "classes": {str(label): number for label, number in classes.numbers.items()},
+                "training_samples": len(examples.training),
+                "validation_samples": len(examples.validation),
                 "best": best,
                 "epochs": fitting.epochs,
                 "failed": failures,
-                "notes": notes + monitor.assumptions,
+                "notes": notes + monitor.assumptions + about_lost,
                 "warnings": warnings + monitor.warnings,
             }
         )
     else:
         terminal.show(f"wrote {output}, from {_summary(best)}")
     if failures:
-        terminal.tell(f"{len(dataset.examples) - len(failures)} read, {len(failures)} skipped")
+        count = len(dataset.examples) + len(dataset.validation)
+        terminal.tell(f"{count - len(failures)} read, {len(failures)} skipped")
     return 1 if failures else 0
 
 
-def _learner(
-    arguments: argparse.Namespace, model: LoadedModel, dataset: Dataset, notes: list[str]
-) -> tuple[Learner, dict[Label, int]]:
-    """With the number of each of the data's classes."""
-    if arguments.keep_head:
-        count = (model.outputs[0].shape or (1,))[-1]
-        labels, classes = None, class_numbers(dataset, model.labels, count, notes)
-    else:
-        labels = dataset.classes
-        classes = {label: number for number, label in enumerate(labels)}
+def _learner(arguments: argparse.Namespace, model: LoadedModel, classes: Classes) -> Learner:
     chosen = arguments.loss, arguments.optimizer, arguments.momentum, arguments.weight_decay
+    labels = None if arguments.keep_head else classes.numbers
     settings = Settings.of(*chosen, arguments.trainable, labels)
-    with naming(arguments.model):
-        return Learner(model.model, settings, arguments.learning_rate, arguments.threads), classes
+    rate, threads = arguments.learning_rate, arguments.threads
+    learner = Learner(model.model, settings, rate, threads, classes.output)
+    if arguments.keep_head and math.prod(learner.network.output_shape[:-1]) > 1:
+        raise InputError(
+            "it scores several places in a sample, which has one label: leave out --keep-head"
+        )
+    return learner
 
 
-def _add_examples(
-    fitting: Fitting, model: LoadedModel, dataset: Dataset, monitor: Monitor
+def _read(
+    examples: Examples, model: LoadedModel, dataset: Dataset, monitor: Monitor
 ) -> list[Record]:
     """Returns the records of those that are skipped."""
+    wanted = [*dataset.examples, *dataset.validation]
+    try:
+        return _add(examples, model, wanted, monitor)
+    except UnlikeShapes:
+        used = examples.preprocessing.get(0)
+        if not (used and used.sample_rate) or used.window:
+            raise
+    examples.clear()
+    return _add(examples, with_common_window(model, wanted), wanted, monitor)
+
+
+def _add(
+    examples: Examples, model: LoadedModel, wanted: list[Example], monitor: Monitor
+) -> list[Record]:
     failures = []
-    with monitor.running(Job(model, read_example), dataset.examples, None) as results:
+    with monitor.running(Job(model, read_example), wanted, None) as results:
         for example, record in results:
             if "error" in record:
                 failures.append(record)
                 continue
             try:
-                fitting.add(example, record)
+                examples.add(example, record)
             except BadSample as error:
                 failures.append({"input": example.name, "error": str(error)})
                 terminal.tell(f"skipped {example.name}: {error}")
     return failures
 
 
-def _train(fitting: Fitting, arguments: argparse.Namespace, checkpoint: Path) -> None:
+def _train(fitting: Fitting, arguments: argparse.Namespace, save: Callable[[], object]) -> Epoch:
+    """Returns the best epoch."""
     try:
         for number in range(len(fitting.epochs) + 1, arguments.epochs + 1):
             batches, title = fitting.batches(), f"epoch {number} of {arguments.epochs}"
             with terminal.progress(batches, len(batches), title) as tracked:
-                for slots in tracked:
-                    fitting.learn(slots)
-            terminal.tell(_summary(fitting.end_epoch(is_last=number == arguments.epochs)))
+                for batch in tracked:
+                    fitting.learn(batch)
+            terminal.tell(_summary(fitting.end_epoch()))
     except Diverged as error:
-        fitting.save(arguments.output)
+        save()
         kept = f"epoch {fitting.best.epoch}" if fitting.best else "the last good weights"
         raise Diverged(f"{error}. {arguments.output} has {kept}") from error
-    except KeyboardInterrupt:
+    assert fitting.best
+    return fitting.best
+
+
+@contextlib.contextmanager
+def _resumable(checkpoint: Path) -> Iterator[None]:
+    try:
+        yield
+    except (KeyboardInterrupt, OSError):
         if checkpoint.exists():
             terminal.tell(f"the same command with --resume goes on from {checkpoint}")
         raise
-    fitting.save(arguments.output)
+
+
+def _require_no_harm(fitting: Fitting, accuracy_before: float, output: Path) -> None:
+    accuracy = fitting.best.validation_accuracy if fitting.best else None
+    if accuracy is not None and accuracy < accuracy_before:
+        fitting.finish()
+        raise InputError(
+            f"the model was right on {accuracy_before:.1%} of the held-out samples before, and on "
+            f"{accuracy:.1%} after its best epoch, so {output} is not written: lower the "
+            "--learning-rate, or keep the last epoch with --validation 0"
+        )
 
 
 def _earlier_run(path: Path, resume: bool, notes: list[str]) -> Checkpoint | None:

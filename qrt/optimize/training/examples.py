@@ -1,35 +1,36 @@
-"""The task that reads one example for training, on any of a job's threads."""
+"""A data set as training takes it: each example's features, and which examples are held out."""
 
 from __future__ import annotations
 
 import hashlib
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
-from qrt.errors import InputError
-from qrt.graph import is_quantized
-from qrt.io.images import Layout
-from qrt.io.inputs import Files, read_sample
-from qrt.io.pixels import DEFAULT_NORMALIZATION
-from qrt.io.samples import Port
-from qrt.optimize.training.inputs import as_samples
+from qrt.errors import InputError, naming
+from qrt.format.metadata import Preprocessing
+from qrt.io import spool
+from qrt.io.datasets import Dataset, Example, Label
+from qrt.io.inputs import Files, read_steps
+from qrt.optimize.training.learner import Features, Learner
+from qrt.optimize.training.spool import Spool
 from qrt.predict.job import Record
 from qrt.predict.loaded import LoadedModel
 
 
 def read_example(model: LoadedModel, files: Files) -> Record:
-    sample = read_sample(model.ports, files)
-    arrays = sample.arrays
-    inputs = arrays[0] if len(arrays) == 1 else arrays  # as a Trainer takes them
-    if (count := len(as_samples(inputs, model.inputs)[0])) > 1:
-        raise InputError(f"it holds {count} samples: give each a file of its own")
-    pictured = enumerate(model.ports) if sample.picture else ()
+    """A job's task. A long sound, or a sequence for a model with state, takes several runs."""
+    runs, digest = spool.Spool[list[np.ndarray]](), hashlib.sha256()
+    for sample in read_steps(model.ports, files, lambda: model.has_state):
+        runs.append(sample.arrays)
+        digest.update(b"".join(map(_content, sample.arrays)))
     return {
-        "inputs": inputs,
-        "digest": hashlib.sha256(b"".join(map(_content, arrays))).hexdigest(),
-        "normalizations": {
-            at: _normalization(port) for at, port in pictured if Layout.of(port.tensor)
-        },
+        "runs": runs,
+        "digest": digest.hexdigest(),
+        "preprocessing": sample.preprocessing,
         "assumptions": sample.assumptions,
         "warnings": sample.warnings,
     }
@@ -39,13 +40,100 @@ def _content(array: np.ndarray) -> bytes:
     return b"\0".join(array.flat) if array.dtype == object else array.tobytes()
 
 
-def _normalization(port: Port) -> tuple[tuple[float, ...], tuple[float, ...]]:
-    """The mean and the std that pictures were read with, also where that was by default."""
-    tensor, given = port.tensor, port.normalization
-    if given or tensor.dtype.kind == "f" or (is_quantized(tensor) and tensor.dtype.itemsize > 1):
-        given = given or DEFAULT_NORMALIZATION
-        return tuple(given.mean), tuple(given.std)
-    offset = 128 if tensor.dtype == np.int8 else 0  # The pixels span the type's range.
-    if tensor.quantization is None:
-        return (offset,), (1,)
-    return (offset + tensor.quantization.zero_point,), (1 / tensor.quantization.scale,)
+@dataclass(frozen=True, eq=False)
+class Stored:
+    """An example that was read."""
+
+    class_number: int
+    rows: range  # of the spool
+    digest: str  # of its inputs' values
+
+
+class Examples:
+    """`add` each that could be read, in any order, and then `split` them."""
+
+    def __init__(
+        self, learner: Learner, dataset: Dataset, classes: Mapping[Label, int], folder: Path
+    ) -> None:
+        self._learner, self._dataset, self._classes = learner, dataset, classes
+        self._stored: dict[Example, Stored] = {}
+        self._folder, self._spool = folder, Spool(folder)
+        self.preprocessing: dict[int, Preprocessing] = {}  # by an input's position
+        self.training: list[Stored] = []
+        self.validation: list[Stored] = []
+
+    def close(self) -> None:
+        self._spool.close()
+
+    def clear(self) -> None:
+        self._spool.close()
+        self._spool, self._stored, self.preprocessing = Spool(self._folder), {}, {}
+
+    def add(self, example: Example, record: Record) -> None:
+        """From a record of `read_example`. After a BadSample, others can be added."""
+        start = len(self._spool)
+        for features in self._learner.checked_features(record["runs"]):
+            with naming(example.name):
+                self._spool.append(features)
+        for position, used in record["preprocessing"].items():
+            rates = used.sample_rate, self.preprocessing.setdefault(position, used).sample_rate
+            if rates[0] != rates[1]:
+                raise InputError(
+                    f"{example.name} is at {rates[0]} Hz and other sounds at {rates[1]} Hz, and "
+                    "the model states no rate: give the one that it was trained on as --sample-rate"
+                )
+        rows = range(start, len(self._spool))
+        self._stored[example] = Stored(self._classes[example.label], rows, record["digest"])
+
+    @property
+    def digest(self) -> str:
+        """Of all the examples, with their places in the data and their classes."""
+        total = 0
+        for place, example in enumerate((*self._dataset.examples, *self._dataset.validation)):
+            if one := self._stored.get(example):
+                text = f"{place} {one.class_number} {one.digest}"
+                total ^= int(hashlib.sha256(text.encode()).hexdigest(), 16)
+        return f"{total:064x}"
+
+    def split(self, share: float, seed: int) -> None:
+        """Unless the data has a validation split, each class gives that share of its examples.
+
+        No example is held out that has a copy among those that train.
+        """
+        given = self._read(self._dataset.examples)
+        held = self._read(self._dataset.validation) if share else []
+        by_class = defaultdict(list)
+        for one in given:
+            by_class[one.class_number].append(one)
+        rng, chosen = np.random.default_rng(seed), set[str]()
+        for label, number in self._classes.items():
+            if not (own := by_class[number]):
+                raise InputError(f"no training sample of the class {label!r} could be read")
+            if not held:
+                count = min(int(share * len(own) + 0.5), len(own) - 1)
+                chosen |= _drawn(own, count, rng)
+        # Equal values under two labels must not cost a class all its examples.
+        for own in by_class.values():
+            if all(one.digest in chosen for one in own):
+                chosen.discard(own[0].digest)
+        self.training = [one for one in given if one.digest not in chosen]
+        trained_on = {one.digest for one in self.training}
+        self.validation = [one for one in held or given if one.digest not in trained_on]
+
+    def features(self, rows: Iterable[int]) -> Features:
+        return self._spool.read(rows)
+
+    def _read(self, examples: Iterable[Example]) -> list[Stored]:
+        return [self._stored[example] for example in examples if example in self._stored]
+
+
+def _drawn(examples: Sequence[Stored], count: int, rng: np.random.Generator) -> set[str]:
+    """The digests of up to that many examples, counting each copy."""
+    copies = list(Counter(one.digest for one in examples).items())
+    drawn = set()
+    for at in rng.permutation(len(copies)):
+        digest, times = copies[at]
+        if times <= count:
+            drawn.add(digest)
+            count -= times
+    return drawn

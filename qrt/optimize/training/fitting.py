@@ -1,10 +1,9 @@
-"""Epochs over a data set: the split, the order, the best epoch, and the checkpoint of a run."""
+"""Epochs over a data set: the order, the best epoch, and the checkpoint of a run."""
 
 from __future__ import annotations
 
-import hashlib
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,13 +11,12 @@ from typing import Any
 import numpy as np
 
 from qrt.errors import InputError, naming
-from qrt.io.datasets import Dataset, Example, Label
 from qrt.optimize.training.checkpoint import Checkpoint
-from qrt.optimize.training.learner import WEIGHT_ARRAYS, Learner, Metrics, Normalizations
-from qrt.optimize.training.spool import Spool
-from qrt.predict.job import Record
+from qrt.optimize.training.examples import Examples, Stored
+from qrt.optimize.training.learner import WEIGHT_ARRAYS, Learner, Metrics
 
 CHECKPOINT_SECONDS = 60  # within an epoch; the end of each has a checkpoint too
+_RUN = np.dtype([("row", int), ("class_number", int), ("example", int)])
 _BEST = "best_"  # starts the names of the best epoch's arrays in a checkpoint
 
 
@@ -48,7 +46,7 @@ class Epoch:
 
 @dataclass
 class Tally:
-    """Sums over samples."""
+    """Sums over runs of the model."""
 
     count: int = 0
     loss: float = 0.0
@@ -70,35 +68,22 @@ class History:
 
 
 class Fitting:
-    """`add` each example that could be read, `split`, and then `batches`, `learn` and `end_epoch`.
+    """For each epoch: `batches`, `learn` from each, and `end_epoch`. Save, then `finish`.
 
     The order of the samples follows from the seed and the epoch's number alone, so a run that
     resumes takes the steps that an unbroken one would.
     """
 
     def __init__(
-        self,
-        learner: Learner,
-        dataset: Dataset,
-        classes: Mapping[Label, int],
-        schedule: Schedule,
-        checkpoint: Path,
+        self, learner: Learner, examples: Examples, schedule: Schedule, checkpoint: Path
     ) -> None:
-        self._learner, self._schedule, self._checkpoint = learner, schedule, checkpoint
-        self._slots = {example: slot for slot, example in enumerate(dataset.examples)}
-        self._class_numbers = classes
-        self._classes = np.array([classes[example.label] for example in dataset.examples])
-        self._is_read = np.zeros(len(self._slots), bool)
-        self._spool = Spool(checkpoint.parent)
-        self._digest = 0  # of the samples, whatever order they are added in
-        self._normalizations: Normalizations = {}
+        self._learner, self._examples = learner, examples
+        self._schedule, self._checkpoint = schedule, checkpoint
+        self._identity: dict[str, Any] = {"data": examples.digest, **asdict(schedule)}
+        self._training = _runs_of(examples.training)
         self._history = History()
         self._best_weights: Mapping[str, np.ndarray] = {}
         self._saved_at = time.monotonic()
-        self.training = self.validation = np.zeros(0, int)  # slots
-
-    def close(self) -> None:
-        self._spool.close()
 
     @property
     def epochs(self) -> list[Epoch]:
@@ -108,62 +93,56 @@ class Fitting:
     def best(self) -> Epoch | None:
         return max(self.epochs, key=Epoch.rank, default=None)
 
-    def add(self, example: Example, record: Record) -> None:
-        """From a record of `examples.read_example`. After a BadSample, others can be added."""
-        slot, features = self._slots[example], self._learner.checked_features(record["inputs"])
-        with naming(example.name):
-            self._spool.write(slot, features)
-        self._is_read[slot] = True
-        self._normalizations = {**self._normalizations, **record["normalizations"]}
-        digest = hashlib.sha256(f"{slot} {self._classes[slot]} {record['digest']}".encode())
-        self._digest ^= int(digest.hexdigest(), 16)
-
-    def split(self) -> None:
-        """Each class gives its share to validation, and keeps at least one sample."""
-        rng, is_held = np.random.default_rng(self._schedule.seed), np.zeros_like(self._is_read)
-        for label, number in self._class_numbers.items():
-            slots = np.flatnonzero(self._is_read & (self._classes == number))
-            if not len(slots):
-                raise InputError(f"no sample of the class {label!r} could be read")
-            count = min(int(self._schedule.validation * len(slots) + 0.5), len(slots) - 1)
-            is_held[rng.permutation(slots)[:count]] = True
-        self.training = np.flatnonzero(self._is_read & ~is_held)
-        self.validation = np.flatnonzero(is_held)
-
     def batches(self) -> list[np.ndarray]:
-        """Those that are left of the epoch at hand, as slots."""
+        """Those that are left of the epoch at hand."""
         rng = np.random.default_rng([self._schedule.seed, len(self.epochs) + 1])
-        return list(self._in_batches(rng.permutation(self.training)[self._history.begun.count :]))
+        order = rng.permutation(len(self._training))[self._history.begun.count :]
+        return self._in_batches(self._training[order])
 
-    def learn(self, slots: np.ndarray) -> None:
-        metrics = self._learner.learn(self._spool.read(slots), self._classes[slots])
-        self._history.begun.add(metrics, len(slots))
+    def learn(self, batch: np.ndarray) -> None:
+        metrics = self._learner.learn(self._examples.features(batch["row"]), batch["class_number"])
+        self._history.begun.add(metrics, len(batch))
         if time.monotonic() - self._saved_at >= CHECKPOINT_SECONDS:
-            self._write_checkpoint(self._learner.snapshot(), is_finished=False)
+            self._write_checkpoint(self._learner.snapshot())
 
-    def end_epoch(self, *, is_last: bool) -> Epoch:
+    def measure(self, examples: Sequence[Stored], *, strict: bool = False) -> Metrics:
+        """As in `qrt eval`, an example's class follows from the sum of its runs' scores."""
+        runs, loss = _runs_of(examples), 0.0
+        scores = np.zeros((len(examples), self._learner.network.output_shape[-1]))
+        for batch in self._in_batches(runs):
+            features = self._examples.features(batch["row"])
+            result = self._learner.forward(features, batch["class_number"], strict=strict)
+            loss += result.loss * len(batch)
+            np.add.at(scores, batch["example"], result.outputs[:, 0])
+        predicted = self._learner.classes_of(scores / np.bincount(runs["example"])[:, None])
+        is_right = predicted == [example.class_number for example in examples]
+        return Metrics(loss / len(runs), float(is_right.mean()))
+
+    def end_epoch(self) -> Epoch:
         # Where nothing is held out, one batch still shows whether the last update did harm.
-        held, is_validated = Tally(), len(self.validation) > 0
-        checked = self.validation if is_validated else self.training[: self._schedule.batch_size]
-        for slots in self._in_batches(checked):
-            features, classes = self._spool.read(slots), self._classes[slots]
-            held.add(self._learner.evaluate(features, classes, strict=True), len(slots))
-        validation = held.means() if is_validated else (None, None)
+        held_out, one_batch = self._examples.validation, slice(self._schedule.batch_size)
+        found = self.measure(held_out or self._examples.training[one_batch], strict=True)
+        validation = (found.loss, found.accuracy) if held_out else (None, None)
         epoch = Epoch(len(self.epochs) + 1, *self._history.begun.means(), *validation)
         self._history, snapshot = History([*self.epochs, epoch]), self._learner.snapshot()
         if self.best is epoch:
             self._best_weights = {k: x for k, x in snapshot.arrays.items() if k in WEIGHT_ARRAYS}
-        self._write_checkpoint(snapshot, is_finished=is_last)
+        self._write_checkpoint(snapshot)
         return epoch
 
-    def save(self, path: Path) -> None:
-        """The best epoch's model, or before any has ended, that of the last good weights."""
-        weights = self._best_weights or self._learner.snapshot().arrays
-        self._learner.save(path, weights, self._normalizations)
+    @property
+    def weights(self) -> Mapping[str, np.ndarray]:
+        """The best epoch's, or before any has ended, the last good ones."""
+        return self._best_weights or self._learner.snapshot().arrays
 
-    def resume(self, checkpoint: Checkpoint) -> None:
+    def finish(self) -> None:
+        """From here on, a fresh start may replace the checkpoint."""
+        self._write_checkpoint(self._learner.snapshot(), is_finished=True)
+
+    def resume(self, checkpoint: Checkpoint, learning_rate: float | None) -> None:
+        """Without a learning rate, at the checkpoint's."""
         with naming(self._checkpoint):
-            checkpoint.require("run", self._identity())
+            checkpoint.require("run", self._identity)
             self._learner.restore(checkpoint)
             try:
                 stored = checkpoint.header["progress"]
@@ -171,18 +150,24 @@ class Fitting:
                 self._history = History(epochs, Tally(**stored["begun"]))
             except (KeyError, TypeError) as error:
                 raise InputError("it is damaged: its progress cannot be read") from error
+        if learning_rate is not None:
+            self._learner.learning_rate = learning_rate
         arrays = checkpoint.arrays.items()
         self._best_weights = {k.removeprefix(_BEST): x for k, x in arrays if k.startswith(_BEST)}
 
-    def _in_batches(self, slots: np.ndarray) -> Iterator[np.ndarray]:
+    def _in_batches(self, runs: np.ndarray) -> list[np.ndarray]:
         size = self._schedule.batch_size
-        return (slots[start : start + size] for start in range(0, len(slots), size))
+        return [runs[start : start + size] for start in range(0, len(runs), size)]
 
-    def _identity(self) -> dict[str, Any]:
-        return {"data": f"{self._digest:064x}", **asdict(self._schedule)}
-
-    def _write_checkpoint(self, snapshot: Checkpoint, *, is_finished: bool) -> None:
-        run = {"run": self._identity(), "progress": asdict(self._history), "finished": is_finished}
+    def _write_checkpoint(self, snapshot: Checkpoint, *, is_finished: bool = False) -> None:
+        run = {"run": self._identity, "progress": asdict(self._history), "finished": is_finished}
+        used = self._examples.preprocessing.get(0)
+        run["pixel_scale"] = (used.mean, used.std) if used and used.mean else None
         best = {_BEST + name: array for name, array in self._best_weights.items()}
         Checkpoint({**snapshot.header, **run}, {**snapshot.arrays, **best}).write(self._checkpoint)
         self._saved_at = time.monotonic()
+
+
+def _runs_of(examples: Sequence[Stored]) -> np.ndarray:
+    runs = [(row, one.class_number, at) for at, one in enumerate(examples) for row in one.rows]
+    return np.array(runs, _RUN)

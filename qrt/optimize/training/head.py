@@ -13,10 +13,12 @@ from qrt.graph.builder import GraphBuilder, activation, constant, needed_operato
 from qrt.optimize.quantizing.constants import integer_bias, symmetric
 from qrt.optimize.quantizing.histogram import per_tensor, spanning
 from qrt.optimize.quantizing.weights import BIAS_LIMITS
+from qrt.optimize.training.probe import FREE, Probe
 
 CONVERSIONS = ("QUANTIZE", "DEQUANTIZE")
-_SCORERS = ("SOFTMAX", "LOG_SOFTMAX", "LOGISTIC")
+_SCORERS = ("SOFTMAX", "LOG_SOFTMAX", "LOGISTIC", "ARG_MAX")
 _RESHAPES = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")
+_CHANNELS_FIRST = [0, 3, 1, 2], [0, 2, 1]  # as a TRANSPOSE from channels last
 _LOGIT_MARGIN = 1.25  # for samples that are scored more surely than those that set the range
 
 
@@ -33,6 +35,7 @@ class Head:
 
 
 def find_head(graph: Graph) -> Head | None:
+    """The graph must have its true shapes."""
     layer, logits = _last_computation(graph)
     if layer is None or layer.name not in ("FULLY_CONNECTED", "CONV_2D"):
         return None
@@ -52,33 +55,54 @@ def _last_computation(graph: Graph) -> tuple[Operator | None, tuple[int, ...]]:
     return maker, tuple(chain)
 
 
-def with_new_head(model: Model, classes: int) -> Model:
+def _embedding(graph: Graph) -> int:
+    """The tensor behind the first output, with its channels last where PyTorch has them first."""
+    maker, (tensor, *_) = _last_computation(graph)
+    if maker and maker.name == "TRANSPOSE":
+        axes = graph.tensors[maker.inputs[1]].data
+        if axes is not None and axes.tolist() in _CHANNELS_FIRST:
+            return maker.inputs[0]
+    return tensor
+
+
+def with_new_head(model: Model, probe: Probe, classes: int) -> Model:
     """A FULLY_CONNECTED of zeros and a SOFTMAX take the place of a classifier's head.
 
-    A model without a head gets them after its first output, averaged over its positions. The head
-    is quantized as the model is, and the output keeps its name and its type.
+    A model without a head gets them after its first output, averaged over its positions. Rows
+    that are no batch, as a sound's frames, are averaged too. The head is quantized as the model is,
+    and the output keeps its name and its type.
     """
     graph = model.graphs[0]
     builder, old_output = GraphBuilder.rewriting(graph), graph.tensors[graph.outputs[0]]
-    head = find_head(graph)
-    features = head.features if head else _last_computation(graph)[1][0]
-    source = graph.tensors[features]
+    head = find_head(probe.graph)
+    features = head.features if head else _embedding(probe.graph)
+    source = probe.graph.tensors[features]
     if source.type != "float32" and not is_quantized(source):
         raise UnsupportedError(f"a new head needs real features, but the model gives {source}")
     builder.operators += needed_operators(graph.operators, [features])
-    batch = source.shape[0] if len(source.shape) > 1 else 1
-    is_free = (graph.tensors[graph.inputs[0]].shape_signature or ())[:1] == (-1,)
+    row_count = source.shape[0] if len(source.shape) > 1 else 1
+    if head:
+        row_count = probe.graph.tensors[head.logits[0]].shape[0]
+    is_batch = probe.signatures[0][:1] == (row_count,)
+    batch = row_count if is_batch else 1
+    is_free = is_batch and (graph.tensors[graph.inputs[0]].shape_signature or ())[:1] == (FREE,)
 
     def rows(name: str, width: int, dtype: np.dtype, quantization: Quantization | None) -> Tensor:
         tensor = activation(name, (batch, width), dtype, quantization)
-        return replace(tensor, shape_signature=(-1, width) if is_free else None)
+        return replace(tensor, shape_signature=(FREE, width) if is_free else None)
 
     def add(name: str, inputs: list[int | Tensor], output: Tensor, **options: object) -> int:
         return builder.operator(name, inputs, [output], **(default_options(name) | options))
 
-    if not head and len(source.shape) > 2:
-        axes = constant("head/axes", np.arange(1, len(source.shape) - 1, dtype=np.int32))
-        source = rows("head/features", source.shape[-1], source.dtype, source.quantization)
+    averaged = [] if head else list(range(1, len(source.shape) - 1))
+    averaged = averaged if row_count == batch else [0, *averaged]
+    if averaged:
+        axes = constant("head/axes", np.array(averaged, np.int32))
+        kept = [size for axis, size in enumerate(source.shape) if axis not in averaged]
+        source = replace(
+            rows("head/features", source.shape[-1], source.dtype, source.quantization),
+            shape=tuple(kept),
+        )
         features = add("MEAN", [features, axes], source)
     weights, bias = _zero_weights(graph, source, classes, source.size // batch)
     logits = rows("head/logits", classes, source.dtype, _covering(-1, 1, source.dtype))

@@ -11,13 +11,13 @@ from numpy.typing import ArrayLike
 
 from qrt.errors import InputError
 from qrt.graph import Shape, Tensor
-from qrt.optimize.training.network import sample_shape
+from qrt.optimize.training.probe import FREE, Shapes
 from qrt.runtime.values import as_input
 
 Inputs = ArrayLike | Sequence[ArrayLike] | Mapping[str, ArrayLike]
 
 
-def as_samples(x: Any, tensors: Sequence[Tensor]) -> list[np.ndarray]:
+def as_samples(x: Any, tensors: Sequence[Tensor], signatures: Shapes) -> list[np.ndarray]:
     """For each input, an array whose first axis is new, and counts the runs of the model."""
     names = [tensor.name for tensor in tensors]
     if isinstance(x, Mapping) and set(x) == set(names):
@@ -28,22 +28,22 @@ def as_samples(x: Any, tensors: Sequence[Tensor]) -> list[np.ndarray]:
         given = list(x)
     else:
         raise InputError(f"x must be a list of batches for {names}, or a dict with those keys")
-    arrays = [_samples_of(array, tensor) for array, tensor in zip(given, tensors)]
+    arrays = list(map(_samples_of, given, tensors, signatures))
     if len(counts := {len(array) for array in arrays}) > 1:
         raise InputError(f"the inputs' batches differ in size: {sorted(counts)}")
     return arrays
 
 
-def _samples_of(given: ArrayLike, tensor: Tensor) -> np.ndarray:
-    array, shape = _numbers(given, f"input {tensor.name!r}", tensor.dtype), sample_shape(tensor)
-    allowed = (*shape[:1], *(tensor.shape_signature or shape)[1:])
-    samples = array
-    if shape and array.ndim == len(shape) and array.size and len(array) % shape[0] == 0:
-        samples = array.reshape(-1, shape[0], *array.shape[1:])
-    fits = all(wanted in (size, -1) for size, wanted in zip(samples.shape[1:], allowed))
-    if not (fits and samples.ndim == len(shape) + 1 and samples.size):
-        batch = "n" if shape[:1] == (1,) else f"n * {shape[0]}" if shape else "n"
-        wanted = ", ".join([batch, *map(str, allowed[1:])])
+def _samples_of(given: ArrayLike, tensor: Tensor, signature: Shape) -> np.ndarray:
+    """The samples have an axis of their own, or follow one another along the input's first."""
+    samples = array = _numbers(given, f"input {tensor.name!r}", tensor.dtype)
+    if signature and array.ndim == len(signature) and array.size:
+        rows = len(array) if signature[0] == FREE else signature[0]
+        samples = array.reshape(-1, rows, *array.shape[1:]) if len(array) % rows == 0 else array
+    fits = all(wanted in (size, FREE) for size, wanted in zip(samples.shape[1:], signature))
+    if not (fits and samples.ndim == len(signature) + 1 and samples.size):
+        sizes = signature[1:] if signature[:1] == (1,) else signature
+        wanted = ", ".join(["n", *map(str, sizes)])
         raise InputError(f"input {tensor.name!r} takes batches [{wanted}], not {list(array.shape)}")
     return np.stack([as_input(sample, tensor) for sample in samples])
 

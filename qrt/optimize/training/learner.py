@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -14,17 +14,20 @@ from numpy.typing import ArrayLike
 
 from qrt.errors import Error, InputError, UnsupportedError
 from qrt.format.metadata import Preprocessing
-from qrt.format.writer import write_model
+from qrt.format.writer import save_model, write_model
 from qrt.format.writer.metadata import Description
 from qrt.graph import Model
 from qrt.optimize.training.checkpoint import Checkpoint
 from qrt.optimize.training.head import with_new_head
 from qrt.optimize.training.inputs import Inputs, as_samples, as_targets
-from qrt.optimize.training.network import Network, Shapes
+from qrt.optimize.training.losses import CROSSENTROPY
+from qrt.optimize.training.network import Network, TrainablePart
 from qrt.optimize.training.optimizers import OPTIMIZERS
+from qrt.optimize.training.probe import probe, with_probed_shapes
 from qrt.optimize.training.settings import Settings, number
+from qrt.optimize.training.signatures import with_first_output, without_outdated_signatures
 from qrt.optimize.training.step import Recipe, Result, Step, initial_variables, micro_batch
-from qrt.writing import writing
+from qrt.predict.heads import Head, producer
 
 _LARGEST = 1e30  # Sums saturate at the largest float32, so anything beyond this counts as infinite.
 # Adam moves each weight by about the learning rate, and a logit by up to that times the sum of the
@@ -32,7 +35,6 @@ _LARGEST = 1e30  # Sums saturate at the largest float32, so anything beyond this
 _FEATURE_SUM, _LARGEST_SPREAD = 128, 2
 _CALIBRATION_ROWS = 512  # the latest features, which set the range of a quantized head's logits
 
-Normalizations = Mapping[int, tuple[tuple[float, ...], tuple[float, ...]]]
 WEIGHT_ARRAYS = ("weights", "head_mean", "head_scale", "calibration")
 """Those of a snapshot's arrays that `save` reads, where it has them."""
 
@@ -47,7 +49,7 @@ class BadSample(InputError):
 
 @dataclass(frozen=True)
 class Metrics:
-    """Means over the samples. The accuracy is categorical: output and target peak at one class."""
+    """Means over the samples. The accuracy is how often output and target name the same class."""
 
     loss: float
     accuracy: float
@@ -57,7 +59,7 @@ class Metrics:
 class Features:
     """A batch as the frozen layers leave it."""
 
-    shapes: Shapes
+    part: TrainablePart  # that takes them
     arrays: Sequence[np.ndarray]
 
     def __len__(self) -> int:
@@ -66,12 +68,21 @@ class Features:
 
 class Learner:
     def __init__(
-        self, model: Model, settings: Settings, learning_rate: float | None, threads: int | None
+        self,
+        model: Model,
+        settings: Settings,
+        learning_rate: float | None,
+        threads: int | None,
+        output: int = 0,
     ) -> None:
+        """`output` is the position of the one that the loss is taken from."""
         rate = settings.default_learning_rate if learning_rate is None else learning_rate
         self.learning_rate = number("learning_rate", rate)
         self._source, self._settings, labels = model, settings, settings.labels
-        model = with_new_head(model, len(labels)) if labels else model
+        self._output, model = output, with_first_output(model, output)
+        probed = probe(model)
+        model = with_probed_shapes(model, probed)
+        model = with_new_head(model, probed, len(labels)) if labels else model
         self.network = network = Network(model, settings.trainable, threads)
         optimizer = OPTIMIZERS[settings.optimizer](settings.momentum, settings.weight_decay)
         self._recipe = Recipe(settings.loss, optimizer, has_new_head=bool(labels))
@@ -79,42 +90,46 @@ class Learner:
         self._calibration = np.zeros((0, network.head_depth if network.head else 0), np.float32)
         # The variables lie in the Step that ran last or, before any has run, in `_initial`.
         self._initial = initial_variables(network, self._recipe)
-        self._steps: dict[tuple[Shapes, int], Step] = {}
+        self._steps: dict[tuple[TrainablePart, int], Step] = {}
         self._current: Step | None = None
 
     def features(self, x: Inputs) -> Features:
-        inputs = as_samples(x, self.network.inputs)
-        shapes = tuple(array.shape[1:] for array in inputs)
-        return Features(shapes, self.network.features(shapes, inputs))
+        return self._features(as_samples(x, self.network.inputs, self.network.signatures))
 
-    def checked_features(self, x: Inputs) -> Features:
-        """Finds beforehand what would otherwise stop a step, where no file is to blame any more."""
-        try:
-            features = self.features(x)
-            if any(array.dtype.kind in "iu" for array in features.arrays):  # such as tokens
-                self.network.run_untrained(as_samples(x, self.network.inputs))
-        except UnsupportedError:
-            raise
-        except Error as error:
-            raise BadSample(str(error)) from error
-        reals = (array for array in features.arrays if array.dtype.kind == "f")
-        if not all(_is_finite(np.abs(array).max(initial=0)) for array in reals):
-            raise BadSample("its values overflow in the model: check their scale")
-        return features
+    def checked_features(self, runs: Iterable[list[np.ndarray]]) -> Iterator[Features]:
+        """Of each of an example's runs. With state they are a stream, whose last run counts."""
+        for at, arrays in enumerate(runs):
+            if self.network.has_state and at > 0 and not self.network.trains_the_head_only:
+                raise UnsupportedError(
+                    "a model that keeps state from one frame to the next trains only its head on "
+                    "samples of several frames: leave out --trainable"
+                )
+            features = self._checked_features(arrays, keep_state=at > 0)
+            if not self.network.has_state:
+                yield features
+        if self.network.has_state:
+            yield features
 
-    def evaluate(self, features: Features, targets: ArrayLike, *, strict: bool = False) -> Metrics:
+    def forward(self, features: Features, targets: ArrayLike, *, strict: bool = False) -> Result:
         """If `strict`, a loss that is not finite has the consequences that it has in `learn`."""
         wanted = self._targets(features, targets)
-        step = self._step_for(features.shapes, self._largest_batch or len(features))
+        step = self._step_for(features.part, self._largest_batch or len(features))
         result = step.forward(features.arrays, wanted)
         if strict:
             self._require_finite(result, step, features, wanted)
-        return _metrics(result, wanted)
+        return result
+
+    def evaluate(self, features: Features, targets: ArrayLike) -> Metrics:
+        return self._metrics(self.forward(features, targets), self._targets(features, targets))
+
+    def classes_of(self, scores: np.ndarray) -> np.ndarray:
+        """The class that each row of the output's values names."""
+        return _classes(scores, self._threshold)
 
     def learn(self, features: Features, targets: ArrayLike) -> Metrics:
         """One update. The metrics are from before it."""
         wanted, is_first = self._targets(features, targets), not self._largest_batch
-        step = self._step_for(features.shapes, max(self._largest_batch, len(features)))
+        step = self._step_for(features.part, max(self._largest_batch, len(features)))
         if is_first and self._recipe.has_new_head:
             self._standardize(step.forward(features.arrays, wanted))
         result = step.backward(features.arrays, wanted)
@@ -127,7 +142,7 @@ class Learner:
         if self.network.is_quantized:
             rows = features.arrays[0].reshape(-1, self.network.head_depth)
             self._calibration = np.concatenate([self._calibration, rows])[-_CALIBRATION_ROWS:]
-        return _metrics(result, wanted)
+        return self._metrics(result, wanted)
 
     def snapshot(self) -> Checkpoint:
         progress = {"updates": self._updates, "largest_batch": self._largest_batch}
@@ -149,42 +164,86 @@ class Learner:
         self._load({name: arrays[name] for name in self._initial})
 
     def save(
-        self, path: Path, arrays: Mapping[str, np.ndarray], normalizations: Normalizations
-    ) -> None:
-        """The model with a snapshot's weights."""
+        self,
+        path: Path,
+        arrays: Mapping[str, np.ndarray],
+        preprocessing: Mapping[int, Preprocessing],
+        class_names: Sequence[str] = (),
+    ) -> list[str]:
+        """The model with a snapshot's weights. Returns the keys of the signatures that it lost.
+
+        `class_names` are for a head that was kept, and has none.
+        """
         weights, labels = arrays["weights"].copy(), self._settings.labels
         if labels:  # The standardization of the features goes into the head.
             classes, depth = len(labels), self.network.head_depth
             matrix = weights[-classes * (depth + 1) : -classes].reshape(classes, depth)
             matrix *= arrays["head_scale"]
             weights[-classes:] -= matrix.astype(np.float64) @ arrays["head_mean"]
-        description = Description(self.network.with_weights(weights, arrays["calibration"]))
-        description.set_preprocessing({at: Preprocessing(*x) for at, x in normalizations.items()})
+        trained = self.network.with_weights(weights, arrays["calibration"])
+        trained = without_outdated_signatures(trained, self._source)
+        description = Description(with_first_output(trained, self._output))
+        description.set_preprocessing(preprocessing)
         description.drop_score_tuning()
         if labels:
             description.replace_outputs()
-            description.set_labels(labels)
+        if labels or class_names:
+            description.set_labels(labels or class_names, self._output)
         model, files = description.finished()
-        content = write_model(model, files=files)
-        with writing(path) as file:
-            file.write(content)
+        save_model(path, write_model(model, files=files))
+        return [key for key in self._source.signatures if key not in model.signatures]
+
+    @functools.cached_property
+    def _threshold(self) -> float:
+        """Of a single score. Only cross-entropy trains one as a logit."""
+        graph = self.network.model.graphs[0]
+        output = Head(graph.tensors[graph.outputs[0]], *producer(graph, graph.outputs[0]))
+        return 0 if output.gives_logits and self._settings.loss == CROSSENTROPY else 0.5
 
     @functools.cached_property
     def _identity(self) -> dict[str, Any]:
         return {"model": hashlib.sha256(self._source.content).hexdigest(), **asdict(self._settings)}
 
+    def _features(self, inputs: Sequence[np.ndarray], *, keep_state: bool = False) -> Features:
+        part = self.network.part(tuple(array.shape[1:] for array in inputs))
+        return Features(part, self.network.features(part, inputs, keep_state=keep_state))
+
+    def _checked_features(self, arrays: list[np.ndarray], *, keep_state: bool) -> Features:
+        """Finds beforehand what would otherwise stop a step, where no file is to blame any more."""
+        network = self.network
+        try:
+            x = arrays[0] if len(arrays) == 1 else arrays
+            inputs = as_samples(x, network.inputs, network.signatures)
+            if len(inputs[0]) > 1:
+                raise InputError(f"it holds {len(inputs[0])} samples: give each a file of its own")
+            features = self._features(inputs, keep_state=keep_state)
+            if any(array.dtype.kind in "iu" for array in features.arrays):  # such as tokens
+                network.run_untrained(inputs)
+        except UnsupportedError:
+            raise
+        except Error as error:
+            raise BadSample(str(error)) from error
+        reals = (array for array in features.arrays if array.dtype.kind == "f")
+        if not all(_is_finite(np.abs(array).max(initial=0)) for array in reals):
+            raise BadSample("its values overflow in the model: check their scale")
+        return features
+
     def _targets(self, features: Features, targets: ArrayLike) -> np.ndarray:
-        wanted = as_targets(targets, len(features), self.network.part(features.shapes).output.shape)
-        if wanted.shape[-1] == 1 and self._settings.loss == "categorical_crossentropy":
+        wanted = as_targets(targets, len(features), features.part.output.shape)
+        is_binary = wanted.shape[-1] == 1 and self._settings.loss == CROSSENTROPY
+        if is_binary and (wrong := wanted[(wanted < 0) | (wanted > 1)]).size:
             raise InputError(
-                "the model gives one value, and categorical_crossentropy needs one for each class: "
-                "use mean_squared_error, or a new head"
+                f"the model's one score tells class 1 from class 0, but a target is {wrong[0]:g}: "
+                "use mean_squared_error for a quantity, or a new head for more classes"
             )
         return wanted
 
-    def _step_for(self, shapes: Shapes, batch: int) -> Step:
-        part = self.network.part(shapes)
-        key = shapes, micro_batch(self.network, part, batch)
+    def _metrics(self, result: Result, targets: np.ndarray) -> Metrics:
+        is_right = self.classes_of(result.outputs) == _classes(targets, threshold=0.5)
+        return Metrics(result.loss, float(is_right.mean()))
+
+    def _step_for(self, part: TrainablePart, batch: int) -> Step:
+        key = part, micro_batch(self.network, part, batch)
         if key not in self._steps:
             self._steps[key] = Step(self.network, part, self._recipe, key[1])
         step = self._steps[key]
@@ -244,5 +303,6 @@ def _is_finite(value: float) -> bool:
     return abs(value) < _LARGEST
 
 
-def _metrics(result: Result, targets: np.ndarray) -> Metrics:
-    return Metrics(result.loss, float(np.mean(result.outputs.argmax(-1) == targets.argmax(-1))))
+def _classes(scores: np.ndarray, threshold: float) -> np.ndarray:
+    """A single score names class 1 if it is above the threshold."""
+    return scores.argmax(-1) if scores.shape[-1] > 1 else (scores[..., 0] > threshold).astype(int)

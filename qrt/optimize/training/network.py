@@ -10,22 +10,20 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from qrt.backend_cpu.layer import Layer, NeedsData
-from qrt.errors import ModelError, UnsupportedError
-from qrt.graph import OMITTED, Model, Operator, Shape, Tensor, is_quantized
+from qrt.errors import UnsupportedError
+from qrt.graph import OMITTED, Model, Operator, Tensor, is_quantized
 from qrt.graph.builder import activation, needed_operators, with_graph, without_unused_tensors
 from qrt.graph.calls import has_state
 from qrt.graph.passes.inlining import inline_composites
 from qrt.optimize.training.batching import Batch, NoGradient
 from qrt.optimize.training.head import CONVERSIONS, find_head, with_quantized_head
 from qrt.optimize.training.parameters import find_parameters
+from qrt.optimize.training.probe import Shapes, probe
 from qrt.optimize.training.trace import Symbol, Trace, split
 from qrt.planner.configure import configure_graph, configure_operator
-from qrt.planner.support import require_supported
 from qrt.runtime.executor import Executor
 from qrt.runtime.session import Session
 from qrt.runtime.values import to_real
-
-Shapes = tuple[Shape, ...]  # of the model's inputs, for one sample
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,14 +38,15 @@ class TrainablePart:
 
 class Network:
     def __init__(self, model: Model, last_layers: int | None, threads: int | None) -> None:
-        require_supported(model, 0)
         if last_layers != 1:
             model = _without_composites(model)
         self.model, self.threads = model, threads
         self.context = Session(model, "tflite", False, threads)
         self._graph = graph = model.graphs[0]
         self.inputs = [graph.tensors[at] for at in graph.inputs]
-        self.head = find_head(graph)
+        self._probe = probed = probe(model)
+        self.signatures, self.head = probed.signatures, find_head(probed.graph)
+        self.output_shape = probed.graph.tensors[graph.outputs[0]].shape or (1,)
         self._parameters = found = find_parameters(graph, last_layers)
         self._operators = found.varying_operators()
         self._stored = [found.graph.tensors[at] for at in found.indices]
@@ -62,19 +61,21 @@ class Network:
                 "a quantized model trains only its head, a last layer that scores classes. Train "
                 "a new head alone, or train the float model and then run `qrt quantize`"
             )
-        self.part = functools.cache(self._configure)
+        self.part = functools.cache(self._shared_part)
+        self._parts: dict[object, TrainablePart] = {}
         self._trunk = functools.cache(self._make_trunk)
-        self._keeps_state = has_state(model)
+        self.has_state = has_state(model)
         self._check_gradients()
 
     def initial_weights(self) -> np.ndarray:
         """All the parameters as one vector. The head's come last."""
         return np.concatenate([np.asarray(tensor.data).ravel() for tensor in self._stored])
 
-    def features(self, shapes: Shapes, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+    def features(
+        self, part: TrainablePart, inputs: Sequence[np.ndarray], *, keep_state: bool = False
+    ) -> list[np.ndarray]:
         """What the trainable part takes, as real values. Samples lie along a new first axis."""
-        part = self.part(shapes)
-        arrays = self._run_trunk(part.features, inputs)
+        arrays = self._run_trunk(part.features, inputs, keep_state=keep_state)
         for at, array in zip(part.features, arrays):
             if array.shape[1:] != part.tensors[at].shape:
                 raise _varying_shape(part.tensors[at])
@@ -113,7 +114,7 @@ class Network:
     @property
     def head_depth(self) -> int:
         assert self.head
-        weights = self._graph.tensors[self.head.layer.inputs[1]]
+        weights = self._probe.graph.tensors[self.head.layer.inputs[1]]
         return weights.size // weights.shape[0]
 
     def with_weights(self, weights: np.ndarray, head_features: np.ndarray) -> Model:
@@ -133,12 +134,14 @@ class Network:
         graph = replace(graph, operators=needed_operators(graph.operators, graph.outputs))
         return with_graph(self.model, 0, without_unused_tensors(graph))
 
-    def _run_trunk(self, wanted: Sequence[int], inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+    def _run_trunk(
+        self, wanted: Sequence[int], inputs: Sequence[np.ndarray], *, keep_state: bool = False
+    ) -> list[np.ndarray]:
         tensors, values = self._graph.tensors, dict(zip(self._graph.inputs, inputs))
         if computed := tuple(at for at in wanted if at not in values):
             trunk, runs = self._trunk(computed), []
             for sample in zip(*inputs):
-                if self._keeps_state:
+                if self.has_state and not keep_state:
                     trunk.reset_state()
                 runs.append(trunk.run(*sample))
             for at, samples in zip(computed, zip(*runs)):
@@ -151,6 +154,16 @@ class Network:
         operators = needed_operators(self._graph.operators, outputs)
         graph = replace(self._graph, operators=operators, outputs=outputs)
         return Executor(Model((graph, *self.model.graphs[1:])), threads=self.threads)
+
+    def _shared_part(self, shapes: Shapes) -> TrainablePart:
+        """One for all the inputs' shapes that the trunk makes alike, as a pool over time does."""
+        part = self._configure(shapes)
+        read = dict.fromkeys(at for op in self._operators for at in op.inputs if at != OMITTED)
+        computed = [
+            part.tensors[at] for at in read if self._parameters.graph.tensors[at].data is None
+        ]
+        key = tuple((x.shape, None if x.data is None else x.data.tobytes()) for x in computed)
+        return self._parts.setdefault(key, part)
 
     def _configure(self, shapes: Shapes) -> TrainablePart:
         whole = configure_graph(self._graph, dict(zip(self._graph.inputs, shapes)), self.context)
@@ -186,10 +199,9 @@ class Network:
         raise self._refusal(operator, f"{operator.name} with shapes that depend on data")
 
     def _check_gradients(self) -> None:
-        """A model whose sizes are free may not fit those in its file. Its first batch tells."""
-        is_free = any(-1 in (tensor.shape_signature or ())[1:] for tensor in self.inputs)
-        with contextlib.suppress(ModelError) if is_free else contextlib.nullcontext():
-            part, trace = self.part(tuple(map(sample_shape, self.inputs))), Trace("", self.context)
+        """If no size was found that the model takes, its first batch tells."""
+        if self._probe.shapes is not None:
+            part, trace = self.part(self._probe.shapes), Trace("", self.context)
             given = [part.tensors[at] for at in part.features]
             features = [trace.input(x.name, (2, *x.shape), x.dtype) for x in given]
             self.forward(part, features, trace.input("", (self.size,)))
@@ -226,8 +238,3 @@ def _varying_shape(tensor: Tensor) -> UnsupportedError:
         f"the layers that train need features of one shape, but that of {tensor.name!r} "
         "depends on the sample"
     )
-
-
-def sample_shape(tensor: Tensor) -> Shape:
-    is_free = (tensor.shape_signature or ())[:1] == (-1,)
-    return (1, *tensor.shape[1:]) if is_free else tensor.shape

@@ -53,6 +53,7 @@ def find_parameters(graph: Graph, last_layers: int | None) -> Parameters:
     """Those from one of the last layers on, or with None all that the first output depends on."""
     needed = set(needed_operators(graph.operators, graph.outputs[:1], effects=False))
     makers = {at: operator for operator in graph.operators for at in operator.outputs}
+    needed -= _sound_front_end(graph, makers)
     weights = {
         place: _weights_of(operator, graph, makers)
         for place, operator in enumerate(graph.operators)
@@ -80,6 +81,27 @@ def find_parameters(graph: Graph, last_layers: int | None) -> Parameters:
         raise InputError("the model has no weights to train: give it labels for a new head")
     rewired = builder.build(*graph.outputs)
     return Parameters(rewired, tuple(indices.values()), tuple(layers), were_integers)
+
+
+def _sound_front_end(graph: Graph, makers: Mapping[int, Operator]) -> set[Operator]:
+    """The operators up to a spectrogram and its filter bank, whose constants nobody learned.
+
+    A Fourier transform has no gradient, and a bank's logarithm is NaN once a weight is negative.
+    """
+    logarithms = [op.outputs[0] for op in graph.operators if op.name == "LOG"]
+    ends = [op for op in graph.operators if op.name == "RFFT2D"]
+    for operator in needed_operators(graph.operators, logarithms, effects=False):
+        is_product = operator.name in ("FULLY_CONNECTED", "BATCH_MATMUL")
+        if is_product and any(map(_is_bank, _weights_of(operator, graph, makers).values())):
+            ends.append(operator)
+    return set(needed_operators(graph.operators, [op.outputs[0] for op in ends], effects=False))
+
+
+def _is_bank(weights: Tensor) -> bool:
+    """Each filter has positive weights on a few frequencies, and zeros on the others."""
+    assert weights.data is not None
+    is_sparse = 0 < np.count_nonzero(weights.data) < weights.size / 2
+    return bool(weights.data.ndim > 1 and is_sparse and weights.data.min() == 0)
 
 
 def _real_values(weights: Tensor, result: Tensor) -> np.ndarray:

@@ -13,7 +13,9 @@ from qrt.format import Source, load
 from qrt.optimize.training.checkpoint import Checkpoint
 from qrt.optimize.training.inputs import Inputs
 from qrt.optimize.training.learner import Learner, Metrics
+from qrt.optimize.training.preprocessing import known_preprocessing
 from qrt.optimize.training.settings import Settings, number
+from qrt.predict.loaded import LoadedModel
 
 
 class Trainer:
@@ -45,7 +47,9 @@ class Trainer:
         threads: int | None = None,
     ) -> None:
         settings = Settings.of(loss, optimizer, momentum, weight_decay, trainable, labels)
-        self._learner = Learner(load(model), settings, learning_rate, threads)
+        source = load(model)
+        self._learner = Learner(source, settings, learning_rate, threads)
+        self._preprocessing = known_preprocessing(LoadedModel(source)) if settings.labels else {}
 
     @property
     def learning_rate(self) -> float:
@@ -71,7 +75,7 @@ class Trainer:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the trained model. The file gets all of it, or stays as it was."""
-        self._learner.save(Path(path), self._learner.snapshot().arrays, {})
+        self._learner.save(Path(path), self._learner.snapshot().arrays, self._preprocessing)
 
     def save_checkpoint(self, path: str | os.PathLike[str]) -> None:
         """Write the weights and the optimizer's state, likewise."""

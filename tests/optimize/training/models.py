@@ -64,6 +64,18 @@ def encoder(classes=CLASSES):
     return net.model(x)
 
 
+def listener(length, *, pools=True):
+    """On a waveform with no batch axis, whose length None leaves free.
+
+    Unless it pools, it scores each frame of 20 samples, as YAMNet does.
+    """
+    net = Network("float32")
+    x = net.graph.input(tensor((length or 1,), signature=(length or -1,)))
+    frames = net.graph.operator("RESHAPE", [x, constant([-1, 20])], [tensor((1, 20))])
+    x = net.elementwise("ABS", net.dense(frames, 32))
+    return net.model(net.softmax(net.dense(net.reduce("MEAN", x, 0) if pools else x, 4), beta=1.0))
+
+
 def pictures(count, seed=0):
     """With their classes: the channel that is the brightest."""
     rng = np.random.default_rng(seed)

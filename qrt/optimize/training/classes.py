@@ -1,0 +1,43 @@
+"""Which class of the trained model each label of a data set is."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from qrt.io.datasets import Dataset, Label
+from qrt.io.tables import whole_number
+from qrt.optimize.training.checkpoint import Checkpoint
+from qrt.predict.loaded import LoadedModel
+from qrt.predict.scoring import Classifier
+
+
+@dataclass(frozen=True)
+class Classes:
+    numbers: Mapping[Label, int]
+    output: int = 0  # the position of the one that scores them
+    missing_names: Sequence[str] = ()  # for a kept head that has none, in its order
+
+
+def new_classes(dataset: Dataset, earlier: Checkpoint | None) -> Classes:
+    """Numerals go by their values, so that the folder 10 is class 10. A run keeps its order."""
+    labels = dataset.classes
+    settings = earlier.header.get("trainer") if earlier else None
+    is_resumed_as_text = isinstance(settings, dict) and settings.get("labels") == labels
+    if _are_numerals(labels) and not is_resumed_as_text:
+        labels.sort(key=float)
+    return Classes({label: number for number, label in enumerate(labels)})
+
+
+def own_classes(model: LoadedModel, dataset: Dataset, notes: list[str]) -> Classes:
+    """Matched as `qrt eval` matches them."""
+    classifier = Classifier("", model, dataset, None)
+    notes += classifier.notes
+    numbers, output = classifier.numbers, classifier.output
+    names = sorted(numbers, key=numbers.__getitem__)
+    is_unnamed = not _are_numerals(names) and not model.heads[output].labels
+    return Classes(numbers, output, list(map(str, names)) if is_unnamed else ())
+
+
+def _are_numerals(labels: Sequence[Label]) -> bool:
+    return all(whole_number(str(label)) is not None for label in labels)

@@ -1,0 +1,70 @@
+"""How a data set's pictures and sounds are read for training, which the saved model then states."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from qrt.errors import InputError
+from qrt.format.metadata import Preprocessing
+from qrt.io.datasets import Example, Label
+from qrt.io.images import Normalization
+from qrt.io.pixel_scales import USUAL_SCALES
+from qrt.optimize.training.checkpoint import Checkpoint
+from qrt.optimize.training.examples import read_example
+from qrt.predict.job import Job, run_job
+from qrt.predict.loaded import LoadedModel
+from qrt.predict.scaling import narrowed_by_labels
+
+_LONGEST_WINDOW = 4  # in median lengths, so that one long recording does not pad all the others
+
+
+def with_pixel_scale(
+    model: LoadedModel,
+    examples: Sequence[Example],
+    own_classes: Mapping[Label, int] | None,
+    earlier: Checkpoint | None,
+) -> LoadedModel:
+    """With one scale. Whichever the data favours is the trained model's from then on."""
+    port = model.ports[0]
+    if earlier and port.scales and not port.scale.is_stated:
+        return model.with_scales({0: (_scale_of(earlier, model),)})
+    return narrowed_by_labels(model, examples, own_classes).with_likeliest_scales()
+
+
+def _scale_of(earlier: Checkpoint, model: LoadedModel) -> Normalization:
+    """The first release's checkpoints state none. Their float inputs had a default."""
+    port = model.ports[0]
+    if "pixel_scale" not in earlier.header and port.tensor.dtype.kind == "f":
+        default = model.convention(port.tensor)[0] or USUAL_SCALES["-1..1"]
+        return replace(default, origin="the checkpoint")
+    try:
+        mean, std = earlier.header.get("pixel_scale") or (port.scale.mean, port.scale.std)
+        return Normalization(tuple(map(float, mean)), tuple(map(float, std)), "the checkpoint")
+    except (TypeError, ValueError) as error:
+        raise InputError("the checkpoint is damaged: its pixel scale cannot be read") from error
+
+
+def with_common_window(model: LoadedModel, examples: Sequence[Example]) -> LoadedModel:
+    """For sounds of unequal lengths: most fit in one window, and the longest take several."""
+    seconds = []
+    for _, record in run_job(Job(model, read_example), examples):
+        if "error" not in record and (used := record["preprocessing"].get(0)) and used.sample_rate:
+            seconds += [max(run[0].shape) / used.sample_rate for run in record["runs"]]
+    window = min(max(seconds), _LONGEST_WINDOW * statistics.median(seconds))
+    return LoadedModel(model.model, model.options, replace(model.input_options, window=window))
+
+
+def known_preprocessing(model: LoadedModel) -> dict[int, Preprocessing]:
+    """What the options or the model's family say, which holds where the samples are arrays too.
+
+    A new head takes away the signs of a family.
+    """
+    known = {}
+    for at, port in enumerate(model.ports):
+        if port.scales and (port.scale.is_stated or port.scale == model.convention(port.tensor)[0]):
+            known[at] = Preprocessing(port.scale.mean, port.scale.std, port.fit)
+    if rate := model.input_options.sample_rate:
+        known[0] = Preprocessing(sample_rate=rate, window=model.input_options.window)
+    return known
