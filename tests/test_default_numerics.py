@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import qrt
+from qrt.cli import main
 from qrt.format import load
 from qrt.graph.dynamic_range import has_dynamic_range
 from qrt.interpreter import Interpreter, OpResolverType
@@ -151,6 +152,19 @@ def test_every_way_to_run_a_model_has_the_default_and_can_name_a_reference():
     for options, want in ({}, fine), ({"numerics": "tflite"}, coarse):
         pickled = pickle.dumps(qrt.Executor(model, jit=False, **options))
         assert_same(pickle.loads(pickled).run(x)[0], want)
+
+
+@pytest.mark.parametrize("numerics", [None, "tflite"])
+def test_a_command_has_the_default_and_can_name_a_reference(numerics, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = MODELS["dense"]
+    x = uneven_input(model)
+    (tmp_path / "model.tflite").write_bytes(model)
+    np.save("x.npy", x)
+    flags = ["--numerics", numerics] if numerics else []
+    assert main(["run", "model.tflite", "x.npy", "-o", "y.npy", "--no-jit", *flags]) == 0
+    want = qrt.Executor(model, numerics=numerics or "default", jit=False).run(x)[0]
+    assert_same(np.load("y.npy"), want)
 
 
 def test_weights_with_zero_points_are_not_taken_as_symmetric():

@@ -57,8 +57,8 @@ def product_arithmetic(
         has_zero_points = weights.type in SIGNED_WEIGHTS and quantization.zero_points.any()
         if has_zero_points and node.numerics.fine_hybrid_inputs:  # The references ignore them.
             raise UnsupportedError(
-                f"the dynamic-range weights {weights.name!r} have zero points, which no runtime "
-                "applies: quantize them symmetrically, or put a DEQUANTIZE after them"
+                f"the dynamic-range weights {weights.name!r} have zero points, which TFLite does "
+                "not apply: quantize them symmetrically, or put a DEQUANTIZE after them"
             )
         block_size, (low, high) = quantization.block_size, activation_range(node)
         scales = scales.reshape(channels, -1) if block_size else scales
