@@ -92,7 +92,8 @@ def require_one_answer(
     answers = {}
     for scale in next(iter(open_.values())):
         # One option sets the scale of all of a model's pictures.
-        arrays = rescaled(sample, model.ports, dict.fromkeys(open_, scale))
+        chosen = {at: scale for at, scales in open_.items() if scale in scales}
+        arrays = rescaled(sample, model.ports, chosen)
         answers[scale] = _answer(model, sample, list(model.executor.run(*arrays)), options)
         model.executor.reset_state()
     first, *others = answers.values()

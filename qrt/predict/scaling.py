@@ -106,6 +106,8 @@ def narrowed_by_labels(
             _new_head(x, labels) if classes is None else _own_head(x, [classes[y] for y in labels])
             for x in vectors
         ]
+        if not any(trial.beats_guessing for trial in trials):
+            break  # wrong labels would favour the scale that gives the flattest scores
         left, outsiders, count = _survivors(dict(zip(tried, trials)), left), [], len(labels)
     if not count or (left == [port.scale] and not port.rivals):
         return model
@@ -122,11 +124,13 @@ class _Trial:
 
     errors: np.ndarray  # for each picture
     right: int = 0  # how many get their own class, if the model has it
+    beats_guessing: bool = True
 
     def clearly_beats(self, other: _Trial) -> bool:
         """A paired test, which takes more than four pictures to pass."""
         leads = other.errors - self.errors
-        return bool(leads.sum() > _SIGNIFICANT * np.linalg.norm(leads))
+        is_significant = leads.sum() > _SIGNIFICANT * np.linalg.norm(leads)
+        return bool(is_significant and self.right >= other.right)
 
 
 def _survivors(
@@ -144,8 +148,9 @@ def _survivors(
 def _own_head(probabilities: np.ndarray, numbers: Sequence[int]) -> _Trial:
     """By Brier's score, which tells scales apart on fewer pictures than accuracy does."""
     truths = np.arange(probabilities.shape[1]) == np.array(numbers)[:, None]
-    right = np.sum(probabilities.argmax(axis=1) == numbers)
-    return _Trial(np.square(probabilities - truths).sum(axis=1), int(right))
+    errors = np.square(probabilities - truths).sum(axis=1)
+    right = int(np.sum(probabilities.argmax(axis=1) == numbers))
+    return _Trial(errors, right, right > 0 and errors.mean() < 1 - 1 / probabilities.shape[1])
 
 
 def _new_head(features: np.ndarray, labels: Sequence[Label]) -> _Trial:

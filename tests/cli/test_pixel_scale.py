@@ -90,6 +90,14 @@ def test_labels_settle_the_scale(qrt, model, labelled):
     assert "(pixel - 0) / 255 from" in finished.err
 
 
+def test_wrong_labels_are_no_evidence(qrt, model):
+    for level in range(10, 250, 8):
+        grey(f"data/{int(level < 102)}/{level}.png", level)
+    finished = qrt("eval", model, "data")
+    assert "pictures are scaled as" in finished.err
+    assert "labelled pictures" not in finished.err
+
+
 def test_labels_overrule_the_weights(qrt, saved):
     for level in range(12):
         grey(f"data/{int(level > 1)}/{level}.png", level)
