@@ -2,16 +2,76 @@
 
 from __future__ import annotations
 
-from qrt.graph import Shape
+import math
+from collections import deque
+from collections.abc import Callable, Iterator
+
 from qrt.planner.request import Varying
+from qrt.runtime.program import Program, Shapes
+from qrt.runtime.recent import PLANS_KEPT
 
 Bucket = tuple[tuple[int | Varying, ...], ...]
 
 _SMALL = 32
 _SKEW = 16  # Rows that are a power of two apart would compete for the same cache sets.
+_MOST_WASTE = 3  # a bucket's volume, over that of the largest inputs that it was made for
+_ANY_TENSOR_BYTES = 16 << 20  # Up to here, memory matters less than compiling another plan.
+_LEAST_HEADROOM = 1.2
+_SHAPES_KEPT = 64
 
 
-def holds(bucket: Bucket, shapes: tuple[Shape, ...]) -> bool:
+class Buckets:
+    """Those of one graph, with their programs.
+
+    There is one, unless it would be mostly waste: a bucket for both wide and tall pictures is as
+    large as a square of their long sides.
+    """
+
+    def __init__(
+        self, plan: Callable[[Bucket], Program], largest_tensor_bytes: Callable[[Bucket], int]
+    ) -> None:
+        self._plan, self._largest_tensor_bytes = plan, largest_tensor_bytes
+        self._programs: dict[Bucket, Program] = {}
+        self._for_all: Bucket = ()  # It holds every shape so far, and shows which dimensions vary.
+        self._planned: deque[Shapes] = deque(maxlen=_SHAPES_KEPT)
+
+    def note(self, shapes: Shapes) -> None:
+        """Inputs that have been planned for."""
+        self._for_all = widened(self._for_all, shapes)
+        self._planned.append(shapes)
+
+    def find(self, shapes: Shapes) -> Program | None:
+        return next((x for bucket, x in self._programs.items() if holds(bucket, shapes)), None)
+
+    def add(self, shapes: Shapes) -> Program | None:
+        """Plan a bucket for inputs that none holds. None if no dimension of theirs can be live."""
+        for_all = widened(self._for_all, shapes)
+        if for_all == shapes or not holds(for_all, shapes):
+            return None
+        bucket = next(
+            (x for x in self._candidates(for_all, shapes) if self._is_worth_its_memory(x, shapes)),
+            _around(for_all, shapes, lambda size: math.ceil(size * _LEAST_HEADROOM) + 1),
+        )
+        program = self._plan(bucket)
+        self.note(shapes)
+        others = [pair for pair in self._programs.items() if not _covers(bucket, pair[0])]
+        self._programs = dict([(bucket, program), *others][:PLANS_KEPT])
+        return program
+
+    def _candidates(self, for_all: Bucket, shapes: Shapes) -> Iterator[Bucket]:
+        """Those that would serve the most shapes come first."""
+        wider = (widened(bucket, shapes) for bucket in self._programs)
+        candidates = dict.fromkeys([for_all, *wider, _around(for_all, shapes, _capacity)])
+        return (bucket for bucket in candidates if bucket != shapes and holds(bucket, shapes))
+
+    def _is_worth_its_memory(self, bucket: Bucket, shapes: Shapes) -> bool:
+        held = [own for own in (*self._planned, shapes) if holds(bucket, own)]
+        most = max(_volume(bucket, own) for own in held)
+        is_well_filled = _volume(bucket, largest(bucket)) <= _MOST_WASTE * most
+        return is_well_filled or self._largest_tensor_bytes(bucket) <= _ANY_TENSOR_BYTES
+
+
+def holds(bucket: Bucket, shapes: Shapes) -> bool:
     sizes: dict[int, int] = {}
     for pattern, shape in zip(bucket, shapes):
         if len(pattern) != len(shape):
@@ -25,11 +85,11 @@ def holds(bucket: Bucket, shapes: tuple[Shape, ...]) -> bool:
     return True
 
 
-def largest(bucket: Bucket) -> list[Shape]:
-    return [tuple(x.capacity if isinstance(x, Varying) else x for x in shape) for shape in bucket]
+def largest(bucket: Bucket) -> Shapes:
+    return tuple(tuple(x.capacity if isinstance(x, Varying) else x for x in own) for own in bucket)
 
 
-def widened(bucket: Bucket, shapes: tuple[Shape, ...]) -> Bucket:
+def widened(bucket: Bucket, shapes: Shapes) -> Bucket:
     """The bucket that also holds these shapes. Dimensions that have always been equal stay so."""
     if list(map(len, bucket)) != list(map(len, shapes)):
         return shapes
@@ -43,6 +103,25 @@ def widened(bucket: Bucket, shapes: tuple[Shape, ...]) -> Bucket:
         return Varying(slot, before if size <= before else _capacity(size))
 
     return tuple(tuple(map(widen, pattern, shape)) for pattern, shape in zip(bucket, shapes))
+
+
+def _around(bucket: Bucket, shapes: Shapes, capacity: Callable[[int], int]) -> Bucket:
+    """With the same live dimensions, and capacities for these shapes alone."""
+
+    def fitted(allowed: int | Varying, size: int) -> int | Varying:
+        return Varying(allowed.slot, capacity(size)) if isinstance(allowed, Varying) else size
+
+    return tuple(tuple(map(fitted, pattern, shape)) for pattern, shape in zip(bucket, shapes))
+
+
+def _covers(bucket: Bucket, other: Bucket) -> bool:
+    return holds(bucket, largest(other))
+
+
+def _volume(bucket: Bucket, shapes: Shapes) -> int:
+    """The product of the live sizes, in all inputs: an inner tensor may have an axis from each."""
+    pairs = (pair for pattern, shape in zip(bucket, shapes) for pair in zip(pattern, shape))
+    return math.prod({x.slot: size for x, size in pairs if isinstance(x, Varying)}.values())
 
 
 def _capacity(size: int) -> int:

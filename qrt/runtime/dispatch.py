@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from qrt.errors import Error, InputError, LimitError, ModelError, UnsupportedError
 from qrt.graph import Shape, Tensor
 from qrt.graph.calls import has_state
+from qrt.graph.extents import capacity
 from qrt.graph.variables import Feedback
 from qrt.planner.request import Request
 from qrt.runtime import buckets
@@ -85,11 +87,9 @@ class Dispatcher:
         self._exact: Recent[Program] = Recent()
         self._unguarded: Recent[Program] = Recent()
         self._shapes_seen = 0
-        self._bucket: buckets.Bucket = ()  # It holds every shape that has been planned whole.
-        self._bucket_program: Program | None = None
+        self._buckets = buckets.Buckets(self._plan_bucket, self._largest_tensor_bytes)
         self._takes_batches: bool | None = None  # whole, once a plan has shown whether it does
-        self._shortcut: Program | None = None  # the bucket's, unless batches must be split first
-        self._shortcut_holds: Callable[[Shapes], bool]
+        self._shortcut = functools.lru_cache(_SHAPES_REMEMBERED)(self._bucket_without_splitting)
 
     def get(self, shapes: Shapes, *, exact: bool = False) -> Program:
         if not exact and (bucket := self.shared_program(shapes)):
@@ -120,10 +120,8 @@ class Dispatcher:
         return self._explaining(shapes, exact=True)
 
     def shared_program(self, shapes: Shapes) -> Program | None:
-        """The bucket's, if it is the one for these shapes with no more ado."""
-        if self._shortcut and self._shortcut_holds(shapes) and shapes not in self._exact:
-            return self._shortcut
-        return None
+        """A bucket's, if it is the one for these shapes with no more ado."""
+        return None if shapes in self._exact else self._shortcut(shapes)
 
     def configured_tensors(self, shapes: Shapes) -> Sequence[Tensor]:
         """The graph's, with the shapes that follow from these."""
@@ -199,8 +197,7 @@ class Dispatcher:
         except (LimitError, UnsupportedError):  # It may only be due to a capacity or a live extent.
             program = self._without_guards(shapes)
         self._shapes_seen += 1
-        if self._bucket_program is None:
-            self._bucket = buckets.widened(self._bucket, shapes)
+        self._buckets.note(shapes)
         return program
 
     def _without_guards(self, shapes: Shapes) -> Program:
@@ -208,25 +205,29 @@ class Dispatcher:
         return self._unguarded.get(shapes, lambda: Program(self._session.plan(request)))
 
     def _bucket_for(self, shapes: Shapes) -> Program | None:
-        if self._bucket_program and buckets.holds(self._bucket, shapes):
-            return self._bucket_program
-        bucket = buckets.widened(self._bucket, shapes)
-        if bucket == shapes or not buckets.holds(bucket, shapes):
-            return None
-        request = self._request._replace(shapes=bucket)
+        if program := self._buckets.find(shapes):
+            return program
         with contextlib.suppress(Error):  # An exact plan may still be within the limits.
-            self._bucket_program = Guarded(
-                self._session, request, lambda own: self.get(own, exact=True)
-            )
-            self._bucket = bucket
-            holds_batches = any(map(_is_batch, buckets.largest(bucket), self._inputs))
-            is_one_axis = all(len(shape) <= 1 for shape in bucket)
-            serves_all = self._takes_batches or is_one_axis or not holds_batches
-            self._shortcut = self._bucket_program if serves_all else None
-            holds = functools.partial(buckets.holds, bucket)
-            self._shortcut_holds = functools.lru_cache(_SHAPES_REMEMBERED)(holds)
-            return self._bucket_program
-        return None
+            program = self._buckets.add(shapes)
+            self._shortcut.cache_clear()
+        return program
+
+    def _plan_bucket(self, bucket: buckets.Bucket) -> Program:
+        request = self._request._replace(shapes=bucket)
+        return Guarded(self._session, request, lambda own: self.get(own, exact=True))
+
+    def _largest_tensor_bytes(self, bucket: buckets.Bucket) -> int:
+        try:
+            calls = self._session.configure(self._request._replace(shapes=bucket)).calls
+        except LimitError:
+            return sys.maxsize
+        results = (call.tensors[at] for call in calls for at in call.results)
+        return max((capacity(tensor.nbytes) for tensor in results), default=0)
+
+    def _bucket_without_splitting(self, shapes: Shapes) -> Program | None:
+        is_one_axis = all(len(shape) <= 1 for shape in shapes)
+        may_split = any(map(_is_batch, shapes, self._inputs)) and not is_one_axis
+        return None if may_split and not self._takes_batches else self._buckets.find(shapes)
 
 
 def _misfit(tensor: Tensor, shape: Shape) -> str:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import qrt
+from qrt.plan.spaces import Space
 from tests.jit.harness import assert_native_on, guard_pages, recorded_plans
 from tests.jit.networks import ACTIVATIONS, Network
 from tests.kit import GraphBuilder, constant, random_array, tensor
@@ -197,6 +198,52 @@ def test_buckets_double_and_a_steady_shape_gets_an_exact_plan():
             executor.run(np.ones((1, 77, 4), "f"))
     assert growing <= EXACT_PLANS + 9
     assert [plan.manifest.inputs[0].slots for plan in plans[growing:]] == [()]
+
+
+def arena_bytes(model, runs):
+    """Of the largest plan that a series of input shapes needs, and the number of plans."""
+    with recorded_plans() as plans:
+        executor = qrt.Executor(model, threads=1)
+        for shapes in runs:
+            executor.run(*(np.ones(shape, "f") for shape in shapes))
+    arenas = (x for plan in plans for x in plan.manifest.regions if x.space is Space.ARENA)
+    return max(region.nbytes for region in arenas), len(plans)
+
+
+def convolved():
+    net = Network("float32")
+    return net.model(net.conv(net.conv(net.input(1, 4, 4, 3), 16, size=3), 2, size=3))
+
+
+def outer_product():
+    net = Network("float32")
+    return net.model(net.matmul(net.input(2, 3, 4), net.input(2, 5, 4), adj_y=True))
+
+
+@pytest.mark.parametrize(
+    ("model", "shapes"),
+    [
+        (convolved, lambda height, width: [(1, height, width, 3)]),
+        (outer_product, lambda rows, columns: [(2, 2 * rows, 4), (2, 2 * columns, 4)]),
+    ],
+)
+@pytest.mark.parametrize(
+    "sizes", [[(64, 2100), (2100, 64), (300, 400), (2000, 64)], [(60, 70), (90, 80), (1050, 1060)]]
+)
+def test_a_bucket_takes_little_more_memory_than_its_largest_input(model, shapes, sizes):
+    runs = [shapes(*pair) for pair in sizes]
+    alone = max(arena_bytes(model(), [run])[0] for run in runs)
+    assert arena_bytes(model(), runs)[0] < max(3 * alone, 40 << 20)
+
+
+def test_small_wide_and_tall_pictures_share_one_bucket():
+    sizes = (8, 200), (200, 8), (30, 40), (190, 9), (9, 190)
+    assert arena_bytes(convolved(), [[(1, *size, 3)] for size in sizes])[1] == EXACT_PLANS + 1
+
+
+def test_wide_and_tall_pictures_that_alternate_keep_their_buckets():
+    sizes = [size for n in range(2000, 2005) for size in ((n, 64), (64, n))]
+    assert arena_bytes(convolved(), [[(1, *size, 3)] for size in sizes])[1] == EXACT_PLANS + 2
 
 
 def test_a_shape_that_the_model_cannot_take_is_refused_from_a_bucket_too():
