@@ -1,6 +1,7 @@
 """Hold qrt to recorded results, in one process, so that it also serves where there is no fork.
 
-    python -m tools.recorded FOLDER [--every N] [--no-jit] [--skip PATTERN...]
+    python -m tools.recorded FOLDER [--every N]
+        [--skip PATTERN...] [--no-jit | --compile-for ISA...]
 
 A case is NAME.tflite with NAME.npz, which holds the inputs `in0`, `in1`..., for each numerics
 profile the outputs `tflite_out0`..., and the `tolerance` of floats as a share of the largest one.
@@ -44,11 +45,24 @@ def check(model: Path, jit: bool) -> None:
                 assert agrees.all(), f"{profile}: {(~agrees).sum()} of {want.size} values differ"
 
 
+def cross_compile(model: Path, names: list[str]) -> None:
+    """For instruction sets that this processor need not have. Nothing runs."""
+    from qrt.jit.targets import BEST_FIRST
+    from tests.kit.planning import compiled
+
+    by_name = {isa.name: isa for isa in BEST_FIRST}
+    with np.load(model.with_suffix(".npz")) as file:
+        shapes = tuple(x.shape for x in series(file, "in"))
+    for name in by_name if names == ["all"] else names:
+        compiled(model, by_name[name], shapes)
+
+
 def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--every", type=int, default=1, help="take only every Nth case")
     parser.add_argument("--no-jit", action="store_true")
+    parser.add_argument("--compile-for", nargs="+", metavar="ISA", help="names, or all")
     parser.add_argument("--skip", nargs="+", default=[], help="patterns of file names")
     options = parser.parse_args(arguments)
     found = sorted(options.folder.glob("*.tflite"))[:: options.every]
@@ -58,7 +72,10 @@ def main(arguments: list[str] | None = None) -> int:
     failed = 0
     for model in models:
         try:
-            check(model, not options.no_jit)
+            if options.compile_for:
+                cross_compile(model, options.compile_for)
+            else:
+                check(model, not options.no_jit)
         except Exception as error:
             failed += 1
             print(f"{model.stem}: {error!r}", flush=True)

@@ -13,7 +13,10 @@ from qrt.graph import Model
 from qrt.jit.targets import BEST_FIRST, available
 from qrt.optimize.training.trace import Trace
 from qrt.runtime.session import Session
+from tests.jit.layouts import assert_compiles, random_sample
 from tests.jit.networks import Network
+from tests.jit.sized_operators import FAMILIES
+from tests.kit import tensor
 from tests.kit.examples import examples
 from tests.kit.planning import compiled
 
@@ -57,11 +60,30 @@ def models():
 
 
 # The other tests compile, and also run, those that this processor has.
-@pytest.mark.parametrize(
+for_other_processors = pytest.mark.parametrize(
     "isa",
     [isa for isa in BEST_FIRST if isa.architecture and isa not in available()],
     ids=lambda isa: isa.name,
 )
+
+
+@for_other_processors
 def test_kernels_compile(isa):
     for model in models():
         assert not compiled(model, isa).manifest.numpy_steps
+
+
+@for_other_processors
+@pytest.mark.parametrize("kind", [make.__name__ for make in FAMILIES])
+def test_random_layouts_compile(isa, kind):
+    for seed in range(2, 5):
+        assert_compiles(random_sample(kind, seed), isa)
+
+
+@for_other_processors
+@pytest.mark.parametrize("type", ["int8", "hybrid"])
+def test_computed_weights_compile_in_both_layouts(isa, type):
+    net = Network(type)
+    weights = net.graph.input(tensor((2, 9, 9), "int8", 0.1))
+    products = (net.matmul(net.input(2, 5, 9), weights, adj_y=adj_y) for adj_y in (False, True))
+    assert not compiled(net.model(*products), isa).manifest.numpy_steps

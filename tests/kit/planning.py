@@ -1,4 +1,4 @@
-"""Plan a model for its own input shapes and any instruction set, without running it."""
+"""Plan a model for any instruction set, without running it. By default, for its own shapes."""
 
 from qrt.format import load
 from qrt.graph import Model
@@ -12,22 +12,22 @@ from qrt.planner.schedule import Schedule
 from qrt.runtime.session import Session
 
 
-def _configured(model):
+def _configured(model, shapes=None, numerics="tflite"):
     session = Session(
-        model if isinstance(model, Model) else load(model), "tflite", jit=True, threads=1
+        model if isinstance(model, Model) else load(model), numerics, jit=True, threads=1
     )
     graph = session.model.graphs[0]
-    shapes = tuple(graph.tensors[at].shape for at in graph.inputs)
+    shapes = shapes or tuple(graph.tensors[at].shape for at in graph.inputs)
     return Configuration(session, Request(0, shapes, graph.outputs)), graph.outputs
 
 
-def is_native(model):
+def is_native(model, numerics="tflite"):
     """Whether no step runs in NumPy. Nothing is compiled."""
-    steps = Schedule(*_configured(model), Portable()).steps
+    steps = Schedule(*_configured(model, None, numerics), Portable()).steps
     return not any(isinstance(step, NumpyStep) for step in steps)
 
 
-def compiled(model, isa):
+def compiled(model, isa, shapes=None, numerics="tflite"):
     """The model's Image. This processor need not be able to run it."""
-    image, _ = assemble(*_configured(model), isa, 1, Pool(None))
+    image, _ = assemble(*_configured(model, shapes, numerics), isa, 1, Pool(None))
     return image

@@ -1,0 +1,25 @@
+"""Operands and results as random views, of changing and empty sizes, in loops and branches.
+
+`python -m tools.random_graphs` goes on with other seeds.
+"""
+
+import pytest
+
+from tests.jit.layouts import assert_matches_numpy, random_sample
+from tests.jit.sized_operators import FAMILIES, kinds
+from tests.kit.platforms import needs_jit
+
+pytestmark = needs_jit
+
+
+@pytest.mark.parametrize("kind", kinds())
+def test_every_operator(kind):
+    for seed in range(2):
+        assert_matches_numpy(random_sample(kind, seed))
+
+
+@pytest.mark.usefixtures("isa")
+@pytest.mark.parametrize("seed", range(2, 6))
+@pytest.mark.parametrize("kind", [make.__name__ for make in FAMILIES])
+def test_families_on_each_instruction_set(kind, seed):
+    assert_matches_numpy(random_sample(kind, seed))

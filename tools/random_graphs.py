@@ -1,0 +1,62 @@
+"""Hold native code to NumPy on random graphs, for longer than the tests do.
+
+    python -m tools.random_graphs [--minutes N] [--first-seed N] [--kinds NAME...]
+
+Each graph draws an instruction set. It runs if this processor has that, and is otherwise only
+compiled. A failure names its kind and its seed, which together repeat it.
+"""
+
+from __future__ import annotations
+
+import argparse
+import faulthandler
+import itertools
+import os
+import random
+import sys
+import time
+from unittest import mock
+
+from qrt.jit.targets import BEST_FIRST, available
+from tests.jit.layouts import assert_compiles, assert_matches_numpy, random_sample
+from tests.jit.sized_operators import FAMILIES, kinds
+
+_FAMILY_WEIGHT = 6  # They have far more cases than the other operators.
+
+
+def check(kind: str, seed: int) -> None:
+    sample, isa = random_sample(kind, seed), random.Random(seed).choice(BEST_FIRST)
+    if isa not in available():
+        assert_compiles(sample, isa)
+        return
+    with mock.patch.dict(os.environ, QRT_ISA=isa.name):
+        assert_matches_numpy(sample)
+
+
+def main(arguments: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--minutes", type=float, default=5, help="of processor time")
+    parser.add_argument("--first-seed", type=int, default=100)
+    parser.add_argument("--kinds", nargs="+", choices=kinds(), metavar="NAME")
+    options = parser.parse_args(arguments)
+    families = [make.__name__ for make in FAMILIES]
+    turns = options.kinds or [*kinds(), *families * _FAMILY_WEIGHT]
+    deadline, done, failed = time.process_time() + 60 * options.minutes, 0, 0
+    for seed, kind in enumerate(itertools.cycle(turns), options.first_seed):
+        print(f"{kind} {seed}".ljust(50), end="\r", file=sys.stderr)  # in case it crashes
+        try:
+            check(kind, seed)
+        except Exception as error:
+            failed += 1
+            print(f"{kind} {seed}: {' '.join(repr(error).split())[:300]}", flush=True)
+        done += 1
+        if time.process_time() > deadline:
+            break
+    print(f"{done - failed} passed, {failed} failed".ljust(50))
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    faulthandler.enable()
+    os.environ["QRT_MAX_CACHE_BYTES"] = "0"  # No graph comes twice.
+    sys.exit(main())
