@@ -13,17 +13,16 @@ import numpy as np
 from qrt.errors import InputError, naming
 from qrt.graph import Tensor, is_quantized
 from qrt.io import arrays, audio, numbers, picture_files, sources
+from qrt.io.clipping import check_clipping
 from qrt.io.files import File, Row
 from qrt.io.images import Layout, Normalization
 from qrt.io.pixels import from_picture, scaled
 from qrt.io.samples import Port, Sample, Step
 from qrt.limits import limits
-from qrt.runtime.values import as_input, to_real
+from qrt.runtime.values import as_input
 
 if TYPE_CHECKING:
     from PIL.Image import Image
-
-MUCH_CLIPPING = 0.05
 
 Files = Sequence[tuple[int, File | Row]]  # each with the position of the input that it feeds
 Stream = Iterator[tuple[np.ndarray, Step]]
@@ -212,36 +211,8 @@ def _fit(
         return arrays.fit_type(array, tensor)
     real = array if array.dtype.kind == "f" else array.astype(float)
     stored = as_input(real, tensor)
-    _check_clipping(real, stored, tensor, sample, may_clip)
+    check_clipping(real, stored, tensor, sample, may_clip)
     return stored
-
-
-def _check_clipping(
-    real: np.ndarray, stored: np.ndarray, tensor: Tensor, sample: Sample, may_clip: bool
-) -> None:
-    """Clipping is the model's own arithmetic. But values far outside are of another scale."""
-    assert tensor.quantization
-    ends, step = np.iinfo(tensor.dtype), tensor.quantization.scales.max()
-    excess = np.abs(to_real(stored, tensor) - real)
-    # The ends of a range often miss by a step, as 1.0 does in steps of 1/128.
-    clipped, far = excess > 1.5 * step, excess > (ends.max - ends.min) * step
-    if clipped.sum() <= MUCH_CLIPPING * clipped.size:
-        return
-    low, high = (to_real(np.full_like(stored, end), tensor) for end in (ends.min, ends.max))
-    holds = f"input {tensor.name!r} holds {low.min():.4g} to {high.max():.4g}"
-    is_of_another_scale = far.sum() > max(1, MUCH_CLIPPING * far.size)  # one may be a spike
-    if is_of_another_scale and not may_clip:
-        way_out = (
-            "leave out --pixels, --mean and --std, or correct them"
-            if sample.pixels
-            else f"scale them as in training, or give stored {tensor.type} values (--stored)"
-        )
-        raise InputError(
-            f"its values go from {real.min():.4g} to {real.max():.4g}, but {holds}: {way_out}"
-        )
-    warning = f"over {MUCH_CLIPPING:.0%} of the values clip, as {holds}"
-    if warning not in sample.warnings:
-        sample.warnings.append(warning)
 
 
 def _zeros(tensor: Tensor) -> np.ndarray:

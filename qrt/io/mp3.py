@@ -107,6 +107,7 @@ def copy_with_length(stream: BinaryIO, copy: BinaryIO) -> None:
     assert tag
     copy.seek(tag.tag_offset)
     copy.write(b"Xing" + _HAS_FRAME_COUNT.to_bytes(4, "big") + count.to_bytes(4, "big"))
+    copy.flush()
     copy.seek(0)
 
 

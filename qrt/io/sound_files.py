@@ -6,6 +6,7 @@ libsndfile stops at the length that a file states, and says nothing if that is w
 from __future__ import annotations
 
 import contextlib
+import io
 import os
 import re
 import tempfile
@@ -32,7 +33,7 @@ _FIRST_CHUNK, _CHUNK_HEADER_BYTES = 12, 8
 _CHUNK_NAME = re.compile(rb"[\w ]{4}")
 _UNKNOWN_SIZE = 0x7F000000  # and above: what programs write to a pipe, where they cannot go back
 _MISCOUNTED_BYTES = 64  # some programs count the header in with the sound, or leave a byte out
-_TAG_STARTS = (b"TAG", b"ID3", b"APETAGEX")
+_TAG_STARTS = (b"TAG", b"ID3", b"APETAGEX", b"LIST", b"id3 ")  # which may be cut off
 _MOST_UNREAD_BYTES = 1 << 12  # for the tags of the other formats
 # How a file of each format starts. In a FLAC, that is the block that describes the stream.
 _STARTS = {
@@ -48,7 +49,7 @@ _JOINED = "it is several sounds, joined: give each as a file of its own"
 class Sound:
     rate: int
     channels: int
-    frames: int  # as stated or estimated, and never too few
+    frames: int  # as stated or estimated
     blocks: Iterator[np.ndarray]  # float32[frames, channels], from -1 to 1
 
 
@@ -57,28 +58,24 @@ def open_sound(file: File) -> Iterator[Sound]:
     with contextlib.ExitStack() as stack:
         # The decoder shares its stream's position, so the checks read another.
         stream, checked = stack.enter_context(file.open()), stack.enter_context(file.open())
-        decoder = stack.enter_context(_decoder(stream, file))
-        if decoder.format == "MP3":
-            if not mp3.has_right_length(checked, decoder.frames):
-                stream = stack.enter_context(tempfile.TemporaryFile())
-                mp3.copy_with_length(checked, stream)
-                decoder = stack.enter_context(_decoder(stream, File(Path())))
-            blocks = _blocks(decoder)
-        elif decoder.format in _STARTS:
+        path = file.path if file.content is None else None
+        decoder = stack.enter_context(_decoder(stream, path))
+        if decoder.format in _STARTS:
             _require_one_start(checked, _STARTS[decoder.format])
-            blocks = (
-                _blocks_as_stated(decoder, stream) if decoder.format == "FLAC" else _blocks(decoder)
-            )
-        elif (kind := checked.read(4)) in _CHUNKED:
-            _require_right_size(checked, *_CHUNKED[kind], decoder.frames / decoder.samplerate)
-            blocks = _blocks(decoder)
-        else:
-            blocks = _blocks_as_stated(decoder, stream)
+        checked.seek(0)
+        if chunked := _CHUNKED.get(checked.read(4)):
+            _require_right_size(checked, *chunked, decoder.frames / decoder.samplerate)
+        if decoder.format == "MP3" and not mp3.has_right_length(checked, decoder.frames):
+            stream = stack.enter_context(tempfile.TemporaryFile())
+            mp3.copy_with_length(checked, stream)
+            decoder = stack.enter_context(_decoder(stream))
+        is_checked = chunked or decoder.format in ("MP3", "OGG")
+        blocks = _blocks(decoder) if is_checked else _blocks_as_stated(decoder, stream)
         yield Sound(decoder.samplerate, decoder.channels, decoder.frames, blocks)
 
 
 @contextlib.contextmanager
-def _decoder(stream: BinaryIO, file: File) -> Iterator[Any]:
+def _decoder(stream: BinaryIO, path: Path | None = None) -> Iterator[Any]:
     try:
         import soundfile
     except (ImportError, OSError) as error:
@@ -94,14 +91,14 @@ def _decoder(stream: BinaryIO, file: File) -> Iterator[Any]:
     def opened() -> Sequential:
         # With a descriptor, libsndfile does not call back into Python, where Ctrl-C would be lost.
         # On Windows its C runtime may not share Python's descriptors.
-        by_descriptor = file.content is None and os.name != "nt"
+        by_descriptor = not isinstance(stream, io.BytesIO) and os.name != "nt"
         try:
             return Sequential(os.dup(stream.fileno()) if by_descriptor else stream)
         except soundfile.LibsndfileError:
-            if file.content is not None:
+            if path is None:
                 raise
         # An MP3 that starts with padding, or within a frame, is known only by its name.
-        return Sequential(str(file.path) if os.name == "nt" else os.fsencode(file.path))
+        return Sequential(str(path) if os.name == "nt" else os.fsencode(path))
 
     try:
         with opened() as decoder:
@@ -157,8 +154,7 @@ def _require_right_size(
                 raise mp3.cut_off(seconds, seconds * size / held)
             sound_end = offset + _CHUNK_HEADER_BYTES + size
         elif not _CHUNK_NAME.fullmatch(name) or size > held + _MISCOUNTED_BYTES:
-            is_spare = header.startswith(_TAG_STARTS) or held <= _MISCOUNTED_BYTES
-            if sound_end is None or is_spare or _is_padding(stream, offset):
+            if sound_end is None or header.startswith(_TAG_STARTS) or _is_padding(stream, offset):
                 return
             raise _longer_than_stated(seconds, end - sound_end)
         offset += _CHUNK_HEADER_BYTES + size

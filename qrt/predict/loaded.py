@@ -57,8 +57,8 @@ class LoadedModel:
     """To read the inputs that a user named:
 
     for source in find_sources(arguments, model.inputs):
-        sample = read_sample(model.ports, source.read())
-        model.executor.run(*sample.arrays)
+        for sample in read_steps(model.ports, source.read()):
+            model.executor.run(*sample.arrays)
     """
 
     def __init__(

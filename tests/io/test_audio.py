@@ -125,7 +125,7 @@ def test_a_file_that_is_cut_off_is_refused(whole, format):
         whole(data[: len(data) // 2], format)
 
 
-@pytest.mark.parametrize("size", [0, 2000, 15000])
+@pytest.mark.parametrize("size", [0, 2000, 15980])
 @pytest.mark.parametrize("sound", [NOISE, np.r_[NOISE[:900], np.zeros(7000), NOISE[:100]]])
 def test_a_wav_that_states_too_short_a_length_is_refused(whole, sound, size):
     with pytest.raises(InputError, match="bytes follow"):
