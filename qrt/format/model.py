@@ -41,7 +41,7 @@ def _what_it_is(start: bytes) -> str:
 
 class _File:
     def __init__(self, file: ModelFile) -> None:
-        content = file.content
+        content, self._is_on_disk = file.content, file.is_on_disk
         identifier = bytes(content[4:8])
         if identifier not in DIALECTS:
             raise ModelError(_what_it_is(bytes(content[:32])))
@@ -62,7 +62,8 @@ class _File:
         signatures = dict(_signatures(root["signature_defs"], graphs))
         metadata = {record["name"]: self._buffers[record["buffer"]] for record in root["metadata"]}
         content, weights = self._reader.content, self._buffers.weights
-        model = Model(graphs, signatures, root["description"], metadata, content, weights)
+        description = root["description"]
+        model = Model(graphs, signatures, description, metadata, content, weights, self._is_on_disk)
         object.__setattr__(model, "is_as_read", True)  # It is frozen.
         return model
 

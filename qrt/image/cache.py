@@ -14,6 +14,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from qrt import cache_folder, on_demand
+from qrt.graph import Model
 from qrt.image.keys import hasher
 from qrt.limits import limits
 from qrt.mapping import map_file
@@ -86,7 +87,10 @@ class _Memory:
 
 DISK: Cache = _Disk()
 MEMORY: Cache = _Memory()
-read, write = DISK.read, DISK.write
+
+
+def cache_of(model: Model) -> Cache:
+    return DISK if model.is_on_disk else MEMORY
 
 
 def _nbytes(pieces: Sequence[Any]) -> int:

@@ -13,7 +13,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from qrt.image import cache
+from qrt.image.cache import MEMORY, Cache
 from qrt.image.keys import code_key, key_of
 from qrt.plan.spaces import aligned, allocate
 
@@ -26,8 +26,9 @@ _MOST_CATALOG_ENTRIES = 1 << 16
 class Pool:
     """Segments stay in memory for as long as a plan uses them. Hold the planning lock to add."""
 
-    def __init__(self, model_key: str | None) -> None:
+    def __init__(self, model_key: str | None, cache: Cache = MEMORY) -> None:
         """Without a key, nothing goes to the cache."""
+        self._cache = cache
         self._catalog_key = model_key and key_of("catalog", model_key, code_key())
         self._catalog: dict[str, Location] = {}
         self._segments: weakref.WeakValueDictionary[str, np.ndarray] = weakref.WeakValueDictionary()
@@ -37,14 +38,14 @@ class Pool:
     def segment(self, name: str) -> np.ndarray | None:
         """None if it is neither in memory nor whole in the cache."""
         found = self._segments.get(name)
-        if found is None and self._catalog_key and (found := cache.read(name)) is not None:
+        if found is None and self._catalog_key and (found := self._cache.read(name)) is not None:
             self._segments[name] = found
         return found
 
     def begin(self) -> None:
         """Start on the constants of one plan, knowing what other processes have stored."""
         self._new, self._reused = {}, {}
-        if self._catalog_key and (stored := cache.read(self._catalog_key)) is not None:
+        if self._catalog_key and (stored := self._cache.read(self._catalog_key)) is not None:
             listed = json.loads(stored.tobytes())
             self._catalog = {key: tuple(place) for key, place in listed.items()} | self._catalog
 
@@ -77,8 +78,8 @@ class Pool:
             size += aligned(data.nbytes)
         self._catalog = dict(list(self._catalog.items())[-_MOST_CATALOG_ENTRIES:])
         if self._catalog_key:
-            cache.write(name, pieces)
-            cache.write(self._catalog_key, [json.dumps(self._catalog).encode()])
+            self._cache.write(name, pieces)
+            self._cache.write(self._catalog_key, [json.dumps(self._catalog).encode()])
         if (segment := self.segment(name)) is None:
             segment = self._segments[name] = np.concatenate(pieces, out=allocate(size))
         return segments | {name: segment}
@@ -87,9 +88,11 @@ class Pool:
         return self._catalog[key]
 
 
-_pools: weakref.WeakValueDictionary[str, Pool] = weakref.WeakValueDictionary()
+_pools: weakref.WeakValueDictionary[tuple[str, Cache], Pool] = weakref.WeakValueDictionary()
 
 
-def pool_of(model_key: str | None) -> Pool:
+def pool_of(model_key: str | None, cache: Cache) -> Pool:
     """The one that this process has for the model."""
-    return _pools.setdefault(model_key, Pool(model_key)) if model_key else Pool(None)
+    return (
+        _pools.setdefault((model_key, cache), Pool(model_key, cache)) if model_key else Pool(None)
+    )

@@ -34,9 +34,7 @@ class Inputs:
             name = _EMBEDDERS[role]
             if name not in file.parts:
                 raise ModelError(f"it takes {role}, so it needs a container that also has {name}")
-            self._embedders[role] = _Embedder(
-                ModelFile(file.parts[name], None, name, file.parts), options
-            )
+            self._embedders[role] = _Embedder(file.part(name), options)
         if "local_mask" in roles and sliding_window <= 0:
             raise UnsupportedError("it takes a local mask, but does not state its sliding window")
         self._sliding_window = sliding_window

@@ -9,6 +9,7 @@ import numpy as np
 from qrt.errors import UnsupportedError
 from qrt.graph import extents
 from qrt.image import table
+from qrt.image.cache import cache_of
 from qrt.image.image import Code, Image, LoopRecord, Manifest
 from qrt.image.pool import Pool
 from qrt.jit.driver_code import driver_code
@@ -36,6 +37,7 @@ def assemble(
     pool: Pool | None,
 ) -> tuple[Image, dict[str, np.ndarray]]:
     """The Image, and the segments of the pool that it names."""
+    cache = cache_of(configuration.context.model)
     if pool:
         pool.begin()
     with np.errstate(all="ignore"):  # Weights may hold anything.
@@ -48,11 +50,11 @@ def assemble(
         arena = Arena(steps, returned, homes)
         ops = [step for step in steps if isinstance(step, Op)]
         try:
-            code, kernels = emit(ops, isa, threads, lowering.extents) if isa else (b"", {})
+            code, kernels = emit(ops, isa, threads, lowering.extents, cache) if isa else (b"", {})
         except extents.Undecided as error:  # The runtime then plans without live extents.
             raise UnsupportedError("a kernel needs a size that only a run settles") from error
     is_native = any(not isinstance(step, NumpyStep) for step in steps)
-    driver = driver_code(available()[0]) if is_native else Code(b"", {})
+    driver = driver_code(available()[0], cache) if is_native else Code(b"", {})
 
     buffers = BufferNumbers(homes)
     rows = StepTable(steps, kernels, buffers)

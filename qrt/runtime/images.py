@@ -1,4 +1,4 @@
-"""Where a model's Images come from: this process, the cache on disk, or else the planner."""
+"""Where a model's Images come from: this process, the cache, or else the planner."""
 
 from __future__ import annotations
 
@@ -14,9 +14,11 @@ import numpy as np
 from qrt import on_demand
 from qrt.backend_cpu.user_operators import user_operators
 from qrt.graph import Model
-from qrt.image import cache, executable, keys
+from qrt.image import executable, keys
+from qrt.image.cache import Cache, cache_of
 from qrt.image.image import LITERALS, Image
 from qrt.image.pool import pool_of
+from qrt.mapping import release_pages
 from qrt.plan.spaces import Space
 from qrt.planner.request import Request
 
@@ -31,7 +33,7 @@ else:
 
 Segments = dict[str, np.ndarray]
 
-_in_use: weakref.WeakValueDictionary[str, Image] = weakref.WeakValueDictionary()
+_in_use: weakref.WeakValueDictionary[tuple[str, Cache], Image] = weakref.WeakValueDictionary()
 
 
 @functools.cache
@@ -47,16 +49,17 @@ class Images:
         self._model, self.jit = model, jit and jit_may_run()
         # A model that was made or changed in memory is not its file's content.
         self._key = keys.model_key(model) if self.jit and model.is_as_read else None
-        self._pool = pool_of(self._key)
+        self._cache = cache_of(model)
+        self._pool = pool_of(self._key, self._cache)
 
     def require_supported(self, graph: int) -> None:
         """The answer is cached too, since finding it imports every operator."""
         key = self._key_of("supported", graph)
-        if key is None or cache.read(key) is None:
+        if key is None or self._cache.read(key) is None:
             with on_demand.planning:
                 support.require_supported(self._model, graph)
             if key:
-                cache.write(key, [])
+                self._cache.write(key, [])
 
     def get(
         self,
@@ -73,10 +76,12 @@ class Images:
             isa = targets.selected() if request.jit else None
             pool = self._pool if isa else None
             image, segments = assemble.assemble(configure(), request.outputs, isa, threads, pool)
-            # What was hashed must be what is packed, even if the file has been written to since.
-            if key and isa and keys.model_key(self._model) == self._key:
-                cache.write(key, image.sections())
-                _in_use[key] = image
+            if key and isa:
+                self._cache.write(key, image.sections())
+                _in_use[key, self._cache] = image
+        if isa:
+            for content in self._model.content, *self._model.weights.values():
+                release_pages(content)
         return image, segments
 
     def _key_of(self, *parts: object) -> str | None:
@@ -87,9 +92,9 @@ class Images:
         return keys.key_of(self._key, keys.planner_key(), *parts)
 
     def _stored(self, key: str) -> tuple[Image, Segments] | None:
-        image = _in_use.get(key)
-        if image is None and (content := cache.read(key)) is not None:
-            image = _in_use[key] = Image.read(content)
+        image = _in_use.get((key, self._cache))
+        if image is None and (content := self._cache.read(key)) is not None:
+            image = _in_use[key, self._cache] = Image.read(content)
         if image is None:
             return None
         segments = {}
