@@ -13,7 +13,8 @@ import numpy as np
 import pytest
 
 import qrt
-from qrt.image import cache, keys
+from qrt.image import keys
+from qrt.image.cache import DISK
 from qrt.jit import compiler
 from qrt.jit.kernels.packing import Pack
 from qrt.planner import assemble
@@ -27,7 +28,8 @@ X = np.ones((1, 300), "f")
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
-    qrt.Executor(dense(-1)).run(X)  # The driver is compiled once for the process.
+    monkeypatch.chdir(tmp_path)
+    qrt.Executor(saved(dense(-1))).run(X)  # The driver is compiled once for the process.
     monkeypatch.setenv("QRT_CACHE_DIR", str(tmp_path / "cache"))
     return tmp_path / "cache"
 
@@ -39,6 +41,12 @@ def dense(weight, name="x"):
     )
 
 
+def saved(content):
+    """Only a model that is on a disk is cached there."""
+    Path("saved.tflite").write_bytes(content)
+    return "saved.tflite"
+
+
 def work(model=None, weight=1, x=X, **options):
     """How often a new Executor plans, packs and calls LLVM."""
     gc.collect()
@@ -48,7 +56,7 @@ def work(model=None, weight=1, x=X, **options):
         mock.patch.object(compiler, "compile_object", wraps=compiler.compile_object) as compiles,
     ):
         np.testing.assert_array_equal(
-            qrt.Executor(model or dense(weight), **options).run(x)[0], 300 * weight
+            qrt.Executor(model or saved(dense(weight)), **options).run(x)[0], 300 * weight
         )
     counts = plans.call_count, packs.call_count, compiles.call_count
     for spy in plans, packs:
@@ -64,7 +72,7 @@ def test_a_warm_start_neither_plans_nor_packs_nor_compiles():
 
 
 def test_code_is_compiled_once_whatever_the_weights_and_the_names_are():
-    assert [work(), work(dense(2, '"; ret void }'), 2)] == [EVERYTHING, (1, 1, 0)]
+    assert [work(), work(saved(dense(2, '"; ret void }')), 2)] == [EVERYTHING, (1, 1, 0)]
 
 
 def test_weights_are_packed_once_for_all_shapes_and_operators():
@@ -73,7 +81,7 @@ def test_weights_are_packed_once_for_all_shapes_and_operators():
     products = [
         graph.operator("FULLY_CONNECTED", [x, weights, None], tensor((1, 300))) for _ in range(3)
     ]
-    model = graph.model(*products)
+    model = saved(graph.model(*products))
     assert [work(model, x=X.repeat(rows, 0))[1] for rows in (1, 50, 7)] == [1, 0, 0]
 
 
@@ -101,7 +109,7 @@ def test_other_limits_and_options_have_their_own_images(monkeypatch):
 def test_a_custom_operator_that_is_registered_again_is_not_mistaken():
     graph = GraphBuilder()
     repeated = graph.operator("Repeat", [tensor((2,))], tensor((2,)))
-    model = graph.model(graph.operator("NEG", [repeated], tensor((2,))))
+    model = saved(graph.model(graph.operator("NEG", [repeated], tensor((2,)))))
     for count in 2, 3:
         qrt.register_operator(
             "Repeat", lambda _, x, n=count: x.repeat(n), shapes=lambda _, n=count: [(2 * n,)]
@@ -160,10 +168,10 @@ def test_any_damaged_file_is_replaced(folder, damage):
 
 
 def test_a_file_under_another_name_is_not_trusted(folder):
-    cache.write("a", [b"code"])
-    assert cache.read("a").tobytes() == b"code"
+    DISK.write("a", [b"code"])
+    assert DISK.read("a").tobytes() == b"code"
     (folder / "a.qrtcode").rename(folder / "b.qrtcode")
-    assert cache.read("b") is None
+    assert DISK.read("b") is None
 
 
 @posix_only
@@ -178,6 +186,14 @@ def test_only_its_user_can_touch_the_cache(folder):
         assert work() == EVERYTHING
 
 
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    for variable in "HOME", "USERPROFILE":
+        monkeypatch.setenv(variable, str(tmp_path / "home"))
+    monkeypatch.setenv("QRT_CACHE_DIR", "~/cache")
+    work()
+    assert any((tmp_path / "home/cache").iterdir()) and not Path("~").exists()
+
+
 def test_a_cache_that_cannot_be_written_costs_only_time(folder):
     folder.write_text("a file in the folder's place")
     assert [work(), work()] == [EVERYTHING] * 2
@@ -185,7 +201,7 @@ def test_a_cache_that_cannot_be_written_costs_only_time(folder):
 
 def test_with_the_cache_off_executors_still_share_an_image(folder, monkeypatch):
     monkeypatch.setenv("QRT_MAX_CACHE_BYTES", "0")
-    first = qrt.Executor(dense(1))
+    first = qrt.Executor(saved(dense(1)))
     first.run(X)
     assert work() == NOTHING
     del first
@@ -196,16 +212,16 @@ def test_with_the_cache_off_executors_still_share_an_image(folder, monkeypatch):
 def test_the_oldest_files_make_room(folder, monkeypatch):
     monkeypatch.setattr(qrt.limits, "cache_bytes", 3000)
     for age, key in enumerate("abc"):
-        cache.write(key, [bytes(1000)])
+        DISK.write(key, [bytes(1000)])
         os.utime(folder / f"{key}.qrtcode", (age, age))
-    assert [cache.read(key) is not None for key in "abc"] == [False, True, True]
+    assert [DISK.read(key) is not None for key in "abc"] == [False, True, True]
     os.utime(folder / "c.qrtcode", (9, 9))  # b was used later
-    cache.write("d", [bytes(1000)])
-    assert [cache.read(key) is not None for key in "bcd"] == [True, False, True]
+    DISK.write("d", [bytes(1000)])
+    assert [DISK.read(key) is not None for key in "bcd"] == [True, False, True]
 
 
 def test_the_cache_stays_within_its_bound(folder, monkeypatch):
     monkeypatch.setattr(qrt.limits, "cache_bytes", 50_000)
     for number in range(100):
-        cache.write(keys.key_of(number), [bytes(1000)])
+        DISK.write(keys.key_of(number), [bytes(1000)])
     assert 45_000 < sum(file.stat().st_size for file in folder.iterdir()) <= 50_000
