@@ -50,3 +50,9 @@ def test_the_command_without_llvmlite_installs_everything_else():
     page = (ROOT / "docs/platforms.md").read_text("utf-8")
     (named,) = re.findall(r"^pip install (.*) && pip install --no-deps \.$", page, re.M)
     assert set(named.split()) == {each.name for each in REQUIREMENTS if each.marker is None}
+
+
+def test_nobody_is_sent_to_the_name_on_pypi_which_is_another_project():
+    files = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("qrt/**/*.py")]
+    advice = re.compile(r"\bqrt\[\w|install\s+(-\S+\s+)*['\"]?qrt\b")
+    assert [file.name for file in files if advice.search(file.read_text("utf-8"))] == []
