@@ -186,12 +186,24 @@ def test_only_its_user_can_touch_the_cache(folder):
         assert work() == EVERYTHING
 
 
-def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+@pytest.mark.parametrize("home", ["~", "$HOME"])
+def test_the_folder_may_start_at_home(tmp_path, monkeypatch, home):
     for variable in "HOME", "USERPROFILE":
         monkeypatch.setenv(variable, str(tmp_path / "home"))
-    monkeypatch.setenv("QRT_CACHE_DIR", "~/cache")
+    monkeypatch.setenv("QRT_CACHE_DIR", f"{home}/cache")
     work()
-    assert any((tmp_path / "home/cache").iterdir()) and not Path("~").exists()
+    assert any((tmp_path / "home/cache").iterdir()) and not Path(home).exists()
+
+
+@posix_only
+@pytest.mark.parametrize("setting", ["", "~/cache"])
+def test_without_a_home_there_is_no_cache(monkeypatch, setting):
+    monkeypatch.setenv("QRT_CACHE_DIR", setting)
+    for variable in "HOME", "XDG_CACHE_HOME":
+        monkeypatch.delenv(variable, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", mock.Mock(side_effect=KeyError))
+    assert work() == EVERYTHING
+    assert os.listdir() == ["saved.tflite"]
 
 
 def test_a_cache_that_cannot_be_written_costs_only_time(folder):
