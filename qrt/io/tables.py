@@ -109,7 +109,10 @@ def read_table(text: str, is_data: IsData) -> Table:
 
 
 def _regularity(lines: list[str], delimiter: str, is_data: IsData) -> tuple[int, bool]:
-    width, count = _usual_width(_rows(lines, delimiter), is_data)
+    try:
+        width, count = _usual_width(_rows(lines, delimiter), is_data)
+    except InputError:  # with the wrong delimiter, a long line is too long for one cell
+        return 0, False
     return count, width > 1
 
 

@@ -18,6 +18,7 @@ from qrt.predict.predictions import Labels
 _KEEP_MEANING = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS", "QUANTIZE", "DEQUANTIZE", "CAST")
 _GIVE_LOGITS = ("FULLY_CONNECTED", "CONV_2D", "BATCH_MATMUL", "ADD")
 SSD_OPERATOR = "TFLite_Detection_PostProcess"
+_BOX_VALUES = 4
 _LEAST_SCORE = 1e-16  # keeps the logarithm of a quantized 0 finite
 
 
@@ -131,10 +132,9 @@ def _class_count(graph: Graph, operator: Operator) -> int | None:
         return operator.options.get("num_classes")
     if operator.name == "ARG_MAX":
         scores, axis = (graph.tensors[at] for at in operator.inputs)
-        is_known = axis.data is not None and -len(scores.shape) <= axis.data.item() < len(
-            scores.shape
-        )
-        return scores.shape[axis.data.item()] if is_known else None
+        rank = len(scores.shape)
+        at = rank if axis.data is None else axis.data.item()
+        return scores.shape[at] if -rank <= at < rank else None
     if operator.name == "CONCATENATION" and (count := _sigmoids_after_a_box(graph, operator)):
         return count
     if operator.name in ("TRANSPOSE", "CONCATENATION"):  # which leave such a head at the start
@@ -153,7 +153,7 @@ def _sigmoids_after_a_box(graph: Graph, join: Operator) -> int | None:
         if len(shape) != 3 or len(sigmoids) != 1:
             return None
         if source is sigmoids[0]:
-            return shape[axis] if start == 4 else None
+            return shape[axis] if start == _BOX_VALUES else None
         start += shape[axis]
     return None
 

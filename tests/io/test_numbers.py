@@ -99,6 +99,10 @@ def test_what_the_inputs_shape_does_not_settle_is_refused(read, text, message):
         read("x.csv", text, tensor((1, 1), signature=(1, -1)))
 
 
+def test_a_line_may_hold_a_whole_picture():
+    assert parse_table(b",".join([b"255"] * 40_000)).shape == (1, 40_000)
+
+
 def test_a_large_identifier_keeps_its_digits(read):
     assert read("x.csv", f"{2**53 + 1}", tensor((1,), "int64")).arrays[0] == np.int64(2**53 + 1)
 

@@ -152,6 +152,15 @@ def test_one_anchor_a_cell_may_have_objectness(strides):
         assert found_in(prediction) == [(2, *BOX)]
 
 
+@pytest.mark.parametrize("classes", [2, 80])
+def test_scores_that_were_rounded_to_0_and_1_are_no_class_numbers(classes):
+    rows, _ = scene(64, classes)
+    rows[:, 4:] = rows[:, 4:].round()
+    assert found_in(*predict(("ADD", rows[None]), size=(64, 64))) == [(classes - 1, *BOX)]
+    rows[:, 4:] = 0
+    assert found_in(*predict(("ADD", rows[None]), size=(64, 64))) == []
+
+
 def test_rt_detr_has_centres_and_sizes():
     rows = np.zeros((1, 300, 6))
     rows[0, :2] = 0.5, 0.5, 0.5, 0.25, 0.9, 1

@@ -98,9 +98,11 @@ def layout_of(
         return None
     per_cell = _anchors_per_cell(len(table), size)
     slack = _ROUNDING + (head.tensor.quantization.scale / 2 if head.tensor.quantization else 0)
-    if _is_finished(rows, head, slack, export, may_be_raw=bool(per_cell)):
-        has_corners = not export.is_detr if export else _are_corners(rows[rows[:, EDGES] > 0])
-        layout = Layout(None, has_corners=has_corners)
+    may_be_raw = bool(per_cell) or len(table) > MOST_BOXES or rows.shape[1] > _FINISHED_WIDTH
+    if _is_finished(rows, head, slack, export, may_be_raw=may_be_raw):
+        # Without metadata, only the values tell RT-DETR's centres from YOLO's corners.
+        is_yolo = may_be_raw or _are_corners(rows[rows[:, EDGES] > 0])
+        layout = Layout(None, has_corners=not export.is_detr if export else is_yolo)
     elif raw := _raw_layout(rows, head, slack, export, per_cell == _V5_ANCHORS_PER_CELL):
         layout = raw
     else:
@@ -142,10 +144,12 @@ def _is_finished(
     is_whole = (abs(classes - classes.round()) <= slack).all() and (classes >= -slack).all()
     if not (is_whole and _are_fractions(scores, slack)):
         return False
-    if not may_be_raw or (export and export.is_end_to_end) or (classes > 1 + slack).any():
+    if not may_be_raw or (export and export.is_end_to_end) or classes.max(initial=0) > 1 + slack:
         return True
-    # A raw head's second class may score 0 throughout. Only finished rows come best first.
-    return bool((np.diff(scores) <= 0).all()) and _are_corners(rows[scores > _BUSY])
+    # A raw head's second class may score just 0 or 1 too, but only finished rows come best first.
+    if (np.diff(scores) > 0).any() or not scores.any() or classes[classes < _CONFIDENT].any():
+        return _is_busy(classes)
+    return len(np.unique(scores)) > _ENOUGH_ROWS or _are_corners(rows[scores > _BUSY])
 
 
 def _are_corners(rows: np.ndarray) -> bool:
@@ -169,7 +173,7 @@ def _raw_layout(
     final = scores * scores[:, :1] if is_v5 else scores
     if not (count and _are_fractions(final, slack) and (has_sizes or export)):
         return None
-    has_objectness = count > 1 and (is_v5 or _has_objectness(scores, head, export))
+    has_objectness = count > 1 and (is_v5 or _has_objectness(scores, head))
     is_settled = export or head.class_count or has_objectness or head.has_labels_for(count)
     has_landmarks = is_v5 and count > 3 and _are_correlated(scores[:, 1:3], rows[:, :2])
     if has_landmarks or (not is_settled and _has_other_values(scores)):
@@ -209,11 +213,9 @@ def _score_count(
     return left
 
 
-def _has_objectness(scores: np.ndarray, head: Head, export: Export | None) -> bool:
+def _has_objectness(scores: np.ndarray, head: Head) -> bool:
     """With it, a class's score is a chance given that there is an object, and so is often high."""
     count = scores.shape[1]
-    if export and export.names:
-        return len(export.names) == count - 1
     if head.class_count or head.has_labels_for(count):
         return False
     best = scores[:, 1:].max(axis=1)
