@@ -121,7 +121,8 @@ def _as_numbered_lines(lines: list[str]) -> list[Names]:
         is_whole = len(found) == len(filled)
         may_start_at_one = pattern is _INDEX_FIRST and is_whole
         if is_marked or (_is_numbering(indices) and (may_start_at_one or 0 in indices)):
-            if stray := [n for n, _ in filled if n > min(found) and n not in found]:
+            first = min(found)  # what stands above it is a title
+            if stray := [n for n, _ in filled if n > first and n not in found]:
                 raise InputError(f"line {stray[0]} has no class number, though others have one")
             return [_by_index(pairs)]
         if may_start_at_one and min(indices) <= 1 and len(set(indices)) == len(indices):
