@@ -63,6 +63,14 @@ def test_fields_that_no_kernel_reads_survive():
     assert generated(write_model(load(content))) == generated(content)
 
 
+@pytest.mark.parametrize("source_has_ranks", [False, True])
+def test_tensors_that_a_rewrite_adds_state_their_rank_as_the_others_do(source_has_ranks):
+    graph = GraphBuilder()
+    x = graph.input(replace(X, annotations={"has_rank": source_has_ranks}))
+    (written,) = load(write_model(Model((graph.build(graph.operator("NEG", [x], [X])),)))).graphs
+    assert {x.annotations.get("has_rank", True) for x in written.tensors} == {source_has_ranks}
+
+
 def test_labels_and_metadata_survive():
     model = load(DEMO)
     content = write_model(model)

@@ -26,6 +26,9 @@ def model_record(model: Model, dialect: Dialect = TFLITE) -> Record:
     buffers = _Buffers()
     codes: dict[tuple[str, bool, int], int] = {}
     graphs = [_GraphWriter(graph, dialect, buffers, codes).record() for graph in model.graphs]
+    if not model.is_as_read:
+        for graph in graphs:
+            _agree_on_has_rank(graph["tensors"])
     return {
         "version": _SCHEMA_VERSION,
         "description": model.description,
@@ -35,6 +38,17 @@ def model_record(model: Model, dialect: Dialect = TFLITE) -> Record:
         "signature_defs": [_signature_record(*item) for item in model.signatures.items()],
         "buffers": buffers.records,
     }
+
+
+def _agree_on_has_rank(tensors: list[Record]) -> None:
+    """Old converters never set it, so the tensors that are added to their files must not either.
+
+    LiteRT reads a shape's signature only where it is set, and MediaPipe then refuses a model whose
+    output has a free batch that its input lacks.
+    """
+    if any(not x["has_rank"] and (x["shape"] or "buffer" in x) for x in tensors):
+        for tensor in tensors:
+            tensor["has_rank"] = False
 
 
 class _Buffers:
