@@ -2,38 +2,33 @@
 
 from __future__ import annotations
 
-from qrt.diagnose.peer.faults import known_faults
-from qrt.format.layout import has_trailing_buffers
-from qrt.graph import OMITTED, Graph, Model, Operator
+import contextlib
+from collections.abc import Iterable, Iterator
 
-# The builtin operators that it has. Firmware registers custom ones for itself.
-_OPERATORS = """
-    ABS ADD ADD_N ARG_MAX ARG_MIN ASSIGN_VARIABLE AVERAGE_POOL_2D BATCH_MATMUL BATCH_TO_SPACE_ND
-    BROADCAST_ARGS BROADCAST_TO CALL_ONCE CAST CEIL CONCATENATION CONV_2D COS CUMSUM
-    DEPTHWISE_CONV_2D DEPTH_TO_SPACE DEQUANTIZE DIV DYNAMIC_UPDATE_SLICE ELU EMBEDDING_LOOKUP EQUAL
-    EXP EXPAND_DIMS FILL FLOOR FLOOR_DIV FLOOR_MOD FULLY_CONNECTED GATHER GATHER_ND GREATER
-    GREATER_EQUAL HARD_SWISH IF L2_NORMALIZATION L2_POOL_2D LEAKY_RELU LESS LESS_EQUAL LOG
-    LOGICAL_AND LOGICAL_NOT LOGICAL_OR LOGISTIC LOG_SOFTMAX MAXIMUM MAX_POOL_2D MEAN MINIMUM
-    MIRROR_PAD MUL NEG NOT_EQUAL PACK PAD PADV2 PRELU QUANTIZE READ_VARIABLE REDUCE_ALL REDUCE_MAX
-    REDUCE_MIN RELU RELU6 RESHAPE RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR REVERSE_V2 ROUND RSQRT
-    SELECT_V2 SHAPE SIN SLICE SOFTMAX SPACE_TO_BATCH_ND SPACE_TO_DEPTH SPLIT SPLIT_V SQRT SQUARE
-    SQUARED_DIFFERENCE SQUEEZE STRIDED_SLICE SUB SUM SVDF TANH TRANSPOSE TRANSPOSE_CONV
-    UNIDIRECTIONAL_SEQUENCE_LSTM UNPACK VAR_HANDLE WHILE ZEROS_LIKE
-"""
-_PRODUCTS = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "BATCH_MATMUL", "SVDF")
+from qrt.diagnose.micro_kernels import missing_kernel
+from qrt.diagnose.peer.faults import known_faults
+from qrt.diagnose.shapes import configured_with_callees
+from qrt.errors import Error
+from qrt.format.layout import has_trailing_buffers
+from qrt.graph import Graph, Model, Operator
+from qrt.planner.configure import ConfiguredGraph
+
+_MOST_NAMED = 4
 
 
 def micro_warnings(model: Model, *, targets_micro: bool) -> list[str]:
     """Unless the user `targets_micro`, only the silent faults of a model that it would run."""
-    uses = [(graph, operator) for graph in model.graphs for operator in graph.operators]
-    lacking = dict.fromkeys(filter(None, (_lacking(*use) for use in uses)))
-    if lacking and not targets_micro:
+    if not targets_micro and missing_kernels(model):
         return []
-    found = file_faults(model)
-    found += [fault for use in uses for fault in known_faults(*use, "micro", "reference")]
+    found = file_faults(model) + graph_faults(model)
     if targets_micro:
-        found += [f"has no kernel for {', '.join(lacking)}"] if lacking else []
-        found += [f for use in uses for f in known_faults(*use, "micro", "reference", crashes=True)]
+        found += [
+            fault
+            for use in _uses(model)
+            for fault in known_faults(*use, "micro", "reference", crashes=True)
+        ]
+        if any(signature.graph != 0 for signature in model.signatures.values()):
+            found.append("runs only the first signature, and the others can crash it")
     return [f"TFLite Micro {fault}" for fault in dict.fromkeys(found)]
 
 
@@ -47,16 +42,51 @@ def file_faults(model: Model) -> list[str]:
     return []
 
 
-def _lacking(graph: Graph, operator: Operator) -> str | None:
-    """The kernel that this operator needs, if Micro is known not to have it."""
-    name = operator.name
-    if not operator.is_custom and name not in _OPERATORS.split():
-        return name
-    types = [graph.tensors[at].type for at in operator.inputs[:2] if at != OMITTED]
-    if name in _PRODUCTS and "uint8" in types:
-        return f"uint8 {name}"
-    if name in _PRODUCTS and "float32" in types and len(set(types)) > 1:
-        return f"dynamic-range {name}"
-    if name == "DEQUANTIZE" and "float16" in types:
-        return "float16 weights"
-    return None
+def graph_faults(model: Model) -> list[str]:
+    """What goes wrong on any input. Each completes "TFLite Micro ..."."""
+    found = [fault for use in _uses(model) for fault in known_faults(*use, "micro", "reference")]
+    if missing := missing_kernels(model):
+        found.append(f"has no kernel for {', '.join(missing)}")
+    with contextlib.suppress(Error):  # a model that qrt cannot run has no true shapes to compare
+        found += _shape_faults(list(configured_with_callees(model, 0)))
+    return list(dict.fromkeys(found))
+
+
+def missing_kernels(model: Model) -> list[str]:
+    """It prepares every graph, also those that it never runs."""
+    return list(dict.fromkeys(filter(None, (missing_kernel(*use) for use in _uses(model)))))
+
+
+def _uses(model: Model) -> Iterator[tuple[Graph, Operator]]:
+    return ((graph, operator) for graph in model.graphs for operator in graph.operators)
+
+
+def _shape_faults(graphs: Iterable[ConfiguredGraph]) -> Iterator[str]:
+    stale, changing = [], []
+    for found in graphs:
+        for operator in found.graph.operators:
+            for at in operator.outputs:
+                stored, true = found.graph.tensors[at], found.tensors[at]
+                if at not in found.dynamic:
+                    if stored.shape != true.shape and stored.type != "resource":
+                        stale.append((operator.name, stored.shape, true.shape))
+                elif -1 in (stored.shape_signature or ()):
+                    # What follows the first such operator only passes the change on.
+                    changing += [operator.name] * found.dynamic.isdisjoint(operator.inputs)
+    if stale:
+        name, stored_shape, true_shape = stale[0]
+        yield (
+            f"keeps the file's shapes, which are stale after {_named(x[0] for x in stale)}: "
+            f"{name} gives {list(true_shape)}, not {list(stored_shape)}. "
+            "`qrt quantize --numerics micro` writes the true ones"
+        )
+    if changing:
+        yield (
+            f"keeps the file's shape for a {_named(changing)} whose size changes, "
+            "so its results are wrong, or a loop never ends"
+        )
+
+
+def _named(names: Iterable[str]) -> str:
+    distinct = list(dict.fromkeys(names))
+    return ", ".join(distinct[:_MOST_NAMED]) + (" and others" if distinct[_MOST_NAMED:] else "")

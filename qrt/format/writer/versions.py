@@ -55,6 +55,8 @@ _HYBRID = {
     "UNIDIRECTIONAL_SEQUENCE_LSTM": (2, 2),
     "UNIDIRECTIONAL_SEQUENCE_RNN": (2, 2),
 }
+# tflite-runtime 2.14 takes the usual versions of these and then computes them wrongly.
+_HYBRID_INT4 = {"CONV_2D": 8, "FULLY_CONNECTED": 12}
 _ASYMMETRIC_INPUTS = _table({
     3: """RNN BIDIRECTIONAL_SEQUENCE_LSTM BIDIRECTIONAL_SEQUENCE_RNN UNIDIRECTIONAL_SEQUENCE_LSTM
         UNIDIRECTIONAL_SEQUENCE_RNN""",
@@ -100,6 +102,8 @@ def _versions(operator: Operator, inputs: Sequence[Tensor], output: Tensor) -> I
             )
         if output.type == "float32":
             yield _HYBRID.get(name, (1, 1))[not weights.quantization.per_tensor]
+            if weights.type == "int4":
+                yield _HYBRID_INT4.get(name, 1)
             if options.get("asymmetric_quantize_inputs"):
                 yield _ASYMMETRIC_INPUTS.get(name, 1)
     match name:

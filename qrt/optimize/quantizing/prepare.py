@@ -2,31 +2,50 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from qrt.format.schema import default_options
+from qrt.diagnose.shapes import configured, with_true_shapes
+from qrt.errors import Error
 from qrt.graph import OMITTED, Graph, Model, Operator
-from qrt.graph.builder import GraphBuilder, activation, constant
+from qrt.graph.builder import GraphBuilder, constant, with_graph
 from qrt.graph.passes.inlining import inline_composites
-from qrt.graph.passes.origins import standing_for
 from qrt.optimize.quantizing.kernels import FLOAT, SAME_SCALE
 from qrt.optimize.quantizing.runtimes import DESKTOP, Runtime
+from qrt.optimize.quantizing.substitution import Substitution, substituted
 from qrt.runtime.executor import Executor
 
 # A broadcast or a tiling would make a constant larger.
 _FOLDED = (SAME_SCALE - {"BROADCAST_TO", "TILE"}) | {"CAST", "DENSIFY", "DEQUANTIZE", "MUL"}
 
 
-def prepared(model: Model, index: int, runtime: Runtime = DESKTOP) -> Graph:
-    graph = inline_composites(model, model.graphs[index])
+def prepared(
+    model: Model,
+    index: int,
+    runtime: Runtime = DESKTOP,
+    samples: Iterable[Sequence[np.ndarray]] = (),
+) -> Graph:
+    """A runtime that cannot resize its inputs gets them in the shapes of the samples."""
+    graph = _folded(inline_composites(model, model.graphs[index]))
+    if not graph.operators:
+        return graph
+    # Its inputs may only have stand-ins for their free sizes, at which it cannot run.
+    with contextlib.suppress(Error):
+        graph = with_true_shapes(configured(with_graph(model, index, graph), index))
+    graph = runtime.lowered(with_graph(model, index, graph), index, samples)
+    return substituted(graph, _with_integer_kernels)
+
+
+def _folded(graph: Graph) -> Graph:
     builder = GraphBuilder.rewriting(graph)
     for operator in graph.operators:
         if _is_foldable(builder, operator) and set(operator.outputs).isdisjoint(graph.outputs):
             _fold(builder, operator)
         else:
-            builder.operators.append(_substitute(builder, operator) or operator)
+            builder.operators.append(operator)
     return builder.build(*graph.outputs)
 
 
@@ -53,46 +72,36 @@ def _fold(builder: GraphBuilder, operator: Operator) -> None:
             builder.tensors[at] = constant(builder.tensors[at].name, data)
 
 
-def _substitute(builder: GraphBuilder, operator: Operator) -> Operator | None:
-    def instead(name: str, *inputs: int, **options: object) -> Operator:
-        new = Operator(name, inputs, operator.outputs, default_options(name) | options)
-        return standing_for(operator, new)
-
-    if operator.is_custom or not operator.inputs or operator.inputs[-1] == OMITTED:
-        return None
-    x, last = operator.inputs[0], builder.tensors[operator.inputs[-1]]
-    if last.type != FLOAT:
-        return None
+def _with_integer_kernels(change: Substitution) -> None:
+    operator = change.operator
+    if operator.inputs[-1] == OMITTED or change.input(-1).type != FLOAT:
+        return
+    x, last = operator.inputs[0], change.input(-1)
     match operator.name:
         case "SQUARE":
-            return instead("MUL", x, x)
+            change.last_step("MUL", [x, x])
         case "NEG":
-            return instead("MUL", x, builder.add(constant("minus_one", np.array(-1, np.float32))))
+            change.last_step("MUL", [x, change.number("minus_one", -1)])
         case "DIV" if last.data is not None and last.data.all():
             reciprocal = constant(f"{last.name}/reciprocal", np.asarray(1 / last.data, np.float32))
-            return instead("MUL", x, builder.add(reciprocal), **operator.options)
-        case "BATCH_MATMUL" if operator.options["adj_x"] and len(builder.tensors[x].shape) > 1:
-            # tflite-runtime 2.14 gets the integer form wrong.
-            inputs = _transposed(builder, operator), operator.inputs[1]
-            plain = instead("BATCH_MATMUL", *inputs, adj_y=operator.options["adj_y"])
-            return _substitute(builder, plain) or plain
+            change.last_step("MUL", [x, reciprocal], **operator.options)
+        case "BATCH_MATMUL" if operator.options["adj_x"] and len(change.input(0).shape) > 1:
+            # tflite-runtime 2.14 gets adj_x wrong.
+            change.again([_transposed(change), operator.inputs[1]], adj_x=False)
         case "BATCH_MATMUL" if last.data is not None and last.data.ndim == 2:
             # FULLY_CONNECTED has a scale for each channel.
             matrix = last.data if operator.options["adj_y"] else last.data.T.copy()
-            weights = builder.add(constant(last.name, matrix))
-            return instead("FULLY_CONNECTED", x, weights, OMITTED, keep_num_dims=True)
-    return None
+            weights = constant(last.name, matrix)
+            change.last_step("FULLY_CONNECTED", [x, weights, None], keep_num_dims=True)
 
 
-def _transposed(builder: GraphBuilder, reader: Operator) -> int:
-    """Its first input, with the last two axes swapped."""
-    tensor = builder.tensors[reader.inputs[0]]
+def _transposed(change: Substitution) -> int:
+    """The first input, with the last two axes swapped."""
+    tensor = change.input(0)
     *batch, rows, columns = range(len(tensor.shape))
     order = [*batch, columns, rows]
     shape = tuple(tensor.shape[axis] for axis in order)
     signature = tensor.shape_signature and tuple(tensor.shape_signature[axis] for axis in order)
-    result = replace(activation(f"{tensor.name}/transposed", shape), shape_signature=signature)
-    axes = constant(f"{tensor.name}/axes", np.array(order, np.int32))
-    ends = builder.add_all([reader.inputs[0], axes]), builder.add_all([result])
-    builder.operators.append(standing_for(reader, Operator("TRANSPOSE", *ends)))
-    return ends[1][0]
+    result = replace(change.like(tensor, "transposed", shape), shape_signature=signature)
+    inputs = change.operator.inputs[0], change.integers("axes", order)
+    return change.step("TRANSPOSE", inputs, result)

@@ -1,4 +1,4 @@
-"""Keep a rewritten model from carrying what it does not need."""
+"""Keep a rewritten model from carrying what it does not need, or moving what programs rely on."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from qrt.graph import Graph, Model, Operator, Tensor
+from qrt.graph.builder import activation, with_tensors, without_unused_tensors
 from qrt.graph.calls import called_graphs
 
 
@@ -44,3 +45,20 @@ def with_shared_weights(model: Model) -> Model:
 
     graphs = (replace(graph, tensors=tuple(map(shared, graph.tensors))) for graph in model.graphs)
     return replace(model, graphs=tuple(graphs))
+
+
+def with_ends_in_place(graph: Graph, source: Graph) -> Graph:
+    """Its inputs and outputs get the tensor indices that they have in `source`.
+
+    Programs hard-code those. Empty tensors fill the gaps where too few others are left.
+    """
+    graph = without_unused_tensors(graph)
+    places: dict[int, int] = {}
+    for place, at in zip((*source.inputs, *source.outputs), (*graph.inputs, *graph.outputs)):
+        if place not in places and at not in places.values():
+            places[place] = at
+    count = max(len(graph.tensors), max(places, default=-1) + 1)
+    fillers = (activation(f"unused_{at}", (0,)) for at in range(len(graph.tensors), count))
+    others = iter(sorted(set(range(count)) - set(places.values())))
+    order = [places[place] if place in places else next(others) for place in range(count)]
+    return with_tensors(replace(graph, tensors=(*graph.tensors, *fillers)), order)

@@ -77,11 +77,12 @@ CASES = {
     "UNIDIRECTIONAL_SEQUENCE_LSTM": (lstm(), [(1, 5, 4)], {"fused_activation_function": "TANH"}),
     "UNPACK": ([X], [(4, 4, 4)], {"num": 1}),
 }
-# tflite-runtime 2.14 lacks these among its reference kernels, or has them wrong.
+# tflite-runtime 2.14 lacks these among its reference kernels.
 NEWER = {
-    "int8": {"DEPTH_TO_SPACE", "ELU", "RELU_0_TO_1", "REVERSE_V2", "SUM", "TILE"},
-    "int16": {"EMBEDDING_LOOKUP", "RSQRT", "SUM"},
+    "int8": {"DEPTH_TO_SPACE", "ELU", "RELU_0_TO_1", "REVERSE_V2", "TILE"},
+    "int16": {"EMBEDDING_LOOKUP", "RSQRT"},
 }
+WRITTEN_AS = {"SUM": "MEAN"}
 
 
 def test_every_kernel_has_a_case():
@@ -107,7 +108,7 @@ def test_the_peer_gives_nearly_the_float_result(name, type):
 
     samples = [tuple(values(graph.tensors[at]) for at in graph.inputs) for _ in range(5)]
     content = quantized(model, samples, activations=type).content
-    assert f"{name}:{type}" in layers_of(content)
+    assert f"{WRITTEN_AS.get(name, name)}:{type}" in layers_of(content)
     exact = qrt.Executor(model, jit=False).run(*samples[0])
     for reference in (True, False):
         for want, got in zip(exact, real_peer_outputs(content, samples[0], reference)):

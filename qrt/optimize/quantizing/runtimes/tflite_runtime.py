@@ -1,0 +1,116 @@
+"""Other forms of the quantized operators that tflite-runtime 2.14 gets wrong without an error.
+
+Where there is none, the writer declares an operator version that 2.14 refuses.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from qrt.diagnose.peer.faults import known_faults
+from qrt.graph import Graph, Operator, Tensor, is_quantized
+from qrt.graph.builder import activation, constant
+from qrt.optimize.quantizing.histogram import per_tensor
+from qrt.optimize.quantizing.kernels import FLOAT
+from qrt.optimize.quantizing.substitution import Substitution
+
+
+def obstacle(graph: Graph, operator: Operator) -> str | None:
+    """Why an operator has no integer form that 2.14 runs."""
+    if operator.name == "SUM" and not _terms(*(graph.tensors[at] for at in operator.inputs)):
+        return "tflite-runtime 2.14 is wrong on an integer sum over an axis of free size"
+    crashes = known_faults(graph, operator, "tflite", "reference", crashes=True)
+    return f"tflite-runtime 2.14 {crashes[0]}" if crashes else None
+
+
+def without_faults(change: Substitution) -> None:
+    output = change.output
+    match change.operator.name:
+        case "FULLY_CONNECTED" if is_quantized(output) and len(output.shape) != 2:
+            if len(_weight_scales(change)) > 1:
+                _dense_on_rows(change)
+        case "SUM" if is_quantized(output):
+            _sum_as_mean(change)
+        case "CONV_2D" if output.type == FLOAT:
+            scales = _weight_scales(change)
+            if len(scales) > 1 and (scales == scales[0]).all():
+                _with_unequal_scales(change)
+
+
+def _weight_scales(change: Substitution) -> np.ndarray:
+    quantization = change.input(1).quantization
+    return quantization.scales if quantization else np.empty(0)
+
+
+def _free_axes(tensor: Tensor) -> list[int]:
+    return [axis for axis, size in enumerate(tensor.shape_signature or ()) if size == -1]
+
+
+def _dense_on_rows(change: Substitution) -> None:
+    """Its per-channel kernels take the output's first two sizes for rows and channels."""
+    operator, output = change.operator, change.output
+    *leading, channels = output.shape
+    rows = change.like(output, "rows", (math.prod(leading), channels))
+    if free := _free_axes(output):
+        rows = replace(rows, shape_signature=(-1, channels))
+    options = {**operator.options, "keep_num_dims": False}
+    product = change.step("FULLY_CONNECTED", operator.inputs, rows, **options)
+    if len(free) > 1:
+        change.last_step("RESHAPE", [product, _computed_shape(change)])
+        return
+    # Programs also resize a batch of 1 that the file does not declare free.
+    axis = (*free, *(axis for axis, size in enumerate(leading) if size == 1), 0)[0]
+    shape = [-1 if n == axis else size for n, size in enumerate(output.shape)]
+    change.last_step("RESHAPE", [product, change.integers("shape", shape)])
+
+
+def _computed_shape(change: Substitution) -> int:
+    """That of a FULLY_CONNECTED's input, with the output's channels as its last size."""
+    rank = len(change.output.shape)
+
+    def sizes(role: str, count: int) -> Tensor:
+        return activation(f"{change.output.name}/{role}", (count,), np.int32)
+
+    x, channels = change.operator.inputs[0], change.integers("channels", change.output.shape[-1:])
+    whole = change.step("SHAPE", [x], sizes("input_shape", rank), out_type="INT32")
+    part = change.integers("begin", [0]), change.integers("size", [rank - 1])
+    leading = change.step("SLICE", [whole, *part], sizes("leading_sizes", rank - 1))
+    return change.step("CONCATENATION", [leading, channels], sizes("shape", rank), axis=0)
+
+
+def _terms(x: Tensor, axes: Tensor) -> int | None:
+    """How many values go into each result of a reduction, if the file settles that."""
+    if axes.data is None or not x.shape:
+        return None
+    reduced = set(np.ravel(axes.data) % len(x.shape))
+    return None if reduced.intersection(_free_axes(x)) else math.prod(x.shape[n] for n in reduced)
+
+
+def _sum_as_mean(change: Substitution) -> None:
+    """The mean has the very integers of the sum, at a smaller scale, and a MUL restores that."""
+    output, terms = change.output, _terms(*change.inputs())
+    assert terms and output.quantization
+    grid = per_tensor(output.quantization.scale / terms, output.quantization.zero_point)
+    mean = replace(change.like(output, "mean"), quantization=grid)
+    largest = np.iinfo(output.dtype).max
+    factor = constant(
+        f"{output.name}/terms",
+        np.full(output.shape[-1:] and (1,), largest, output.dtype),
+        per_tensor(terms / largest, 0),
+    )
+    at = change.step("MEAN", change.operator.inputs, mean, **change.operator.options)
+    change.last_step("MUL", [at, factor])
+
+
+def _with_unequal_scales(change: Substitution) -> None:
+    """It takes equal ones for a single scale, and then drops the zero point of its input."""
+    x, _, *bias = change.operator.inputs
+    weights = change.input(1)
+    assert weights.quantization
+    scales = weights.quantization.scales.copy()
+    scales[0] = np.nextafter(scales[0], np.float32(np.inf))
+    quantization = replace(weights.quantization, scales=scales)
+    change.again([x, replace(weights, quantization=quantization), *bias])
