@@ -44,7 +44,7 @@ qrt.UnsupportedError
 qrt.limits
 qrt.quantize(model, inputs=None, output=None, *, weights=None, activations=None, io=None, \
 block_size=None, per_tensor_dense=False, equalize=True, keep=(), min_snr=None, \
-min_agreement=None, mean=None, std=None, signature=None, threads=None, numerics='tflite')
+min_agreement=None, mean=None, std=None, signature=None, threads=None, numerics='default')
 qrt.register_operator(name, function, *, shapes=None)
 qrt.interpreter.CompiledModel(entries, environment)
 qrt.interpreter.CompiledModel.close(self)

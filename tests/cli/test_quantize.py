@@ -96,10 +96,11 @@ def test_memory_does_not_grow_with_an_array(qrt, saved):
     assert peaks[2] < peaks[1] + 2**20  # the other 38 take 5 MB
 
 
-def test_pixels_that_the_metadata_would_have_scaled(qrt):
+def test_pixels_that_the_metadata_would_have_scaled(qrt, folder):
     np.save("raw.npy", random_array((5, 8, 8, 1), "uint8").astype("f"))
     finished = qrt("quantize", FLOAT, "raw.npy", "-o", "out.tflite", "--no-jit")
     assert "wrongly scaled: by the model's metadata, pictures go from -1 to 1" in finished.err
+    assert finished.status == 1 and not (folder / "out.tflite").exists()
 
 
 @pytest.mark.parametrize(

@@ -14,9 +14,9 @@ from tests.kit.builder import GraphBuilder, constant, tensor
 from tests.kit.oracle import random_array, run_peer
 
 
-def quantized(model, inputs=None, **recipe):
+def quantized(model, inputs=None, numerics="default", **recipe):
     """As `qrt.quantize`, but on the NumPy kernels, which spares the tests the compiling."""
-    loaded = LoadedModel(model, ModelOptions(jit=False))
+    loaded = LoadedModel(model, ModelOptions(numerics=numerics, jit=False))
     return quantize_loaded(loaded, inputs, None, Recipe(**recipe))
 
 

@@ -34,7 +34,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output", type=Path, required=True, metavar="FILE", help="the quantized model")
     add = parser.add_argument_group("types").add_argument
     add("--weights", choices=WEIGHTS, help="default: int8")
-    add("--activations", choices=ACTIVATIONS, help="default: int8; float needs no inputs")
+    add(
+        "--activations",
+        choices=ACTIVATIONS,
+        help="default: int8 where that works; float needs no inputs",
+    )
     add("--io", choices=IO_TYPES, help="of the inputs and outputs (default: as the activations)")
     add(
         "--block-size",
@@ -99,6 +103,7 @@ def main(arguments: argparse.Namespace) -> int:
         terminal.show_json({"output": arguments.output, **figures})
     else:
         _show_figures(report)
+        _show_recipe(report)
         _show_worst_layers(report.layers)
         _show_exceptions(report.layers)
     terminal.tell_all(report.notes, report.warnings)
@@ -125,10 +130,23 @@ def _show_figures(report: Report) -> None:
     figures = []
     if report.snr is not None:
         figures.append(f"signal to noise {report.snr:.1f} dB")
-    if report.agreement is not None:
-        figures.append(f"same top class {report.agreement:.1%}")
+    cosines = [output.cosine for output in report.outputs if output.cosine is not None]
+    if cosines:
+        figures.append(f"cosine {min(cosines):.4f}")
+    is_embedding = report.answers == "top class" and report.outputs[0].cosine is not None
+    if report.agreement is not None and not is_embedding:
+        figures.append(f"same {report.answers} {report.agreement:.1%}")
     counts = f"calibrated on {report.calibrated_on} inputs, checked on {report.checked_on}"
     terminal.show(f"{counts}: {', '.join(figures) or 'the outputs have nothing to compare'}")
+
+
+def _show_recipe(report: Report) -> None:
+    activations = f"{report.activations} activations"
+    if report.activations == "float32":
+        activations = "float activations (dynamic range)"
+    terminal.show(f"recipe: {report.weights} weights, {activations}")
+    for reason in report.reasons:
+        terminal.show(f"  {reason}")
 
 
 def _show_worst_layers(layers: list[LayerReport]) -> None:

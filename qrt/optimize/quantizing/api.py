@@ -13,19 +13,19 @@ from typing import Any
 
 import numpy as np
 
-from qrt.errors import InputError, UnsupportedError
+from qrt.errors import InputError
+from qrt.format.metadata import Preprocessing
 from qrt.format.writer import save_model, write_model
-from qrt.format.writer.metadata import described
+from qrt.format.writer.metadata import with_preprocessing
 from qrt.graph import Model, is_quantized
 from qrt.io.files import check_destination
 from qrt.optimize.quantizing import advice
-from qrt.optimize.quantizing.kernels import ALL_FLOAT
-from qrt.optimize.quantizing.mending import mend
-from qrt.optimize.quantizing.quality import Judge, Quality
-from qrt.optimize.quantizing.quantizer import Candidate, Quantizer
+from qrt.optimize.quantizing.choosing import Chooser
+from qrt.optimize.quantizing.judging import Judge
+from qrt.optimize.quantizing.quantizer import Candidate
 from qrt.optimize.quantizing.reading import Reading, gather
 from qrt.optimize.quantizing.recipe import Recipe
-from qrt.optimize.quantizing.report import Report, layer_reports
+from qrt.optimize.quantizing.report import Report, layer_reports, output_reports
 from qrt.optimize.quantizing.runtimes import runtime_for
 from qrt.optimize.quantizing.samples import Progress, Samples, no_progress
 from qrt.optimize.quantizing.store import Store
@@ -34,6 +34,7 @@ from qrt.runtime.executor import Executor
 from qrt.runtime.values import as_input
 
 _TIMED_ROUNDS = 7
+_TRIAL_SAMPLES = 64  # on which a recipe is accepted or turned down
 
 
 def quantize(
@@ -54,7 +55,7 @@ def quantize(
     std: float | Sequence[float] | None = None,
     signature: str | None = None,
     threads: int | None = None,
-    numerics: str = "tflite",
+    numerics: str = "default",
 ) -> Report:
     """Quantize a float model. The report's `content` is the new file, which `output` also gets.
 
@@ -62,7 +63,8 @@ def quantize(
         inputs: files or folders as for `qrt run`, or an array or any other iterable of samples.
             For a model with several inputs, a sample is a tuple or a dict. A fifth is held out.
         weights: "int8", the default, or "int4".
-        activations: "int8", the default, "int16", or "float" for dynamic range, without inputs.
+        activations: "int8", "int16", or "float" for dynamic range, which needs no inputs. By
+            default int8 wherever that keeps the model's answers: see the report's `reasons`.
         io: the type of the model's inputs and outputs: "int8", "uint8", "int16" or "float".
         block_size: int4 weights with a scale for each block of this many, and float activations.
         per_tensor_dense: one scale for the weights of a FULLY_CONNECTED, for older runtimes.
@@ -134,71 +136,71 @@ def _require_float(model: Model) -> None:
 
 
 def _quantized(model: LoadedModel, recipe: Recipe, samples: Samples, reading: Reading) -> Report:
+    warnings = [*model.warnings, *reading.warnings, *advice.about_scale(model, samples)]
     calibrating, held_out = samples.split()
-    quantizer = Quantizer(model.model, model.graph_index, recipe, calibrating, reading.pixel_ranges)
-    candidate = quantizer.fitted({})
-    _require_a_change(quantizer, candidate)
-    quality, warnings = Quality(None, None), [*model.warnings, *reading.warnings]
+    judge = Judge(model, held_out) if len(samples) else None
+    # A few held-out inputs cannot tell ruin from bad luck. But a goal is a promise about those.
+    has_few = len(held_out) < min(_TRIAL_SAMPLES, len(samples))
+    trial = judge
+    if judge and has_few and not recipe.has_goal:
+        trial = judge.on(samples.at_most(_TRIAL_SAMPLES))
+
+    def to_file(candidate: Candidate) -> bytes:
+        return _content(recipe.runtime.finished(candidate.model, model.model), model, reading)
+
+    choice = Chooser(model, recipe, calibrating, reading.pixel_ranges, trial, to_file).choose()
+    quality = None
     seconds: Sequence[float | None] = None, None
-    if len(samples):
-        judge = Judge(model.model, held_out)
-        warnings += advice.about_inputs(model, quantizer, candidate, judge, len(samples))
-
-        def judged(candidate: Candidate) -> Quality:
-            return judge(held_out.executor(candidate.model))
-
-        if recipe.has_goal and not recipe.is_met_by(judged(candidate)):
-            candidate = mend(quantizer, calibrating, judged)
-    content = _content(recipe.runtime.finished(candidate.model, model.model), model, reading)
-    executor = held_out.executor(content)  # the figures are those of the file itself
-    if len(samples):
-        quality = judge(executor)
-        seconds = _seconds([judge.executor, executor], next(iter(held_out)))
-        warnings += advice.about_result(quantizer, quality, len(held_out))
-    if len(content) > len(model.model.content):
+    if judge:
+        quality = choice.quality if trial is judge else judge(choice.executor)
+        seconds = _seconds([judge.executor, choice.executor], next(iter(held_out)))
+        warnings += advice.about_inputs(model, recipe, choice, judge, len(samples))
+        warnings += advice.about_result(recipe, choice, len(held_out))
+    if len(choice.content) > len(model.model.content):
         warnings.append("the file has grown: it had few weights to quantize, or sparse ones")
+    precision = choice.quantizer.recipe.precision
     return Report(
-        content=content,
+        content=choice.content,
+        weights=precision.weights,
+        activations=precision.activations,
+        reasons=choice.reasons,
         bytes_before=len(model.model.content),
-        bytes_after=len(content),
+        bytes_after=len(choice.content),
         seconds_before=seconds[0],
         seconds_after=seconds[1],
-        snr=quality.snr,
-        agreement=quality.agreement,
+        snr=quality.snr if quality else None,
+        agreement=quality.agreement if quality else None,
+        answers=quality.answers[0] if quality and quality.agreement is not None else None,
+        outputs=output_reports(quality) if quality else [],
         calibrated_on=len(calibrating),
         checked_on=len(held_out),
-        layers=list(layer_reports(quantizer, candidate)),
+        layers=list(layer_reports(choice.quantizer, choice.candidate)),
         skipped=reading.skipped,
-        notes=[*reading.notes, *advice.notes(quantizer)],
+        notes=[*reading.notes, *advice.notes(choice.quantizer)],
         warnings=warnings,
     )
 
 
 def _content(quantized: Model, source: LoadedModel, reading: Reading) -> bytes:
-    """The ranges hold for pictures that are scaled as the samples were, so the file says how."""
-    options, files = source.input_options, None
-    if (options.mean or options.std) and reading.pictured and source.graph_index == 0:
-        normalizations = {at: (own.mean, own.std) for at, own in reading.pictured.items()}
-        quantized, files = described(quantized, normalizations)
+    """The ranges hold for pictures that are scaled as the samples were, so the file says how.
+
+    A scale that was only inferred is not saved as a fact.
+    """
+    learnt = {
+        at: Preprocessing(scale.mean, scale.std)
+        for at, scale in reading.pictured.items()
+        if scale.is_stated and _is_news(source, at)
+    }
+    files = None
+    if learnt and source.graph_index == 0:
+        quantized, files = with_preprocessing(quantized, learnt)
     return write_model(quantized, files=files)
 
 
-def _require_a_change(quantizer: Quantizer, candidate: Candidate) -> None:
-    placement = candidate.placement
-    if quantizer.other_graphs or any(one != ALL_FLOAT for one in placement.precisions):
-        return
-    operators = quantizer.graph.operators
-    causes = {
-        f"{operators[n].name} stays float, as {why}": None for n, why in placement.reasons.items()
-    }
-    if quantizer.kept:
-        causes["the layers that could be are kept"] = None
-    default = (
-        "no layer has enough weights"
-        if quantizer.recipe.is_dynamic
-        else "no layer computes in float32"
-    )
-    raise UnsupportedError(f"nothing in the model can be quantized: {'; '.join(causes) or default}")
+def _is_news(source: LoadedModel, at: int) -> bool:
+    """Whether an input's pixel scale came from the user or the data, and not from the model."""
+    options = source.input_options
+    return bool(options.mean or options.std) or not source.ports[at].scale.is_stated
 
 
 def _seconds(executors: Sequence[Executor], inputs: Sequence[np.ndarray]) -> list[float]:

@@ -8,7 +8,7 @@ from functools import cache
 import numpy as np
 
 from qrt.graph import Model, Operator, Quantization
-from qrt.optimize.quantizing import kernels
+from qrt.optimize.quantizing import kernels, structure
 from qrt.optimize.quantizing.histogram import Histogram, spanning
 from qrt.optimize.quantizing.kernels import FLOAT, SAME_SCALE, computed_inputs, real_inputs
 from qrt.optimize.quantizing.samples import Samples
@@ -52,6 +52,11 @@ class Calibration:
         tied = [op for op in graph.operators if op.name in SAME_SCALE and not self.is_unbounded(op)]
         self._derived = {at for op in tied for at in op.outputs}
         self._groups = _connected([[*self._tied_inputs(op), *op.outputs] for op in tied])
+        # Rare values matter most in a head: they are the objects that a detector finds.
+        head = structure.head(graph)
+        decoded = (at for index in head.operators for at in graph.operators[index].outputs)
+        features = structure.front_end(graph).border  # which stand for the inputs
+        self._ends = {*graph.inputs, *features, *head.border, *decoded, *graph.outputs}
         self._group_grid = cache(self._best_grid)
 
     def histogram(self, at: int) -> Histogram:
@@ -151,7 +156,7 @@ class Calibration:
         is_ranked = any(
             graph.operators[n].name in _RANKING for at in group for n in self._readers[at]
         )
-        is_an_end = not group.isdisjoint(graph.inputs + graph.outputs)
+        is_an_end = not group.isdisjoint(self._ends)
         constants = [graph.tensors[at].data is not None for at in sources]
         if all(constants):  # which will never exceed their range
             return spanning(merged.low, merged.high, type)

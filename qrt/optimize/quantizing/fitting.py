@@ -135,4 +135,5 @@ class Fitter:
         for at, shape in zip(graph.inputs, shapes):
             tensors[at] = replace(tensors[at], shape=shape, shape_signature=None)
         graph = without_unused_tensors(replace(graph, tensors=tuple(tensors)))
-        return Executor(Model((graph,)), threads=self._samples.threads, jit=jit)
+        threads, numerics = self._samples.threads, self._samples.numerics
+        return Executor(Model((graph,)), threads=threads, numerics=numerics, jit=jit)

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from qrt.errors import InputError
 from qrt.graph import Graph
-from qrt.optimize.quantizing.kernels import ALL_FLOAT, BITS, FLOAT, Precision, readers_of
+from qrt.optimize.quantizing.judging import Judge
+from qrt.optimize.quantizing.kernels import ALL_FLOAT, BITS, Precision, readers_of
 from qrt.optimize.quantizing.placement import follows_its_input
 from qrt.optimize.quantizing.quality import Quality
 from qrt.optimize.quantizing.quantizer import Candidate, Quantizer
 from qrt.optimize.quantizing.samples import Samples
-from qrt.optimize.quantizing.sensitivity import output_noise
+from qrt.optimize.quantizing.sensitivity import NoiseSource, output_noise
 
 _MOST_RETRACTIONS = 12  # each builds and runs a model
 
@@ -25,26 +25,29 @@ class Move(NamedTuple):
 
 
 def mend(
-    quantizer: Quantizer, samples: Samples, judge: Callable[[Candidate], Quality]
+    quantizer: Quantizer, samples: Samples, judge: Judge, is_met_by: Callable[[Quality], bool]
 ) -> Candidate:
-    """Rank the moves by their gain for each layer, and take the shortest run that is enough."""
-    recipe = quantizer.recipe
+    """Rank the moves by their gain for each layer, and take the shortest run that is enough.
+
+    If none is, the result has every move.
+    """
     # Weights that make up for a layer's error would be wrong once that layer has moved.
     base = quantizer.fitted({}, corrects=False)
-    moves = sorted(_moves(quantizer, base, samples), key=lambda move: -move.gain / len(move.layers))
+    noises = output_noise(quantizer, base, samples, judge)
+    moves = sorted(_moves(quantizer, base, noises), key=lambda move: -move.gain / len(move.layers))
 
     def varied(chosen: Iterable[Move]) -> Candidate:
         return quantizer.varied(base, _overrides(base, chosen))
 
+    def passes(candidate: Candidate) -> bool:
+        return is_met_by(judge(samples.executor(candidate.model)))
+
     def is_enough(chosen: Iterable[Move]) -> bool:
-        return recipe.is_met_by(judge(varied(chosen)))
+        return passes(varied(chosen))
 
     count = _shortest_prefix(moves, is_enough)
     if count is None:
-        advice = "" if recipe.io_type == FLOAT else ": integer ends cost some too, see --io float"
-        raise InputError(
-            f"the goal is out of reach, as moving every layer gives {judge(varied(moves))}{advice}"
-        )
+        return varied(moves)
     # The last move was needed, and may have made weaker ones before it needless.
     chosen = moves[:count]
     for move in chosen[-2::-1][:_MOST_RETRACTIONS]:
@@ -52,7 +55,7 @@ def mend(
         if _overrides(base, others) == _overrides(base, chosen) or is_enough(others):
             chosen = others
     refitted = quantizer.fitted(_overrides(base, chosen))
-    return refitted if recipe.is_met_by(judge(refitted)) else varied(chosen)
+    return refitted if passes(refitted) else varied(chosen)
 
 
 def _shortest_prefix(
@@ -67,7 +70,9 @@ def _shortest_prefix(
     return bisect.bisect_left(range(count), True, too_few + 1, key=lambda n: is_enough(moves[:n]))
 
 
-def _moves(quantizer: Quantizer, base: Candidate, samples: Samples) -> Iterator[Move]:
+def _moves(
+    quantizer: Quantizer, base: Candidate, noises: Mapping[NoiseSource, float]
+) -> Iterator[Move]:
     """Each source of noise can go to twice its bits, and from there to float."""
     graph, precisions = quantizer.graph, base.placement.precisions
     movable = {
@@ -75,7 +80,7 @@ def _moves(quantizer: Quantizer, base: Candidate, samples: Samples) -> Iterator[
     }
     makers = {at: index for index, op in enumerate(graph.operators) for at in op.outputs}
     readers = readers_of(graph)
-    for source, noise in output_noise(quantizer, base, samples).items():
+    for source, noise in noises.items():
         if source.is_weights:
             layers, type = {source.at}, precisions[source.at].weights
             doubled = Precision("int8", "int8") if type == "int4" else None

@@ -1,30 +1,132 @@
-"""How close a model's outputs come to the float model's."""
+"""How close a model's outputs come to the float model's, and whether that is close enough."""
 
 from __future__ import annotations
 
-import math
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import NamedTuple
 
-import numpy as np
+from qrt.optimize.quantizing.answers import Findings, Tally
+from qrt.optimize.quantizing.deviation import Deviation, decibels
 
-from qrt.graph import Model
-from qrt.optimize.quantizing.samples import Samples
-from qrt.runtime.executor import Executor
+_LEAST_COSINE = 0.99
+_MOST_CHANGED_CLASSES = 0.1  # clear changes, of which an int8 MobileNetV3 has a few in a hundred
+_MOST_CHANGED_INTEGERS = 0.25  # among which near ties cannot be told from clear changes
+_NEGLIGIBLE_PROBABILITY = 0.1
+_CLOSE_SCORES_SNR = 20  # masks that differ with such scores do so in near ties
 
 
-def decibels(noise: float) -> float:
-    """The signal-to-noise ratio, from the noise as a share of the signal's power."""
-    return math.inf if noise == 0 else -10 * math.log10(noise)
+class Kind(Enum):
+    """What an output holds, which decides how it is judged."""
+
+    VALUES = auto()  # an embedding, measurements, a sound or a picture
+    LOGITS = auto()
+    SOFTMAX = auto()
+    SIGMOID = auto()
+    INTEGERS = auto()
+    MASK = auto()
+    OBJECTS = auto()  # boxes or poses that a decoder reads
+    SELECTION = auto()  # the best few of many, in an order that any rounding may change
+
+
+_LEAST_SNR = {Kind.VALUES: 15, Kind.SIGMOID: 10, Kind.SELECTION: 6, Kind.LOGITS: 5}
+
+
+class Bar(NamedTuple):
+    channel_snr: float  # in decibels
+    changed: float  # the share of boxes, keypoints or pixels
+    overlap: float  # of the boxes that are kept
+
+
+WORKS = Bar(channel_snr=12, changed=0.2, overlap=0.75)
+# For the rounding of a front end or a head alone, which cost little in float.
+HARMLESS = Bar(channel_snr=22, changed=0.1, overlap=0.9)
+
+
+@dataclass
+class OutputQuality:
+    name: str
+    kind: Kind
+    deviation: Deviation = field(default_factory=Deviation)
+    classes: Tally = field(default_factory=Tally)
+
+    @property
+    def snr(self) -> float | None:
+        return _decibels(self.deviation.noise)
+
+    @property
+    def channel_snr(self) -> float | None:
+        """Of like logits only the order matters, however little the inputs move them."""
+        if self.kind not in (Kind.VALUES, Kind.LOGITS):
+            return None
+        return _decibels(self.deviation.channel_noise(only_unlike=self.kind == Kind.LOGITS))
+
+    @property
+    def cosine(self) -> float | None:
+        return self.deviation.cosine if self.kind == Kind.VALUES else None
+
+    def fault(self, bar: Bar) -> str | None:
+        if self.cosine is not None and self.cosine < _LEAST_COSINE:
+            return f"has a cosine of {self.cosine:.3f} to the float one"
+        if self._has_other_classes():
+            return f"keeps {self.classes.agreement:.0%} of its top classes"
+        if self.channel_snr is not None and self.channel_snr < bar.channel_snr:
+            return f"has channels with a signal to noise of {self.channel_snr:.1f} dB"
+        if self.kind == Kind.SIGMOID and self.deviation.largest_error < _NEGLIGIBLE_PROBABILITY:
+            return None
+        if self.kind in _LEAST_SNR and self.snr is not None and self.snr < _LEAST_SNR[self.kind]:
+            return f"has a signal to noise of {self.snr:.1f} dB"
+        return None
+
+    def _has_other_classes(self) -> bool:
+        if self.kind == Kind.INTEGERS:
+            return self.classes.has_changed(_MOST_CHANGED_INTEGERS)
+        is_ranked = self.kind in (Kind.VALUES, Kind.LOGITS, Kind.SOFTMAX)
+        return is_ranked and self.classes.has_changed(_MOST_CHANGED_CLASSES)
 
 
 @dataclass(frozen=True)
 class Quality:
-    noise: float | None  # of the worst real output, as a share of its power
-    agreement: float | None  # the share of the first output's top classes that stay the same
+    outputs: Sequence[OutputQuality]
+    findings: Findings
+
+    @property
+    def noise(self) -> float | None:
+        """Of the worst real output, or of the boxes, as a share of its power."""
+        shares = (part.deviation.noise for part in (*self.outputs, self.findings))
+        return max((share for share in shares if share is not None), default=None)
 
     @property
     def snr(self) -> float | None:
-        return None if self.noise is None else decibels(self.noise)
+        return _decibels(self.noise)
+
+    @property
+    def answers(self) -> tuple[str, Tally]:
+        """What the model finds in pictures, or else the first output's top classes."""
+        for name, tally in self.findings.tallies.items():
+            if tally.total:
+                return name, tally
+        return "top class", self.outputs[0].classes if self.outputs else Tally()
+
+    @property
+    def agreement(self) -> float | None:
+        return self.answers[1].agreement
+
+    def fault(self, bar: Bar = WORKS) -> str | None:
+        """The first way in which it falls short, as a clause."""
+        return next(self._faults(bar), None)
+
+    def _faults(self, bar: Bar) -> Iterator[str]:
+        has_close_scores = self.snr is not None and self.snr >= _CLOSE_SCORES_SNR
+        for name, tally in self.findings.tallies.items():
+            if tally.has_changed(bar.changed) and not (name == "pixels" and has_close_scores):
+                yield f"{tally.agreement:.0%} of the {name} stay the same"
+        if (overlap := self.findings.overlap) is not None and overlap < bar.overlap:
+            yield f"the boxes overlap the float ones by {overlap:.0%}"
+        for output in self.outputs:
+            if fault := output.fault(bar):
+                yield f"output {output.name!r} {fault}"
 
     def __str__(self) -> str:
         snr = [] if self.snr is None else [f"{self.snr:.1f} dB"]
@@ -32,56 +134,5 @@ class Quality:
         return " and ".join(snr + agreement)
 
 
-class Judge:
-    def __init__(self, model: Model, samples: Samples) -> None:
-        self.samples, self._key = samples, object()
-        self.executor = samples.executor(model)
-        for outputs in samples.run(self.executor, "running the float model"):
-            samples.store.append(self._key, list(outputs))
-
-    def __call__(self, executor: Executor, *extra: np.ndarray) -> Quality:
-        """`extra` are further inputs, the same for every sample."""
-        count = len(executor.outputs)
-        signal, noise = np.zeros(count), np.zeros(count)
-        same = total = 0
-        runs = self.samples.run(executor, "checking", extra)
-        for outputs, expected in zip(runs, self.samples.store.each(self._key)):
-            found = [outputs.real(position) for position in range(count)]
-            for position, pair in enumerate(zip(expected, found)):
-                if pair[0].dtype.kind == "f":
-                    powers = _powers(*pair)
-                    signal[position] += powers[0]
-                    noise[position] += powers[1]
-            if (classes := _classes(expected[0])) is not None:
-                total += classes.size
-                if found[0].shape == expected[0].shape:
-                    same += int(np.count_nonzero(_classes(found[0]) == classes))
-        shares = noise[signal > 0] / signal[signal > 0]
-        return Quality(
-            float(shares.max()) if shares.size else None, same / total if total else None
-        )
-
-    def top_classes(self) -> set[int] | None:
-        """Those that the float model gave, if its first output is one vector of scores."""
-        classes = set()
-        for scores, *_ in self.samples.store.each(self._key):
-            if scores.dtype.kind != "f" or scores.size < 2 or scores.size != scores.shape[-1]:
-                return None
-            classes.add(int(scores.argmax()))
-        return classes
-
-
-def _powers(expected: np.ndarray, found: np.ndarray) -> tuple[float, float]:
-    """Of the signal and of the noise. A result of another shape is all noise."""
-    finite = np.isfinite(expected)
-    wanted = expected[finite].astype(float)
-    got = np.nan_to_num(found[finite]) if found.shape == expected.shape else 0
-    return float(np.square(wanted).sum()), float(np.square(wanted - got).sum())
-
-
-def _classes(output: np.ndarray) -> np.ndarray | None:
-    """Scores lie along the last axis, and integers are classes themselves."""
-    if output.dtype.kind in "biu":
-        return output
-    has_scores = output.dtype.kind == "f" and output.shape[-1:] > (1,)
-    return output.argmax(-1) if has_scores else None
+def _decibels(noise: float | None) -> float | None:
+    return None if noise is None else decibels(noise)

@@ -24,6 +24,7 @@ from qrt.optimize.quantizing.rewrite import Rewriter, Rounder
 from qrt.optimize.quantizing.samples import Samples
 from qrt.optimize.quantizing.saturation import saturation_bounds
 from qrt.optimize.quantizing.store import Store
+from qrt.optimize.quantizing.structure import LOUDNESS_COMPRESSORS, filter_banks
 from qrt.optimize.quantizing.tidying import reached, with_unreachable_graphs_emptied
 from qrt.optimize.quantizing.weights import Format, Rounded, round_weights
 
@@ -65,21 +66,38 @@ class Quantizer:
             model = with_graph(source, index, self.graph)
             self.graph, bounds = equalized(model, index, samples, spared)
         self.layer_numbers = [numbers[origin(operator)] for operator in self.graph.operators]
-        self.kept = {n: ALL_FLOAT for n, number in enumerate(self.layer_numbers) if number in kept}
+        # The operators that stay float although they have integer kernels, and why.
+        self.kept = {
+            n: "it is kept" for n, number in enumerate(self.layer_numbers) if number in kept
+        }
+        if recipe.is_dynamic:  # A row's one scale would drown the quiet frequencies.
+            banks = filter_banks(self.graph, LOUDNESS_COMPRESSORS)
+            self.kept = dict.fromkeys(banks, "it is part of the front end") | self.kept
         self.model = with_unreachable_graphs_emptied(with_graph(source, index, self.graph))
         self.calibration: Calibration | None = None
         if not recipe.is_dynamic:
             self.calibration = Calibration(self.model, index, samples, input_ranges, bounds)
-        self.ends = self._integer_ends()
+        self.ends = self._integer_ends({})
         self.other_graphs = self._other_graphs()
         self._plainly_rounded: dict[tuple[int, str], Rounded] = {}
+
+    def leave_float(self, reasons: Mapping[int, str]) -> None:
+        """Their inputs and outputs of the model stay float too, unless a type was asked for."""
+        self.kept = {**reasons, **self.kept}
+        if self.recipe.io is None:
+            self.ends = self._integer_ends(dict.fromkeys(reasons, ALL_FLOAT))
+
+    def placement(self, overrides: Mapping[int, Precision]) -> Placement:
+        overrides = {**overrides, **dict.fromkeys(self.kept, ALL_FLOAT)}
+        return place(self.graph, self.recipe, self.calibration, overrides)
 
     def fitted(self, overrides: Mapping[int, Precision], *, corrects: bool = True) -> Candidate:
         """Fitted to the samples, if any. If it `corrects`, layers make up for earlier ones."""
         placement, rewriter = self._rewriter(overrides)
         if not len(self._samples):
             return self._built(placement, overrides, rewriter, _plainly)
-        with closing(Store()) as store:
+        # Weights follow from inner tensors, and those of a model given as bytes may be a secret.
+        with closing(Store(in_memory=not self.model.is_on_disk)) as store:
             fitter = Fitter(
                 self.model, self.index, placement, rewriter.builder, self._samples, store
             )
@@ -101,9 +119,8 @@ class Quantizer:
         return self._built(placement, overrides, rewriter, rounder)
 
     def _rewriter(self, overrides: Mapping[int, Precision]) -> tuple[Placement, Rewriter]:
-        recipe = self.recipe
-        placement = place(self.graph, recipe, self.calibration, {**overrides, **self.kept})
-        return placement, Rewriter(self.graph, placement, recipe, self.calibration, self.ends)
+        placement = self.placement(overrides)
+        return placement, Rewriter(self.graph, placement, self.recipe, self.calibration, self.ends)
 
     def _built(
         self,
@@ -128,14 +145,14 @@ class Quantizer:
         activations = {at: tensor for at, tensor in made.items() if tensor.type != FLOAT}
         return Candidate(model, placement, overrides, weights, activations)
 
-    def _integer_ends(self) -> dict[int, str]:
+    def _integer_ends(self, overrides: Mapping[int, Precision]) -> dict[int, str]:
         """An end that belongs to an operator with no integer kernel stays float.
 
         Keeping or mending a layer changes no end's type.
         """
         if self.recipe.io_type == FLOAT:
             return {}
-        types = place(self.graph, self.recipe, self.calibration).types
+        types = place(self.graph, self.recipe, self.calibration, overrides).types
         ends = self.graph.inputs + self.graph.outputs
         return {at: self.recipe.io_type for at in ends if types.get(at, FLOAT) != FLOAT}
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -14,18 +15,20 @@ from qrt.errors import Error, InputError, naming
 from qrt.graph import Tensor
 from qrt.io.arrays import fit_shape, fit_type
 from qrt.io.batches import is_batch, samples_in
-from qrt.io.datasets import is_labelled, read_dataset
+from qrt.io.classes import class_numbers
+from qrt.io.datasets import Dataset, is_labelled, read_dataset
 from qrt.io.files import describe
-from qrt.io.images import Layout, Normalization
+from qrt.io.images import Normalization
 from qrt.io.inputs import Files, read_steps
-from qrt.io.pixels import DEFAULT_NORMALIZATION
 from qrt.io.samples import Port
 from qrt.io.sources import Source, find_sources, listed
 from qrt.io.splits import training_folders
 from qrt.optimize.quantizing.samples import Arrays, Progress, Samples
 from qrt.optimize.quantizing.store import Store
+from qrt.predict.decoders.classes import class_count, class_outputs
 from qrt.predict.job import Input
 from qrt.predict.loaded import LoadedModel
+from qrt.predict.scaling import narrowed_by_labels, require_agreement
 from qrt.runtime.values import as_array
 
 _MOST_COMPILED_SHAPES = 2
@@ -43,13 +46,7 @@ class Reading:
 
     @property
     def pixel_ranges(self) -> dict[int, np.ndarray]:
-        return {at: pixel_range(normalization) for at, normalization in self.pictured.items()}
-
-
-def pixel_range(normalization: Normalization) -> np.ndarray:
-    """The values of a black pixel and of a white one."""
-    channels = max(len(normalization.mean), len(normalization.std))
-    return normalization(np.array([[0], [255]]).repeat(channels, axis=1))
+        return {at: scale.ends for at, scale in self.pictured.items()}
 
 
 def gather(
@@ -69,7 +66,14 @@ def gather(
     jit = options.jit and len(shapes) <= _MOST_COMPILED_SHAPES
     is_stream = _is_stream(model)
     return Samples(
-        store, range(count), options.signature, options.threads, jit, is_stream, progress
+        store,
+        range(count),
+        options.signature,
+        options.threads,
+        options.numerics,
+        jit,
+        is_stream,
+        progress,
     )
 
 
@@ -109,6 +113,8 @@ def _inputs(
         reading.files += dataset.files
         reading.notes |= dict.fromkeys(dataset.notes)
         reading.warnings |= dict.fromkeys(dataset.warnings)
+        model = _scaled_by_labels(model, dataset)
+        require_agreement(model, dataset.examples)
         return model.ports, dataset.examples
     left_out: list[str] = []
     notes: list[str] = []
@@ -117,10 +123,25 @@ def _inputs(
     sources = find_sources(names, model.inputs, left_out)
     reading.warnings |= dict.fromkeys(left_out)
     reading.files += [path for source in sources for _, path in source.files]
+    if len(names) == 1 and os.path.isdir(names[0]) and model.ports[0].rivals:
+        with suppress(InputError):  # It need not have a folder for each class.
+            model = _scaled_by_labels(model, read_dataset(Path(names[0]), split="train"))
+    require_agreement(model, sources)
     # Only in labelled data is a row of uint8 a picture.
     ports = [replace(port, stored=True) for port in model.ports]
     # The bar counts files, or the samples of a lone one.
     return ports, _apart(sources[0], model) if len(sources) == 1 else sources
+
+
+def _scaled_by_labels(model: LoadedModel, dataset: Dataset) -> LoadedModel:
+    """Labels tell the pixel scale, if they are the model's own classes."""
+    shapes = [tensor.shape for tensor in model.outputs]
+    try:
+        (at,) = class_outputs(model.heads, shapes, any_vector=True)
+        numbers = class_numbers(dataset, model.labels, class_count(shapes[at]) or 0, [])
+    except ValueError:  # There is no one output of scores, or the labels are other classes.
+        return model
+    return narrowed_by_labels(model, dataset.examples, numbers)
 
 
 def _for_training(name: str | Path, notes: list[str]) -> Sequence[str | Path]:
@@ -137,10 +158,7 @@ def _batches(
     for sample in read_steps(ports, files, lambda: model.has_state):
         reading.notes |= dict.fromkeys(sample.assumptions)
         reading.warnings |= dict.fromkeys(sample.warnings)
-        pictured = [at for at, _ in files if Layout.of(ports[at].tensor)]
-        if sample.picture and len(pictured) == 1:
-            (at,) = pictured
-            reading.pictured[at] = ports[at].normalization or DEFAULT_NORMALIZATION
+        reading.pictured |= {at: ports[at].scale for at in sample.pixels}
         yield sample.arrays
 
 

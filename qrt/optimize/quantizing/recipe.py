@@ -73,6 +73,16 @@ class Recipe:
         return FLOAT if self.io == "float" else self.io or self.precision.activations
 
     @property
+    def names_activations(self) -> bool:
+        """Then every layer gets those, if it has a kernel for them."""
+        return self.activations is not None or self.block_size is not None
+
+    @property
+    def names_types(self) -> bool:
+        """Then the result is the user's choice, and is written however poor it is."""
+        return self.names_activations or self.weights is not None or self.io not in (None, "float")
+
+    @property
     def has_goal(self) -> bool:
         return self.min_snr is not None or self.min_agreement is not None
 

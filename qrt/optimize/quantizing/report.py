@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from qrt.optimize.quantizing import kernels
+from qrt.optimize.quantizing.deviation import decibels
 from qrt.optimize.quantizing.kernels import ALL_FLOAT, FLOAT, PRODUCTS
 from qrt.optimize.quantizing.placement import follows_its_input
-from qrt.optimize.quantizing.quality import decibels
+from qrt.optimize.quantizing.quality import Quality
 from qrt.optimize.quantizing.quantizer import Candidate, Quantizer
 
 
@@ -25,22 +26,41 @@ class LayerReport:
 
 
 @dataclass(frozen=True)
+class OutputReport:
+    """A figure that does not suit what the output holds is None."""
+
+    name: str
+    snr: float | None  # in decibels
+    channel_snr: float | None  # of its poorer channels, against their own variance
+    cosine: float | None  # to the float output, as a mean over the inputs
+
+
+@dataclass(frozen=True)
 class Report:
     """Figures that need inputs are None without them."""
 
     content: bytes = field(repr=False)  # the quantized model's file
+    weights: str  # the recipe, from which `layers` may depart
+    activations: str
+    reasons: list[str]  # for what qrt chose other than int8 throughout
     bytes_before: int
     bytes_after: int
     seconds_before: float | None
     seconds_after: float | None
     snr: float | None  # in decibels, of the worst output
-    agreement: float | None  # the share of top classes that stay the same
+    agreement: float | None  # the share of the answers that stay the same
+    answers: str | None  # what those are: "top class", "boxes", "keypoints" or "pixels"
+    outputs: list[OutputReport]
     calibrated_on: int
     checked_on: int
     layers: list[LayerReport] = field(repr=False)
     skipped: list[str]  # for each input that could not be read, why
     notes: list[str]
     warnings: list[str]
+
+
+def output_reports(quality: Quality) -> list[OutputReport]:
+    return [OutputReport(x.name, x.snr, x.channel_snr, x.cosine) for x in quality.outputs]
 
 
 def layer_reports(quantizer: Quantizer, candidate: Candidate) -> Iterator[LayerReport]:
@@ -51,9 +71,9 @@ def layer_reports(quantizer: Quantizer, candidate: Candidate) -> Iterator[LayerR
             continue
         reason = placement.reasons.get(index)
         if index in quantizer.kept:
-            reason = "it is kept"
+            reason = quantizer.kept[index]
         elif index in candidate.overrides:
-            reason = "the goal needs it"
+            reason = "the goal needs it" if quantizer.recipe.has_goal else "the outputs need it"
         elif precision == ALL_FLOAT and follows_its_input(operator) and quantizer.calibration:
             reason = reason or "its neighbours are float"
         noise = _noise(quantizer, candidate, index)

@@ -35,6 +35,7 @@ class Samples:
     positions: Sequence[int]
     signature: str | None
     threads: int | None
+    numerics: str
     jit: bool  # compiling does not pay where the shapes keep changing
     is_stream: bool  # the state that one run leaves goes on to the next
     progress: Progress
@@ -51,6 +52,9 @@ class Samples:
         chosen = [self.positions[n * len(self) // count] for n in range(count)]
         return replace(self, positions=self.positions[:count] if self.is_stream else chosen)
 
+    def quietly(self) -> Samples:
+        return replace(self, progress=no_progress)
+
     def split(self) -> tuple[Samples, Samples]:
         """Those that calibrate, and those that are held out. A lone sample has to be both."""
         if len(self) < 2:
@@ -63,7 +67,12 @@ class Samples:
 
     def executor(self, model: Model | bytes, outputs: Sequence[int] | None = None) -> Executor:
         return Executor(
-            model, threads=self.threads, jit=self.jit, signature=self.signature, outputs=outputs
+            model,
+            threads=self.threads,
+            numerics=self.numerics,
+            jit=self.jit,
+            signature=self.signature,
+            outputs=outputs,
         )
 
     def run(

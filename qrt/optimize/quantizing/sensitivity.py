@@ -14,11 +14,11 @@ import numpy as np
 from qrt.format.schema import default_options
 from qrt.graph import Operator, Tensor
 from qrt.graph.builder import GraphBuilder, activation, constant, with_graph
+from qrt.optimize.quantizing.judging import Judge
 from qrt.optimize.quantizing.kernels import PRODUCTS
 from qrt.optimize.quantizing.placement import follows_its_input
-from qrt.optimize.quantizing.quality import Judge
 from qrt.optimize.quantizing.quantizer import Candidate, Quantizer
-from qrt.optimize.quantizing.samples import Samples, no_progress
+from qrt.optimize.quantizing.samples import Samples
 from qrt.optimize.quantizing.weights import Rounded
 
 _SAMPLES = 4  # enough to rank sources whose noise spans orders of magnitude
@@ -30,12 +30,12 @@ class NoiseSource(NamedTuple):
 
 
 def output_noise(
-    quantizer: Quantizer, candidate: Candidate, samples: Samples
+    quantizer: Quantizer, candidate: Candidate, samples: Samples, judge: Judge
 ) -> dict[NoiseSource, float]:
     """As a share of the signal's power. For outputs that are classes, the share that changes."""
     graph = _SwitchedGraph(quantizer, candidate)
-    few = replace(samples.at_most(_SAMPLES), progress=no_progress)
-    judge, executor = Judge(quantizer.model, few), few.executor(graph.model)
+    few = samples.at_most(_SAMPLES).quietly()
+    judge, executor = judge.on(few), few.executor(graph.model)
     noise = {}
     with samples.progress(graph.sources, len(graph.sources), "ranking layers") as sources:
         for source in sources:

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import io
 import os
 import pickle
-import tempfile
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from typing import Any
+
+from qrt.writing import temporary_file
 
 
 class Store:
     """The file has no name, so it goes when the process does, however that ends."""
 
-    def __init__(self) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+    def __init__(self, *, in_memory: bool = False) -> None:
+        self._file = io.BytesIO() if in_memory else temporary_file()
         self._offsets: dict[Hashable, list[int]] = defaultdict(list)
 
     def append(self, key: Hashable, value: Any) -> None:

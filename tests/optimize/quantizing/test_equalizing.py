@@ -77,7 +77,7 @@ def test_narrow_channels_keep_their_information(between):
     exact = qrt.Executor(model, jit=False).run(UNSEEN)[0]
 
     def decibels(equalize):
-        content = quantized(model, SAMPLES, equalize=equalize).content
+        content = quantized(model, SAMPLES, equalize=equalize, activations="int8").content
         return snr(exact, real_peer_outputs(content, [UNSEEN])[0])
 
     assert decibels(True) > max(decibels(False) + 8, 20)
@@ -108,7 +108,8 @@ def test_similar_channels_get_no_gate_and_no_range_that_hard_swish_ignores():
 def test_a_kept_layer_keeps_its_weights():
     model = network("relu")
     before, after = (
-        load(content).graphs[0] for content in (model, quantized(model, SAMPLES, keep=[0]).content)
+        load(content).graphs[0]
+        for content in (model, quantized(model, SAMPLES, keep=[0], activations="int8").content)
     )
     kept = [
         graph.tensors[next(op for op in graph.operators if op.name == "CONV_2D").inputs[1]].data

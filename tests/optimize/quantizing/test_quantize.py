@@ -100,7 +100,7 @@ def test_inputs_make_four_bit_weights_far_better():
 def test_the_figures_are_from_inputs_that_did_not_calibrate():
     samples = SAMPLES[:10].copy()
     samples[4::5] *= 10
-    report = quantized(MLP, samples)
+    report = quantized(MLP, samples, activations="int8")
     assert (report.calibrated_on, report.checked_on) == (8, 2)
     assert report.snr == pytest.approx(snr_in_qrt(MLP, report.content, samples[4::5]), abs=0.01)
     assert report.snr < 5 and any("--min-snr" in text for text in report.warnings)
@@ -123,7 +123,8 @@ def test_memory_does_not_grow_with_the_inputs():
         finally:
             tracemalloc.stop()
 
-    assert peak(100) < peak(10) + 2**20  # the other 90 take 6 MB
+    # Twice, since any one run may happen to import, or to grow one of Python's own tables.
+    assert min(peak(100), peak(100)) < peak(10) + 2**20  # the other 90 take 6 MB
 
 
 def test_dead_channels_and_large_biases_fit():
@@ -330,7 +331,8 @@ class TestMending:
         for matrix in matrices:
             x = dense(graph, x, constant(matrix))
         model = graph.model(x)
-        plain, mended = quantized(model, SAMPLES), quantized(model, SAMPLES, min_snr=28)
+        plain = quantized(model, SAMPLES, activations="int8")
+        mended = quantized(model, SAMPLES, min_snr=28)
         assert plain.snr < 20 and mended.snr >= 28
         assert [layer.activations for layer in mended.layers] == [
             "int8",

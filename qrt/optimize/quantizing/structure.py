@@ -1,0 +1,163 @@
+"""What a float graph's shape tells: its front end, its head, and whether it is a transformer.
+
+A layer here is an operator with weights. Operators go by their indices.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Set
+from typing import NamedTuple
+
+from qrt.graph import OMITTED, Graph, Operator
+from qrt.graph.calls import called_graphs
+from qrt.optimize.quantizing.kernels import (
+    CLAMPS,
+    PRODUCTS,
+    RECURRENT,
+    SAME_SCALE,
+    computed_inputs,
+    readers_of,
+    real_inputs,
+)
+
+_ACTIVATIONS = CLAMPS | frozenset(
+    "ELU EXP GELU HARD_SWISH LEAKY_RELU LOGISTIC PRELU SOFTMAX TANH".split()  # noqa: SIM905
+)
+# They magnify small values, and with them the error of any rounding before.
+LOUDNESS_COMPRESSORS = frozenset({"LOG", "POW", "SQRT"})
+_COMPRESSORS = LOUDNESS_COMPRESSORS | {"DIV", "L2_NORMALIZATION", "RSQRT"}
+_SELECTORS = frozenset(
+    """NON_MAX_SUPPRESSION_V4 NON_MAX_SUPPRESSION_V5 TFLite_Detection_PostProcess
+    TOPK_V2""".split()  # noqa: SIM905
+)
+_LOOKUPS = {"EMBEDDING_LOOKUP": 1, "GATHER": 0}  # with the position of the table
+_MATRIX_PRODUCTS = ("BATCH_MATMUL", "FULLY_CONNECTED")
+
+
+class Section(NamedTuple):
+    """One end of a network."""
+
+    operators: set[int]  # between the layers and the model's inputs or outputs
+    neighbours: set[int]  # the others that read from these, or that write for them
+    border: set[int]  # the real tensors that pass between the two
+
+
+def front_end(graph: Graph) -> Section:
+    """What prepares the inputs for the first layers, such as a spectrogram or a normalization."""
+    layers = _layers(graph) - filter_banks(graph, _COMPRESSORS)
+    if not layers:
+        return Section(set(), set(), set())
+    operators = _after(graph, graph.inputs) - layers - _after(graph, _outputs(graph, layers))
+    tensors = {*graph.inputs, *_outputs(graph, operators)}
+    neighbours, border = set(), set()
+    for index, operator in enumerate(graph.operators):
+        if index not in operators and (read := tensors & set(real_inputs(graph, operator))):
+            neighbours.add(index)
+            border |= read
+    return Section(operators, neighbours, border)
+
+
+def head(graph: Graph) -> Section:
+    """What turns the last layers' results into the outputs, such as a detector's boxes."""
+    layers = _layers(graph)
+    if not layers:
+        return Section(set(), set(), set())
+    earlier = _before(graph, (at for index in layers for at in graph.operators[index].inputs))
+    last = _before(graph, graph.outputs) - earlier
+    return Section(last - layers, last & layers, _outputs(graph, last & layers))
+
+
+def filter_banks(graph: Graph, compressors: Set[str]) -> set[int]:
+    """The products, such as a DFT or a mel matrix, that feed a compressor before any activation."""
+    products = {n for n, op in enumerate(graph.operators) if op.name in PRODUCTS}
+    computing = products | _after(graph, _outputs(graph, products))
+    activations = {n for n in computing if _activates(graph.operators[n])}
+    network = _after(graph, _outputs(graph, activations))
+    compressed = [
+        at
+        for index, operator in enumerate(graph.operators)
+        if operator.name in compressors and index not in network
+        if not products.isdisjoint(_after(graph, operator.outputs))
+        for at in operator.inputs
+    ]
+    return products & _before(graph, compressed)
+
+
+def is_transformer(graph: Graph) -> bool:
+    """It has attention, and most of its weights are not those of convolutions."""
+    convolutional = others = 0
+    for operator in (graph.operators[index] for index in _layers(graph)):
+        size = sum(graph.tensors[at].size for at in _constants(graph, operator))
+        if operator.name in PRODUCTS.keys() - _MATRIX_PRODUCTS:
+            convolutional += size
+        else:
+            others += size
+    return others > convolutional and _has_attention(graph)
+
+
+def selected_tensors(graph: Graph) -> set[int]:
+    """Those that depend on picking the best few of many, as non-maximum suppression does."""
+    picked = [at for op in graph.operators if op.name in _SELECTORS for at in op.outputs]
+    return {*picked, *_outputs(graph, _after(graph, picked))}
+
+
+def has_weights(graph: Graph, operator: Operator) -> bool:
+    if operator.name in _LOOKUPS:
+        return operator.inputs[_LOOKUPS[operator.name]] in _constants(graph, operator)
+    multiplies = operator.name in {*PRODUCTS, *RECURRENT, *_MATRIX_PRODUCTS}
+    return multiplies and bool(_constants(graph, operator))
+
+
+def _has_attention(graph: Graph) -> bool:
+    """A softmax's result multiplies a matrix that is computed too."""
+    readers = readers_of(graph)
+    weights = [op.outputs[0] for op in graph.operators if op.name == "SOFTMAX"]
+    for at in weights:  # which grows meanwhile
+        for reader in (graph.operators[index] for index in readers[at]):
+            if reader.name in _MATRIX_PRODUCTS and len(computed_inputs(graph, reader)) > 1:
+                return True
+            if reader.name in SAME_SCALE | {"MUL", "SELECT", "SELECT_V2"}:
+                weights += [output for output in reader.outputs if output not in weights]
+    return False
+
+
+def _layers(graph: Graph) -> set[int]:
+    """A loop or a branch counts as one."""
+    return {
+        index
+        for index, operator in enumerate(graph.operators)
+        if has_weights(graph, operator) or (operator.outputs and [*called_graphs(operator)])
+    }
+
+
+def _constants(graph: Graph, operator: Operator) -> list[int]:
+    return [at for at in real_inputs(graph, operator) if graph.tensors[at].data is not None]
+
+
+def _activates(operator: Operator) -> bool:
+    is_fused = operator.options.get("fused_activation_function", "NONE") != "NONE"
+    return is_fused or operator.name in _ACTIVATIONS
+
+
+def _outputs(graph: Graph, operators: Iterable[int]) -> set[int]:
+    return {at for index in operators for at in graph.operators[index].outputs}
+
+
+def _after(graph: Graph, tensors: Iterable[int]) -> set[int]:
+    """The operators that depend on any of the tensors."""
+    reached, operators = set(tensors), set()
+    for index, operator in enumerate(graph.operators):
+        if not reached.isdisjoint(operator.inputs):
+            operators.add(index)
+            reached.update(operator.outputs)
+    return operators
+
+
+def _before(graph: Graph, tensors: Iterable[int]) -> set[int]:
+    """The operators on which any of the tensors depends."""
+    needed, operators = set(tensors) - {OMITTED}, set()
+    for index, operator in reversed(list(enumerate(graph.operators))):
+        if not needed.isdisjoint(operator.outputs):
+            operators.add(index)
+            needed.update(operator.inputs)
+    return operators
