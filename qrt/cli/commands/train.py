@@ -101,13 +101,10 @@ def main(arguments: argparse.Namespace) -> int:
     warnings = [*dataset.warnings, *model.warnings]
     terminal.tell_all(notes, warnings)
 
-    schedule, monitor = (
-        Schedule(arguments.batch_size, arguments.validation, arguments.seed),
-        Monitor(),
-    )
-    with contextlib.closing(
-        Examples(learner, dataset, classes.numbers, checkpoint.parent)
-    ) as examples:
+    monitor = Monitor()
+    schedule = Schedule(arguments.batch_size, arguments.validation, arguments.seed)
+    examples = Examples(learner, dataset, classes.numbers, checkpoint.parent)
+    with contextlib.closing(examples):
         failures = _read(examples, model, dataset, monitor)
         examples.split(schedule.validation, schedule.seed)
         fitting = Fitting(learner, examples, schedule, checkpoint)

@@ -33,10 +33,10 @@ def own_classes(model: LoadedModel, dataset: Dataset, notes: list[str]) -> Class
     """Matched as `qrt eval` matches them."""
     classifier = Classifier("", model, dataset, None)
     notes += classifier.notes
-    numbers, output = classifier.numbers, classifier.output
-    names = sorted(numbers, key=numbers.__getitem__)
-    is_unnamed = not _are_numerals(names) and not model.heads[output].labels
-    return Classes(numbers, output, list(map(str, names)) if is_unnamed else ())
+    # Names for a model without labels are its classes in their sorted order.
+    is_named = model.heads[classifier.output].labels or _are_numerals(dataset.all_classes)
+    missing_names = [] if is_named else list(map(str, dataset.all_classes))
+    return Classes(classifier.numbers, classifier.output, missing_names)
 
 
 def _are_numerals(labels: Sequence[Label]) -> bool:
