@@ -21,6 +21,7 @@ from qrt.optimize.training.parameters import find_parameters
 from qrt.optimize.training.probe import Shapes, probe
 from qrt.optimize.training.trace import Symbol, Trace, split
 from qrt.planner.configure import configure_graph, configure_operator
+from qrt.planner.support import require_supported
 from qrt.runtime.executor import Executor
 from qrt.runtime.session import Session
 from qrt.runtime.values import to_real
@@ -38,6 +39,7 @@ class TrainablePart:
 
 class Network:
     def __init__(self, model: Model, last_layers: int | None, threads: int | None) -> None:
+        require_supported(model, 0)
         if last_layers != 1:
             model = _without_composites(model)
         self.model, self.threads = model, threads
@@ -153,7 +155,8 @@ class Network:
     def _make_trunk(self, outputs: tuple[int, ...]) -> Executor:
         operators = needed_operators(self._graph.operators, outputs)
         graph = replace(self._graph, operators=operators, outputs=outputs)
-        return Executor(Model((graph, *self.model.graphs[1:])), threads=self.threads)
+        trunk = Model((graph, *self.model.graphs[1:]), is_on_disk=self.model.is_on_disk)
+        return Executor(trunk, threads=self.threads)
 
     def _shared_part(self, shapes: Shapes) -> TrainablePart:
         """One for all the inputs' shapes that the trunk makes alike, as a pool over time does."""

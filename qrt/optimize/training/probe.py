@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
+from qrt.diagnose.shapes import configured, with_true_shapes
 from qrt.errors import Error
-from qrt.graph import Graph, Model, Shape, Tensor
+from qrt.graph import Graph, Model, Shape
 from qrt.graph.builder import with_graph
-from qrt.planner.configure import configure_graph
-from qrt.planner.support import require_supported
-from qrt.runtime.session import Session
 
 Shapes = tuple[Shape, ...]  # of the model's inputs, for one sample
 
@@ -32,21 +30,20 @@ class Probe:
 
 
 def probe(model: Model) -> Probe:
-    require_supported(model, 0)
-    graph, context = model.graphs[0], Session(model, "tflite", False, None)
+    graph = model.graphs[0]
     inputs = [graph.tensors[at] for at in graph.inputs]
     declared = [tensor.shape_signature or tensor.shape for tensor in inputs]
-    has_batch = not _starts_with_a_length(graph, declared, context)
+    has_batch = not _starts_with_a_length(model, declared)
     signatures = tuple((1, *x[1:]) if has_batch and x[:1] == (FREE,) else x for x in declared)
     if not any(FREE in signature for signature in signatures):
-        return Probe(signatures, signatures, _shaped(graph, signatures, context))
+        return Probe(signatures, signatures, with_true_shapes(configured(model, 0, signatures)))
     stored = tuple(
         tuple(own if size == FREE else size for size, own in zip(signature, tensor.shape))
         for signature, tensor in zip(signatures, inputs)
     )
     for shapes in *(_filled(signatures, size) for size in (_LONG, *_SHORTER)), stored:
         with contextlib.suppress(Error):
-            return Probe(signatures, shapes, _shaped(graph, shapes, context))
+            return Probe(signatures, shapes, with_true_shapes(configured(model, 0, shapes)))
     return Probe(signatures, None, graph)
 
 
@@ -55,35 +52,16 @@ def with_probed_shapes(model: Model, found: Probe) -> Model:
     return model if found.has_free_sizes else with_graph(model, 0, found.graph)
 
 
-def _starts_with_a_length(graph: Graph, declared: Sequence[Shape], context: Session) -> bool:
+def _starts_with_a_length(model: Model, declared: Sequence[Shape]) -> bool:
     """Whether a free first axis is no batch, as a waveform's: the output has no row for each."""
     if len(declared) != 1 or declared[0][:1] != (FREE,) or len(declared[0]) > 2:
         return False
     try:
-        shaped = _shaped(graph, _filled(declared, _LONG), context)
+        outputs = configured(model, 0, _filled(declared, _LONG)).outputs
     except Error:
         return False
-    output = shaped.tensors[shaped.outputs[0]]
-    is_known = output is not graph.tensors[graph.outputs[0]]
-    return is_known and output.size % _LONG != 0
+    return outputs is not None and outputs[0].size % _LONG != 0
 
 
 def _filled(signatures: Sequence[Shape], size: int) -> Shapes:
     return tuple(tuple(size if own == FREE else own for own in x) for x in signatures)
-
-
-def _shaped(graph: Graph, shapes: Shapes, context: Session) -> Graph:
-    """A tensor whose shape only a run tells stays as it is."""
-    configured = configure_graph(graph, dict(zip(graph.inputs, shapes)), context)
-    tensors = list(graph.tensors)
-    for at in {*graph.inputs, *(at for op in graph.operators for at in op.outputs)}:
-        if at not in configured.dynamic:
-            tensors[at] = _with_shape(tensors[at], configured.tensors[at].shape)
-    return replace(graph, tensors=tuple(tensors))
-
-
-def _with_shape(tensor: Tensor, shape: Shape) -> Tensor:
-    old = tensor.shape_signature or ()
-    signature = tuple(FREE if was == FREE else size for was, size in zip(old, shape))
-    keeps_signature = FREE in old and len(old) == len(shape)
-    return replace(tensor, shape=shape, shape_signature=signature if keeps_signature else None)

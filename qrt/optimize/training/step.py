@@ -75,7 +75,8 @@ class Step:
         self._network, self._part, self._recipe, self._samples = network, part, recipe, samples
         graphs = self._backward_graph(), self._forward_graph(), self._update_graph()
         signatures = {graph.name: Signature(at, {}, {}) for at, graph in enumerate(graphs)}
-        self._backward = Executor(Model(graphs, signatures), threads=network.threads)
+        model = Model(graphs, signatures, is_on_disk=network.model.is_on_disk)
+        self._backward = Executor(model, threads=network.threads)
         self._forward = self._backward.with_signature("forward")
         self._update = self._backward.with_signature("update")
 
