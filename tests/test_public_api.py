@@ -134,7 +134,7 @@ FLAGS = {
     "quantize": f"{RUN_FLAGS} --output --weights --activations --io --block-size "
     "--per-tensor-dense --no-equalize --min-snr --min-agreement --keep",
     "train": "--help --json --threads --pixels --mean --std --sample-rate --stored --zeros "
-    "--output --trainable "
+    "--output --trainable --window "
     "--keep-head --plot --checkpoint --resume --epochs --batch-size --validation --seed --loss "
     "--optimizer --learning-rate --momentum --weight-decay",
     "compare": f"{RUN_FLAGS} --kernels --layers --random --seed --tolerance --peer-python --plot",
