@@ -67,6 +67,11 @@ class Builder(GraphBuilder):
         return own(graph.outputs)
 
 
+def _constant_like(kind, array):
+    data = np.array(array, order="C")
+    return replace(kind, name="", shape=data.shape, shape_signature=None, data=data)
+
+
 class Operands:
     """A graph that gives operands as views, and the arrays to feed it in each run."""
 
@@ -80,6 +85,8 @@ class Operands:
 
     def view(self, kind, arrays, depth):
         """A tensor with these values, but where a broadcast repeats the first of them."""
+        if depth == 0 and len({x.shape for x in arrays}) == 1 and self.case.rng.random() < 0.15:
+            return self.graph.add(_constant_like(kind, arrays[0]))
         if depth == 0 or kind.dtype.hasobject:
             x = self.input(kind, arrays)
             is_computed = kind.type in ("float32", "int8", "uint8") and self.case.rng.random() < 0.3
@@ -232,9 +239,8 @@ def _in_loop(case, main, graphs, body, operands, results):
     ]
     graphs += [condition.build(going), step.build(count, *carried, *step.inlined(body, given))]
     starts = [
-        replace(kind, name="", shape=shape, shape_signature=None, data=np.zeros(shape, x.dtype))
+        _constant_like(kind, np.zeros(case.choose(x.shape, (1,) * x.ndim), x.dtype))
         for kind, x in zip(kinds[len(operands) :], results)
-        for shape in [case.choose(x.shape, (1,) * x.ndim)]
     ]
     callees = {"cond_subgraph_index": len(graphs) - 2, "body_subgraph_index": len(graphs) - 1}
     inputs = [main.inputs[0], *operands, *starts]

@@ -15,6 +15,7 @@ from qrt.optimize.training.gradients import gradients
 from qrt.optimize.training.trace import Trace
 from qrt.runtime.session import Session
 from tests.jit.networks import ACTIVATIONS, Network
+from tests.jit.test_random_graphs import grow
 from tests.kit import constant, random_array, tensor
 from tests.kit.examples import examples
 
@@ -247,6 +248,19 @@ def scatter(case):
     return case.loaded(case.moved("SCATTER_ND", inputs, (), like=1))
 
 
+def network(case):
+    tensors = [case.images(case.choose(1, 3, 16))]
+    for _ in range(case.choose(2, 3, 4)):
+        tensors.append(grow(case, tensors[-1], tensors))
+    return case.loaded(tensors[-1])
+
+
+def pruned_fully_connected(case):
+    weights = random_array((130, 128), seed=case.rng) * (case.rng.random((130, 128)) < 0.05)
+    inputs = [case.input(case.size(WIDE), 128), constant(weights), None]
+    return case.loaded(case.computed("FULLY_CONNECTED", inputs, ()))
+
+
 def backward(case):
     """The internal operators of training graphs, which have fixed shapes."""
     trace = Trace("", Session(Model(()), "tflite", False, None))
@@ -288,9 +302,10 @@ FAMILIES = {
     transposed_convolution: _PRODUCTS,
     attention: ("float32", "float32", "int8"),
     backward: ("float32",),
+    pruned_fully_connected: ("float32",),
     scatter: ("float32", "int8"),
     **dict.fromkeys(
-        (pool, resize, reduction, centring, concatenation, padding, gather, update), _REAL
+        (pool, resize, reduction, centring, concatenation, padding, gather, update, network), _REAL
     ),
 }
 """With their types: operators whose options matter, or whose sizes depend on each other."""

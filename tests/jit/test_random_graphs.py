@@ -21,7 +21,7 @@ def _other(net, x, earlier):
     return net.choose(net.constant, net.input)(*(net.choose(1, size) for size in net.shape(x)))
 
 
-def _grow(net, x, earlier):
+def grow(net, x, earlier):
     shape, activation, axis = net.shape(x), net.choose(*ACTIVATIONS), net.choose(1, 2, 3, 3)
     channels = net.choose(1, 3, 8, 16, 20, 33, 64)
     widths = [(0, 0), *net.rng.integers(0, 3, (2, 2)).tolist(), (0, net.choose(0, 0, 3))]
@@ -62,7 +62,7 @@ def random_network(seed):
     ]
     for _ in range(net.rng.integers(3, 9)):
         small = [x for x in tensors if np.prod(net.shape(x)) < 20_000]
-        tensors.append(_grow(net, net.choose(*small[-1:] * 3, *small), tensors))
+        tensors.append(grow(net, net.choose(*small[-1:] * 3, *small), tensors))
     return net.model(*{tensors[-1], net.choose(*tensors)})
 
 
@@ -73,7 +73,7 @@ def winograd_network(seed):
     for _ in range(2):
         how = {"size": (3, net.choose(1, 2, 3, 3, 5)), "padding": net.choose("SAME", "VALID")}
         tensors.append(net.conv(tensors[-1], int(net.rng.integers(16, 80)), **how))
-    return net.model(_grow(net, tensors[-1], tensors))
+    return net.model(grow(net, tensors[-1], tensors))
 
 
 @pytest.mark.usefixtures("isa")

@@ -1,5 +1,6 @@
 """Plan a model for any instruction set, without running it. By default, for its own shapes."""
 
+from qrt.errors import LimitError
 from qrt.format import load
 from qrt.graph import Model
 from qrt.image.pool import Pool
@@ -12,13 +13,13 @@ from qrt.planner.schedule import Schedule
 from qrt.runtime.session import Session
 
 
-def _configured(model, shapes=None, numerics="tflite"):
+def _configured(model, shapes=None, numerics="tflite", room=1):
     session = Session(
         model if isinstance(model, Model) else load(model), numerics, jit=True, threads=1
     )
     graph = session.model.graphs[0]
     shapes = shapes or tuple(graph.tensors[at].shape for at in graph.inputs)
-    return Configuration(session, Request(0, shapes, graph.outputs)), graph.outputs
+    return Configuration(session, Request(0, shapes, graph.outputs, room=room)), graph.outputs
 
 
 def is_native(model, numerics="tflite"):
@@ -29,5 +30,9 @@ def is_native(model, numerics="tflite"):
 
 def compiled(model, isa, shapes=None, numerics="tflite"):
     """The model's Image. This processor need not be able to run it."""
-    image, _ = assemble(*_configured(model, shapes, numerics), isa, 1, Pool(None))
+    try:
+        configured = _configured(model, shapes, numerics)
+    except LimitError:  # A guessed capacity may be the cause, so the runtime then guesses none.
+        configured = _configured(model, shapes, numerics, room=0)
+    image, _ = assemble(*configured, isa, 1, Pool(None))
     return image
