@@ -14,6 +14,7 @@ from qrt.optimize.quantizing.constants import integer_bias, symmetric
 from qrt.optimize.quantizing.histogram import per_tensor, spanning
 from qrt.optimize.quantizing.weights import BIAS_LIMITS
 from qrt.optimize.training.probe import FREE, Probe
+from qrt.runtime.values import to_real
 
 CONVERSIONS = ("QUANTIZE", "DEQUANTIZE")
 _SCORERS = ("SOFTMAX", "LOG_SOFTMAX", "LOGISTIC", "ARG_MAX")
@@ -69,8 +70,8 @@ def with_new_head(model: Model, probe: Probe, classes: int) -> Model:
     """A FULLY_CONNECTED of zeros and a SOFTMAX take the place of a classifier's head.
 
     A model without a head gets them after its first output, averaged over its positions. Rows
-    that are no batch, as a sound's frames, are averaged too. The head is quantized as the model is,
-    and the output keeps its name and its type.
+    that are no batch, as a sound's frames, are averaged too. The head is quantized if its features
+    are, and the output keeps its name and its type.
     """
     graph = model.graphs[0]
     builder, old_output = GraphBuilder.rewriting(graph), graph.tensors[graph.outputs[0]]
@@ -104,7 +105,7 @@ def with_new_head(model: Model, probe: Probe, classes: int) -> Model:
             shape=tuple(kept),
         )
         features = add("MEAN", [features, axes], source)
-    weights, bias = _zero_weights(graph, source, classes, source.size // batch)
+    weights, bias = _zero_weights(source, classes, source.size // batch)
     logits = rows("head/logits", classes, source.dtype, _covering(-1, 1, source.dtype))
     scores = rows("head/scores", classes, source.dtype, _of_probabilities(source.dtype))
     output = add("FULLY_CONNECTED", [features, weights, bias], logits)
@@ -128,14 +129,14 @@ def _with_first_output_only(model: Model) -> Model:
     return replace(model, signatures={**model.signatures, **signatures})
 
 
-def _zero_weights(
-    graph: Graph, features: Tensor, classes: int, depth: int
-) -> tuple[Tensor, Tensor]:
+def _zero_weights(features: Tensor, classes: int, depth: int) -> tuple[Tensor, Tensor]:
+    """Floats for float features, whose small differences a dynamic-range layer would round away."""
     weights = constant("head/weights", zeros := np.zeros((classes, depth), np.float32))
-    if not any(map(is_quantized, graph.tensors)):
+    if not is_quantized(features):
         return weights, constant("head/bias", zeros[:, 0].copy())
     sums = np.int64 if features.type == "int16" else np.int32
-    return _stored(zeros, zeros[:, 0], features, weights, activation("head/bias", (classes,), sums))
+    bias = activation("head/bias", (classes,), sums)
+    return _stored(zeros, zeros[:, 0], np.zeros(depth), features, weights, bias)
 
 
 def with_quantized_head(
@@ -145,7 +146,8 @@ def with_quantized_head(
     builder, (source, old_weights, *old_bias) = GraphBuilder.rewriting(graph), head.layer.inputs
     tensors = builder.tensors
     like = tensors[old_bias[0]] if old_bias and old_bias[0] != OMITTED else None
-    stored = _stored(weights, bias, tensors[source], tensors[old_weights], like)
+    mean = features.mean(0, np.float64) if len(features) else np.zeros(features.shape[1])
+    stored = _stored(weights, bias, mean, tensors[source], tensors[old_weights], like)
     inputs = (source, *builder.add_all(stored if like else (stored[0], None)))
     layer = replace(head.layer, inputs=inputs, version=None)
     builder.operators += [layer if old is head.layer else old for old in graph.operators]
@@ -158,22 +160,32 @@ def with_quantized_head(
 
 
 def _stored(
-    weights: np.ndarray, bias: np.ndarray, features: Tensor, like: Tensor, like_bias: Tensor | None
+    weights: np.ndarray,
+    bias: np.ndarray,
+    mean: np.ndarray,
+    features: Tensor,
+    like: Tensor,
+    like_bias: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    """Symmetric bytes, with a scale for each class if `like` has several."""
+    """Symmetric bytes, with a scale for each class if `like` has several.
+
+    The bias takes up what rounding the weights does to the features' `mean`.
+    """
     least_scale = 0.0
     if features.quantization and is_quantized(features):  # The bias must fit its 32 bits.
         least_scale = np.abs(bias).max() / (features.quantization.scale * BIAS_LIMITS["int8"])
     by_class = bool(like.quantization and not like.quantization.per_tensor)
     by_class &= features.type != "uint8"
     stored = symmetric(constant(like.name, weights), by_row=by_class, least_scale=least_scale)
+    assert stored.data is not None and stored.quantization
+    rounding = (to_real(stored.data, stored) - weights).reshape(len(weights), -1)
+    bias = (bias - rounding @ mean).astype(np.float32)
     stored_bias = constant(like_bias.name if like_bias else "", bias)
     if like_bias and is_quantized(features):
         # Its type is the int8 kernels' for uint8 too, and for int16 whichever the head has.
         kind = replace(features, type="int16" if like_bias.type == "int64" else "int8")
         stored_bias = integer_bias(like_bias.name, bias, kind, stored)
     if features.type == "uint8":
-        assert stored.data is not None and stored.quantization
         grid = per_tensor(stored.quantization.scale, 128)
         stored = constant(like.name, stored.data.view(np.uint8) ^ np.uint8(128), grid)
     return stored, stored_bias

@@ -159,3 +159,20 @@ def test_a_signature_that_would_give_the_old_answers_is_left_out(trained):
     assert list(load(content).signatures) == ["one", "embed"]
     assert_matches_peer(content, tolerance=1e-5)
     assert list(load(trained(source, ROWS, CLASSES, trainable="all")).signatures) == ["one"]
+
+
+@pytest.mark.parametrize("type", ["hybrid", "int8"])
+def test_a_quantized_models_new_head_is_saved_as_accurate_as_it_trained(type, tmp_path):
+    """The features differ little beside their mean, which magnifies any rounding of the head."""
+    net, rng = Network(type), np.random.default_rng(0)
+    features = tensor((1, 64)) if type == "hybrid" else tensor((1, 64), type, 0.1, -128)
+    content = net.model(net.dense(net.graph.input(features), 3))
+    classes, directions = np.arange(200) % 2, rng.normal(0, 0.03, (2, 64))
+    x = rng.uniform(5, 25, 64) + directions[classes] + rng.normal(0, 0.05, (200, 64))
+    x, trainer = x.astype("f4"), qrt.Trainer(content, labels=["a", "b"])
+    for _ in range(5):
+        trainer.step(x, classes)
+    trainer.save(tmp_path / "trained.tflite")
+    scores = qrt.Executor(tmp_path / "trained.tflite", jit=False).run(x).real()
+    loss = -np.log(scores[np.arange(200), classes]).mean()
+    assert loss == pytest.approx(trainer.evaluate(x, classes).loss, abs=0.005)

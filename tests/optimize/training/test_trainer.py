@@ -217,7 +217,8 @@ def test_a_head_trains_on_the_models_own_features_and_is_stored_like_it(type, la
     assert crossentropy(scores, classes, is_logits=False) == pytest.approx(metrics.loss, abs=0.03)
     old, new = (load(model).graphs[0] for model in (content, trained))
     head = [op for op in new.operators if op.name in ("CONV_2D", "FULLY_CONNECTED")][-1]
-    assert is_quantized(new.tensors[head.inputs[1]]) == (type != "float32")
+    is_float = type == "float32" or (type == "hybrid" and labels)
+    assert is_quantized(new.tensors[head.inputs[1]]) == (not is_float)
     assert str(new.tensors[new.outputs[0]]) == str(old.tensors[old.outputs[0]])
     assert_matches_peer(trained, tolerance=0.02 if type == "hybrid" else 1e-5)
 
