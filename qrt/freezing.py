@@ -4,6 +4,7 @@ This module never runs. tests/test_deployment.py names any module that it has to
 """
 
 # ruff: noqa: F401
+# mypy: disable-error-code="import-untyped, import-not-found"
 
 import hashlib
 import pkgutil

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -25,7 +25,7 @@ _MAPPED_FROM = 1 << 18  # bytes; a process may have only so many mappings
 _MOST_MEMORY_BYTES = 64 << 20
 
 
-class Cache(Protocol):
+class Cache(Hashable, Protocol):
     def read(self, key: str) -> np.ndarray | None:
         """The content, aligned and with slack."""
 
