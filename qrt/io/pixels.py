@@ -15,8 +15,6 @@ from qrt.io.samples import Port, Sample
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-DEFAULT_NORMALIZATION = Normalization((127.5,), (127.5,))
-
 _VERBS = {"stretch": "", "letterbox": " letterboxed", "crop": " cropped"}
 
 

@@ -35,10 +35,6 @@ class Port:
         return self.scales[0]
 
     @property
-    def normalization(self) -> Normalization | None:
-        return self.scales[0] if self.scales else None
-
-    @property
     def rivals(self) -> tuple[Normalization, ...]:
         """The others that no evidence has ruled out."""
         return self.scales[1:]

@@ -9,7 +9,6 @@ import contextlib
 import io
 import os
 import re
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +19,7 @@ import numpy as np
 from qrt.errors import InputError, UnsupportedError
 from qrt.io import mp3
 from qrt.io.files import File
+from qrt.writing import temporary_file
 
 BLOCK_FRAMES = 1 << 16
 
@@ -66,7 +66,7 @@ def open_sound(file: File) -> Iterator[Sound]:
         if chunked := _CHUNKED.get(checked.read(4)):
             _require_right_size(checked, *chunked, decoder.frames / decoder.samplerate)
         if decoder.format == "MP3" and not mp3.has_right_length(checked, decoder.frames):
-            stream = stack.enter_context(tempfile.TemporaryFile())
+            stream = stack.enter_context(temporary_file())
             mp3.copy_with_length(checked, stream)
             decoder = stack.enter_context(_decoder(stream))
         is_checked = chunked or decoder.format in ("MP3", "OGG")

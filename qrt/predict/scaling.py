@@ -15,7 +15,9 @@ from typing import TypeVar
 import numpy as np
 
 from qrt.errors import Error
+from qrt.io import picture_files
 from qrt.io.datasets import Example, Label
+from qrt.io.files import File, Row
 from qrt.io.images import Layout, Normalization
 from qrt.io.inputs import read_steps, rescaled
 from qrt.io.pixel_scales import names_of, usual_scales
@@ -223,8 +225,15 @@ def _pictures(model: LoadedModel, inputs: Sequence[AnyInput]) -> Iterator[tuple[
     """Those that are pictures and can be read. The command reports the others in their turn."""
     for one in inputs:
         try:
-            sample = next(read_steps(model.ports, one.read(), lambda: model.has_state))
+            files = one.read()
+            if not any(_may_be_picture(file) for _, file in files):
+                continue  # an array may be too large to read whole
+            sample = next(read_steps(model.ports, files, lambda: model.has_state))
         except (Error, OSError):
             continue
         if sample.pixels:
             yield one, sample
+
+
+def _may_be_picture(file: File | Row) -> bool:
+    return isinstance(file, Row) or file.path.suffix.lower() in picture_files.FORMATS

@@ -106,6 +106,15 @@ def test_labels_overrule_the_weights(qrt, saved):
     assert "(pixel - 0) / 1 from 12 labelled" in finished.err
 
 
+def test_quantizing_calibrates_on_no_guess(qrt, model, labelled):
+    for level in range(104, 134, 2):
+        grey(f"unlabelled/{level}.png", level), grey(f"data/1/{level}.png", level)
+    assert "--pixels 0..1" in qrt("quantize", model, "unlabelled", "-o", "int8.tflite").err
+    assert not Path("int8.tflite").exists()
+    assert qrt("quantize", model, labelled, "-o", "int8.tflite").status == 0
+    assert top_class(qrt("run", "int8.tflite", "unlabelled/120.png", "--json")) == 1
+
+
 def test_a_quantized_twin_settles_the_scale(qrt, model, saved):
     twin = saved(brightness(0.4, quantized=tensor(SHAPE, "uint8", 1 / 255)), "twin.tflite")
     grey("data/0/x.png", 0), grey("data/1/x.png", 255)
