@@ -54,7 +54,10 @@ def cross_compile(model: Path, names: list[str]) -> None:
     with np.load(model.with_suffix(".npz")) as file:
         shapes = tuple(x.shape for x in series(file, "in"))
     for name in by_name if names == ["all"] else names:
-        compiled(model, by_name[name], shapes)
+        try:
+            compiled(model, by_name[name], shapes)
+        except qrt.LimitError:  # A guessed capacity may be the cause, so a run would guess none.
+            compiled(model, by_name[name], shapes, room=0)
 
 
 def main(arguments: list[str] | None = None) -> int:

@@ -1,6 +1,5 @@
 """Plan a model for any instruction set, without running it. By default, for its own shapes."""
 
-from qrt.errors import LimitError
 from qrt.format import load
 from qrt.graph import Model
 from qrt.image.pool import Pool
@@ -28,11 +27,7 @@ def is_native(model, numerics="tflite"):
     return not any(isinstance(step, NumpyStep) for step in steps)
 
 
-def compiled(model, isa, shapes=None, numerics="tflite"):
+def compiled(model, isa, shapes=None, numerics="tflite", room=1):
     """The model's Image. This processor need not be able to run it."""
-    try:
-        configured = _configured(model, shapes, numerics)
-    except LimitError:  # A guessed capacity may be the cause, so the runtime then guesses none.
-        configured = _configured(model, shapes, numerics, room=0)
-    image, _ = assemble(*configured, isa, 1, Pool(None))
+    image, _ = assemble(*_configured(model, shapes, numerics, room), isa, 1, Pool(None))
     return image
