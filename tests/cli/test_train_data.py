@@ -142,6 +142,8 @@ def test_the_datas_own_splits_are_kept_apart(train):
     )
     result = train(classifier("float32"), "data.npz", "--epochs", 1).json
     assert (result["training_samples"], result["validation_samples"]) == (12, 8)
+    result = train(classifier("float32"), "data.npz", "--epochs", 2, "--resume").json
+    assert (result["validation_samples"], len(result["epochs"])) == (8, 2)
 
 
 def test_copies_of_a_sample_are_not_split_between_training_and_validation(train):

@@ -90,6 +90,8 @@ def main(arguments: argparse.Namespace) -> int:
         check_plot(arguments.plot)
     notes = [*dataset.notes]
     earlier = _earlier_run(checkpoint, arguments.resume, notes)
+    if earlier and not earlier.header.get("has_validation_split"):
+        dataset = replace(dataset, validation=())  # A run keeps the samples that it held out.
     with naming(arguments.model):
         if arguments.keep_head:
             classes = own_classes(model, dataset, notes)

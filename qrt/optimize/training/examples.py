@@ -59,6 +59,7 @@ class Examples:
         self._stored: dict[Example, Stored] = {}
         self._folder, self._spool = folder, Spool(folder)
         self.preprocessing: dict[int, Preprocessing] = {}  # by an input's position
+        self.has_validation_split = bool(dataset.validation)
         self.training: list[Stored] = []
         self.validation: list[Stored] = []
 

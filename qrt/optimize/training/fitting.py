@@ -161,6 +161,7 @@ class Fitting:
 
     def _write_checkpoint(self, snapshot: Checkpoint, *, is_finished: bool = False) -> None:
         run = {"run": self._identity, "progress": asdict(self._history), "finished": is_finished}
+        run["has_validation_split"] = self._examples.has_validation_split
         used = self._examples.preprocessing.get(0)
         run["pixel_scale"] = (used.mean, used.std) if used and used.mean else None
         best = {_BEST + name: array for name, array in self._best_weights.items()}

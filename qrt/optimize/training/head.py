@@ -95,8 +95,11 @@ def with_new_head(model: Model, probe: Probe, classes: int) -> Model:
     def add(name: str, inputs: list[int | Tensor], output: Tensor, **options: object) -> int:
         return builder.operator(name, inputs, [output], **(default_options(name) | options))
 
-    averaged = [] if head else list(range(1, len(source.shape) - 1))
-    averaged = averaged if row_count == batch else [0, *averaged]
+    if head:  # Its features may hold their rows along several axes.
+        row_axes = np.flatnonzero(np.cumprod(source.shape[:-1]) <= row_count).tolist()
+        averaged = row_axes if row_count != batch else []
+    else:
+        averaged = list(range(1 if row_count == batch else 0, len(source.shape) - 1))
     if averaged:
         axes = constant("head/axes", np.array(averaged, np.int32))
         kept = [size for axis, size in enumerate(source.shape) if axis not in averaged]

@@ -116,6 +116,15 @@ def test_a_batch_of_waveforms_of_any_length():
     assert trainer.evaluate(rng.normal(size=60), [1]).loss > 0
 
 
+def test_a_head_that_scored_each_step_gives_way_to_one_for_the_whole_sequence():
+    net = Network("float32")
+    x = net.graph.input(tensor((1, 1, 4), signature=(1, -1, 4)))
+    content = net.model(net.computed("FULLY_CONNECTED", [x, net.constant(3, 4), None], (1, 3)))
+    trainer = qrt.Trainer(content, labels=["a", "b"])
+    first, second = (trainer.step(ROWS[:, None].repeat(steps, 1), CLASSES) for steps in (2, 5))
+    assert second < first == pytest.approx(np.log(2))
+
+
 def test_a_map_with_its_channels_first_is_averaged_over_its_places(trained):
     net = Network("float32")
     content = net.model(net.transpose(net.conv(net.input(1, 12, 12, 3), 16, 3), 0, 3, 1, 2))
