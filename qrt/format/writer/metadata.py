@@ -39,10 +39,6 @@ _SCORE_CALIBRATION, _SCORE_THRESHOLD = 2, 3  # members of the union UnitOptions
 _FIRST_VERSION, _AUDIO_VERSION = "1.0.0", "1.3.0"  # of the schema
 
 
-def described(model: Model, normalizations: Mapping[int, Any]) -> tuple[Model, Files]:
-    return with_preprocessing(model, {at: Preprocessing(*x) for at, x in normalizations.items()})
-
-
 def with_preprocessing(model: Model, inputs: Mapping[int, Preprocessing]) -> tuple[Model, Files]:
     """The model, saying how the inputs at these positions are made, and its files."""
     description = Description(model)
