@@ -89,9 +89,8 @@ def _may_hold_a_model(head: memoryview) -> bool:
 
 def _unpack(found: ModelFile, path: str, wanted: str) -> ModelFile:
     for _ in range(_MAX_NESTING):
-        container = (
-            None if _is_model(found.content) else _containers().open_container(found.content)
-        )
+        content = found.content
+        container = None if _is_model(content) else _containers().open_container(content)
         if container is None:
             if wanted:
                 raise ModelError(f"{path} is no folder or bundle, so it cannot hold {wanted}")

@@ -3,13 +3,13 @@
 import gc
 import os
 import pickle
+import tempfile
 from unittest import mock
 
 import numpy as np
 import pytest
 
 import qrt
-from qrt import writing
 from qrt.format import snapshots
 from qrt.image import cache
 from qrt.interpreter import CompiledModel, Interpreter
@@ -64,15 +64,28 @@ USES = {
     "CompiledModel": run_compiled_model,
     "memfd": run_from_memfd,
     "Generator": lambda _: generate(LANGUAGE_MODEL),
-    "dynamic range": lambda content: qrt.quantize(content, activations="float"),
+    "Trainer": lambda content: qrt.Trainer(content, loss="mean_squared_error").step(X, X),
 }
+
+
+def temporary_files(use, *arguments):
+    with mock.patch("tempfile.TemporaryFile", wraps=tempfile.TemporaryFile) as opened:
+        use(*arguments)
+    return opened.call_count
 
 
 @pytest.mark.parametrize("use", USES.values(), ids=USES)
 def test_nothing_is_written(use, folder):
-    with mock.patch.object(writing, "temporary_file") as temporary_file:
-        use(dense())
-    assert not folder.exists() and not temporary_file.called
+    assert temporary_files(use, dense()) == 0
+    assert not folder.exists()
+
+
+def test_quantizing_spools_only_the_samples_and_their_outputs(folder, tmp_path):
+    samples = np.random.default_rng(0).normal(size=(20, 300)).astype("f")
+    assert temporary_files(qrt.quantize, dense(), samples) == 1
+    assert not folder.exists()
+    (path := tmp_path / "model.tflite").write_bytes(dense())
+    assert temporary_files(qrt.quantize, path, samples) > 1
 
 
 def plans(model):
