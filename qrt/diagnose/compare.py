@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from qrt.diagnose.layers import Layers, quantizes_its_own_results, same_top_class
-from qrt.diagnose.micro import file_faults
+from qrt.diagnose.micro import file_faults, shape_faults
 from qrt.diagnose.peer import Peer, PeerCrashError, PeerError, PeerVersion
 from qrt.diagnose.peer.faults import explain_refusal, known_faults
 from qrt.diagnose.samples import Case
@@ -229,7 +229,7 @@ def _explain(report: Comparison, model: LoadedModel, crashed: bool) -> None:
 
     everywhere, found = range(len(model.graph.operators)), []
     if report.peer.numerics == "micro" and not report.matches:
-        found += file_faults(model.model)
+        found += file_faults(model.model) + shape_faults(model.model)
     for row in report.layers:
         row.known_faults = faults(row.index) if row.own.differing else []
         found += row.known_faults

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterable, Iterator
 
 from qrt.diagnose.micro_kernels import missing_kernel
@@ -10,7 +9,7 @@ from qrt.diagnose.peer.faults import known_faults
 from qrt.diagnose.shapes import configured_with_callees
 from qrt.errors import Error
 from qrt.format.layout import has_trailing_buffers
-from qrt.graph import Graph, Model, Operator
+from qrt.graph import Graph, Model, Operator, Shape
 from qrt.planner.configure import ConfiguredGraph
 
 _MOST_NAMED = 4
@@ -47,9 +46,29 @@ def graph_faults(model: Model) -> list[str]:
     found = [fault for use in _uses(model) for fault in known_faults(*use, "micro", "reference")]
     if missing := missing_kernels(model):
         found.append(f"has no kernel for {', '.join(missing)}")
-    with contextlib.suppress(Error):  # a model that qrt cannot run has no true shapes to compare
-        found += _shape_faults(list(configured_with_callees(model, 0)))
-    return list(dict.fromkeys(found))
+    return list(dict.fromkeys(found + shape_faults(model)))
+
+
+def shape_faults(model: Model) -> list[str]:
+    """It takes each tensor's shape from the file. Each completes "TFLite Micro ..."."""
+    try:
+        graphs = list(configured_with_callees(model, 0))
+    except Error:  # there are no true shapes to compare with
+        return []
+    faults = []
+    if stale := [one for found in graphs for one in _stale_outputs(found)]:
+        name, stored, true = stale[0]
+        faults.append(
+            f"keeps the file's shapes, which are stale after {_named(one[0] for one in stale)}: "
+            f"{name} gives {list(true)}, not {list(stored)}. "
+            "`qrt quantize --numerics micro` writes the true ones"
+        )
+    if changing := [name for found in graphs for name in _causes_of_changing_sizes(found)]:
+        faults.append(
+            f"keeps the file's shape for a {_named(changing)} whose size changes, "
+            "so its results are wrong, or a loop never ends"
+        )
+    return faults
 
 
 def missing_kernels(model: Model) -> list[str]:
@@ -61,30 +80,22 @@ def _uses(model: Model) -> Iterator[tuple[Graph, Operator]]:
     return ((graph, operator) for graph in model.graphs for operator in graph.operators)
 
 
-def _shape_faults(graphs: Iterable[ConfiguredGraph]) -> Iterator[str]:
-    stale, changing = [], []
-    for found in graphs:
-        for operator in found.graph.operators:
-            for at in operator.outputs:
-                stored, true = found.graph.tensors[at], found.tensors[at]
-                if at not in found.dynamic:
-                    if stored.shape != true.shape and stored.type != "resource":
-                        stale.append((operator.name, stored.shape, true.shape))
-                elif -1 in (stored.shape_signature or ()):
-                    # What follows the first such operator only passes the change on.
-                    changing += [operator.name] * found.dynamic.isdisjoint(operator.inputs)
-    if stale:
-        name, stored_shape, true_shape = stale[0]
-        yield (
-            f"keeps the file's shapes, which are stale after {_named(x[0] for x in stale)}: "
-            f"{name} gives {list(true_shape)}, not {list(stored_shape)}. "
-            "`qrt quantize --numerics micro` writes the true ones"
-        )
-    if changing:
-        yield (
-            f"keeps the file's shape for a {_named(changing)} whose size changes, "
-            "so its results are wrong, or a loop never ends"
-        )
+def _stale_outputs(found: ConfiguredGraph) -> Iterator[tuple[str, Shape, Shape]]:
+    """Each as its operator's name, its shape in the file, and its true one."""
+    for operator in found.graph.operators:
+        for at in operator.outputs:
+            stored, true = found.graph.tensors[at], found.tensors[at]
+            if stored.shape != true.shape and stored.type != "resource":
+                yield operator.name, stored.shape, true.shape
+
+
+def _causes_of_changing_sizes(found: ConfiguredGraph) -> Iterator[str]:
+    """Where only a run settles a shape, one that the file does not declare free is trusted."""
+    for operator in found.graph.operators:
+        unsettled = (found.graph.tensors[at] for at in operator.outputs if at in found.dynamic)
+        is_free = any(-1 in (tensor.shape_signature or ()) for tensor in unsettled)
+        if is_free and found.dynamic.isdisjoint(operator.inputs):
+            yield operator.name
 
 
 def _named(names: Iterable[str]) -> str:

@@ -10,7 +10,7 @@ from qrt.errors import ModelError
 from qrt.format.schema import DIALECTS
 
 _HEADER_SUFFIXES = (".h", ".hh", ".hpp", ".hxx", ".inc")
-SUFFIXES = (*_HEADER_SUFFIXES, ".c", ".cc", ".cpp", ".cxx")
+_SUFFIXES = (*_HEADER_SUFFIXES, ".c", ".cc", ".cpp", ".cxx")
 
 _BYTES_PER_LINE = 16
 # TFLite Micro reads the weights in place, and some of its kernels load 16 bytes at once.
@@ -35,6 +35,10 @@ _NAME = re.compile(rb"\b(\w+)\s*(?:\[|=|[{\s]*\Z)")  # before its extent, or its
 _INTEGER = re.compile(
     rb"(?:\([\w ]+\))?\s*(-?)(0[xX][0-9a-fA-F]{1,8}|0[0-7]{0,3}|[1-9]\d{0,2})[uU]?"
 )
+
+
+def names_c_source(path: PurePath) -> bool:
+    return path.suffix.lower() in _SUFFIXES
 
 
 def source_lines(path: PurePath, content: bytes) -> Iterator[str]:

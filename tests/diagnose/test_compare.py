@@ -43,5 +43,6 @@ def test_difference(ours, theirs, dtype, differing, largest):
 def test_a_fault_is_known_only_where_it_applies(shape, scales, peer, is_known):
     builder = GraphBuilder()
     inputs = [tensor(shape, "int8", 1), constant(np.ones((2, 4), np.int8), scales), None]
-    graph = builder.build(builder.operator("FULLY_CONNECTED", inputs, tensor((3, 2), "int8", 1)))
+    output = tensor((*shape[:-1], 2), "int8", 1)
+    graph = builder.build(builder.operator("FULLY_CONNECTED", inputs, output))
     assert bool(known_faults(graph, graph.operators[0], peer, "reference")) == is_known

@@ -10,6 +10,7 @@ from qrt.format.writer import write_model
 from qrt.predict.loaded import ModelOptions
 from tests.kit import constant, one_operator, random_array, random_inputs, sparse, tensor
 from tests.kit.micro import micro_runs, needs_micro
+from tests.kit.portable import collecting_loop, dilated_convolution
 from tests.kit.products import KINDS
 from tests.runtime import models
 
@@ -65,6 +66,16 @@ def test_the_wheel_has_the_fault(words):
     assert not np.allclose(micro_runs(model, [inputs])[0], right, atol=1e-3)
 
 
+def test_stale_shapes_are_warned_of():
+    (warning,) = warnings(dilated_convolution())
+    assert "stale" in warning and "SPACE_TO_BATCH_ND gives [2, 6, 3], not [1, 6, 3]" in warning
+
+
+def test_so_is_a_size_that_changes():
+    (warning,) = warnings(collecting_loop())
+    assert "a SLICE whose size changes" in warning
+
+
 def test_a_sound_model_gets_no_warning():
     same_scale = one_operator("RELU6", [int8((4,))], [int8((4,))])
     for model in models.classifier(), same_scale:
@@ -75,6 +86,8 @@ def test_missing_kernels_are_listed_only_for_those_who_ask_for_micro():
     weights = constant(random_array((4, 8), "int8"), 0.1)
     hybrid = one_operator("FULLY_CONNECTED", [tensor((1, 8)), weights, None], [tensor((1, 4))])
     sign = one_operator("SIGN", [tensor((4,))], [tensor((4,))])
-    for model, kernel in (hybrid, "dynamic-range FULLY_CONNECTED"), (sign, "SIGN"):
+    exp = one_operator("EXP", [int8((4,))], [int8((4,))])
+    kernels = {hybrid: "dynamic-range FULLY_CONNECTED", sign: "SIGN", exp: "int8 EXP"}
+    for model, kernel in kernels.items():
         assert warnings(model) == []
         assert warnings(model, "micro") == [f"TFLite Micro has no kernel for {kernel}"]

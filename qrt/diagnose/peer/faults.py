@@ -77,8 +77,8 @@ _FAULTS = (
     Fault("SUM", lambda op: op.output.type == "int16", "is wrong on int16 SUM", peers=_OLDER),
     Fault(
         "FULLY_CONNECTED",
-        lambda op: len(op.weight_scales()) > 1 and op.rank() > 2,
-        "is wrong on per-channel FULLY_CONNECTED with an input above rank 2",
+        lambda op: len(op.weight_scales()) > 1 and len(op.output.shape) != 2,
+        "is wrong on per-channel FULLY_CONNECTED with an output of other rank than 2",
         peers=_OLDER,
     ),
     Fault(
@@ -198,12 +198,6 @@ _FAULTS = (
         "SPACE_TO_BATCH_ND",
         _Use.pads_with_a_zero_point,
         "pads with 0 in SPACE_TO_BATCH_ND, and not with the zero point",
-        peers=_MICRO,
-    ),
-    Fault(
-        "SLICE",
-        lambda op: op.inputs[-1].data is None and -1 in (op.output.shape_signature or ()),
-        "keeps the file's shape for a SLICE whose size changes, so a loop is wrong or never ends",
         peers=_MICRO,
     ),
 )

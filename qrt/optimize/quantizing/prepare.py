@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
@@ -15,6 +14,7 @@ from qrt.graph.builder import GraphBuilder, constant, with_graph
 from qrt.graph.passes.inlining import inline_composites
 from qrt.optimize.quantizing.kernels import FLOAT, SAME_SCALE
 from qrt.optimize.quantizing.runtimes import DESKTOP, Runtime
+from qrt.optimize.quantizing.runtimes.tflite_runtime import without_adj_x
 from qrt.optimize.quantizing.substitution import Substitution, substituted
 from qrt.runtime.executor import Executor
 
@@ -32,11 +32,20 @@ def prepared(
     graph = _folded(inline_composites(model, model.graphs[index]))
     if not graph.operators:
         return graph
-    # Its inputs may only have stand-ins for their free sizes, at which it cannot run.
-    with contextlib.suppress(Error):
-        graph = with_true_shapes(configured(with_graph(model, index, graph), index))
+    graph = _with_shapes(with_graph(model, index, graph), index)
     graph = runtime.lowered(with_graph(model, index, graph), index, samples)
-    return substituted(graph, _with_integer_kernels)
+    return substituted(graph, without_adj_x, _with_integer_kernels)
+
+
+def _with_shapes(model: Model, index: int) -> Graph:
+    """The file's stay if its inputs' free sizes are stand-ins, too small to run or give results."""
+    stored = model.graphs[index]
+    try:
+        true = with_true_shapes(configured(model, index))
+    except Error:
+        return stored
+    is_emptied = any(old.size and not new.size for old, new in zip(stored.tensors, true.tensors))
+    return stored if is_emptied else true
 
 
 def _folded(graph: Graph) -> Graph:
@@ -85,23 +94,8 @@ def _with_integer_kernels(change: Substitution) -> None:
         case "DIV" if last.data is not None and last.data.all():
             reciprocal = constant(f"{last.name}/reciprocal", np.asarray(1 / last.data, np.float32))
             change.last_step("MUL", [x, reciprocal], **operator.options)
-        case "BATCH_MATMUL" if operator.options["adj_x"] and len(change.input(0).shape) > 1:
-            # tflite-runtime 2.14 gets adj_x wrong.
-            change.again([_transposed(change), operator.inputs[1]], adj_x=False)
         case "BATCH_MATMUL" if last.data is not None and last.data.ndim == 2:
             # FULLY_CONNECTED has a scale for each channel.
             matrix = last.data if operator.options["adj_y"] else last.data.T.copy()
             weights = constant(last.name, matrix)
             change.last_step("FULLY_CONNECTED", [x, weights, None], keep_num_dims=True)
-
-
-def _transposed(change: Substitution) -> int:
-    """The first input, with the last two axes swapped."""
-    tensor = change.input(0)
-    *batch, rows, columns = range(len(tensor.shape))
-    order = [*batch, columns, rows]
-    shape = tuple(tensor.shape[axis] for axis in order)
-    signature = tensor.shape_signature and tuple(tensor.shape_signature[axis] for axis in order)
-    result = replace(change.like(tensor, "transposed", shape), shape_signature=signature)
-    inputs = change.operator.inputs[0], change.integers("axes", order)
-    return change.step("TRANSPOSE", inputs, result)

@@ -77,9 +77,9 @@ CASES = {
     "UNIDIRECTIONAL_SEQUENCE_LSTM": (lstm(), [(1, 5, 4)], {"fused_activation_function": "TANH"}),
     "UNPACK": ([X], [(4, 4, 4)], {"num": 1}),
 }
-# tflite-runtime 2.14 lacks these among its reference kernels.
+# tflite-runtime 2.14 lacks these among its reference kernels, as docs/runtimes.md says.
 NEWER = {
-    "int8": {"DEPTH_TO_SPACE", "ELU", "RELU_0_TO_1", "REVERSE_V2", "TILE"},
+    "int8": {"DEPTH_TO_SPACE", "ELU", "REVERSE_V2", "TILE"},
     "int16": {"EMBEDDING_LOOKUP", "RSQRT"},
 }
 WRITTEN_AS = {"SUM": "MEAN"}
@@ -94,8 +94,6 @@ def test_every_kernel_has_a_case():
     [(name, type) for name in CASES for type, names in INTEGER_KERNELS.items() if name in names],
 )
 def test_the_peer_gives_nearly_the_float_result(name, type):
-    if PEER == "tflite" and name in NEWER[type]:
-        pytest.skip("needs a kernel of ai-edge-litert")
     inputs, shapes, options = CASES[name]
     graph = GraphBuilder()
     graph.operator(name, inputs, [tensor(shape) for shape in shapes], **options)
@@ -110,6 +108,10 @@ def test_the_peer_gives_nearly_the_float_result(name, type):
     content = quantized(model, samples, activations=type).content
     assert f"{WRITTEN_AS.get(name, name)}:{type}" in layers_of(content)
     exact = qrt.Executor(model, jit=False).run(*samples[0])
+    if PEER == "tflite" and name in NEWER[type]:
+        with pytest.raises((RuntimeError, ValueError)):
+            real_peer_outputs(content, samples[0], reference=True)
+        return
     for reference in (True, False):
         for want, got in zip(exact, real_peer_outputs(content, samples[0], reference)):
             assert snr(want, got) > 28

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from qrt.diagnose.micro import graph_faults
+from qrt.diagnose.micro import graph_faults, missing_kernels
 from qrt.diagnose.micro_kernels import takes_type
 from qrt.errors import UnsupportedError
 from qrt.graph import Graph, Model, Operator
@@ -56,9 +56,13 @@ class Micro(Runtime):
                 "TFLite Micro runs only a model's first graph: leave out --signature, "
                 "or convert the model with that signature alone"
             )
-        graph = micro.lowered(fixed_shapes.main_graph(model, samples))
-        _require_right_in_micro(_with_callees_lowered(with_graph(model, 0, graph)))
-        return graph
+        model = _lowered_for_micro(model, samples)
+        _require_right_in_micro(model)
+        return model.graphs[0]
+
+    def has_kernels_for(self, model: Model, samples: Iterable[Sequence[np.ndarray]]) -> bool:
+        """For a float model, once it is lowered."""
+        return not missing_kernels(_lowered_for_micro(model, samples))
 
     def obstacle(self, graph: Graph, operator: Operator, type: str) -> str | None:
         if not takes_type(operator.name, type):
@@ -71,11 +75,16 @@ class Micro(Runtime):
         return model
 
 
+def _lowered_for_micro(model: Model, samples: Iterable[Sequence[np.ndarray]]) -> Model:
+    graph = micro.lowered(fixed_shapes.main_graph(model, samples))
+    return _with_callees_lowered(with_graph(model, 0, graph))
+
+
 def _with_callees_lowered(model: Model) -> Model:
     """Other signatures go: Micro cannot run them, and their graphs crash it."""
     signatures = {key: one for key, one in model.signatures.items() if one.graph == 0}
     model = replace(model, signatures=signatures)
-    for found in fixed_shapes.called_graphs(model):
+    for found in fixed_shapes.callees(model):
         model = with_graph(model, found.index, micro.lowered(found))
     return with_unreachable_graphs_emptied(model)
 
@@ -84,7 +93,7 @@ def _require_right_in_micro(model: Model) -> None:
     if faults := graph_faults(model):
         raise UnsupportedError(
             f"TFLite Micro {'; it '.join(faults)}. Build the model without these, "
-            "or leave out --numerics micro to make a file for LiteRT and qrt"
+            "or make a file for LiteRT and qrt with --numerics litert"
         )
 
 

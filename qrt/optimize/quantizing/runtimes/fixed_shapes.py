@@ -12,6 +12,7 @@ from qrt.diagnose.shapes import configured, configured_with_callees, with_true_s
 from qrt.errors import InputError
 from qrt.graph import Graph, Model, Operator
 from qrt.graph.builder import activation, constant, needed_operators
+from qrt.graph.calls import called_graphs
 from qrt.graph.passes.inlining import inline_composites
 from qrt.optimize.quantizing.substitution import Substitution, substituted
 from qrt.planner.configure import ConfiguredGraph
@@ -29,10 +30,9 @@ def main_graph(model: Model, samples: Iterable[Sequence[np.ndarray]]) -> Configu
     return configured(_with_lists_updated_in_place(model), 0, *shapes)
 
 
-def called_graphs(model: Model) -> list[ConfiguredGraph]:
-    """Those that the first one calls, to any depth."""
-    _, *callees = configured_with_callees(_with_lists_updated_in_place(model), 0)
-    return callees
+def callees(model: Model) -> list[ConfiguredGraph]:
+    """The graphs that the first one calls, to any depth."""
+    return list(configured_with_callees(_with_lists_updated_in_place(model), 0))[1:]
 
 
 def fixed(found: ConfiguredGraph) -> Graph:
@@ -52,16 +52,20 @@ def fixed(found: ConfiguredGraph) -> Graph:
         else:
             for at in operator.outputs:
                 tensors[at] = constant(tensors[at].name, np.array(found.tensors[at].data))
-    needed = needed_operators(operators, graph.outputs)
-    return replace(graph, tensors=tuple(tensors), operators=needed)
+    return _pruned(replace(graph, tensors=tuple(tensors), operators=tuple(operators)))
+
+
+def _pruned(graph: Graph) -> Graph:
+    """A loop or a branch stays, since it may assign a variable."""
+    called = (at for op in graph.operators if list(called_graphs(op)) for at in op.outputs)
+    return replace(graph, operators=needed_operators(graph.operators, (*graph.outputs, *called)))
 
 
 def _with_lists_updated_in_place(model: Model) -> Model:
     def updated(graph: Graph) -> Graph:
         graph = inline_composites(model, graph)
         writers = {at: operator for operator in graph.operators for at in operator.outputs}
-        graph = substituted(graph, partial(_list_update, writers))
-        return replace(graph, operators=needed_operators(graph.operators, graph.outputs))
+        return _pruned(substituted(graph, partial(_list_update, writers)))
 
     return replace(model, graphs=tuple(map(updated, model.graphs)))
 

@@ -17,6 +17,9 @@ from qrt.optimize.quantizing.histogram import per_tensor
 from qrt.optimize.quantizing.kernels import FLOAT
 from qrt.optimize.quantizing.substitution import Substitution
 
+# On a flat row of this length, the reference int8 softmax overflows. LiteRT and Micro abort there.
+_OVERFLOWING_SOFTMAX_LENGTH = 512
+
 
 def obstacle(graph: Graph, operator: Operator) -> str | None:
     """Why an operator has no integer form that 2.14 runs."""
@@ -24,6 +27,24 @@ def obstacle(graph: Graph, operator: Operator) -> str | None:
         return "tflite-runtime 2.14 is wrong on an integer sum over an axis of free size"
     crashes = known_faults(graph, operator, "tflite", "reference", crashes=True)
     return f"tflite-runtime 2.14 {crashes[0]}" if crashes else None
+
+
+def without_adj_x(change: Substitution) -> None:
+    """A TRANSPOSE does its work."""
+    operator = change.operator
+    if operator.name != "BATCH_MATMUL" or not operator.options["adj_x"]:
+        return
+    x, y = operator.inputs
+    tensor = change.tensor(x)
+    if len(tensor.shape) < 2:
+        return
+    *batch, rows, columns = range(len(tensor.shape))
+    order = [*batch, columns, rows]
+    shape = tuple(tensor.shape[axis] for axis in order)
+    signature = tensor.shape_signature and tuple(tensor.shape_signature[axis] for axis in order)
+    result = replace(change.like(tensor, "transposed", shape), shape_signature=signature)
+    transposed = change.step("TRANSPOSE", [x, change.integers("axes", order)], result)
+    change.again([transposed, y], adj_x=False)
 
 
 def without_faults(change: Substitution) -> None:
@@ -34,6 +55,12 @@ def without_faults(change: Substitution) -> None:
                 _dense_on_rows(change)
         case "SUM" if is_quantized(output):
             _sum_as_mean(change)
+        case "SOFTMAX" if output.type == "int8" and output.shape:
+            length = (output.shape_signature or output.shape)[-1]
+            if length == -1 or length >= _OVERFLOWING_SOFTMAX_LENGTH:
+                _in_float(change)
+        case "BATCH_MATMUL":
+            without_adj_x(change)
         case "CONV_2D" if output.type == FLOAT:
             scales = _weight_scales(change)
             if len(scales) > 1 and (scales == scales[0]).all():
@@ -103,6 +130,18 @@ def _sum_as_mean(change: Substitution) -> None:
     )
     at = change.step("MEAN", change.operator.inputs, mean, **change.operator.options)
     change.last_step("MUL", [at, factor])
+
+
+def _in_float(change: Substitution) -> None:
+    operator = change.operator
+
+    def real(role: str) -> Tensor:
+        new = change.like(change.output, role)
+        return replace(new, type=FLOAT, dtype=np.dtype(FLOAT), quantization=None)
+
+    x = change.step("DEQUANTIZE", operator.inputs, real("input"))
+    result = change.step(operator.name, [x], real(FLOAT), **operator.options)
+    change.last_step("QUANTIZE", [result])
 
 
 def _with_unequal_scales(change: Substitution) -> None:
