@@ -64,18 +64,24 @@ class Deviation:
         variances, noises = self._channels[-1].varying()
         return float(noises.sum() / variances.sum()) if variances.size else self.noise
 
-    def channel_noise(self, *, only_unlike: bool = False) -> float | None:
-        """Against each channel's own variance. `only_unlike` heeds those dwarfed by another."""
+    def channel_noise(self, *, are_measurements: bool) -> float | None:
+        """Of the poorer channels. One that another dwarfs is held against its own variance.
+
+        So is each of a few measurements. Other channels are read against each other, however
+        little the samples move them, so they are held against the variance of the whole.
+        """
         figures = []
-        for channels in self._channels.values():
+        for axis, channels in self._channels.items():
             variances, noises = channels.varying()
-            if variances.size and channels.count >= _FEWEST_VALUES:
-                shares = noises / variances
-                if only_unlike:
-                    shares = shares * (variances * _UNLIKE**2 < variances.max())
-                quantile = 1 if shares.size <= FEW_CHANNELS else _COUNTED_QUANTILE
-                figures.append(float(np.quantile(shares, quantile)))
-        return max(figures, default=0) or None
+            if not variances.size or channels.count < _FEWEST_VALUES:
+                continue
+            has_few = channels.size <= FEW_CHANNELS
+            if not (are_measurements and has_few and axis == -1):
+                is_dwarfed = variances * _UNLIKE**2 < variances.max()
+                variances = np.where(is_dwarfed, variances, channels.whole_variance())
+            quantile = 1 if has_few else _COUNTED_QUANTILE
+            figures.append(float(np.quantile(noises / variances, quantile)))
+        return max(figures, default=None)
 
 
 class _Channels:
@@ -94,6 +100,14 @@ class _Channels:
         else:
             self._sums = np.zeros((3, 0))
         self.count += len(wanted)
+
+    @property
+    def size(self) -> int:
+        return self._sums.shape[1]
+
+    def whole_variance(self) -> float:
+        means, powers, _ = self._sums / self.count
+        return float(np.mean(powers - means**2) + means.var())
 
     def varying(self) -> tuple[np.ndarray, np.ndarray]:
         """The variance and the noise power of each channel that is not constant."""

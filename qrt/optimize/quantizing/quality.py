@@ -57,10 +57,9 @@ class OutputQuality:
 
     @property
     def channel_snr(self) -> float | None:
-        """Of like logits only the order matters, however little the inputs move them."""
         if self.kind not in (Kind.VALUES, Kind.LOGITS):
             return None
-        return _decibels(self.deviation.channel_noise(only_unlike=self.kind == Kind.LOGITS))
+        return _decibels(self.deviation.channel_noise(are_measurements=self.kind == Kind.VALUES))
 
     @property
     def cosine(self) -> float | None:

@@ -53,7 +53,7 @@ class Quantizer:
         self.recipe, self.index, self._samples = recipe, index, samples
         numbers = {operator: n for n, operator in enumerate(source.graphs[index].operators)}
         kept = find_layers(source.graphs[index], recipe.keep)
-        self.graph = prepared(source, index, recipe.runtime)
+        self.graph = prepared(source, index, recipe.runtime, samples)
         bounds = saturation_bounds(self.graph)
         if recipe.equalize and recipe.precision.activations == "int8":
             # Weights with one scale for all channels could not take up the factors.
