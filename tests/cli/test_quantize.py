@@ -1,4 +1,5 @@
 import tracemalloc
+import wave
 import zipfile
 
 import numpy as np
@@ -8,6 +9,7 @@ from PIL import Image
 from qrt.format import load
 from qrt.format.metadata import read_metadata
 from tests.kit import one_operator, random_array, tensor
+from tests.optimize.quantizing import networks
 
 FLOAT, PICTURE = "models/digits_float32.tflite", "models/digits_sample.png"
 
@@ -49,6 +51,32 @@ def test_a_normalization_that_is_given_goes_into_the_metadata(qrt, folder, pictu
     assert (after.outputs, dict(after.files)) == (before.outputs, dict(before.files))
 
 
+def test_a_scale_that_was_only_inferred_is_not_saved(qrt, saved, folder, pictures):
+    model = saved(one_operator("RELU", [tensor((1, 8, 8, 1))], [tensor((1, 8, 8, 1))]))
+    assert qrt("quantize", model, pictures, "-o", "out.tflite", "--no-jit").status == 0
+    assert not read_metadata(load(folder / "out.tflite")).inputs[0].mean
+
+
+def test_a_sample_rate_that_is_given_goes_into_the_metadata(qrt, saved, folder):
+    model = saved(one_operator("TANH", [tensor((1, 8000))], [tensor((1, 8000))]))
+    with wave.open("sound.wav", "wb") as file:
+        file.setparams((1, 2, 32000, 0, "NONE", ""))
+        file.writeframes((9000 * np.sin(np.arange(32000) / 9)).astype("<i2").tobytes())
+    qrt("quantize", model, "sound.wav", "-o", "out.tflite", "--sample-rate", 8000, "--no-jit")
+    assert read_metadata(load(folder / "out.tflite")).inputs[0].sample_rate == 8000
+
+
+def test_the_report_says_what_was_chosen_and_why(qrt, saved):
+    model, samples = networks.sensors(is_folded=False)
+    np.save("x.npy", samples[:40])
+    arguments = "quantize", saved(model), "x.npy", "-o", "out.tflite", "--no-jit"
+    report = qrt(*arguments, "--json").json
+    (reason,) = report["reasons"]
+    assert (report["weights"], report["activations"]) == ("int8", "int8")
+    assert reason.startswith("the front end stays float: in int8, it leaves the first layer")
+    assert f"recipe: int8 weights, int8 activations\n  {reason}\n" in qrt(*arguments).out
+
+
 def test_labelled_data_gives_what_its_pictures_do(qrt, folder, pictures):
     paths = sorted((folder / pictures).iterdir())
     np.savez("data.npz", x=[np.asarray(Image.open(path)) for path in paths], y=np.arange(10))
@@ -87,7 +115,7 @@ def test_a_sample_that_is_not_finite_is_skipped(qrt):
 
 def test_memory_does_not_grow_with_an_array(qrt, saved):
     model, peaks = saved(one_operator("TANH", [tensor((1, 2**15))], [tensor((1, 2**15))])), []
-    for count in 2, 2, 40:  # The first run imports.
+    for count in 12, 12, 50:  # The first run imports.
         np.save("x.npy", random_array((count, 2**15)))
         tracemalloc.start()
         assert qrt("quantize", model, "x.npy", "-o", "out.tflite", "--no-jit").status == 0

@@ -108,7 +108,7 @@ def about_result(recipe: Recipe, choice: Choice, checked_on: int) -> Iterator[st
     if choice.quality and (fault := choice.quality.fault()):
         yield (
             f"the recipe that was asked for does not keep the model's answers: {fault}. Without "
-            "its options qrt chooses one that does, and --min-snr moves layers to more bits"
+            "those options qrt looks for one that does, and --min-snr moves layers to more bits"
         )
     if recipe.min_agreement and (1 - recipe.min_agreement) * checked_on < 1:
         yield (

@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 
 from qrt.errors import InputError
-from qrt.format.metadata import Preprocessing
 from qrt.format.writer import save_model, write_model
 from qrt.format.writer.metadata import with_preprocessing
 from qrt.graph import Model, is_quantized
@@ -182,25 +181,11 @@ def _quantized(model: LoadedModel, recipe: Recipe, samples: Samples, reading: Re
 
 
 def _content(quantized: Model, source: LoadedModel, reading: Reading) -> bytes:
-    """The ranges hold for pictures that are scaled as the samples were, so the file says how.
-
-    A scale that was only inferred is not saved as a fact.
-    """
-    learnt = {
-        at: Preprocessing(scale.mean, scale.std)
-        for at, scale in reading.pictured.items()
-        if scale.is_stated and _is_news(source, at)
-    }
+    """The ranges hold for inputs that are made as the samples were, so the file says how."""
     files = None
-    if learnt and source.graph_index == 0:
-        quantized, files = with_preprocessing(quantized, learnt)
+    if reading.learnt and source.graph_index == 0:
+        quantized, files = with_preprocessing(quantized, reading.learnt)
     return write_model(quantized, files=files)
-
-
-def _is_news(source: LoadedModel, at: int) -> bool:
-    """Whether an input's pixel scale came from the user or the data, and not from the model."""
-    options = source.input_options
-    return bool(options.mean or options.std) or not source.ports[at].scale.is_stated
 
 
 def _seconds(executors: Sequence[Executor], inputs: Sequence[np.ndarray]) -> list[float]:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from qrt.errors import Error, InputError, naming
+from qrt.format.metadata import Preprocessing
 from qrt.graph import Tensor
 from qrt.io.arrays import fit_shape, fit_type
 from qrt.io.batches import is_batch, samples_in
@@ -43,6 +44,7 @@ class Reading:
     notes: dict[str, None] = field(default_factory=dict)  # each once, in order
     warnings: dict[str, None] = field(default_factory=dict)
     pictured: dict[int, Normalization] = field(default_factory=dict)  # by an input's position
+    learnt: dict[int, Preprocessing] = field(default_factory=dict)  # what the model did not say
 
     @property
     def pixel_ranges(self) -> dict[int, np.ndarray]:
@@ -159,7 +161,18 @@ def _batches(
         reading.notes |= dict.fromkeys(sample.assumptions)
         reading.warnings |= dict.fromkeys(sample.warnings)
         reading.pictured |= {at: ports[at].scale for at in sample.pixels}
+        preprocessing = sample.preprocessing.items()
+        reading.learnt |= {at: x for at, x in preprocessing if _is_learnt(model, ports, at, x)}
         yield sample.arrays
+
+
+def _is_learnt(model: LoadedModel, ports: Sequence[Port], at: int, used: Preprocessing) -> bool:
+    """Whether the user stated it or labels proved it. What was only inferred is no fact to save."""
+    options = model.input_options
+    if used.sample_rate:
+        return bool(options.sample_rate)
+    is_proven = ports[at].scale.is_stated and not model.ports[at].scale.is_stated
+    return is_proven or bool(options.mean or options.std)
 
 
 def _from_arrays(tensors: Sequence[Tensor], inputs: Any) -> Iterator[Arrays]:

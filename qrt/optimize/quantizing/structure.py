@@ -69,7 +69,8 @@ def head(graph: Graph) -> Section:
 
 def filter_banks(graph: Graph, compressors: Set[str]) -> set[int]:
     """The products, such as a DFT or a mel matrix, that feed a compressor before any activation."""
-    products = {n for n, op in enumerate(graph.operators) if op.name in PRODUCTS}
+    layers = _layers(graph)
+    products = {n for n in layers if graph.operators[n].name in {*PRODUCTS, *_MATRIX_PRODUCTS}}
     computing = products | _after(graph, _outputs(graph, products))
     activations = {n for n in computing if _activates(graph.operators[n])}
     network = _after(graph, _outputs(graph, activations))
@@ -77,7 +78,7 @@ def filter_banks(graph: Graph, compressors: Set[str]) -> set[int]:
         at
         for index, operator in enumerate(graph.operators)
         if operator.name in compressors and index not in network
-        if not products.isdisjoint(_after(graph, operator.outputs))
+        if not layers.isdisjoint(_after(graph, operator.outputs))
         for at in operator.inputs
     ]
     return products & _before(graph, compressed)

@@ -90,9 +90,9 @@ def spectrogram(compressor):
 
 
 def transformer():
-    """One channel of its residual stream is a hundred times as large as the rest."""
+    """One channel of its residual stream is hundreds of times as large as the rest."""
     net = Network(1, 8, 32)
-    outlier = np.float32([100] + [0] * 31)
+    outlier = np.float32([400] + [0] * 31)
     x = net.dense(net.x, 32, bias=outlier)
     quiet = net.apply("SUB", x, outlier)
     query, key, value = (net.dense(quiet, 32) for _ in range(3))
@@ -164,6 +164,15 @@ def classifier(*, has_softmax):
     x = net.apply("CONV_2D", net.x, kernel, bias, shape=(1, 14, 14, 16), **options)
     y = net.dense(net.mean(net.reshape(x, 1, 196, 16), 1), 10)
     return net.model(net.apply("SOFTMAX", y, beta=1.0) if has_softmax else y), normal(40, 16, 16, 3)
+
+
+def one_fragile_layer():
+    """Two layers in its middle nearly cancel, which no rounding of their weights survives."""
+    net, large = Network(1, 64), 1e4 * weights(64, 64).data
+    x = net.dense(net.x, 64, "RELU")
+    first, second = (net.dense(x, 64, matrix=large + weights(64, 64, seed=n).data) for n in (1, 2))
+    y = net.dense(net.apply("RELU", net.apply("SUB", first, second)), 32)
+    return net.model(y), normal(40, 64)
 
 
 def cancelling():

@@ -123,6 +123,18 @@ def test_an_ordinary_classifier_is_int8_throughout(has_softmax):
     assert not report.reasons
 
 
+def test_layers_that_no_recipe_holds_stay_float():
+    report, exact, found = tried(networks.one_fragile_layer())
+    assert cosines(exact, found).min() > 0.99
+    assert product_types(report) == ["int16", "float32", "float32", "int16"]
+
+
+def test_inputs_that_are_far_too_small_and_all_get_one_class_are_refused():
+    model, samples = networks.classifier(has_softmax=True)
+    with pytest.raises(qrt.InputError, match=r"every held-out input class.*very small"):
+        quantized(model, (samples + 2) / 255)
+
+
 def test_a_ruined_model_is_not_written(tmp_path):
     with pytest.raises(qrt.InputError, match=r"ruins this model.*--activations int8"):
         qrt.quantize(*networks.cancelling(), tmp_path / "out.tflite")
