@@ -52,3 +52,13 @@ def test_other_arithmetic(type, computed):
     model, inputs = with_inputs_for("dense", type, computed)
     assert_native(model, *inputs, tolerance=1e-4)
     assert ("Pack" in kinds_of_steps(model, *inputs)) == (0 in computed)
+
+
+def test_rows_that_leave_a_whole_register_of_a_tile_unused():
+    """With poison in those lanes, LLVM never finishes compiling this."""
+    net = Network("int8")
+    x = net.input(3, 5, 7, 8)
+    weights, bias = net.weights_and_bias(x, (1, 1, 3, 8), 3)
+    window = {"padding": "VALID", "stride_h": 2, "stride_w": 2}
+    inputs = [x, weights, replace(bias, data=None)]
+    assert_native(net.model(net.computed("DEPTHWISE_CONV_2D", inputs, (3, 3, 3, 8), **window)))

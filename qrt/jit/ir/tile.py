@@ -56,6 +56,8 @@ class Tile:
             for at in range(piece.size)
         )
         result, filled = None, [UNUSED] * lanes
+        # LLVM's instruction selection can loop for ever on arithmetic with a register of poison.
+        spare = set(range(lanes)).difference(lane for _, lane in wanted)
         while wanted:
             first = wanted[0][0]
             near = [(offset - first, lane) for offset, lane in wanted if offset < first + lanes]
@@ -65,6 +67,8 @@ class Tile:
             for offset, lane in near:
                 picks[lane], filled[lane] = offset + (0 if result is None else lanes), lane
             if result is None:
+                for lane in spare:
+                    picks[lane], filled[lane] = lane % span.lanes, lane
                 result = span.shuffle(picks)
             else:
                 result = result.shuffle(picks, span.slice(0, lanes))
