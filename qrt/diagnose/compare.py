@@ -170,14 +170,15 @@ class _Comparer:
         layers = self._layers = self._layers or Layers(self._model, case.arrays)
         graph, makers, tolerance = layers.graph, layers.makers, self._tolerance
         inner = self._peer.run(self._model, case.arrays, self.report.kernels, list(makers))
-        theirs = dict(zip(makers, inner))
+        ours, theirs = layers.run(case.arrays), dict(zip(makers, inner))
+        # TFLite Micro keeps a file's stale shapes, which the next operator may not take.
         feeds = {
             (index, at): theirs[at]
             for index, operator in enumerate(graph.operators)
             for at in operator.inputs
-            if at in theirs
+            if at in theirs and theirs[at].shape == ours[at].shape
         }
-        ours, apart = layers.run(case.arrays), layers.run_apart(case.arrays, feeds)
+        apart = layers.run_apart(case.arrays, feeds)
         in_total, alone, rounded = [], [], False
         for at, index in makers.items():
             operator = graph.operators[index]

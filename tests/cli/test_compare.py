@@ -19,6 +19,7 @@ from tests.kit import (
     tensor,
 )
 from tests.kit.micro import needs_micro
+from tests.kit.portable import dilated_convolution
 from tests.kit.recurrent import lstm
 from tests.runtime import models
 
@@ -132,6 +133,12 @@ def test_what_tflite_micro_refuses_or_gets_wrong_is_explained(qrt, saved):
     assert "builtin opcode 'SIGN'" in errors(one_operator("SIGN", *[[tensor((4,))]] * 2))
     assert "past the flatbuffer" in errors(write_model(load(INT8), trailing_buffers=True))
     assert "only reference kernels" in errors(models.classifier(), "--kernels", "xnnpack")
+
+
+@needs_micro
+def test_stale_shapes_explain_a_difference_from_tflite_micro(qrt, saved):
+    finished = qrt("compare", saved(dilated_convolution()), "--numerics", "micro", "--random", 1)
+    assert finished.status == 1 and "stale after SPACE_TO_BATCH_ND" in finished.err
 
 
 def test_no_other_peer_stands_in_for_tflite_micro(qrt, monkeypatch):
