@@ -61,7 +61,7 @@ def shape_faults(model: Model) -> list[str]:
         faults.append(
             f"keeps the file's shapes, which are stale after {_named(one[0] for one in stale)}: "
             f"{name} gives {list(true)}, not {list(stored)}. "
-            "`qrt quantize --numerics micro` writes the true ones"
+            "From the float model, `qrt quantize --numerics micro` writes the true ones"
         )
     if changing := [name for found in graphs for name in _causes_of_changing_sizes(found)]:
         faults.append(

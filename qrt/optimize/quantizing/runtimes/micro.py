@@ -161,8 +161,10 @@ def _plain_slice(layers: Mapping[Operator, Layer | None], change: Substitution) 
         name, indices = "STRIDED_SLICE", {"begin": starts, "end": ends, "strides": steps}
     else:
         return
-    operands = operator.inputs[0], *(change.integers(*item) for item in indices.items())
-    part = change.step(name, operands, change.like(x, "part", tuple(lengths)))
+    operands = (change.integers(role, values) for role, values in indices.items())
+    part = change.step(
+        name, [operator.inputs[0], *operands], change.like(x, "part", tuple(lengths))
+    )
     change.reshape(part, operator.outputs[0])
 
 
