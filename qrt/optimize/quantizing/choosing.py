@@ -138,9 +138,8 @@ class Chooser:
             raise InputError(
                 f"the goal is out of reach, as moving every layer gives {choice.quality}{advice}"
             )
-        if not self.recipe.has_goal and not (
-            is_met and _has_integer_weights(quantizer, candidate.overrides)
-        ):
+        is_quantized = _has_integer_weights(quantizer, candidate.overrides)
+        if not self.recipe.has_goal and not (is_met and is_quantized):
             raise InputError(
                 "quantizing ruins this model, so nothing was written: with "
                 f"{_described(first.quantizer.recipe)}, {self._shortfall(first.quality)}, and no "

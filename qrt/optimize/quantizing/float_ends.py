@@ -67,7 +67,8 @@ class FloatEnds:
 
     def _integer_tensors(self, operators: Iterable[int]) -> set[int]:
         """Those that the operators would round, but for weights, which have scales by channel."""
-        graph, tensors = self._graph, set()
+        graph = self._graph
+        tensors: set[int] = set()
         for index in operators:
             operator = graph.operators[index]
             if self._precisions[index].activations != FLOAT:
@@ -104,7 +105,7 @@ class FloatEnds:
 
     def _coarse_score_step(self, tensors: Set[int]) -> float | None:
         """This shows even if the samples have nothing for a detector to find."""
-        scores = set()
+        scores: set[int] = set()
         for operator in self._graph.operators:
             moves_scores = operator.name in SAME_SCALE and not scores.isdisjoint(operator.inputs)
             if moves_scores or operator.name in ("LOGISTIC", "SOFTMAX"):

@@ -14,7 +14,7 @@ from qrt.io.samples import Sample
 from qrt.optimize.quantizing.answers import Findings, tally_classes
 from qrt.optimize.quantizing.deviation import FEW_CHANNELS
 from qrt.optimize.quantizing.kernels import PRODUCTS
-from qrt.optimize.quantizing.quality import Kind, OutputQuality, Quality
+from qrt.optimize.quantizing.quality import CLASS_SCORES, Kind, OutputQuality, Quality
 from qrt.optimize.quantizing.samples import Arrays, Samples
 from qrt.optimize.quantizing.structure import selected_tensors
 from qrt.predict import decoders
@@ -64,7 +64,7 @@ class Judge:
 
     def top_classes(self) -> set[int] | None:
         """Those that the float model gave, if its first output is one vector of class scores."""
-        if self._kinds[0] not in (Kind.LOGITS, Kind.SOFTMAX):
+        if self._kinds[0] not in CLASS_SCORES:
             return None
         classes = set()
         for scores, *_ in self._expected():
@@ -136,15 +136,17 @@ class Judge:
                 yield Kind.SIGMOID
             elif prediction.classes and self._are_logits(position):
                 yield Kind.LOGITS
+            elif prediction.classes and len(outputs) == 1 and values.size <= FEW_CHANNELS:
+                yield Kind.FEW_LOGITS
             else:
                 yield Kind.VALUES
 
     def _are_logits(self, position: int) -> bool:
-        """The decoder ranks any vector from a picture, but a long one may be an embedding."""
+        """The decoder ranks any vector from a picture, though it may be an embedding."""
         head = self._model.heads[position]
         size = next(self._expected())[position].size
-        if size == head.label_count or (len(self._model.heads) == 1 and size <= FEW_CHANNELS):
-            return True
+        if size == head.label_count or size <= FEW_CHANNELS:
+            return size == head.label_count
         vectors = (outputs[position] for outputs in self._expected())
         return head.operator in {*PRODUCTS, "ADD"} and _has_winners(vectors)
 

@@ -22,6 +22,7 @@ class Kind(Enum):
 
     VALUES = auto()  # an embedding, measurements, a sound or a picture
     LOGITS = auto()
+    FEW_LOGITS = auto()  # a short vector from a picture, without labels to confirm that
     SOFTMAX = auto()
     SIGMOID = auto()
     INTEGERS = auto()
@@ -30,7 +31,15 @@ class Kind(Enum):
     SELECTION = auto()  # the best few of many, in an order that any rounding may change
 
 
-_LEAST_SNR = {Kind.VALUES: 15, Kind.SIGMOID: 10, Kind.SELECTION: 6, Kind.LOGITS: 5}
+_LEAST_SNR = {
+    Kind.VALUES: 15,
+    Kind.SIGMOID: 10,
+    Kind.SELECTION: 6,
+    Kind.LOGITS: 5,
+    Kind.FEW_LOGITS: 5,
+}
+_LOGITS_ALLOWANCE = 7  # decibels: a ranking survives more noise than a measurement does
+CLASS_SCORES = (Kind.LOGITS, Kind.FEW_LOGITS, Kind.SOFTMAX)
 
 
 class Bar(NamedTuple):
@@ -57,7 +66,8 @@ class OutputQuality:
 
     @property
     def channel_snr(self) -> float | None:
-        if self.kind not in (Kind.VALUES, Kind.LOGITS):
+        """A picture's few logits have one too, since they may as well be measurements."""
+        if self.kind not in (Kind.VALUES, Kind.FEW_LOGITS):
             return None
         return _decibels(self.deviation.channel_noise(are_measurements=self.kind == Kind.VALUES))
 
@@ -70,7 +80,8 @@ class OutputQuality:
             return f"has a cosine of {self.cosine:.3f} to the float one"
         if self._has_other_classes():
             return f"keeps {self.classes.agreement:.0%} of its top classes"
-        if self.channel_snr is not None and self.channel_snr < bar.channel_snr:
+        allowance = _LOGITS_ALLOWANCE if self.kind == Kind.FEW_LOGITS else 0
+        if self.channel_snr is not None and self.channel_snr < bar.channel_snr - allowance:
             return f"has channels with a signal to noise of {self.channel_snr:.1f} dB"
         if self.kind == Kind.SIGMOID and self.deviation.largest_error < _NEGLIGIBLE_PROBABILITY:
             return None
@@ -81,7 +92,7 @@ class OutputQuality:
     def _has_other_classes(self) -> bool:
         if self.kind == Kind.INTEGERS:
             return self.classes.has_changed(_MOST_CHANGED_INTEGERS)
-        is_ranked = self.kind in (Kind.VALUES, Kind.LOGITS, Kind.SOFTMAX)
+        is_ranked = self.kind in (Kind.VALUES, *CLASS_SCORES)
         return is_ranked and self.classes.has_changed(_MOST_CHANGED_CLASSES)
 
 
@@ -93,7 +104,7 @@ class Quality:
     @property
     def noise(self) -> float | None:
         """Of the worst real output, or of the boxes, as a share of its power."""
-        shares = (part.deviation.noise for part in (*self.outputs, self.findings))
+        shares = [self.findings.deviation.noise, *(x.deviation.noise for x in self.outputs)]
         return max((share for share in shares if share is not None), default=None)
 
     @property

@@ -166,6 +166,13 @@ def classifier(*, has_softmax):
     return net.model(net.apply("SOFTMAX", y, beta=1.0) if has_softmax else y), normal(40, 16, 16, 3)
 
 
+def measurements_from_a_picture():
+    net = Network(1, 4, 4, 3)
+    x = net.dense(net.reshape(net.x, 1, 48), 64, "RELU")
+    y = net.dense(x, 3, matrix=weights(3, 64).data * np.float32([[500], [1], [0.01]]))
+    return net.model(y), normal(160, 4, 4, 3)
+
+
 def one_fragile_layer():
     """Two layers in its middle nearly cancel, which no rounding of their weights survives."""
     net, large = Network(1, 64), 1e4 * weights(64, 64).data

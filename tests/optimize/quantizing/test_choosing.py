@@ -71,6 +71,11 @@ def test_each_regression_output_keeps_its_precision(is_folded, targets):
     assert report.outputs[0].channel_snr > 25
 
 
+def test_measurements_from_a_picture_are_not_taken_for_logits():
+    _, exact, found = tried(networks.measurements_from_a_picture())
+    assert ((exact - found).std(0) < 0.05 * exact.std(0)).all()
+
+
 @pytest.mark.parametrize("has_objects", [True, False])
 def test_boxes_in_pixels_do_not_share_a_scale_with_scores(has_objects):
     report, exact, found = tried(networks.detector(unit=64, has_objects=has_objects))
