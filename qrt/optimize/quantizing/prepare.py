@@ -14,7 +14,7 @@ from qrt.graph.builder import GraphBuilder, constant, with_graph
 from qrt.graph.passes.inlining import inline_composites
 from qrt.optimize.quantizing.kernels import FLOAT, SAME_SCALE
 from qrt.optimize.quantizing.runtimes import DESKTOP, Runtime
-from qrt.optimize.quantizing.runtimes.tflite_runtime import without_adj_x
+from qrt.optimize.quantizing.runtimes.tflite_runtime import can_broadcast, without_adj_x
 from qrt.optimize.quantizing.substitution import Substitution, substituted
 from qrt.runtime.executor import Executor
 
@@ -89,9 +89,9 @@ def _with_integer_kernels(change: Substitution) -> None:
     match operator.name:
         case "SQUARE":
             change.last_step("MUL", [x, x])
-        case "NEG":
+        case "NEG" if can_broadcast(change.output):
             change.last_step("MUL", [x, change.number("minus_one", -1)])
-        case "DIV" if last.data is not None and last.data.all():
+        case "DIV" if last.data is not None and last.data.all() and can_broadcast(change.output):
             reciprocal = constant(f"{last.name}/reciprocal", np.asarray(1 / last.data, np.float32))
             change.last_step("MUL", [x, reciprocal], **operator.options)
         case "BATCH_MATMUL" if last.data is not None and last.data.ndim == 2:

@@ -10,7 +10,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from qrt.diagnose.peer.faults import known_faults
 from qrt.graph import Graph, Operator, Tensor, is_quantized
 from qrt.graph.builder import activation, constant
 from qrt.optimize.quantizing.histogram import per_tensor
@@ -19,14 +18,25 @@ from qrt.optimize.quantizing.substitution import Substitution
 
 # On a flat row of this length, the reference int8 softmax overflows. LiteRT and Micro abort there.
 _OVERFLOWING_SOFTMAX_LENGTH = 512
+_HIGHEST_BROADCAST_RANK = 4
 
 
 def obstacle(graph: Graph, operator: Operator) -> str | None:
     """Why an operator has no integer form that 2.14 runs."""
-    if operator.name == "SUM" and not _terms(*(graph.tensors[at] for at in operator.inputs)):
+    if operator.name not in ("MUL", "SUM"):
+        return None
+    x, y = (graph.tensors[at] for at in operator.inputs)
+    if operator.name == "SUM" and not _terms(x, y):
         return "tflite-runtime 2.14 is wrong on an integer sum over an axis of free size"
-    crashes = known_faults(graph, operator, "tflite", "reference", crashes=True)
-    return f"tflite-runtime 2.14 {crashes[0]}" if crashes else None
+    # A SUM is written with a MUL.
+    if x.shape != y.shape and not can_broadcast(graph.tensors[operator.outputs[0]]):
+        return f"tflite-runtime 2.14 crashes on it above rank {_HIGHEST_BROADCAST_RANK}"
+    return None
+
+
+def can_broadcast(product: Tensor) -> bool:
+    """Whether a MUL with this output may have operands of unlike shapes."""
+    return len(product.shape) <= _HIGHEST_BROADCAST_RANK
 
 
 def without_adj_x(change: Substitution) -> None:
