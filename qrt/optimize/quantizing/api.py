@@ -13,7 +13,9 @@ from typing import Any
 
 import numpy as np
 
+from qrt.diagnose.micro import graph_faults
 from qrt.errors import InputError
+from qrt.format import c_array, load
 from qrt.format.writer import save_model, write_model
 from qrt.format.writer.metadata import with_preprocessing
 from qrt.graph import Model, is_quantized
@@ -25,7 +27,7 @@ from qrt.optimize.quantizing.quantizer import Candidate
 from qrt.optimize.quantizing.reading import Reading, gather
 from qrt.optimize.quantizing.recipe import Recipe
 from qrt.optimize.quantizing.report import Report, layer_reports, output_reports
-from qrt.optimize.quantizing.runtimes import runtime_for
+from qrt.optimize.quantizing.runtimes import MICRO, runtime_for
 from qrt.optimize.quantizing.samples import Progress, Samples, no_progress
 from qrt.optimize.quantizing.store import Store
 from qrt.predict.loaded import InputOptions, LoadedModel, ModelOptions
@@ -111,18 +113,36 @@ def quantize_loaded(
         if output:
             check_destination(output, reading.files)
         if not len(samples) and not recipe.is_dynamic:
-            raise InputError(
-                "integer activations need sample inputs to calibrate on: give about 100, "
-                "or quantize the weights alone with --activations float"
-            )
+            way_out = "give about 100"
+            if recipe.runtime.has_dynamic_range:
+                way_out += ", or quantize the weights alone with --activations float"
+            raise InputError(f"integer activations need sample inputs to calibrate on: {way_out}")
         if not len(samples) and recipe.has_goal:
             raise InputError(
                 "a least signal-to-noise ratio or agreement needs inputs to measure on"
             )
         report = _quantized(model, recipe, samples, reading)
+        if (
+            output
+            and _is_for_firmware(output, model, recipe)
+            and _needs_remaking(report, model, samples)
+        ):
+            report = _quantized(model, replace(recipe, runtime=MICRO), samples, reading)
+            report.notes.append(f"{output.name} is C, so the model was made for TFLite Micro")
     if output:
         save_model(output, report.content)
     return report
+
+
+def _is_for_firmware(output: Path, model: LoadedModel, recipe: Recipe) -> bool:
+    """A C array is, unless the options say otherwise."""
+    is_left_open = model.options.numerics == ModelOptions.numerics and not recipe.is_dynamic
+    return is_left_open and model.graph_index == 0 and c_array.names_c_source(output)
+
+
+def _needs_remaking(report: Report, model: LoadedModel, samples: Samples) -> bool:
+    """For TFLite Micro. Where that lacks an operator anyway, it says so on loading the file."""
+    return bool(graph_faults(load(report.content))) and MICRO.has_kernels_for(model.model, samples)
 
 
 def _require_float(model: Model) -> None:

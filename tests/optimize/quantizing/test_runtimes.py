@@ -252,6 +252,13 @@ class TestMicro:
         with pytest.raises(qrt.InputError, match=r"one size.*\[1, 7, 8\] and \[1, 3, 8\]"):
             for_micro(model, samples)
 
+    @needs_micro
+    def test_a_c_array_is_made_for_it_unasked(self, tmp_path):
+        model, path = collecting_loop(), tmp_path / "model.cc"
+        samples = samples_for(model)
+        quantize_loaded(LoadedModel(model, ModelOptions(jit=False)), samples, path, Recipe())
+        assert snr_in_micro(model, bytes(load(path).content), samples[0]) > 25
+
     def test_what_it_lacks_is_named(self):
         graph = GraphBuilder()
         y = graph.operator("SIGN", [graph.operator("TANH", [X], [X])], [X])
