@@ -7,8 +7,10 @@ from __future__ import annotations
 
 import contextlib
 import io
+import math
 import os
 import re
+import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,6 +43,9 @@ _STARTS = {
     "OGG": re.compile(rb"OggS\x00\x02\x00{8}"),
 }
 _SEARCHED_BYTES, _LONGEST_START = 1 << 20, 14
+_HEADER_BYTES = 1 << 10  # of NIST, which has the longest
+_NIST_FIELD = re.compile(rb"(\w+) -i (\d{1,18})")
+_NO_SIZE = 1 << 62  # and above: a size of 8 bytes that was written to a pipe
 _NO_LENGTH = (1 << 63) - 1  # libsndfile's count of frames for a file that states none
 _JOINED = "it is several sounds, joined: give each as a file of its own"
 
@@ -65,6 +70,8 @@ def open_sound(file: File) -> Iterator[Sound]:
         checked.seek(0)
         if chunked := _CHUNKED.get(checked.read(4)):
             _require_right_size(checked, *chunked, decoder.frames / decoder.samplerate)
+        elif stated := _stated_size(checked):
+            _require_size(checked, stated, decoder.frames / decoder.samplerate)
         if decoder.format == "MP3" and not mp3.has_right_length(checked, decoder.frames):
             stream = stack.enter_context(temporary_file())
             mp3.copy_with_length(checked, stream)
@@ -160,6 +167,36 @@ def _require_right_size(
         offset += _CHUNK_HEADER_BYTES + size
         stream.seek(offset)
         offset += size % 2 and stream.read(1) == b"\0"  # the pad byte, which some leave out
+
+
+def _stated_size(stream: BinaryIO) -> int | None:
+    """Of the whole file, if it is an AU, a W64, an RF64 or a NIST that states one."""
+    stream.seek(0)
+    header = stream.read(_HEADER_BYTES)
+    match header[:4]:
+        case b".snd" | b"dns." as mark:
+            start, size = struct.unpack_from(">II" if mark == b".snd" else "<II", header, 4)
+            return start + size if 0 < size < _UNKNOWN_SIZE else None
+        case b"riff" | b"RF64" as mark:
+            (size,) = struct.unpack_from("<Q", header, 16 if mark == b"riff" else 20)
+            return size if size < _NO_SIZE else None
+        case b"NIST":
+            fields = dict(_NIST_FIELD.findall(header))
+            factors = b"sample_count", b"channel_count", b"sample_n_bytes"
+            size = math.prod(int(fields.get(name, 0)) for name in factors)
+            return _HEADER_BYTES + size if size else None
+    return None
+
+
+def _require_size(stream: BinaryIO, stated: int, seconds: float) -> None:
+    held = stream.seek(0, os.SEEK_END)
+    if held < stated - _MISCOUNTED_BYTES:
+        raise mp3.cut_off(seconds, seconds * stated / held)
+    if held > stated + _MOST_UNREAD_BYTES:
+        raise InputError(
+            f"{held - stated:,} bytes follow the end that it states: "
+            "if it is several sounds, joined, give each as a file of its own, or else save it again"
+        )
 
 
 def _is_padding(stream: BinaryIO, offset: int) -> bool:

@@ -18,6 +18,7 @@ soundfile = pytest.importorskip("soundfile")
 
 RAMP = np.array([-1, -0.5, 0, 0.25])
 WAV_HEADER_BYTES = 44
+FORMATS = "WAV", "AIFF", "FLAC", "AU", "CAF", "RF64", "W64", "NIST"
 
 
 def wav(samples, width=2, rate=16000):
@@ -110,7 +111,7 @@ def with_size(data, size):
     return data[: WAV_HEADER_BYTES - 4] + size.to_bytes(4, "little") + data[WAV_HEADER_BYTES:]
 
 
-@pytest.mark.parametrize("format", ["WAV", "AIFF", "FLAC", "OGG", "AU", "CAF", "RF64"])
+@pytest.mark.parametrize("format", [*FORMATS, "OGG"])
 def test_joined_files_are_refused(whole, format):
     data = encoded(NOISE, 8000, format)
     assert len(whole(data, "wav")) == len(NOISE)
@@ -118,11 +119,18 @@ def test_joined_files_are_refused(whole, format):
         whole(data + data, "wav")
 
 
-@pytest.mark.parametrize("format", ["WAV", "AIFF", "FLAC", "MP3"])
+@pytest.mark.parametrize("format", [*FORMATS, "MP3"])
 def test_a_file_that_is_cut_off_is_refused(whole, format):
     data = encoded(np.tile(NOISE, 3), 8000, format)
     with pytest.raises(InputError, match=r"cut off|not a sound that can be read"):
-        whole(data[: len(data) // 2], format)
+        whole(data[: len(data) // 2], "wav")
+
+
+@pytest.mark.parametrize(("format", "size"), [("AU", slice(8, 12)), ("W64", slice(16, 24))])
+def test_a_file_that_was_written_to_a_pipe_is_read_whole(whole, format, size):
+    data = bytearray(encoded(NOISE, 8000, format))
+    data[size] = b"\xff" * len(data[size])
+    assert len(whole(data, "wav")) == len(NOISE)
 
 
 @pytest.mark.parametrize("size", [0, 2000, 15980])
