@@ -20,6 +20,10 @@ class InputError(Error, ValueError):
     """An input or an argument has the wrong shape, type or value."""
 
 
+class OptionError(InputError):
+    """The options do not suit the model. No other input would do better, so a job stops."""
+
+
 class LimitError(Error):
     """The work is past one of qrt's adjustable limits."""
 

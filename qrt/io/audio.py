@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 
-from qrt.errors import InputError, UnsupportedError
+from qrt.errors import InputError, OptionError, UnsupportedError
 from qrt.format.metadata import Preprocessing
 from qrt.graph import Tensor, is_quantized
 from qrt.io.files import File
@@ -32,7 +32,7 @@ def is_sound(path: Path) -> bool:
 
 
 def windows(
-    file: File, port: Port, position: int, sample: Sample
+    file: File, port: Port, position: int, sample: Sample, has_state: Callable[[], bool]
 ) -> Iterator[tuple[np.ndarray, Step]]:
     """The waveform of each run. What was done to the sound is noted in `sample`."""
     with open_sound(file) as sound:
@@ -49,6 +49,11 @@ def windows(
             blocks = _resampled(blocks, sound.rate, rate, 1 if is_mono else sound.channels)
         sample.assume(_treatment(sound, port, is_mono))
         length, hop = _length_and_hop(length, rate, port)
+        if hop != length and has_state():
+            raise OptionError(
+                f"the model has state, so it must hear each of its windows of {length / rate:g} s "
+                "once: drop --hop. If it was trained on frames that overlap, give those as .npy"
+            )
         if length == _FREE:
             whole = _whole(blocks)
             if len(whole) > _LONG_SECONDS * rate:
@@ -135,10 +140,10 @@ def _length_and_hop(length: int, rate: int, port: Port) -> tuple[int, int]:
     if port.window is not None:
         asked = max(1, round(port.window * rate))
         if length not in (_FREE, asked):
-            raise InputError(f"the model fixes its window at {length / rate:g} s: drop --window")
+            raise OptionError(f"the model fixes its window at {length / rate:g} s: drop --window")
         length = asked
     if port.hop is not None and length == _FREE:
-        raise InputError("the model takes a sound of any length, so --hop needs --window")
+        raise OptionError("the model takes a sound of any length, so --hop needs --window")
     limits.check("tensor_bytes", 4 * length, "a window")
     return length, length if port.hop is None else max(1, round(port.hop * rate))
 

@@ -92,11 +92,7 @@ def _open(
     """What the file gives to each input that it feeds."""
     suffix = file.path.suffix.lower()
     if isinstance(file, File) and audio.is_sound(file.path):
-        if ports[position].hop and has_state():
-            sample.warnings.append(
-                "the model has state, so it hears twice, or misses, what --hop overlaps or skips"
-            )
-        yield position, _sound(file, ports[position], position, sample)
+        yield position, _sound(file, ports[position], position, sample, has_state)
         return
     if isinstance(file, File) and suffix in picture_files.FORMATS:
         yield position, _pictures(file, ports[position], position, sample)
@@ -135,8 +131,10 @@ def _pictures(file: File, port: Port, position: int, sample: Sample) -> np.ndarr
     return ((values(frame), Step(n, n == count - 1)) for n, frame in enumerate(frames))
 
 
-def _sound(file: File, port: Port, position: int, sample: Sample) -> Stream:
-    for waveform, step in audio.windows(file, port, position, sample):
+def _sound(
+    file: File, port: Port, position: int, sample: Sample, has_state: Callable[[], bool]
+) -> Stream:
+    for waveform, step in audio.windows(file, port, position, sample, has_state):
         fitted = arrays.fit_shape(waveform, port.tensor)
         # A sound's scale is not in doubt, so a loud one clips just as it would on a device.
         yield _fit(fitted, port, sample, from_text=False, may_clip=True), step

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 from pathlib import Path
 
-from qrt.errors import InputError, naming
+from qrt.errors import InputError, OptionError, naming
 from qrt.io.files import decode
 from qrt.io.label_formats import INDEX_TITLES, NAME_TITLES, Pairs, from_structured
 from qrt.io.tables import Table, as_title, is_remark, lines_of, read_table, whole_number
@@ -71,7 +71,7 @@ def fit_labels(labels: Mapping[int, str], count: int) -> Mapping[int, str]:
         advice = "add the missing one, which may be a background class ahead of the first"
     else:
         advice = "list exactly this model's classes"
-    raise InputError(
+    raise OptionError(
         f"the model has {count} classes, but {source} has {len(labels)} names{numbers}: "
         f"{advice}, and give that file as --labels"
     )

@@ -10,7 +10,7 @@ from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, ThreadPo
 from dataclasses import replace
 from typing import Any, Protocol, TypeVar
 
-from qrt.errors import Error
+from qrt.errors import Error, OptionError
 from qrt.format import file_of
 from qrt.graph import Model
 from qrt.image.driver import usable_cores
@@ -59,6 +59,8 @@ class Job:
             self._per_thread[thread] = LoadedModel(self._model, *self._options)
         try:
             return {"input": name, **self._task(self._per_thread[thread], files)}
+        except OptionError:
+            raise
         except Exception as error:  # whatever one file raises, the others still run
             return _failure(name, error)
 
@@ -66,7 +68,10 @@ class Job:
 def run_job(
     job: Job, inputs: Iterable[AnyInput], scheduler: str | None = None
 ) -> Generator[tuple[AnyInput, Record], None, None]:
-    """Each input with its record, as it finishes. The record of one that failed has an "error"."""
+    """Each input with its record, as it finishes. The record of one that failed has an "error".
+
+    An OptionError ends the job.
+    """
     with _cluster(job, scheduler) if scheduler else _threads(job) as (submit, workers):
         waiting, running = iter(inputs), dict[Future[Record], AnyInput]()
         while True:

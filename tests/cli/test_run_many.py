@@ -177,3 +177,15 @@ def test_a_malformed_address_is_named(qrt):
     pytest.importorskip("distributed")
     finished = qrt("run", DEMO, "photos", "--scheduler", "127.0.0.1:port")
     assert "cannot reach a Dask scheduler at 127.0.0.1:port" in finished.err
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [("--labels=two.txt", "has 10 classes, but two.txt has 2"), ("--decoder=ssd", "cannot read")],
+)
+def test_options_that_suit_no_file_stop_the_job_once(qrt, option, message):
+    Path(BAD).unlink()
+    Path("two.txt").write_text("cat\ndog")
+    finished = qrt(*JOB, option)
+    assert (finished.status, finished.err.count(message)) == (1, 1)
+    assert qrt(*JOB).status == 0  # no line is left that would need --resume

@@ -100,7 +100,10 @@ def test_state_runs_through_a_sound_and_spare_values_are_refused(qrt, summing, r
     assert "--sample-rate 10 keeps" in qrt("run", summing, recording).err
     command = "run", summing, recording, "--sample-rate=10"
     assert qrt(*command).out.split()[-1] == f"{45 / 16:.4g}"
-    assert "the model has state" in qrt(*command, "--hop=0.1").err
+    assert qrt(*command, "--hop=0.2").out == qrt(*command).out
+    for hop in "0.1", "0.4":
+        refused = qrt(*command, "--hop", hop)
+        assert (refused.status, refused.out) == (1, "") and "drop --hop" in refused.err
     np.save("x.npy", np.ones(5))
     finished = qrt("run", summing, "x.npy")
     assert (finished.status, finished.out) == (1, "")

@@ -6,7 +6,7 @@ prediction for each sample, or None if the outputs are not of its kind.
 
 from __future__ import annotations
 
-from qrt.errors import InputError
+from qrt.errors import OptionError
 from qrt.predict.decoders import classes, mask, movenet, ssd, yolo
 from qrt.predict.decoders.base import Run
 from qrt.predict.predictions import Prediction
@@ -27,4 +27,4 @@ def decode(run: Run) -> list[Prediction]:
         if (predictions := DECODERS[name](run)) is not None:
             return predictions
     shapes = ", ".join(str(list(real.shape)) for real in run.outputs)
-    raise InputError(f"--decoder {run.decoder} cannot read outputs of shape {shapes}")
+    raise OptionError(f"--decoder {run.decoder} cannot read outputs of shape {shapes}")
