@@ -166,6 +166,10 @@ class Normalization:
             pixels = pixels[..., ::-1]
         return (pixels - np.array(self.mean, np.float32)) / np.array(self.std, np.float32)
 
-    def __str__(self) -> str:
+    @property
+    def formula(self) -> str:
         mean, std = (",".join(f"{x:g}" for x in values) for values in (self.mean, self.std))
-        return f"({'BGR ' * self.is_bgr}pixel - {mean}) / {std} from {self.origin}"
+        return f"({'BGR ' * self.is_bgr}pixel - {mean}) / {std}"
+
+    def __str__(self) -> str:
+        return f"{self.formula} from {self.origin}"

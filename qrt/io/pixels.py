@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -16,6 +18,8 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 _VERBS = {"stretch": "", "letterbox": " letterboxed", "crop": " cropped"}
+_NOTED_SCALE = re.compile(r"\d+x\d+ picture[^;]*; (.+?)(?: from |, by )")
+_UNSCALED = "pixels as they are", "pixel - 128"  # in stored results, for an 8-bit input
 
 
 def from_picture(picture: Image, port: Port, position: int, sample: Sample) -> np.ndarray:
@@ -48,14 +52,30 @@ def scaled(pixels: np.ndarray, scale: Normalization, tensor: Tensor) -> np.ndarr
     """From uint8[height, width, channels] to real or stored values, along the tensor's axes."""
     layout = Layout.of(tensor)
     assert layout
-    values, quantization = scale(pixels), tensor.quantization
-    if tensor.dtype.kind != "f" and quantization is None:
+    values = scale(pixels)
+    if restates_range(scale, tensor):  # where its rounding would move some pixels by one step
+        values = (pixels.astype(np.int16) + np.iinfo(tensor.dtype).min).astype(tensor.dtype)
+    elif tensor.dtype.kind != "f" and tensor.quantization is None:
         values = np.rint(values)
-    elif quantization and tensor.dtype.itemsize == 1 and not scale.is_bgr:
-        # Where the scale only restates the range, its rounding would move some pixels by one step.
-        lowest = np.iinfo(tensor.dtype).min
-        ends = np.array([[0], [255]]).repeat(layout.channels, axis=1)
-        steps = scale(ends) / quantization.scale + quantization.zero_point
-        if np.abs(steps - (ends + lowest)).max() < 1.01:
-            values = (pixels.astype(np.int16) + lowest).astype(tensor.dtype)
     return layout.arrange(values, tensor)
+
+
+def restates_range(scale: Normalization, tensor: Tensor) -> bool:
+    """Whether black and white fall on the ends of an 8-bit quantized input, to within a step."""
+    quantization = tensor.quantization
+    if quantization is None or tensor.dtype.itemsize > 1 or scale.is_bgr:
+        return False
+    steps, ends = scale.ends / quantization.scale + quantization.zero_point, np.iinfo(tensor.dtype)
+    return bool(np.abs(steps - [[ends.min], [ends.max]]).max() < 1.01)
+
+
+def noted_scales(notes: Iterable[str]) -> set[str]:
+    """The formulas in the notes of a stored result."""
+    return {match[1] for match in map(_NOTED_SCALE.match, notes) if match}
+
+
+def formulas_of(port: Port) -> set[str]:
+    """The ways in which a note may give this input's scale."""
+    is_plain = port.tensor.dtype.kind != "f" and port.tensor.quantization is None
+    keeps_pixels = is_plain or restates_range(port.scale, port.tensor)
+    return {port.scale.formula, *(_UNSCALED if keeps_pixels else ())}

@@ -13,6 +13,8 @@ from typing import BinaryIO
 from qrt.errors import InputError
 from qrt.graph.dynamic_range import has_dynamic_range
 from qrt.io.files import to_json
+from qrt.io.pixels import formulas_of, noted_scales
+from qrt.io.samples import Port
 from qrt.io.sources import Source
 from qrt.predict.decoders.base import DEFAULT_THRESHOLD, DEFAULT_TOP
 from qrt.predict.job import Record
@@ -55,8 +57,17 @@ class Journal(contextlib.AbstractContextManager["Journal"]):
     command called it. "named" is a digest of the files that NAME=FILE feeds to every run.
     """
 
-    def __init__(self, path: Path, job: str, sources: Sequence[Source], *, resume: bool) -> None:
+    def __init__(
+        self,
+        path: Path,
+        job: str,
+        sources: Sequence[Source],
+        ports: Sequence[Port],
+        *,
+        resume: bool,
+    ) -> None:
         self._path, self._job = path, job
+        self._scales = {formula for port in ports if port.scales for formula in formulas_of(port)}
         self._folder = path.resolve().parent
         self._named = _digest(sources[0].shared)
         self._done: set[str] = set()
@@ -121,6 +132,12 @@ class Journal(contextlib.AbstractContextManager["Journal"]):
             raise InputError(f"{where} is no result of this model with these options: {advice}")
         if "path" in record and record.get("named") != self._named:
             raise InputError(f"{where} was made with other content for NAME=FILE: {advice}")
+        # The fingerprint has the options, but not a scale that was inferred.
+        if others := noted_scales(record.get("notes", ())) - self._scales:
+            raise InputError(
+                f"{where} was made with pictures scaled as {min(others)}, which is not the scale "
+                "that the model shows: write to another file, so that all results are alike"
+            )
         return record
 
 

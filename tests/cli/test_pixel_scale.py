@@ -1,5 +1,6 @@
 """The commands on a model that does not say how its pixels are scaled."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -144,3 +145,27 @@ def test_a_header_has_micros_numerics_and_any_scale(qrt, model):
     assert "with micro numerics" in Path("x.h").read_text()
     qrt("run", model, "x.png", "-o", "x.h", "--numerics", "litert")
     assert "with litert numerics" in Path("x.h").read_text()
+
+
+@pytest.mark.parametrize(
+    ("quantized", "rule", "resumes"),
+    [
+        (None, "(pixel - 0) / 1 from qrt's default", False),
+        (None, "pixel - 128, by qrt's default", False),
+        (None, "{formula} from qrt's default (a guess: see --mean and --std)", True),
+        (tensor(SHAPE, "int8", 1 / 255, -128), "pixel - 128, by qrt's default", True),
+        (tensor(SHAPE, "int8", 1 / 160, -128), "pixel - 128, by qrt's default", True),
+        (tensor(SHAPE, "int8", 2.64 / 127, 0), "pixel - 128, by qrt's default", False),
+    ],
+)
+def test_results_resume_only_at_the_scale_that_made_them(qrt, saved, quantized, rule, resumes):
+    results = Path("r.jsonl")
+    job = "run", saved(brightness(0.4, quantized=quantized)), grey("a.png", 250), "-o", results
+    qrt(*job)
+    line = json.loads(results.read_text())
+    start, _, own = line["notes"][0].partition("; ")
+    line["notes"] = [f"{start}; {rule.format(formula=own.partition(' from ')[0])}"]
+    results.write_text(stored := json.dumps(line) + "\n")
+    finished = qrt(*job, "--resume")
+    assert ("1 done earlier" if resumes else "was made with pictures scaled as") in finished.err
+    assert results.read_text() == stored

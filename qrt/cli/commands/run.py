@@ -217,7 +217,9 @@ def _run_many(
         journal = None
         if arguments.output:
             settings = fingerprint(model, report)
-            journal = Journal(arguments.output, settings, sources, resume=arguments.resume)
+            journal = Journal(
+                arguments.output, settings, sources, model.ports, resume=arguments.resume
+            )
             stack.enter_context(journal)
         left = [source for source in sources if not (journal and journal.has(source))]
         for source, record in stack.enter_context(monitor.running(job, left, arguments.scheduler)):
