@@ -20,6 +20,11 @@ _DECIMAL_COMMA = re.compile(r"[-+]?\d*,\d+([eE][-+]?\d+)?")
 _SURELY_DECIMAL = re.compile(r"-0,\d+|.*,0\d+")  # nobody writes the whole numbers -0 or 05
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 _MISTYPED = re.compile(r"(?i)[-+($€£ ]*\d[\d.]*([,' ]\d{3})*([.,]\d+)?[-)%$€£ ]*|NA|NONE|\?")
+# A value with words or signs around it: about 1.5, <0.1, 1.5 kg, l.5. Or a word in place of one.
+_NEARLY_A_VALUE = re.compile(
+    r"(?i)((about|around|approx\w*|ca|circa|roughly|over|under)\.? ?|[<>=~\u2248\u00b1+-]+ ?)?\d.*"
+    r"|[lo]\.\d+|[-\u2013\u2014]|tbd|missing|unknown|n\.a\.|error"
+)
 _BOOLEANS = {"true": 1, "false": 0}
 _LONGEST_CHANCE_COUNT = 3  # a row of data may well be 0,1,2
 
@@ -37,6 +42,7 @@ def parse_table(data: bytes, fits: Fits = lambda _: True) -> np.ndarray:
         rows = [Row(line, [",".join(cells)]) for line, cells in rows]
     matrix = _matrix(rows)
     if matrix.shape[1] == 1:
+        _refuse_doubtful_title(table, fits)
         _refuse_gaps(rows, text, fits)
     elif not table.above and _starts_with_column_numbers(matrix, fits):
         return matrix[1:]
@@ -85,6 +91,19 @@ def _has_decimal_commas(table: Table, fits: Fits) -> bool:
             "marks decimals, write a point instead, and if not, head the two columns with names"
         )
     return column_fits
+
+
+def _refuse_doubtful_title(table: Table, fits: Fits) -> None:
+    """The line just above a column may be its first value, if the input has room for one more."""
+    if not table.above or not fits(np.empty((len(table.rows) + 1, 1))):
+        return
+    line, cells = table.above[-1]
+    text = table.delimiter.join(cells)
+    if line + 1 == table.rows[0].line and _NEARLY_A_VALUE.fullmatch(text):
+        raise InputError(
+            f"line {line}: {text!r} could be a value or a title: "
+            "write it as a plain number, such as -1234.5, or remove the line"
+        )
 
 
 def _refuse_gaps(rows: list[Row], text: str, fits: Fits) -> None:

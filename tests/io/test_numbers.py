@@ -99,6 +99,22 @@ def test_what_the_inputs_shape_does_not_settle_is_refused(read, text, message):
         read("x.csv", text, tensor((1, 1), signature=(1, -1)))
 
 
+@pytest.mark.parametrize("header", ["", "weight\n"])
+@pytest.mark.parametrize("first", ["about 1.5", "ca. 2", "1.5 kg", "<0.1", "~2", "l.5", "-", "TBD"])
+def test_a_mistyped_first_value_is_no_title(read, header, first):
+    text = f"{header}{first}\n2\n3\n4"
+    with pytest.raises(InputError, match="could be a value or a title"):
+        read("x.csv", text, tensor((1, 1), signature=(1, -1)))
+    assert read("x.csv", text, tensor((1, 3))).arrays[0].tolist() == [[2, 3, 4]]
+
+
+@pytest.mark.parametrize(
+    "title", ["sensor 1", "ch1", "PM2.5", "Temp (25 C)", "2024 sales\n", "x\n---"]
+)
+def test_a_title_may_have_a_number(title):
+    assert parse_table(f"{title}\n2\n3".encode()).tolist() == [[2], [3]]
+
+
 def test_a_line_may_hold_a_whole_picture():
     assert parse_table(b",".join([b"255"] * 40_000)).shape == (1, 40_000)
 
