@@ -19,6 +19,8 @@ Names = dict[int, str]
 _INDEX_FIRST = re.compile(r"(?P<index>\d{1,9})(?P<mark>\s*[:,;=]\s*|[.)]\s+|\s+)(?P<name>.+)")
 _INDEX_LAST = re.compile(r"(?P<name>.*?[^\s:=])(?P<mark>\s*[:=]\s*|\s+)(?P<index>\d{1,9})")
 _QUOTED = re.compile(r""""((?:[^"]|"")*)"|'([^']+)'""")
+_TITLES = {*NAME_TITLES, *INDEX_TITLES}
+_MAY_BE_NAMES = "label", "name", "class", "category"  # of the titles
 _BACKGROUND = re.compile(r"(?i)_*(background|bg|dummy|unlabell?ed|n/a|\?\?\?)_*")
 
 
@@ -101,6 +103,8 @@ def _as_list(lines: list[str]) -> list[Names]:
         lists.append(paragraphs[-1])
     if headers := [at for at, line in enumerate(filled) if as_title(line) in NAME_TITLES]:
         lists.append(filled[headers[0] + 1 :])
+        if headers == [0] and filled[1:] and as_title(filled[0]) not in _MAY_BE_NAMES:
+            return _as_list(lines[lines.index(filled[0]) + 1 :])
     if len(filled) == 1:
         lists += [[name.strip() for name in filled[0].split(mark)] for mark in ";\t,"]
     readings = [{at: _unquoted(x) for at, x in enumerate(names) if x} for names in lists]
@@ -114,7 +118,7 @@ def _as_numbered_lines(lines: list[str]) -> list[Names]:
         found = {n: match for n, line in filled if (match := pattern.fullmatch(line))}
         pairs = [(int(match["index"]), _unquoted(match["name"])) for match in found.values()]
         indices = [index for index, _ in pairs]
-        are_units = 2 * len({name.lower().rstrip("s") for _, name in pairs}) <= len(pairs)
+        are_units = 2 * len({name.removesuffix("s") for _, name in pairs}) <= len(pairs)
         if 2 * len(found) <= len(filled) or are_units:
             continue
         is_marked = all(x["mark"] != " " and not x["name"][0].isdigit() for x in found.values())
@@ -124,6 +128,8 @@ def _as_numbered_lines(lines: list[str]) -> list[Names]:
             first = min(found)  # what stands above it is a title
             if stray := [n for n, _ in filled if n > first and n not in found]:
                 raise InputError(f"line {stray[0]} has no class number, though others have one")
+            if (mark := found[first]["mark"].strip()) and first > 1:
+                _refuse_lost_class(first - 1, lines[first - 2].split(mark), indices)
             return [_by_index(pairs)]
         if may_start_at_one and min(indices) <= 1 and len(set(indices)) == len(indices):
             return [_by_index(pairs), *_as_list(lines)]  # few of many classes, or "0 to 9"
@@ -137,10 +143,9 @@ def _is_numbering(indices: Sequence[int]) -> bool:
 
 def _from_table(text: str) -> Pairs | None:
     """None unless the lines have columns, of which one has numbers or is headed as names."""
-    titles = {*NAME_TITLES, *INDEX_TITLES}
     table = read_table(text, lambda cells: len(cells) > 1 and any(map(_is_index, cells)))
     if not table.rows:
-        table = read_table(text, lambda x: len(x) > 1 and titles.isdisjoint(map(as_title, x)))
+        table = read_table(text, lambda x: len(x) > 1 and _TITLES.isdisjoint(map(as_title, x)))
     if table.delimiter == " " or not table.rows:
         return None
     columns = map(table.column, range(table.width))
@@ -153,7 +158,20 @@ def _from_table(text: str) -> Pairs | None:
     if not any(names):
         raise InputError("its column of names is empty")
     indices = range(len(names)) if at_index is None else _indices(table, at_index)
+    if table.above:
+        _refuse_lost_class(*table.above[-1], indices)
     return [(index, name) for index, name in zip(indices, names) if name]
+
+
+def _refuse_lost_class(line: int, cells: list[str], indices: Sequence[int]) -> None:
+    """What stands above the classes may be the only one that is missing, with a mistyped number."""
+    missing = set(range(len(indices) + 1)) - set(indices)
+    is_header = not _TITLES.isdisjoint(map(as_title, cells))
+    if len(cells) > 1 and max(indices) == len(indices) and not is_header:
+        raise InputError(
+            f"line {line} could be a header, or class {min(missing)} without its number: "
+            "give it that number, or remove the line"
+        )
 
 
 def _is_index(cell: str) -> bool:

@@ -92,6 +92,8 @@ def test_names_stay_whole(read, names):
         ("0  cat\n\n5  stop sign\n", 6, {0: "cat", 5: "stop sign"}),
         ("0 cat\n5 stop sign\n", 6, {0: "cat", 5: "stop sign"}),
         ("1 person\n2 bicycle\n4 bus", 5, {1: "person", 2: "bicycle", 4: "bus"}),
+        ("ClassId,SignName\n1,stop\n2,yield", 3, {1: "stop", 2: "yield"}),
+        ("Signs\n1: stop\n2: yield", 3, {1: "stop", 2: "yield"}),
         ('item {\n name: "/m/1"\n id: 1\n display_name: "cat"\n}\n', 2, {1: "cat"}),
     ],
 )
@@ -104,11 +106,16 @@ def test_classes_without_a_name(read, text, count, labels):
     [
         ("\n\n", "no labels"),
         ("background\na\nb\nc", "has 4 names: remove .* 'background'"),
+        ("class_name\na\nb", "has 2 names: add the missing one"),
         ("a\nb", "has 2 names: add the missing one"),
         ("1 cat\n2 dog\n3 cow", "numbered 1 to 3: .* number them from 0"),
         ("1,person\n2,bicycle\n4,bus", "numbered 1 to 4"),
         ("0 cat\n1 dog\n1 cow", "class 1 has two names"),
         ("0 cat\ndog\n2 cow", "line 2 has no class number"),
+        ("O,cat\n1,dog\n2,cow", "line 1 could be a header, or class 0"),
+        ("id,name\n,cat\n1,dog\n2,cow", "line 2 could be a header, or class 0"),
+        ("dog;l\ncat;0\ncow;2", "line 1 could be a header, or class 1"),
+        ("O: cat\n1: dog\n2: cow", "line 1 could be a header, or class 0"),
         ("id,name,count\n0,a,5\n1,b,6\nTotal,,11", "line 4: 'Total' is no class number"),
         ("0,/m/09,cat\n1,/m/0y,dog\n2,/m/0z,cow", "head it with 'name'"),
         ("id,name\n0,a\n1,b\n2,c, d", "line 4 has 3 cells"),
@@ -128,6 +135,10 @@ def test_labels_that_could_name_classes_wrongly_are_refused(read, text, message)
 def test_a_legacy_encoding_is_not_guessed(read, name, encoding):
     with pytest.raises(InputError, match="line 2 is not UTF-8"):
         read(f"dog\n{name}", 2, encoding)
+
+
+def test_numbered_letters_of_both_cases_are_not_units(read):
+    assert read("0 a\n1 A\n2 s\n3 S", 4) == dict(enumerate("aAsS"))
 
 
 def test_the_models_own_labels_count_lines():
