@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
+import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -54,10 +55,10 @@ def read_steps(
                     streams[at] = _named(content, file)
     unfed = [at for at in range(len(tensors)) if at not in fixed and at not in streams]
     if missing := [tensors[at] for at in unfed if tensors[at].size and not ports[at].is_zeros]:
-        name = missing[0].name
+        zeros = " ".join(f"--zeros {shlex.quote(tensor.name)}" for tensor in missing)
         raise InputError(
             f"no file was given for input {sources.listed(missing)}: "
-            f"add {name}=FILE, or --zeros {name} if zeros are what it takes"
+            f"add {missing[0].name}=FILE, or {zeros} if zeros are what it takes"
         )
     fixed |= {at: _zeros(tensors[at]) for at in unfed}
     if not streams:
