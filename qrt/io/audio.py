@@ -39,6 +39,8 @@ def windows(
         length, is_mono = _waveform_shape(port.tensor, sound.channels)
         _require_fine_steps(port.tensor)
         if not port.sample_rate and not port.takes_any_rate:
+            if port.damage:
+                raise OptionError(f"{port.damage}. It may state a rate: give that as --sample-rate")
             _require_likely_rate(sound, length)
         rate = port.sample_rate or sound.rate
         sample.preprocessing[position] = Preprocessing(sample_rate=rate, window=port.window)

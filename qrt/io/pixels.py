@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from qrt.errors import InputError
+from qrt.errors import InputError, OptionError
 from qrt.format.metadata import Preprocessing
 from qrt.graph import Tensor
 from qrt.io.images import Layout, Normalization
@@ -27,6 +27,8 @@ def from_picture(picture: Image, port: Port, position: int, sample: Sample) -> n
     layout = Layout.of(tensor)
     if layout is None:
         raise InputError(f"input {tensor.name!r} takes {tensor}, which is not a picture's shape")
+    if port.damage and not port.scale.is_stated:
+        raise OptionError(f"{port.damage}. It may state the pixel scale: give that as --pixels")
     pixels, placement = layout.place(picture, port.fit)
     is_later_frame = position in sample.pixels
     sample.pixels = sample.pixels | {position: pixels}  # earlier steps keep their own

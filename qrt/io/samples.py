@@ -28,6 +28,7 @@ class Port:
     hop: float | None = None  # seconds from one window's start to the next
     takes_any_rate: bool = False  # so that a sound's own is right, if none is stated
     is_zeros: bool = False  # unless a file feeds it
+    damage: str = ""  # why the metadata, which may state a scale or a rate, cannot be read
 
     @property
     def scale(self) -> Normalization:

@@ -67,8 +67,8 @@ class Calibration:
 
 
 @dataclass(frozen=True)
-class _Unreadable:
-    """In place of a calibration. Only what needs the scores is refused."""
+class UnreadableCalibration:
+    """Only what needs the scores is refused."""
 
     reason: str
 
@@ -189,7 +189,9 @@ def _labels(metadata: Metadata, names: tuple[str, ...], warnings: list[str]) -> 
     return {}
 
 
-def calibration_of(metadata: Metadata, said: TensorMetadata) -> Calibration | _Unreadable | None:
+def calibration_of(
+    metadata: Metadata, said: TensorMetadata
+) -> Calibration | UnreadableCalibration | None:
     if not (said.score_transformation and said.calibration_file):
         return None
     try:
@@ -197,7 +199,7 @@ def calibration_of(metadata: Metadata, said: TensorMetadata) -> Calibration | _U
             data = _zipped(metadata, said.calibration_file)
             return Calibration.parse(data, said.score_transformation, said.default_score)
     except (InputError, ModelError) as error:
-        return _Unreadable(str(error))
+        return UnreadableCalibration(str(error))
 
 
 def _zipped(metadata: Metadata, name: str) -> bytes:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from qrt.errors import ModelError
 from qrt.format import load
+from qrt.format.archive import Archive
 from qrt.format.files import file_at
 from qrt.format.metadata import Fit, Metadata, TensorMetadata, read_metadata
 from qrt.format.ultralytics import Export, read_export
@@ -22,7 +23,13 @@ from qrt.io.samples import Port
 from qrt.io.sources import AliasedInput, position_of
 from qrt.predict.decoders import movenet, yolo, yolo_layout
 from qrt.predict.first_layer import has_weights, scales_in_graph
-from qrt.predict.heads import Head, calibration_of, labels_by_output, producer
+from qrt.predict.heads import (
+    Head,
+    UnreadableCalibration,
+    calibration_of,
+    labels_by_output,
+    producer,
+)
 from qrt.runtime.executor import Executor
 
 
@@ -48,9 +55,18 @@ class InputOptions:
     hop: float | None = None
     decoder: str | None = None  # which also says how a picture goes in
     zeros: tuple[str, ...] = ()  # the inputs that are zeros, by name or position
-    any_rate: bool = False  # the work is right at a sound's own rate, as timing it is
+    any_rate: bool = False  # the work is right at any rate or scale, as timing it is
     # What data or a twin left of the model's pixel scales, by an input's position.
     scales: Mapping[int, tuple[Normalization, ...]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class _Description:
+    """What a model says about itself, as far as that can be read."""
+
+    metadata: Metadata | None = None
+    export: Export | None = None
+    damage: str = ""  # why the rest cannot
 
 
 class LoadedModel:
@@ -125,9 +141,10 @@ class LoadedModel:
 
     @cached_property
     def ports(self) -> list[Port]:
-        options, described = self.input_options, self._metadata
+        options, described = self.input_options, self._description.metadata
         zeros = {position_of(name, self.inputs) for name in options.zeros}
         any_rate = options.any_rate or not has_weights(self.graph)
+        damage = "" if options.any_rate else self._description.damage
         ports = []
         for at, (tensor, index) in enumerate(zip(self.inputs, self.input_indices)):
             said = described.inputs[at] if described else TensorMetadata()
@@ -143,6 +160,7 @@ class LoadedModel:
                 hop=options.hop,
                 takes_any_rate=any_rate,
                 is_zeros=at in zeros,
+                damage=damage,
             )
             ports.append(port)
         return ports
@@ -154,7 +172,10 @@ class LoadedModel:
             Head(tensor, *producer(self.graph, index))
             for tensor, index in zip(self.outputs, self.output_indices)
         ]
-        if (metadata := self._metadata) is None:
+        metadata, damage = self._description.metadata, self._description.damage
+        if metadata is None:
+            if damage and _may_be_calibrated(self.model):
+                return [replace(x, calibration=UnreadableCalibration(damage)) for x in heads]
             return heads
         labels, are_owned = labels_by_output(metadata, self.export, self.warnings)
         for position, index in enumerate(self.output_indices):
@@ -174,18 +195,22 @@ class LoadedModel:
         """Of the first output that has any."""
         return next((head.labels for head in self.heads if head.labels), {})
 
-    @cached_property
+    @property
     def export(self) -> Export | None:
-        return _export(self._metadata, self.warnings) if self._metadata else None
+        return self._description.export
 
     @cached_property
-    def _metadata(self) -> Metadata | None:
-        """It describes the first graph only, and a model runs well without it."""
+    def _description(self) -> _Description:
+        """It is of the first graph only. Arrays run well without it."""
+        metadata = None
         try:
-            return read_metadata(self.model) if self.graph is self.model.graphs[0] else None
+            if self.graph is not self.model.graphs[0]:
+                return _Description()
+            metadata = read_metadata(self.model)
+            return _Description(metadata, read_export(metadata.files))
         except ModelError as error:
             self.warnings.append(f"{error}; it is ignored")
-            return None
+            return _Description(metadata, damage=str(error))
 
     def _scales(
         self, index: int, said: TensorMetadata, convention: Normalization | None
@@ -229,13 +254,18 @@ class LoadedModel:
 
 def labels_in(metadata: Metadata, warnings: list[str]) -> Mapping[int, str]:
     """Of the first output that has any."""
-    labels, _ = labels_by_output(metadata, _export(metadata, warnings), warnings)
+    try:
+        export = read_export(metadata.files)
+    except ModelError as error:
+        warnings.append(f"{error}; it is ignored")
+        export = None
+    labels, _ = labels_by_output(metadata, export, warnings)
     return next(filter(None, labels), {})
 
 
-def _export(metadata: Metadata, warnings: list[str]) -> Export | None:
+def _may_be_calibrated(model: Model) -> bool:
+    """A score calibration is a file that is zipped onto the model."""
     try:
-        return read_export(metadata.files)
-    except ModelError as error:
-        warnings.append(f"{error}; it is ignored")
-        return None
+        return any("label" not in name.lower() for name in Archive(model.content))
+    except ModelError:
+        return True

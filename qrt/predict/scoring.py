@@ -106,7 +106,6 @@ class Classifier:
     ) -> None:
         self.name = name
         self.notes: list[str] = []
-        self.warnings: list[str] = []
         heads = labelled(model.heads, labels)
         shapes = _output_shapes(model, dataset)
         self.output = _class_output(heads, shapes)

@@ -148,3 +148,41 @@ def test_movenets_keypoints_are_drawn(qrt, saved):
     painted = np.asarray(Image.open("b.png")).any(axis=-1)
     assert painted[25, 24:57].all()
     assert not painted[30:].any()
+
+
+@pytest.fixture
+def damaged(saved):
+    """A classifier whose metadata cannot be read, with these files zipped on."""
+
+    def call(shape, *names):
+        graph = giving([[0.9, 0.1]], shape=shape)
+        file = io.BytesIO(model_of(graph, metadata={BUFFER_NAME: b"no flatbuffer"}))
+        with zipfile.ZipFile(file, "a") as archive:
+            for name in names:
+                archive.writestr(name, "1,1,0")
+        return saved(file.getvalue())
+
+    return call
+
+
+def test_unreadable_metadata_stops_pictures_but_not_arrays(qrt, damaged):
+    Image.new("RGB", (4, 4)).save("a.png")
+    np.save("a.npy", np.zeros((4, 4, 3)))
+    model = damaged((1, 4, 4, 3), "labels.txt")
+    assert "may state the pixel scale" in qrt("run", model, "a.png", "--top=1").err
+    assert qrt("run", model, "a.png", "--pixels=0..1", "--top=1").status == 0
+    assert qrt("run", model, "a.npy", "--top=1").status == 0
+
+
+def test_unreadable_metadata_stops_sounds(qrt, damaged):
+    pytest.importorskip("soundfile").write("a.wav", np.zeros(50), 16000)
+    model = damaged((1, 50))
+    assert "may state a rate" in qrt("run", model, "a.wav", "--top=1").err
+    assert qrt("run", model, "a.wav", "--sample-rate=16000", "--top=1").status == 0
+
+
+def test_unreadable_metadata_stops_scores_that_it_may_calibrate(qrt, damaged):
+    np.save("a.npy", np.zeros(3))
+    model = damaged((1, 3), "scores.csv")
+    assert "calibration cannot be read" in qrt("run", model, "a.npy", "--top=1").err
+    assert qrt("run", model, "a.npy", "--decoder=none", "--top=1").status == 0

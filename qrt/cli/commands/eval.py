@@ -54,7 +54,7 @@ def main(arguments: argparse.Namespace) -> int:
             classifier = Classifier(str(path), model, dataset, labels)
         classifiers.append(classifier)
         notes += [f"{path}: {note}" for note in classifier.notes]
-        warnings += [f"{path}: {warning}" for warning in model.warnings + classifier.warnings]
+        warnings += [f"{path}: {warning}" for warning in model.warnings]
     if arguments.plot:
         from qrt.diagnose.plot import check_plot
 
