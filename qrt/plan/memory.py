@@ -127,6 +127,11 @@ class View:
         pairs = zip(sizes, self.strides[axis:], dense_strides(sizes))
         return all(size == 1 or stride == dense for size, stride, dense in pairs)
 
+    def repeats_from(self, axis: int) -> bool:
+        """Whether it broadcasts along that axis or a later one."""
+        pairs = zip(capacities(self.shape[axis:]), self.strides[axis:])
+        return any(size > 1 and stride == 0 for size, stride in pairs)
+
     def is_contiguous_along(self, axis: int) -> bool:
         """The stride of an axis of size 1 means nothing."""
         return self.strides[axis] == 1 or capacity(self.shape[axis]) == 1

@@ -85,7 +85,7 @@ class Operands:
 
     def view(self, kind, arrays, depth):
         """A tensor with these values, but where a broadcast repeats the first of them."""
-        if depth == 0 and len({x.shape for x in arrays}) == 1 and self.case.rng.random() < 0.15:
+        if depth == 0 and len({x.shape for x in arrays}) == 1 and self.case.rng.random() < 0.2:
             return self.graph.add(_constant_like(kind, arrays[0]))
         if depth == 0 or kind.dtype.hasobject:
             x = self.input(kind, arrays)

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from tests.jit.harness import assert_native, kinds_of_steps
+from tests.jit.harness import assert_native, assert_native_on, kinds_of_steps
 from tests.jit.networks import Network
-from tests.kit import random_inputs
+from tests.kit import random_array, random_inputs, tensor
 
 pytestmark = pytest.mark.usefixtures("isa")
 
@@ -62,3 +62,15 @@ def test_rows_that_leave_a_whole_register_of_a_tile_unused():
     window = {"padding": "VALID", "stride_h": 2, "stride_w": 2}
     inputs = [x, weights, replace(bias, data=None)]
     assert_native(net.model(net.computed("DEPTHWISE_CONV_2D", inputs, (3, 3, 3, 8), **window)))
+
+
+@pytest.mark.parametrize("type", ["int8", "float32"])
+@pytest.mark.parametrize(("repeated", "live_axis"), [((1, 7), 0), ((5, 1), 0), ((1, 7), 1)])
+def test_constant_weights_that_are_broadcast_to_a_changing_shape(type, repeated, live_axis):
+    net = Network(type)
+    x = net.input(2, 5, 7)
+    shape = net.graph.operator("SHAPE", [x], tensor((3,), "int32"))
+    weights = net.moved("BROADCAST_TO", [net.constant(*repeated), shape], (2, 5, 7))
+    sizes = [(n, 5, 7) if live_axis == 0 else (2, n, 7) for n in (3, 4, 6, 5)]
+    runs = [[random_array(size, type)] for size in sizes]
+    assert_native_on(net.model(net.matmul(x, weights, adj_y=True)), runs)

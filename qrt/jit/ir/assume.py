@@ -40,6 +40,10 @@ def dense(*views: View, first_axis: int = 0) -> None:
         _check(view, view.is_dense_from(first_axis), f"dense from axis {first_axis} on")
 
 
+def distinct(view: View, *, first_axis: int) -> None:
+    _check(view, not view.repeats_from(first_axis), f"free of repeats from axis {first_axis} on")
+
+
 def fit(*views: View) -> None:
     """Tiles may overhang live extents, up to their capacities."""
     for view in views:

@@ -70,6 +70,8 @@ class Matmul(Writer):
         MatmulEmitter(k, self, self.tiling).emit()
 
     def tiled(self, isa: Isa) -> list[Op]:
+        if self.weights.is_constant:
+            assume.distinct(self.weights, first_axis=-2)
         frames = [to for to in self.destinations if isinstance(to, Frame)]
         op = self._with_pixels_joined(isa.lanes)._in_longest_rows()
         dot, channels = dot_for(isa, op.source.dtype), op.shape[-1]

@@ -278,11 +278,16 @@ def _as_rows(lower: Lowering, x: View, depth: int) -> View:
     return lower.reshape(x, -1, depth)
 
 
+def _whole_matrices(lower: Lowering, weights: View) -> View:
+    """Constants may repeat along the batch, but packing takes each matrix as it is stored."""
+    return lower.dense(weights) if weights.repeats_from(-2) else weights
+
+
 @lowers(matmul.fully_connected, live=True)
 def _fully_connected(
     lower: Lowering, params: matmul.FullyConnectedParams, x: View, weights: View, bias: View | None
 ) -> View:
-    rows = _as_rows(lower, x, weights.shape[1])
+    rows, weights = _as_rows(lower, x, weights.shape[1]), _whole_matrices(lower, weights)
     if streamed := streamed_product(lower, params.arithmetic, rows, weights, bias):
         return streamed
     return dense(lower, params.arithmetic, rows, weights, bias, lower.output.dtype)
@@ -291,7 +296,7 @@ def _fully_connected(
 @lowers(matmul.batch_matmul, live=True)
 def _batch_matmul(lower: Lowering, params: matmul.BatchMatMulParams, x: View, y: View) -> View:
     x = x.swap_last_axes() if params.adj_x else x
-    weights = y if params.adj_y else y.swap_last_axes()
+    weights = _whole_matrices(lower, y if params.adj_y else y.swap_last_axes())
     if all(size == 1 for size in y.shape[:-2]):
         x, weights = _as_rows(lower, x, x.shape[-1]), weights.regrouped(*weights.shape[-2:])
         if streamed := streamed_product(lower, params.arithmetic, x, weights, None):
