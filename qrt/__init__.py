@@ -9,7 +9,7 @@ from qrt.runtime.executor import Executor
 from qrt.runtime.values import Outputs
 
 if TYPE_CHECKING:
-    from qrt import freezing  # noqa: F401
+    from qrt import cker  # noqa: F401
     from qrt.backend_cpu.custom import CustomOperator, register_operator
     from qrt.language.generator import Generator
     from qrt.optimize.quantizing.api import quantize

@@ -1,5 +1,8 @@
 """Importing on demand. A run from a cached Image needs no kernel, rule or compiler, so whatever
-plans is imported by name, here, when it is first used."""
+plans is imported by name, here, when it is first used.
+
+PyInstaller sees only import statements. So each name also has one, under `if TYPE_CHECKING`.
+"""
 
 from __future__ import annotations
 
@@ -34,10 +37,3 @@ class Module:
 
     def __getattr__(self, attribute: str) -> Any:
         return getattr(module(self._name), attribute)
-
-
-@functools.cache
-def every_module(package: str) -> None:
-    """For a package whose modules register what they define."""
-    for found in module("pkgutil").walk_packages(module(package).__path__, f"{package}."):
-        module(found.name)

@@ -54,10 +54,16 @@ def imported_by_name(module):
 @pytest.mark.parametrize("root", ["qrt", "qrt.interpreter", "qrt.cli"])
 def test_import_statements_reach_all_that_is_imported_by_name(root):
     seen = imported_by_statements(root)
-    needed = {name for name in TREES if name.startswith(("qrt.backend_cpu", "qrt.jit.lowering"))}
-    needed |= {name for name in TREES if name.startswith(root) and root != "qrt"}
+    needed = {name for name in TREES if name.startswith(root) and root != "qrt"}
     needed |= {name for module in seen & TREES.keys() for name in imported_by_name(module)}
-    assert not needed - seen, "import these in qrt/freezing.py, or a command in qrt/cli"
+    assert not needed - seen, "no import statement names these: see qrt/on_demand.py"
+
+
+def test_every_module_of_operators_or_rules_is_imported_to_register_them():
+    program = "import sys, qrt.backend_cpu.operators, qrt.jit.lowering; print(*sys.modules)"
+    imported = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    modules = {name for name in TREES if name.startswith(("qrt.backend_cpu", "qrt.jit.lowering"))}
+    assert not modules - set(imported)
 
 
 def test_pyinstaller_finds_the_hook_and_the_hook_finds_its_files():

@@ -10,7 +10,9 @@ from __future__ import annotations
 import argparse
 import collections
 import faulthandler
+import importlib
 import multiprocessing
+import pkgutil
 import resource
 import sys
 import time
@@ -21,7 +23,6 @@ from pathlib import Path
 import numpy as np
 
 import qrt
-from qrt import on_demand
 from qrt.graph import Tensor
 from qrt.image import keys
 from qrt.jit import targets
@@ -86,7 +87,10 @@ def recorded_inputs(model: Path) -> list[np.ndarray] | None:
 def _import_lazy_modules() -> None:
     """Once, rather than in each child."""
     for package in "qrt.backend_cpu", "qrt.jit", "qrt.planner", "qrt.runtime":
-        on_demand.every_module(package)
+        for found in pkgutil.walk_packages(
+            importlib.import_module(package).__path__, f"{package}."
+        ):
+            importlib.import_module(found.name)
     if jit_may_run() and (found := targets.available()):
         driver_code(found[0])
         keys.code_key()

@@ -1,4 +1,4 @@
-"""The files that a frozen qrt reads. Its modules need no hook: see qrt/freezing.py."""
+"""The files that a frozen qrt reads. Its modules need no hook: see qrt/on_demand.py."""
 
 from qrt.diagnose.peer import worker
 from qrt.predict.demo import demo_files

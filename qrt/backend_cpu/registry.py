@@ -4,9 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from qrt import on_demand
 from qrt.backend_cpu.layer import Layer, Node
+
+if TYPE_CHECKING:
+    from qrt.backend_cpu import operators  # noqa: F401
 
 Configure = Callable[[Node], Layer]
 
@@ -55,6 +59,5 @@ def registration(name: str) -> Registration | None:
 
 
 def registrations() -> Mapping[str, Registration]:
-    """Every module of this package registers its operators on import."""
-    on_demand.every_module("qrt.backend_cpu")
+    on_demand.module("qrt.backend_cpu.operators")
     return _registrations

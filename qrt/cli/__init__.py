@@ -26,7 +26,7 @@ from qrt.cli import terminal
 from qrt.errors import Error
 from qrt.io.files import describe
 
-if TYPE_CHECKING:  # and for PyInstaller: see qrt/freezing.py
+if TYPE_CHECKING:  # and for PyInstaller: see qrt/on_demand.py
     from qrt.cli.commands import (  # noqa: F401
         bench,
         cache,

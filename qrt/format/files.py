@@ -6,7 +6,6 @@ import os
 import posixpath
 import stat
 from collections.abc import Callable, Mapping
-from types import ModuleType
 from typing import TYPE_CHECKING, NamedTuple
 
 from qrt import on_demand
@@ -17,7 +16,10 @@ from qrt.graph import Model
 
 if TYPE_CHECKING:
     import pathlib
+
+    from qrt.format import containers
 else:
+    containers = on_demand.Module("qrt.format.containers")
     pathlib = on_demand.Module("pathlib")  # It would be a sixth of `import qrt`.
 
 Source = str | os.PathLike[str] | bytes | bytearray | memoryview
@@ -72,11 +74,7 @@ def file_at(path: pathlib.Path) -> pathlib.Path:
 
 def file_of(model: Model) -> bytes:
     """Bytes that `load` turns back into the model, external weights and all."""
-    return _containers().zipped_with_weights(model) if model.weights else bytes(model.content)
-
-
-def _containers() -> ModuleType:
-    return on_demand.module("qrt.format.containers")
+    return containers.zipped_with_weights(model) if model.weights else bytes(model.content)
 
 
 def _is_model(content: memoryview) -> bool:
@@ -84,13 +82,13 @@ def _is_model(content: memoryview) -> bool:
 
 
 def _may_hold_a_model(head: memoryview) -> bool:
-    return _is_model(head) or _containers().is_container(head)
+    return _is_model(head) or containers.is_container(head)
 
 
 def _unpack(found: ModelFile, path: str, wanted: str) -> ModelFile:
     for _ in range(_MAX_NESTING):
         content = found.content
-        container = None if _is_model(content) else _containers().open_container(content)
+        container = None if _is_model(content) else containers.open_container(content)
         if container is None:
             if wanted:
                 raise ModelError(f"{path} is no folder or bundle, so it cannot hold {wanted}")
@@ -140,8 +138,8 @@ def _path_within(folder: pathlib.Path, name: str, place: str, role: str) -> path
 
 
 def _in_nnpackage(folder: pathlib.Path) -> pathlib.Path:
-    manifest = _containers().MANIFEST
+    manifest = containers.MANIFEST
     if not os.path.isfile(folder / manifest):
         raise ModelError(f"a folder must be an nnpackage, but this one has no {manifest}")
-    name = _containers().model_named_in(_read(folder / manifest).content)
+    name = containers.model_named_in(_read(folder / manifest).content)
     return _path_within(folder, str(name), "the package", "model")

@@ -8,7 +8,7 @@ import os
 import sys
 import zipimport
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -16,6 +16,15 @@ from qrt import on_demand
 from qrt.graph import Model
 from qrt.limits import limits
 from qrt.mapping import release_pages
+
+if TYPE_CHECKING:
+    import hashlib
+    import zipfile
+
+    import blake3
+else:
+    blake3, hashlib = on_demand.Module("blake3"), on_demand.Module("hashlib")
+    zipfile = on_demand.Module("zipfile")
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _NEVER_PLAN = (
@@ -43,9 +52,9 @@ def hasher(start: bytes = b"") -> Any:
 def _hash_function() -> Callable[[bytes], Any]:
     """BLAKE3 is as hard to forge as SHA-256, and keeps up with memory. It only saves time."""
     try:
-        return on_demand.module("blake3").blake3
+        return blake3.blake3
     except ImportError:  # Its library needs more of Windows than wine 8 has.
-        return on_demand.module("hashlib").sha256
+        return hashlib.sha256
 
 
 def key_of(*parts: object) -> str:
@@ -94,7 +103,7 @@ def _code() -> Iterator[bytes]:
             yield from _chunks(path)
     elif isinstance(loader := __spec__.loader, zipimport.zipimporter):
         folder = os.path.relpath(_PACKAGE, loader.archive).replace(os.sep, "/")
-        with on_demand.module("zipfile").ZipFile(loader.archive) as archive:
+        with zipfile.ZipFile(loader.archive) as archive:
             for name in sorted(archive.namelist()):
                 if name.startswith(f"{folder}/") and name.endswith(_CODE_SUFFIXES):
                     yield name.encode()

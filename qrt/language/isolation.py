@@ -7,10 +7,15 @@ import signal
 import subprocess
 import sys
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from qrt import on_demand
 from qrt.errors import ModelError
+
+if TYPE_CHECKING:
+    from qrt.language import sandbox
+else:
+    sandbox = on_demand.Module("qrt.language.sandbox")
 
 # The folder may be in a zip, and so may Jinja.
 _START = "import sys; sys.path[:] = sys.argv[1:]; import sandbox; sandbox.main()"
@@ -38,7 +43,7 @@ def _in_another_python(request: bytes, seconds: float) -> bytes:
 
 
 def _in_fork(request: bytes, seconds: float) -> bytes:
-    sandbox = on_demand.module("qrt.language.sandbox")
+    set_limits, reply_to = sandbox.set_limits, sandbox.reply_to  # The child must not import.
     reading, writing = os.pipe()
     with open(reading, "rb") as replies:
         with open(writing, "wb") as pipe:
@@ -46,8 +51,8 @@ def _in_fork(request: bytes, seconds: float) -> bytes:
                 try:
                     signal.signal(signal.SIGALRM, signal.SIG_DFL)
                     signal.setitimer(signal.ITIMER_REAL, seconds)
-                    sandbox.set_limits()
-                    pipe.write(sandbox.reply_to(request))
+                    set_limits()
+                    pipe.write(reply_to(request))
                     pipe.flush()
                     os._exit(0)
                 finally:
@@ -64,7 +69,7 @@ def _in_fork(request: bytes, seconds: float) -> bytes:
 
 def _here(request: bytes, seconds: float) -> bytes:
     """For a frozen program on Windows. The time is checked at each line of Python."""
-    sandbox = on_demand.module("qrt.language.sandbox")
+    reply_to = sandbox.reply_to  # Its import is not timed.
     deadline, tracer = time.monotonic() + seconds, sys.gettrace()
 
     def check_time(*_: object) -> Any:
@@ -74,7 +79,7 @@ def _here(request: bytes, seconds: float) -> bytes:
 
     sys.settrace(check_time)
     try:
-        return sandbox.reply_to(request)
+        return reply_to(request)
     finally:
         sys.settrace(tracer)
 

@@ -7,7 +7,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from qrt import on_demand
 from qrt.backend_cpu.control import flow
 from qrt.backend_cpu.layer import Layer, Role
 from qrt.cker.nn.matmul import batch_matmul
@@ -15,7 +14,36 @@ from qrt.cker.tensor.concatenation import concatenate
 from qrt.cker.tensor.views import slices
 from qrt.graph import Shape, Tensor
 from qrt.graph.extents import capacity, is_live
-from qrt.jit.lowering import attention, tables
+from qrt.jit.lowering import (  # noqa: F401
+    attention,
+    backward,
+    control,
+    conv3d,
+    convolution,
+    creation,
+    detection,
+    division,
+    elementwise,
+    gather,
+    indexing,
+    int16_softmax,
+    moments,
+    movement,
+    normalization,
+    products,
+    quantized,
+    random,
+    recurrence,
+    recurrent,
+    reductions,
+    resize,
+    search,
+    softmax,
+    spectral,
+    svdf,
+    tables,
+    unpooling,
+)
 from qrt.jit.lowering.context import Lowering
 from qrt.jit.lowering.reusable import Origin
 from qrt.jit.lowering.rules import LIVE_RULES, NATIVE_TYPES, RULES, require
@@ -32,7 +60,6 @@ def lower_layer(
     lowering: Lowering, layer: Layer, operands: Sequence[View | None], outputs: Sequence[Tensor]
 ) -> list[View] | None:
     """Add the Ops of one Layer, and give its results. None if it has to run in NumPy."""
-    on_demand.every_module(__name__)
     lowering.outputs = outputs
     if layer.role is not Role.VIEW and layer.kernel not in _CALLING:
         operands = [x and lowering.reusable.in_frames.get(x, x) for x in operands]
