@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import functools
 import glob
 import io
@@ -28,7 +29,7 @@ def writing(path: Path, *, is_cache: bool = False) -> Iterator[BinaryIO]:
     """
     with naming_failure(path):
         target = path if is_cache else Path(os.path.realpath(path))  # through a link, not over it
-        kept_mode = None if is_cache or not target.exists() else stat.S_IMODE(target.stat().st_mode)
+        kept_mode = None if is_cache else _mode_of_replaced(target)
         draft = _Draft(target, _PRIVATE_MODE if is_cache or kept_mode else _USUAL_MODE)
     with contextlib.closing(draft):
         with _Buffered(_Named(draft.descriptor, "r+b", path, closefd=False)) as file:
@@ -40,6 +41,14 @@ def writing(path: Path, *, is_cache: bool = False) -> Iterator[BinaryIO]:
             if not is_cache:
                 os.fsync(draft.descriptor)
             draft.publish(kept_mode)
+
+
+def _mode_of_replaced(target: Path) -> int | None:
+    if not target.exists():
+        return None
+    if not target.is_file():  # Renaming would put a file in the place of a pipe or of /dev/null.
+        raise OSError(errno.EINVAL, "it is not a regular file")
+    return stat.S_IMODE(target.stat().st_mode)
 
 
 def appending(path: Path) -> BinaryIO:

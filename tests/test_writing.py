@@ -81,6 +81,14 @@ def test_a_place_that_cannot_be_written_is_named(path):
     assert sorted(os.listdir(path.parent)) == ["folder", "out"]
 
 
+@needs_posix
+def test_a_pipe_is_not_replaced(path):
+    os.mkfifo(path)
+    with pytest.raises(OSError, match="not a regular file"):
+        write(path)
+    assert path.is_fifo()
+
+
 def test_a_failure_of_another_file_keeps_its_name(path):
     with pytest.raises(OSError, match="absent"), writing(path):
         path.with_name("absent").read_bytes()
