@@ -33,12 +33,14 @@ _TRIMS_PER_FILL = 1024
 
 def directory() -> str:
     """No shell has expanded a `~` or `$HOME` from a Dockerfile, a unit file or a .env file."""
-    with contextlib.suppress(RuntimeError):  # A container's user may have no home.
+    try:
         given = os.environ.get("QRT_CACHE_DIR") or platformdirs.user_cache_dir("qrt")
-        folder = os.path.expanduser(os.path.expandvars(given))
-        if not folder.startswith("~"):
-            return folder
-    raise FileNotFoundError("this user has no home folder: set QRT_CACHE_DIR to a full path")
+    except RuntimeError:  # A container's user may have no home.
+        given = "~"
+    folder = os.path.expanduser(os.path.expandvars(given))
+    if folder.startswith(("~", "$")):
+        raise FileNotFoundError(f"{folder} cannot be expanded: set QRT_CACHE_DIR to a full path")
+    return folder
 
 
 def open_file(name: str) -> BinaryIO:

@@ -196,7 +196,7 @@ def test_the_folder_may_start_at_home(tmp_path, monkeypatch, home):
 
 
 @posix_only
-@pytest.mark.parametrize("setting", ["", "~/cache"])
+@pytest.mark.parametrize("setting", ["", "~/cache", "$HOME/cache", "${XDG_CACHE_HOME}/qrt"])
 def test_without_a_home_there_is_no_cache(monkeypatch, setting):
     monkeypatch.setenv("QRT_CACHE_DIR", setting)
     for variable in "HOME", "XDG_CACHE_HOME":
