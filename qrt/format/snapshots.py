@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import mmap
 import os
+import sys
 import weakref
 import zlib
 from collections.abc import Iterator
@@ -21,9 +22,11 @@ from qrt.limits import limits
 from qrt.mapping import map_file, release_pages
 
 if TYPE_CHECKING:
+    import fcntl
+
     from qrt import writing
 else:
-    writing = on_demand.Module("qrt.writing")
+    fcntl, writing = on_demand.Module("fcntl"), on_demand.Module("qrt.writing")
 
 MAPPED_FROM = 4 << 20  # bytes
 
@@ -95,12 +98,24 @@ def _in_cache(file: BinaryIO, size: int, name: str) -> mmap.mmap | None:
 
 
 def _in_temporary_file(file: BinaryIO, size: int) -> mmap.mmap | None:
-    for folder in os.environ.get("TMPDIR") or _LARGE_TEMPORARY_FILES, None:
+    chosen = os.environ.get("TMPDIR") or _LARGE_TEMPORARY_FILES
+    for folder in dict.fromkeys([chosen, _LARGE_TEMPORARY_FILES, None]):
         with contextlib.suppress(OSError), writing.temporary_file(folder) as temporary:
+            if _is_in_memory(temporary):
+                continue
             temporary.writelines(_chunks(file, size))
             temporary.flush()
             return map_file(temporary) if temporary.tell() == size else None
     return None
+
+
+def _is_in_memory(file: BinaryIO) -> bool:
+    """As on tmpfs, where a copy's pages cannot be dropped. Only such files have seals."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(file, fcntl.F_GET_SEALS)
+            return True
+    return False
 
 
 def _in_memory(file: BinaryIO, size: int) -> mmap.mmap:

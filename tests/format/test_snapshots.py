@@ -62,6 +62,7 @@ def is_mapped(request, cache, monkeypatch):
     if request.param == "nowhere to write":
         monkeypatch.setenv("TMPDIR", str(cache))
         monkeypatch.setattr("tempfile.tempdir", str(cache))
+        monkeypatch.setattr(snapshots, "_LARGE_TEMPORARY_FILES", str(cache))
     return request.param not in ("small", "nowhere to write")
 
 
@@ -147,6 +148,17 @@ def test_a_copy_leaves_the_cache_room_for_packed_weights(path, cache, monkeypatc
     monkeypatch.setattr(qrt.limits, "cache_bytes", 2 * path.stat().st_size)
     assert isinstance(load(path).content.obj, FileMapping)
     assert not cache.exists()
+
+
+@pytest.mark.skipif(not os.path.isdir("/dev/shm"), reason="needs a tmpfs")
+def test_a_temporary_copy_is_not_put_on_tmpfs(path, monkeypatch):
+    monkeypatch.setenv("QRT_MAX_CACHE_BYTES", "0")
+    monkeypatch.setenv("TMPDIR", "/dev/shm")
+    copy = load(path).content
+    start = f"{np.frombuffer(copy, np.uint8).ctypes.data:x}-"
+    with open("/proc/self/maps") as maps:
+        (mapping,) = (line for line in maps if line.startswith(start))
+    assert "/var/tmp/" in mapping
 
 
 def test_a_file_that_is_no_model_is_not_copied(path, cache):
