@@ -72,13 +72,13 @@ def _name(file: BinaryIO, size: int) -> str:
 
 
 def _is_copy(copy: mmap.mmap, file: BinaryIO, size: int) -> bool:
-    end = 0
+    content, end = memoryview(copy), 0
     for chunk in _chunks(file, size):
-        if copy[end : end + len(chunk)] != chunk:
+        if not chunk.startswith(content[end : end + len(chunk)]):  # `==` is slow on a view.
             return False
         end += len(chunk)
         if end % _RESIDENT_BYTES == 0:
-            release_pages(memoryview(copy))
+            release_pages(content)
     return end == len(copy) == size
 
 
