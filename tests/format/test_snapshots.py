@@ -5,6 +5,8 @@ import mmap
 import os
 import shutil
 import sys
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -153,12 +155,11 @@ def test_a_copy_leaves_the_cache_room_for_packed_weights(path, cache, monkeypatc
 @pytest.mark.skipif(not os.path.isdir("/dev/shm"), reason="needs a tmpfs")
 def test_a_temporary_copy_is_not_put_on_tmpfs(path, monkeypatch):
     monkeypatch.setenv("QRT_MAX_CACHE_BYTES", "0")
-    monkeypatch.setenv("TMPDIR", "/dev/shm")
-    copy = load(path).content
-    start = f"{np.frombuffer(copy, np.uint8).ctypes.data:x}-"
-    with open("/proc/self/maps") as maps:
-        (mapping,) = (line for line in maps if line.startswith(start))
-    assert "/var/tmp/" in mapping
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        monkeypatch.setenv("TMPDIR", folder)
+        executor = qrt.Executor(path)
+        assert folder not in Path("/proc/self/maps").read_text()
+        assert weight_of(executor) == 2
 
 
 def test_a_file_that_is_no_model_is_not_copied(path, cache):
