@@ -12,7 +12,6 @@ from qrt.format.metadata import read_metadata
 from qrt.io.files import File
 from qrt.io.inputs import read_sample
 from qrt.optimize.training import fitting
-from qrt.optimize.training.checkpoint import Checkpoint
 from qrt.optimize.training.learner import Learner
 from qrt.predict.loaded import LoadedModel
 from tests.jit.networks import Network
@@ -230,18 +229,3 @@ def test_memory_does_not_grow_with_the_data(qrt, saved, folder):
 def test_what_is_refused_before_any_work(train, options, message):
     finished = train(*options)
     assert finished.status == 1 and message in finished.err and "epoch" not in finished.err
-
-
-def test_a_checkpoint_of_the_first_release_goes_on_at_its_pixel_scale(train, saved, folder):
-    """It says nothing of pixels, and they went from -1 to 1."""
-    name, path = saved(classifier("float32")), folder / "out.tflite.checkpoint"
-    assert train("--epochs", 1, "--pixels", "-1..1", model=name).status == 0
-    checkpoint = Checkpoint.read(path)
-    header = {key: value for key, value in checkpoint.header.items() if key != "pixel_scale"}
-    Checkpoint(header, checkpoint.arrays).write(path)
-    for epochs in 2, 3:
-        assert (
-            len(train("--epochs", epochs, "--resume", "--json", model=name).json["epochs"])
-            == epochs
-        )
-    assert read_metadata(load(folder / "out.tflite")).inputs[0].std == (127.5,)

@@ -1,7 +1,6 @@
 """What `qrt train` learns from, what it holds out, and what OUT says about its inputs."""
 
 import shutil
-import wave
 
 import numpy as np
 import pytest
@@ -11,23 +10,7 @@ from qrt.format.metadata import read_metadata
 from qrt.optimize.training import learner
 from tests.jit.networks import Network
 from tests.kit import constant, tensor, variable
-from tests.optimize.training.models import classifier, listener, pictures
-
-RATE, TONES = 8000, {"high": 3000, "low": 200}
-
-
-def write_sound(path, signal, rate=RATE):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with wave.open(str(path), "wb") as file:
-        file.setparams((1, 2, rate, 0, "NONE", ""))
-        file.writeframes((20000 * signal).astype("<i2").tobytes())
-
-
-def write_tones(folder, lengths, rate=RATE, silence=0):
-    for name, hertz in TONES.items():
-        for at, length in enumerate(lengths):
-            tone = np.sin(2 * np.pi * (hertz + 7 * at) * np.arange(length) / rate)
-            write_sound(folder / name / f"{at}.wav", np.r_[np.zeros(silence), tone], rate)
+from tests.optimize.training.models import RATE, classifier, listener, pictures, write_tones
 
 
 def accuracy(qrt, data, model="out.tflite"):

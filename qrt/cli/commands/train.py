@@ -27,6 +27,7 @@ from qrt.optimize.training.examples import Examples, read_example
 from qrt.optimize.training.fitting import Epoch, Fitting, Schedule
 from qrt.optimize.training.learner import BadSample, Diverged, Learner
 from qrt.optimize.training.losses import LOSSES
+from qrt.optimize.training.migration import migrated
 from qrt.optimize.training.optimizers import OPTIMIZERS
 from qrt.optimize.training.preprocessing import (
     known_preprocessing,
@@ -90,14 +91,18 @@ def main(arguments: argparse.Namespace) -> int:
         check_plot(arguments.plot)
     notes = [*dataset.notes]
     earlier = _earlier_run(checkpoint, arguments.resume, notes)
-    if earlier and not earlier.header.get("has_validation_split"):
-        dataset = replace(dataset, validation=())  # A run keeps the samples that it held out.
+    earlier = earlier and migrated(earlier, model.model)
+    if earlier and not earlier.header.get("has_validation_split"):  # It holds out what it did.
+        dataset = replace(dataset, validation=(), unused=[*dataset.unused, *dataset.validation])
     with naming(arguments.model):
         if arguments.keep_head:
             classes = own_classes(model, dataset, notes)
         else:
             classes = new_classes(dataset, earlier)
         learner = _learner(arguments, model, classes)
+    if earlier:
+        with naming(checkpoint):
+            learner = learner.matching(earlier)
     kept_numbers = classes.numbers if arguments.keep_head else None
     model = with_pixel_scale(model, dataset.examples, kept_numbers, earlier)
     warnings = [*dataset.warnings, *model.warnings]
@@ -122,7 +127,9 @@ def main(arguments: argparse.Namespace) -> int:
         is_comparable = arguments.keep_head and examples.validation
         accuracy_before = fitting.measure(examples.validation).accuracy if is_comparable else 0
         if earlier:
-            fitting.resume(earlier, arguments.learning_rate)
+            about_data = fitting.resume(earlier, arguments.learning_rate)
+            terminal.tell_all([], about_data)
+            warnings += about_data
         with _resumable(checkpoint):
             best = _train(fitting, arguments, save)
             _require_no_harm(fitting, accuracy_before, output)
@@ -158,8 +165,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 def _learner(arguments: argparse.Namespace, model: LoadedModel, classes: Classes) -> Learner:
     chosen = arguments.loss, arguments.optimizer, arguments.momentum, arguments.weight_decay
-    labels = None if arguments.keep_head else classes.numbers
-    settings = Settings.of(*chosen, arguments.trainable, labels)
+    settings = Settings.of(*chosen, arguments.trainable, classes.new_names)
     rate, threads = arguments.learning_rate, arguments.threads
     learner = Learner(model.model, settings, rate, threads, classes.output)
     if arguments.keep_head and math.prod(learner.network.output_shape[:-1]) > 1:

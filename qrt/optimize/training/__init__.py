@@ -9,6 +9,7 @@
 | `network`, `signatures` | The frozen trunk and the part that trains; the model to save |
 | `losses`, `optimizers`, `step` | The graphs of a step, and their variables |
 | `settings`, `inputs`, `learner`, `checkpoint` | A run's options, inputs, state and file |
+| `anatomy`, `migration` | A checkpoint's record of what trains; those of version 1 |
 | `trainer` | `qrt.Trainer` |
 | `classes`, `preprocessing`, `examples`, `spool` | How `qrt train` reads and splits a data set |
 | `fitting`, `curves` | Its epochs, and their plot |

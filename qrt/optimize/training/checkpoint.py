@@ -6,6 +6,7 @@ docs/training.md describes the format. What a released version wrote must keep o
 from __future__ import annotations
 
 import json
+import reprlib
 import zipfile
 import zlib
 from collections.abc import Mapping
@@ -18,7 +19,8 @@ import numpy as np
 from qrt.errors import InputError
 from qrt.writing import writing
 
-FORMAT, VERSION = "qrt-checkpoint", 1
+FORMAT, VERSION = "qrt-checkpoint", 2
+_DIGESTS = ("model", "data")  # settings whose values tell a user nothing
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, KeyError, TypeError)
 
 
@@ -59,6 +61,6 @@ class Checkpoint:
             raise InputError(f"it is not from this kind of run: it has no {section!r} settings")
         for name, value in settings.items():
             if stored.get(name) != value:
-                is_short = name not in ("model", "data", "labels")
-                values = f": it has {stored.get(name)!r}, not {value!r}" if is_short else ""
+                both = f": it has {reprlib.repr(stored.get(name))}, not {reprlib.repr(value)}"
+                values = "" if name in _DIGESTS else both
                 raise InputError(f"it is from a run that differs in its {name}{values}")

@@ -15,18 +15,24 @@ from qrt.predict.scoring import Classifier
 @dataclass(frozen=True)
 class Classes:
     numbers: Mapping[Label, int]
+    new_names: Sequence[str] | None = None  # of a new head, in its order
     output: int = 0  # the position of the one that scores them
     missing_names: Sequence[str] = ()  # for a kept head that has none, in its order
 
 
 def new_classes(dataset: Dataset, earlier: Checkpoint | None) -> Classes:
-    """Numerals go by their values, so that the folder 10 is class 10. A run keeps its order."""
+    """Numerals go by their values, so that the folder 10 is class 10. A run keeps its own."""
     labels = dataset.classes
-    settings = earlier.header.get("trainer") if earlier else None
-    is_resumed_as_text = isinstance(settings, dict) and settings.get("labels") == labels
-    if _are_numerals(labels) and not is_resumed_as_text:
+    if _are_numerals(labels):
         labels.sort(key=float)
-    return Classes({label: number for number, label in enumerate(labels)})
+    names = [str(label).strip() for label in labels]
+    settings = earlier.header.get("trainer") if earlier else None
+    recorded = settings.get("labels") if isinstance(settings, dict) else None
+    if isinstance(recorded, list) and all(name in recorded for name in names):
+        names = recorded
+    numbers = {name: number for number, name in enumerate(names)}
+    in_order = sorted(labels, key=lambda label: numbers[str(label).strip()])
+    return Classes({label: numbers[str(label).strip()] for label in in_order}, names)
 
 
 def own_classes(model: LoadedModel, dataset: Dataset, notes: list[str]) -> Classes:
@@ -36,7 +42,7 @@ def own_classes(model: LoadedModel, dataset: Dataset, notes: list[str]) -> Class
     # Names for a model without labels are its classes in their sorted order.
     is_named = model.heads[classifier.output].labels or _are_numerals(dataset.all_classes)
     missing_names = [] if is_named else list(map(str, dataset.all_classes))
-    return Classes(classifier.numbers, classifier.output, missing_names)
+    return Classes(classifier.numbers, None, classifier.output, missing_names)
 
 
 def _are_numerals(labels: Sequence[Label]) -> bool:

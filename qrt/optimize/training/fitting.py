@@ -65,6 +65,7 @@ class Tally:
 class History:
     epochs: list[Epoch] = field(default_factory=list)
     begun: Tally = field(default_factory=Tally)  # of the epoch after those
+    best: int = 0  # the number of the epoch whose weights are kept
 
 
 class Fitting:
@@ -91,7 +92,7 @@ class Fitting:
 
     @property
     def best(self) -> Epoch | None:
-        return max(self.epochs, key=Epoch.rank, default=None)
+        return self.epochs[self._history.best - 1] if self.epochs else None
 
     def batches(self) -> list[np.ndarray]:
         """Those that are left of the epoch at hand."""
@@ -119,13 +120,12 @@ class Fitting:
         return Metrics(loss / len(runs), float(is_right.mean()))
 
     def end_epoch(self) -> Epoch:
-        # Where nothing is held out, one batch still shows whether the last update did harm.
-        held_out, one_batch = self._examples.validation, slice(self._schedule.batch_size)
-        found = self.measure(held_out or self._examples.training[one_batch], strict=True)
-        validation = (found.loss, found.accuracy) if held_out else (None, None)
-        epoch = Epoch(len(self.epochs) + 1, *self._history.begun.means(), *validation)
-        self._history, snapshot = History([*self.epochs, epoch]), self._learner.snapshot()
-        if self.best is epoch:
+        epoch = Epoch(len(self.epochs) + 1, *self._history.begun.means(), *self._validate())
+        is_best = self.best is None or epoch.rank() > self.best.rank()
+        best = epoch.epoch if is_best else self._history.best
+        self._history = History([*self.epochs, epoch], best=best)
+        snapshot = self._learner.snapshot()
+        if is_best:
             self._best_weights = {k: x for k, x in snapshot.arrays.items() if k in WEIGHT_ARRAYS}
         self._write_checkpoint(snapshot)
         return epoch
@@ -139,21 +139,34 @@ class Fitting:
         """From here on, a fresh start may replace the checkpoint."""
         self._write_checkpoint(self._learner.snapshot(), is_finished=True)
 
-    def resume(self, checkpoint: Checkpoint, learning_rate: float | None) -> None:
-        """Without a learning rate, at the checkpoint's."""
-        with naming(self._checkpoint):
-            checkpoint.require("run", self._identity)
-            self._learner.restore(checkpoint)
-            try:
-                stored = checkpoint.header["progress"]
-                epochs = [Epoch(**epoch) for epoch in stored["epochs"]]
-                self._history = History(epochs, Tally(**stored["begun"]))
-            except (KeyError, TypeError) as error:
-                raise InputError("it is damaged: its progress cannot be read") from error
-        if learning_rate is not None:
-            self._learner.learning_rate = learning_rate
+    def resume(self, checkpoint: Checkpoint, learning_rate: float | None) -> list[str]:
+        """Without a learning rate, at the checkpoint's. Returns warnings."""
+        is_comparable = checkpoint.header.get("has_comparable_digest", True)
         arrays = checkpoint.arrays.items()
         self._best_weights = {k.removeprefix(_BEST): x for k, x in arrays if k.startswith(_BEST)}
+        with naming(self._checkpoint):
+            checkpoint.require("run", self._identity if is_comparable else asdict(self._schedule))
+            self._history = _history_in(checkpoint)
+            if best := self.best:  # Later epochs compete with it on the samples as they are now.
+                best_arrays = {**checkpoint.arrays, **self._best_weights}
+                self._learner.restore(Checkpoint(checkpoint.header, best_arrays))
+                measured = Epoch(best.epoch, best.loss, best.accuracy, *self._validate())
+                self.epochs[best.epoch - 1] = measured
+            self._learner.restore(checkpoint)
+        if learning_rate is not None:
+            self._learner.learning_rate = learning_rate
+        if checkpoint.header["run"].get("data") == self._examples.digest:
+            return []
+        return [
+            f"{self._checkpoint} is from other data, or from a qrt that read it differently. All "
+            "that it learned is kept, so it may have seen samples that are held out from here on"
+        ]
+
+    def _validate(self) -> tuple[float, float] | tuple[None, None]:
+        """Where nothing is held out, one batch still shows whether the last update did harm."""
+        held_out, one_batch = self._examples.validation, slice(self._schedule.batch_size)
+        found = self.measure(held_out or self._examples.training[one_batch], strict=True)
+        return (found.loss, found.accuracy) if held_out else (None, None)
 
     def _in_batches(self, runs: np.ndarray) -> list[np.ndarray]:
         size = self._schedule.batch_size
@@ -167,6 +180,17 @@ class Fitting:
         best = {_BEST + name: array for name, array in self._best_weights.items()}
         Checkpoint({**snapshot.header, **run}, {**snapshot.arrays, **best}).write(self._checkpoint)
         self._saved_at = time.monotonic()
+
+
+def _history_in(checkpoint: Checkpoint) -> History:
+    try:
+        stored = checkpoint.header["progress"]
+        epochs = [Epoch(**epoch) for epoch in stored["epochs"]]
+        candidates = [epochs[stored["best"] - 1]] if stored.get("best") else epochs
+        best = max(candidates, key=Epoch.rank).epoch if candidates else 0
+        return History(epochs, Tally(**stored["begun"]), best)
+    except (LookupError, TypeError) as error:
+        raise InputError("it is damaged: its progress cannot be read") from error
 
 
 def _runs_of(examples: Sequence[Stored]) -> np.ndarray:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from qrt.errors import UnsupportedError
 from qrt.format.schema import default_options
-from qrt.graph import OMITTED, Graph, Model, Operator, Quantization, Tensor, is_quantized
+from qrt.graph import OMITTED, Graph, Model, Operator, Quantization, Shape, Tensor, is_quantized
 from qrt.graph.builder import GraphBuilder, activation, constant, needed_operators, with_graph
 from qrt.optimize.quantizing.constants import integer_bias, symmetric
 from qrt.optimize.quantizing.histogram import per_tensor, spanning
@@ -35,19 +36,29 @@ class Head:
         return self.layer.inputs[0]
 
 
+@dataclass(frozen=True)
+class Attachment:
+    """What a new head reads."""
+
+    features: int  # a tensor of the model
+    averaged: tuple[int, ...]  # its axes that are pooled first
+    depth: int  # how many values a row then has
+
+
 def find_head(graph: Graph) -> Head | None:
     """The graph must have its true shapes."""
-    layer, logits = _last_computation(graph)
+    layer, logits = last_computation(graph)
     if layer is None or layer.name not in ("FULLY_CONNECTED", "CONV_2D"):
         return None
     features, weights, result = (graph.tensors[at] for at in (*layer.inputs[:2], logits[0]))
     is_linear = layer.options.get("fused_activation_function", "NONE") == "NONE"
-    is_one_row = result.size == result.shape[0] * weights.shape[0]
-    is_dense = features.size * weights.shape[0] == result.shape[0] * weights.size
+    rows = math.prod(result.shape[:1])
+    is_one_row = result.size == rows * weights.shape[0]
+    is_dense = features.size * weights.shape[0] == rows * weights.size
     return Head(layer, logits) if is_linear and is_one_row and is_dense else None
 
 
-def _last_computation(graph: Graph) -> tuple[Operator | None, tuple[int, ...]]:
+def last_computation(graph: Graph) -> tuple[Operator | None, tuple[int, ...]]:
     """The operator before the output's softmax and reshapes, and the tensors with its values."""
     makers = {at: operator for operator in graph.operators for at in operator.outputs}
     chain = [graph.outputs[0]]
@@ -58,7 +69,7 @@ def _last_computation(graph: Graph) -> tuple[Operator | None, tuple[int, ...]]:
 
 def _embedding(graph: Graph) -> int:
     """The tensor behind the first output, with its channels last where PyTorch has them first."""
-    maker, (tensor, *_) = _last_computation(graph)
+    maker, (tensor, *_) = last_computation(graph)
     if maker and maker.name == "TRANSPOSE":
         axes = graph.tensors[maker.inputs[1]].data
         if axes is not None and axes.tolist() in _CHANNELS_FIRST:
@@ -66,26 +77,44 @@ def _embedding(graph: Graph) -> int:
     return tensor
 
 
-def with_new_head(model: Model, probe: Probe, classes: int) -> Model:
-    """A FULLY_CONNECTED of zeros and a SOFTMAX take the place of a classifier's head.
+def find_attachment(probe: Probe) -> Attachment:
+    """The features of a classifier's head, or else the first output, averaged over its positions.
 
-    A model without a head gets them after its first output, averaged over its positions. Rows
-    that are no batch, as a sound's frames, are averaged too. The head is quantized if its features
-    are, and the output keeps its name and its type.
+    Rows that are no batch, as a sound's frames, are averaged too.
     """
-    graph = model.graphs[0]
-    builder, old_output = GraphBuilder.rewriting(graph), graph.tensors[graph.outputs[0]]
     head = find_head(probe.graph)
     features = head.features if head else _embedding(probe.graph)
+    shape = probe.graph.tensors[features].shape
+    row_count = shape[0] if len(shape) > 1 else 1
+    if head:
+        row_count = probe.graph.tensors[head.logits[0]].shape[0]
+    batch = row_count if probe.signatures[0][:1] == (row_count,) else 1
+    if head:  # Its features may hold their rows along several axes.
+        row_axes = np.flatnonzero(np.cumprod(shape[:-1]) <= row_count).tolist()
+        averaged = tuple(row_axes if row_count != batch else ())
+    else:
+        averaged = tuple(range(1 if row_count == batch else 0, len(shape) - 1))
+    return Attachment(features, averaged, math.prod(_without(shape, averaged)) // batch)
+
+
+def _without(shape: Shape, axes: tuple[int, ...]) -> Shape:
+    return tuple(size for axis, size in enumerate(shape) if axis not in axes)
+
+
+def with_new_head(model: Model, probe: Probe, attachment: Attachment, classes: int) -> Model:
+    """A FULLY_CONNECTED of zeros and a SOFTMAX take the place of all that follows the features.
+
+    The head is quantized if its features are, and the output keeps its name and its type.
+    """
+    graph, features, averaged = model.graphs[0], attachment.features, attachment.averaged
+    builder, old_output = GraphBuilder.rewriting(graph), graph.tensors[graph.outputs[0]]
     source = probe.graph.tensors[features]
     if source.type != "float32" and not is_quantized(source):
         raise UnsupportedError(f"a new head needs real features, but the model gives {source}")
     builder.operators += needed_operators(graph.operators, [features])
-    row_count = source.shape[0] if len(source.shape) > 1 else 1
-    if head:
-        row_count = probe.graph.tensors[head.logits[0]].shape[0]
-    is_batch = probe.signatures[0][:1] == (row_count,)
-    batch = row_count if is_batch else 1
+    pooled_shape = _without(source.shape, averaged)
+    batch = math.prod(pooled_shape) // attachment.depth
+    is_batch = probe.signatures[0][:1] == (batch,) and 0 not in averaged
     is_free = is_batch and (graph.tensors[graph.inputs[0]].shape_signature or ())[:1] == (FREE,)
 
     def rows(name: str, width: int, dtype: np.dtype, quantization: Quantization | None) -> Tensor:
@@ -95,20 +124,11 @@ def with_new_head(model: Model, probe: Probe, classes: int) -> Model:
     def add(name: str, inputs: list[int | Tensor], output: Tensor, **options: object) -> int:
         return builder.operator(name, inputs, [output], **(default_options(name) | options))
 
-    if head:  # Its features may hold their rows along several axes.
-        row_axes = np.flatnonzero(np.cumprod(source.shape[:-1]) <= row_count).tolist()
-        averaged = row_axes if row_count != batch else []
-    else:
-        averaged = list(range(1 if row_count == batch else 0, len(source.shape) - 1))
     if averaged:
         axes = constant("head/axes", np.array(averaged, np.int32))
-        kept = [size for axis, size in enumerate(source.shape) if axis not in averaged]
-        source = replace(
-            rows("head/features", source.shape[-1], source.dtype, source.quantization),
-            shape=tuple(kept),
-        )
-        features = add("MEAN", [features, axes], source)
-    weights, bias = _zero_weights(source, classes, source.size // batch)
+        pooled = rows("head/features", source.shape[-1], source.dtype, source.quantization)
+        features = add("MEAN", [features, axes], replace(pooled, shape=pooled_shape))
+    weights, bias = _zero_weights(source, classes, attachment.depth)
     logits = rows("head/logits", classes, source.dtype, _covering(-1, 1, source.dtype))
     scores = rows("head/scores", classes, source.dtype, _of_probabilities(source.dtype))
     output = add("FULLY_CONNECTED", [features, weights, bias], logits)

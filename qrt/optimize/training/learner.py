@@ -17,8 +17,9 @@ from qrt.format.metadata import Preprocessing
 from qrt.format.writer import save_model, write_model
 from qrt.format.writer.metadata import Description
 from qrt.graph import Model
+from qrt.optimize.training.anatomy import Anatomy
 from qrt.optimize.training.checkpoint import Checkpoint
-from qrt.optimize.training.head import with_new_head
+from qrt.optimize.training.head import find_attachment, with_new_head
 from qrt.optimize.training.inputs import Inputs, as_samples, as_targets
 from qrt.optimize.training.losses import CROSSENTROPY
 from qrt.optimize.training.network import Network, TrainablePart
@@ -74,16 +75,21 @@ class Learner:
         learning_rate: float | None,
         threads: int | None,
         output: int = 0,
+        anatomy: Anatomy | None = None,
     ) -> None:
-        """`output` is the position of the one that the loss is taken from."""
+        """The loss is taken from the `output` at that position, unless an `anatomy` is given."""
         rate = settings.default_learning_rate if learning_rate is None else learning_rate
         self.learning_rate = number("learning_rate", rate)
         self._source, self._settings, labels = model, settings, settings.labels
-        self._output, model = output, with_first_output(model, output)
+        model = with_first_output(model, anatomy.output if anatomy else output)
         probed = probe(model)
+        anatomy = anatomy or Anatomy(output, find_attachment(probed) if labels else None)
+        self._anatomy = anatomy
         model = with_probed_shapes(model, probed)
-        model = with_new_head(model, probed, len(labels)) if labels else model
-        self.network = network = Network(model, settings.trainable, threads)
+        if anatomy.new_head:
+            model = with_new_head(model, probed, anatomy.new_head, len(labels))
+        network = Network(model, settings.trainable, threads, anatomy.trains_front_end)
+        self.network = network
         optimizer = OPTIMIZERS[settings.optimizer](settings.momentum, settings.weight_decay)
         self._recipe = Recipe(settings.loss, optimizer, has_new_head=bool(labels))
         self._updates = self._largest_batch = 0
@@ -147,11 +153,19 @@ class Learner:
     def snapshot(self) -> Checkpoint:
         progress = {"updates": self._updates, "largest_batch": self._largest_batch}
         header = {"trainer": self._identity, "learning_rate": self.learning_rate, **progress}
+        header["anatomy"] = asdict(self._anatomy)
         return Checkpoint(header, self._variables() | {"calibration": self._calibration})
+
+    def matching(self, checkpoint: Checkpoint) -> Learner:
+        """The one that can `restore` it: this, or a new one that trains what the checkpoint did."""
+        checkpoint.require("trainer", self._identity)
+        anatomy, threads = Anatomy.recorded(checkpoint, self._source), self.network.threads
+        if anatomy == self._anatomy:
+            return self
+        return Learner(self._source, self._settings, self.learning_rate, threads, anatomy=anatomy)
 
     def restore(self, checkpoint: Checkpoint) -> None:
         """All of it is checked before any of it is used."""
-        checkpoint.require("trainer", self._identity)
         header, arrays = checkpoint.header, checkpoint.arrays
         for name, own in (self._initial | {"calibration": self._calibration}).items():
             array = arrays.get(name)
@@ -182,13 +196,13 @@ class Learner:
             weights[-classes:] -= matrix.astype(np.float64) @ arrays["head_mean"]
         trained = self.network.with_weights(weights, arrays["calibration"])
         trained = without_outdated_signatures(trained, self._source)
-        description = Description(with_first_output(trained, self._output))
+        description = Description(with_first_output(trained, self._anatomy.output))
         description.set_preprocessing(preprocessing)
         description.drop_score_tuning()
         if labels:
             description.replace_outputs()
         if labels or class_names:
-            description.set_labels(labels or class_names, self._output)
+            description.set_labels(labels or class_names, self._anatomy.output)
         model, files = description.finished()
         save_model(path, write_model(model, files=files))
         return [key for key in self._source.signatures if key not in model.signatures]

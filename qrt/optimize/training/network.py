@@ -38,7 +38,13 @@ class TrainablePart:
 
 
 class Network:
-    def __init__(self, model: Model, last_layers: int | None, threads: int | None) -> None:
+    def __init__(
+        self,
+        model: Model,
+        last_layers: int | None,
+        threads: int | None,
+        trains_front_end: bool = False,
+    ) -> None:
         require_supported(model, 0)
         if last_layers != 1:
             model = _without_composites(model)
@@ -49,7 +55,7 @@ class Network:
         self._probe = probed = probe(model)
         self.signatures, self.head = probed.signatures, find_head(probed.graph)
         self.output_shape = probed.graph.tensors[graph.outputs[0]].shape or (1,)
-        self._parameters = found = find_parameters(graph, last_layers)
+        self._parameters = found = find_parameters(graph, last_layers, trains_front_end)
         self._operators = found.varying_operators()
         self._stored = [found.graph.tensors[at] for at in found.indices]
         self.size = sum(tensor.size for tensor in self._stored)

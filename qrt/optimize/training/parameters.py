@@ -49,11 +49,12 @@ class Parameters:
         return operators
 
 
-def find_parameters(graph: Graph, last_layers: int | None) -> Parameters:
+def find_parameters(graph: Graph, last_layers: int | None, trains_front_end: bool) -> Parameters:
     """Those from one of the last layers on, or with None all that the first output depends on."""
     needed = set(needed_operators(graph.operators, graph.outputs[:1], effects=False))
     makers = {at: operator for operator in graph.operators for at in operator.outputs}
-    needed -= _sound_front_end(graph, makers)
+    if not trains_front_end:
+        needed -= _sound_front_end(graph, makers)
     weights = {
         place: _weights_of(operator, graph, makers)
         for place, operator in enumerate(graph.operators)

@@ -10,7 +10,6 @@ from qrt.errors import InputError
 from qrt.format.metadata import Preprocessing
 from qrt.io.datasets import Example, Label
 from qrt.io.images import Normalization
-from qrt.io.pixel_scales import USUAL_SCALES
 from qrt.optimize.training.checkpoint import Checkpoint
 from qrt.optimize.training.examples import read_example
 from qrt.predict.job import Job, run_job
@@ -27,23 +26,14 @@ def with_pixel_scale(
     earlier: Checkpoint | None,
 ) -> LoadedModel:
     """With one scale. Whichever the data favours is the trained model's from then on."""
-    port = model.ports[0]
-    if earlier and port.scales and not port.scale.is_stated:
-        return model.with_scales({0: (_scale_of(earlier, model),)})
+    recorded = earlier.header.get("pixel_scale") if earlier else None
+    if recorded and not (model.input_options.mean or model.input_options.std):
+        try:
+            mean, std = (tuple(map(float, values)) for values in recorded)
+        except (TypeError, ValueError) as error:
+            raise InputError("the checkpoint is damaged: its pixel scale cannot be read") from error
+        return model.with_scales({0: (Normalization(mean, std, "the checkpoint"),)})
     return narrowed_by_labels(model, examples, own_classes).with_likeliest_scales()
-
-
-def _scale_of(earlier: Checkpoint, model: LoadedModel) -> Normalization:
-    """The first release's checkpoints state none. Their float inputs had a default."""
-    port = model.ports[0]
-    if "pixel_scale" not in earlier.header and port.tensor.dtype.kind == "f":
-        default = model.convention(port.tensor)[0] or USUAL_SCALES["-1..1"]
-        return replace(default, origin="the checkpoint")
-    try:
-        mean, std = earlier.header.get("pixel_scale") or (port.scale.mean, port.scale.std)
-        return Normalization(tuple(map(float, mean)), tuple(map(float, std)), "the checkpoint")
-    except (TypeError, ValueError) as error:
-        raise InputError("the checkpoint is damaged: its pixel scale cannot be read") from error
 
 
 def with_common_window(model: LoadedModel, examples: Sequence[Example]) -> LoadedModel:

@@ -13,6 +13,7 @@ from qrt.format import Source, load
 from qrt.optimize.training.checkpoint import Checkpoint
 from qrt.optimize.training.inputs import Inputs
 from qrt.optimize.training.learner import Learner, Metrics
+from qrt.optimize.training.migration import migrated
 from qrt.optimize.training.preprocessing import known_preprocessing
 from qrt.optimize.training.settings import Settings, number
 from qrt.predict.loaded import LoadedModel
@@ -47,7 +48,7 @@ class Trainer:
         threads: int | None = None,
     ) -> None:
         settings = Settings.of(loss, optimizer, momentum, weight_decay, trainable, labels)
-        source = load(model)
+        self._source = source = load(model)
         self._learner = Learner(source, settings, learning_rate, threads)
         self._preprocessing = known_preprocessing(LoadedModel(source)) if settings.labels else {}
 
@@ -83,6 +84,8 @@ class Trainer:
 
     def load_checkpoint(self, path: str | os.PathLike[str]) -> None:
         """Go on from a checkpoint of the same model and options, at its learning rate."""
-        checkpoint = Checkpoint.read(Path(path))
+        checkpoint = migrated(Checkpoint.read(Path(path)), self._source)
         with naming(path):
-            self._learner.restore(checkpoint)
+            learner = self._learner.matching(checkpoint)
+            learner.restore(checkpoint)
+        self._learner = learner

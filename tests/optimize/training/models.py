@@ -1,11 +1,14 @@
 """Small models of the kinds that users train."""
 
+import wave
+
 import numpy as np
 
 from tests.jit.networks import Network
 from tests.kit import constant, tensor
 
 TOKENS, WORDS, CLASSES = 6, 11, 3
+RATE, TONES = 8000, {"high": 3000, "low": 200}
 
 
 def mobilenet():
@@ -82,6 +85,20 @@ def pictures(count, seed=0):
     classes = rng.permutation(count) % CLASSES
     x = rng.uniform(-1, 0, (count, 12, 12, 3)) + 2 * np.eye(CLASSES)[classes][:, None, None]
     return x.astype(np.float32), classes
+
+
+def write_sound(path, signal, rate=RATE):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with wave.open(str(path), "wb") as file:
+        file.setparams((1, 2, rate, 0, "NONE", ""))
+        file.writeframes((20000 * signal).astype("<i2").tobytes())
+
+
+def write_tones(folder, lengths, rate=RATE, silence=0):
+    for name, hertz in TONES.items():
+        for at, length in enumerate(lengths):
+            tone = np.sin(2 * np.pi * (hertz + 7 * at) * np.arange(length) / rate)
+            write_sound(folder / name / f"{at}.wav", np.r_[np.zeros(silence), tone], rate)
 
 
 def sentences(count, seed=0):

@@ -406,13 +406,13 @@ def test_checkpoints_that_do_not_fit(tmp_path):
         np.savez(file := io.BytesIO(), **arrays | changes)
         return file.getvalue()
 
-    newer = json.dumps(json.loads(arrays["header"].tobytes()) | {"version": 2}).encode()
+    newer = json.dumps(json.loads(arrays["header"].tobytes()) | {"version": 3}).encode()
     for damaged, message in [
         (b"", "damaged"),
         (content[:-30], "damaged"),
         (changed(weights=np.array([{}], object)), "damaged"),
         (changed(weights=arrays["weights"][1:]), "'weights' does not fit"),
-        (changed(header=np.frombuffer(newer, np.uint8)), "version 2.*upgrade"),
+        (changed(header=np.frombuffer(newer, np.uint8)), "version 3.*upgrade"),
     ]:
         path.write_bytes(damaged)
         with pytest.raises(qrt.InputError, match=message):

@@ -1,0 +1,52 @@
+"""From version 1 of the checkpoint to 2: what its runs took for granted is written down."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from qrt.graph import Graph, Model, is_quantized
+from qrt.io.images import Normalization
+from qrt.io.pixel_scales import USUAL_SCALES
+from qrt.optimize.training.anatomy import Anatomy
+from qrt.optimize.training.checkpoint import VERSION, Checkpoint
+from qrt.optimize.training.head import Attachment, find_head, last_computation
+from qrt.predict.loaded import LoadedModel
+
+
+def migrated(checkpoint: Checkpoint, model: Model) -> Checkpoint:
+    if checkpoint.header["version"] == VERSION:
+        return checkpoint
+    mean = checkpoint.arrays.get("head_mean")
+    head = None if mean is None else _attachment(model.graphs[0], mean.size)
+    added: dict[str, Any] = {"anatomy": asdict(Anatomy(0, head, trains_front_end=True))}
+    if "run" in checkpoint.header:
+        # Its digest is of a sound's first window, and of all the splits of a manifest.
+        added |= {"has_comparable_digest": False, "has_validation_split": False}
+        added["pixel_scale"] = _pixel_scale(LoadedModel(model))
+    return Checkpoint({**checkpoint.header, **added, "version": VERSION}, checkpoint.arrays)
+
+
+def _attachment(graph: Graph, depth: int) -> Attachment:
+    """By the shapes in the file, and with the channels taken to be last."""
+    if head := find_head(graph):
+        return Attachment(head.features, (), depth)
+    _, (features, *_) = last_computation(graph)
+    return Attachment(features, tuple(range(1, len(graph.tensors[features].shape) - 1)), depth)
+
+
+def _pixel_scale(model: LoadedModel) -> tuple[tuple[float, ...], tuple[float, ...]] | None:
+    """Unless the model said otherwise, pixels spanned an 8-bit input's range, or else -1 to 1."""
+    port = model.ports[0]
+    if not port.scales:
+        return None
+    tensor, grid = port.tensor, port.tensor.quantization
+    scale = port.scale if port.scale.is_stated else model.convention(tensor)[0]
+    if scale is None and is_quantized(tensor) and grid and tensor.dtype.itemsize == 1:
+        scale = Normalization((grid.zero_point - np.iinfo(tensor.dtype).min,), (1 / grid.scale,))
+    elif scale is None:
+        is_real = tensor.dtype.kind == "f" or is_quantized(tensor)
+        scale = USUAL_SCALES["-1..1"] if is_real else port.scale
+    return scale.mean, scale.std
