@@ -175,6 +175,9 @@ def _quantized(model: LoadedModel, recipe: Recipe, samples: Samples, reading: Re
         seconds = _seconds([judge.executor, choice.executor], next(iter(held_out)))
         warnings += advice.about_inputs(model, recipe, choice, judge, len(samples))
         warnings += advice.about_result(recipe, choice, len(held_out))
+    written = load(choice.content).signatures
+    if dropped := [key for key in model.model.signatures if key not in written]:
+        warnings.append(f"TFLite Micro runs only the first graph, so the file lacks {dropped}")
     if len(choice.content) > len(model.model.content):
         warnings.append("the file has grown: it had few weights to quantize, or sparse ones")
     precision = choice.quantizer.recipe.precision

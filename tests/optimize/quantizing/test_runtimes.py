@@ -259,6 +259,12 @@ class TestMicro:
         quantize_loaded(LoadedModel(model, ModelOptions(jit=False)), samples, path, Recipe())
         assert snr_in_micro(model, bytes(load(path).content), samples[0]) > 25
 
+    def test_a_dropped_signature_is_named(self):
+        model = two_signatures()
+        loaded = LoadedModel(model, ModelOptions(jit=False, numerics="micro"))
+        report = quantize_loaded(loaded, samples_for(model), None, Recipe())
+        assert any("lacks ['wide']" in warning for warning in report.warnings)
+
     def test_what_it_lacks_is_named(self):
         graph = GraphBuilder()
         y = graph.operator("SIGN", [graph.operator("TANH", [X], [X])], [X])
