@@ -5,7 +5,7 @@ import pytest
 
 import qrt
 from qrt.format import load
-from tests.kit import needs_peer
+from tests.kit import litert_only, needs_peer
 from tests.kit.quantizing import layers_of, quantized, real_peer_outputs
 from tests.optimize.quantizing import networks
 
@@ -55,6 +55,7 @@ def test_a_spectrogram_stays_float(compressor):
     assert product_types(report) == ["float32"] * 3 + ["int8"] * 2
 
 
+@litert_only
 def test_a_spectrogram_stays_float_in_dynamic_range():
     report, exact, found = tried(networks.spectrogram("LOG"), activations="float")
     assert np.abs(exact - found).max() < 0.1 * exact.std(0).max()
@@ -100,6 +101,7 @@ def test_the_order_of_boxes_below_the_threshold_does_not_count():
     assert report.snr > 30 and not any("answers" in text for text in report.warnings)
 
 
+@litert_only
 def test_a_transformer_gets_dynamic_range():
     report, exact, found = tried(networks.transformer())
     assert cosines(exact, found).min() > 0.995 and report.outputs[0].cosine > 0.995
@@ -115,6 +117,7 @@ def test_tflite_micro_gets_int16_in_place_of_dynamic_range(network):
     assert "with int8 activations, output" in report.reasons[0]
 
 
+@litert_only
 def test_a_quiet_input_counts_as_much_as_a_loud_one():
     report, exact, found = tried(networks.loud_and_quiet())
     assert cosines(exact, found).min() > 0.995
