@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from qrt.planner.request import Varying
 from qrt.runtime.program import Program, Shapes
@@ -48,21 +48,24 @@ class Buckets:
         for_all = widened(self._for_all, shapes)
         if for_all == shapes or not holds(for_all, shapes):
             return None
-        bucket = next(
-            (x for x in self._candidates(for_all, shapes) if self._is_worth_its_memory(x, shapes)),
-            _around(for_all, shapes, lambda size: math.ceil(size * _LEAST_HEADROOM) + 1),
-        )
+        bucket = self._choose(for_all, shapes)
         program = self._plan(bucket)
         self.note(shapes)
         others = [pair for pair in self._programs.items() if not _covers(bucket, pair[0])]
         self._programs = dict([(bucket, program), *others][:PLANS_KEPT])
         return program
 
-    def _candidates(self, for_all: Bucket, shapes: Shapes) -> Iterator[Bucket]:
-        """Those that would serve the most shapes come first."""
-        wider = (widened(bucket, shapes) for bucket in self._programs)
-        candidates = dict.fromkeys([for_all, *wider, _around(for_all, shapes, _capacity)])
-        return (bucket for bucket in candidates if bucket != shapes and holds(bucket, shapes))
+    def _choose(self, for_all: Bucket, shapes: Shapes) -> Bucket:
+        wider = [widened(bucket, shapes) for bucket in self._programs]
+        wider = [bucket for bucket in wider if bucket != shapes and holds(bucket, shapes)]
+        # Another bucket would push one out, and the same shapes would be planned again and again.
+        if wider and len(self._programs) == PLANS_KEPT:
+            return min(wider, key=lambda bucket: _volume(bucket, largest(bucket)))
+        # Those that would serve the most shapes come first.
+        for bucket in dict.fromkeys([for_all, *wider, _around(for_all, shapes, _capacity)]):
+            if self._is_worth_its_memory(bucket, shapes):
+                return bucket
+        return _around(for_all, shapes, lambda size: math.ceil(size * _LEAST_HEADROOM) + 1)
 
     def _is_worth_its_memory(self, bucket: Bucket, shapes: Shapes) -> bool:
         held = [own for own in (*self._planned, shapes) if holds(bucket, own)]
