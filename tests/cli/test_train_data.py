@@ -172,3 +172,14 @@ def test_folders_that_are_named_by_numbers_are_those_classes(train, folder):
         np.save(folder / f"data/{number}/only.npy", np.full(4, number, "f4"))
     result = train(net.model(net.dense(net.input(1, 4), 2)), "data", "--epochs", 1).json
     assert result["classes"] == {str(number): number for number in range(11)}
+
+
+def test_a_kept_head_does_not_learn_class_numbers_that_are_off_by_one(train, folder):
+    net, x = Network("float32"), np.eye(6, dtype="f4")
+    scores = net.computed("FULLY_CONNECTED", [net.input(1, 6), constant(x), None], (1, 6))
+    np.savez("shifted.npz", x=x[1:], y=np.arange(5))
+    finished = train(content := net.model(scores), "shifted.npz", "--keep-head")
+    assert finished.status == 1 and "add 1 to the data's classes" in finished.err
+    assert not (folder / "out.tflite").exists()
+    np.savez("right.npz", x=x[1:], y=np.arange(1, 6))
+    assert train(content, "right.npz", "--keep-head", "--epochs", 1).status == 0

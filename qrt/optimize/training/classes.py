@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from qrt.io.datasets import Dataset, Label
+from qrt.io.datasets import Dataset, Example, Label
 from qrt.io.tables import whole_number
 from qrt.optimize.training.checkpoint import Checkpoint
+from qrt.predict.job import run_job
 from qrt.predict.loaded import LoadedModel
 from qrt.predict.scoring import Classifier
+
+_MOST_TRIED = 100  # examples, on which the model's answers are held against the data's numbers
 
 
 @dataclass(frozen=True)
@@ -37,12 +41,24 @@ def new_classes(dataset: Dataset, earlier: Checkpoint | None) -> Classes:
 
 def own_classes(model: LoadedModel, dataset: Dataset, notes: list[str]) -> Classes:
     """Matched as `qrt eval` matches them."""
-    classifier = Classifier("", model, dataset, None)
+    classifier = Classifier("the model", model, dataset, None)
     notes += classifier.notes
+    are_numerals = _are_numerals(dataset.all_classes)
+    if are_numerals:
+        _refuse_misnumbering(classifier, dataset.examples)
     # Names for a model without labels are its classes in their sorted order.
-    is_named = model.heads[classifier.output].labels or _are_numerals(dataset.all_classes)
+    is_named = model.heads[classifier.output].labels or are_numerals
     missing_names = [] if is_named else list(map(str, dataset.all_classes))
     return Classes(classifier.numbers, None, classifier.output, missing_names)
+
+
+def _refuse_misnumbering(classifier: Classifier, examples: Sequence[Example]) -> None:
+    """Numbers that are off by one would teach each class under its neighbour's name."""
+    tried = examples[:: math.ceil(len(examples) / _MOST_TRIED)]
+    for example, record in run_job(classifier.job, tried):
+        if "error" not in record:  # Training reports the others.
+            classifier.best[example] = record["best"]
+    classifier.refuse_misnumbering(list(classifier.best))
 
 
 def _are_numerals(labels: Sequence[Label]) -> bool:
