@@ -110,7 +110,7 @@ class Description:
             name = f"output_{name}"
         self._files[name] = "".join(f"{label}\n" for label in labels).encode(errors="replace")
         # MediaPipe refuses two labels for a single score. qrt finds the file by its name.
-        if self._graph.tensors[self._graph.outputs[output]].shape[-1:] != (1,):
+        if self._graph.tensors[self._graph.outputs[output]].shape[-1:] not in ((), (1,)):
             record = self._subgraph["outputs"][output]
             record.setdefault("files", []).append({"name": name, "type": AXIS_LABELS})
             self._is_changed = True
