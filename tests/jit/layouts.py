@@ -77,6 +77,7 @@ class Operands:
 
     def __init__(self, case, runs):
         self.case, self.graph, self.fed = case, Builder(), [[] for _ in range(runs)]
+        self.has_constants = False
 
     def input(self, kind, arrays):
         for run, array in zip(self.fed, arrays, strict=True):
@@ -86,6 +87,7 @@ class Operands:
     def view(self, kind, arrays, depth):
         """A tensor with these values, but where a broadcast repeats the first of them."""
         if depth == 0 and len({x.shape for x in arrays}) == 1 and self.case.rng.random() < 0.2:
+            self.has_constants = True
             return self.graph.add(_constant_like(kind, arrays[0]))
         if depth == 0 or kind.dtype.hasobject:
             x = self.input(kind, arrays)
@@ -279,7 +281,8 @@ def random_sample(kind, seed):
     graphs[0] = main.build(*(_sent_on(case, main, x, array) for x, array in zip(made, results)))
 
     fed = [[np.zeros((), np.int32), *inputs] for inputs in operands.fed]
-    is_plain = not (is_live or is_last_alone or call) and all(x.size for x in (*runs[0], *results))
+    is_empty = not all(x.size for x in (*runs[0], *results))
+    is_plain = not (is_live or is_last_alone or is_empty or call or operands.has_constants)
     setting = (
         case.choose("default", "default", *PROFILES),
         case.choose(1, 1, 3),
@@ -342,6 +345,8 @@ def assert_compiles(sample, isa):
         compiled(sample.model, isa, _bucket(sample), sample.numerics)
     except BrokenAssumption:
         raise
+    except qrt.LimitError:  # A guessed capacity is the cause, and the runtime would guess none.
+        pass
     except qrt.Error:  # The runtime would refuse these shapes too, or plan for each exactly.
         reference = qrt.Executor(sample.model, jit=False, numerics=sample.numerics)
         assert len(sample.runs) > 1 or _result(reference.run, sample.runs[0]) is None

@@ -180,10 +180,10 @@ def reduction(case):
     )
 
 
-def centring(case):
+def rows_plus_their_means(case):
     """Of enough rows to run in bands."""
     x = case.input(case.choose(1, 2), case.size((1, 70, 130)), case.size((1, 190, 260)))
-    return case.loaded(case.elementwise("SUB", x, case.reduce("MEAN", x, 2)))
+    return case.loaded(case.elementwise("ADD", x, case.reduce("MEAN", x, 2)))
 
 
 def attention(case):
@@ -305,7 +305,18 @@ FAMILIES = {
     pruned_fully_connected: ("float32",),
     scatter: ("float32", "int8"),
     **dict.fromkeys(
-        (pool, resize, reduction, centring, concatenation, padding, gather, update, network), _REAL
+        (
+            pool,
+            resize,
+            reduction,
+            rows_plus_their_means,
+            concatenation,
+            padding,
+            gather,
+            update,
+            network,
+        ),
+        _REAL,
     ),
 }
 """With their types: operators whose options matter, or whose sizes depend on each other."""
