@@ -43,7 +43,7 @@ def parse_table(data: bytes, fits: Fits = lambda _: True) -> np.ndarray:
     matrix = _matrix(rows)
     if matrix.shape[1] == 1:
         _refuse_doubtful_title(table, fits)
-        _refuse_gaps(rows, text, fits)
+        _refuse_gaps(table, text, fits)
     elif not table.above and _starts_with_column_numbers(matrix, fits):
         return matrix[1:]
     return matrix
@@ -106,14 +106,19 @@ def _refuse_doubtful_title(table: Table, fits: Fits) -> None:
         )
 
 
-def _refuse_gaps(rows: list[Row], text: str, fits: Fits) -> None:
-    """A blank line in one column is an empty cell, unless all values are spaced alike."""
-    if len(set(np.diff([row.line for row in rows]).tolist())) < 2:
-        return
+def _refuse_gaps(table: Table, text: str, fits: Fits) -> None:
+    """A blank line in one column is an empty cell, unless all values are spaced alike.
+
+    Programs write a lone empty cell as "", which shows it at the column's ends too.
+    """
     lines, _ = lines_of(text)
-    gaps = [n for n in range(rows[0].line, rows[-1].line) if not lines[n - 1].strip(' \t\n,;"')]
-    if gaps and fits(np.empty((len(rows) + len(gaps), 1))):
-        raise InputError(f"line {gaps[0]} is blank: fill in its value, or remove the line")
+    filled = [row.line for row in table.rows]
+    below_header = range(table.above[-1].line + 1 if table.above else 1, len(lines) + 1)
+    gaps = {n for n in below_header if lines[n - 1].strip() == '""'}
+    if len(set(np.diff(filled).tolist())) > 1:
+        gaps |= {n for n in range(filled[0], filled[-1]) if not lines[n - 1].strip(' \t\n,;"')}
+    if gaps and fits(np.empty((len(filled) + len(gaps), 1))):
+        raise InputError(f"line {min(gaps)} is blank: fill in its value, or remove the line")
 
 
 def _starts_with_column_numbers(matrix: np.ndarray, fits: Fits) -> bool:

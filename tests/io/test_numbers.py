@@ -91,6 +91,9 @@ def test_rows_and_columns_that_are_no_data(read, text, shape, expected):
         ("0,1,2\n7,8,9", "could be data or pandas's header"),
         ("0,5\n1,25", "line 1: '0,5' could be one number or two"),
         ("1\n2\n\n4", "line 3 is blank"),
+        ('x\n""\n2\n4', "line 2 is blank"),
+        ('1\n""\n3', "line 2 is blank"),
+        ('1\n2\n""\n', "line 3 is blank"),
         ("a,b,c\n1.5,2,\n3,4,", "the column 'c' has no values"),
     ],
 )
