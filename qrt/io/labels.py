@@ -63,6 +63,7 @@ def fit_labels(labels: Mapping[int, str], count: int) -> Mapping[int, str]:
         if class_count(reading) in (0, count):
             return reading
     source = labels.source if isinstance(labels, LabelFile) else "the model's list of labels"
+    labels = min(readings_of(labels), key=lambda reading: abs(class_count(reading) - count))
     first, last = min(labels), max(labels)
     numbers = f", numbered {first} to {last}" if len(labels) != last + 1 else ""
     if len(labels) == count:

@@ -106,6 +106,7 @@ def test_classes_without_a_name(read, text, count, labels):
     [
         ("\n\n", "no labels"),
         ("background\na\nb\nc", "has 4 names: remove .* 'background'"),
+        ("a\nb\nc\nd\n\nand 255 is void", "has 4 names: remove the extra one"),
         ("class_name\na\nb", "has 2 names: add the missing one"),
         ("a\nb", "has 2 names: add the missing one"),
         ("1 cat\n2 dog\n3 cow", "numbered 1 to 3: .* number them from 0"),
