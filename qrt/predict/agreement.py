@@ -48,7 +48,8 @@ class Answer:
         found = self.predictions[0] if self.predictions else Prediction()
         if found.boxes is not None:
             counts = Counter(map(_name, found.boxes)).most_common(_MOST_NAMED)
-            return ", ".join(f"{count} of {name}" for name, count in counts) or "no boxes"
+            listed = ", ".join(f"{count} of {name}" for name, count in counts)
+            return f"{listed} (best {found.boxes[0].score:.3g})" if found.boxes else "no boxes"
         if found.segments:
             return ", ".join(f"{x.score:.0%} {_name(x)}" for x in found.segments[:_MOST_NAMED])
         if found.poses:

@@ -24,14 +24,13 @@ from qrt.io.pixel_scales import names_of, usual_scales
 from qrt.io.samples import Sample
 from qrt.predict.decoders.classes import class_outputs, class_scores
 from qrt.predict.first_layer import WEIGHTED, first_filters
-from qrt.predict.job import Input
+from qrt.predict.job import AnyInput, Input
 from qrt.predict.loaded import LoadedModel
 from qrt.predict.run import ReportOptions, require_one_answer
 from qrt.runtime.executor import Executor
 from qrt.runtime.values import to_real
 
 T = TypeVar("T")
-AnyInput = TypeVar("AnyInput", bound=Input)
 Reader = Callable[[Sequence[np.ndarray]], np.ndarray]  # from a run's inputs to one vector
 
 _LABELLED_ROUNDS = 25, 200  # pictures: a few rule out most scales
