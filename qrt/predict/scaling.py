@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -168,16 +168,18 @@ def _new_head(features: np.ndarray, labels: Sequence[Label]) -> _Trial:
 
 def _readings(
     model: LoadedModel, examples: Sequence[Example], scales: Sequence[Normalization], read: Reader
-) -> tuple[list[Label], np.ndarray]:
-    """The labels of the pictures that run, and their vectors as [scales, pictures, values]."""
+) -> tuple[list[Label], Iterable[np.ndarray]]:
+    """The labels of the pictures that run, and for each scale in turn [pictures, values]."""
     labels, rows = [], []
     for example, sample in _pictures(model, examples):
         with contextlib.suppress(Error):  # which the command reports in its turn
             rows.append([read(rescaled(sample, model.ports, {0: scale})) for scale in scales])
             labels.append(example.label)
     if len({vector.shape for row in rows for vector in row}) != 1:
-        return [], np.zeros(0)
-    return labels, np.nan_to_num(np.array(rows), posinf=0, neginf=0).astype(float).swapaxes(0, 1)
+        return [], []
+    return labels, (
+        np.nan_to_num(np.array(x, float), copy=False, posinf=0, neginf=0) for x in zip(*rows)
+    )
 
 
 def _probabilities(model: LoadedModel) -> Reader:
