@@ -55,7 +55,7 @@ def class_outputs(heads: Sequence[Head], shapes: Sequence[Shape], *, any_vector:
 def class_count(shape: Shape) -> int | None:
     """If the shape has one vector for each sample."""
     count = math.prod(shape[1:] if len(shape) > 1 else shape)
-    return count if count in shape[-3:] else None
+    return count if count in (shape[-3:] or (1,)) else None
 
 
 def score_rows(head: Head, real: np.ndarray) -> np.ndarray:
