@@ -205,7 +205,7 @@ def test_memory_does_not_grow_with_the_data(qrt, saved, folder):
     """Each picture's features take 96 kB."""
     net = Network("float32")
     name = saved(net.model(net.dense(net.reshape(net.input(1, 80, 100, 3), 1, 24000), 2)))
-    peaks, options = [], ("--epochs", 1, "--batch-size", 3, "--pixels", "0..1")
+    peaks, options = [], ("--epochs", 1, "--batch-size", 3)
     for count in 3, 3, 30:  # The first run imports.
         draw(data := folder / f"data{len(peaks)}", count, seed=0)
         tracemalloc.start()

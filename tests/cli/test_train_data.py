@@ -105,6 +105,16 @@ def test_a_single_score_keeps_its_head_and_gets_the_datas_names(qrt, train, type
     assert accuracy(qrt, "one_class.npz") == 1
 
 
+def test_a_single_score_without_axes_trains_and_is_scored(qrt, train):
+    net = Network("float32")
+    score = net.elementwise("LOGISTIC", net.dense(net.input(1, 4), 1))
+    score = net.graph.operator("RESHAPE", [score, constant(np.zeros(0, "i4"))], [tensor(())])
+    np.savez("data.npz", x=np.eye(4, dtype="f4"), y=["yes", "no"] * 2)
+    options = "--keep-head", "--learning-rate", 0.3, "--validation", 0
+    assert train(net.model(score), "data.npz", *options).status == 0
+    assert accuracy(qrt, "data.npz") == 1
+
+
 def test_a_kept_head_is_the_output_that_scores_classes(qrt, train, folder):
     net = Network("float32")
     embedding = net.dense(net.reshape(net.reduce("MEAN", net.input(1, 12, 12, 3), 1, 2), 1, 3), 8)
