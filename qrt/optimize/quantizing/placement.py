@@ -125,9 +125,11 @@ def _dynamic_precision(graph: Graph, operator: Operator, weights: str) -> Precis
         return ALL_FLOAT
     if is_product(graph, operator) and operator.name != "TRANSPOSE_CONV":
         product = Product(graph, operator)
-        if product.groups > 1 and not product.is_depthwise:
+        # LiteRT runs a dynamic-range depthwise layer outside XNNPACK, with one scale for all the
+        # channels of its input. That is slower than float, and costs a MobileNet 12 dB.
+        if product.is_depthwise or product.groups > 1:
             return ALL_FLOAT
-        return Precision("int8" if product.is_depthwise else weights, FLOAT)
+        return Precision(weights, FLOAT)
     if not all(np.isfinite(data).all() for data in constants):
         return ALL_FLOAT
     is_table = operator.name in ("EMBEDDING_LOOKUP", "GATHER") and constants[0].ndim > 1

@@ -166,6 +166,17 @@ def classifier(*, has_softmax):
     return net.model(net.apply("SOFTMAX", y, beta=1.0) if has_softmax else y), normal(40, 16, 16, 3)
 
 
+def depthwise_on_unlike_channels():
+    """As in a MobileNet, the depthwise weights make up for the sizes of the channels."""
+    net, sizes = Network(1, 8, 8, 16), np.geomspace(1, 1000, 128, dtype=np.float32)
+    bias = np.zeros(128, np.float32)
+    expanding = weights(128, 1, 1, 16).data * sizes.reshape(-1, 1, 1, 1)
+    x = net.apply("CONV_2D", net.x, expanding, bias, shape=(1, 8, 8, 128), **STRIDE_1)
+    options = STRIDE_1 | {"shape": (1, 6, 6, 128), "depth_multiplier": 1}
+    x = net.apply("DEPTHWISE_CONV_2D", x, normal(1, 3, 3, 128) / sizes, bias, **options)
+    return net.model(net.reshape(x, 1, 6 * 6 * 128)), normal(16, 8, 8, 16)
+
+
 def measurements_from_a_picture():
     net = Network(1, 4, 4, 3)
     x = net.dense(net.reshape(net.x, 1, 48), 64, "RELU")

@@ -6,7 +6,7 @@ import pytest
 import qrt
 from qrt.format import load
 from tests.kit import litert_only, needs_peer
-from tests.kit.quantizing import layers_of, quantized, real_peer_outputs
+from tests.kit.quantizing import layers_of, quantized, real_peer_outputs, snr
 from tests.optimize.quantizing import networks
 
 pytestmark = needs_peer
@@ -60,6 +60,11 @@ def test_a_spectrogram_stays_float_in_dynamic_range():
     report, exact, found = tried(networks.spectrogram("LOG"), activations="float")
     assert np.abs(exact - found).max() < 0.1 * exact.std(0).max()
     assert [x.weights for x in report.layers if x.weights][:4] == ["float32"] * 3 + ["int8"]
+
+
+def test_dynamic_range_is_as_good_in_the_peer_as_the_report_says():
+    report, exact, found = tried(networks.depthwise_on_unlike_channels(), activations="float")
+    assert snr(exact, found) > report.snr - 3 > 30
 
 
 @pytest.mark.parametrize("is_folded", [False, True])
