@@ -11,8 +11,8 @@ import numpy as np
 from qrt.predict.decoders.base import Run
 from qrt.predict.predictions import Box, Class, Keypoint, Prediction
 
-_LEAST_OVERLAP = 0.5  # of two boxes around one object, as in the usual scoring of detectors
-_FARTHEST_KEYPOINT = 0.05  # of the picture's side
+LEAST_OVERLAP = 0.5  # of two boxes around one object, as in the usual scoring of detectors
+FARTHEST_KEYPOINT = 0.05  # of the picture's side
 _LEAST_SAME_PIXELS = 0.95
 _CLOSE_VALUES = 0.01  # of an output's largest magnitude
 _CLOSE_PROBABILITIES = 0.05
@@ -67,7 +67,8 @@ def _name(found: Class | Box) -> str:
 
 def _is_same(a: Prediction, b: Prediction, threshold: float) -> bool:
     if a.boxes is not None and b.boxes is not None:
-        return _has_each(a.boxes, b.boxes) and _has_each(b.boxes, a.boxes)
+        is_partner = box_overlaps(a.boxes, b.boxes) >= LEAST_OVERLAP
+        return bool(is_partner.any(0).all() and is_partner.any(1).all())
     if a.mask is not None and b.mask is not None:
         return a.mask.shape == b.mask.shape and np.mean(a.mask == b.mask) >= _LEAST_SAME_PIXELS
     if a.poses is not None and b.poses is not None:
@@ -81,18 +82,22 @@ def _top_classes(found: Prediction) -> list[int]:
     return [classes[0].index for classes in rankings if classes]
 
 
-def _has_each(boxes: Sequence[Box], wanted: Sequence[Box]) -> bool:
-    return all(any(_is_same_object(box, other) for box in boxes) for other in wanted)
-
-
-def _is_same_object(a: Box, b: Box) -> bool:
-    width = max(0, min(a.right, b.right) - max(a.left, b.left))
-    height = max(0, min(a.bottom, b.bottom) - max(a.top, b.top))
-    areas = sum((x.right - x.left) * (x.bottom - x.top) for x in (a, b))
-    return a.index == b.index and width * height >= _LEAST_OVERLAP * (areas - width * height)
+def box_overlaps(first: Sequence[Box], second: Sequence[Box]) -> np.ndarray:
+    """Intersection over union for each pair, and 0 for boxes of different classes."""
+    a, b = (
+        np.reshape([(x.left, x.top, x.right, x.bottom, x.index) for x in boxes], (-1, 5))
+        for boxes in (first, second)
+    )
+    a, b = a[:, None], b[None]
+    sides = np.minimum(a[..., 2:4], b[..., 2:4]) - np.maximum(a[..., :2], b[..., :2])
+    shared = sides.clip(0).prod(-1)
+    union = sum((x[..., 2:4] - x[..., :2]).clip(0).prod(-1) for x in (a, b)) - shared
+    # Boxes that lie wholly outside the picture have no area to differ by.
+    overlaps = np.divide(shared, union, out=np.ones_like(shared), where=union > 0)
+    return overlaps * (a[..., 4] == b[..., 4])
 
 
 def _is_near(a: Keypoint, b: Keypoint, threshold: float) -> bool:
     if min(a.score, b.score) < threshold:
         return max(a.score, b.score) < threshold
-    return max(abs(a.x - b.x), abs(a.y - b.y)) <= _FARTHEST_KEYPOINT
+    return max(abs(a.x - b.x), abs(a.y - b.y)) <= FARTHEST_KEYPOINT

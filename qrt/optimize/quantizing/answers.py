@@ -8,13 +8,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from qrt.optimize.quantizing.deviation import Deviation
+from qrt.predict.agreement import FARTHEST_KEYPOINT, LEAST_OVERLAP, box_overlaps
 from qrt.predict.predictions import Box, Keypoint, Prediction
 
 # A change of the top class is clear if the float model had the new class behind by this share of
 # the top one's lead over the mean. Any rounding may break a closer tie.
 _CLEAR_LEAD = 0.25
-_LEAST_OVERLAP = 0.5  # intersection over union, from which two boxes show the same object
-_FARTHEST_KEYPOINT = 0.05  # as a share of the picture's side
 
 
 @dataclass
@@ -75,14 +74,14 @@ class Findings:
 
     def _add_boxes(self, expected: Sequence[Box], found: Sequence[Box]) -> None:
         """Those that were lost count, and those that were made up."""
-        overlaps = _overlaps(expected, found)
+        overlaps = box_overlaps(expected, found)
         kept = overlaps.max(1, initial=0)[self._are_sure(expected)]
-        made_up = overlaps.max(0, initial=0)[self._are_sure(found)] < _LEAST_OVERLAP
-        self.tallies["boxes"].add(np.append(kept >= _LEAST_OVERLAP, ~made_up[made_up]))
-        self._overlaps += kept[kept >= _LEAST_OVERLAP].tolist()
+        made_up = overlaps.max(0, initial=0)[self._are_sure(found)] < LEAST_OVERLAP
+        self.tallies["boxes"].add(np.append(kept >= LEAST_OVERLAP, ~made_up[made_up]))
+        self._overlaps += kept[kept >= LEAST_OVERLAP].tolist()
         for box, row in zip(expected, overlaps):
             if box.score >= self._threshold:
-                has_partner = row.max(initial=0) >= _LEAST_OVERLAP
+                has_partner = row.max(initial=0) >= LEAST_OVERLAP
                 partner = _values(found[row.argmax()]) if has_partner else np.zeros(5)
                 self.deviation.add(_values(box), partner)
 
@@ -97,7 +96,7 @@ class Findings:
                 continue
             points = np.array([[(point.x, point.y) for point in one] for one in (pose, *found)])
             distances = np.linalg.norm(points[1:] - points[0], axis=-1).min(0, initial=np.inf)
-            self.tallies["keypoints"].add(distances[self._are_sure(pose)] <= _FARTHEST_KEYPOINT)
+            self.tallies["keypoints"].add(distances[self._are_sure(pose)] <= FARTHEST_KEYPOINT)
 
     def _add_mask(self, expected: np.ndarray, found: np.ndarray) -> None:
         """The background does not count, or a small subject could vanish unnoticed."""
@@ -112,18 +111,3 @@ class Findings:
 
 def _values(box: Box) -> np.ndarray:
     return np.array([box.score, box.left, box.top, box.right, box.bottom])
-
-
-def _overlaps(first: Sequence[Box], second: Sequence[Box]) -> np.ndarray:
-    """Intersection over union for each pair, and 0 for boxes of different classes."""
-    a, b = (
-        np.reshape([(x.left, x.top, x.right, x.bottom, x.index) for x in boxes], (-1, 5))
-        for boxes in (first, second)
-    )
-    a, b = a[:, None], b[None]
-    sides = np.minimum(a[..., 2:4], b[..., 2:4]) - np.maximum(a[..., :2], b[..., :2])
-    shared = sides.clip(0).prod(-1)
-    union = sum((x[..., 2:4] - x[..., :2]).clip(0).prod(-1) for x in (a, b)) - shared
-    # Boxes that lie wholly outside the picture have no area to differ by.
-    overlaps = np.divide(shared, union, out=np.ones_like(shared), where=union > 0)
-    return overlaps * (a[..., 4] == b[..., 4])
