@@ -68,16 +68,24 @@ def head(graph: Graph) -> Section:
 
 
 def filter_banks(graph: Graph, compressors: Set[str]) -> set[int]:
-    """The products, such as a DFT or a mel matrix, that feed a compressor before any activation."""
+    """The products, such as a DFT or a mel matrix, that feed a compressor before any activation.
+
+    A ReLU before a LOG is no activation: it keeps the energies from being negative.
+    """
     layers = _layers(graph)
     products = {n for n in layers if graph.operators[n].name in {*PRODUCTS, *_MATRIX_PRODUCTS}}
     computing = products | _after(graph, _outputs(graph, products))
-    activations = {n for n in computing if _activates(graph.operators[n])}
-    network = _after(graph, _outputs(graph, activations))
+    activations = {n: _activation(graph.operators[n]) for n in computing}
+    activating = {n for n, name in activations.items() if name in _ACTIVATIONS}
+    network = _after(graph, _outputs(graph, activating))
+    past_curves = _after(
+        graph, _outputs(graph, (n for n in activating if activations[n] != "RELU"))
+    )
     compressed = [
         at
         for index, operator in enumerate(graph.operators)
-        if operator.name in compressors and index not in network
+        if operator.name in compressors
+        if index not in (past_curves if operator.name == "LOG" else network)
         if not layers.isdisjoint(_after(graph, operator.outputs))
         for at in operator.inputs
     ]
@@ -135,9 +143,10 @@ def _constants(graph: Graph, operator: Operator) -> list[int]:
     return [at for at in real_inputs(graph, operator) if graph.tensors[at].data is not None]
 
 
-def _activates(operator: Operator) -> bool:
-    is_fused = operator.options.get("fused_activation_function", "NONE") != "NONE"
-    return is_fused or operator.name in _ACTIVATIONS
+def _activation(operator: Operator) -> str:
+    """The fused one, or else the operator's own name."""
+    fused: str = operator.options.get("fused_activation_function", "NONE")
+    return operator.name if fused == "NONE" else fused
 
 
 def _outputs(graph: Graph, operators: Iterable[int]) -> set[int]:

@@ -72,14 +72,14 @@ def regression(*, is_folded, means=(250_000, 3, 0.04), deviations=(90_000, 1, 0.
     return net.model(y), normal(160, 16)
 
 
-def spectrogram(compressor):
+def spectrogram(compressor, clamp="NONE"):
     """The DFT is two matrices, as in models that were converted without an FFT."""
     net, rng = Network(1, 512), np.random.default_rng(0)
     frames = net.reshape(net.x, 1, 8, 64)
     angles = 2 * np.pi * np.outer(np.arange(32), np.arange(64)) / 64
     parts = [net.dense(frames, 32, matrix=f(angles) * np.hanning(64)) for f in (np.cos, np.sin)]
     power = net.apply("ADD", *(net.apply("MUL", part, part) for part in parts))
-    bands = net.dense(power, 16, matrix=np.eye(16).repeat(2, 1), bias=np.full(16, 1e-6))
+    bands = net.dense(power, 16, clamp, matrix=np.eye(16).repeat(2, 1), bias=np.full(16, 1e-6))
     if compressor == "LOG":
         features = net.apply("MUL", net.apply("LOG", bands), 0.2)
     else:

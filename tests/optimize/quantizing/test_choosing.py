@@ -48,9 +48,9 @@ def test_unlike_features_are_normalized_in_float(is_folded, features):
     assert report.activations == "int8" and "the front end stays float" in report.reasons[0]
 
 
-@pytest.mark.parametrize("compressor", ["LOG", "POW"])
-def test_a_spectrogram_stays_float(compressor):
-    report, exact, found = tried(networks.spectrogram(compressor))
+@pytest.mark.parametrize("form", [["LOG"], ["POW"], ["LOG", "RELU"]])
+def test_a_spectrogram_stays_float(form):
+    report, exact, found = tried(networks.spectrogram(*form))
     assert np.abs(exact - found).max() < 0.1 * exact.std(0).max()
     assert product_types(report) == ["float32"] * 3 + ["int8"] * 2
 
