@@ -14,7 +14,7 @@ from qrt.io.samples import Sample
 from qrt.optimize.quantizing.answers import Findings, tally_classes
 from qrt.optimize.quantizing.deviation import FEW_CHANNELS
 from qrt.optimize.quantizing.kernels import PRODUCTS
-from qrt.optimize.quantizing.quality import CLASS_SCORES, Kind, OutputQuality, Quality
+from qrt.optimize.quantizing.quality import CLASS_SCORES, SOFTMAXES, Kind, OutputQuality, Quality
 from qrt.optimize.quantizing.samples import Arrays, Samples
 from qrt.optimize.quantizing.structure import selected_tensors
 from qrt.predict import decoders
@@ -106,7 +106,7 @@ class Judge:
             return
         output.deviation.add(expected, found)
         if expected.shape[-1:] > (1,) and output.kind != Kind.OBJECTS:
-            least_lead = _LEAST_SOFTMAX_LEAD if output.kind == Kind.SOFTMAX else 0
+            least_lead = _LEAST_SOFTMAX_LEAD if output.kind in SOFTMAXES else 0
             if self._model.heads[position].operator == "SOFTMAX":
                 expected = np.log(np.maximum(expected, _LEAST_PROBABILITY))
             tally_classes(output.classes, expected, found, least_lead)
@@ -130,6 +130,8 @@ class Judge:
                 yield Kind.SELECTION
             elif values.dtype.kind != "f":
                 yield Kind.INTEGERS
+            elif head.operator == "SOFTMAX" and values.shape[-1:] <= (FEW_CHANNELS,):
+                yield Kind.FEW_PROBABILITIES
             elif head.operator in ("SOFTMAX", "LOG_SOFTMAX"):
                 yield Kind.SOFTMAX
             elif head.operator == "LOGISTIC":

@@ -24,6 +24,7 @@ class Kind(Enum):
     LOGITS = auto()
     FEW_LOGITS = auto()  # a short vector from a picture, without labels to confirm that
     SOFTMAX = auto()
+    FEW_PROBABILITIES = auto()  # a short softmax, whose values programs hold against thresholds
     SIGMOID = auto()
     INTEGERS = auto()
     MASK = auto()
@@ -33,13 +34,16 @@ class Kind(Enum):
 
 _LEAST_SNR = {
     Kind.VALUES: 15,
+    Kind.FEW_PROBABILITIES: 15,
     Kind.SIGMOID: 10,
     Kind.SELECTION: 6,
+    Kind.SOFTMAX: 5,
     Kind.LOGITS: 5,
     Kind.FEW_LOGITS: 5,
 }
 _LOGITS_ALLOWANCE = 7  # decibels: a ranking survives more noise than a measurement does
-CLASS_SCORES = (Kind.LOGITS, Kind.FEW_LOGITS, Kind.SOFTMAX)
+SOFTMAXES = (Kind.SOFTMAX, Kind.FEW_PROBABILITIES)
+CLASS_SCORES = (Kind.LOGITS, Kind.FEW_LOGITS, *SOFTMAXES)
 
 
 class Bar(NamedTuple):
@@ -83,7 +87,8 @@ class OutputQuality:
         allowance = _LOGITS_ALLOWANCE if self.kind == Kind.FEW_LOGITS else 0
         if self.channel_snr is not None and self.channel_snr < bar.channel_snr - allowance:
             return f"has channels with a signal to noise of {self.channel_snr:.1f} dB"
-        if self.kind == Kind.SIGMOID and self.deviation.largest_error < _NEGLIGIBLE_PROBABILITY:
+        has_probabilities = self.kind in (Kind.SIGMOID, *SOFTMAXES)
+        if has_probabilities and self.deviation.largest_error < _NEGLIGIBLE_PROBABILITY:
             return None
         if self.kind in _LEAST_SNR and self.snr is not None and self.snr < _LEAST_SNR[self.kind]:
             return f"has a signal to noise of {self.snr:.1f} dB"

@@ -111,6 +111,15 @@ def loud_and_quiet():
     return net.model(y), normal(160, 64) * np.float32(10 ** -np.linspace(0, 2.5, 160))[::-1, None]
 
 
+def unsure_when_quiet():
+    """Its top class is always the same, but rounding erases how sure it is of a quiet input."""
+    net = Network(1, 64)
+    x = net.apply("L2_NORMALIZATION", net.dense(net.dense(net.x, 64, "RELU6"), 64, "RELU6"))
+    gain = net.apply("ABS", net.dense(x, 1, matrix=24 * weights(1, 64).data))
+    y = net.apply("SOFTMAX", net.dense(gain, 2, matrix=[[1], [0]], bias=[0.3, 0]), beta=1.0)
+    return net.model(y), normal(160, 64) * np.float32([[1]] + [[1e-3]] * 7).repeat(20, 0)
+
+
 def detector(*, unit, has_objects=True):
     """YOLOv8's output for pictures of 64 pixels: each bright cell of a grid is a box."""
     net, levels, rng = Network(1, 64, 64, 3), [], np.random.default_rng(0)

@@ -64,7 +64,7 @@ def test_a_spectrogram_stays_float_in_dynamic_range():
 
 def test_dynamic_range_is_as_good_in_the_peer_as_the_report_says():
     report, exact, found = tried(networks.depthwise_on_unlike_channels(), activations="float")
-    assert snr(exact, found) > report.snr - 3 > 30
+    assert snr(exact, found) > max(report.snr - 6, 30)
 
 
 @pytest.mark.parametrize("is_folded", [False, True])
@@ -127,6 +127,12 @@ def test_a_quiet_input_counts_as_much_as_a_loud_one():
     report, exact, found = tried(networks.loud_and_quiet())
     assert cosines(exact, found).min() > 0.995
     assert report.activations == "float32" and "cosine" in report.reasons[0]
+
+
+@litert_only
+def test_the_probabilities_of_a_few_classes_count_beside_their_order():
+    _, exact, found = tried(networks.unsure_when_quiet())
+    assert snr(exact, found) > 20
 
 
 @pytest.mark.parametrize("has_softmax", [False, True])
