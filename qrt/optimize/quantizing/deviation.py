@@ -64,22 +64,22 @@ class Deviation:
         variances, noises = self._channels[-1].varying()
         return float(noises.sum() / variances.sum()) if variances.size else self.noise
 
-    def channel_noise(self, *, are_measurements: bool) -> float | None:
+    def channel_noise(self, most_counted: int, *, are_measurements: bool) -> float | None:
         """Of the poorer channels. One that another dwarfs is held against its own variance.
 
         So is each of a few measurements. Other channels are read against each other, however
         little the samples move them, so they are held against the variance of the whole.
+        Among up to `most_counted` channels, the very worst is taken.
         """
         figures = []
         for axis, channels in self._channels.items():
             variances, noises = channels.varying()
             if not variances.size or channels.count < _FEWEST_VALUES:
                 continue
-            has_few = channels.size <= FEW_CHANNELS
-            if not (are_measurements and has_few and axis == -1):
+            if not (are_measurements and channels.size <= FEW_CHANNELS and axis == -1):
                 is_dwarfed = variances * _UNLIKE**2 < variances.max()
                 variances = np.where(is_dwarfed, variances, channels.whole_variance())
-            quantile = 1 if has_few else _COUNTED_QUANTILE
+            quantile = 1 if channels.size <= most_counted else _COUNTED_QUANTILE
             figures.append(float(np.quantile(noises / variances, quantile)))
         return max(figures, default=None)
 

@@ -8,7 +8,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from qrt.optimize.quantizing.answers import Findings, Tally
-from qrt.optimize.quantizing.deviation import Deviation, decibels
+from qrt.optimize.quantizing.deviation import FEW_CHANNELS, Deviation, decibels
 
 _LEAST_COSINE = 0.99
 _MOST_CHANGED_CLASSES = 0.1  # clear changes, of which an int8 MobileNetV3 has a few in a hundred
@@ -48,13 +48,14 @@ CLASS_SCORES = (Kind.LOGITS, Kind.FEW_LOGITS, *SOFTMAXES)
 
 class Bar(NamedTuple):
     channel_snr: float  # in decibels
+    most_counted: int  # up to this many channels, every one must reach that
     changed: float  # the share of boxes, keypoints or pixels
     overlap: float  # of the boxes that are kept
 
 
-WORKS = Bar(channel_snr=12, changed=0.2, overlap=0.75)
+WORKS = Bar(channel_snr=12, most_counted=FEW_CHANNELS, changed=0.2, overlap=0.75)
 # For the rounding of a front end or a head alone, which cost little in float.
-HARMLESS = Bar(channel_snr=22, changed=0.1, overlap=0.9)
+HARMLESS = Bar(channel_snr=22, most_counted=64, changed=0.1, overlap=0.9)
 
 
 @dataclass
@@ -68,12 +69,13 @@ class OutputQuality:
     def snr(self) -> float | None:
         return _decibels(self.deviation.noise)
 
-    @property
-    def channel_snr(self) -> float | None:
+    def channel_snr(self, bar: Bar = WORKS) -> float | None:
         """A picture's few logits have one too, since they may as well be measurements."""
         if self.kind not in (Kind.VALUES, Kind.FEW_LOGITS):
             return None
-        return _decibels(self.deviation.channel_noise(are_measurements=self.kind == Kind.VALUES))
+        are_measurements = self.kind == Kind.VALUES
+        noise = self.deviation.channel_noise(bar.most_counted, are_measurements=are_measurements)
+        return _decibels(noise)
 
     @property
     def cosine(self) -> float | None:
@@ -85,8 +87,9 @@ class OutputQuality:
         if self._has_other_classes():
             return f"keeps {self.classes.agreement:.0%} of its top classes"
         allowance = _LOGITS_ALLOWANCE if self.kind == Kind.FEW_LOGITS else 0
-        if self.channel_snr is not None and self.channel_snr < bar.channel_snr - allowance:
-            return f"has channels with a signal to noise of {self.channel_snr:.1f} dB"
+        channel_snr = self.channel_snr(bar)
+        if channel_snr is not None and channel_snr < bar.channel_snr - allowance:
+            return f"has channels with a signal to noise of {channel_snr:.1f} dB"
         has_probabilities = self.kind in (Kind.SIGMOID, *SOFTMAXES)
         if has_probabilities and self.deviation.largest_error < _NEGLIGIBLE_PROBABILITY:
             return None

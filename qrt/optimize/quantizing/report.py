@@ -60,7 +60,7 @@ class Report:
 
 
 def output_reports(quality: Quality) -> list[OutputReport]:
-    return [OutputReport(x.name, x.snr, x.channel_snr, x.cosine) for x in quality.outputs]
+    return [OutputReport(x.name, x.snr, x.channel_snr(), x.cosine) for x in quality.outputs]
 
 
 def layer_reports(quantizer: Quantizer, candidate: Candidate) -> Iterator[LayerReport]:

@@ -77,6 +77,13 @@ def test_each_regression_output_keeps_its_precision(is_folded, targets):
     assert report.outputs[0].channel_snr > 25
 
 
+@pytest.mark.parametrize("is_folded", [False, True])
+def test_one_small_output_among_dozens_keeps_its_precision(is_folded):
+    targets = {"means": [0] * 40, "deviations": [1000] * 39 + [1]}
+    _, exact, found = tried(networks.regression(is_folded=is_folded, **targets))
+    assert ((exact - found).std(0) < 0.05 * exact.std(0)).all()
+
+
 def test_measurements_from_a_picture_are_not_taken_for_logits():
     _, exact, found = tried(networks.measurements_from_a_picture())
     assert ((exact - found).std(0) < 0.05 * exact.std(0)).all()
