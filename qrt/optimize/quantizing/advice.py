@@ -14,10 +14,9 @@ from qrt.optimize.quantizing.judging import Judge
 from qrt.optimize.quantizing.kernels import FLOAT, PRODUCTS
 from qrt.optimize.quantizing.quantizer import Quantizer
 from qrt.optimize.quantizing.recipe import Recipe
-from qrt.optimize.quantizing.samples import Samples
+from qrt.optimize.quantizing.samples import FEWEST_INPUTS, Samples
 from qrt.predict.loaded import LoadedModel
 
-_FEWEST_INPUTS = 32
 # Training leaves the sums of a picture model's first layer with a deviation of about 1. Pixels
 # from 0 to 255 in place of -1 to 1, or the other way round, move that a hundredfold.
 _USUAL_DEVIATIONS = 0.02, 50
@@ -51,7 +50,7 @@ def about_inputs(
     model: LoadedModel, recipe: Recipe, choice: Choice, judge: Judge, count: int
 ) -> Iterator[str]:
     """Raises an InputError if both the first layer and the answers show a wrong scale."""
-    if choice.quantizer.calibration and count < _FEWEST_INPUTS:
+    if choice.quantizer.calibration and count < FEWEST_INPUTS:
         yield (
             f"too few inputs: with {count}, ranges miss what other inputs need. "
             "Give 100 or more, as varied as those that the model will meet"
@@ -100,7 +99,7 @@ def _misfit(model: LoadedModel, choice: Choice, samples: Samples) -> str | None:
 def _sameness(judge: Judge) -> str | None:
     classes = judge.top_classes()
     if classes and len(classes) == 1 and len(judge.samples) >= _FEWEST_TO_EXPECT_VARIETY:
-        return f"the float model gives every held-out input class {min(classes)}"
+        return f"the float model gives class {min(classes)} to every input that was checked"
     return None
 
 

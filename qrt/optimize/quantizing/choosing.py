@@ -17,7 +17,7 @@ from qrt.optimize.quantizing.prepare import prepared
 from qrt.optimize.quantizing.quality import Quality
 from qrt.optimize.quantizing.quantizer import Candidate, Quantizer
 from qrt.optimize.quantizing.recipe import Recipe
-from qrt.optimize.quantizing.samples import Samples
+from qrt.optimize.quantizing.samples import FEWEST_INPUTS, Samples
 from qrt.predict.loaded import LoadedModel
 from qrt.runtime.executor import Executor
 
@@ -140,12 +140,14 @@ class Chooser:
             )
         is_quantized = _has_integer_weights(quantizer, candidate.overrides)
         if not self.recipe.has_goal and not (is_met and is_quantized):
+            way_out = "Use the float model, check that the inputs are like those that it will meet"
+            if len(self.judge.samples) < FEWEST_INPUTS:
+                way_out = f"Give about 100 inputs, as {len(self.judge.samples)} may be too few"
             raise InputError(
                 "quantizing ruins this model, so nothing was written: with "
                 f"{_described(first.quantizer.recipe)}, {self._shortfall(first.quality)}, and no "
-                "safer recipe works while any weights are integers. Use the float model, check "
-                "that the inputs are like those that it will meet, or name a recipe to have it "
-                "written all the same, such as --activations int8"
+                f"safer recipe works while any weights are integers. {way_out}, or name a "
+                "recipe to have it written all the same, such as --activations int8"
             )
         return choice
 

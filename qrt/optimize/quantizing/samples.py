@@ -19,6 +19,7 @@ Arrays = list[np.ndarray]
 Progress = Callable[[Iterable[Any], int | None, str], contextlib.AbstractContextManager[Any]]
 """Takes items, their number and a description, and gives the items back while it shows a bar."""
 
+FEWEST_INPUTS = 32  # below this, ranges miss what other inputs need
 HELD_OUT_EVERY = 5
 MOST_HELD_OUT = 500
 

@@ -157,7 +157,7 @@ def test_layers_that_no_recipe_holds_stay_float():
 
 def test_inputs_that_are_far_too_small_and_all_get_one_class_are_refused():
     model, samples = networks.classifier(has_softmax=True)
-    with pytest.raises(qrt.InputError, match=r"every held-out input class.*very small"):
+    with pytest.raises(qrt.InputError, match=r"to every input that was checked.*very small"):
         quantized(model, (samples + 2) / 255)
 
 
@@ -165,6 +165,12 @@ def test_a_ruined_model_is_not_written(tmp_path):
     with pytest.raises(qrt.InputError, match=r"ruins this model.*--activations int8"):
         qrt.quantize(*networks.cancelling(), tmp_path / "out.tflite")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_refusal_names_too_few_inputs_as_a_likely_cause():
+    model, samples = networks.cancelling()
+    with pytest.raises(qrt.InputError, match="Give about 100 inputs, as 5 may be too few"):
+        quantized(model, samples[:5])
 
 
 @pytest.mark.parametrize("recipe", [{"activations": "int8"}, {"weights": "int4"}, {"io": "uint8"}])
