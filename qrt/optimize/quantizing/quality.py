@@ -34,7 +34,7 @@ class Kind(Enum):
 
 _LEAST_SNR = {
     Kind.VALUES: 15,
-    Kind.FEW_PROBABILITIES: 15,
+    Kind.FEW_PROBABILITIES: 12,
     Kind.SIGMOID: 10,
     Kind.SELECTION: 6,
     Kind.SOFTMAX: 5,
