@@ -11,7 +11,7 @@ from qrt.graph import OMITTED, Graph, Model, Operator, Shape
 from qrt.graph.builder import GraphBuilder, without_unused_tensors
 from qrt.optimize.quantizing.kernels import ALL_FLOAT, FLOAT, PRODUCTS
 from qrt.optimize.quantizing.placement import Placement
-from qrt.optimize.quantizing.products import Product
+from qrt.optimize.quantizing.products import Product, sharing_weights
 from qrt.optimize.quantizing.samples import Samples
 from qrt.optimize.quantizing.store import Store
 from qrt.optimize.quantizing.weights import Evidence, Format, Rounded, round_weights
@@ -45,7 +45,9 @@ class Fitter:
         self._builder, self._store = builder, store
         placed = list(enumerate(zip(graph.operators, placement.precisions)))
         quantized = {n: operator for n, (operator, precision) in placed if precision != ALL_FLOAT}
-        products = {n: Product(graph, op) for n, op in quantized.items() if op.name in PRODUCTS}
+        # Fitted to each of their readers, shared weights would be stored once for each.
+        fitted = {n for n, op in quantized.items() if op.name in PRODUCTS} - sharing_weights(graph)
+        products = {n: Product(graph, quantized[n]) for n in sorted(fitted)}
         # A channel's only weight is stored exactly.
         self._products = {n: p for n, p in products.items() if p.has_rows and p.depth > 1}
         replayed = {at for _, (op, p) in placed if p.activations != FLOAT for at in op.outputs}

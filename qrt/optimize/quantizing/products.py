@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
+from collections import Counter
 
 import numpy as np
 
 from qrt.cker.nn.window import Window
-from qrt.graph import OMITTED, Graph, Operator
+from qrt.graph import OMITTED, Graph, Operator, Shape, Tensor
 from qrt.optimize.quantizing.kernels import PRODUCTS, optional_input
 
 
@@ -20,6 +22,21 @@ def is_product(graph: Graph, operator: Operator) -> bool:
         data is not None and data.dtype == np.float32 and data.size and np.isfinite(data).all()
         for data in (graph.tensors[at].data for at in operands if at != OMITTED)
     )
+
+
+def sharing_weights(graph: Graph) -> set[int]:
+    """The products whose weights another has too, as the steps of an unrolled RNN do."""
+    keys = {}
+    for index, operator in enumerate(graph.operators):
+        if is_product(graph, operator):
+            keys[index] = content_key(Product(graph, operator).weights)
+    counts = Counter(keys.values())
+    return {index for index, key in keys.items() if counts[key] > 1}
+
+
+def content_key(constant: Tensor) -> tuple[Shape, bytes]:
+    assert constant.data is not None
+    return constant.shape, hashlib.sha256(constant.data.tobytes()).digest()
 
 
 class Product:

@@ -18,7 +18,7 @@ from qrt.optimize.quantizing.fitting import Fitter
 from qrt.optimize.quantizing.kernels import ALL_FLOAT, FLOAT, Precision
 from qrt.optimize.quantizing.placement import Placement, place
 from qrt.optimize.quantizing.prepare import prepared
-from qrt.optimize.quantizing.products import Product
+from qrt.optimize.quantizing.products import Product, sharing_weights
 from qrt.optimize.quantizing.recipe import Recipe, find_layers
 from qrt.optimize.quantizing.rewrite import Rewriter, Rounder
 from qrt.optimize.quantizing.samples import Samples
@@ -63,6 +63,7 @@ class Quantizer:
                 if numbers[origin(op)] in kept
                 or (recipe.per_tensor_dense and op.name == "FULLY_CONNECTED")
             }
+            spared |= sharing_weights(self.graph)  # which would each need a copy
             model = with_graph(source, index, self.graph)
             self.graph, bounds = equalized(model, index, samples, spared)
         self.layer_numbers = [numbers[origin(operator)] for operator in self.graph.operators]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
@@ -11,6 +10,7 @@ import numpy as np
 from qrt.graph import Graph, Model, Operator, Tensor
 from qrt.graph.builder import activation, with_tensors, without_unused_tensors
 from qrt.graph.calls import called_graphs
+from qrt.optimize.quantizing.products import content_key
 
 
 def reached(model: Model, operators: Iterable[Operator]) -> Iterator[int]:
@@ -40,8 +40,7 @@ def with_shared_weights(model: Model) -> Model:
     def shared(tensor: Tensor) -> Tensor:
         if tensor.data is None or tensor.dtype != np.int8:
             return tensor
-        key = tensor.shape, hashlib.sha256(tensor.data.tobytes()).digest()
-        return replace(tensor, data=arrays.setdefault(key, tensor.data))
+        return replace(tensor, data=arrays.setdefault(content_key(tensor), tensor.data))
 
     graphs = (replace(graph, tensors=tuple(map(shared, graph.tensors))) for graph in model.graphs)
     return replace(model, graphs=tuple(graphs))

@@ -120,6 +120,16 @@ def unsure_when_quiet():
     return net.model(y), normal(160, 64) * np.float32([[1]] + [[1e-3]] * 7).repeat(20, 0)
 
 
+def unrolled_rnn():
+    """As PyTorch's are converted. Its units are unlike in size, which invites equalizing."""
+    net = Network(1, 128)
+    matrix = weights(128, 128).data * np.geomspace(3, 0.03, 128)[:, None]
+    state = net.x
+    for _ in range(8):
+        state = net.dense(state, 128, "RELU", matrix=matrix, bias=np.full(128, 0.1))
+    return net.model(state), normal(40, 128)
+
+
 def detector(*, unit, has_objects=True):
     """YOLOv8's output for pictures of 64 pixels: each bright cell of a grid is a box."""
     net, levels, rng = Network(1, 64, 64, 3), [], np.random.default_rng(0)

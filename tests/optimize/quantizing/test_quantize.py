@@ -30,6 +30,7 @@ from tests.kit.quantizing import (
     snr_in_qrt,
     weights,
 )
+from tests.optimize.quantizing.networks import unrolled_rnn
 
 MLP = mlp(64, 64, 32, 10)
 SAMPLES, UNSEEN = correlated(60, 64), correlated(40, 64, seed=7)
@@ -287,6 +288,12 @@ def test_an_inlined_body_leaves_nothing_behind():
     report = quantized(model, SAMPLES)
     assert not load(report.content).graphs[1].tensors and not report.notes
     assert peer_snr(model, report.content, SAMPLES[:1]) > 30
+
+
+@pytest.mark.parametrize("activations", ["int8", "float"])
+def test_the_steps_of_an_unrolled_rnn_go_on_sharing_their_weights(activations):
+    report = quantized(*unrolled_rnn(), activations=activations)
+    assert len(report.content) < 3 * 128 * 128 and report.snr > 20
 
 
 def test_signatures_go_on_sharing_their_weights():
