@@ -100,6 +100,13 @@ class Operands:
         arrays, reveal = hide(arrays, int(self.case.rng.integers(arrays[0].ndim)))
         return reveal(self.view(kind, arrays, depth - 1))
 
+    def declare(self, x, kind):
+        """Give an operand its scales, and the shape from which a variable takes its own."""
+        own = self.graph.tensors[x]
+        keeps_its_shape = own.data is not None or kind.shape[:1] == (1,)  # or it would be a batch
+        declared = own if keeps_its_shape else replace(kind, name=own.name)
+        self.graph.tensors[x] = replace(declared, quantization=kind.quantization)
+
     def _among_others(self, array, axis, size, part):
         shape = (*array.shape[:axis], size, *array.shape[axis + 1 :])
         larger = random_array(shape, array.dtype, self.case.rng)
@@ -246,9 +253,8 @@ def _in_loop(case, main, graphs, body, operands, results):
     ]
     callees = {"cond_subgraph_index": len(graphs) - 2, "body_subgraph_index": len(graphs) - 1}
     inputs = [main.inputs[0], *operands, *starts]
-    return main.operator("WHILE", inputs, [INDEX, *map(main.like, kinds)], **callees)[
-        -len(starts) :
-    ]
+    outputs = main.operator("WHILE", inputs, [INDEX, *map(main.like, kinds)], **callees)
+    return outputs[-len(starts) :]
 
 
 def random_sample(kind, seed):
@@ -261,9 +267,7 @@ def random_sample(kind, seed):
     operands, views = Operands(case, len(runs)), []
     for at, arrays in zip(core.inputs, zip(*runs)):
         x = operands.view(_per_tensor(core.tensors[at]), arrays, case.choose(0, 1, 1, 2, 3))
-        operands.graph.tensors[x] = replace(
-            operands.graph.tensors[x], quantization=core.tensors[at].quantization
-        )
+        operands.declare(x, core.tensors[at])
         views.append(x)
     made = operands.graph.inlined(core, views)
     # The body of a loop or a branch takes the views, or else makes them.
@@ -321,10 +325,15 @@ def _native_runner(sample, threads):
     return run
 
 
+def in_numpy(sample):
+    """The outputs of each run, or None where it is refused."""
+    reference = qrt.Executor(sample.model, jit=False, numerics=sample.numerics)
+    return [_result(reference.run, inputs) for inputs in sample.runs]
+
+
 def assert_matches_numpy(sample):
     """Native code gives NumPy's results, and refuses what NumPy refuses."""
-    reference = qrt.Executor(sample.model, jit=False, numerics=sample.numerics)
-    expected = [_result(reference.run, inputs) for inputs in sample.runs]
+    expected = in_numpy(sample)
     setting = eager_threads() if sample.threads > 1 else guard_pages(sample.guards_the_front)
     with setting, recorded_plans() as plans:
         run = _native_runner(sample, sample.threads)
@@ -348,5 +357,4 @@ def assert_compiles(sample, isa):
     except qrt.LimitError:  # A guessed capacity is the cause, and the runtime would guess none.
         pass
     except qrt.Error:  # The runtime would refuse these shapes too, or plan for each exactly.
-        reference = qrt.Executor(sample.model, jit=False, numerics=sample.numerics)
-        assert len(sample.runs) > 1 or _result(reference.run, sample.runs[0]) is None
+        assert len(sample.runs) > 1 or in_numpy(sample) == [None]

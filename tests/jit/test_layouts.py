@@ -5,7 +5,7 @@
 
 import pytest
 
-from tests.jit.layouts import assert_matches_numpy, random_sample
+from tests.jit.layouts import assert_matches_numpy, in_numpy, random_sample
 from tests.jit.sized_operators import FAMILIES, kinds
 from tests.kit.platforms import needs_jit
 
@@ -16,6 +16,11 @@ pytestmark = needs_jit
 def test_every_operator(kind):
     for seed in range(2):
         assert_matches_numpy(random_sample(kind, seed))
+
+
+def test_few_samples_pass_only_because_both_sides_refuse_them():
+    refused = [kind for kind in kinds() if in_numpy(random_sample(kind, 0))[0] is None]
+    assert len(refused) < 0.1 * len(kinds())
 
 
 @pytest.mark.usefixtures("isa")
