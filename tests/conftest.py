@@ -1,7 +1,13 @@
+import gc
 import os
 import signal
 
 import pytest
+
+
+def pytest_collection_finish():
+    """Or each `gc.collect()` in a test walks through all the collected tests."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True, scope="session")
