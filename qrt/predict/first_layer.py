@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from qrt.graph import OMITTED, Graph, Operator, is_quantized
+from qrt.graph.calls import called_graphs
 from qrt.io.images import Layout, Normalization
 from qrt.io.pixel_scales import USUAL_SCALES, scales_of_type
 from qrt.runtime.values import to_real
@@ -136,15 +137,10 @@ def _rms(values: np.ndarray) -> float:
 
 def has_weights(graph: Graph) -> bool:
     """Matrices of constants, here or in a graph that this one calls."""
-    calls = any(key.endswith("subgraph_index") for op in graph.operators for key in op.options)
-    is_custom = any(op.is_custom or op.name == "STABLEHLO_COMPOSITE" for op in graph.operators)
-    return (
-        calls
-        or is_custom
-        or any(
-            tensor.has_data and len(tensor.shape) > 1 and tensor.type not in ("int32", "int64")
-            for tensor in graph.tensors
-        )
+    may_hide_some = any(op.is_custom or list(called_graphs(op)) for op in graph.operators)
+    return may_hide_some or any(
+        tensor.has_data and len(tensor.shape) > 1 and tensor.type not in ("int32", "int64")
+        for tensor in graph.tensors
     )
 
 

@@ -8,7 +8,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Set
 from typing import NamedTuple
 
-from qrt.graph import OMITTED, Graph, Operator
+from qrt.graph import Graph, Operator
+from qrt.graph.builder import needed_operators
 from qrt.graph.calls import called_graphs
 from qrt.optimize.quantizing.kernels import (
     CLAMPS,
@@ -165,9 +166,5 @@ def _after(graph: Graph, tensors: Iterable[int]) -> set[int]:
 
 def _before(graph: Graph, tensors: Iterable[int]) -> set[int]:
     """The operators on which any of the tensors depends."""
-    needed, operators = set(tensors) - {OMITTED}, set()
-    for index, operator in reversed(list(enumerate(graph.operators))):
-        if not needed.isdisjoint(operator.outputs):
-            operators.add(index)
-            needed.update(operator.inputs)
-    return operators
+    needed = set(needed_operators(graph.operators, tensors, effects=False))
+    return {index for index, operator in enumerate(graph.operators) if operator in needed}

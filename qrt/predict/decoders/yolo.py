@@ -8,7 +8,7 @@ import numpy as np
 
 from qrt.errors import InputError
 from qrt.io.images import Normalization
-from qrt.io.labels import fit_labels, is_background
+from qrt.io.labels import class_count, fit_labels, is_background
 from qrt.predict.decoders.base import Run
 from qrt.predict.decoders.yolo_layout import (
     EDGES,
@@ -76,7 +76,7 @@ def decode(run: Run) -> list[Prediction] | None:
 
 def _least_class_count(tables: np.ndarray, labels: Labels) -> int:
     """Finished rows do not show how many classes there are, but YOLO has none for background."""
-    named = max(labels, default=-1) + 1 - (0 not in labels or is_background(labels[0]))
+    named = class_count(labels) - (0 not in labels or is_background(labels[0]))
     return max(named, round(float(tables[..., EDGES + 1].max())) + 1)
 
 
