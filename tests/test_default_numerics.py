@@ -14,8 +14,8 @@ from qrt.interpreter import Interpreter, OpResolverType
 from qrt.interpreter.compiled_model import CompiledModel, CpuKernelMode, CpuOptions, Options
 from tests.backend_cpu.nn.test_convolution import conv, depthwise, transposed
 from tests.backend_cpu.nn.test_matmul import dense, matmul
-from tests.jit.harness import assert_native, assert_native_on
-from tests.jit.test_hybrid_matmul import weights_of
+from tests.compiler.harness import assert_native, assert_native_on
+from tests.compiler.test_hybrid_matmul import weights_of
 from tests.kit import (
     GraphBuilder,
     assert_same,

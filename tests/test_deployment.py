@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 import qrt
-from qrt.image import keys
+from qrt.bundle import keys
 
 PACKAGE = Path(qrt.__file__).parent
 ROOT = Path(__file__).parents[1]
@@ -60,9 +60,11 @@ def test_import_statements_reach_all_that_is_imported_by_name(root):
 
 
 def test_every_module_of_operators_or_rules_is_imported_to_register_them():
-    program = "import sys, qrt.backend_cpu.operators, qrt.jit.lowering; print(*sys.modules)"
+    program = "import sys, qrt.backend_cpu.operators, qrt.compiler.lowering; print(*sys.modules)"
     imported = subprocess.check_output([sys.executable, "-c", program], text=True).split()
-    modules = {name for name in TREES if name.startswith(("qrt.backend_cpu", "qrt.jit.lowering"))}
+    modules = {
+        name for name in TREES if name.startswith(("qrt.backend_cpu", "qrt.compiler.lowering"))
+    }
     assert not modules - set(imported)
 
 
@@ -99,10 +101,10 @@ def test_from_a_zip_it_compiles_and_caches_until_the_zip_changes(tmp_path):
         return subprocess.check_output(command, cwd=tmp_path, env=environment, text=True).split()
 
     demo = "print(qrt.cli.main(['run']), qrt.__file__, 'llvmlite' in sys.modules)"
-    key = "; print(qrt.image.keys.code_key())"
+    key = "; print(qrt.bundle.keys.code_key())"
     *_, status, file, has_compiled, first_key = output_of(demo + key)
     assert (status, has_compiled) == ("0", "True") and "vendored.zip" in file
     assert output_of(demo + key)[-2:] == ["False", first_key]
     with zipfile.ZipFile(archive, "a") as wheel:
-        wheel.writestr("qrt/jit/new.py", "")
+        wheel.writestr("qrt/compiler/new.py", "")
     assert output_of("pass" + key) != [first_key]

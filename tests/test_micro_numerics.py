@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import qrt
-from tests.jit.harness import assert_native
+from tests.compiler.harness import assert_native
 from tests.kit import constant, one_operator, random_array, random_inputs, tensor
 from tests.kit.micro import assert_matches_micro, micro_runs, needs_micro
 from tests.kit.products import KINDS

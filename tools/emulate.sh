@@ -18,7 +18,7 @@ while [[ $# -gt 0 && $1 != -- ]]; do targets+=("$1") && shift; done
 [[ $# -gt 0 ]] && shift
 [[ ${#targets[@]} -gt 0 ]] || targets=(neon neondot avx2)
 # Tests that fork or start a process are left out: qemu-user cannot follow them.
-[[ $# -gt 0 ]] || set -- tests/jit -k "not (forked or llvmlite)"
+[[ $# -gt 0 ]] || set -- tests/compiler -k "not (forked or llvmlite)"
 
 unpack_arm_python() {
     unpack_debian_packages "$ROOT" arm64 bookworm python3.11 libstdc++6

@@ -15,12 +15,12 @@ from pathlib import Path
 import atheris
 import numpy as np
 
-with atheris.instrument_imports(include=["qrt"], exclude=["qrt.jit"]):
+with atheris.instrument_imports(include=["qrt"], exclude=["qrt.compiler"]):
     import qrt
     from qrt.backend_cpu.registry import registrations
     from qrt.format import load
     from qrt.limits import limits
-    from qrt.planner.support import require_supported
+    from qrt.planning.support import require_supported
     from qrt.runtime.session import Session
     from tools.mutate import SECONDS, mutated
 

@@ -23,11 +23,11 @@ from pathlib import Path
 import numpy as np
 
 import qrt
+from qrt.bundle import keys
+from qrt.compiler import targets
+from qrt.compiler.driver_code import driver_code
 from qrt.graph import Tensor
-from qrt.image import keys
-from qrt.jit import targets
-from qrt.jit.driver_code import driver_code
-from qrt.runtime.images import jit_may_run
+from qrt.runtime.bundles import jit_may_run
 
 ADDRESS_SPACE = 4 << 30
 SECONDS = 20
@@ -86,7 +86,7 @@ def recorded_inputs(model: Path) -> list[np.ndarray] | None:
 
 def _import_lazy_modules() -> None:
     """Once, rather than in each child."""
-    for package in "qrt.backend_cpu", "qrt.jit", "qrt.planner", "qrt.runtime":
+    for package in "qrt.backend_cpu", "qrt.compiler", "qrt.planning", "qrt.runtime":
         for found in pkgutil.walk_packages(
             importlib.import_module(package).__path__, f"{package}."
         ):

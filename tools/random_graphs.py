@@ -17,9 +17,9 @@ import sys
 import time
 from unittest import mock
 
-from qrt.jit.targets import BEST_FIRST, available
-from tests.jit.layouts import assert_compiles, assert_matches_numpy, random_sample
-from tests.jit.sized_operators import FAMILIES, kinds
+from qrt.compiler.targets import BEST_FIRST, available
+from tests.compiler.layouts import assert_compiles, assert_matches_numpy, random_sample
+from tests.compiler.sized_operators import FAMILIES, kinds
 
 _FAMILY_WEIGHT = 6  # They have far more cases than the other operators.
 

@@ -47,7 +47,7 @@ def check(model: Path, jit: bool) -> None:
 
 def cross_compile(model: Path, names: list[str]) -> None:
     """For instruction sets that this processor need not have. Nothing runs."""
-    from qrt.jit.targets import BEST_FIRST
+    from qrt.compiler.targets import BEST_FIRST
     from tests.kit.planning import compiled
 
     by_name = {isa.name: isa for isa in BEST_FIRST}

@@ -14,9 +14,9 @@ from pathlib import Path
 
 import numpy as np
 
+from qrt.compiler import targets
 from qrt.diagnose.peer import Peer, PeerError
 from qrt.diagnose.peer.worker import burst
-from qrt.jit import targets
 from qrt.predict.loaded import LoadedModel
 
 ROUNDS = 15

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from qrt.backend_cpu.layer import NeedsData
+from qrt.bundle.request import Request
 from qrt.diagnose.micro import micro_warnings
 from qrt.diagnose.plans import PlanInfo, describe_plan
 from qrt.errors import Error, InputError, ModelError
@@ -20,11 +21,10 @@ from qrt.format.encodings import NARROW_BITS
 from qrt.format.metadata import read_metadata
 from qrt.graph import OMITTED, Graph, Model, Quantization, Shape, Tensor
 from qrt.graph.calls import has_state
-from qrt.planner.configure import configure_operator
-from qrt.planner.request import Request
-from qrt.planner.support import accelerator_advice, require_supported, unsupported_operators
+from qrt.planning.configure import configure_operator
+from qrt.planning.support import accelerator_advice, require_supported, unsupported_operators
 from qrt.predict.loaded import ModelOptions, labels_in
-from qrt.runtime.plan import Plan
+from qrt.runtime.instance import Instance
 from qrt.runtime.session import Session
 
 
@@ -167,7 +167,7 @@ def inspect_plan(model: Model, options: ModelOptions) -> PlanInfo:
     return describe_plan(_plan(model, entry, options), model.graphs[entry])
 
 
-def _plan(model: Model, entry: int, options: ModelOptions) -> Plan:
+def _plan(model: Model, entry: int, options: ModelOptions) -> Instance:
     require_supported(model, entry)
     graph = model.graphs[entry]
     shapes = tuple(graph.tensors[at].shape for at in graph.inputs)

@@ -10,7 +10,7 @@ from qrt.diagnose.shapes import configured_with_callees
 from qrt.errors import Error
 from qrt.format.layout import has_trailing_buffers
 from qrt.graph import Graph, Model, Operator, Shape
-from qrt.planner.configure import ConfiguredGraph
+from qrt.planning.configure import ConfiguredGraph
 
 _MOST_NAMED = 4
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from qrt.bundle import table
 from qrt.graph import Graph
-from qrt.image import table
-from qrt.runtime.plan import Plan
+from qrt.runtime.instance import Instance
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class PlanInfo:
     code_bytes: int
 
 
-def describe_plan(plan: Plan, graph: Graph) -> PlanInfo:
+def describe_plan(plan: Instance, graph: Graph) -> PlanInfo:
     image, records = plan.linked.image, plan.manifest.steps
     numbers = {record.row: number for number, record in enumerate(records)}
 

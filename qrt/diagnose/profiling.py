@@ -11,15 +11,15 @@ from typing import Any
 
 import numpy as np
 
+from qrt import executable
+from qrt.compiler import targets
 from qrt.diagnose import work
 from qrt.diagnose.peer.worker import burst
 from qrt.diagnose.rates import Rates
-from qrt.image import executable
-from qrt.jit import targets
-from qrt.planner.configure import Call
+from qrt.planning.configure import Call
 from qrt.predict.loaded import LoadedModel
 from qrt.runtime.executor import plan_for
-from qrt.runtime.plan import Plan, StepTiming
+from qrt.runtime.instance import Instance, StepTiming
 
 RUNS = 20
 
@@ -157,7 +157,7 @@ def _add_times(
     return groups
 
 
-def _rates(plan: Plan) -> Rates | None:
+def _rates(plan: Instance) -> Rates | None:
     """None where no generated code can run."""
     isa = targets.selected()
     if isa is None or not executable.is_allowed():

@@ -11,13 +11,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from qrt.image.executable import Executable
-from qrt.jit import compiler
-from qrt.jit.ir.builder import I32, I64, U8, Builder, Pointer, Value
-from qrt.jit.kernels.products import dot_for
-from qrt.jit.targets import Isa
-from qrt.jit.targets.portable import Dot
-from qrt.plan.spaces import allocate
+from qrt.bundle.spaces import allocate
+from qrt.compiler import llvm
+from qrt.compiler.ir.builder import I32, I64, U8, Builder, Pointer, Value
+from qrt.compiler.kernels.products import dot_for
+from qrt.compiler.targets import Isa
+from qrt.compiler.targets.portable import Dot
+from qrt.executable import Executable
 
 _TRIALS = 7  # The fastest counts, since other work can only slow a loop down.
 _DOTS_PER_TRIAL, _BYTES_PER_TRIAL = 6_000_000, 64 << 20  # a few milliseconds of each
@@ -60,9 +60,9 @@ class Rates:
         """The seconds in which every thread repeats a loop `count` times, on memory of its own."""
         code = Builder()
         write(code, Pointer(code, "%data", U8), Value(code, "%count", I64))
-        header = f"{compiler.HOST_CONVENTION} void @loop(ptr %data, i64 %count)"
-        module = compiler.module_text({header: code.body()}, code.declarations.values())
-        compiled = compiler.compile([module], self._isa)
+        header = f"{llvm.HOST_CONVENTION} void @loop(ptr %data, i64 %count)"
+        module = llvm.module_text({header: code.body()}, code.declarations.values())
+        compiled = llvm.compile([module], self._isa)
         executable = Executable(compiled.text)
         prototype = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
         loop = prototype(executable.address + compiled.symbols["loop"])

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from qrt.bundle.request import Request
 from qrt.graph import Graph, Model, Shape, Tensor
 from qrt.graph.calls import called_graphs
-from qrt.planner.configure import Configuration, ConfiguredGraph
-from qrt.planner.request import Request
-from qrt.planner.support import require_supported
+from qrt.planning.configure import Configuration, ConfiguredGraph
+from qrt.planning.support import require_supported
 from qrt.runtime.session import Session
 
 

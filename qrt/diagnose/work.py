@@ -14,7 +14,7 @@ from qrt.cker.nn import embedding
 from qrt.cker.tensor import gather, scatter
 from qrt.graph import OMITTED, Tensor
 from qrt.graph.extents import is_live
-from qrt.planner.configure import Call, ConfiguredGraph
+from qrt.planning.configure import Call, ConfiguredGraph
 
 _LOOKUPS = (gather.gather, gather.gather_nd, embedding.dequantized_rows)
 _VALUES_PER_BYTE = {"int4": 2, "uint4": 2, "int2": 4}

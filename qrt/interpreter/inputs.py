@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from qrt.bundle.spaces import Space, zeros
 from qrt.format.tensors import check_size
 from qrt.graph import Shape, Tensor
-from qrt.plan.spaces import Space, zeros
+from qrt.runtime.instance import GuardFailed, Results
 from qrt.runtime.live import LiveArray
-from qrt.runtime.plan import GuardFailed, Results
 from qrt.runtime.program import Program
 
 

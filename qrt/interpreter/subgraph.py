@@ -25,8 +25,8 @@ from qrt.interpreter.errors import ArgumentTypeError, RunError, converted, raise
 from qrt.interpreter.history import History, Record
 from qrt.interpreter.inputs import Input, blank, runner
 from qrt.runtime.dispatch import Dispatcher
+from qrt.runtime.instance import Results
 from qrt.runtime.live import LiveArray
-from qrt.runtime.plan import Results
 from qrt.runtime.program import Program
 from qrt.runtime.recent import Recent
 from qrt.runtime.session import Session

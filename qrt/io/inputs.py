@@ -16,7 +16,7 @@ from qrt.graph import Tensor, is_quantized
 from qrt.io import arrays, audio, numbers, picture_files, sources
 from qrt.io.clipping import check_clipping
 from qrt.io.files import File, Row
-from qrt.io.images import Layout, Normalization
+from qrt.io.picture_layout import Layout, Normalization
 from qrt.io.pixels import from_picture, scaled
 from qrt.io.samples import Port, Sample, Step
 from qrt.limits import limits

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from qrt.graph import Tensor, is_quantized
-from qrt.io.images import CAFFE_MEAN, Normalization
+from qrt.io.picture_layout import CAFFE_MEAN, Normalization
 
 USUAL_SCALES = {
     "-1..1": Normalization((127.5,), (127.5,)),

@@ -11,7 +11,7 @@ import numpy as np
 from qrt.errors import InputError, OptionError
 from qrt.format.metadata import Preprocessing
 from qrt.graph import Tensor
-from qrt.io.images import Layout, Normalization
+from qrt.io.picture_layout import Layout, Normalization
 from qrt.io.samples import Port, Sample
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ import numpy as np
 
 from qrt.format.metadata import Fit, Preprocessing
 from qrt.graph import Tensor
-from qrt.io.images import Normalization, Placement
+from qrt.io.picture_layout import Normalization, Placement
 
 if TYPE_CHECKING:
     from PIL.Image import Image

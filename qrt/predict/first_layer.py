@@ -9,7 +9,7 @@ import numpy as np
 
 from qrt.graph import OMITTED, Graph, Operator, is_quantized
 from qrt.graph.calls import called_graphs
-from qrt.io.images import Layout, Normalization
+from qrt.io.picture_layout import Layout, Normalization
 from qrt.io.pixel_scales import USUAL_SCALES, scales_of_type
 from qrt.runtime.values import to_real
 

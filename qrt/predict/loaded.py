@@ -17,7 +17,7 @@ from qrt.format.metadata import Fit, Metadata, TensorMetadata, read_metadata
 from qrt.format.ultralytics import Export, read_export
 from qrt.graph import Model, Signature, Tensor, is_quantized
 from qrt.graph.calls import has_state
-from qrt.io.images import Layout, Normalization
+from qrt.io.picture_layout import Layout, Normalization
 from qrt.io.pixel_scales import fits_range
 from qrt.io.samples import Port
 from qrt.io.sources import AliasedInput, position_of

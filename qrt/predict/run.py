@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from qrt.errors import InputError
-from qrt.io.images import Layout
 from qrt.io.inputs import Files, read_steps, rescaled
+from qrt.io.picture_layout import Layout
 from qrt.io.pixel_scales import flags_of, names_of
 from qrt.io.samples import Sample
 from qrt.predict import decoders

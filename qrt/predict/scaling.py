@@ -18,8 +18,8 @@ from qrt.errors import Error
 from qrt.io import picture_files
 from qrt.io.datasets import Example, Label
 from qrt.io.files import File, Row
-from qrt.io.images import Layout, Normalization
 from qrt.io.inputs import read_steps, rescaled
+from qrt.io.picture_layout import Layout, Normalization
 from qrt.io.pixel_scales import names_of, usual_scales
 from qrt.io.samples import Sample
 from qrt.predict.decoders.classes import class_outputs, class_scores

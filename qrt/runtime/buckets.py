@@ -6,7 +6,7 @@ import math
 from collections import deque
 from collections.abc import Callable
 
-from qrt.planner.request import Varying
+from qrt.bundle.request import Varying
 from qrt.runtime.program import Program, Shapes
 from qrt.runtime.recent import PLANS_KEPT
 

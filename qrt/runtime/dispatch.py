@@ -9,14 +9,14 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from qrt.bundle.request import Request
 from qrt.errors import Error, InputError, LimitError, ModelError, UnsupportedError
 from qrt.graph import Shape, Tensor
 from qrt.graph.calls import has_state
 from qrt.graph.extents import capacity
 from qrt.graph.variables import Feedback
-from qrt.planner.request import Request
 from qrt.runtime import buckets
-from qrt.runtime.plan import Results
+from qrt.runtime.instance import Results
 from qrt.runtime.program import Guarded, Program, SampleBySample, Shapes
 from qrt.runtime.recent import Recent
 from qrt.runtime.session import Session

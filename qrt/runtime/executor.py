@@ -17,7 +17,7 @@ from qrt.graph.variables import Feedback
 from qrt.limits import out_of_memory
 from qrt.runtime.dispatch import Dispatcher
 from qrt.runtime.feedback import feedback_pairs
-from qrt.runtime.plan import Plan, Results
+from qrt.runtime.instance import Instance, Results
 from qrt.runtime.program import Program
 from qrt.runtime.session import Session
 from qrt.runtime.values import CONVERTED_TYPES, Outputs, as_input
@@ -193,7 +193,7 @@ class Executor:
         return "; ".join(problems)
 
 
-def plan_for(executor: Executor, inputs: Sequence[ArrayLike]) -> tuple[Plan, list[np.ndarray]]:
+def plan_for(executor: Executor, inputs: Sequence[ArrayLike]) -> tuple[Instance, list[np.ndarray]]:
     """The plan behind `executor.run(*inputs)`, and the arrays it takes: a batch's first sample."""
     arrays = executor._arrays(inputs, {})
     with executor._session.lock:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
+from qrt.bundle.image import Place
 from qrt.graph import Shape
-from qrt.image.image import Place
-from qrt.image.linker import Linked
+from qrt.runtime.linker import Linked
 
 _WHOLE = slice(None)
 

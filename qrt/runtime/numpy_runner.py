@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from qrt.backend_cpu.layer import Layer
+from qrt.bundle.image import NumpyRecord, Place
 from qrt.errors import Error
 from qrt.graph import OMITTED, Tensor, extents
-from qrt.image.image import NumpyRecord, Place
-from qrt.image.linker import Linked
 from qrt.limits import limits
-from qrt.planner.budget import Budget
-from qrt.planner.configure import Call, Configuration, blamed, configure_operator, run_layer
+from qrt.planning.budget import Budget
+from qrt.planning.configure import Call, Configuration, blamed, configure_operator, run_layer
+from qrt.runtime.linker import Linked
 from qrt.runtime.live import LiveArray, array_at
 
 

@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from qrt.bundle.request import Request
 from qrt.errors import InputError, LimitError
 from qrt.graph import Shape, Tensor
-from qrt.planner.request import Request
+from qrt.runtime.instance import GuardFailed, Instance, Results
 from qrt.runtime.live import LiveArray
-from qrt.runtime.plan import GuardFailed, Plan, Results
 from qrt.runtime.session import Session
 
 Shapes = tuple[Shape, ...]
@@ -20,14 +20,14 @@ _ROOM_FACTOR, _MOST_ROOM = 4, 1 << 16
 
 
 class Program:
-    """Runs a plan on whole inputs. `run` and `compute` are as a Plan's."""
+    """Runs a plan on whole inputs. `run` and `compute` are as an Instance's."""
 
     is_one_plan = False
     """Whether a caller may start `plan` itself, and turn to `compute` if a guard fails."""
     input_rooms: Sequence[LiveArray | None] | None = None
-    """As a Plan's. An input that already lies in its room is not copied."""
+    """As an Instance's. An input that already lies in its room is not copied."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Instance) -> None:
         self.plan = plan
 
     def compute(self, inputs: Sequence[np.ndarray]) -> Results:

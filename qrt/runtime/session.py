@@ -13,24 +13,24 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from qrt import on_demand
+from qrt.bundle.request import Request
+from qrt.bundle.spaces import Space
 from qrt.errors import InputError
 from qrt.format import file_of, load
 from qrt.graph import Model
 from qrt.graph.calls import initializing_graphs, reachable_operators
-from qrt.image.linker import Linked, most_threads
 from qrt.limits import out_of_memory
 from qrt.numerics import profile_named
-from qrt.plan.spaces import Space
-from qrt.planner.request import Request
-from qrt.runtime.images import Images
-from qrt.runtime.plan import Plan
+from qrt.runtime.bundles import Images
+from qrt.runtime.instance import Instance
+from qrt.runtime.linker import Linked, most_threads
 from qrt.runtime.recent import Recent
 from qrt.runtime.state import Snapshot, State
 
 if TYPE_CHECKING:
-    from qrt.planner import configure as configuring
+    from qrt.planning import configure as configuring
 else:
-    configuring = on_demand.Module("qrt.planner.configure")
+    configuring = on_demand.Module("qrt.planning.configure")
 
 _CALLS_BEFORE_COMPILING = 3
 
@@ -41,7 +41,7 @@ class _Callee:
     Those shapes may never come again, so it runs in NumPy until they have repeated.
     """
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Instance) -> None:
         self.plan, self.calls = plan, 0
 
 
@@ -67,7 +67,7 @@ class Session:
         """From here on, plan this one. It may differ from the last only in its constants."""
         self.model, self.images = model, Images(model, self._jit)
         self._callees: dict[int, Recent[_Callee]] = defaultdict(Recent)
-        self._initializers: dict[int, Plan] = {}
+        self._initializers: dict[int, Instance] = {}
 
     def state_name(self, array: np.ndarray) -> str:
         return self.state.name_of(array)
@@ -76,7 +76,7 @@ class Session:
         with on_demand.planning:
             return configuring.Configuration(self, request)
 
-    def plan(self, request: Request) -> Plan:
+    def plan(self, request: Request) -> Instance:
         request = request if self.images.jit else request._replace(jit=False)
         configured = functools.cache(functools.partial(self.configure, request))
         options = self.numerics.name, self.state.layout(request.feedback)
@@ -93,12 +93,12 @@ class Session:
             raise out_of_memory(error) from error
         if not image.manifest.numpy_steps:
             configured.cache_clear()  # It holds every folded constant.
-        return Plan(linked, request.outputs, configured)
+        return Instance(linked, request.outputs, configured)
 
     def call(self, graph: int, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         shapes = tuple([array.shape for array in inputs])
 
-        def plan(jit: bool) -> Plan:
+        def plan(jit: bool) -> Instance:
             return self.plan(
                 Request(graph, shapes, self.model.graphs[graph].outputs, jit=jit, room=0)
             )

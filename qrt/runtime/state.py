@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from qrt.bundle.spaces import zeros
 from qrt.errors import InputError
 from qrt.graph import Model, Operator, Shape, Tensor
 from qrt.graph.calls import RANDOM_OPERATORS, initializing_graphs
 from qrt.graph.variables import Feedback, FixedVariable, fixed_layouts, fixed_shape, uses
 from qrt.limits import limits
-from qrt.plan.spaces import zeros
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike

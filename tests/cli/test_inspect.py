@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.jit.networks import Network
+from tests.compiler.networks import Network
 from tests.kit import GraphBuilder, constant, one_operator, random_array, tensor
 from tests.runtime import models
 from tests.runtime.models import counted_loop, doubled

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from qrt.diagnose.rates import Rates
-from tests.jit.networks import Network
-from tests.jit.test_control import loop_model
+from tests.compiler.networks import Network
+from tests.compiler.test_control import loop_model
 from tests.kit import GraphBuilder, constant, model_of, random_array, tensor
 from tests.kit.platforms import needs_jit
 

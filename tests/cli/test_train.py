@@ -14,7 +14,7 @@ from qrt.io.inputs import read_sample
 from qrt.optimize.training import fitting
 from qrt.optimize.training.learner import Learner
 from qrt.predict.loaded import LoadedModel
-from tests.jit.networks import Network
+from tests.compiler.networks import Network
 from tests.kit import assert_matches_peer, constant, needs_peer, one_operator, random_array, tensor
 from tests.optimize.training.models import classifier, pictures
 

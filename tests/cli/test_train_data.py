@@ -8,7 +8,7 @@ import pytest
 from qrt.format import load
 from qrt.format.metadata import read_metadata
 from qrt.optimize.training import learner
-from tests.jit.networks import Network
+from tests.compiler.networks import Network
 from tests.kit import constant, tensor, variable
 from tests.optimize.training.models import RATE, classifier, listener, pictures, write_tones
 

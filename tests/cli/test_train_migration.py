@@ -11,7 +11,7 @@ from qrt import Executor, InputError, Trainer
 from qrt.format import load
 from qrt.format.metadata import read_metadata
 from qrt.optimize.training.checkpoint import Checkpoint
-from tests.jit.networks import Network
+from tests.compiler.networks import Network
 from tests.kit import constant, tensor
 from tests.optimize.training.models import listener, write_tones
 

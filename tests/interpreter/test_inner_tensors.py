@@ -6,7 +6,7 @@ from numpy.testing import assert_array_equal
 
 import qrt
 from qrt import interpreter as ours
-from qrt.runtime.plan import Plan
+from qrt.runtime.instance import Instance
 from qrt.runtime.state import State
 from tests.interpreter.calls import BATCH, FLAT, FREE, HIDDEN, INPUT, X, ran, ready, resized, run
 from tests.kit import (
@@ -29,14 +29,14 @@ from tests.runtime.models import (
 @pytest.fixture
 def runs(monkeypatch):
     """How many tensors each run of a plan returned."""
-    counts, link = [], Plan.__init__
+    counts, link = [], Instance.__init__
 
     def spy(self, *arguments):
         link(self, *arguments)
         start = self.start
         self.start = lambda: counts.append(len(self.outputs)) or start()
 
-    monkeypatch.setattr(Plan, "__init__", spy)
+    monkeypatch.setattr(Instance, "__init__", spy)
     return counts
 
 

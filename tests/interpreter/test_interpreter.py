@@ -12,7 +12,8 @@ from numpy.testing import assert_array_equal
 
 import qrt
 from qrt import interpreter as ours
-from qrt.runtime.images import jit_may_run
+from qrt.runtime.bundles import jit_may_run
+from tests.compiler.harness import recorded_plans
 from tests.interpreter.calls import (
     BATCH,
     FREE,
@@ -26,7 +27,6 @@ from tests.interpreter.calls import (
     resized,
     run,
 )
-from tests.jit.harness import recorded_plans
 from tests.kit import (
     PEER,
     GraphBuilder,

@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 from qrt.io.files import File
-from qrt.io.images import Layout
 from qrt.io.inputs import read_sample
+from qrt.io.picture_layout import Layout
 from qrt.io.pixel_scales import scales_of_type
 from qrt.io.samples import Port
 

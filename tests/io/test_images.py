@@ -9,9 +9,9 @@ from PIL import Image, ImageOps, features
 
 from qrt import InputError, LimitError, UnsupportedError
 from qrt.io.files import File
-from qrt.io.images import Normalization
 from qrt.io.inputs import read_steps
 from qrt.io.picture_files import open_frames
+from qrt.io.picture_layout import Normalization
 from qrt.io.samples import Port
 from qrt.limits import limits
 from tests.kit import tensor

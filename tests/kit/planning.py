@@ -1,14 +1,14 @@
-"""Plan a model for any instruction set, without running it. By default, for its own shapes."""
+"""Instance a model for any instruction set, without running it. By default, for its own shapes."""
 
+from qrt.bundle.request import Request
+from qrt.compiler.assemble import assemble
+from qrt.compiler.pool import Pool
+from qrt.compiler.schedule import Schedule
+from qrt.compiler.steps import NumpyStep
+from qrt.compiler.targets import Portable
 from qrt.format import load
 from qrt.graph import Model
-from qrt.image.pool import Pool
-from qrt.jit.targets import Portable
-from qrt.plan.steps import NumpyStep
-from qrt.planner.assemble import assemble
-from qrt.planner.configure import Configuration
-from qrt.planner.request import Request
-from qrt.planner.schedule import Schedule
+from qrt.planning.configure import Configuration
 from qrt.runtime.session import Session
 
 

@@ -1,7 +1,7 @@
 """What the planner makes of a model."""
 
 from qrt.format import load
-from qrt.planner.configure import configure_graph
+from qrt.planning.configure import configure_graph
 from qrt.runtime.session import Session
 
 

@@ -6,7 +6,7 @@ import pytest
 from qrt import InputError
 from qrt.format import load
 from qrt.format.ultralytics import Export
-from qrt.io.images import Placement
+from qrt.io.picture_layout import Placement
 from qrt.predict.decoders import decode
 from qrt.predict.decoders.base import Run
 from qrt.predict.heads import Head, producer

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import qrt
-import qrt.plan.arena
+import qrt.compiler.memory.arena
 from qrt.backend_cpu.control.flow import FREE_ITERATIONS
 from qrt.backend_cpu.layer import Layer
 from qrt.interpreter import Interpreter
@@ -118,7 +118,7 @@ def test_calls_count_as_often_as_they_are_made():
 def slow_machine(monkeypatch):
     clock = types.SimpleNamespace(monotonic=itertools.count(step=3).__next__)
     monkeypatch.setattr("qrt.backend_cpu.control.flow.time", clock)
-    monkeypatch.setattr("qrt.runtime.plan.time", clock)
+    monkeypatch.setattr("qrt.runtime.instance.time", clock)
 
 
 def test_an_endless_loop_ends(slow_machine):
@@ -133,7 +133,9 @@ def test_a_loop_over_a_sequence_may_take_any_time(length, slow_machine):
     assert not executor.run(FREE_ITERATIONS + length, np.zeros((length, 2), "f"))[0].any()
 
 
-@pytest.mark.parametrize("place", [(Layer, "run"), (qrt.plan.arena, "place"), (np, "zeros")])
+@pytest.mark.parametrize(
+    "place", [(Layer, "run"), (qrt.compiler.memory.arena, "place"), (np, "zeros")]
+)
 def test_running_out_of_memory_is_an_error_of_qrt(place, monkeypatch):
     def fail(*arguments):
         raise MemoryError

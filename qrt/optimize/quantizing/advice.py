@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from qrt.errors import InputError
-from qrt.io.images import Layout
+from qrt.io.picture_layout import Layout
 from qrt.io.samples import Port
 from qrt.optimize.quantizing.choosing import Choice
 from qrt.optimize.quantizing.judging import Judge

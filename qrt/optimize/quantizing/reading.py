@@ -19,8 +19,8 @@ from qrt.io.batches import is_batch, samples_in
 from qrt.io.classes import class_numbers
 from qrt.io.datasets import Dataset, is_labelled, read_dataset
 from qrt.io.files import describe
-from qrt.io.images import Normalization
 from qrt.io.inputs import Files, read_steps
+from qrt.io.picture_layout import Normalization
 from qrt.io.samples import Port
 from qrt.io.sources import Source, find_sources, listed
 from qrt.io.splits import training_folders

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from qrt.graph import Graph, Model, is_quantized
-from qrt.io.images import Normalization
+from qrt.io.picture_layout import Normalization
 from qrt.io.pixel_scales import USUAL_SCALES
 from qrt.optimize.training.anatomy import Anatomy
 from qrt.optimize.training.checkpoint import VERSION, Checkpoint

@@ -20,8 +20,8 @@ from qrt.optimize.training.head import CONVERSIONS, find_head, with_quantized_he
 from qrt.optimize.training.parameters import find_parameters
 from qrt.optimize.training.probe import Shapes, probe
 from qrt.optimize.training.trace import Symbol, Trace, split
-from qrt.planner.configure import configure_graph, configure_operator
-from qrt.planner.support import require_supported
+from qrt.planning.configure import configure_graph, configure_operator
+from qrt.planning.support import require_supported
 from qrt.runtime.executor import Executor
 from qrt.runtime.session import Session
 from qrt.runtime.values import to_real

@@ -9,7 +9,7 @@ from dataclasses import replace
 from qrt.errors import InputError
 from qrt.format.metadata import Preprocessing
 from qrt.io.datasets import Example, Label
-from qrt.io.images import Normalization
+from qrt.io.picture_layout import Normalization
 from qrt.optimize.training.checkpoint import Checkpoint
 from qrt.optimize.training.examples import read_example
 from qrt.predict.job import Job, run_job

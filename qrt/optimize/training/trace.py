@@ -20,7 +20,7 @@ from qrt.graph.builder import (
     needed_operators,
     without_unused_tensors,
 )
-from qrt.planner.configure import configure_operator
+from qrt.planning.configure import configure_operator
 
 Operand: TypeAlias = "Symbol | np.ndarray | Sequence[int] | float | None"
 """A number is a float32 constant, and a list an int32 one. None is an omitted input."""

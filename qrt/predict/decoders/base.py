@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from qrt.format.ultralytics import Export
-from qrt.io.images import Placement
+from qrt.io.picture_layout import Placement
 from qrt.predict.heads import Head
 from qrt.predict.predictions import Box, Keypoint, Labels
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from qrt.graph import Shape
-from qrt.io.images import Normalization
+from qrt.io.picture_layout import Normalization
 from qrt.predict.decoders.base import Run
 from qrt.predict.predictions import Prediction
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from qrt.errors import InputError
-from qrt.io.images import Normalization
 from qrt.io.labels import class_count, fit_labels, is_background
+from qrt.io.picture_layout import Normalization
 from qrt.predict.decoders.base import Run
 from qrt.predict.decoders.yolo_layout import (
     EDGES,

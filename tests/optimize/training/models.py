@@ -4,7 +4,7 @@ import wave
 
 import numpy as np
 
-from tests.jit.networks import Network
+from tests.compiler.networks import Network
 from tests.kit import constant, tensor
 
 TOKENS, WORDS, CLASSES = 6, 11, 3

@@ -11,7 +11,7 @@ from qrt.graph import Model
 from qrt.optimize.training import gradients
 from qrt.optimize.training.batching import RULES, Batch
 from qrt.optimize.training.trace import Trace
-from qrt.planner.configure import configure_graph, configure_operator
+from qrt.planning.configure import configure_graph, configure_operator
 from qrt.runtime.session import Session
 from tests.kit import constant, one_operator, tensor, variable
 

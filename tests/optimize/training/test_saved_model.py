@@ -18,7 +18,7 @@ from qrt.format.metadata import (
 )
 from qrt.format.writer import write_flatbuffer, write_model
 from qrt.predict.loaded import LoadedModel
-from tests.jit.networks import Network
+from tests.compiler.networks import Network
 from tests.kit import assert_matches_peer, constant, model_of, needs_peer, tensor
 from tests.optimize.training.models import classifier, listener, mobilenet, pictures
 

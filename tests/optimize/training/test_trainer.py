@@ -12,7 +12,7 @@ from qrt.format.metadata import read_metadata
 from qrt.graph import Model, is_quantized
 from qrt.optimize.training import step
 from qrt.predict.loaded import LoadedModel
-from tests.jit.networks import Network
+from tests.compiler.networks import Network
 from tests.kit import (
     GraphBuilder,
     assert_matches_peer,

@@ -15,7 +15,7 @@ from qrt.graph.builder import activation, constant, needed_operators
 from qrt.graph.calls import called_graphs
 from qrt.graph.passes.inlining import inline_composites
 from qrt.optimize.quantizing.substitution import Substitution, substituted
-from qrt.planner.configure import ConfiguredGraph
+from qrt.planning.configure import ConfiguredGraph
 
 
 def main_graph(model: Model, samples: Iterable[Sequence[np.ndarray]]) -> ConfiguredGraph:

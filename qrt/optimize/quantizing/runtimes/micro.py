@@ -23,7 +23,7 @@ from qrt.graph.builder import constant
 from qrt.optimize.quantizing.kernels import FLOAT
 from qrt.optimize.quantizing.runtimes.fixed_shapes import fixed
 from qrt.optimize.quantizing.substitution import Substitution, substituted
-from qrt.planner.configure import ConfiguredGraph
+from qrt.planning.configure import ConfiguredGraph
 
 _CLAMPS = {"RELU_0_TO_1": (0, 1), "RELU_N1_TO_1": (-1, 1)}
 # GELU is x times the logistic function of x * (a + b * x * x): exactly in its tanh form, and

@@ -1,0 +1,163 @@
+"""The native loop that walks a table of steps, and the loop of the threads that help it.
+
+Each worker has a mailbox. For a step in several parts, the running thread posts the step's row to
+the mailboxes, does the first part, and then takes back whatever no worker has started. So a worker
+that is asleep or has lost its core costs nothing but its help.
+"""
+
+from __future__ import annotations
+
+import functools
+
+from qrt.bundle import table
+from qrt.bundle.cache import MEMORY, Cache
+from qrt.bundle.image import Code
+from qrt.bundle.table import BOARD_CONTEXT, BOARD_LINE, BOARD_YIELD, CONTEXT_FIELDS, ROW, ROW_FIELDS
+from qrt.compiler import llvm
+from qrt.compiler.ir.builder import BOOL, I64, Builder, Index, Pointer, Value
+from qrt.compiler.targets import Isa
+
+_TAKEN = 1  # set in a posted address while its worker is at it
+_SPINS_PER_YIELD = 1024  # some tens of microseconds
+_YIELDS_BEFORE_PARKING = 8
+
+
+class _Function(Builder):
+    """Addresses are int64 here, as the tables hold them."""
+
+    def __init__(self, isa: Isa) -> None:
+        super().__init__()
+        self.isa = isa
+
+    def parameter(self, name: str) -> Value:
+        return Value(self, f"%{name}", I64)
+
+    def at(self, address: Value) -> Pointer:
+        return Pointer(self, self.name(f"inttoptr {address} to ptr"), I64)
+
+    def of_row(self, row: Value, name: str) -> Value:
+        return (self.at(row) + ROW_FIELDS.index(name)).load()
+
+    def of_context(self, context: Value, name: str) -> Value:
+        return (self.at(context) + CONTEXT_FIELDS.index(name)).load()
+
+    def peek(self, word: Pointer) -> Value:
+        return self.value(f"load atomic i64, {word} acquire, align 8", I64)
+
+    def post(self, word: Pointer, value: Index) -> None:
+        self.line(f"store atomic {self.alike(value)[0]}, {word} release, align 8")
+
+    def exchange(self, word: Pointer, expected: Index, value: Index) -> Value:
+        old, new = self.alike(expected, value)
+        pair = self.name(f"cmpxchg {word}, {old}, {new} acq_rel acquire")
+        return self.value(f"extractvalue {{i64, i1}} {pair}, 1", BOOL)
+
+    def arguments(self, context: Value, row: Value) -> Pointer:
+        return self.at(self.of_context(context, "arguments")) + self.of_row(row, "arguments")
+
+    def call_kernel(self, context: Value, row: Value, part: Index, parts: Index) -> None:
+        first, last = self.of_row(row, "begin"), self.of_row(row, "end")
+        if isinstance(parts, Value):
+            first, last = [first + (last - first) * at / parts for at in (part, part + 1)]
+        pitch = self.of_context(context, "scratch_pitch")
+        scratch = self.at(self.of_context(context, "scratch") + pitch * part)
+        kernel = self.at(self.of_context(context, "code") + self.of_row(row, "kernel"))
+        tables = f"{self.arguments(context, row)}, {self.at(self.of_context(context, 'addresses'))}"
+        self.line(f"call void {kernel.base}({tables}, {first}, {last}, {scratch})")
+
+    def spin(self, board: Pointer, count: Value) -> None:
+        """Wait a moment. Now and then, offer the core to whoever else wants it."""
+        self.isa.pause(self)
+        with self.when((count & _SPINS_PER_YIELD - 1).equals(_SPINS_PER_YIELD - 1)):
+            yield_core = self.at((board + BOARD_YIELD).load())
+            self.line(f"call {llvm.HOST_CONVENTION} i32 {yield_core.base}()")
+
+
+def _run(k: _Function) -> Value:
+    """From the row numbered `first`, until a row that is Python's, a fault, or time for Ctrl-C."""
+    context = k.parameter("context")
+    board, rows = k.at(k.of_context(context, "board")), k.of_context(context, "rows")
+    status = k.at(k.of_context(context, "status"))
+    has_workers = [k.constant(False, BOOL)]
+    with k.when(k.of_context(context, "threads") > 1, has_workers):
+        has_workers[0] = k.exchange(board + BOARD_CONTEXT, 0, context)
+
+    position = [k.parameter("first"), k.of_context(context, "cycles")]
+    with k.repeat(position) as again:
+        number, cycles_left = position
+        row = rows + number * ROW.itemsize
+        action, following = k.of_row(row, "action"), [number + 1]
+        with k.when(action.equals(table.CALL)):
+            is_shared = has_workers[0] & (k.of_row(row, "parts") > 1)
+            with k.when(is_shared):
+                _share(k, context, board, row)
+            with k.when(~is_shared):
+                k.call_kernel(context, row, 0, 1)
+        with k.when(action.differs(table.CALL), following):
+            following[0] = _after_jump(k, context, row, number)
+        position[:] = following[0], cycles_left - k.of_row(row, "cycles")
+        is_native = k.of_row(rows + position[0] * ROW.itemsize, "action").differs(table.LEAVE)
+        again(is_native & (position[1] > 0) & status.load().equals(0))
+
+    with k.when(has_workers[0]):
+        k.post(board + BOARD_CONTEXT, 0)
+    rows_left = k.of_context(context, "last_row") - position[0]
+    return status.load().equals(0).select(rows_left, table.FAULTED)
+
+
+def _after_jump(k: _Function, context: Value, row: Value, number: Value) -> Value:
+    following = [k.of_row(row, "target")]
+    with k.when(k.of_row(row, "action").equals(table.JUMP_UNLESS), following):
+        addresses = k.at(k.of_context(context, "addresses"))
+        buffer = (addresses + k.arguments(context, row).load()).load()
+        flag = k.at(buffer + k.of_row(row, "begin")).view(BOOL).load()
+        following[0] = flag.select(number + 1, following[0])
+    return following[0]
+
+
+def _share(k: _Function, context: Value, board: Pointer, row: Value) -> None:
+    parts = k.of_row(row, "parts")
+    for part in k.range(1, parts):
+        k.post(board + part * BOARD_LINE, row)
+    k.call_kernel(context, row, 0, parts)
+    for part in k.range(1, parts):
+        mailbox = board + part * BOARD_LINE
+        with k.when(k.peek(mailbox).equals(row)), k.when(k.exchange(mailbox, row, 0)):
+            k.call_kernel(context, row, part, parts)
+        spins = [k.constant(0, I64)]
+        with k.repeat(spins) as again:
+            is_busy = k.peek(mailbox).differs(0)
+            with k.when(is_busy):
+                k.spin(board, spins[0])
+            spins[0] += 1
+            again(is_busy)
+
+
+def _serve(k: _Function) -> Value:
+    """A worker's loop. It returns once no run has been under way for a while."""
+    board, part = k.at(k.parameter("board")), k.parameter("part")
+    mailbox, idle = board + part * BOARD_LINE, [k.constant(0, I64)]
+    with k.repeat(idle) as again:
+        row = k.peek(mailbox)
+        with k.when(row.equals(0)):
+            k.spin(board, idle[0])
+        with k.when(row.differs(0)), k.when(k.exchange(mailbox, row, row | _TAKEN)):
+            k.call_kernel(k.peek(board + BOARD_CONTEXT), row, part, k.of_row(row, "parts"))
+            k.post(mailbox, 0)
+        idle[0] = row.equals(0).select(idle[0] + 1, 0)
+        is_running = k.peek(board + BOARD_CONTEXT).differs(0)
+        again((idle[0] < _SPINS_PER_YIELD * _YIELDS_BEFORE_PARKING) | is_running)
+    return idle[0]
+
+
+@functools.cache
+def driver_code(isa: Isa, cache: Cache = MEMORY) -> Code:
+    functions, declarations = {}, set[str]()
+    for header, write in (
+        ("i64 @run(i64 %context, i64 %first)", _run),
+        ("i64 @serve(i64 %board, i64 %part)", _serve),
+    ):
+        function = _Function(isa)
+        functions[f"{llvm.HOST_CONVENTION} {header}"] = function.body(write(function))
+        declarations.update(function.declarations.values())
+    return llvm.compile([llvm.module_text(functions, declarations)], isa, cache)

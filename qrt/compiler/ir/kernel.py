@@ -1,0 +1,235 @@
+"""What a native kernel is written against: an Op emits its code into a Kernel."""
+
+from __future__ import annotations
+
+import abc
+import functools
+import math
+import operator
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from qrt.bundle.spaces import aligned
+from qrt.bundle.table import SHARE_BITS
+from qrt.compiler.ir.builder import I64, Builder, Index, Pointer, Value, minimum, offset_of, unravel
+from qrt.compiler.memory.views import Buffer, View, ceil_div
+from qrt.compiler.steps import Step
+from qrt.compiler.targets import Isa
+from qrt.graph import Shape
+from qrt.graph.extents import Atom, Extent, Size, Variable, as_variable, capacities, capacity
+
+_ENOUGH_TASKS = 32  # to share evenly; loops within a task need no divisions
+
+PARAMETERS = "(ptr %arguments, ptr %addresses, i64 %begin, i64 %end, ptr %scratch)"
+"""`arguments` has the numbers of the kernel's buffers, and `addresses` where each number lies."""
+
+
+class Kernel(Builder):
+    """One native function. It holds no addresses and no weights, so equal Ops share their code."""
+
+    def __init__(self, isa: Isa, threads: int, extents: Buffer) -> None:
+        """`extents` is the run's table of live extents."""
+        super().__init__()
+        self.isa, self.threads, self._extents = isa, threads, extents
+        self.arguments: list[Buffer] = []
+        self.scratch_bytes = 0
+        self.cycles = 0.0  # a rough cost, which decides what is worth a second thread
+        self.tasks = 1  # into how many shares the work can be split
+        self._is_unshared = False
+        self._finishers: list[Callable[[], None]] = []
+        self._pointers: dict[Buffer, Pointer] = {}
+        self._tables: dict[Hashable, Pointer] = {}
+        self._atoms: dict[Atom, Value] = {}
+
+    def pointer(self, buffer: Buffer) -> Pointer:
+        if buffer not in self._pointers:
+            with self.at_entry():
+                number = (Pointer(self, "%arguments", I64) + len(self.arguments)).load()
+                address = self.name(f"load ptr, {Pointer(self, '%addresses', I64) + number}")
+            self.arguments.append(buffer)
+            self.alias(buffer, Pointer(self, address, buffer.dtype))
+        return self._pointers[buffer]
+
+    def at(self, view: View, coordinates: Sequence[Index] = ()) -> Pointer:
+        """Where an element is, given its leading coordinates."""
+        return self.pointer(view.buffer) + view.offset + offset_of(coordinates, view.strides)
+
+    def extent(self, extent: Extent) -> Value:
+        """As it is when the kernel starts."""
+        with self.at_entry():
+            total = self.constant(extent.constant, I64)
+            for atom, coefficient in extent.terms.items():
+                if atom not in self._atoms:
+                    self._atoms[atom] = self._evaluate(atom)
+                total += self._atoms[atom] * coefficient
+        return total
+
+    def _evaluate(self, atom: Atom) -> Value:
+        if isinstance(atom, Variable):
+            return self.slot(atom).load()
+        if atom.name == "floor_divide":
+            dividend, divisor = atom.operands
+            sign = self.extent(dividend) >> 63  # flips negative numbers, since `/` truncates
+            return (self.extent(dividend) ^ sign) / divisor ^ sign
+        functions: dict[str, Callable[[Value, Value], Value]] = {
+            "product": operator.mul,
+            "minimum": Value.minimum,
+            "maximum": Value.maximum,
+        }
+        return functools.reduce(functions[atom.name], self.alike(*atom.operands))
+
+    def slot(self, variable: Variable) -> Pointer:
+        return self.pointer(self._extents) + variable.slot
+
+    def define(self, extent: Size, value: Index) -> None:
+        """Give its value to an extent that this kernel counts, which must be within its bounds."""
+        variable = as_variable(extent)
+        assert variable
+        self.slot(variable).store(self.alike(value)[0].astype(I64))
+
+    def table(self, constants: np.ndarray) -> Pointer:
+        return self.pointer(Buffer.of(constants))
+
+    def table_for(self, key: Hashable, make: Callable[[], np.ndarray]) -> Pointer:
+        """One table for all the unrolled places that ask with the same key."""
+        if key not in self._tables:
+            self._tables[key] = self.table(make())
+        return self._tables[key]
+
+    def scratch(self, dtype: np.dtype, count: int) -> Pointer:
+        """Memory of the running thread's own."""
+        pointer = Pointer(self, "%scratch", dtype, self.scratch_bytes)
+        self.scratch_bytes += aligned(capacity(count) * dtype.itemsize)
+        return pointer
+
+    def share(self, *shape: int, cycles: float) -> Iterator[list[Index]]:
+        """A loop over this call's share of a grid of independent tasks, of `cycles` each."""
+        most = math.prod(capacities(shape))
+        self.cycles += most * cycles
+        count = math.prod(shape)
+        if self._is_unshared:
+            yield from (unravel(task, shape) for task in self.range(0, count))
+            return
+        self.tasks = max(self.tasks, most)
+        first, last = (Value(self, name, I64) * count >> SHARE_BITS for name in ("%begin", "%end"))
+        with self.when(first < last):
+            for task in self.range(first, last):
+                yield unravel(task, shape)
+
+    def in_sequence(self, count: int) -> Iterator[Index]:
+        """A loop whose iterations depend on each other, so that one thread does all the work."""
+        for _ in self.share(1, cycles=0):
+            before, self._is_unshared = self.cycles, True
+            yield from self.range(0, count)
+            self.cycles = before + (self.cycles - before) * capacity(count)
+            self._is_unshared = False
+
+    def share_whole_ops(self, *shape: int) -> Iterator[list[Index]]:
+        """Like `share`, for tasks that emit Ops: each does all their work, and costs as much."""
+        for task in self.share(*shape, cycles=0):
+            before, self._is_unshared = self.cycles, True
+            yield task
+            self.cycles = before + (self.cycles - before) * math.prod(capacities(shape))
+            self._is_unshared = False
+
+    def alias(self, buffer: Buffer, pointer: Pointer) -> None:
+        """From here on, the buffer lies there."""
+        self._pointers[buffer] = pointer
+
+    def tiles(self, shape: Shape, tile: Shape, cycles: float) -> Iterator[list[Index]]:
+        """A loop over the corners of this call's share of the tiles that cover a shape."""
+        counts = [ceil_div(size, step) for size, step in zip(shape, tile)]
+        most = capacities(counts)
+        shared = 1
+        while shared < len(counts) and math.prod(most[:shared]) < _ENOUGH_TASKS:
+            shared += 1
+
+        def inner(place: list[Index]) -> Iterator[list[Index]]:
+            if len(place) == len(counts):
+                yield [start_within(at * n, n, size) for at, n, size in zip(place, tile, shape)]
+                return
+            for at in self.range(0, counts[len(place)]):
+                yield from inner([*place, at])
+
+        for place in self.share(*counts[:shared], cycles=cycles * math.prod(most[shared:])):
+            yield from inner(place)
+
+    def cover(self, size: int, step: int, carry: list[Value] | None = None) -> Iterator[Index]:
+        """The starts of pieces that cover a range. The last steps back, so it needs no own code."""
+        for start in self.range(0, size, step, carry):
+            yield start_within(start, step, size)
+
+    def on_finish(self, action: Callable[[], None]) -> None:
+        self._finishers.append(action)
+
+    def finish(self) -> str:
+        for action in self._finishers:
+            action()
+        text = self.body()
+        self.lines.clear()
+        return text
+
+
+def start_within(start: Index, step: int, size: int) -> Index:
+    """Move a last, overhanging piece back, to do some work twice rather than leave the range.
+
+    A piece may overhang a live extent, since the buffer reaches to its capacity.
+    """
+    size = capacity(size)
+    return minimum(start, max(size - step, 0)) if size % step else start
+
+
+class Op(Step):
+    """A native step. It has no effects but on the buffers that it writes."""
+
+    @abc.abstractmethod
+    def emit(self, k: Kernel) -> None: ...
+
+    def tiled(self, isa: Isa) -> list[Op]:
+        """The Ops that replace it after fusion: those that pack its operands, then itself."""
+        return [self]
+
+
+class Foldable(Op):
+    """An Op with one source and one target, which runs while planning if its source is constant.
+
+    `layout` says all that it does. Its repr and the source's bytes are the key in the pool.
+    """
+
+    layout: object
+    source: View
+    target: View
+
+    @abc.abstractmethod
+    def fold(self, source: np.ndarray) -> np.ndarray: ...
+
+    def reads(self) -> list[Buffer]:
+        return [self.source.buffer]
+
+    def writes(self) -> list[Buffer]:
+        return [self.target.buffer]
+
+
+@dataclass(eq=False)
+class Routine(Op):
+    """An Op that fuses with nothing: a function `body(k, *inputs, *outputs)` of views."""
+
+    body: Callable[..., None]
+    inputs: Sequence[View]
+    outputs: Sequence[View]
+
+    def reads(self) -> list[Buffer]:
+        return [view.buffer for view in self.inputs]
+
+    def writes(self) -> list[Buffer]:
+        return [view.buffer for view in self.outputs]
+
+    @property
+    def kind(self) -> str:
+        function = self.body.func if isinstance(self.body, functools.partial) else self.body
+        return function.__name__.strip("_")
+
+    def emit(self, k: Kernel) -> None:
+        self.body(k, *self.inputs, *self.outputs)

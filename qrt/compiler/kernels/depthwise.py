@@ -1,0 +1,219 @@
+"""Depthwise convolution, with an image row as one flat run of pixels times channels.
+
+Every lane is used whatever the channel count: the weights repeat along the run. A tile is a
+register of that run in a few output rows. Each input row's horizontal taps are interleaved once,
+to suit the dot product, and serve every output row that they reach.
+"""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from qrt.cker.arithmetic.products import Arithmetic
+from qrt.cker.nn.window import Window
+from qrt.compiler.ir import assume
+from qrt.compiler.ir import expression as expressions
+from qrt.compiler.ir.builder import I64, Pointer, Value
+from qrt.compiler.ir.kernel import Kernel
+from qrt.compiler.ir.tile import Destination, Piece, Tile
+from qrt.compiler.kernels.elementwise import Writer, write_registers
+from qrt.compiler.kernels.products import Accumulation, ChannelTable, dot_for, weight_zero_point
+from qrt.compiler.memory.views import Buffer, Frame, View, ceil_div
+from qrt.compiler.targets.portable import Dot, with_sign
+from qrt.graph.extents import capacities
+
+MOST_TAPS = 128  # every tap is unrolled
+_MOST_ROWS = 8
+
+# Costs, fitted to timings of MobileNet's layers.
+_SETUP_IN_ROWS, _INPUT_ROW_IN_ROWS = 0.5, 0.25  # as shares of the work for one output row
+_NARROWING, _CYCLES_PER_INSTRUCTION = 4, 0.7
+
+
+@dataclass(eq=False, kw_only=True)
+class Depthwise(Writer):
+    source: View  # a Frame's planes, with a phase for each step of the horizontal stride
+    window: Window
+    weights: np.ndarray  # [y, x, channel]
+    bias: np.ndarray | None
+    arithmetic: Arithmetic
+
+    def accepts(self, place: Destination) -> bool:
+        flat = _flat(place)
+        return flat is not None and flat.streams
+
+    def reads(self) -> list[Buffer]:
+        return [*super().reads(), self.source.buffer]
+
+    def emit(self, k: Kernel) -> None:
+        assume.dense(self.source, first_axis=3)
+        assume.fit(self.source, *self.views())
+        self.fill_borders(k)
+        expression = expressions.substitute(self.expression, _flat)
+        assert expression is not None
+        destinations = [flat for flat in map(_flat, self.destinations) if flat]
+        _Emitter(k, replace(self, expression=expression, destinations=destinations)).emit()
+
+
+def _flat(place: Destination) -> View | None:
+    """As [batch, y, run]."""
+    if isinstance(place, Frame):
+        return _flat(place.interior()) if place.phases == 1 else None
+    batch, height, width, channels = place.shape
+    return place.reshape((batch, height, width * channels))
+
+
+def _addends(weights: np.ndarray, dot: Dot) -> list[np.ndarray]:
+    """Weights less their zero point can take nine bits. They become a sum of weights that fit."""
+    if dot.weight_type.kind == "f":
+        return [weights]
+    limits = np.iinfo(dot.weight_type)
+    term = np.clip(weights, limits.min, limits.max)
+    rest = weights - term
+    return [term.astype(dot.weight_type), *(_addends(rest, dot) if rest.any() else ())]
+
+
+class _Emitter:
+    def __init__(self, k: Kernel, op: Depthwise) -> None:
+        self.k, self.op, self.lanes = k, op, k.isa.lanes
+        self.dot = dot = dot_for(k.isa, op.source.dtype)
+        self.block = self.lanes * dot.depth
+        _, self.height, self.run = capacities(op.shape)
+        self.channels = op.weights.shape[-1]
+        by_channel = op.weights.reshape(-1, self.channels).T
+        self.accumulation = Accumulation.of(
+            op.arithmetic, op.source, dot, by_channel, op.bias, terms=by_channel.shape[1]
+        )
+
+        exact = op.weights if op.weights.dtype.kind == "f" else op.weights.astype(np.int16)
+        padded = np.pad(
+            exact - weight_zero_point(op.arithmetic),
+            ((0, 0), (0, -op.window.size[1] % dot.depth), (0, 0)),
+        )
+        grouped = padded.reshape(len(padded), -1, dot.depth, self.channels).swapaxes(2, 3)
+        self.addends = _addends(grouped, dot)  # each [y, group of taps, channel, tap]
+        # Unpack instructions interleave within 128 bits, which deals the run out in this order.
+        self.order = np.arange(self.block).reshape(-1, dot.depth, 4).swapaxes(0, 1).ravel()
+        self.rows = self._rows_per_tile()
+
+    def _rows_per_tile(self) -> int:
+        """More rows share more of their inputs, as long as their sums stay in registers."""
+        most = min(self.k.isa.registers // 2 // self.dot.depth, _MOST_ROWS, self.height)
+        overlap = max(self.op.window.size[0] - self.op.window.stride[0], 0)
+
+        def cost(rows: int) -> float:
+            """A tile also interleaves the input rows that it has in common with the next."""
+            per_tile = rows + _SETUP_IN_ROWS + _INPUT_ROW_IN_ROWS * overlap
+            return ceil_div(self.height, rows) * per_tile
+
+        return min(range(1, most + 1), key=cost)
+
+    def emit(self) -> None:
+        with self.accumulation.in_fastest_rounding_mode(self.k, self.op) as accumulation:
+            self._emit_tiles(accumulation)
+
+    def _emit_tiles(self, accumulation: Accumulation) -> None:
+        k, op, dot = self.k, self.op, self.dot
+        starts = np.minimum(np.arange(0, self.run, self.block), max(self.run - self.block, 0))
+        # Blocks that start at the same channel are of one kind, and share their weights.
+        first_channels = np.array(sorted(set((starts % self.channels).tolist())))
+        kinds = first_channels.searchsorted(starts % self.channels)
+        channels = (first_channels[:, None] + self.order) % self.channels
+        kind_of_block = k.table(kinds.astype(I64))
+        dots = len(self.addends) * self.addends[0][..., 0, 0].size
+        cycles = (
+            self.rows
+            * dot.depth
+            * (dots + expressions.cost(op.expression) + _NARROWING)
+            * _CYCLES_PER_INSTRUCTION
+        )
+
+        for image, y, start in k.tiles(op.shape, (1, self.rows, self.block), cycles):
+            block, _ = divmod(start + (self.block - 1), self.block)
+            kind = (kind_of_block + block).load() if len(first_channels) > 1 else 0
+            table = ChannelTable(k, channels.reshape(-1, dot.depth, self.lanes), kind)
+            corner = k.at(op.source, (image, y * op.window.stride[0])) + start
+            sums = self._sum(table, corner)
+            for register in range(dot.depth):
+                finish = accumulation.epilogue(table.register(register))
+                for row in sums:
+                    row[register] = finish(row[register], None)
+            self._write(Tile(k, (image, y, start)), sums)
+
+    def _sum(self, table: ChannelTable, corner: Pointer) -> list[list[Value]]:
+        window, dot = self.op.window, self.dot
+        registers = range(dot.depth)
+        starts = [table.register(at)[self.accumulation.initial] for at in registers]
+        sums = [starts.copy() for _ in range(self.rows)]
+        reach: dict[int, list[tuple[int, int]]] = {}
+        for row in range(self.rows):
+            for cell in range(window.size[0]):
+                source_row = row * window.stride[0] + cell * window.dilation[0]
+                reach.setdefault(source_row, []).append((row, cell))
+
+        for group in range(self.addends[0].shape[1]):
+
+            @functools.cache
+            def weights(term: int, cell: int, register: int, group: int = group) -> Value:
+                arranged = self.addends[term][cell, group][table.channels[:, register]]
+                return table.add(arranged.reshape(len(arranged), -1))
+
+            for source_row, uses in sorted(reach.items()):
+                inputs = self._taps(corner + source_row * self.op.source.strides[1], group)
+                for register in registers:
+                    for row, cell in uses:
+                        for term in range(len(self.addends)):
+                            factor, total = weights(term, cell, register), sums[row][register]
+                            sums[row][register] = dot.accumulate(total, inputs[register], factor)
+                if dot.temporaries:  # LLVM would reorder the additions, and spill their terms.
+                    self.k.isa.settle([total for row, _ in uses for total in sums[row]])
+        return sums
+
+    def _taps(self, row: Pointer, group: int) -> list[Value]:
+        """A group of one row's taps, interleaved so that each lane has its own."""
+        window, dot = self.op.window, self.dot
+        taps = []
+        for cell in range(group * dot.depth, min((group + 1) * dot.depth, window.size[1])):
+            pixel, phase = divmod(cell * window.dilation[1], window.stride[1])
+            stored = (row + (phase * self.op.source.strides[2] + pixel * self.channels)).load(
+                self.block
+            )
+            widens = dot.input_type.itemsize > stored.dtype.itemsize
+            taps.append(
+                stored.astype(dot.input_type) if widens else with_sign(stored, dot.input_type)
+            )
+        taps += taps[-1:] * (dot.depth - len(taps))  # these meet zero weights
+        if dot.depth == 4:
+            pairs = zip(_unpack(taps[0], taps[1], 1), _unpack(taps[2], taps[3], 1))
+            return [quads for low, high in pairs for quads in _unpack(low, high, 2)]
+        return _unpack(taps[0], taps[1], 1) if dot.depth == 2 else taps
+
+    def _write(self, tile: Tile, sums: list[list[Value]]) -> None:
+        """Registers go out in their dealt order, and one shuffle after narrowing undoes that."""
+        k, depth = self.k, self.dot.depth
+        natural = np.arange(self.block).reshape(depth, -1, 4).swapaxes(0, 1).ravel()
+
+        def narrow(results: Value) -> Value:
+            narrowed = self.accumulation.narrow(k, results)
+            rows = np.arange(0, narrowed.lanes, self.block)
+            return narrowed.shuffle((rows[:, None] + natural).ravel().tolist())
+
+        count = min(self.block, self.run)
+        registers = [
+            (row[at], [Piece(0, count, (y, 0))] if at == 0 else [])
+            for y, row in enumerate(sums)
+            for at in range(depth)
+        ]
+        write_registers(tile, self.op, registers, narrow)
+
+
+def _unpack(a: Value, b: Value, unit: int) -> list[Value]:
+    """Zip units of a and b: those in the low half of each 128 bits, then those in the high."""
+    dtype = np.dtype(f"u{a.dtype.itemsize * unit}")
+    x, y = a.view(dtype), b.view(dtype)
+    halves = np.arange(x.lanes).reshape(-1, 2, 8 // dtype.itemsize)
+    zips = (np.stack([halves[:, at], halves[:, at] + x.lanes], axis=-1) for at in (0, 1))
+    return [x.shuffle(picks.ravel().tolist(), y).view(a.dtype) for picks in zips]

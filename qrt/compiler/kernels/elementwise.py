@@ -1,0 +1,158 @@
+"""The Ops that end in an elementwise expression, and Map, which is nothing more."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from qrt.compiler.ir import assume
+from qrt.compiler.ir import expression as expressions
+from qrt.compiler.ir.builder import Value, concatenate, next_power_of_two
+from qrt.compiler.ir.expression import Expression
+from qrt.compiler.ir.kernel import Kernel, Op
+from qrt.compiler.ir.tile import Destination, Piece, Tile, fill_border
+from qrt.compiler.memory.views import Buffer, Frame, View, merge_axes
+from qrt.compiler.targets.portable import with_sign
+from qrt.graph import Shape
+from qrt.graph.extents import capacities, capacity
+
+_NEAR = 4  # the largest stride at which a whole vector's elements are still worth a shuffle
+_SCATTERED_LANES = 4  # Each takes a load or a store of its own, so more would only be more code.
+_INSTRUCTIONS_PER_CYCLE = 3
+
+
+@dataclass(eq=False, kw_only=True)
+class Writer(Op):
+    """Writes `expression` to every destination. They and its views all have one shape.
+
+    In all but a Map, the expression is an epilogue: its `Computed` leaf is the Op's own result.
+    """
+
+    expression: Expression
+    destinations: Sequence[Destination]
+
+    @property
+    def shape(self) -> Shape:
+        return self.destinations[0].shape
+
+    def places(self) -> list[Destination]:
+        return [*self.destinations, *expressions.views(self.expression)]
+
+    def views(self) -> list[View]:
+        """The places that are no frames."""
+        return [place for place in self.places() if isinstance(place, View)]
+
+    def accepts(self, place: Destination) -> bool:
+        """Whether it can load or store there at full speed."""
+        return isinstance(place, Frame) or place.streams
+
+    def reads(self) -> list[Buffer]:
+        return [view.buffer for view in expressions.views(self.expression)]
+
+    def writes(self) -> list[Buffer]:
+        return [destination.buffer for destination in self.destinations]
+
+    def reshaped(self, shape: Sequence[int]) -> tuple[Expression, list[Destination]] | None:
+        """The expression and the destinations in another shape, if all of them allow it."""
+        expression = expressions.substitute(self.expression, lambda view: view.reshape(shape))
+        destinations = [reshaped(destination, shape) for destination in self.destinations]
+        if expression is None or None in destinations:
+            return None
+        return expression, [destination for destination in destinations if destination]
+
+    def fill_borders(self, k: Kernel) -> None:
+        for destination in self.destinations:
+            if isinstance(destination, Frame):
+                self.fill_border(k, destination)
+
+    def fill_border(self, k: Kernel, frame: Frame) -> None:
+        """Tiles overhang the edge of live images, so a later step draws their border."""
+        if not frame.is_live:
+            fill_border(k, frame)
+
+
+def reshaped(place: Destination, shape: Sequence[int]) -> Destination | None:
+    if isinstance(place, View):
+        return place.reshape(shape)
+    is_same = place.shape == tuple(shape) and capacities(place.shape) == capacities(shape)
+    return place if is_same else None
+
+
+def write_registers(
+    tile: Tile,
+    op: Writer,
+    registers: Sequence[tuple[Value, Sequence[Piece]]],
+    narrow: Callable[[Value], Value],
+) -> None:
+    """Finish a tile of 32-bit results, as many registers at once as fill one when narrowed."""
+    k = tile.k
+    together = expressions.block_lanes(k, op.expression) // k.isa.lanes
+    together *= expressions.chains(op.expression)
+    for start in range(0, len(registers), together):
+        group = registers[start : start + together]
+        pieces = [
+            piece._replace(lane=piece.lane + at * k.isa.lanes)
+            for at, (_, own) in enumerate(group)
+            for piece in own
+        ]
+        computed = narrow(concatenate([value for value, _ in group]))
+        tile.write(op.expression, op.destinations, pieces, computed.lanes, computed)
+
+
+@dataclass(eq=False, kw_only=True)
+class Map(Writer):
+    def emit(self, k: Kernel) -> None:
+        assume.fit(*self.views())
+        self.fill_borders(k)
+        self._in_fewest_axes()._emit_tiles(k)
+
+    def _in_fewest_axes(self) -> Map:
+        sizes, _ = merge_axes(self.shape, [view.strides for view in self.views()])
+        merged = self.reshaped([1, 1, *sizes][-max(len(sizes), 2) :])
+        return replace(self, expression=merged[0], destinations=merged[1]) if merged else self
+
+    def _emit_tiles(self, k: Kernel) -> None:
+        """A tile is a block of one row, or as many short rows as fit in a block."""
+        *outer, height, width = capacities(self.shape)
+        block = expressions.block_lanes(k, self.expression)
+        if width % (wider := block * expressions.chains(self.expression)) == 0:
+            block = wider
+        if any(map(_is_scattered, self.views())):
+            block = _SCATTERED_LANES
+        columns = min(block, width)
+        rows = min(block // columns, height)
+        pieces = [Piece(row * columns, columns, (0, row, 0)) for row in range(rows)]
+        lanes = next_power_of_two(rows * columns)
+        cycles = (
+            1
+            + expressions.cost(self.expression)
+            * max(lanes / k.isa.lanes, 1)
+            / _INSTRUCTIONS_PER_CYCLE
+        )
+        for corner in k.tiles(self.shape, (*[1] * len(outer), rows, columns), cycles):
+            Tile(k, corner).write(self.expression, self.destinations, pieces, lanes)
+
+
+def _is_scattered(view: View) -> bool:
+    rows_are_near = capacity(view.shape[-1]) <= _NEAR and abs(view.strides[-2]) <= _NEAR
+    return abs(view.strides[-1]) > _NEAR and not rows_are_near
+
+
+def transpose_tile(dtype: np.dtype, vector_bytes: int) -> int:
+    return min(16, vector_bytes // dtype.itemsize)
+
+
+def transpose(k: Kernel, source: View, target: View) -> None:
+    """A copy, by squares that turn in registers."""
+    assume.contiguous(source, axis=-2)
+    assume.contiguous(target)
+    assume.fit(source, target)
+    size = transpose_tile(source.dtype, k.isa.vector_bytes)
+    tile = (*[1] * (len(source.shape) - 2), size, size)
+    for corner in k.tiles(source.shape, tile, cycles=3 * size):
+        first, result = k.at(source, corner), k.at(target, corner)
+        columns = [(first + at * source.strides[-1]).load(size) for at in range(size)]
+        for at, row in enumerate(k.isa.transpose(columns)):
+            (result + at * target.strides[-2]).store(with_sign(row, result.dtype))

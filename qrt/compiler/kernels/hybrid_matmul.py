@@ -1,0 +1,308 @@
+"""Quantized rows times constant int8 or int4 weights: the product of a language model.
+
+With few rows, memory sets the pace, so the kernel reads the weights as one prefetched stream. With
+many, it is tiled as Matmul is, and fetches each tile's weights while it works with the last's.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import operator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from qrt.cker.arithmetic.products import HybridArithmetic
+from qrt.compiler.ir import assume
+from qrt.compiler.ir import expression as expressions
+from qrt.compiler.ir.builder import F32, I32, Index, Pointer, Value, minimum
+from qrt.compiler.ir.kernel import Kernel, Op, start_within
+from qrt.compiler.ir.tile import Destination, Piece, Tile
+from qrt.compiler.kernels.elementwise import Writer, write_registers
+from qrt.compiler.kernels.hybrid_packing import PackPanels, PanelLayout, hybrid_dot
+from qrt.compiler.kernels.microkernel import Prefetch, moved
+from qrt.compiler.memory.views import Buffer, View, ceil_div
+from qrt.compiler.targets import Isa
+from qrt.compiler.targets.portable import Dot
+from qrt.graph.extents import capacity
+
+_MOST_STREAMING_ROWS = 4
+_MOST_ROWS, _MOST_PANELS = 12, 4  # of a tile
+_CHAINS = 4  # independent sums, to cover a dot product's latency
+_LONGEST_OVERLAPPING_RUN = 64  # terms
+_MOST_UNROLLED_TERMS = 32
+_MOST_UNROLLED_DOTS = 96  # Beyond that, unrolling only makes more code to compile.
+_TASKS_PER_THREAD = 4  # so that uneven shares matter little
+
+# The processor's own prefetcher stops at each page, so a stream needs hints this many bytes ahead.
+_PREFETCH_DISTANCE = 2048
+_MEMORY_BYTES_PER_CYCLE = 8
+_INSTRUCTIONS_PER_CYCLE = 2
+_UNPACK_COST = 1.5  # in instructions for each register of weights, where they need any
+_LOAD_COST = 0.25  # Loads run beside the arithmetic, but are not free.
+
+
+class QuantizedRows(NamedTuple):
+    """A hybrid product's input. The axes of each view follow [*batch, row]."""
+
+    levels: View  # [depth], signed, in the type that the dot product takes
+    scales: View  # [1], or [block] if the arithmetic has an `input_block_size`
+    zero_points: View | None  # [1], if it is asymmetric
+    corrections: View | None  # [block]: minus its levels' total, times the weights' offset
+
+
+class HybridTile(NamedTuple):
+    rows: int
+    panels: int
+    cycles: float  # for each dot product along the depth
+
+
+@dataclass(eq=False, kw_only=True)
+class HybridMatmul(Writer):
+    """result[*batch, row, channel] = sum((levels - zero_point) * scale * weights * their scales)"""
+
+    source: QuantizedRows
+    weights: View  # [channel, depth], and panels once it is tiled
+    bias: View | None
+    arithmetic: HybridArithmetic
+    layout: PanelLayout | None = None
+
+    def accepts(self, place: Destination) -> bool:
+        return isinstance(place, View) and super().accepts(place)
+
+    def reads(self) -> list[Buffer]:
+        views = *self.source, self.weights, self.bias
+        return super().reads() + [view.buffer for view in views if view]
+
+    def tiled(self, isa: Isa) -> list[Op]:
+        layout = PanelLayout.of(isa, self.arithmetic, *self.weights.shape)
+        pack = PackPanels(self.weights, self.arithmetic.weight_scales, layout)
+        return [pack, replace(self, weights=pack.target, layout=layout)]
+
+    def emit(self, k: Kernel) -> None:
+        assert self.layout
+        sources = [view for view in self.source if view]
+        assume.contiguous(*sources, *filter(None, [self.bias]))
+        assume.dense(self.weights)  # One tile's panels follow the last's.
+        assume.fit(*sources, *self.views())
+        _Emitter(k, self, self.layout).emit()
+
+
+@functools.lru_cache(maxsize=256)
+def _choose_tile(isa: Isa, dot: Dot, layout: PanelLayout, rows: int) -> HybridTile:
+    """The one that covers the result in the fewest cycles, with all its sums in registers."""
+    needs_unpacking = layout.has_nibbles or dot.weight_type.itemsize > 1
+    # Beside the sums and the weights: an input, and the mask of nibbles.
+    reserved = 1 + dot.temporaries + layout.has_nibbles
+    most_panels = 1 if rows <= _MOST_STREAMING_ROWS else min(_MOST_PANELS, layout.panels)
+    candidates = []
+    for height, panels in itertools.product(
+        range(1, min(rows, _MOST_ROWS) + 1), range(1, most_panels + 1)
+    ):
+        if panels * (height + layout.dots_per_load) + reserved > isa.registers:
+            continue
+        instructions: float = max(height * panels * (1 + dot.temporaries), 2 * _CHAINS)
+        instructions += panels * _UNPACK_COST * needs_unpacking + (height + panels) * _LOAD_COST
+        tile = HybridTile(height, panels, instructions / _INSTRUCTIONS_PER_CYCLE)
+        count = ceil_div(rows, height) * ceil_div(layout.panels, panels)
+        candidates.append((count * tile.cycles, tile))
+    return min(candidates)[1]
+
+
+class _Emitter:
+    """A run is a stretch of the depth that is summed in registers.
+
+    It ends where a scale changes, or where 16-bit sums could overflow. If there are several, their
+    totals gather in scratch, which leaves the registers to a larger tile. Sums and totals are
+    listed by row, then by panel.
+    """
+
+    def __init__(self, k: Kernel, op: HybridMatmul, layout: PanelLayout) -> None:
+        self.k, self.op, self.layout, self.lanes = k, op, layout, layout.lanes
+        self.dot = dot = hybrid_dot(k.isa, op.arithmetic)
+        *self.batch, self.rows, _ = op.shape
+        self.tile = tile = _choose_tile(k.isa, dot, layout, capacity(self.rows))
+        self.width, self.tile_bytes = tile.panels * self.lanes, tile.panels * layout.panel_bytes
+        self.band = self._tiles_per_band()
+
+        self.scales_blocks = bool(op.arithmetic.scaled_block_size)
+        self.block_size = op.arithmetic.scaled_block_size or layout.padded_depth
+        self.run = math.gcd(self.block_size, dot.word_terms)
+        self.unroll = math.gcd(self.run, _MOST_UNROLLED_TERMS) // layout.terms_per_load  # loads
+        dots_per_load = tile.rows * tile.panels * layout.dots_per_load
+        while self.unroll > 1 and self.unroll * dots_per_load > _MOST_UNROLLED_DOTS:
+            self.unroll //= 2
+        self.totals = k.scratch(F32 if self.scales_blocks else I32, tile.rows * self.width)
+
+    def _tiles_per_band(self) -> int:
+        """A band of rows stays in cache while all the weights pass. Threads each need a task."""
+        k, tiles = self.k, ceil_div(capacity(self.rows), self.tile.rows)
+        size = capacity(self.rows) * self.layout.depth * self.dot.input_type.itemsize
+        bands = ceil_div(size, k.isa.weight_cache_bytes)
+        columns = ceil_div(self.layout.channels, self.width)
+        if columns % k.threads and columns < _TASKS_PER_THREAD * k.threads:
+            bands = ceil_div(bands, k.threads) * k.threads
+        return ceil_div(tiles, bands)
+
+    def emit(self) -> None:
+        k, layout, tile = self.k, self.layout, self.tile
+        tiles, (whole, rest) = ceil_div(self.rows, tile.rows), divmod(layout.channels, self.width)
+        epilogue = expressions.cost(self.op.expression) * tile.rows * tile.panels
+        cycles = max(
+            self.band * (tile.cycles * layout.depth / layout.terms + epilogue),
+            self.tile_bytes / _MEMORY_BYTES_PER_CYCLE,
+        )
+        grid = *self.batch, ceil_div(tiles, self.band), whole + bool(rest)
+        for *batch, band, column in k.share(*grid, cycles=cycles):
+            first = band * self.band
+            last = minimum(first + self.band, k.index(tiles))
+            for at in k.range(first, last) if self.band > 1 else [first]:
+                corner = [*batch, start_within(at * tile.rows, tile.rows, self.rows)]
+                turn = at - first if self.band > 1 else 0
+                if not (whole and rest):
+                    self._emit_tile(corner, column, rest or self.width, turn)
+                    continue
+                is_whole = k.alike(column)[0] < whole
+                for condition, channels in (is_whole, self.width), (~is_whole, rest):
+                    with k.when(condition):
+                        self._emit_tile(corner, column, channels, turn)
+
+    def _emit_tile(self, corner: list[Index], column: Index, channels: int, turn: Index) -> None:
+        """`turn` is its place in the band, which decides what part of the weights it prefetches."""
+        k, op, layout, lanes = self.k, self.op, self.layout, self.lanes
+        first, starts = k.at(op.weights, [column * self.tile.panels]), range(0, channels, lanes)
+        panels = [first + at * layout.panel_bytes for at in range(len(starts))]
+        is_one_stream = self.band == 1 and self.tile.panels == 1
+        ahead = first + (_PREFETCH_DISTANCE if is_one_stream else self.tile_bytes)
+        sums = self._accumulate(
+            corner, panels, Prefetch.share(ahead, self.tile_bytes, turn, self.band)
+        )
+
+        # The scales that did not change along the depth have been left for now.
+        row_scales = [] if op.arithmetic.input_block_size else self._rows(op.source.scales, corner)
+        channel, results = column * self.width, []
+        for (row, (panel, start)), total in zip(
+            itertools.product(range(self.tile.rows), zip(panels, starts)), sums
+        ):
+            scales = [] if layout.block_size else [self._scales(panel, 0)]
+            scales += [at.load() for at in row_scales[row : row + 1]]
+            bias = k.at(op.bias, [channel + start]).load(lanes) if op.bias else None
+            result = _scaled(total.astype(F32), scales, bias)
+            results.append((result, [Piece(0, min(lanes, channels - start), (row, start))]))
+        low, high = op.arithmetic.low, op.arithmetic.high
+        write_registers(Tile(k, [*corner, channel]), op, results, lambda x: x.clamp(low, high))
+
+    def _rows(self, view: View, corner: list[Index]) -> list[Pointer]:
+        first = self.k.at(view, corner)
+        return [first + row * view.strides[len(corner) - 1] for row in range(self.tile.rows)]
+
+    def _scales(self, panel: Pointer, block: Index) -> Value:
+        scales = (panel + self.layout.scales_at).view(self.layout.scale_type)
+        return (scales + block * self.lanes).load(self.lanes).astype(F32)
+
+    def _initial(self, corner: list[Index], panels: list[Pointer]) -> list[Value]:
+        """The totals before the first run: what the zero points take away."""
+        zero_points, dtype = self.op.source.zero_points, self.totals.dtype
+        if zero_points is None:
+            return [self.k.constant(0, dtype, self.lanes)] * (self.tile.rows * len(panels))
+        totals = [panel.view(dtype).load(self.lanes) for panel in panels]
+        factors = [(-at.load()).astype(dtype) for at in self._rows(zero_points, corner)]
+        return [total * factor for factor in factors for total in totals]
+
+    def _corrected(self, sums: list[Value], corner: list[Index], block: Index) -> list[Value]:
+        """Less what the weights' offset adds to a block."""
+        if (corrections := self.op.source.corrections) is None:
+            return sums
+        terms = [at.load() for at in moved(self._rows(corrections, corner), block)]
+        return [total + terms[at * len(terms) // len(sums)] for at, total in enumerate(sums)]
+
+    def _accumulate(
+        self, corner: list[Index], panels: list[Pointer], prefetch: Prefetch
+    ) -> list[Value]:
+        k, dot, lanes, depth = self.k, self.dot, self.lanes, self.layout.padded_depth
+        rows, initial = self._rows(self.op.source.levels, corner), self._initial(corner, panels)
+        if not self.scales_blocks:
+            initial = self._corrected(initial, corner, 0)
+            if not dot.word_terms:
+                return self._sum_run(initial, 0, rows, panels, prefetch)
+        totals = [self.totals + at * lanes for at in range(len(initial))]
+        for place, total in zip(totals, initial):
+            place.store(total)
+        for run in k.range(0, depth // self.run):
+            block, part = divmod(run, self.block_size // self.run)
+            sums = [k.constant(0, I32, lanes)] * len(totals)
+            if not dot.word_terms:
+                sums = self._corrected(sums, corner, block)
+            sums = self._sum_run(sums, run, rows, panels, prefetch)
+            if not self.scales_blocks:
+                for place, words in zip(totals, sums):
+                    place.store(place.load(lanes) + k.isa.add_words(words))
+                continue
+            if dot.word_terms:
+                sums = [*map(k.isa.add_words, sums)]
+                corrected = self._corrected(sums, corner, block)
+                if isinstance(part, Value):  # A block is corrected once.
+                    corrected = [*map(part.equals(0).splat(lanes).select, corrected, sums)]
+                sums = corrected
+            self._add_scaled(totals, sums, corner, panels, block)
+        return [place.load(lanes) for place in totals]
+
+    def _add_scaled(
+        self,
+        totals: list[Pointer],
+        sums: list[Value],
+        corner: list[Index],
+        panels: list[Pointer],
+        block: Index,
+    ) -> None:
+        of_weights = [[self._scales(x, block)] if self.layout.block_size else [] for x in panels]
+        of_rows = moved(self._rows(self.op.source.scales, corner), block)
+        for at, (place, total) in enumerate(zip(totals, sums)):
+            row, panel = divmod(at, len(panels))
+            of_row = [of_rows[row].load()] if self.op.arithmetic.input_block_size else []
+            scales = of_weights[panel] + of_row
+            place.store(_scaled(total.astype(F32), scales, place.load(self.lanes)))
+
+    def _sum_run(
+        self,
+        initial: list[Value],
+        run: Index,
+        rows: list[Pointer],
+        panels: list[Pointer],
+        prefetch: Prefetch,
+    ) -> list[Value]:
+        """Short runs overlap in the processor. A long one takes turns among several sums."""
+        k, layout, dot, count = self.k, self.layout, self.dot, len(initial)
+        terms = self.unroll * layout.terms_per_load
+        iterations = self.run // terms
+        chains = ceil_div(_CHAINS, count) if self.run > _LONGEST_OVERLAPPING_RUN else 1
+        sums = initial + [k.constant(0, I32, self.lanes)] * (count * (chains - 1))
+        for iteration in k.range(0, iterations, 1, sums):
+            number = run * iterations + iteration
+            prefetch.emit(k, number, layout.padded_depth // terms)
+            inputs = moved(rows, number * terms)
+            weights = moved(panels, number * (self.unroll * layout.load_bytes) + layout.weights_at)
+            for load in range(self.unroll):
+                loaded = [(x + load * layout.load_bytes).load(layout.load_bytes) for x in weights]
+                unpacked = zip(*(layout.unpack(x, dot.weight_type) for x in loaded))
+                for step, factors in enumerate(unpacked, load * layout.dots_per_load):
+                    for row, pointer in enumerate(inputs):
+                        x = self._broadcast(pointer + step * dot.depth)
+                        first = step % chains * count + row * len(panels)
+                        for at, factor in enumerate(factors, first):
+                            sums[at] = dot.accumulate(sums[at], x, factor)
+                        if count > _CHAINS:  # LLVM would load early, and spill sums to make room.
+                            k.isa.settle(sums[first : first + len(panels)])
+        return [functools.reduce(operator.add, sums[at::count]) for at in range(count)]
+
+    def _broadcast(self, pointer: Pointer) -> Value:
+        terms = pointer if self.dot.depth == 1 else pointer.view(I32)
+        return terms.load().splat(self.lanes).view(self.dot.input_type)
+
+
+def _scaled(x: Value, scales: list[Value], addend: Value | None) -> Value:
+    if not scales:
+        return x if addend is None else x + addend
+    scale = functools.reduce(operator.mul, scales)
+    return x * scale if addend is None else x.multiply_add(scale, addend)

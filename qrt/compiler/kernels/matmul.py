@@ -1,0 +1,188 @@
+"""The matrix product behind convolutions, FULLY_CONNECTED and BATCH_MATMUL, and how it is tiled.
+
+A tile is a few pixels by a few registers of channels. Tiles at an edge step back and overlap their
+neighbours, so one body of code serves them all.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from qrt.cker.arithmetic.products import Arithmetic
+from qrt.compiler.ir import assume
+from qrt.compiler.ir.builder import F32, I8
+from qrt.compiler.ir.kernel import Kernel, Op
+from qrt.compiler.kernels.elementwise import Writer
+from qrt.compiler.kernels.matmul_emitter import MatmulEmitter, Tiling
+from qrt.compiler.kernels.matmul_tiles import MOST_SHARED_ROWS, Walk, choose_tile
+from qrt.compiler.kernels.microkernel import Microkernel
+from qrt.compiler.kernels.packing import Pack
+from qrt.compiler.kernels.products import dot_for, weight_zero_point
+from qrt.compiler.memory.views import Buffer, Frame, View, ceil_div
+from qrt.compiler.targets import Isa
+from qrt.compiler.targets.portable import Dot
+from qrt.graph.extents import capacities, capacity, is_live
+
+
+class RowQuantization(NamedTuple):
+    """Of a hybrid product's input: [*batch, y, x]."""
+
+    scales: View
+    zero_points: View  # as the dot product sees them
+
+
+@dataclass(eq=False, kw_only=True)
+class Matmul(Writer):
+    """result[*batch, y, x, channel] = sum(patch[*batch, y, x] * weights[*batch, channel])
+
+    A pixel's patch is a run of `run` elements at each of the offsets in `runs` from its place in
+    `source`. The weights and the bias are constants or computed, and broadcast along the batch.
+    """
+
+    source: View  # [*batch, y, x]
+    runs: Sequence[int] = (0,)
+    run: int
+    weights: View  # [*batch, channel, patch]
+    bias: View | None = None  # [*batch, channel]
+    arithmetic: Arithmetic
+    rows: RowQuantization | None = None
+    initial: View | None = None  # [*batch, channel]: `Accumulation.initial`, for computed weights
+    tiling: Tiling | None = None  # once it is tiled
+
+    def reads(self) -> list[Buffer]:
+        weights = self.tiling.weights if self.tiling else self.weights
+        views = (self.source, weights, self.bias, self.initial, *(self.rows or ()))
+        return super().reads() + [view.buffer for view in views if view]
+
+    def emit(self, k: Kernel) -> None:
+        assert self.tiling
+        assume.contiguous(*filter(None, (self.bias, self.initial)))
+        assume.fit(self.source, self.weights, *self.views())
+        if self.tiling.layout is None:
+            assume.contiguous(self.weights, axis=-2)
+        for frame in self.tiling.frames:
+            self.fill_border(k, frame)
+        MatmulEmitter(k, self, self.tiling).emit()
+
+    def tiled(self, isa: Isa) -> list[Op]:
+        if self.weights.is_constant:
+            assume.distinct(self.weights, first_axis=-2)
+        frames = [to for to in self.destinations if isinstance(to, Frame)]
+        op = self._with_pixels_joined(isa.lanes)._in_longest_rows()
+        dot, channels = dot_for(isa, op.source.dtype), op.shape[-1]
+        # Bytes that the dot product takes as words are first widened into one run of scratch.
+        widens = dot.input_type.itemsize > op.source.dtype.itemsize
+        runs, run = ((0,), len(op.runs) * op.run) if widens else (op.runs, op.run)
+        excess = op._excess(dot)
+        microkernel = op._microkernel(isa, dot, runs, run, excess)
+        # Where float weights run along the channels, each row is already a row of every panel.
+        are_in_order = op.weights.dtype == F32 and op.weights.strides[-2] == 1 and len(runs) == 1
+        if are_in_order and not op.weights.is_constant:
+            return [replace(op, tiling=Tiling(microkernel, op.weights, None, 0, frames))]
+        pack = Pack.of(op.weights, microkernel.layout(channels, len(runs), run))
+        packed = pack.target.broadcast_to((*op.shape[:-3], *pack.layout.shape))
+        return [pack, replace(op, tiling=Tiling(microkernel, packed, pack.layout, excess, frames))]
+
+    def _microkernel(
+        self, isa: Isa, dot: Dot, runs: Sequence[int], run: int, excess: int
+    ) -> Microkernel:
+        shape, is_int16 = capacities(self.shape), self.source.dtype.itemsize == 2
+        # With one register of channels the loads set the pace, so a tall tile shares its rows.
+        runs_are_rows = set(np.diff(runs)) == {self.source.strides[-2]}
+        shares_rows = runs_are_rows and len(runs) <= MOST_SHARED_ROWS and shape[-1] <= isa.lanes
+        shared_rows = len(runs) if shares_rows and not is_int16 else 1
+        dots = len(runs) * ceil_div(capacity(run), dot.depth)
+        tile = choose_tile(isa, dot, shape[-3:], dots, shared_rows)
+        walk = Walk.over(runs, run, dot, tile, is_int16)
+        # If each weight is read once, memory sets the pace, and bytes are fetched sooner.
+        matrices = self.weights.without_repeats().shape[:-2]
+        is_read_once = (
+            math.prod(shape[:-1]) == math.prod(capacities(matrices)) * tile.height * tile.width
+        )
+        is_narrow = self.weights.dtype.itemsize < dot.weight_type.itemsize
+        stays_bytes = is_read_once and is_narrow and self.weights.is_constant
+        offset = weight_zero_point(self.arithmetic) + excess
+        return Microkernel(
+            isa, dot, tile, walk, offset, self.weights.dtype if stays_bytes else None
+        )
+
+    def _excess(self, dot: Dot) -> int:
+        """What a byte dot product must leave out of each weight, for it to fit int8.
+
+        The sum of the patch's inputs restores it.
+        """
+        zero_point = weight_zero_point(self.arithmetic)
+        excess = (0 if self.weights.dtype == I8 else 128) - zero_point
+        if dot.weight_type != I8 or not excess:
+            return 0
+        if self.weights.is_constant:
+            values = self.weights.without_repeats().values()
+            if int(values.min()) - zero_point >= -128 and int(values.max()) - zero_point <= 127:
+                return 0
+        return excess
+
+    @property
+    def _has_one_matrix(self) -> bool:
+        return all(size == 1 for size in self.weights.without_repeats().shape[:-2])
+
+    def _with_pixels_joined(self, lanes: int) -> Matmul:
+        """Where channels are too few for a register, neighbouring pixels become one wider pixel.
+
+        Their patches overlap, so the joint patch is little longer than one of them.
+        """
+        *outer, width, channels = self.shape
+        stride = self.source.strides[-1]
+        is_plain = self.weights.is_constant and self._has_one_matrix and not self.rows
+        if not is_plain or is_live((width, channels, self.run)) or not 0 < stride < self.run:
+            return self
+        if self.bias and not self.bias.is_constant:
+            return self
+        count = max((n for n in range(1, lanes // channels + 1) if width % n == 0), default=1)
+        interiors = [
+            to.interior() if isinstance(to, Frame) and to.phases == 1 else to
+            for to in self.destinations
+        ]
+        shape = (*outer, width // count, count * channels)
+        joined = replace(self, destinations=interiors).reshaped(shape) if count > 1 else None
+        if joined is None:
+            return self
+        run, zero = self.run + (count - 1) * stride, weight_zero_point(self.arithmetic)
+        own = self.weights.without_repeats().values().reshape(channels, -1, self.run)
+        weights = np.full((count, channels, len(self.runs), run), zero, own.dtype)
+        for pixel in range(count):
+            weights[pixel, ..., pixel * stride :][..., : self.run] = own
+        matrix, batch = View.of(weights.reshape(count * channels, -1)), self.shape[:-3]
+        bias = self.bias and View.of(np.tile(self.bias.without_repeats().values().ravel(), count))
+        return replace(
+            self,
+            expression=joined[0],
+            destinations=joined[1],
+            source=self.source.narrow(-1, 0, width // count, count),
+            run=run,
+            weights=matrix.broadcast_to((*batch, *matrix.shape)),
+            bias=bias and bias.broadcast_to((*batch, *bias.shape)),
+        )
+
+    def _in_longest_rows(self) -> Matmul:
+        """Where images are dense, all their pixels make one row, which tiles with less waste."""
+        *batch, height, width, channels = self.shape
+        candidates = [(*batch, 1, height * width)]
+        if self._has_one_matrix:
+            candidates.insert(0, (*[1] * len(batch), 1, math.prod(candidates[0])))
+        for pixels in candidates:
+            merged = self.reshaped([*pixels, channels])
+            source, *rows = (view.reshape(pixels) for view in (self.source, *(self.rows or ())))
+            if merged and source and all(rows):
+                return replace(
+                    self,
+                    expression=merged[0],
+                    destinations=merged[1],
+                    source=source,
+                    rows=RowQuantization(*filter(None, rows)) if rows else None,
+                )
+        return self

@@ -1,0 +1,209 @@
+"""The code of a tiled matrix product: the loops around its microkernel, and the epilogue."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from qrt.compiler.ir import expression as expressions
+from qrt.compiler.ir.builder import (
+    I8,
+    I32,
+    I64,
+    Index,
+    Pointer,
+    Value,
+    minimum,
+    next_power_of_two,
+    offset_of,
+    reduce_each,
+)
+from qrt.compiler.ir.kernel import Kernel, start_within
+from qrt.compiler.ir.tile import Piece, Tile
+from qrt.compiler.kernels.elementwise import write_registers
+from qrt.compiler.kernels.microkernel import Microkernel, Panels, moved
+from qrt.compiler.kernels.packing import Layout
+from qrt.compiler.kernels.products import Accumulation, ChannelTable, scale_count
+from qrt.compiler.memory.views import Frame, View, ceil_div, dense_strides
+from qrt.compiler.targets.portable import with_sign
+from qrt.graph.extents import capacities, capacity
+
+if TYPE_CHECKING:
+    from qrt.compiler.kernels.matmul import Matmul
+
+
+class Tiling(NamedTuple):
+    microkernel: Microkernel
+    weights: View  # packed, or the Matmul's own where they need no packing
+    layout: Layout | None
+    excess: int  # by which the true weights exceed those that the dot product sees
+    frames: Sequence[Frame]  # whose borders the step draws
+
+
+class MatmulEmitter:
+    def __init__(self, k: Kernel, op: Matmul, tiling: Tiling) -> None:
+        self.k, self.op, self.tiling, self.lanes = k, op, tiling, k.isa.lanes
+        self.microkernel = microkernel = tiling.microkernel
+        self.dot, self.tile, self.block = microkernel.dot, microkernel.tile, microkernel.block
+        *self.batch, self.height, self.width, self.channels = op.shape
+        self.widens = self.dot.input_type.itemsize > op.source.dtype.itemsize
+        self.pixels = [(y, x) for y in range(self.tile.height) for x in range(self.tile.width)]
+        self._gather_constants()
+
+    def _gather_constants(self) -> None:
+        """Per-channel numbers are listed group by group, or for each constant matrix."""
+        op, channels = self.op, capacity(self.channels)
+        # The groups of a convolution are the last batch axis, and each has its own scales.
+        groups = max(scale_count(op.arithmetic) // channels, 1)
+        weights, matrices = None, (*[1] * (len(self.batch) - 1), groups)
+        if op.weights.is_constant:
+            matrices = op.weights.without_repeats().shape[:-2]
+            weights = op.weights.without_repeats().values()
+            weights = weights.reshape(-1, weights.shape[-1])
+        # A bias joins the table only if it is constant, and varies with the same axes.
+        bias = op.bias and op.bias.without_repeats()
+        is_tabled = bias is not None and bias.is_constant and bias.shape[:-1] == matrices
+        self.loaded_bias = None if is_tabled else op.bias
+        self.accumulation = Accumulation.of(
+            op.arithmetic,
+            op.source,
+            self.dot,
+            weights,
+            bias.values().ravel() if bias and is_tabled else None,
+            terms=len(op.runs) * capacity(op.run),
+            adds_later=self.loaded_bias is not None,
+        )
+        by_block = self.microkernel.channels_by_block(channels)
+        starts = np.arange(math.prod(matrices))[:, None, None, None] * channels
+        self.table_channels = (starts + by_block).reshape(-1, *by_block.shape[1:])
+        strides = dense_strides((*matrices, len(by_block)))
+        self.table_strides = [0 if size == 1 else n for size, n in zip(matrices, strides)]
+
+    def emit(self) -> None:
+        with self.accumulation.in_fastest_rounding_mode(self.k, self.op) as accumulation:
+            self._emit_tiles(accumulation)
+
+    def _emit_tiles(self, accumulation: Accumulation) -> None:
+        k, tile, blocks = self.k, self.tile, ceil_div(self.channels, self.block)
+        grid = (*self.batch, ceil_div(self.height, tile.height), ceil_div(self.width, tile.width))
+        per_part = self._blocks_per_part(math.prod(capacities(grid)))
+        cycles = per_part * (tile.cycles + expressions.cost(self.op.expression) * len(self.pixels))
+        for part, *batch, y, x in k.share(ceil_div(blocks, per_part), *grid, cycles=cycles):
+            y = start_within(y * tile.height, tile.height, self.height)
+            x = start_within(x * tile.width, tile.width, self.width)
+            corner = [*batch, y, x]
+            patches = self._patches(corner)
+            corrections = self._corrections(patches) if self.tiling.excess else None
+            first = part * per_part
+            last = minimum(first + per_part, k.index(blocks))
+            for block in k.range(first, last) if per_part > 1 else [part]:
+                self._emit_tile(accumulation, corner, block, patches, corrections)
+
+    def _blocks_per_part(self, tiles: int) -> int:
+        if tiles == 1 and not (self.widens or self.tiling.excess):
+            return 1  # Blocks have no work in common, so each can go to any thread.
+        layout = self.tiling.layout or self.microkernel.layout(self.channels, 1, self.op.run)
+        return self.microkernel.blocks_per_part(layout, tiles * len(self.pixels), self.k.threads)
+
+    def _at_pixels(self, view: View, corner: Sequence[Index]) -> list[Pointer]:
+        origin = self.k.at(view, corner)
+        return [origin + (y * view.strides[-2] + x * view.strides[-1]) for y, x in self.pixels]
+
+    def _patches(self, corner: Sequence[Index]) -> list[Pointer]:
+        """Where each pixel's patch starts. Widened once, it serves all the part's channels."""
+        k, op = self.k, self.op
+        patches = self._at_pixels(op.source, corner)
+        if not self.widens:
+            return patches
+        lanes = min(k.isa.vector_bytes // 2, next_power_of_two(capacity(op.run)))
+        pitch = ceil_div(len(op.runs) * capacity(op.run) + lanes, lanes) * lanes
+        scratch = k.scratch(self.dot.input_type, pitch * len(patches))
+        widened = [scratch + at * pitch for at in range(len(patches))]
+        for run, at, sources in self._through_patches(patches, lanes):
+            for source, target in zip(sources, moved(widened, run * op.run + at)):
+                target.store(source.load(lanes).astype(target.dtype))
+        return widened
+
+    def _through_patches(
+        self, patches: list[Pointer], lanes: int, carry: list[Value] | None = None
+    ) -> Iterator[tuple[Index, Index, list[Pointer]]]:
+        """A loop through the patches, `lanes` at a time: the run, the place in it, the pointers."""
+        k, op = self.k, self.op
+        runs = k.table(np.array(op.runs, I64)) if len(op.runs) > 1 else None
+        for run in k.range(0, len(op.runs), 1, carry):
+            offset = (runs + run).load() if runs else op.runs[0]
+            for at in k.range(0, op.run, lanes, carry):
+                yield run, at, moved(patches, offset + at)
+
+    def _corrections(self, patches: list[Pointer]) -> list[Pointer]:
+        """Each patch's sum times the weights' excess."""
+        k, dot, width, run = self.k, self.dot, self.k.isa.vector_bytes, capacity(self.op.run)
+        ones = k.table((np.arange(run + width) < run).astype(I8))
+        ones += run - self.op.run  # so that they end where a live run does
+        sums = [k.constant(0, I32, self.lanes)] * len(patches)
+        for _, at, sources in self._through_patches(patches, width, sums):
+            inputs = (with_sign(source.load(width), dot.input_type) for source in sources)
+            weights = (ones + at).load(width)
+            sums[:] = [dot.accumulate(total, x, weights) for total, x in zip(sums, inputs)]
+        scratch = k.scratch(I32, len(patches) + self.lanes)
+        for at in range(0, len(patches), self.lanes):
+            totals = reduce_each(sums[at:][: self.lanes], operator.add)
+            (scratch + at).store(totals * self.tiling.excess)
+        return [scratch + at for at in range(len(patches))]
+
+    def _panels(self, batch: Sequence[Index], channel: Index) -> Panels:
+        weights, layout = self.tiling.weights, self.tiling.layout
+        if layout is None:
+            return Panels(self.k.at(weights, (*batch, channel)), self.lanes, weights.strides[-1])
+        return self.microkernel.panels(self.k.at(weights, batch), layout, channel)
+
+    def _per_channel(self, view: View, batch: Sequence[Index], channel: Index) -> list[Value]:
+        first = self.k.at(view, (*batch, channel))
+        return [(first + at).load(self.lanes) for at in range(0, self.block, self.lanes)]
+
+    def _emit_tile(
+        self,
+        accumulation: Accumulation,
+        corner: list[Index],
+        block: Index,
+        patches: list[Pointer],
+        corrections: list[Pointer] | None,
+    ) -> None:
+        k, op, batch, registers = self.k, self.op, corner[:-2], range(self.tile.registers)
+        channel = start_within(block * self.block, self.block, self.channels)
+        table = ChannelTable(k, self.table_channels, offset_of(batch, self.table_strides) + block)
+        initial = [table.register(at)[accumulation.initial] for at in registers]
+        if op.initial:
+            initial = list(
+                map(operator.add, initial, self._per_channel(op.initial, batch, channel))
+            )
+
+        sums = initial * len(self.pixels)
+        if op.rows:
+            zero_points = [at.load() for at in self._at_pixels(op.rows.zero_points, corner)]
+            sums = [value * zero_point for zero_point in zero_points for value in initial]
+        if corrections:
+            terms = [correction.load().splat(self.lanes) for correction in corrections]
+            sums = [value + term for term in terms for value in initial]
+        sums = self.microkernel.accumulate(k, sums, patches, self._panels(batch, channel))
+
+        scales = self._at_pixels(op.rows.scales, corner) if op.rows else None
+        biases = self.loaded_bias and self._per_channel(self.loaded_bias, batch, channel)
+        for register in registers:
+            finish = accumulation.epilogue(
+                table.register(register), biases[register] if biases else None
+            )
+            for pixel, at in enumerate(range(register, len(sums), len(registers))):
+                sums[at] = finish(sums[at], scales[pixel].load() if scales else None)
+        pieces = [
+            [Piece(0, min(self.lanes, capacity(self.channels) - first), (y, x, first))]
+            for y, x in self.pixels
+            for first in range(0, self.block, self.lanes)
+        ]
+        narrow = functools.partial(accumulation.narrow, k)
+        write_registers(Tile(k, [*corner, channel]), op, list(zip(sums, pieces)), narrow)

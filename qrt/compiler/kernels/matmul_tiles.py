@@ -1,0 +1,132 @@
+"""The shape of a matrix product's tile, and the order in which it walks through its patches."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from qrt.compiler.ir.builder import F32, I64
+from qrt.compiler.kernels.packing import MOST_PANELS_PER_TILE
+from qrt.compiler.memory.views import ceil_div
+from qrt.compiler.targets import Isa
+from qrt.compiler.targets.portable import Dot
+from qrt.graph import Shape
+from qrt.graph.extents import capacity, is_live
+
+MOST_SHARED_ROWS = 5
+_MOST_PIXELS = 16
+_INT16_TERMS = 256  # products of int16 and int8 that an int32 is sure to hold
+
+# The cost model is a core like Skylake or Zen 3. Only the ranking of tiles has to be right.
+_DOTS_PER_CYCLE = _LOADS_PER_CYCLE = 2
+_DOT_LATENCY = 5  # cycles before an accumulator can take its next dot product
+_L1_BYTES, _L2_BYTES_PER_CYCLE = 32 * 1024, 20
+# These were fitted to timings of MobileNet's and ResNet's layers.
+_TIE_BREAK_PER_LOAD = 1 / 16  # loads that hide behind arithmetic are still not free
+_EPILOGUE_CYCLES_PER_FOUR = 8  # four accumulators narrow to one register of bytes
+_SETUP_CYCLES_PER_REGISTER, _SETUP_CYCLES = 4, 16
+_ACCUMULATORS_TO_DOUBLE_COST = 120  # A larger tile is more code to compile, so it has to earn that.
+
+_MOST_UNROLLED = 4
+_SMALL_FLOAT_TILE, _MOST_ADDED_DOTS = 12, 6  # in accumulators, and in dot products
+
+
+class TileShape(NamedTuple):
+    height: int
+    width: int
+    registers: int  # of channels
+    shared_rows: int  # rows of the window that one iteration takes, so that pixels share inputs
+    cycles: float
+    is_tight: bool  # it needs every register
+
+    @property
+    def accumulators(self) -> int:
+        return self.height * self.width * self.registers
+
+
+@functools.lru_cache(maxsize=256)
+def choose_tile(isa: Isa, dot: Dot, output: Shape, dots: int, shared_rows: int) -> TileShape:
+    """The tile that covers [height, width, channel] in the fewest cycles, for sums of `dots`."""
+    height, width, channels = output
+    panels, candidates = ceil_div(channels, isa.lanes), []
+    fits_l1 = panels * dots * isa.vector_bytes <= _L1_BYTES
+    cycles_per_weight_register = 0 if fits_l1 else isa.vector_bytes / _L2_BYTES_PER_CYCLE
+    for registers in range(1, min(panels, MOST_PANELS_PER_TILE) + 1):
+        # One register holds the broadcast input, and others the weights.
+        spare = isa.registers - 1 - dot.temporaries - registers * shared_rows
+        most = min(max(spare // registers, 1), _MOST_PIXELS)
+        for rows, columns in itertools.product(
+            *(range(1, min(n, most) + 1) for n in (height, width))
+        ):
+            if rows * columns > most:
+                continue
+            accumulators = rows * columns * registers
+            loads = (rows + shared_rows - 1) * columns / shared_rows + registers
+            cycles_per_dot = _TIE_BREAK_PER_LOAD * (loads + registers) + max(
+                accumulators / _DOTS_PER_CYCLE,
+                loads / _LOADS_PER_CYCLE,
+                registers * cycles_per_weight_register,
+                _DOT_LATENCY,
+            )
+            setup = _SETUP_CYCLES + _SETUP_CYCLES_PER_REGISTER * registers
+            epilogue = _EPILOGUE_CYCLES_PER_FOUR * ceil_div(accumulators, 4)
+            cycles = dots * cycles_per_dot + epilogue + setup
+            count = ceil_div(height, rows) * ceil_div(width, columns) * ceil_div(panels, registers)
+            code_penalty = 1 + accumulators / _ACCUMULATORS_TO_DOUBLE_COST
+            tile = TileShape(rows, columns, registers, shared_rows, cycles, accumulators >= spare)
+            candidates.append((count * cycles * code_penalty, tile))
+    return min(candidates)[1]
+
+
+@dataclass(frozen=True, eq=False)
+class Walk:
+    """The reduction loop. Iteration n takes a dot product at offsets[n] plus each of `deltas`."""
+
+    offsets: np.ndarray
+    deltas: Sequence[int]
+    iterations: int  # fewer than there are offsets, where the patch's length is live
+    chunks: int = 1  # of equally many iterations, each short enough for its sum to fit 32 bits
+
+    @classmethod
+    def over(cls, runs: Sequence[int], run: int, dot: Dot, tile: TileShape, is_int16: bool) -> Walk:
+        """Through a patch that is `run` elements at each of the offsets in `runs`."""
+        within = np.arange(0, capacity(run), dot.depth, dtype=I64)
+        if is_live([run]):
+            assert len(runs) == 1 and not is_int16
+            return cls(within, runs, ceil_div(run, dot.depth))
+        if tile.shared_rows > 1:
+            return cls(within, runs, len(within))
+        offsets = np.add.outer(runs, within).astype(I64)
+        if is_int16:
+            chunks = ceil_div(offsets.size * dot.depth, _INT16_TERMS)
+            padded = np.pad(offsets.ravel(), (0, -offsets.size % chunks))
+            return cls(padded, [0], len(padded), chunks)
+        unroll = max(n for n in _unroll_factors(dot, tile) if len(within) % n == 0)
+        return cls(offsets[:, ::unroll].ravel(), within[:unroll].tolist(), offsets.size // unroll)
+
+    @property
+    def dots(self) -> int:
+        return self.iterations * len(self.deltas)
+
+    @property
+    def spacing(self) -> int:
+        return int(self.offsets[1]) if len(self.offsets) > 1 else 0
+
+    @property
+    def is_even(self) -> bool:
+        """Whether iteration n lies at n * spacing, and needs no table."""
+        return np.array_equal(self.offsets, np.arange(len(self.offsets)) * self.spacing)
+
+
+def _unroll_factors(dot: Dot, tile: TileShape) -> list[int]:
+    """A loop's own instructions count most in a small tile, and where hyperthreads share a core."""
+    is_small_float = (
+        dot.weight_type == F32 and tile.registers > 1 and tile.accumulators <= _SMALL_FLOAT_TILE
+    )
+    factors = range(1, _MOST_UNROLLED + 1)
+    return [n for n in factors if is_small_float or (n - 1) * tile.accumulators <= _MOST_ADDED_DOTS]

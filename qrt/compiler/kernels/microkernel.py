@@ -1,0 +1,187 @@
+"""The matrix microkernel: a tile's reduction loop, with its accumulators in registers."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from qrt.compiler.ir.builder import I32, I64, U8, Index, Pointer, Value
+from qrt.compiler.ir.kernel import Kernel
+from qrt.compiler.kernels.matmul_tiles import TileShape, Walk
+from qrt.compiler.kernels.packing import Layout
+from qrt.compiler.memory.views import ceil_div
+from qrt.compiler.targets import Isa
+from qrt.compiler.targets.portable import Dot, with_sign
+from qrt.graph.extents import capacity
+
+CACHE_LINE = 64  # bytes
+
+
+class Panels(NamedTuple):
+    """Where a tile's weights are. Strides count elements."""
+
+    first: Pointer
+    panel_stride: int
+    dot_stride: int
+
+
+class Prefetch(NamedTuple):
+    """Weights that a later tile needs. A tile's loop asks for them evenly, while it computes."""
+
+    first: Pointer
+    size: int  # in elements
+
+    @classmethod
+    def share(cls, first: Pointer, size: int, number: Index, shares: int) -> Prefetch:
+        """One of the equal pieces of a range."""
+        piece = ceil_div(size, shares)
+        return cls(first + number * piece, piece)
+
+    def emit(self, k: Kernel, iteration: Index, iterations: int) -> None:
+        """Into the second-level cache. An address outside any buffer does no harm."""
+        step = ceil_div(self.size * self.first.dtype.itemsize, iterations)
+        start = self.first.view(U8) + iteration * step
+        k.declare("llvm.prefetch.p0", "void", "ptr, i32, i32, i32")
+        for at in range(0, step, CACHE_LINE):
+            k.line(f"call void @llvm.prefetch.p0({start + at}, i32 0, i32 2, i32 1)")
+
+
+@dataclass(frozen=True)
+class Microkernel:
+    """Each dot product broadcasts a pixel's inputs against one register of each panel."""
+
+    isa: Isa
+    dot: Dot
+    tile: TileShape
+    walk: Walk
+    offset: int = 0  # taken from each weight before the dot product sees it
+    byte_type: np.dtype | None = None  # of weights that stay bytes until they are loaded
+
+    @property
+    def block(self) -> int:
+        """The channels of a tile."""
+        return self.tile.registers * self.isa.lanes
+
+    def layout(self, channels: int, runs: int, run: int) -> Layout:
+        widens_on_load = self.byte_type is not None
+        return Layout(
+            channels=channels,
+            lanes=self.isa.lanes,
+            terms=self.dot.depth,
+            runs=runs,
+            run=run,
+            dots=self.walk.dots,
+            runs_interleave=self.tile.shared_rows > 1,
+            dtype=self.dot.weight_type if self.byte_type is None else self.byte_type,
+            offset=0 if widens_on_load else self.offset,
+            padding=self.offset if widens_on_load else 0,
+        )
+
+    def panels(self, packed: Pointer, layout: Layout, channel: Index) -> Panels:
+        """Those of the tile that starts at `channel`."""
+        _, dots, width = layout.shape
+        first = layout.first_panel(channel, self.tile.registers)
+        return Panels(packed + first * (dots * width), dots * width, width)
+
+    def channels_by_block(self, channels: int) -> np.ndarray:
+        """[block, register, lane]: the channel that each accumulator's lanes hold."""
+        starts = np.minimum(np.arange(0, channels, self.block), max(channels - self.block, 0))
+        numbers = np.minimum(starts[:, None] + np.arange(self.block), channels - 1)
+        return numbers.reshape(len(starts), self.tile.registers, self.isa.lanes)
+
+    def blocks_per_part(self, layout: Layout, pixels: int, threads: int, matrices: int = 1) -> int:
+        """Channels are split into parts, each of which goes through all the pixels.
+
+        A part's weights must stay in cache. Where the weights outweigh the pixels, threads should
+        share out the weights too.
+        """
+        channels, (_, dots, width) = capacity(layout.channels), layout.shape
+        blocks = ceil_div(channels, self.block)
+        size = matrices * blocks * self.tile.registers * dots * width * layout.dtype.itemsize
+        parts = ceil_div(size, self.isa.weight_cache_bytes)
+        if channels > pixels:
+            parts = ceil_div(parts, threads) * threads
+        return ceil_div(blocks, parts)
+
+    def accumulate(
+        self,
+        k: Kernel,
+        initial: list[Value],
+        patches: Sequence[Pointer],
+        weights: Panels,
+        prefetch: Prefetch | None = None,
+    ) -> list[Value]:
+        """The accumulators are listed by patch, then by register.
+
+        int16 inputs could overflow a long sum, so it moves to 64 bits chunk by chunk.
+        """
+        iterations = self.walk.iterations
+        if self.walk.chunks == 1:
+            return self._reduce(k, initial, patches, weights, 0, iterations, prefetch)
+        count = iterations // self.walk.chunks
+        totals = [value.astype(I64) for value in initial]
+        for first in k.range(0, iterations, count, totals):
+            zeros = [k.constant(0, I32, k.isa.lanes)] * len(totals)
+            parts = self._reduce(k, zeros, patches, weights, first, count, prefetch)
+            totals[:] = [total + part.astype(I64) for total, part in zip(totals, parts)]
+        return totals
+
+    def _reduce(
+        self,
+        k: Kernel,
+        initial: list[Value],
+        patches: Sequence[Pointer],
+        weights: Panels,
+        first: Index,
+        count: int,
+        prefetch: Prefetch | None,
+    ) -> list[Value]:
+        """`count` iterations of the walk. An input that several pixels need is loaded once."""
+        dot, walk, registers, sums = self.dot, self.walk, self.tile.registers, initial.copy()
+        offsets = None if walk.is_even else k.table_for(walk, lambda: walk.offsets)
+        for iteration in [first] if count == 1 else k.range(first, first + count, 1, sums):
+            inputs = moved(
+                patches, (offsets + iteration).load() if offsets else iteration * walk.spacing
+            )
+            if prefetch:
+                prefetch.emit(k, iteration, capacity(walk.iterations))
+            row = weights.first + iteration * (len(walk.deltas) * weights.dot_stride)
+            # For each input, the accumulators that it goes to and the weights that it meets.
+            products: dict[Pointer, list[tuple[int, Pointer]]] = {}
+            for number, delta in enumerate(walk.deltas):
+                start = row + number * weights.dot_stride
+                factors = [start + panel * weights.panel_stride for panel in range(registers)]
+                for pixel, place in enumerate(inputs):
+                    products.setdefault(place + delta, []).extend(
+                        enumerate(factors, pixel * registers)
+                    )
+            load_weights = functools.cache(self._load_weights)
+            for place, uses in products.items():
+                broadcast = self._broadcast(place)
+                for at, factor in uses:
+                    sums[at] = dot.accumulate(sums[at], broadcast, load_weights(factor))
+                if self.tile.is_tight:  # LLVM would load early, and spill a sum to make room.
+                    k.isa.settle([sums[at] for at, _ in uses])
+        return sums
+
+    def _load_weights(self, pointer: Pointer) -> Value:
+        weights = pointer.load(self.isa.lanes * self.dot.depth)
+        if self.byte_type is None:
+            return weights
+        return weights.astype(self.dot.weight_type) - self.offset
+
+    def _broadcast(self, pointer: Pointer) -> Value:
+        terms = pointer if self.dot.depth == 1 else pointer.view(I32)
+        inputs = terms.load().splat(self.isa.lanes).view(pointer.dtype)
+        return with_sign(inputs, self.dot.input_type)
+
+
+def moved(pointers: Sequence[Pointer], by: Index) -> list[Pointer]:
+    """Pointers that share a base, moved with one addition."""
+    first = pointers[0] + by
+    shift = first.offset - pointers[0].offset
+    return [replace(first, offset=pointer.offset + shift) for pointer in pointers]

@@ -1,0 +1,173 @@
+"""Weights in the order in which the matrix microkernel reads them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from qrt.compiler.ir import assume
+from qrt.compiler.ir.builder import I64, Index, Pointer, Value, concatenate, minimum, offset_of
+from qrt.compiler.ir.kernel import Foldable, Kernel
+from qrt.compiler.ir.scalar import lanes_below
+from qrt.compiler.memory.views import View, ceil_div
+from qrt.compiler.targets.portable import with_sign
+from qrt.graph.extents import capacity, same
+
+MOST_PANELS_PER_TILE = 8
+
+
+@dataclass(frozen=True)
+class Layout:
+    """[channel, patch] as [panel, dot, lane, term].
+
+    A panel is one register of channels, and a dot is the `terms` neighbours of a patch that one
+    instruction multiplies. A tile reads several panels side by side. So the layout does not depend
+    on the tile, and every shape of a model shares one copy of the weights.
+
+    A tile that would overhang the channels steps back. If they do not fill whole panels, more
+    panels follow for that tile, which end at the last channel.
+    """
+
+    channels: int
+    lanes: int
+    terms: int
+    runs: int  # the patch is so many runs
+    run: int  # of so many elements, each run padded to whole dots
+    dots: int  # in all, which may include padding at the end
+    runs_interleave: bool  # the first dot of every run comes first, then the second, and so on
+    dtype: np.dtype
+    offset: int  # taken from each weight
+    padding: int  # the packed weight that the dot product sees as zero
+
+    @property
+    def first_channels(self) -> np.ndarray:
+        """Of each panel."""
+        channels, lanes = capacity(self.channels), self.lanes
+        extra = min(channels // lanes, MOST_PANELS_PER_TILE) if channels % lanes else 0
+        return np.r_[0:channels:lanes, channels - extra * lanes : channels : lanes].astype(I64)
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return len(self.first_channels), capacity(self.dots), self.lanes * self.terms
+
+    @property
+    def word(self) -> np.dtype:
+        """An integer as wide as one channel's dot."""
+        return np.dtype(f"i{self.dtype.itemsize * self.terms}")
+
+    def first_panel(self, channel: Index, panels: int) -> Index:
+        """Of the tile that starts at `channel` and is `panels` wide."""
+        panel, is_off_grid = divmod(channel, self.lanes)
+        if not isinstance(is_off_grid, Value) or capacity(self.channels) % self.lanes == 0:
+            return panel
+        return is_off_grid.differs(0).select(self.shape[0] - panels, panel)
+
+    def dot_number(self, run: Index, dot_of_run: Index) -> Index:
+        if self.runs_interleave:
+            return dot_of_run * self.runs + run
+        return run * ceil_div(self.run, self.terms) + dot_of_run
+
+
+@dataclass(eq=False)
+class Pack(Foldable):
+    """[*batch, channel, patch] to [*batch, *layout.shape]."""
+
+    layout: Layout
+    source: View
+    target: View
+
+    @classmethod
+    def of(cls, source: View, layout: Layout) -> Pack:
+        """A matrix that a batch repeats is packed once."""
+        batch = source.without_repeats().shape[:-2]
+        matrices = View(
+            source.buffer, source.dtype, (*batch, *source.shape[-2:]), source.strides, source.offset
+        )
+        return cls(layout, matrices, View.new(layout.dtype, (*batch, *layout.shape)))
+
+    def fold(self, source: np.ndarray) -> np.ndarray:
+        layout = self.layout
+        channels = np.add.outer(layout.first_channels, np.arange(layout.lanes))
+        rows = source.take(channels.ravel(), axis=-2, mode="clip").astype(layout.dtype, copy=False)
+        rows -= np.array(layout.offset).astype(layout.dtype)
+        rows = self._padded(rows.reshape(-1, layout.runs, layout.run), -layout.run % layout.terms)
+        if layout.runs_interleave:
+            rows = rows.reshape(len(rows), layout.runs, -1, layout.terms).swapaxes(1, 2)
+        rows = rows.reshape(len(rows), -1)
+        rows = np.ascontiguousarray(self._padded(rows, layout.dots * layout.terms - rows.shape[1]))
+        # With each dot as one word, the transpose moves a fraction of the elements.
+        dots = rows.view(layout.word)
+        return dots.reshape(-1, layout.lanes, layout.dots).swapaxes(1, 2).copy().view(layout.dtype)
+
+    def _padded(self, rows: np.ndarray, count: int) -> np.ndarray:
+        widths = [*[(0, 0)] * (rows.ndim - 1), (0, count)]
+        return np.pad(rows, widths, constant_values=self.layout.padding) if count else rows
+
+    def emit(self, k: Kernel) -> None:
+        layout, batch = self.layout, self.target.shape[:-3]
+        is_whole_panels = capacity(layout.channels) % layout.lanes == 0
+        panels = ceil_div(layout.channels, layout.lanes) if is_whole_panels else layout.shape[0]
+        # A transpose takes log2(lanes) shuffles for each register.
+        per_dot = layout.lanes.bit_length() if self._is_along_patch else layout.terms + 1
+        for *matrix, panel in k.share(*batch, panels, cycles=capacity(layout.dots) * per_dot):
+            target = k.at(self.target, (*matrix, panel))
+            self.emit_panel(k, k.at(self.source, matrix), panel, target)
+
+    @property
+    def _is_along_patch(self) -> bool:
+        return self.source.strides[-1] == 1 or not self.source.is_contiguous_along(-2)
+
+    def emit_panel(self, k: Kernel, matrix: Pointer, panel: Index, target: Pointer) -> None:
+        assume.contiguous_either_way(self.source)
+        assume.fit(self.source)
+        layout, (_, dots, width) = self.layout, self.layout.shape
+        channel = (k.table(layout.first_channels) + panel).load()
+        pack_run = self._transpose_run if self._is_along_patch else self._interleave_run
+        for run in k.range(0, layout.runs):
+            source = matrix + offset_of([run * layout.run], self.source.strides[-1:])
+            pack_run(k, source, channel, target, run)
+        for dot in k.range(layout.runs * capacity(ceil_div(layout.run, layout.terms)), dots):
+            (target + dot * width).store(layout.padding, width)
+
+    def _load(self, pointer: Pointer, count: int) -> Value:
+        weights = with_sign(pointer.load(count), self.source.dtype).astype(self.layout.dtype)
+        return weights - self.layout.offset if self.layout.offset else weights
+
+    def _transpose_run(
+        self, k: Kernel, source: Pointer, channel: Value, target: Pointer, run: Index
+    ) -> None:
+        """Where a channel's weights adjoin: a square of channels by dots at a time."""
+        layout, width = self.layout, self.layout.shape[2]
+        last_channel = capacity(layout.channels) - 1
+        rows = [
+            source + minimum(channel + lane, last_channel) * self.source.strides[-2]
+            for lane in range(layout.lanes)
+        ]
+
+        dots, word = ceil_div(layout.run, layout.terms), layout.word
+        for first_dot in k.cover(dots, layout.lanes):
+            first = first_dot * layout.terms
+            loaded = [self._load(row + first, width) for row in rows]
+            if not same(layout.run % layout.terms, 0):
+                inside = lanes_below(k, k.alike(layout.run)[0] - first, width)
+                loaded = [inside.select(weights, layout.padding) for weights in loaded]
+            square = k.isa.transpose([weights.view(word) for weights in loaded])
+            for at, dot in enumerate(square[: capacity(dots)]):
+                (target + layout.dot_number(run, first_dot + at) * width).store(dot)
+
+    def _interleave_run(
+        self, k: Kernel, source: Pointer, channel: Value, target: Pointer, run: Index
+    ) -> None:
+        """Where the channels adjoin: each dot interleaves a few rows."""
+        layout, width = self.layout, self.layout.shape[2]
+        order = np.arange(width).reshape(layout.terms, layout.lanes).T.ravel().tolist()
+        for dot in k.range(0, ceil_div(layout.run, layout.terms)):
+            rows = []
+            for term in range(layout.terms):
+                at = k.alike(dot * layout.terms + term)[0]
+                row = source + (channel + at.minimum(layout.run - 1) * self.source.strides[-1])
+                weights = self._load(row, layout.lanes)
+                is_inside = (at < layout.run).splat(layout.lanes)
+                rows.append(is_inside.select(weights, layout.padding) if term else weights)
+            (target + layout.dot_number(run, dot) * width).store(concatenate(rows).shuffle(order))

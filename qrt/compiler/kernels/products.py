@@ -1,0 +1,202 @@
+"""What matrix and depthwise kernels share: per-channel tables, initial sums and epilogues."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from qrt.cker.arithmetic.products import (
+    Arithmetic,
+    FloatArithmetic,
+    HybridArithmetic,
+    IntegerArithmetic,
+)
+from qrt.compiler.ir import expression as expressions
+from qrt.compiler.ir import requantize
+from qrt.compiler.ir.builder import F32, I32, I64, U8, Index, Value
+from qrt.compiler.ir.float_rescale import FloatRescale
+from qrt.compiler.ir.kernel import Kernel
+from qrt.compiler.kernels.elementwise import Writer
+from qrt.compiler.memory.views import Buffer, View
+from qrt.compiler.targets import Isa
+from qrt.compiler.targets.portable import Dot, sign_offset
+from qrt.graph.extents import capacities
+
+_LARGEST_BYTE_PRODUCT = 255 * 255  # of an input and a weight, each less its zero point
+_RESULTS_PER_MODE_CHANGE = 1024  # Fewer do not pay for setting and restoring the rounding mode.
+
+
+class ChannelTable:
+    """Per-channel numbers, laid out in the order in which each block of channels loads them."""
+
+    def __init__(self, k: Kernel, channels: np.ndarray, block: Index) -> None:
+        """`channels` is [blocks, registers, lanes]; `block` is the one that the code is at."""
+        self.k, self.channels = k, channels
+        self._entries: list[np.ndarray] = []
+        self._bytes = 0
+        self._buffer = Buffer.of(np.zeros(0, U8))
+        self._stride = Value(k, f"%{k.fresh()}", I64)
+        self._start = k.pointer(self._buffer) + block * self._stride
+        k.on_finish(self._lay_out)
+
+    def register(self, index: int) -> TableColumns:
+        return TableColumns(self, self.channels[:, index])
+
+    def add(self, arranged: np.ndarray) -> Value:
+        """Append [blocks, lanes] to the table, and load the current block."""
+        entry = np.ascontiguousarray(arranged).view(U8)
+        pointer = (self._start + self._bytes).view(arranged.dtype)
+        self._entries.append(entry)
+        self._bytes += entry.shape[1]
+        return pointer.load(arranged.shape[1])
+
+    def _lay_out(self) -> None:
+        self._buffer.data = np.concatenate(self._entries or [np.zeros((1, 1), U8)], axis=1)
+        self._buffer.size = self._buffer.data.size
+        self.k.entry.append(f"{self._stride.name} = add i64 0, {self._bytes}")
+
+
+class TableColumns(requantize.Columns):
+    def __init__(self, table: ChannelTable, channels: np.ndarray) -> None:
+        super().__init__(table.k)
+        self._table, self._channels = table, channels
+
+    def arrange(self, per_channel: np.ndarray) -> np.ndarray:
+        return per_channel.take(self._channels, mode="wrap")  # One number may serve them all.
+
+    def constants(self, arranged: np.ndarray) -> Value:
+        return self._table.add(arranged)
+
+
+def dot_for(isa: Isa, dtype: np.dtype) -> Dot:
+    return {1: isa.byte_dot, 2: isa.word_dot, 4: isa.float_dot}[dtype.itemsize]
+
+
+def zero_point_as_seen(source: View, dot: Dot, zero_point: int) -> int:
+    """A byte dot sees its own sign. A wider one widens whatever is stored."""
+    seen = dot.input_type if dot.input_type.itemsize == 1 else source.buffer.dtype
+    return zero_point + sign_offset(source.dtype, seen)
+
+
+def scale_count(arithmetic: Arithmetic) -> int:
+    if isinstance(arithmetic, IntegerArithmetic):
+        return arithmetic.stage.rescale.multiplier.size
+    return arithmetic.weight_scales.size if isinstance(arithmetic, HybridArithmetic) else 1
+
+
+def weight_zero_point(arithmetic: Arithmetic) -> int:
+    return arithmetic.weight_zero_point if isinstance(arithmetic, IntegerArithmetic) else 0
+
+
+@dataclass(frozen=True, eq=False)
+class Accumulation:
+    """How sums of stored inputs times weights start, and the epilogue that makes them results.
+
+    The input's zero point, times the total of a channel's weights, is folded into the start with
+    the bias.
+    """
+
+    arithmetic: Arithmetic
+    initial: np.ndarray  # for each channel; for hybrid sums, to be multiplied by the zero point
+    addend: np.ndarray | None  # for each channel, where it cannot be part of the start
+    bound: int = requantize.ANY_INT32  # on the magnitude of a finished sum
+    sum_range: Callable[[], tuple[np.ndarray, np.ndarray]] | None = None  # of each channel
+    float_rescale: FloatRescale | None = None
+
+    @classmethod
+    def of(
+        cls,
+        arithmetic: Arithmetic,
+        source: View,
+        dot: Dot,
+        weights: np.ndarray | None,
+        bias: np.ndarray | None,
+        *,
+        terms: int,
+        adds_later: bool = False,
+    ) -> Accumulation:
+        """`weights` is [channel, term] as stored, or None if the run adds their part of the start.
+
+        With `adds_later`, the epilogue is also given a bias that the run computes.
+        """
+        if isinstance(arithmetic, FloatArithmetic):
+            return cls(arithmetic, np.zeros(1, F32) if bias is None else bias, None)
+        totals = np.zeros(1, I64)
+        if weights is not None:
+            totals = weights.sum(1, dtype=I32).astype(I64) - terms * weight_zero_point(arithmetic)
+        if isinstance(arithmetic, HybridArithmetic):
+            return cls(arithmetic, -totals.astype(I32), bias)
+        bias = np.zeros(1, I64) if bias is None else bias.astype(I64)
+        correction = -zero_point_as_seen(source, dot, arithmetic.input_zero_point) * totals
+        if source.dtype.itemsize > 1:  # The sum of an int16 product is finished in 64 bits.
+            return cls(arithmetic, np.zeros(1, I32), bias + correction)
+        bound = _LARGEST_BYTE_PRODUCT * terms + int(np.abs(bias).max())
+        if bound >= 2**31 or adds_later:
+            return cls(arithmetic, correction.astype(I32), bias)
+
+        def sum_range() -> tuple[np.ndarray, np.ndarray]:
+            if weights is None:
+                return np.array(-bound), np.array(bound)
+            zero = weight_zero_point(arithmetic)
+            positive = np.maximum(weights, zero).sum(1, dtype=I32).astype(I64) - terms * zero
+            negative, limits = totals - positive, np.iinfo(source.dtype)
+            low, high = (x - arithmetic.input_zero_point for x in (limits.min, limits.max))
+            return bias + positive * low + negative * high, bias + positive * high + negative * low
+
+        return cls(arithmetic, (bias + correction).astype(I32), None, bound, sum_range)
+
+    @contextlib.contextmanager
+    def in_fastest_rounding_mode(self, k: Kernel, op: Writer) -> Iterator[Accumulation]:
+        """Goes around an Op's loops, and gives the Accumulation to use within them.
+
+        A fused function may compute in floats, so it keeps the usual mode. A table does not care.
+        """
+        has_functions = any(
+            isinstance(n, expressions.Apply) for n in expressions.nodes(op.expression)
+        )
+        is_large = math.prod(capacities(op.shape)) >= _RESULTS_PER_MODE_CHANGE
+        float_rescale = None
+        if k.isa.rescales_in_floats and is_large and not has_functions and self.sum_range:
+            assert isinstance(self.arithmetic, IntegerArithmetic)
+            float_rescale = FloatRescale.of(self.arithmetic.stage, *self.sum_range())
+        if float_rescale is None:
+            yield self
+            return
+        with k.isa.rounding_toward_zero(k.scratch(I32, 1)):
+            yield replace(self, float_rescale=float_rescale)
+
+    def epilogue(
+        self, channels: requantize.Columns, bias: Value | None = None
+    ) -> Callable[[Value, Value | None], Value]:
+        """(sums, the hybrid input's scale) -> 32-bit results that `narrow` takes."""
+        arithmetic = self.arithmetic
+        addend = None if self.addend is None else channels[self.addend]
+        if bias is not None:
+            addend = bias if addend is None else addend + bias.astype(addend.dtype)
+        if isinstance(arithmetic, FloatArithmetic):
+            return lambda sums, _: sums if addend is None else sums + addend
+        if isinstance(arithmetic, HybridArithmetic):
+            scales = channels[arithmetic.weight_scales]
+
+            def dequantize(sums: Value, input_scale: Value | None) -> Value:
+                assert input_scale is not None
+                real, scale = sums.astype(F32), scales * input_scale
+                return real * scale if addend is None else real.multiply_add(scale, addend)
+
+            return dequantize
+        if self.float_rescale:
+            in_floats = self.float_rescale.rescaler(channels)
+            return lambda sums, _: in_floats(sums)
+        stage = arithmetic.stage
+        signed = requantize.shows_negatives(stage)
+        rescale = requantize.rescaler(channels, stage.rescale, self.bound, signed)
+        return lambda sums, _: rescale(sums if addend is None else sums.astype(I64) + addend)
+
+    def narrow(self, k: Kernel, results: Value) -> Value:
+        if isinstance(self.arithmetic, IntegerArithmetic):
+            return requantize.narrow_for(k, self.arithmetic.stage, results)
+        return results.clamp(self.arithmetic.low, self.arithmetic.high)

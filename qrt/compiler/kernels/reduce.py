@@ -1,0 +1,124 @@
+"""Reductions of an elementwise expression along one axis."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from qrt.compiler.ir import assume
+from qrt.compiler.ir import expression as expressions
+from qrt.compiler.ir.builder import BOOL, I32, Index, Value, next_power_of_two, reduce_each
+from qrt.compiler.ir.expression import Expression
+from qrt.compiler.ir.kernel import Kernel
+from qrt.compiler.ir.tile import Destination, Piece, Tile
+from qrt.compiler.kernels.elementwise import Writer
+from qrt.compiler.memory.views import Buffer, View
+from qrt.graph.extents import capacity, is_live
+
+_CHAINS = 4  # independent registers of accumulators, to cover an addition's latency
+_INSTRUCTIONS_PER_CYCLE, _CYCLES_PER_ROW = 2, 3
+
+
+@dataclass(eq=False, kw_only=True)
+class Reduce(Writer):
+    """result[*outer, inner] = combine(terms[*outer, :, inner]), in 32 or 64 bits."""
+
+    terms: Expression
+    count: int
+    combine: Callable[[Value, Value], Value]
+    identity: float
+    in_order: bool = False  # from the first term to the last, where rounding depends on that
+
+    def accepts(self, place: Destination) -> bool:
+        return isinstance(place, View) and super().accepts(place)
+
+    def reads(self) -> list[Buffer]:
+        return super().reads() + [view.buffer for view in expressions.views(self.terms)]
+
+    def emit(self, k: Kernel) -> None:
+        assume.fit(*expressions.views(self.terms), *self.views())
+        if self.shape[-1] == 1 and not self.in_order:
+            self._along_rows(k)
+        else:
+            self._down_columns(k)
+
+    def _load(self, tile: Tile, terms: Expression, count: int, lanes: int) -> Value:
+        pieces = [Piece(0, count, (0,))]
+        return expressions.evaluate(tile.k, terms, lambda view: tile.load(view, pieces, lanes))
+
+    def _down_columns(self, k: Kernel) -> None:
+        """Each lane accumulates one result."""
+        columns = min(capacity(self.shape[-1]), _CHAINS * k.isa.lanes)
+        lanes = next_power_of_two(columns)
+        cycles = capacity(self.count) * (1 + self._cycles_per_register * lanes / k.isa.lanes)
+        tile = (*[1] * (len(self.shape) - 1), columns)
+        for *outer, inner in k.tiles(self.shape, tile, cycles):
+            total = [k.constant(self.identity, self.terms.dtype, lanes)]
+            for at in k.range(0, self.count, 1, total):
+                term = self._load(Tile(k, (*outer, at, inner)), self.terms, columns, lanes)
+                total[0] = self.combine(total[0], term)
+            pieces = [Piece(0, columns, (0,))]
+            Tile(k, (*outer, inner)).write(
+                self.expression, self.destinations, pieces, lanes, *total
+            )
+
+    @property
+    def _cycles_per_register(self) -> float:
+        return expressions.cost(self.terms) / _INSTRUCTIONS_PER_CYCLE
+
+    def _along_rows(self, k: Kernel) -> None:
+        """Each row shrinks to a register, and then a tile of those to one result in each lane."""
+        width = k.isa.lanes
+        terms = expressions.substitute(self.terms, View.first_column)
+        assert terms is not None
+        rows = min(capacity(self.shape[-2]), width)
+        partial = k.scratch(terms.dtype, width * width)
+        cycles = rows * (_CYCLES_PER_ROW + self._cycles_per_register * capacity(self.count) / width)
+        for *outer, first, _ in k.tiles(
+            self.shape, (*[1] * (len(self.shape) - 2), rows, 1), cycles
+        ):
+            for row in k.range(0, rows):
+                register = self._row_to_register(k, terms, (*outer, first + row))
+                (partial + row * width).store(register)
+            registers = [(partial + row * width).load(width) for row in range(rows)]
+            results = reduce_each(registers, self.combine)
+            pieces = [Piece(row, 1, (row, 0)) for row in range(rows)]
+            tile = Tile(k, (*outer, first, 0))
+            tile.write(self.expression, self.destinations, pieces, width, results)
+
+    def _row_to_register(self, k: Kernel, terms: Expression, row: Sequence[Index]) -> Value:
+        accumulate = self._live_row if is_live([self.count]) else self._fixed_row
+        result = accumulate(k, terms, row)
+        while result.lanes > k.isa.lanes:
+            result = self.combine(*result.split(result.lanes // 2))
+        return result
+
+    def _fixed_row(self, k: Kernel, terms: Expression, row: Sequence[Index]) -> Value:
+        """A term must not count twice, so the last vector cannot step back: it is masked."""
+        lanes = max(min(_CHAINS * k.isa.lanes, next_power_of_two(self.count)), k.isa.lanes)
+        whole, rest = self.count // lanes * lanes, self.count % lanes
+        identity = k.constant(self.identity, terms.dtype, lanes)
+        total = [identity]
+        if rest:
+            inside = k.constant(np.arange(lanes) < rest, BOOL)
+            last = self._load(Tile(k, (*row, whole)), terms, rest, lanes)
+            total[0] = self.combine(identity, inside.select(last, identity))
+        for at in k.range(0, whole, lanes, total):
+            total[0] = self.combine(total[0], self._load(Tile(k, (*row, at)), terms, lanes, lanes))
+        return total[0]
+
+    def _live_row(self, k: Kernel, terms: Expression, row: Sequence[Index]) -> Value:
+        """Every vector is masked. Two registers of 64-bit terms are as much as the slack holds."""
+        lanes = 2 * k.isa.lanes
+        identity, numbers = (
+            k.constant(self.identity, terms.dtype, lanes),
+            k.constant(np.arange(lanes), I32),
+        )
+        total = [identity]
+        for at in k.range(0, self.count, lanes, total):
+            inside = numbers < (k.alike(self.count)[0] - at).astype(I32)
+            term = self._load(Tile(k, (*row, at)), terms, lanes, lanes)
+            total[0] = self.combine(total[0], inside.select(term, identity))
+        return total[0]

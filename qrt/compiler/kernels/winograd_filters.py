@@ -1,0 +1,69 @@
+"""A convolution's filters, transformed for Winograd's algorithm and packed for the microkernel."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from qrt.compiler.ir.builder import F32
+from qrt.compiler.ir.kernel import Foldable, Kernel
+from qrt.compiler.kernels.packing import Layout, Pack
+from qrt.compiler.kernels.winograd_transforms import Transform, multiply
+from qrt.compiler.memory.views import View
+
+_CYCLES_PER_REGISTER = 3  # to transform and store it
+
+
+@dataclass(eq=False)
+class TransformFilters(Foldable):
+    """[y, x, channel, depth] to [point, *panels.shape], with the points in row-major order.
+
+    The transform is linear, so it can follow the packing, and work on whole registers.
+    """
+
+    layout: tuple[Layout, Transform, Transform]  # the panels, and the transforms down and across
+    source: View
+    target: View
+
+    @classmethod
+    def of(
+        cls, source: View, panels: Layout, down: Transform, across: Transform
+    ) -> TransformFilters:
+        target = View.new(panels.dtype, (down.points * across.points, *panels.shape))
+        return cls((panels, down, across), source, target)
+
+    def fold(self, source: np.ndarray) -> np.ndarray:
+        """Integers stay below 2^15, so float32 holds them exactly."""
+        panels, down, across = self.layout
+        matrix = np.kron(down.filters, across.filters).astype(F32)
+        taps = Pack.of(self.source, panels).fold(source).reshape(matrix.shape[1], -1)
+        return (matrix @ taps.astype(F32, copy=False)).astype(panels.dtype, copy=False)
+
+    def emit(self, k: Kernel) -> None:
+        panels, down, across = self.layout
+        count, dots, width = panels.shape
+        pack, size = Pack.of(self.source, panels), dots * width
+        taps = k.scratch(panels.dtype, down.taps * across.taps * size)
+        cycles = math.prod(self.target.shape[::2]) * _CYCLES_PER_REGISTER
+        for (panel,) in k.share(count, cycles=cycles):
+            for tap in k.range(0, down.taps * across.taps):
+                source = k.at(self.source, divmod(tap, across.taps))
+                pack.emit_panel(k, source, panel, taps + tap * size)
+            for at in k.range(0, size, width):
+                first, target = taps + at, k.at(self.target, (0, panel)) + at
+                columns = [
+                    multiply(
+                        down.filters,
+                        [
+                            (first + (y * across.taps + x) * size).load(width)
+                            for y in range(down.taps)
+                        ],
+                    )
+                    for x in range(across.taps)
+                ]
+                rows = (multiply(across.filters, row) for row in zip(*columns))
+                for point, value in enumerate(itertools.chain.from_iterable(rows)):
+                    (target + point * self.target.strides[0]).store(value)

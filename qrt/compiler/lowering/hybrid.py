@@ -1,0 +1,138 @@
+"""Dynamic-range products: cker's quantization of their input, and constant weights as a stream."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from qrt.cker.arithmetic.hybrid import INT8_MAX, RowQuantizer
+from qrt.cker.arithmetic.products import Arithmetic, HybridArithmetic
+from qrt.compiler.ir import requantize
+from qrt.compiler.ir.builder import F32, I8, I32, U32, Value
+from qrt.compiler.ir.expression import Computed, Expression, apply
+from qrt.compiler.ir.kernel import Kernel
+from qrt.compiler.kernels.hybrid_matmul import HybridMatmul, QuantizedRows
+from qrt.compiler.kernels.hybrid_packing import TERMS_PER_LOAD, hybrid_dot, weight_offset
+from qrt.compiler.lowering.context import Lowering
+from qrt.compiler.lowering.reductions import fold, widened
+from qrt.compiler.lowering.rules import require
+from qrt.compiler.memory.views import View
+from qrt.compiler.targets.portable import sign_offset
+
+MOST_BYTE_TERMS = 2**15
+"""Products of bytes that an int32 is sure to hold."""
+
+# In vector instructions, with a division counted as about ten.
+_ROW_FORMULA_COST, _QUANTIZE_COST = 30, 7
+
+
+class _Quantized(NamedTuple):
+    levels: Expression  # int8
+    scales: View
+    zero_points: View  # float32
+
+
+def _most_positive(a: Value, b: Value) -> Value:
+    """Positive floats are ordered as their bits are, with a positive NaN above them all."""
+    return a.view(I32).maximum(b.view(I32)).view(F32)
+
+
+def _most_negative(a: Value, b: Value) -> Value:
+    """As unsigned bits, floats below zero are the largest, and a negative NaN tops them all."""
+    return a.view(U32).maximum(b.view(U32)).view(F32)
+
+
+def _quantized(lower: Lowering, x: View, asymmetric: bool, zero_point_last: bool) -> _Quantized:
+    """Of [..., row, depth, 1]."""
+    quantizer = RowQuantizer(asymmetric, zero_point_last, Value.select, requantize.round_half_away)
+    # As bits, -0.0 is above every positive float, so a row without negatives has a `low` of zero.
+    low, high = fold(lower, x, _most_negative, -0.0), fold(lower, x, _most_positive, 0)
+
+    def for_each_row(formula: Callable[[Value, Value], Value]) -> View:
+        def of_ends(k: Kernel, low: Value, high: Value) -> Value:
+            """int8 holds no NaN, so a row's NaN reaches its products by `high` and the scale."""
+            return formula(low, low.differs(low).select(low, high))
+
+        return lower.map(of_ends, F32, low, high, cost=_ROW_FORMULA_COST)
+
+    def quantize(k: Kernel, x: Value, inverse_scale: Value, zero_point: Value) -> Value:
+        whole = quantizer.quantize(x, inverse_scale, zero_point).astype(I32)
+        return requantize.narrow(k, whole, 0, quantizer.lowest, INT8_MAX, I8)
+
+    scales = for_each_row(quantizer.scale)
+    inverse_scales = for_each_row(quantizer.inverse_scale)
+    zero_points = for_each_row(quantizer.zero_point)
+    operands = lower.broadcast(x, inverse_scales, zero_points)
+    return _Quantized(apply(quantize, I8, *operands, cost=_QUANTIZE_COST), scales, zero_points)
+
+
+def quantize_rows(
+    lower: Lowering, x: View, asymmetric: bool, zero_point_last: bool
+) -> tuple[View, View, View]:
+    """Of [row, depth, 1]: the int8 values, and each row's scale and stored zero point."""
+    levels, scales, zero_points = _quantized(lower, x, asymmetric, zero_point_last)
+    offset = sign_offset(I8, lower.stored_type(I8))
+    stored_zero_points = lower.map(lambda k, zero: zero.astype(I32) + offset, I32, zero_points)
+    return lower.compute(levels), scales, stored_zero_points
+
+
+def streamed_product(
+    lower: Lowering, arithmetic: Arithmetic, x: View, weights: View, bias: View | None
+) -> View | None:
+    """[..., row, depth] times [unit, depth]. None unless it is hybrid, with constant weights."""
+    if not (isinstance(arithmetic, HybridArithmetic) and weights.is_constant):
+        return None
+    units, depth = weights.shape
+    require(x.shape[-1] == depth and arithmetic.scaled_block_size % TERMS_PER_LOAD == 0)
+    require((arithmetic.scaled_block_size or depth) <= MOST_BYTE_TERMS)
+    result = lower.new(F32, (*x.shape[:-1], units))
+    lower.add(
+        HybridMatmul(
+            expression=Computed(F32),
+            destinations=[result],
+            source=_quantized_input(lower, arithmetic, x),
+            weights=weights,
+            bias=bias and lower.dense(lower.reshape(bias, -1)),
+            arithmetic=arithmetic,
+        )
+    )
+    return result
+
+
+def _quantized_input(lower: Lowering, arithmetic: HybridArithmetic, x: View) -> QuantizedRows:
+    """Products of the same input share it."""
+    *rows, depth = x.shape
+
+    def in_blocks(view: View, size: int) -> View:
+        blocks = (depth // size, size) if size else (depth,)
+        return lower.streamable(lower.reshape(view, *rows, *blocks, 1))
+
+    dtype = hybrid_dot(lower.isa, arithmetic).input_type
+    blocks = in_blocks(x, arithmetic.input_block_size)
+    key = blocks, arithmetic.asymmetric, arithmetic.zero_point_last, dtype
+    levels, scales, zero_points = lower.once(key, lambda: _signed_levels(lower, *key))
+    levels, corrections = levels.regrouped(*x.shape), None
+    if offset := weight_offset(lower.isa, arithmetic):
+        terms = in_blocks(levels, arithmetic.scaled_block_size)
+        corrections = lower.once((terms, offset), lambda: _corrections(lower, terms, offset))
+        corrections = lower.reshape(corrections, *rows, -1)
+    zero_points = lower.reshape(zero_points, *rows, 1) if arithmetic.asymmetric else None
+    return QuantizedRows(levels, lower.reshape(scales, *rows, -1), zero_points, corrections)
+
+
+def _signed_levels(
+    lower: Lowering, x: View, asymmetric: bool, zero_point_last: bool, dtype: np.dtype
+) -> tuple[View, View, View]:
+    """The levels are stored as `dtype`, whichever sign other kernels prefer."""
+    levels, scales, zero_points = _quantized(lower, x, asymmetric, zero_point_last)
+    stored = View.new(dtype, x.shape)
+    lower.write(apply(lambda k, level: level.astype(dtype), dtype, levels), stored)
+    return stored, scales, zero_points
+
+
+def _corrections(lower: Lowering, levels: View, offset: int) -> View:
+    totals = fold(lower, widened(levels), operator.add, 0)
+    return lower.map(lambda k, total: total * -offset, I32, totals)

@@ -1,0 +1,57 @@
+"""SVDF, as a product, a shift of the state, and a reduction over it."""
+
+from __future__ import annotations
+
+import operator
+
+import numpy as np
+
+from qrt.cker.recurrent import svdf
+from qrt.compiler.ir import costs, requantize
+from qrt.compiler.ir.builder import F32, I32, Value
+from qrt.compiler.ir.expression import apply
+from qrt.compiler.ir.kernel import Kernel
+from qrt.compiler.lowering.context import Lowering
+from qrt.compiler.lowering.recurrent import activated, float_product, integer_product
+from qrt.compiler.lowering.reductions import fold
+from qrt.compiler.lowering.rules import lowers
+from qrt.compiler.memory.views import View
+
+
+def _filtered(lower: Lowering, features: View, state: View, time_weights: np.ndarray) -> View:
+    """Push the features into the state, and filter it over time. The result is [batch, units].
+
+    The state has a row for each feature, of its last `length` values with the newest at the end.
+    """
+    batch, (units, _, length) = features.shape[0], time_weights.shape
+    older = lower.load_state(state, features.size, length)
+    kept = [older.narrow(1, 1, length - 1)] if length > 1 else []
+    memory = lower.concatenate([*kept, lower.reshape(features, -1, 1)], 1)
+    lower.store_state(memory, state)
+
+    wide = F32 if state.dtype == F32 else I32
+    weights = View.of(np.tile(time_weights, (batch, 1, 1)).reshape(batch * units, -1, 1))
+    operands = memory.regrouped(*weights.shape), weights
+    products = apply(lambda k, a, b: a.astype(wide) * b.astype(wide), wide, *operands)
+    return fold(lower, products, operator.add, 0).regrouped(batch, units)
+
+
+@lowers(svdf.svdf)
+def _svdf(lower: Lowering, params: svdf.SVDFParams, x: View, state: View) -> View:
+    sums = _filtered(lower, float_product(lower, params.features, x), state, params.time_weights)
+    biased = apply(lambda k, a, b: a + b, F32, *lower.broadcast(sums, View.of(params.bias)))
+    return lower.compute(activated(params.activation, biased))
+
+
+@lowers(svdf.integer_svdf)
+def _integer_svdf(lower: Lowering, params: svdf.IntegerSVDFParams, x: View, state: View) -> View:
+    def finish(k: Kernel, total: Value, bias: Value) -> Value:
+        return requantize.requantize(k, params.output, total + bias)
+
+    limits = np.iinfo(state.dtype)
+    features = integer_product(
+        lower, params.features, x, limits.min, limits.max, params.state_zero_point, state.dtype
+    )
+    sums = _filtered(lower, features, state, params.time_weights)
+    bias = View.of(params.bias.astype(I32))
+    return lower.map(finish, params.output.dtype, sums, bias, cost=costs.REQUANTIZE)

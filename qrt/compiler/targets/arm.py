@@ -1,0 +1,84 @@
+"""64-bit Arm NEON, with and without the dot product."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+
+from qrt.compiler.ir.builder import I8, I16, I32, U8, Builder, Pointer, Value
+from qrt.compiler.targets.portable import Constants, Dot, Portable, by_register
+
+_FULL_SYSTEM = 15  # the only option that `isb` has
+
+
+def _neon(instruction: str, like: Value, *operands: Value) -> Value:
+    """An intrinsic whose result has the type of `like`."""
+    return like.code.call(f"llvm.aarch64.neon.{instruction}.{like.suffix}", like, *operands)
+
+
+class Neon(Portable):
+    name = "neon"
+    architecture = "aarch64"
+    registers = 32
+    features = "+neon"
+    byte_type = I8
+    converts_halves = True
+
+    @functools.cached_property
+    def word_dot(self) -> Dot:
+        """LLVM fuses the smull and the add into smlal."""
+        return Dot(1, I16, I16, lambda total, x, weights: total + _neon("smull", total, x, weights))
+
+    def rescaler(
+        self,
+        constants: Constants,
+        multiplier: np.ndarray,
+        shift: np.ndarray,
+        bound: int,
+        negatives_matter: bool,
+    ) -> Callable[[Value], Value]:
+        """sqrdmulh is the first rounding, and srshl by a negative count is the second."""
+        factor = constants(multiplier.astype(I32))
+        minus_right = constants(np.minimum(shift, 0).astype(I32))
+        left = constants(np.maximum(shift, 0).astype(I32)) if shift.max() > 0 else None
+
+        def rescale(x: Value) -> Value:
+            high = _neon("sqrdmulh", x, x if left is None else x << left, factor)
+            if negatives_matter:
+                # srshl rounds ties upwards. To round them away from zero, subtract one where the
+                # value is negative and is shifted at all: there, both have their sign bit set.
+                high += (high & minus_right) >> 31
+            return _neon("srshl", high, high, minus_right)
+
+        return rescale
+
+    def lookup(self, table: Pointer, indices: Value) -> Value:
+        """tbl and tbx look up 64 entries each. tbx keeps the lanes whose index is out of range."""
+        rows = [(table + start).load(16) for start in range(0, 256, 16)]
+
+        def register(x: Value) -> Value:
+            found = _neon("tbl4", rows[0], *rows[:4], x)
+            for at in (4, 8, 12):
+                found = _neon("tbx4", found, found, *rows[at : at + 4], x - 16 * at)
+            return found
+
+        return by_register(register, 16, indices.view(U8))
+
+    def pause(self, code: Builder) -> None:
+        """An instruction barrier, as a short delay: `yield` does nothing on most cores."""
+        code.declare("llvm.aarch64.isb", "void", "i32")
+        code.line(f"call void @llvm.aarch64.isb(i32 {_FULL_SYSTEM})")
+
+
+class NeonDot(Neon):
+    name = "neondot"
+    features = "+neon,+dotprod"
+
+    @functools.cached_property
+    def byte_dot(self) -> Dot:
+        def sdot(total: Value, x: Value, weights: Value) -> Value:
+            return total.code.call("llvm.aarch64.neon.sdot.v4i32.v16i8", total, total, x, weights)
+
+        return Dot(4, I8, I8, sdot)

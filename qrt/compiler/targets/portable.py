@@ -1,0 +1,215 @@
+"""The portable instruction set: 128-bit vectors in plain IR. The others override its primitives."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from qrt.compiler.ir.builder import F32, I8, I16, I32, I64, U8, Builder, Pointer, Value, concatenate
+
+Constants = Callable[[np.ndarray], Value]
+"""Loads a register from an array whose last axis is the lanes. Any other axes run over the output
+channels, and the kernel indexes them at run time."""
+
+SIGN_BIT = 0x80  # of a byte
+
+
+@dataclass(frozen=True)
+class Dot:
+    """A multiply-accumulate: each 32-bit lane gains the dot product of `depth` neighbours."""
+
+    depth: int
+    input_type: np.dtype
+    weight_type: np.dtype
+    accumulate: Callable[[Value, Value, Value], Value]  # (accumulator, inputs, weights)
+    temporaries: int = 0  # registers that it needs beside its operands
+    # If not 0, each lane is two 16-bit sums for `add_words`, which hold so many terms together.
+    word_terms: int = 0
+
+    @property
+    def accumulator_type(self) -> np.dtype:
+        return F32 if self.weight_type == F32 else I32
+
+
+def by_register(function: Callable[..., Value], lanes: int, *values: Value) -> Value:
+    """Apply a function of `lanes`-wide vectors to vectors of any width."""
+    if values[0].lanes == lanes:
+        return function(*values)
+    results = [function(*parts) for parts in zip(*(value.split(lanes) for value in values))]
+    return concatenate(results).slice(0, results[0].lanes * values[0].lanes // lanes)
+
+
+def with_sign(value: Value, dtype: np.dtype) -> Value:
+    """Convert between uint8 and int8 by an offset of 128, which keeps the values' order."""
+    if value.dtype == dtype:
+        return value
+    return (value ^ SIGN_BIT).view(dtype)
+
+
+def sign_offset(source: np.dtype, target: np.dtype) -> int:
+    """What `with_sign` adds to a value."""
+    return {(I8, U8): 128, (U8, I8): -128}.get((source, target), 0)
+
+
+class Portable:
+    """The sizes that kernels choose their tiles from, and the primitives that they emit."""
+
+    name = "generic"
+    architecture: str | None = None  # as LLVM's triple names it; None is the host's
+    vector_bytes = 16
+    registers = 16
+    weight_cache_bytes = 384 * 1024  # the block of weights that all pixels reuse: well within an L2
+    features: str | None = None  # for LLVM; None is whatever the host has
+    byte_type = U8  # how 8-bit tensors are held between native kernels
+    converts_halves = False  # whether one instruction turns float16 into float32
+    # Whether multiply-adds under `rounding_toward_zero` are shorter than its integer `rescaler`.
+    rescales_in_floats = False
+
+    float_dot = Dot(1, F32, F32, lambda total, x, weights: x.multiply_add(weights, total))
+
+    @property
+    def lanes(self) -> int:
+        """How many 32-bit values a register holds."""
+        return self.vector_bytes // 4
+
+    @functools.cached_property
+    def word_dot(self) -> Dot:
+        """For int16 operands."""
+        return Dot(2, I16, I16, self._accumulate_pairs, temporaries=1)
+
+    @functools.cached_property
+    def byte_dot(self) -> Dot:
+        """For 8-bit operands. Without an exact instruction for those, they are widened."""
+        return self.word_dot
+
+    @functools.cached_property
+    def hybrid_dot(self) -> Dot:
+        """For signed 8-bit inputs. The weights have whichever sign the instruction needs."""
+        return self.byte_dot
+
+    @functools.cached_property
+    def nibble_dot(self) -> Dot:
+        """For signed 8-bit inputs, and weights from 0 to 15."""
+        return self.hybrid_dot
+
+    def add_words(self, x: Value) -> Value:
+        """The sum of the two signed halves of each 32-bit lane."""
+        return (x << 16 >> 16) + (x >> 16)
+
+    def _accumulate_pairs(self, total: Value, x: Value, weights: Value) -> Value:
+        products = x.astype(I32) * weights.astype(I32)
+        even, odd = (products.shuffle(range(first, x.lanes, 2)) for first in (0, 1))
+        return total + (even + odd)
+
+    def high_multiplier(
+        self, constants: Constants, multiplier: np.ndarray, addend: np.ndarray
+    ) -> Callable[[Value], Value]:
+        """x -> (x * multiplier + addend) >> 32, exact in 64 bits."""
+        factor, term = constants(multiplier.astype(I32)), constants(addend.astype(I64))
+        return lambda x: ((x.astype(I64) * factor.astype(I64) + term) >> 32).astype(I32)
+
+    def rescaler(
+        self,
+        constants: Constants,
+        multiplier: np.ndarray,
+        shift: np.ndarray,
+        bound: int,
+        negatives_matter: bool,
+    ) -> Callable[[Value], Value]:
+        """cker's double rounding, for one register of values whose magnitude is at most `bound`.
+
+        That is (x * multiplier + 2^30) >> 31, then a right shift with ties away from zero. Of three
+        forms, this picks the shortest that is exact for the given parameters. Unless
+        `negatives_matter`, a negative result may come out as any value up to zero.
+        """
+        # A multiplier of zero gives zero under any shift, and a shift of one allows every form.
+        right = np.where(multiplier == 0, 1, np.maximum(-shift, 0))
+        left = np.maximum(shift, 0)
+        if not negatives_matter and right.min() > 0:
+            return self._rescale_ties_up(constants, multiplier, right)
+        can_double = bound << int(left.max()) < 2**30
+        if can_double and multiplier.min() >= 0:
+            return self._rescale_doubled(constants, multiplier, left, right)
+        return self._rescale_in_two_roundings(constants, multiplier, left, right)
+
+    def _rescale_ties_up(
+        self, constants: Constants, multiplier: np.ndarray, right: np.ndarray
+    ) -> Callable[[Value], Value]:
+        """For positive results both roundings tie upwards, so their halves make one addend."""
+        multiply = self.high_multiplier(constants, multiplier, 2**30 + (2**30 << right))
+        remaining_shift = constants((right - 1).astype(I32))  # the high word is >> 32, not >> 31
+        return lambda x: multiply(x) >> remaining_shift
+
+    def _rescale_doubled(
+        self, constants: Constants, multiplier: np.ndarray, left: np.ndarray, right: np.ndarray
+    ) -> Callable[[Value], Value]:
+        """Doubling x puts the first rounding's result in the product's high word.
+
+        The addend holds the second rounding's half too. Subtracting one where x is negative,
+        which `x >> 31` does, makes its ties go away from zero.
+        """
+        right_shift, half = constants(right.astype(I32)), (1 << right) >> 1
+        multiply = self.high_multiplier(constants, multiplier, 2**31 + (half << 32))
+        if right.min() > 0:
+            return lambda x: (multiply(x + x) + (x >> 31)) >> right_shift
+        left_shift = constants((left + 1).astype(I32)) if left.any() else 1
+        has_ties = constants(-(right > 0).astype(I32))  # a mask: a shift of zero does not round
+        return lambda x: (multiply(x << left_shift) + ((x >> 31) & has_ties)) >> right_shift
+
+    def _rescale_in_two_roundings(
+        self, constants: Constants, multiplier: np.ndarray, left: np.ndarray, right: np.ndarray
+    ) -> Callable[[Value], Value]:
+        """The definition, which holds for every input."""
+        right_shift, left_shift = constants(right.astype(I32)), constants(left.astype(I32))
+        factor = constants(multiplier.astype(I32))
+        remainder_mask = constants(((1 << right) - 1).astype(I32))
+
+        def rescale(x: Value) -> Value:
+            product = (x << left_shift).astype(I64) * factor.astype(I64)
+            high = ((product + 2**30) >> 31).astype(I32)
+            threshold = (remainder_mask >> 1) - (high >> 31)  # one more for negative values
+            return (high >> right_shift) + ((high & remainder_mask) > threshold).astype(I32)
+
+        return rescale
+
+    def rounding_toward_zero(self, scratch: Pointer) -> contextlib.AbstractContextManager[None]:
+        """Float instructions in this block round toward zero. `scratch` has room for one int32."""
+        raise NotImplementedError
+
+    def saturate_to_words(self, x: Value) -> Value:
+        """Pack int32 values into int16."""
+        return x.clamp(-(2**15), 2**15 - 1).astype(I16)
+
+    def saturate_to_bytes(self, x: Value, offset: int, dtype: np.dtype) -> Value:
+        """Pack int32 values plus an offset, which fits int16, into uint8 or int8."""
+        words, limits = self.saturate_to_words(x), np.iinfo(dtype)
+        if offset:
+            words = words.apply("sadd.sat", offset)
+        return words.clamp(limits.min, limits.max).astype(dtype)
+
+    def lookup(self, table: Pointer, indices: Value) -> Value:
+        """Look bytes up in a table of 256 bytes. The indices are read as unsigned."""
+        wide = indices.as_indices()
+        return concatenate([(table + wide.lane(at)).load() for at in range(indices.lanes)])
+
+    def settle(self, values: Sequence[Value]) -> None:
+        """A scheduling barrier: these values are computed before any later load.
+
+        Without one, LLVM hoists loads, and spills accumulators of a tile that needs every register.
+        """
+
+    def pause(self, code: Builder) -> None:
+        """The hint that goes in a spin-wait loop."""
+
+    def transpose(self, rows: list[Value]) -> list[Value]:
+        """Transpose a square matrix: log2(size) times, interleave row i with row i + size / 2."""
+        size = len(rows)
+        zips = [[at // 2 + at % 2 * size + half for at in range(size)] for half in (0, size // 2)]
+        for _ in range(size.bit_length() - 1):
+            pairs = zip(rows[: size // 2], rows[size // 2 :])
+            rows = [a.shuffle(picks, b) for a, b in pairs for picks in zips]
+        return rows

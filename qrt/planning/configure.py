@@ -1,0 +1,267 @@
+"""Configure a graph's operators for given input shapes, and fold what is constant."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from qrt.backend_cpu.layer import Context, Layer, NeedsData, Node, Planning, Role
+from qrt.backend_cpu.registry import registration
+from qrt.bundle.request import Request, Varying
+from qrt.errors import Error, InputError, LimitError, ModelError
+from qrt.format.tensors import check_size
+from qrt.graph import OMITTED, Graph, Operator, Shape, Tensor, extents
+from qrt.graph.extents import Condition, Size, Undecided
+from qrt.graph.passes import run_passes
+from qrt.graph.passes.feedback import feed_back
+from qrt.graph.passes.origins import origin
+from qrt.limits import limits, out_of_memory
+from qrt.planning.budget import Budget, check_result
+from qrt.planning.tracing import Tracer
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """An operator that is left to run. It has no Layer if one can only be made during a run."""
+
+    number: int  # among all the Calls of a plan, those of called graphs included
+    index: int  # of the file's operator whose work it does
+    operator: Operator
+    layer: Layer | None
+    tensors: Sequence[Tensor]  # of its graph
+    guards: Sequence[Condition] = ()  # what its Layer takes for granted
+    sizes: Sequence[Size] = ()  # the live extents that it took from its operands' values
+    is_live: bool = False  # its Layer holds live extents, so NumPy needs one for each run's shapes
+
+    @property
+    def operands(self) -> tuple[int, ...]:
+        """The tensors that it reads."""
+        inputs = self.operator.inputs
+        if self.layer is None:
+            return inputs
+        return tuple(inputs[at] if at < len(inputs) else OMITTED for at in self.layer.operands)
+
+    @property
+    def numpy_operands(self) -> tuple[int, ...]:
+        return self.operator.inputs if self.is_live else self.operands
+
+    @property
+    def results(self) -> tuple[int, ...]:
+        return self.operator.outputs
+
+    def subject(self) -> str:
+        """How an error names it."""
+        inputs = ", ".join(str(self.tensors[at]) for at in self.operator.inputs if at != OMITTED)
+        return f"operator {self.index}, {self.operator.name}({inputs})"
+
+
+@dataclass(frozen=True, eq=False)
+class ConfiguredGraph:
+    index: int
+    graph: Graph  # after its passes
+    tensors: Sequence[Tensor]  # with this plan's shapes, and `data` where they folded
+    dynamic: frozenset[int]  # tensors whose shapes only a run settles, and have no capacity
+    calls: Sequence[Call]
+
+    @property
+    def outputs(self) -> list[Tensor] | None:
+        """None unless each has a shape or a capacity."""
+        outputs = self.graph.outputs
+        return [self.tensors[at] for at in outputs] if self.dynamic.isdisjoint(outputs) else None
+
+
+class Configuration:
+    """The graph of one plan, with all that it calls. It is the `Planning` that their Nodes see."""
+
+    def __init__(self, context: Context, request: Request, graph: Graph | None = None) -> None:
+        """`graph` stands in for the requested one, as it is."""
+        self.context, self.tracer = context, Tracer(request.room if request.jit else 0)
+        self.calls: list[Call] = []
+        self._graphs: dict[int, Graph] = {}
+        self._operators = 0
+        graph = graph or self._graph(request.graph)
+        graph = feed_back(graph, request.feedback) if request.feedback else graph
+        if len(request.shapes) != len(graph.inputs):
+            raise ModelError(
+                f"graph {request.graph} takes {len(graph.inputs)} inputs, not {len(request.shapes)}"
+            )
+        varying = sorted(
+            {size for shape in request.shapes for size in shape if isinstance(size, Varying)}
+        )
+        live: dict[object, Size] = {
+            size: self.tracer.variable(1, size.capacity) for size in varying
+        }
+        inputs = [
+            replace(
+                graph.tensors[at], shape=tuple(live.get(size, size) for size in shape), data=None
+            )
+            for at, shape in zip(graph.inputs, request.shapes)
+        ]
+        self.main = self._configure(request.graph, graph, inputs)
+
+    def configure(self, graph: int, operands: Sequence[Tensor]) -> ConfiguredGraph | None:
+        callee = self._graph(graph)
+        inputs = [
+            replace(callee.tensors[at], shape=operand.shape, data=operand.data)
+            for at, operand in zip(callee.inputs, operands)
+        ]
+        for operand, own in zip(operands, inputs):
+            self.tracer.pass_on(operand, own)
+        # A graph that cannot take these operands is only at fault if a run enters it.
+        with contextlib.suppress(ModelError, InputError):
+            return self._configure(graph, callee, inputs)
+        return None
+
+    def values(self, tensor: Tensor) -> Sequence[Size]:
+        return self.tracer.use(tensor)
+
+    def last_value(self, tensor: Tensor) -> Size:
+        return self.tracer.last_value(tensor)
+
+    def variable(self, low: int, high: int) -> Size:
+        return self.tracer.variable(low, high)
+
+    def guess_capacity(self, least: int) -> int:
+        return self.tracer.guess_capacity(least)
+
+    def _graph(self, index: int) -> Graph:
+        if index not in self._graphs:
+            self._graphs[index] = run_passes(self.context.model, self.context.model.graphs[index])
+        return self._graphs[index]
+
+    def _configure(self, number: int, graph: Graph, inputs: Sequence[Tensor]) -> ConfiguredGraph:
+        self._operators += len(graph.operators)
+        limits.check("operators", self._operators, "the graph, with all that it calls,")
+        tensors = list(graph.tensors)
+        for at, array in self.context.variables[number].items():
+            tensors[at] = replace(tensors[at], shape=array.shape)
+        for at, tensor in zip(graph.inputs, inputs):
+            check_size(extents.capacities(tensor.shape), tensor.dtype)
+            tensors[at] = tensor
+        given = [*inputs, *(x for x in graph.tensors if x.data is not None or x.is_variable)]
+        reads = (op.outputs for op in graph.operators if op.name == "READ_VARIABLE")
+        budget = Budget([*given, *(tensors[at] for outputs in reads for at in outputs)])
+        indices = {op: at for at, op in enumerate(self.context.model.graphs[number].operators)}
+        dynamic: set[int] = set()
+        calls = []
+        for operator in graph.operators:
+            call = Call(-1, indices.get(origin(operator), 0), operator, None, tensors)
+            with blaming(call):
+                if dynamic.isdisjoint(operator.inputs):
+                    call = self._with_layer(call)
+                if not self._settle_results(call, tensors, budget):
+                    continue
+            call = replace(call, number=len(self.calls))
+            calls.append(call)
+            self.calls.append(call)
+            if call.layer is None or call.layer.shapes is None:
+                dynamic.update(at for at in call.results if tensors[at].data is None)
+        return ConfiguredGraph(number, graph, tensors, frozenset(dynamic), calls)
+
+    def _with_layer(self, call: Call) -> Call:
+        """The same Call, if only a run can configure it."""
+        inputs = [call.tensors[at] for at in call.operator.inputs if at != OMITTED]
+        has_live_input = any(extents.is_live(x.shape) for x in inputs)
+        with extents.recording_guards() as guards, self.tracer.recording_uses() as sizes:
+            try:
+                layer = configure_operator(call.operator, call.tensors, self.context, self)
+            except (NeedsData, Undecided):
+                return call
+            except (Error, TypeError) as error:
+                # It may rest on a guess, or the rule may need ints. A run's own shapes will tell.
+                if (has_live_input or sizes) and not isinstance(error, LimitError):
+                    return call
+                raise
+        has_live_result = any(map(extents.is_live, layer.shapes or ()))
+        is_live = has_live_input or has_live_result or bool(sizes)
+        return replace(call, layer=layer, guards=guards, sizes=sizes, is_live=is_live)
+
+    def _settle_results(self, call: Call, tensors: list[Tensor], budget: Budget) -> bool:
+        """Give the results their shapes, and any values that are known. False if it folded."""
+        if (layer := call.layer) is None:
+            return True
+        folds = not call.is_live and _has_constant_operands(call, layer)
+        budget.spend(layer, [tensors[at] for at in call.results], folds=folds)
+        known = dict(layer.known_results)
+        if folds:
+            operands = [None if at == OMITTED else tensors[at].data for at in call.operands]
+            known = dict(enumerate(run_layer(call, layer, operands)))
+        for at, shape in zip(call.results, layer.shapes or ()):
+            sizes = tuple(size if isinstance(size, extents.Extent) else int(size) for size in shape)
+            tensors[at] = replace(tensors[at], shape=sizes, data=None)
+        if not folds and layer.shapes:
+            read = [tensors[at] for at in call.operands if at != OMITTED]
+            traced = self.tracer.trace(layer, read, [tensors[at] for at in call.results])
+            if not call.guards:
+                known |= traced
+                folds = len(traced) == len(call.results)
+        for position, value in known.items():
+            at = call.results[position]
+            tensors[at] = replace(tensors[at], shape=value.shape, data=value)
+        return not folds
+
+
+def configure_graph(graph: Graph, shapes: Mapping[int, Shape], context: Context) -> ConfiguredGraph:
+    """A main graph, as the NumPy kernels would run it. `shapes` has those of inputs that differ."""
+    inputs = tuple(shapes.get(at, graph.tensors[at].shape) for at in graph.inputs)
+    return Configuration(context, Request(0, inputs, (), jit=False), graph).main
+
+
+def configure_operator(
+    operator: Operator,
+    tensors: Sequence[Tensor] | Mapping[int, Tensor],
+    context: Context,
+    planning: Planning | None = None,
+) -> Layer:
+    node = Node(
+        operator,
+        tuple(None if at == OMITTED else tensors[at] for at in operator.inputs),
+        tuple(tensors[at] for at in operator.outputs),
+        tuple(tensors[at] for at in operator.intermediates),
+        context,
+        planning,
+    )
+    known = registration(operator.name)
+    assert known, "unsupported operators are refused on loading"
+    with np.errstate(all="ignore"):
+        layer = known.configure(node)
+    if layer.shapes is not None and len(layer.shapes) != len(operator.outputs):
+        raise ModelError(f"it has {len(operator.outputs)} outputs, not {len(layer.shapes)}")
+    return layer
+
+
+def run_layer(call: Call, layer: Layer, operands: Sequence[np.ndarray | None]) -> list[np.ndarray]:
+    """Run a Layer, and hold its results to the types that the file promises."""
+    results = layer.run(*operands)
+    if len(results) != len(call.results):
+        raise ModelError(f"it has {len(call.results)} outputs, not {len(results)}")
+    for tensor, result in zip((call.tensors[at] for at in call.results), results):
+        if result.dtype != tensor.dtype:
+            raise ModelError(f"it gives {result.dtype}, but its output is {tensor.type}")
+        if layer.shapes is None:
+            check_result(result.shape, tensor)
+    return results
+
+
+@contextlib.contextmanager
+def blaming(call: Call) -> Iterator[None]:
+    """Add the operator and its inputs to the message of any error."""
+    try:
+        yield
+    except (Error, MemoryError) as error:
+        raise blamed(error, call) from error
+
+
+def blamed(error: Error | MemoryError, call: Call) -> Error:
+    cause = out_of_memory(error) if isinstance(error, MemoryError) else error
+    return type(cause)(f"{call.subject()}: {cause}")
+
+
+def _has_constant_operands(call: Call, layer: Layer) -> bool:
+    operands = (call.tensors[at] for at in call.operands if at != OMITTED)
+    if layer.role is Role.STATEFUL or any(call.tensors[at].is_variable for at in call.results):
+        return False
+    return all(tensor.data is not None and not tensor.is_variable for tensor in operands)

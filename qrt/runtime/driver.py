@@ -1,0 +1,93 @@
+"""The process's copy of the native loop that walks a table of steps, and its worker threads.
+
+Workers are Python threads inside a native call, which needs neither the GIL nor a platform's
+thread API. `qrt/compiler/driver_code.py` has the native side.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import sys
+import threading
+from collections.abc import Callable
+
+import numpy as np
+
+from qrt.bundle.image import Code
+from qrt.bundle.spaces import zeros
+from qrt.bundle.table import BOARD_LINE, BOARD_YIELD, MOST_THREADS
+from qrt.executable import Executable
+
+
+def usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+class Driver:
+    """There is one for the process, whose workers help one run at a time."""
+
+    def __init__(self, code: Code) -> None:
+        self._executable = Executable(code.text)
+        function = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
+        start = self._executable.address
+        self.run: Callable[..., int] = function(start + code.symbols["run"])  # (context, row)
+        self._serve = function(start + code.symbols["serve"])
+        self._board = zeros((MOST_THREADS * BOARD_LINE,), np.dtype(np.int64))
+        self.board = self._board.ctypes.data
+        self._forget_workers()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._forget_workers)
+
+    def run_on_threads(self, threads: int, context: ctypes.c_int64, row: object) -> int:
+        if threads > self._awake:
+            self._wake(threads)
+        return self.run(context, row)
+
+    def _forget_workers(self) -> None:
+        """Threads do not survive a fork."""
+        self._lock = threading.Lock()
+        self._alarms: dict[int, threading.Semaphore] = {}
+        self._serving: set[int] = set()
+        self._awake = 1  # the workers of all parts below this one are serving
+        self._board[:] = 0
+        self._board[BOARD_YIELD] = ctypes.cast(_yield_function(), ctypes.c_void_p).value
+
+    def _wake(self, threads: int) -> None:
+        with self._lock:
+            for part in set(range(1, threads)) - self._serving:
+                if part not in self._alarms:
+                    alarm = threading.Semaphore(0)
+                    worker = threading.Thread(None, self._work, f"qrt-{part}", (part, alarm))
+                    worker.daemon = True
+                    try:
+                        worker.start()
+                    except RuntimeError:  # The system has no more threads: the others do its part.
+                        continue
+                    self._alarms[part] = alarm
+                self._serving.add(part)
+                self._alarms[part].release()
+            self._awake = threads
+
+    def _work(self, part: int, alarm: threading.Semaphore) -> None:
+        while alarm.acquire():
+            self._serve(self.board, part)
+            with self._lock:
+                self._serving.discard(part)
+                self._awake = min(self._awake, part)
+
+
+_shared: dict[str, Driver] = {}  # `setdefault` is atomic, so racing threads need no lock
+
+
+def driver(code: Code) -> Driver:
+    """Every Image has the driver's code, and the first one's serves them all."""
+    return _shared.get("driver") or _shared.setdefault("driver", Driver(code))
+
+
+def _yield_function() -> ctypes._NamedFuncPointer:
+    if sys.platform == "win32":
+        return ctypes.windll.kernel32.SwitchToThread
+    return ctypes.CDLL(None).sched_yield

@@ -1,0 +1,98 @@
+"""Give an Image its memory. Linking fills one table, with the address of each buffer."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from qrt.bundle import spaces, table
+from qrt.bundle.image import LITERALS, Code, Image, Place, Region
+from qrt.bundle.spaces import SLACK, Space
+from qrt.bundle.table import CONTEXT, MOST_THREADS
+from qrt.executable import Executable
+from qrt.runtime.driver import driver, usable_cores
+
+CYCLES_PER_PART = 4_000
+"""Less work than this does not repay handing it to another core."""
+
+CYCLES_FOR_THREADS = 500_000
+"""Unless threads are asked for, a run shorter than this does not repay waking them."""
+
+DEFAULT_MOST_THREADS = 4
+
+Lent = Mapping[tuple[Space, str], np.ndarray]
+"""The regions that outlive a plan, by space and name: state, the model's file and pool segments."""
+
+
+def most_threads(asked: int | None) -> int:
+    return min(asked or DEFAULT_MOST_THREADS, usable_cores(), MOST_THREADS)
+
+
+class Linked:
+    """An Image with an arena of its own, so it serves one run at a time."""
+
+    def __init__(self, image: Image, lent: Lent, threads: int | None) -> None:
+        self.image, manifest = image, image.manifest
+        self._lent = lent  # The pool keeps a segment only while somebody holds it.
+        self._regions = [self._memory(region, lent) for region in manifest.regions]
+        starts = np.array([region.ctypes.data for region in self._regions], np.int64)
+        self.addresses = starts[image.buffers["region"]] + image.buffers["offset"]
+        self.status = self.bytes_of(manifest.status).view(np.int64)
+        self.extents = self.bytes_of(manifest.extents).view(np.int64)
+        self.context = np.zeros((), CONTEXT)
+        self.walk: Callable[..., int] | None = None
+        """Runs native steps from a given row, and says where it stopped: see `table.FAULTED`."""
+        if image.driver:
+            self._link_code(threads)
+
+    def bytes_of(self, buffer: int) -> np.ndarray:
+        region, offset, nbytes = self.image.buffers[buffer].item()
+        return self._regions[region][offset : offset + nbytes]
+
+    def array(self, place: Place) -> np.ndarray:
+        """At full capacity."""
+        memory, dtype = self.bytes_of(place.buffer), np.dtype(place.dtype)
+        return np.ndarray(place.shape, dtype, memory.data, place.offset * dtype.itemsize)
+
+    def _memory(self, region: Region, lent: Lent) -> np.ndarray:
+        if region.space in (Space.ARENA, Space.EXTERNAL):
+            return spaces.allocate(region.nbytes)
+        if (region.space, region.name) == (Space.CONSTANT, LITERALS):
+            return self.image.literals
+        memory = lent[region.space, region.name].reshape(-1).view(np.uint8)
+        assert memory.nbytes == region.nbytes
+        return memory
+
+    def _link_code(self, asked: int | None) -> None:
+        image, manifest = self.image, self.image.manifest
+        self._executable = Executable(image.code)
+        self._rows = rows = image.rows.copy()
+        is_short = not manifest.loops and rows["cycles"].sum() < CYCLES_FOR_THREADS
+        most = 1 if asked is None and is_short else most_threads(asked)
+        rows["parts"] = np.minimum(rows["parts"], rows["cycles"] // CYCLES_PER_PART).clip(1, most)
+        threads = int(rows["parts"].max())
+        pitch = manifest.scratch_bytes and manifest.scratch_bytes + SLACK
+        self._scratch = spaces.allocate(pitch * threads)
+        shared = driver(Code(image.driver, manifest.driver))
+        for name, value in {
+            "rows": rows.ctypes.data,
+            "code": self._executable.address,
+            "arguments": image.arguments.ctypes.data,
+            "addresses": self.addresses.ctypes.data,
+            "status": self.status.ctypes.data,
+            "scratch": self._scratch.ctypes.data,
+            "board": shared.board,
+            "scratch_pitch": pitch,
+            "last_row": len(rows) - 1,
+            "threads": threads,
+            "cycles": table.CYCLES_PER_CALL,
+        }.items():
+            self.context[name] = value
+        context = ctypes.c_int64(self.context.ctypes.data)
+        if threads > 1:
+            self.walk = functools.partial(shared.run_on_threads, threads, context)
+        else:
+            self.walk = functools.partial(shared.run, context)

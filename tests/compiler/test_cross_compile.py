@@ -1,0 +1,89 @@
+"""Every kind of kernel compiles and links for every instruction set, whatever this host has.
+
+A wrong intrinsic, or an operation that LLVM turns into a call to the C library, fails here.
+"""
+
+import functools
+
+import pytest
+
+from qrt.cker.nn.backward import BackwardParams
+from qrt.cker.nn.window import Window
+from qrt.compiler.targets import BEST_FIRST, available
+from qrt.graph import Model
+from qrt.optimize.training.trace import Trace
+from qrt.runtime.session import Session
+from tests.compiler.layouts import assert_compiles, random_sample
+from tests.compiler.networks import Network
+from tests.compiler.sized_operators import FAMILIES
+from tests.kit import tensor
+from tests.kit.examples import examples
+from tests.kit.planning import compiled
+
+pytest.importorskip("llvmlite")
+
+# Between them, these use each kernel, each of a target's primitives and each vector function.
+OPERATORS = {
+    "float32": """CONV_2D DEPTHWISE_CONV_2D BATCH_MATMUL UNIDIRECTIONAL_SEQUENCE_LSTM SOFTMAX GELU
+        LOG ROUND SIN FLOOR_DIV QUANTIZE RESIZE_BILINEAR RFFT2D TOPK_V2
+        NON_MAX_SUPPRESSION_V5 WHILE""",
+    "int8": """CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED BATCH_MATMUL LSTM ADD TANH SOFTMAX MEAN
+        AVERAGE_POOL_2D DIV GATHER""",
+    "int16": "CONV_2D SOFTMAX MUL",
+    "int32": "RANDOM_STANDARD_NORMAL FLOOR_MOD",
+}
+
+
+def backward_pass():
+    trace = Trace("", Session(Model(()), "tflite", False, None))
+    x, window = (
+        trace.input("x", (2, 6, 6, 5)),
+        Window.over((6, 6), (3, 3), (2, 2), (1, 1), same=True),
+    )
+    operands = BackwardParams(window, (6, 6)), x, trace.input("diff", (2, 3, 3, 5))
+    names = "conv_backward_weights", "depthwise_backward_weights", "max_pool_backward"
+    return Model((trace.build(*(trace.internal(name, *operands) for name in names)),))
+
+
+@functools.cache
+def models():
+    net = Network("float32")
+    winograd = net.conv(net.input(1, 16, 16, 16), 32, size=3)
+    large = net.model(net.transpose(winograd, 0, 3, 1, 2))
+    net = Network("int8")
+    return [
+        large,
+        net.model(net.conv(net.input(1, 16, 16, 64), 64, size=3)),
+        backward_pass(),
+        *(examples(t)[name]() for t, names in OPERATORS.items() for name in names.split()),
+    ]
+
+
+# The other tests compile, and also run, those that this processor has.
+for_other_processors = pytest.mark.parametrize(
+    "isa",
+    [isa for isa in BEST_FIRST if isa.architecture and isa not in available()],
+    ids=lambda isa: isa.name,
+)
+
+
+@for_other_processors
+def test_kernels_compile(isa):
+    for model in models():
+        assert not compiled(model, isa).manifest.numpy_steps
+
+
+@for_other_processors
+@pytest.mark.parametrize("kind", [make.__name__ for make in FAMILIES])
+def test_random_layouts_compile(isa, kind):
+    for seed in range(2, 5):
+        assert_compiles(random_sample(kind, seed), isa)
+
+
+@for_other_processors
+@pytest.mark.parametrize("type", ["int8", "hybrid"])
+def test_computed_weights_compile_in_both_layouts(isa, type):
+    net = Network(type)
+    weights = net.graph.input(tensor((2, 9, 9), "int8", 0.1))
+    products = (net.matmul(net.input(2, 5, 9), weights, adj_y=adj_y) for adj_y in (False, True))
+    assert not compiled(net.model(*products), isa).manifest.numpy_steps

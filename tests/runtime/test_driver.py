@@ -1,0 +1,151 @@
+"""Threads, forks and long runs."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import qrt
+from qrt.bundle import keys, table
+from qrt.compiler import emit, llvm
+from qrt.runtime import driver
+from qrt.runtime.executor import plan_for
+from tests.compiler.harness import eager_threads
+from tests.compiler.networks import Network
+from tests.kit import random_inputs
+
+pytest.importorskip("llvmlite")
+
+
+@pytest.fixture(scope="module")
+def case():
+    net = Network("int8")
+    model = net.model(net.conv(net.depthwise(net.conv(net.input(1, 24, 24, 8), 48), stride=2), 16))
+    (x,) = random_inputs(model)
+    return model, x, qrt.Executor(model, jit=False).run(x)[0]
+
+
+def agrees(case, threads, runs=50):
+    model, x, expected = case
+    executor = qrt.Executor(model, threads=threads)
+    return all(np.array_equal(executor.run(x)[0], expected) for _ in range(runs))
+
+
+def test_executors_compete_for_more_workers_than_there_are_cores(case):
+    with eager_threads(), ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(lambda threads: agrees(case, threads), [2, 8, 5, 8]))
+
+
+def test_idle_workers_park(case):
+    with eager_threads():
+        assert agrees(case, 4)
+    assert {"qrt-1", "qrt-2", "qrt-3"} <= {thread.name for thread in threading.enumerate()}
+    serving, deadline = driver.driver(None)._serving, time.time() + 60
+    while serving and time.time() < deadline:
+        time.sleep(0.01)
+    assert not serving
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_gets_workers_of_its_own(case):
+    model, x, expected = case
+    with eager_threads():
+        executor = qrt.Executor(model, threads=2)
+        executor.run(x)
+    if (child := os.fork()) == 0:
+        try:
+            is_right = np.array_equal(executor.run(x)[0], expected)
+            os._exit(0 if is_right and threading.active_count() == 2 else 1)
+        finally:
+            os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def returns_to_python(model, x):
+    plan, _ = plan_for(qrt.Executor(model), [x])
+    rows_left, count = plan.start(), 1
+    while rows_left:
+        rows_left, count = plan.linked.walk(len(plan.linked.image.rows) - 1 - rows_left), count + 1
+    return count
+
+
+def test_an_ordinary_run_is_one_call_and_a_long_one_returns_in_between(case, monkeypatch):
+    model, x, _ = case
+    assert returns_to_python(model, x) == 1
+    monkeypatch.setattr(table, "CYCLES_PER_CALL", 500)
+    monkeypatch.setattr(keys, "code_key", lambda: "with short calls")
+    assert returns_to_python(model, x) > 6
+    with eager_threads():
+        assert agrees(case, 3, runs=2)
+
+
+def test_kernels_may_lie_in_several_modules(case, monkeypatch):
+    monkeypatch.setattr(emit, "CHARACTERS_PER_MODULE", 1)
+    monkeypatch.setattr(keys, "code_key", lambda: "with small modules")
+    assert agrees(case, 1, runs=1)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_forked_during_a_compile_can_compile(case, monkeypatch):
+    """The other thread is made to stop inside LLVM's lock."""
+    from llvmlite.binding import ffi
+
+    inside, compile_object = threading.Event(), llvm.compile_object
+
+    def slowly(*arguments, **options):
+        with ffi.lib._lock:
+            inside.set()
+            time.sleep(0.2)
+        return compile_object(*arguments, **options)
+
+    monkeypatch.setattr(qrt.limits, "cache_bytes", 0)
+    monkeypatch.setattr(keys, "code_key", lambda: str(os.getpid()))
+    monkeypatch.setattr(llvm, "compile_object", slowly)
+    other = threading.Thread(target=agrees, args=(case, 1, 1))
+    other.start()
+    assert inside.wait(60)
+    if (child := os.fork()) == 0:
+        signal.alarm(60)
+        os._exit(0 if agrees(case, 1, runs=1) else 1)
+    other.join()
+    assert os.waitpid(child, 0)[1] == 0
+
+
+FORK_BEFORE_THE_COMPILER_STARTS_ITS_THREADS = """
+import os, threading
+from qrt import on_demand
+from qrt.compiler import llvm
+import concurrent.futures.thread
+
+llvm.usable_cores = lambda: 2
+planning, forking = threading.Event(), threading.Event()
+os.register_at_fork(before=forking.set)
+
+def compile_two():
+    with on_demand.planning:
+        planning.set()
+        forking.wait()
+        modules = [llvm.module_text({f"void @{name}()": "ret void"}, []) for name in "fg"]
+        print(len(set(llvm._compile_all(modules, "x86_64-unknown-linux-gnu", ""))), flush=True)
+
+threading.Thread(target=compile_two).start()
+planning.wait()
+if not os.fork():
+    os._exit(0)
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_fork_that_waits_for_a_compile_lets_it_finish():
+    pytest.importorskip("llvmlite")
+    command = [sys.executable, "-c", FORK_BEFORE_THE_COMPILER_STARTS_ITS_THREADS]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert (done.stdout, done.stderr) == ("2\n", "")
