@@ -75,9 +75,9 @@ class Generator:
             self._decoder = Decoder(file, config.sliding_window, options)
         self._config = config if tokenizer is None else with_tokenizer(config, Path(tokenizer))
         self._tokenizer_name = "the model's tokenizer" if tokenizer is None else tokenizer
-        self._vocabulary = self._decoder.layout.vocabulary
+        self._vocabulary = self._decoder.spec.vocabulary
         self._suppressed = [id for id in config.suppressed if 0 <= id < self._vocabulary]
-        self.capacity = self._decoder.layout.capacity
+        self.capacity = self._decoder.spec.capacity
         self.has_template = bool(self._config.template or self._config.affixes)
 
     def tokens(

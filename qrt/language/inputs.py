@@ -1,4 +1,4 @@
-"""The inputs of one step, other than its cache."""
+"""The inputs of one forward pass, other than its cache."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from qrt.errors import ModelError, UnsupportedError
 from qrt.format import load
 from qrt.format.files import ModelFile
 from qrt.graph import Tensor
-from qrt.language.signatures import ROLES, Layout, Step
+from qrt.language.signatures import ROLES, DecoderSpec, Forward
 from qrt.runtime.executor import Executor
 
 # The model in the container that makes each kind of embedding.
@@ -26,9 +26,11 @@ _MASKED = 0.7
 
 class Inputs:
     def __init__(
-        self, layout: Layout, file: ModelFile, sliding_window: int, options: Mapping[str, Any]
+        self, spec: DecoderSpec, file: ModelFile, sliding_window: int, options: Mapping[str, Any]
     ) -> None:
-        roles = {ROLES[name] for step in (layout.decode, *layout.prefills) for name in step.inputs}
+        roles = {
+            ROLES[name] for forward in (spec.decode, *spec.prefills) for name in forward.inputs
+        }
         self._embedders = {}
         for role in roles & _EMBEDDERS.keys():
             name = _EMBEDDERS[role]
@@ -39,12 +41,12 @@ class Inputs:
             raise UnsupportedError("it takes a local mask, but does not state its sliding window")
         self._sliding_window = sliding_window
 
-    def of(self, step: Step, tokens: np.ndarray, start: int) -> dict[str, np.ndarray]:
-        """For `step.length` tokens from position `start` on."""
-        positions = np.arange(start, start + step.length)
+    def of(self, forward: Forward, tokens: np.ndarray, start: int) -> dict[str, np.ndarray]:
+        """For `forward.length` tokens from position `start` on."""
+        positions = np.arange(start, start + forward.length)
         return {
             name: self._input(ROLES[name], tensor, tokens, positions)
-            for name, tensor in step.inputs.items()
+            for name, tensor in forward.inputs.items()
         }
 
     def _input(

@@ -26,8 +26,8 @@ ROLES = {
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
-    """A signature that appends `length` tokens to the cache."""
+class Forward:
+    """A forward pass: a signature that appends `length` tokens to the cache."""
 
     key: str
     length: int
@@ -36,9 +36,9 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Layout:
-    decode: Step
-    prefills: list[Step]
+class DecoderSpec:
+    decode: Forward
+    prefills: list[Forward]
     capacity: int  # of the cache, in tokens
     vocabulary: int
     # Whether the cache is a slot for each position, so that a later token can overwrite one.
@@ -46,10 +46,10 @@ class Layout:
     can_rewind: bool
 
 
-def find_layout(model: Model) -> Layout:
+def decoder_spec(model: Model) -> DecoderSpec:
     """Of several sizes of cache, it takes the largest."""
-    steps = [step for key in model.signatures if (step := _step(model, key))]
-    decodes = [s for s in steps if s.length == 1 and LOGITS in model.signatures[s.key].outputs]
+    forwards = [forward for key in model.signatures if (forward := _forward(model, key))]
+    decodes = [f for f in forwards if f.length == 1 and LOGITS in model.signatures[f.key].outputs]
     if not decodes:
         found = (
             f"its signatures are {list(model.signatures)}" if model.signatures else "it has none"
@@ -59,20 +59,22 @@ def find_layout(model: Model) -> Layout:
             f"one token, its position and a KV cache to logits and that cache, but {found}. "
             "`qrt run` runs other models"
         )
-    decode = max(decodes, key=lambda step: (_capacity(model, step), "decode" in step.key))
-    prefills = [s for s in steps if s.key.startswith("prefill") and _shapes(s) == _shapes(decode)]
-    for step in (decode, *prefills):
-        _check_inputs(model, step)
+    decode = max(decodes, key=lambda forward: (_capacity(model, forward), "decode" in forward.key))
+    prefills = [
+        f for f in forwards if f.key.startswith("prefill") and _shapes(f) == _shapes(decode)
+    ]
+    for forward in (decode, *prefills):
+        _check_inputs(model, forward)
     signature, capacity = model.signatures[decode.key], _capacity(model, decode)
     logits = model.graphs[signature.graph].tensors[signature.outputs[LOGITS]]
     if not (logits.shape and logits.size and capacity):
         raise ModelError("its logits or its KV cache are empty")
     can_rewind = all(_slots(model, decode, name) == capacity for name in decode.cache)
-    prefills = [step for step in prefills if step.length <= capacity]
-    return Layout(decode, prefills, capacity, logits.shape[-1], can_rewind)
+    prefills = [forward for forward in prefills if forward.length <= capacity]
+    return DecoderSpec(decode, prefills, capacity, logits.shape[-1], can_rewind)
 
 
-def _step(model: Model, key: str) -> Step | None:
+def _forward(model: Model, key: str) -> Forward | None:
     signature = model.signatures[key]
     tensors = {
         name: model.graphs[signature.graph].tensors[at] for name, at in signature.inputs.items()
@@ -83,25 +85,26 @@ def _step(model: Model, key: str) -> Step | None:
     positions = by_role.get("positions")
     if not (cache and positions and positions.size and by_role.keys() & {"tokens", "embeddings"}):
         return None
-    return Step(key, positions.shape[-1] if positions.shape else 1, inputs, cache)
+    return Forward(key, positions.shape[-1] if positions.shape else 1, inputs, cache)
 
 
-def _check_inputs(model: Model, step: Step) -> None:
-    if unknown := model.signatures[step.key].inputs.keys() - step.inputs - step.cache.keys():
-        raise UnsupportedError(f"qrt does not know what to give {step.key} as {min(unknown)!r}")
-    if any(-1 in (tensor.shape_signature or ())[1:] for tensor in step.cache.values()):
+def _check_inputs(model: Model, forward: Forward) -> None:
+    taken = model.signatures[forward.key].inputs.keys()
+    if unknown := taken - forward.inputs - forward.cache.keys():
+        raise UnsupportedError(f"qrt does not know what to give {forward.key} as {min(unknown)!r}")
+    if any(-1 in (tensor.shape_signature or ())[1:] for tensor in forward.cache.values()):
         raise UnsupportedError("its KV cache has no fixed length: export it without dynamic shapes")
-    for name, tensor in (step.inputs | step.cache).items():
+    for name, tensor in (forward.inputs | forward.cache).items():
         limits.check("tensor_bytes", tensor.nbytes, f"the input {name!r}")
         if "mask" in ROLES.get(name, "") and not (tensor.shape and tensor.size):
             raise ModelError(f"its {name} cannot be {tensor}")
 
 
-def _shapes(step: Step) -> dict[str, tuple[int, ...]]:
-    return {name: tensor.shape for name, tensor in step.cache.items()}
+def _shapes(forward: Forward) -> dict[str, tuple[int, ...]]:
+    return {name: tensor.shape for name, tensor in forward.cache.items()}
 
 
-def _capacity(model: Model, decode: Step) -> int:
+def _capacity(model: Model, decode: Forward) -> int:
     for name, tensor in decode.inputs.items():
         if ROLES[name] == "mask" and tensor.shape:
             return tensor.shape[-1]
@@ -109,7 +112,7 @@ def _capacity(model: Model, decode: Step) -> int:
     return slots or max(max(tensor.shape, default=0) for tensor in decode.cache.values())
 
 
-def _slots(model: Model, decode: Step, name: str) -> int:
+def _slots(model: Model, decode: Forward, name: str) -> int:
     """How many tokens a tensor of the cache holds, or 0 if no slot of it is seen to be written.
 
     The operator that writes one also takes the token's slice: the same shape but for a 1.

@@ -21,7 +21,7 @@ from qrt.io.picture_layout import Layout, Normalization
 from qrt.io.pixel_scales import fits_range
 from qrt.io.samples import Port
 from qrt.io.sources import AliasedInput, position_of
-from qrt.predict.decoders import movenet, yolo, yolo_layout
+from qrt.predict.decoders import movenet, yolo, yolo_forms
 from qrt.predict.first_layer import has_weights, scales_in_graph
 from qrt.predict.heads import (
     Head,
@@ -245,7 +245,7 @@ class LoadedModel:
         if self.export:
             return yolo.NORMALIZATION, "stretch" if self.export.is_detr else "letterbox"
         shapes, size = [x.shape for x in self.outputs], (layout.height or 0, layout.width or 0)
-        if chosen == "yolo" or (chosen is None and yolo_layout.has_shapes(shapes, size)):
+        if chosen == "yolo" or (chosen is None and yolo_forms.has_shapes(shapes, size)):
             return yolo.NORMALIZATION, "letterbox"
         if movenet.has_shapes(shapes) and tensor.dtype.kind == "f":
             return movenet.NORMALIZATION, "stretch"

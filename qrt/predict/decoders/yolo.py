@@ -1,4 +1,4 @@
-"""YOLO detectors, and RT-DETR. `yolo_layout` tells the forms of their output apart."""
+"""YOLO detectors, and RT-DETR. `yolo_forms` tells the forms of their output apart."""
 
 from __future__ import annotations
 
@@ -10,14 +10,14 @@ from qrt.errors import InputError
 from qrt.io.labels import class_count, fit_labels, is_background
 from qrt.io.picture_layout import Normalization
 from qrt.predict.decoders.base import Run
-from qrt.predict.decoders.yolo_layout import (
+from qrt.predict.decoders.yolo_forms import (
     EDGES,
     MOST_BOXES,
-    Layout,
+    HeadForm,
     as_rows,
     corners_of,
+    form_of,
     has_shapes,
-    layout_of,
     mask_channels,
 )
 from qrt.predict.predictions import Labels, Prediction
@@ -53,25 +53,25 @@ def decode(run: Run) -> list[Prediction] | None:
         return None
     head, tables = run.heads[found[0]], as_rows(run.outputs[found[0]].astype(np.float32), run.size)
     masks = mask_channels(shapes, run.size)
-    layout = layout_of(tables[0], head, run.size, masks, export)
-    if layout is None:
+    form = form_of(tables[0], head, run.size, masks, export)
+    if form is None:
         if export:
             raise InputError(
                 f"its output of shape {list(shapes[found[0]])} does not hold the {export.task} "
                 "head that its metadata describes: give --decoder none for the numbers"
             )
         return None
-    if layout.task == "obb":
+    if form.task == "obb":
         run.warnings.append("YOLO's rotated boxes are not decoded, so these are its numbers")
         return []
     if masks:
         run.warnings.append("YOLO's masks are not decoded, only its boxes")
-    samples = [_detections(table, layout, run.size).best_first(run.threshold) for table in tables]
-    if layout.classes is not None and not (export and export.is_detr):
+    samples = [_detections(table, form, run.size).best_first(run.threshold) for table in tables]
+    if form.classes is not None and not (export and export.is_detr):
         samples = list(map(_suppress, samples))
-    count = layout.classes or len(export.names if export else ())
+    count = form.classes or len(export.names if export else ())
     labels = fit_labels(head.labels, count or _least_class_count(tables, head.labels))
-    return [_prediction(run, each, labels, layout) for each in samples]
+    return [_prediction(run, each, labels, form) for each in samples]
 
 
 def _least_class_count(tables: np.ndarray, labels: Labels) -> int:
@@ -80,18 +80,18 @@ def _least_class_count(tables: np.ndarray, labels: Labels) -> int:
     return max(named, round(float(tables[..., EDGES + 1].max())) + 1)
 
 
-def _detections(table: np.ndarray, layout: Layout, size: tuple[int, int]) -> _Detections:
+def _detections(table: np.ndarray, form: HeadForm, size: tuple[int, int]) -> _Detections:
     """Each row's best class, with its box and keypoints in fractions of the input."""
     table = table[table[:, :EDGES].any(axis=1)]
-    values, extras = table[:, EDGES : layout.extras_start], table[:, layout.extras_start :]
-    if layout.classes is None:
+    values, extras = table[:, EDGES : form.extras_start], table[:, form.extras_start :]
+    if form.classes is None:
         scores, classes = values[:, 0], values[:, 1].round()  # a quantized class is not quite whole
     else:
-        values = values[:, 1:] * values[:, :1] if layout.has_objectness else values
+        values = values[:, 1:] * values[:, :1] if form.has_objectness else values
         scores, classes = values.max(axis=1), values.argmax(axis=1)
-    corners = corners_of(table, layout.has_corners)
+    corners = corners_of(table, form.has_corners)
     corners = corners / _unit(corners.mean(axis=1), size)
-    count, each = layout.keypoints
+    count, each = form.keypoints
     keypoints = extras[:, : count * each].reshape(len(table), count, each).copy()
     if count:
         keypoints[..., :2] /= _unit(keypoints[..., :2].mean(axis=1), size)
@@ -120,14 +120,14 @@ def _suppress(found: _Detections) -> _Detections:
     return found.take(np.array(kept, np.intp))
 
 
-def _prediction(run: Run, found: _Detections, labels: Labels, layout: Layout) -> Prediction:
+def _prediction(run: Run, found: _Detections, labels: Labels, form: HeadForm) -> Prediction:
     corners = run.in_picture(found.corners).clip(0, 1)
     boxes = [
         run.box(int(index), labels, score, each)
         for index, score, each in zip(found.classes, found.scores, corners)
     ]
-    if layout.task != "pose":
+    if form.task != "pose":
         return Prediction(boxes=boxes)
-    points, has_scores = found.keypoints[..., :2], layout.keypoints[1] > 2
+    points, has_scores = found.keypoints[..., :2], form.keypoints[1] > 2
     scores = found.keypoints[..., 2] if has_scores else np.ones(points.shape[:2])
     return Prediction(boxes=boxes, poses=list(map(run.pose, points, scores)))

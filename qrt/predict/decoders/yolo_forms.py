@@ -40,7 +40,7 @@ _ROUNDING = 0.01
 
 
 @dataclass(frozen=True)
-class Layout:
+class HeadForm:
     classes: int | None  # None if a row ends in one score and its class
     has_objectness: bool = False
     has_corners: bool = False  # or else a centre and a size
@@ -89,9 +89,9 @@ def as_rows(output: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     return max(output.transpose(0, 2, 1), output, key=likelihood)
 
 
-def layout_of(
+def form_of(
     table: np.ndarray, head: Head, size: tuple[int, int], masks: int, export: Export | None
-) -> Layout | None:
+) -> HeadForm | None:
     """Of one sample's [boxes, values]. None if those cannot be a YOLO head's."""
     rows = table[table[:, :EDGES].any(axis=1), : table.shape[1] - masks]  # without padding
     if rows.shape[1] <= EDGES:
@@ -102,16 +102,16 @@ def layout_of(
     if _is_finished(rows, head, slack, export, may_be_raw=may_be_raw):
         # Without metadata, only the values tell RT-DETR's centres from YOLO's corners.
         is_yolo = may_be_raw or _are_corners(rows[rows[:, EDGES] > 0])
-        layout = Layout(None, has_corners=not export.is_detr if export else is_yolo)
-    elif raw := _raw_layout(rows, head, slack, export, per_cell == _V5_ANCHORS_PER_CELL):
-        layout = raw
+        form = HeadForm(None, has_corners=not export.is_detr if export else is_yolo)
+    elif raw := _raw_form(rows, head, slack, export, per_cell == _V5_ANCHORS_PER_CELL):
+        form = raw
     else:
         return None
     if export:
-        return replace(layout, task=export.task, keypoints=export.keypoints)
-    if (extra := rows.shape[1] - layout.extras_start) > 1:
-        return replace(layout, task="pose", keypoints=_keypoint_shape(rows, layout, extra))
-    return replace(layout, task="obb" if extra else "segment" if masks else "detect")
+        return replace(form, task=export.task, keypoints=export.keypoints)
+    if (extra := rows.shape[1] - form.extras_start) > 1:
+        return replace(form, task="pose", keypoints=_keypoint_shape(rows, form, extra))
+    return replace(form, task="obb" if extra else "segment" if masks else "detect")
 
 
 def corners_of(table: np.ndarray, has_corners: bool) -> np.ndarray:
@@ -158,9 +158,9 @@ def _are_corners(rows: np.ndarray) -> bool:
     return bool(is_beyond.sum() >= _NEARLY_ALL * len(rows))
 
 
-def _raw_layout(
+def _raw_form(
     rows: np.ndarray, head: Head, slack: float, export: Export | None, is_v5: bool
-) -> Layout | None:
+) -> HeadForm | None:
     has_corners = _are_corners(rows) and _are_correlated(rows[:, 2:EDGES], rows[:, :2])
     if export:
         count = max(rows.shape[1] - EDGES - _declared_extras(export), 0)
@@ -182,7 +182,7 @@ def _raw_layout(
             "model does not say what they are: give --labels with a name for each class, "
             "or --decoder none for the numbers"
         )
-    return Layout(count - has_objectness, has_objectness, has_corners)
+    return HeadForm(count - has_objectness, has_objectness, has_corners)
 
 
 def _declared_extras(export: Export) -> int:
@@ -236,11 +236,11 @@ def _has_other_values(scores: np.ndarray) -> bool:
     return bool(is_crowded) or _is_busy(others.max(axis=1))
 
 
-def _keypoint_shape(rows: np.ndarray, layout: Layout, extra: int) -> tuple[int, int]:
+def _keypoint_shape(rows: np.ndarray, form: HeadForm, extra: int) -> tuple[int, int]:
     shapes = [(extra // values, values) for values in (3, 2) if extra % values == 0]
     if len(shapes) == 1:
         return shapes[0]
-    corners = corners_of(rows, layout.has_corners)
+    corners = corners_of(rows, form.has_corners)
     if (found := _trailing_keypoints(rows[:, -extra:], corners)) in shapes:
         return found
     raise InputError(
