@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from qrt.cli import terminal
-from qrt.io.samples import Step
+from qrt.io.samples import TimeStep
 from qrt.predict.predictions import Box, Class, Keypoint, Prediction, Summary
 from qrt.predict.run import Result
 
@@ -68,7 +68,7 @@ def _show_labelled(found: Found, numbers: Columns, index_title: str = "class") -
     terminal.show_table(header, zip(*numbers.values(), labels), right=numbers)
 
 
-def _show_step(step: Step, result: Result) -> None:
+def _show_step(step: TimeStep, result: Result) -> None:
     """One line, printed as it comes, so its columns have fixed widths."""
     classes = result.predictions[0].classes if result.predictions else None
     if step.start is None:

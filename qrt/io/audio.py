@@ -11,7 +11,7 @@ from qrt.errors import InputError, OptionError, UnsupportedError
 from qrt.format.metadata import Preprocessing
 from qrt.graph import Tensor, is_quantized
 from qrt.io.files import File
-from qrt.io.samples import Port, Sample, Step
+from qrt.io.samples import Port, Sample, TimeStep
 from qrt.io.sound_files import BLOCK_FRAMES, Sound, open_sound
 from qrt.limits import limits
 
@@ -33,7 +33,7 @@ def is_sound(path: Path) -> bool:
 
 def windows(
     file: File, port: Port, position: int, sample: Sample, has_state: Callable[[], bool]
-) -> Iterator[tuple[np.ndarray, Step]]:
+) -> Iterator[tuple[np.ndarray, TimeStep]]:
     """The waveform of each run. What was done to the sound is noted in `sample`."""
     with open_sound(file) as sound:
         length, is_mono = _waveform_shape(port.tensor, sound.channels)
@@ -65,7 +65,7 @@ def windows(
             if number == 0:
                 _note_length(sample, len(window), length, None if is_last else hop, rate)
             start = number * hop
-            step = Step(number, is_last, start / rate, (start + len(window)) / rate)
+            step = TimeStep(number, is_last, start / rate, (start + len(window)) / rate)
             silence = np.zeros((length - len(window), *window.shape[1:]), np.float32)
             yield _levels(np.concatenate([window, silence]), port.tensor), step
 

@@ -16,9 +16,9 @@ from qrt.graph import Tensor, is_quantized
 from qrt.io import arrays, audio, numbers, picture_files, sources
 from qrt.io.clipping import check_clipping
 from qrt.io.files import File, Row
-from qrt.io.picture_layout import Layout, Normalization
+from qrt.io.picture_layout import Normalization, PictureLayout
 from qrt.io.pixels import from_picture, scaled
-from qrt.io.samples import Port, Sample, Step
+from qrt.io.samples import Port, Sample, TimeStep
 from qrt.limits import limits
 from qrt.runtime.values import as_input
 
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 Files = Sequence[tuple[int, File | Row]]  # each with the position of the input that it feeds
-Stream = Iterator[tuple[np.ndarray, Step]]
+Stream = Iterator[tuple[np.ndarray, TimeStep]]
 
 
 def read_sample(ports: Sequence[Port], files: Files) -> Sample:
@@ -112,7 +112,7 @@ def _open(
                 f"its last {spare} values make no whole frame of {port.tensor}: "
                 f"cut it to {frames.size} values, or pad it to {frames.size + port.tensor.size}"
             )
-        steps = (Step(n, n == len(frames) - 1) for n in range(len(frames)))
+        steps = (TimeStep(n, n == len(frames) - 1) for n in range(len(frames)))
         stored = _fit(frames.reshape(-1, *port.tensor.shape[1:]), port, sample, from_text)
         yield at, zip(stored.reshape(frames.shape), steps)
 
@@ -129,7 +129,7 @@ def _pictures(file: File, port: Port, position: int, sample: Sample) -> np.ndarr
     count, frames = picture_files.open_frames(file.data)
     if count == 1:
         return values(next(frames))
-    return ((values(frame), Step(n, n == count - 1)) for n, frame in enumerate(frames))
+    return ((values(frame), TimeStep(n, n == count - 1)) for n, frame in enumerate(frames))
 
 
 def _sound(
@@ -168,7 +168,7 @@ def _read_row(
     """Datasets keep pictures as uint8, and these give what the same pictures in files would."""
     (array, *others), tensor = row.arrays.values(), port.tensor
     is_picture = array.dtype == np.uint8 and array.ndim > 1 and array.shape[2:] in ((), (1,), (3,))
-    if others or not is_picture or port.stored or not Layout.of(tensor):
+    if others or not is_picture or port.stored or not PictureLayout.of(tensor):
         return dict(row.arrays)
     from PIL import Image
 

@@ -38,7 +38,7 @@ class Placement:
 
 
 @dataclass(frozen=True)
-class Layout:
+class PictureLayout:
     """How a tensor holds a picture. A height or width of None follows the picture."""
 
     height: int | None
@@ -47,7 +47,7 @@ class Layout:
     channels_first: bool = False
 
     @classmethod
-    def of(cls, tensor: Tensor) -> Layout | None:
+    def of(cls, tensor: Tensor) -> PictureLayout | None:
         """None if the tensor cannot hold one picture."""
         signature = tensor.shape_signature or tensor.shape
         # A free dimension is stored as 1, unless the file suggests a size.

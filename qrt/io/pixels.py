@@ -11,7 +11,7 @@ import numpy as np
 from qrt.errors import InputError, OptionError
 from qrt.format.metadata import Preprocessing
 from qrt.graph import Tensor
-from qrt.io.picture_layout import Layout, Normalization
+from qrt.io.picture_layout import Normalization, PictureLayout
 from qrt.io.samples import Port, Sample
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ _UNSCALED = "pixels as they are", "pixel - 128"  # in stored results, for an 8-b
 
 def from_picture(picture: Image, port: Port, position: int, sample: Sample) -> np.ndarray:
     tensor = port.tensor
-    layout = Layout.of(tensor)
+    layout = PictureLayout.of(tensor)
     if layout is None:
         raise InputError(f"input {tensor.name!r} takes {tensor}, which is not a picture's shape")
     if port.damage and not port.scale.is_stated:
@@ -52,7 +52,7 @@ def _note(picture: Image, pixels: np.ndarray, port: Port, position: int, sample:
 
 def scaled(pixels: np.ndarray, scale: Normalization, tensor: Tensor) -> np.ndarray:
     """From uint8[height, width, channels] to real or stored values, along the tensor's axes."""
-    layout = Layout.of(tensor)
+    layout = PictureLayout.of(tensor)
     assert layout
     values = scale(pixels)
     if restates_range(scale, tensor):  # where its rounding would move some pixels by one step

@@ -42,7 +42,7 @@ class Port:
 
 
 @dataclass(frozen=True)
-class Step:
+class TimeStep:
     """One window of a sound, with its times in seconds, or one frame of a sequence."""
 
     step: int
@@ -63,7 +63,7 @@ class Sample:
     placement: Placement | None = None  # of that picture
     pixels: dict[int, np.ndarray] = field(default_factory=dict)  # unscaled, by an input's position
     preprocessing: dict[int, Preprocessing] = field(default_factory=dict)  # as done, likewise
-    step: Step | None = None  # None if the files make only this run
+    step: TimeStep | None = None  # None if the files make only this run
 
     def assume(self, note: str) -> None:
         if note not in self.assumptions:

@@ -11,8 +11,9 @@ from pathlib import Path
 
 from qrt.errors import InputError
 from qrt.graph import Tensor
-from qrt.io import arrays, audio, picture_files, picture_layout
+from qrt.io import arrays, audio, picture_files
 from qrt.io.files import File
+from qrt.io.picture_layout import PictureLayout
 
 NUMPY_SUFFIXES = (".npy", ".npz")
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
@@ -116,7 +117,7 @@ def _expanded(argument: str) -> list[Path]:
 
 def _can_feed(path: Path, tensor: Tensor) -> bool:
     is_picture = path.suffix.lower() in picture_files.FORMATS
-    return not path.is_dir() and not (is_picture and picture_layout.Layout.of(tensor) is None)
+    return not path.is_dir() and not (is_picture and PictureLayout.of(tensor) is None)
 
 
 def _files_in(path: Path, left_out: list[Path]) -> list[Path]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from qrt.graph import OMITTED, Graph, Operator, is_quantized
 from qrt.graph.calls import called_graphs
-from qrt.io.picture_layout import Layout, Normalization
+from qrt.io.picture_layout import Normalization, PictureLayout
 from qrt.io.pixel_scales import USUAL_SCALES, scales_of_type
 from qrt.runtime.values import to_real
 
@@ -65,7 +65,7 @@ class Filters:
         return bool((self.weights * other.weights).sum() > _SAME_FILTERS * norms.sum())
 
 
-def scales_in_graph(graph: Graph, index: int, layout: Layout) -> list[Normalization]:
+def scales_in_graph(graph: Graph, index: int, layout: PictureLayout) -> list[Normalization]:
     """The scales that an input may have, the likeliest first."""
     scales = scales_of_type(graph.tensors[index], layout.channels)
     if graph.tensors[index].dtype.kind == "f" and (quantized := _quantized_copy(graph, index)):

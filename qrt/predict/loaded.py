@@ -17,7 +17,7 @@ from qrt.format.metadata import Fit, Metadata, TensorMetadata, read_metadata
 from qrt.format.ultralytics import Export, read_export
 from qrt.graph import Model, Signature, Tensor, is_quantized
 from qrt.graph.calls import has_state
-from qrt.io.picture_layout import Layout, Normalization
+from qrt.io.picture_layout import Normalization, PictureLayout
 from qrt.io.pixel_scales import fits_range
 from qrt.io.samples import Port
 from qrt.io.sources import AliasedInput, position_of
@@ -217,7 +217,7 @@ class LoadedModel:
     ) -> tuple[Normalization, ...]:
         """The pixel scales that an input may have, by the best evidence that the model gives."""
         options, tensor = self.input_options, self.graph.tensors[index]
-        if (layout := Layout.of(tensor)) is None:
+        if (layout := PictureLayout.of(tensor)) is None:
             return ()
         if options.mean or options.std:
             mean, std = options.mean or (0,), options.std or (1,)
@@ -237,7 +237,7 @@ class LoadedModel:
 
     def convention(self, tensor: Tensor) -> tuple[Normalization | None, Fit]:
         """How a known family of models takes its pictures."""
-        layout, chosen = Layout.of(tensor), self.input_options.decoder
+        layout, chosen = PictureLayout.of(tensor), self.input_options.decoder
         if layout is None:
             return None, "stretch"
         if self.export and self.export.task == "classify":

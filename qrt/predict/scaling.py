@@ -19,7 +19,7 @@ from qrt.io import picture_files
 from qrt.io.datasets import Example, Label
 from qrt.io.files import File, Row
 from qrt.io.inputs import read_steps, rescaled
-from qrt.io.picture_layout import Layout, Normalization
+from qrt.io.picture_layout import Normalization, PictureLayout
 from qrt.io.pixel_scales import names_of, usual_scales
 from qrt.io.samples import Sample
 from qrt.predict.decoders.classes import class_outputs, class_scores
@@ -54,7 +54,7 @@ def with_twin(model: LoadedModel, twin: LoadedModel, order: Sequence[int]) -> Lo
     scales = {
         at: tuple(x for x in port.scales if x in model.ports[at].scales) or port.scales
         for at, port in zip(order, twin.ports)
-        if Layout.of(port.tensor) and not model.ports[at].scale.is_stated
+        if PictureLayout.of(port.tensor) and not model.ports[at].scale.is_stated
     }
     return model.with_scales(scales)
 
@@ -86,7 +86,7 @@ def narrowed_by_labels(
     then a scale is as good as a linear head on the features that it gives.
     """
     port = model.ports[0]
-    layout = Layout.of(port.tensor)
+    layout = PictureLayout.of(port.tensor)
     if layout is None or port.scale.is_stated:
         return model
     # Labels can overrule the weights, but for that they must be the model's own.

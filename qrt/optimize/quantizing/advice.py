@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from qrt.errors import InputError
-from qrt.io.picture_layout import Layout
+from qrt.io.picture_layout import PictureLayout
 from qrt.io.samples import Port
 from qrt.optimize.quantizing.choosing import Choice
 from qrt.optimize.quantizing.judging import Judge
@@ -69,7 +69,7 @@ def about_inputs(
 
 
 def _takes_pictures(port: Port) -> bool:
-    return len(port.tensor.shape) == 4 and Layout.of(port.tensor) is not None
+    return len(port.tensor.shape) == 4 and PictureLayout.of(port.tensor) is not None
 
 
 def _span(samples: Samples, position: int) -> tuple[float, float]:

@@ -27,7 +27,7 @@ from qrt.optimize.training.optimizers import OPTIMIZERS
 from qrt.optimize.training.probe import probe, with_probed_shapes
 from qrt.optimize.training.settings import Settings, number
 from qrt.optimize.training.signatures import with_first_output, without_outdated_signatures
-from qrt.optimize.training.step import Recipe, Result, Step, initial_variables, micro_batch
+from qrt.optimize.training.step import Recipe, Result, TrainingStep, initial_variables, micro_batch
 from qrt.predict.heads import Head, producer
 
 _LARGEST = 1e30  # Sums saturate at the largest float32, so anything beyond this counts as infinite.
@@ -94,10 +94,10 @@ class Learner:
         self._recipe = Recipe(settings.loss, optimizer, has_new_head=bool(labels))
         self._updates = self._largest_batch = 0
         self._calibration = np.zeros((0, network.head_depth if network.head else 0), np.float32)
-        # The variables lie in the Step that ran last or, before any has run, in `_initial`.
+        # The variables lie in the step that ran last or, before any has run, in `_initial`.
         self._initial = initial_variables(network, self._recipe)
-        self._steps: dict[tuple[TrainablePart, int], Step] = {}
-        self._current: Step | None = None
+        self._steps: dict[tuple[TrainablePart, int], TrainingStep] = {}
+        self._current: TrainingStep | None = None
 
     def features(self, x: Inputs) -> Features:
         return self._features(as_samples(x, self.network.inputs, self.network.signatures))
@@ -256,10 +256,10 @@ class Learner:
         is_right = self.classes_of(result.outputs) == _classes(targets, threshold=0.5)
         return Metrics(result.loss, float(is_right.mean()))
 
-    def _step_for(self, part: TrainablePart, batch: int) -> Step:
+    def _step_for(self, part: TrainablePart, batch: int) -> TrainingStep:
         key = part, micro_batch(self.network, part, batch)
         if key not in self._steps:
-            self._steps[key] = Step(self.network, part, self._recipe, key[1])
+            self._steps[key] = TrainingStep(self.network, part, self._recipe, key[1])
         step = self._steps[key]
         if step is not self._current:
             step.load(self._variables())
@@ -288,7 +288,7 @@ class Learner:
             self._load(self._variables() | found)
 
     def _require_finite(
-        self, result: Result, step: Step, features: Features, targets: np.ndarray
+        self, result: Result, step: TrainingStep, features: Features, targets: np.ndarray
     ) -> None:
         """The weights from before the last update tell whether it or the batch is at fault."""
         if _is_finite(result.loss):

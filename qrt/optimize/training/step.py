@@ -69,7 +69,7 @@ def micro_batch(network: Network, part: TrainablePart, batch: int) -> int:
     return math.ceil(batch / math.ceil(batch / most))
 
 
-class Step:
+class TrainingStep:
     def __init__(self, network: Network, part: TrainablePart, recipe: Recipe, samples: int) -> None:
         """`samples` is the size of a micro-batch."""
         self._network, self._part, self._recipe, self._samples = network, part, recipe, samples
