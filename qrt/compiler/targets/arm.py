@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from qrt.compiler.ir.builder import I8, I16, I32, U8, Builder, Pointer, Value
-from qrt.compiler.targets.portable import Constants, Dot, Portable, by_register
+from qrt.compiler.targets.portable import Constants, Dot, Portable, by_register, settle_in_registers
 
 _FULL_SYSTEM = 15  # the only option that `isb` has
 
@@ -26,10 +27,16 @@ class Neon(Portable):
     byte_type = I8
     converts_halves = True
 
+    float_dot = replace(Portable.float_dot, by_element=True)
+
     @functools.cached_property
     def word_dot(self) -> Dot:
         """LLVM fuses the smull and the add into smlal."""
-        return Dot(1, I16, I16, lambda total, x, weights: total + _neon("smull", total, x, weights))
+
+        def smlal(total: Value, x: Value, weights: Value) -> Value:
+            return total + _neon("smull", total, weights, x)
+
+        return Dot(1, I16, I16, smlal, by_element=True)
 
     def rescaler(
         self,
@@ -66,6 +73,9 @@ class Neon(Portable):
 
         return by_register(register, 16, indices.view(U8))
 
+    def settle(self, values: Sequence[Value]) -> None:
+        settle_in_registers("w", values)
+
     def pause(self, code: Builder) -> None:
         """An instruction barrier, as a short delay: `yield` does nothing on most cores."""
         code.declare("llvm.aarch64.isb", "void", "i32")
@@ -78,7 +88,9 @@ class NeonDot(Neon):
 
     @functools.cached_property
     def byte_dot(self) -> Dot:
-        def sdot(total: Value, x: Value, weights: Value) -> Value:
-            return total.code.call("llvm.aarch64.neon.sdot.v4i32.v16i8", total, total, x, weights)
+        """LLVM takes the form by element only where the broadcast is the last operand."""
 
-        return Dot(4, I8, I8, sdot)
+        def sdot(total: Value, x: Value, weights: Value) -> Value:
+            return total.code.call("llvm.aarch64.neon.sdot.v4i32.v16i8", total, total, weights, x)
+
+        return Dot(4, I8, I8, sdot, by_element=True)

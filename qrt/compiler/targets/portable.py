@@ -29,10 +29,21 @@ class Dot:
     temporaries: int = 0  # registers that it needs beside its operands
     # If not 0, each lane is two 16-bit sums for `add_words`, which hold so many terms together.
     word_terms: int = 0
+    # Whether the instruction itself broadcasts its inputs, from any element of a register.
+    by_element: bool = False
 
     @property
     def accumulator_type(self) -> np.dtype:
         return F32 if self.weight_type == F32 else I32
+
+    @property
+    def input_bytes(self) -> int:
+        return self.depth * self.input_type.itemsize
+
+    def broadcast(self, inputs: Value, number: int, lanes: int) -> Value:
+        """Of neighbouring inputs, those of the dot product with this number, in every lane."""
+        element = self.input_type if self.depth == 1 else np.dtype(f"i{self.input_bytes}")
+        return inputs.view(element).shuffle([number] * lanes).view(inputs.dtype)
 
 
 def by_register(function: Callable[..., Value], lanes: int, *values: Value) -> Value:
@@ -41,6 +52,12 @@ def by_register(function: Callable[..., Value], lanes: int, *values: Value) -> V
         return function(*values)
     results = [function(*parts) for parts in zip(*(value.split(lanes) for value in values))]
     return concatenate(results).slice(0, results[0].lanes * values[0].lanes // lanes)
+
+
+def settle_in_registers(constraint: str, values: Sequence[Value]) -> None:
+    """`Portable.settle` as empty inline assembly that reads the values. No load moves across it."""
+    constraints, operands = ",".join(constraint * len(values)), ", ".join(map(str, values))
+    values[0].code.line(f'call void asm sideeffect "", "{constraints}"({operands})')
 
 
 def with_sign(value: Value, dtype: np.dtype) -> Value:
