@@ -186,8 +186,7 @@ def _history_in(checkpoint: Checkpoint) -> History:
     try:
         stored = checkpoint.header["progress"]
         epochs = [Epoch(**epoch) for epoch in stored["epochs"]]
-        candidates = [epochs[stored["best"] - 1]] if stored.get("best") else epochs
-        best = max(candidates, key=Epoch.rank).epoch if candidates else 0
+        best = epochs[stored["best"] - 1].epoch if epochs else 0
         return History(epochs, Tally(**stored["begun"]), best)
     except (LookupError, TypeError) as error:
         raise InputError("it is damaged: its progress cannot be read") from error

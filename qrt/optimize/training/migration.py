@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import asdict
 from typing import Any
 
@@ -12,6 +13,7 @@ from qrt.io.picture_layout import Normalization
 from qrt.io.pixel_scales import USUAL_SCALES
 from qrt.optimize.training.anatomy import Anatomy
 from qrt.optimize.training.checkpoint import VERSION, Checkpoint
+from qrt.optimize.training.fitting import Epoch
 from qrt.optimize.training.head import Attachment, find_head, last_computation
 from qrt.predict.loaded import LoadedModel
 
@@ -26,7 +28,14 @@ def migrated(checkpoint: Checkpoint, model: Model) -> Checkpoint:
         # Its digest is of a sound's first window, and of all the splits of a manifest.
         added |= {"has_comparable_digest": False, "has_validation_split": False}
         added["pixel_scale"] = _pixel_scale(LoadedModel(model))
+        with contextlib.suppress(LookupError, TypeError):  # Resuming reports the damage.
+            added["progress"] = _with_best_epoch(checkpoint.header["progress"])
     return Checkpoint({**checkpoint.header, **added, "version": VERSION}, checkpoint.arrays)
+
+
+def _with_best_epoch(progress: dict[str, Any]) -> dict[str, Any]:
+    epochs = [Epoch(**epoch) for epoch in progress["epochs"]]
+    return {"best": max(epochs, key=Epoch.rank).epoch if epochs else 0, **progress}
 
 
 def _attachment(graph: Graph, depth: int) -> Attachment:
