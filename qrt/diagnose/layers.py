@@ -7,8 +7,9 @@ from dataclasses import asdict, replace
 
 import numpy as np
 
-from qrt.format.wiring import called_graphs
 from qrt.graph import OMITTED, Graph, Model, Operator, Shape, Signature, is_quantized
+from qrt.graph.builder import GraphBuilder, with_graph
+from qrt.graph.calls import reachable_graphs
 from qrt.predict.loaded import LoadedModel
 from qrt.runtime.executor import Executor, plan_for
 
@@ -55,21 +56,16 @@ class Layers:
 
     def _rewired(self, feeds: Feeds) -> Executor:
         """The same graph, with one more input for each feed."""
-        tensors, operators = list(self.graph.tensors), list(self.graph.operators)
+        builder, fed = GraphBuilder.rewriting(self.graph), {}
         for (index, at), array in feeds.items():
-            wired = tuple(len(tensors) if one == at else one for one in operators[index].inputs)
-            operators[index] = replace(operators[index], inputs=wired)
-            tensors.append(replace(tensors[at], shape=array.shape, shape_signature=None))
-        graph = replace(
-            self.graph,
-            tensors=tuple(tensors),
-            operators=tuple(operators),
-            inputs=(*self.graph.inputs, *range(len(self.graph.tensors), len(tensors))),
-            outputs=tuple(self.makers),
-        )
-        model, place = self.model.model, self.model.graph_index
-        graphs = (*model.graphs[:place], graph, *model.graphs[place + 1 :])
-        rewired = replace(model, graphs=graphs, signatures={"": Signature(place, {}, {})})
+            tensor = replace(self.graph.tensors[at], shape=array.shape, shape_signature=None)
+            fed[index, at] = builder.input(tensor)
+        for index, operator in enumerate(self.graph.operators):
+            inputs = tuple(fed.get((index, at), at) for at in operator.inputs)
+            builder.operators.append(replace(operator, inputs=inputs))
+        place = self.model.graph_index
+        model = replace(self.model.model, signatures={"": Signature(place, {}, {})})
+        rewired = with_graph(model, place, builder.build(*self.makers))
         return Executor(rewired, **asdict(replace(self.model.options, signature="")))
 
 
@@ -77,11 +73,8 @@ def quantizes_its_own_results(model: Model, graph: Graph, operator: Operator) ->
     """Whether a last-bit difference can become an int8 step inside this one layer."""
     if operator.name.endswith(("LSTM", "RNN")):
         return _is_dynamic_range(graph, operator)
-    return any(
-        _is_dynamic_range(body, inner) or quantizes_its_own_results(model, body, inner)
-        for body in (model.graphs[index] for index in called_graphs(operator))
-        for inner in body.operators
-    )
+    bodies = (model.graphs[index] for index in reachable_graphs(model, [operator]))
+    return any(_is_dynamic_range(body, inner) for body in bodies for inner in body.operators)
 
 
 def _is_dynamic_range(graph: Graph, operator: Operator) -> bool:

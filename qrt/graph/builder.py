@@ -122,6 +122,11 @@ def with_tensors(graph: Graph, kept: Sequence[int]) -> Graph:
     return replace(graph, tensors=tensors, operators=operators, **ends)
 
 
+def with_changed_tensors(graph: Graph, changed: Mapping[int, Tensor]) -> Graph:
+    tensors = (changed.get(at, tensor) for at, tensor in enumerate(graph.tensors))
+    return replace(graph, tensors=tuple(tensors))
+
+
 def with_graph(model: Model, index: int, graph: Graph) -> Model:
     """Replace a graph with one whose inputs and outputs mean the same, in the same order."""
     old = model.graphs[index]

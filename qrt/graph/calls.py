@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator
 
 from qrt.graph import OMITTED, Graph, Model, Operator
 
@@ -18,18 +19,29 @@ def called_graphs(operator: Operator) -> Iterator[int]:
                 yield from value
 
 
+def reachable_graphs(
+    model: Model, operators: Iterable[Operator], *, initializers: bool = True
+) -> list[int]:
+    """Those that the operators call, to any depth, each once."""
+    found: dict[int, None] = {}
+    pending = deque(operators)
+    while pending:
+        operator = pending.popleft()
+        if initializers or operator.name != "CALL_ONCE":
+            for index in called_graphs(operator):
+                if index not in found:
+                    found[index] = None
+                    pending += model.graphs[index].operators
+    return list(found)
+
+
 def reachable_operators(
     model: Model, entry: int, *, initializers: bool = True
 ) -> Iterator[tuple[Graph, Operator]]:
-    pending, seen = [entry], {entry}
-    while pending:
-        graph = model.graphs[pending.pop()]
+    called = reachable_graphs(model, model.graphs[entry].operators, initializers=initializers)
+    for graph in (model.graphs[index] for index in (entry, *called)):
         for operator in graph.operators:
             yield graph, operator
-            if initializers or operator.name != "CALL_ONCE":
-                callees = set(called_graphs(operator)) - seen
-                seen |= callees
-                pending += sorted(callees)
 
 
 def has_state(model: Model, entry: int = 0) -> bool:

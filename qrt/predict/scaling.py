@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import TypeVar
 
 import numpy as np
@@ -28,7 +28,6 @@ from qrt.predict.job import AnyInput, Input
 from qrt.predict.loaded import LoadedModel
 from qrt.predict.run import ReportOptions, require_one_answer
 from qrt.runtime.executor import Executor
-from qrt.runtime.values import to_real
 
 T = TypeVar("T")
 Reader = Callable[[Sequence[np.ndarray]], np.ndarray]  # from a run's inputs to one vector
@@ -200,17 +199,14 @@ def _probabilities(model: LoadedModel) -> Reader:
 
 def _features(model: LoadedModel) -> Reader | None:
     """What the last layer with weights is given, as a mean over any places in the picture."""
-    graph = model.graph
-    last = next((op for op in reversed(graph.operators) if op.name in WEIGHTED), None)
-    if last is None or model.graph_index:
+    last = next((op for op in reversed(model.graph.operators) if op.name in WEIGHTED), None)
+    if last is None:
         return None
-    cut = replace(graph, inputs=tuple(model.input_indices), outputs=last.inputs[:1])
-    graphs = tuple(cut if x is graph else x for x in model.model.graphs)
-    executor = Executor(replace(model.model, graphs=graphs, signatures={}), jit=model.options.jit)
+    executor = Executor(model.model, outputs=last.inputs[:1], **asdict(model.options))
 
     def read(arrays: Sequence[np.ndarray]) -> np.ndarray:
         executor.reset_state()
-        real = to_real(executor.run(*arrays)[0], executor.outputs[0])
+        real = executor.run(*arrays).real()
         vector = real.mean(axis=(0, 1, 2)) if real.ndim == 4 else real.ravel()
         return vector[:: math.ceil(len(vector) / _MOST_FEATURES) or 1].copy()
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from qrt.graph import Graph, Model, Tensor
 from qrt.graph.builder import with_graph, without_unused_tensors
+from qrt.graph.calls import reachable_graphs
 from qrt.graph.passes.origins import origin
 from qrt.optimize.quantizing.calibration import Calibration
 from qrt.optimize.quantizing.equalizing import equalized
@@ -25,7 +26,7 @@ from qrt.optimize.quantizing.samples import Samples
 from qrt.optimize.quantizing.saturation import saturation_bounds
 from qrt.optimize.quantizing.store import Store
 from qrt.optimize.quantizing.structure import LOUDNESS_COMPRESSORS, filter_banks
-from qrt.optimize.quantizing.tidying import reached, with_unreachable_graphs_emptied
+from qrt.optimize.quantizing.tidying import with_unreachable_graphs_emptied
 from qrt.optimize.quantizing.weights import Format, Rounded, round_weights
 
 
@@ -164,7 +165,7 @@ class Quantizer:
             return {}
         if not recipe.is_dynamic:
             recipe = Recipe(activations="float", per_tensor_dense=True)
-        spared = set(reached(self.model, (self.graph.operators[n] for n in self.kept)))
+        spared = set(reachable_graphs(self.model, (self.graph.operators[n] for n in self.kept)))
         graphs = {}
         for index in range(len(self.model.graphs)):
             if index != self.index and index not in spared:

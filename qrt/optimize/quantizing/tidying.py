@@ -2,30 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
 
-from qrt.graph import Graph, Model, Operator, Tensor
+from qrt.graph import Graph, Model, Tensor
 from qrt.graph.builder import activation, with_tensors, without_unused_tensors
-from qrt.graph.calls import called_graphs
+from qrt.graph.calls import reachable_graphs
 from qrt.optimize.quantizing.products import content_key
-
-
-def reached(model: Model, operators: Iterable[Operator]) -> Iterator[int]:
-    """The graphs that the operators call, to any depth."""
-    for operator in operators:
-        for index in called_graphs(operator):
-            yield index
-            yield from reached(model, model.graphs[index].operators)
 
 
 def with_unreachable_graphs_emptied(model: Model) -> Model:
     """Such as the bodies of inlined composites. They keep their places and numbers."""
     entries = {0, *(signature.graph for signature in model.signatures.values())}
     operators = (operator for index in entries for operator in model.graphs[index].operators)
-    needed = entries.union(reached(model, operators))
+    needed = entries.union(reachable_graphs(model, operators))
     graphs = (
         graph if index in needed else Graph(graph.name, (), (), (), ())
         for index, graph in enumerate(model.graphs)

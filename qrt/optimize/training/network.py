@@ -12,7 +12,13 @@ import numpy as np
 from qrt.backend_cpu.layer import Layer, NeedsData
 from qrt.errors import UnsupportedError
 from qrt.graph import OMITTED, Model, Operator, Tensor, is_quantized
-from qrt.graph.builder import activation, needed_operators, with_graph, without_unused_tensors
+from qrt.graph.builder import (
+    activation,
+    needed_operators,
+    with_changed_tensors,
+    with_graph,
+    without_unused_tensors,
+)
 from qrt.graph.calls import has_state
 from qrt.graph.passes.inlining import inline_composites
 from qrt.optimize.training.batching import Batch, NoGradient
@@ -135,10 +141,9 @@ class Network:
             bias = values[1].ravel() if len(values) > 1 else np.zeros(len(values[0]), np.float32)
             graph = with_quantized_head(self._graph, self.head, values[0], bias, head_features)
         else:
-            tensors = list(self._parameters.graph.tensors)
-            for at, data in zip(self._parameters.indices, values):
-                tensors[at] = replace(tensors[at], data=data)
-            graph = replace(self._parameters.graph, tensors=tuple(tensors))
+            trained = zip(self._parameters.indices, self._stored, values)
+            changed = {at: replace(tensor, data=data) for at, tensor, data in trained}
+            graph = with_changed_tensors(self._parameters.graph, changed)
         graph = replace(graph, operators=needed_operators(graph.operators, graph.outputs))
         return with_graph(self.model, 0, without_unused_tensors(graph))
 

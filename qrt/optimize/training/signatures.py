@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Iterable
 from dataclasses import replace
 
 from qrt.graph import Graph, Model, is_quantized
 from qrt.graph.calls import reachable_operators
+from qrt.optimize.quantizing.products import content_key
 from qrt.optimize.quantizing.tidying import with_unreachable_graphs_emptied
 
 
@@ -35,10 +35,11 @@ def without_outdated_signatures(trained: Model, source: Model) -> Model:
 
 def _weights_in(graphs: Iterable[Graph]) -> set[bytes]:
     """The digests of matrices and filters. Biases of unrelated layers are often equal."""
-    return {
-        hashlib.sha256(tensor.data.tobytes()).digest()
+    weights = (
+        tensor
         for graph in graphs
         for tensor in graph.tensors
         if tensor.data is not None and tensor.data.ndim > 1
         if tensor.dtype.kind == "f" or is_quantized(tensor)
-    }
+    )
+    return {digest for _, digest in map(content_key, weights)}
