@@ -14,6 +14,7 @@ from qrt.errors import InputError
 from qrt.format import load
 from qrt.interpreter.details import Details, operator_details
 from qrt.interpreter.errors import ArgumentTypeError, DelegateError, raised_as
+from qrt.interpreter.history import History
 from qrt.interpreter.subgraph import Subgraph
 from qrt.runtime.session import Session
 
@@ -84,7 +85,8 @@ class Interpreter:
             numerics = "tflite" if is_reference else "default"
         with raised_as(InputError):
             self._session = Session(load(source), numerics, jit, num_threads)
-        self._main = Subgraph(self._session, 0)
+        self._history = History(self._session.state)
+        self._main = Subgraph(self._session, 0, self._history)
         self._subgraphs = {0: self._main}
         self.experimental_compress_quantization_zero_points = (
             experimental_compress_quantization_zero_points
@@ -176,7 +178,7 @@ class Interpreter:
         if not 0 <= index < self.num_subgraphs():
             raise InputError(f"there is no subgraph {index}: the model has {self.num_subgraphs()}")
         if index not in self._subgraphs:
-            self._subgraphs[index] = Subgraph(self._session, index, self._main)
+            self._subgraphs[index] = Subgraph(self._session, index, self._history)
         return self._subgraphs[index]
 
     def __reduce__(self) -> Any:

@@ -14,7 +14,7 @@ from qrt.errors import InputError
 from qrt.format import Source, load
 from qrt.format.tensors import check_size
 from qrt.graph import Graph, Shape, Signature, Tensor
-from qrt.interpreter.errors import RunError, raised_as
+from qrt.interpreter.errors import RunError, raised_as, require_resizable
 from qrt.interpreter.options import (
     CpuKernelMode,
     CpuOptions,
@@ -97,11 +97,7 @@ class _Entry:
         return self._outputs
 
     def resize(self, end: _End, shape: Shape, strict: bool) -> None:
-        allowed = end.tensor.shape_signature or end.shape
-        fits = len(shape) == len(allowed) and all(a in (n, -1) for a, n in zip(allowed, shape))
-        if min(shape, default=0) < 0 or (strict and not fits):
-            rule = "strict=True only changes a dimension of -1" if strict else "a size is negative"
-            raise RunError(f"cannot resize {end.name!r} {list(allowed)} to {list(shape)}: {rule}")
+        require_resizable(repr(end.name), end.tensor.shape_signature or end.shape, shape, strict)
         self._resized |= shape != end.shape
         end.shape = shape
 

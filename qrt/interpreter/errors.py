@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Iterator
 
 from qrt.errors import Error, UnsupportedError
+from qrt.graph import Shape
 from qrt.limits import out_of_memory
 
 
@@ -32,3 +33,12 @@ def raised_as(kind: type[Error]) -> Iterator[None]:
         yield
     except (Error, MemoryError) as error:
         raise converted(error, kind) from error
+
+
+def require_resizable(name: str, allowed: Shape, shape: Shape, strict: bool) -> None:
+    """`allowed` has -1 where the model leaves a dimension free."""
+    fits = len(shape) == len(allowed) and all(a in (n, -1) for a, n in zip(allowed, shape))
+    is_negative = min(shape, default=0) < 0
+    if is_negative or (strict and not fits):
+        rule = "a size is negative" if is_negative else "strict=True only changes a dimension of -1"
+        raise RunError(f"cannot resize {name} from {list(allowed)} to {list(shape)}: {rule}")

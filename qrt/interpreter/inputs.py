@@ -40,16 +40,17 @@ class Input:
         self._addresses = [0, 0]  # of `array` and `_other`, once a plan reads them
         self._binding: tuple[memoryview, int, int] | None = None
 
-    def prepare(self, shape: Shape, room: LiveArray | None) -> None:
-        """For another plan. A new shape lies in the plan's `room` if it has one, to save a copy.
+    def prepare(self, shape: Shape, live: LiveArray | None, runs: int) -> None:
+        """For another plan. A new shape lies in the plan's own `live` input, to save a copy.
 
         As in the peers, its memory is then used again, and holds anything until it is set.
         """
+        self.set_after = runs
         if self._binding:
             self.unbind()
         if shape != self.array.shape:
-            self.array = self._other = room.part(shape) if room else self._own(shape)
-            self._borrows = room is not None
+            self.array = self._other = live.part(shape) if live else self._own(shape)
+            self._borrows = live is not None
         elif self._borrows:
             self._give_back()
 
@@ -136,7 +137,7 @@ def runner(
     start, outputs = plan.start, plan.outputs
 
     def in_place() -> Results:
-        if program.plan is not plan:  # It has made way for one with more room.
+        if program.plan is not plan:  # It has made way for one with larger capacities.
             return on_copies()
         if rows_left := start():
             try:

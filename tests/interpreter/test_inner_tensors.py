@@ -1,5 +1,7 @@
 """An inner tensor has the value of the run that gave the outputs, and costs nothing unless read."""
 
+from unittest.mock import MagicMock
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -130,3 +132,15 @@ def test_a_stream_of_changing_lengths_takes_no_snapshot_on_each_run(monkeypatch)
         ran(it)
     assert len(snapshots) == 1
     assert (it.get_tensor(before), it.get_tensor(after)) == (245, 246)
+
+
+def test_an_inner_tensor_after_an_interrupted_run(monkeypatch):
+    it = ready(ours.Interpreter(model_content=FREE))
+    expected = ran(ready(ours.Interpreter(model_content=FREE)), X).get_tensor(HIDDEN)
+    ran(it, BATCH[:1]).set_tensor(INPUT, X)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(
+            it._session, "lock", MagicMock(**{"__enter__.side_effect": KeyboardInterrupt})
+        )
+        it.invoke()
+    assert_array_equal(ran(it).get_tensor(HIDDEN), expected)

@@ -70,20 +70,25 @@ def plain(value):
     return type(value), value
 
 
-def assert_acts_like_peer(calls, theirs, mine):
-    try:
-        expected = calls(theirs)
-    except (ValueError, RuntimeError, TypeError, OSError) as error:
-        with pytest.raises(type(error)) as raised:
-            calls(mine)
-        assert isinstance(raised.value, qrt.Error)
-    else:
-        assert plain(calls(mine)) == plain(expected)
+def assert_refused_like_peer(calls, theirs, mine):
+    with pytest.raises((ValueError, RuntimeError, TypeError)) as expected:
+        calls(theirs)
+    with pytest.raises(expected.type) as raised:
+        calls(mine)
+    assert isinstance(raised.value, qrt.Error)
+
+
+def interpreters(model):
+    return peer_interpreter(model), ours.Interpreter(model_content=model, numerics=PEER)
 
 
 def check(model, calls):
-    mine = ours.Interpreter(model_content=model, numerics=PEER or "tflite")
-    assert_acts_like_peer(calls, peer_interpreter(model), mine)
+    theirs, mine = interpreters(model)
+    assert plain(calls(mine)) == plain(calls(theirs))
+
+
+def check_refused(model, calls):
+    assert_refused_like_peer(calls, *interpreters(model))
 
 
 def through_views(it):
@@ -122,36 +127,38 @@ CALLS = {
     "run twice": lambda it: (run(ready(it), X), run(it, BATCH[:1]), run(it)),
     "copies": changing_the_callers_arrays,
     "views": through_views,
+    "set with a view held": holding_a_view(lambda it: it.set_tensor(INPUT, X)),
+    "get before invoke": lambda it: ready(it).get_tensor(SCORES).shape,
+    "get weights": lambda it: it.get_tensor(WEIGHTS),
+    "get by a numpy index": lambda it: ran(ready(it), X).get_tensor(np.int32(SCORES)),
+    "set a list of arrays": lambda it: run(ready(it), list(X)),
+    "set a strided array": lambda it: run(ready(it), X[:, ::-1]),
+    "resize": lambda it: run(ready(resized(it, [4, 6], strict=True)), BATCH),
+    "resize back": lambda it: run(ready(resized(ready(resized(it, [4, 6])), [1, 6])), X),
+    "resize to the same": lambda it: run(resized(ready(it), [1, 6]), X),
+    "resize and look": lambda it: resized(ready(it), [4, 6]).get_tensor_details(),
+    "resize, allocate and look": lambda it: ready(resized(it, [4, 6])).get_tensor_details(),
+    "resize an output": lambda it: it.resize_tensor_input(SCORES, [4, 4]),
+    "runner": runner_details,
+}
+MISTAKES = {
     "invoke with a view held": holding_a_view(lambda it: it.invoke()),
     "allocate with a view held": holding_a_view(lambda it: it.allocate_tensors()),
-    "set with a view held": holding_a_view(lambda it: it.set_tensor(INPUT, X)),
     "invoke unallocated": lambda it: it.invoke(),
     "set unallocated": lambda it: it.set_tensor(INPUT, X),
     "get unallocated": lambda it: it.get_tensor(SCORES),
-    "get before invoke": lambda it: ready(it).get_tensor(SCORES).shape,
-    "get weights": lambda it: it.get_tensor(WEIGHTS),
     "get -1": lambda it: ready(it).get_tensor(-1),
     "get 999": lambda it: ready(it).get_tensor(999),
-    "get by a numpy index": lambda it: ran(ready(it), X).get_tensor(np.int32(SCORES)),
     "set floats": lambda it: run(ready(it), X.astype(np.float32)),
     "set a list": lambda it: run(ready(it), X.tolist()),
-    "set a list of arrays": lambda it: run(ready(it), list(X)),
-    "set a strided array": lambda it: run(ready(it), X[:, ::-1]),
     "set without the batch axis": lambda it: run(ready(it), X[0]),
     "set another shape": lambda it: run(ready(it), BATCH),
     "set 999": lambda it: ready(it).set_tensor(999, X),
     "set by name": lambda it: ready(it).set_tensor("x", X),
-    "resize": lambda it: run(ready(resized(it, [4, 6], strict=True)), BATCH),
-    "resize back": lambda it: run(ready(resized(ready(resized(it, [4, 6])), [1, 6])), X),
-    "resize to the same": lambda it: run(resized(ready(it), [1, 6]), X),
     "resize a fixed dimension": lambda it: resized(it, [1, 12], strict=True),
     "resize the rank": lambda it: resized(it, [6], strict=True),
     "resize and invoke": lambda it: resized(ready(it), [4, 6]).invoke(),
-    "resize and look": lambda it: resized(ready(it), [4, 6]).get_tensor_details(),
-    "resize, allocate and look": lambda it: ready(resized(it, [4, 6])).get_tensor_details(),
     "resize with None": lambda it: resized(it, [None, 6]),
-    "resize an output": lambda it: it.resize_tensor_input(SCORES, [4, 4]),
-    "runner": runner_details,
     "runner by a wrong key": lambda it: it.get_signature_runner("train"),
     "runner without inputs": lambda it: it.get_signature_runner()(),
     "runner with a wrong name": lambda it: it.get_signature_runner()(x=X),
@@ -165,6 +172,11 @@ def test_calls(name):
     check(FREE, CALLS[name])
 
 
+@pytest.mark.parametrize("name", MISTAKES)
+def test_mistakes(name):
+    check_refused(FREE, MISTAKES[name])
+
+
 @pytest.mark.parametrize(
     "arguments",
     [
@@ -175,12 +187,16 @@ def test_calls(name):
         {"model_path": "model.tflite", "model_content": FREE},
         {"model_content": FREE, "num_threads": 0},
         {"model_content": FREE, "num_threads": 1.5},
-        {"model_content": FREE, "num_threads": 2, "experimental_delegates": []},
         {"model_content": FREE, "experimental_op_resolver_type": 2},
     ],
 )
-def test_constructor(arguments):
-    assert_acts_like_peer(lambda module: bool(module.Interpreter(**arguments)), peer_module(), ours)
+def test_wrong_arguments_of_the_constructor(arguments):
+    assert_refused_like_peer(lambda module: module.Interpreter(**arguments), peer_module(), ours)
+
+
+def test_an_empty_list_of_delegates_is_none():
+    it = ours.Interpreter(model_content=FREE, num_threads=2, experimental_delegates=[])
+    assert_same(run(ready(it), X), qrt.Executor(FREE).run(X)[0])
 
 
 @needs_peer
@@ -230,13 +246,13 @@ def test_details_follow_a_shape_that_a_run_settles():
 
 
 def test_shapes_that_do_not_fit_fail_at_allocation():
-    check(difference_and_product(), lambda it: ready(resized(it, [2, 2])))
+    check_refused(difference_and_product(), lambda it: ready(resized(it, [2, 2])))
 
 
 def test_an_unknown_operator_fails_at_allocation():
     model = one_operator("Unknown", [tensor((1,))], tensor((1,)))
     check(model, CALLS["details"])
-    check(model, ready)
+    check_refused(model, ready)
 
 
 def test_signatures_share_their_variables():
@@ -245,7 +261,7 @@ def test_signatures_share_their_variables():
         return add(x=floats(1, 1)), peek(), it.reset_all_variables(), add(x=floats(5, 5)), peek()
 
     check(accumulator(), calls)
-    check(accumulator(), lambda it: it.get_signature_runner())
+    check_refused(accumulator(), lambda it: it.get_signature_runner())
 
 
 def test_recurrent_state():

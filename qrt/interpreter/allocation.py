@@ -1,0 +1,89 @@
+"""What allocate_tensors() makes: a graph's input arrays, and the program that runs on them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from qrt.format.tensors import check_size
+from qrt.graph import Shape
+from qrt.interpreter.history import StateUse
+from qrt.interpreter.inputs import Input, runner
+from qrt.runtime.dispatch import Dispatcher
+from qrt.runtime.instance import Results
+from qrt.runtime.program import Program
+from qrt.runtime.recent import Recent
+from qrt.runtime.session import Session
+
+
+class Allocation:
+    """`run` runs `program` on `inputs`, and gives the tensors in `returned`."""
+
+    run: Callable[[], Results]
+
+    def __init__(self, session: Session, index: int, state_use: StateUse) -> None:
+        self._session, self._index, self._state_use = session, index, state_use
+        self._variables = session.state.variables[index]
+        graph = session.model.graphs[index]
+        # Of the inputs and the variable tensors. The shapes of all others follow from these.
+        self.shapes = {at: graph.tensors[at].shape for at in graph.inputs}
+        self.shapes |= {at: array.shape for at, array in self._variables.items()}
+        self.inputs: dict[int, Input] = {}
+        self.returned = self._outputs = graph.outputs
+        self.program: Program | None = None
+        self.is_ready = False  # whether `run` is there, and for the present shapes
+        self.runs = 0  # that have finished, by which an input knows its first write after one
+        self.model = session.model  # the one that the dispatchers plan
+        self._dispatchers: Recent[Dispatcher] = Recent()  # by the tensors that they return
+
+    def allocate(self) -> None:
+        program, shapes = self.program, tuple(map(self.shapes.__getitem__, self.inputs))
+        if program and not self._variables and program.move_to(shapes):
+            self._prepare_inputs(program)
+            self.is_ready = True
+            return
+        with self._session.lock:
+            if not self.inputs:
+                self._session.images.require_supported(self._index)
+                graph = self.model.graphs[self._index]
+                self.inputs = {at: Input(graph.tensors[at], self.shapes[at]) for at in graph.inputs}
+            for at in self._variables:
+                self._resize_variable(at, self.shapes[at])
+            self._select(self.returned)
+            self._session.state.reset_variables(self._index)
+
+    def update(self, returned: tuple[int, ...]) -> None:
+        """Make `run` give these tensors, with the constants as they were last set."""
+        if self.model is not self._session.model:  # Plans have the old ones packed into them.
+            self._dispatchers = Recent()
+        elif returned == self.returned:
+            return
+        self._select(returned)
+        self.model = self._session.model
+
+    def program_for(self, returned: tuple[int, ...]) -> Program:
+        dispatcher = self._dispatchers.get(
+            returned, lambda: Dispatcher(self._session, self._index, returned)
+        )
+        return dispatcher.get(tuple(map(self.shapes.__getitem__, self.inputs)))
+
+    def _select(self, returned: tuple[int, ...]) -> None:
+        program = self.program_for(returned)
+        self.program, self.is_ready = None, False  # in case an input is too large
+        self.returned = returned
+        self._prepare_inputs(program)
+        inputs = list(self.inputs.values())
+        self.run = runner(program, inputs, state_is_shared=self._state_use.is_shared)
+        self.program, self.is_ready = program, True
+
+    def _resize_variable(self, at: int, shape: Shape) -> None:
+        if self._variables[at].shape != shape:
+            check_size(shape, self._variables[at].dtype)
+            self._session.state.resize(self._index, at, shape)
+            self._dispatchers = Recent()
+
+    def _prepare_inputs(self, program: Program) -> None:
+        # Repeating a run overwrites the inputs of the plans that it uses, so none may lie there.
+        may_repeat = self._state_use.is_recorded or self.returned != self._outputs
+        live = None if may_repeat else program.input_rooms
+        for position, (at, input) in enumerate(self.inputs.items()):
+            input.prepare(self.shapes[at], live[position] if live else None, self.runs)
