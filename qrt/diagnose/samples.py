@@ -8,13 +8,16 @@ from pathlib import Path
 
 import numpy as np
 
-from qrt.errors import InputError
-from qrt.graph import Tensor, is_quantized
+from qrt.diagnose.shapes import configured
+from qrt.errors import Error, InputError
+from qrt.graph import Model, Tensor, is_quantized
+from qrt.graph.batches import split
 from qrt.io.inputs import read_sample, read_steps
 from qrt.io.sources import find_sources
 from qrt.limits import limits
 from qrt.predict.loaded import LoadedModel
-from qrt.runtime.executor import plan_for
+
+LONG_INPUT = 48_000  # a free size that is enough for many frames of a sound
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,17 +45,29 @@ def random_cases(model: LoadedModel, count: int, seed: int = 0) -> Iterator[Case
 
 
 def read_cases(model: LoadedModel, names: Sequence[str | Path]) -> Iterator[Case]:
-    """A case for each window of a sound, each frame of a sequence, and each sample of a batch
-    that the model runs one sample at a time."""
+    """A case for each window of a sound, each frame of a sequence, and each sample of a batch."""
+    is_sequence = starts_with_a_length(model.model, model.graph_index)
     for source in find_sources(names, model.inputs):
         for sample in read_steps(model.ports, source.read(), lambda: model.has_state):
             whole = f"{source.name}, step {sample.step.step}" if sample.step else source.name
-            pairs = list(zip(sample.arrays, plan_for(model.executor, sample.arrays)[1]))
-            count = max((len(x) for x, one in pairs if x.shape != one.shape), default=1)
-            for n in range(count):
-                arrays = [x if x.shape == one.shape else x[n : n + 1] for x, one in pairs]
-                name = f"{whole}[{n}]" if count > 1 else whole
+            samples = [sample.arrays] if is_sequence else split(sample.arrays, model.inputs)
+            for n, arrays in enumerate(samples):
+                name = f"{whole}[{n}]" if len(samples) > 1 else whole
                 yield Case(name, arrays, sample.notes, sample.warnings)
+
+
+def starts_with_a_length(model: Model, index: int) -> bool:
+    """Whether a free first axis is no batch, as a waveform's: the output has no row for each."""
+    graph = model.graphs[index]
+    declared = [graph.tensors[at].shape_signature or () for at in graph.inputs]
+    if len(declared) != 1 or declared[0][:1] != (-1,) or len(declared[0]) > 2:
+        return False
+    shape = tuple(LONG_INPUT if size == -1 else size for size in declared[0])
+    try:
+        outputs = configured(model, index, [shape]).outputs
+    except Error:
+        return False
+    return outputs is not None and outputs[0].size % LONG_INPUT != 0
 
 
 def one_case(model: LoadedModel, names: Iterable[str | Path] = ()) -> Case:

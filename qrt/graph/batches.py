@@ -28,16 +28,21 @@ def is_for_one_sample(tensor: Tensor) -> bool:
     return tensor.shape[:1] == (1,)
 
 
-def find_batch(shapes: Sequence[Shape], tensors: Sequence[Tensor]) -> Batch | None:
-    """None for one sample, and for inputs that differ in rows, which only the model can judge."""
+def find_batch(
+    shapes: Sequence[Shape], tensors: Sequence[Tensor], *, may_be_length: bool = True
+) -> Batch | None:
+    """None for one sample, and for inputs that differ in rows, which only the model can judge.
+
+    A lone dimension of 1 is as often a placeholder for a length as it is a batch, so such inputs
+    make no batch by themselves, unless the caller has ruled a length out.
+    """
     positions = tuple(
         at
         for at, (shape, tensor) in enumerate(zip(shapes, tensors))
         if is_for_one_sample(tensor) and len(shape) == len(tensor.shape) and shape[0] > 1
     )
     sizes = {shapes[at][0] for at in positions}
-    # A lone dimension of 1 is as often a placeholder for a length as it is a batch.
-    if len(sizes) != 1 or all(len(shapes[at]) == 1 for at in positions):
+    if len(sizes) != 1 or (may_be_length and all(len(shapes[at]) == 1 for at in positions)):
         return None
     return Batch(positions, sizes.pop())
 

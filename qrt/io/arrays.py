@@ -16,6 +16,7 @@ import numpy as np
 from qrt.errors import Error, InputError
 from qrt.format import encodings
 from qrt.graph import Shape, Tensor
+from qrt.graph.batches import is_for_one_sample
 from qrt.limits import limits
 
 RAW_SUFFIXES = (".bin", ".raw")
@@ -89,9 +90,11 @@ def fits(array: np.ndarray, tensor: Tensor) -> bool:
 def fit_shape(array: np.ndarray, tensor: Tensor) -> np.ndarray:
     """Add axes of size 1 and unflatten, but never read values in another order than they have."""
     declared = tensor.shape_signature or tensor.shape
-    batched = (-1, *declared[1:]) if tensor.shape[:1] == (1,) else declared
+    batched = (-1, *declared[1:]) if is_for_one_sample(tensor) else declared
     given = array.shape
-    padded = given, (1, *given), (*given, 1), (1, *given, 1), (1, *_squeeze(given))
+    padded = [given, (1, *given), (*given, 1), (1, *given, 1), (1, *_squeeze(given))]
+    if given[1:2] == (1,) and len(given) == len(declared) + 1:  # whole inputs, by `numpy.stack`
+        padded.append((given[0], *given[2:]))
     for pattern, shape in itertools.product((declared, batched), padded):
         if len(shape) == len(pattern) and all(p in (n, -1) for n, p in zip(shape, pattern)):
             return array.reshape(shape)
@@ -100,7 +103,7 @@ def fit_shape(array: np.ndarray, tensor: Tensor) -> np.ndarray:
     is_flat, is_table = len(squeezed) < 2, len(squeezed) == 2 and squeezed[1] in row_sizes
     if array.size == tensor.size and (is_flat or is_table or squeezed == wanted):
         return array.reshape(tensor.shape)
-    if is_table and tensor.shape[0] == 1 and squeezed[1] == tensor.size:
+    if is_table and is_for_one_sample(tensor) and squeezed[1] == tensor.size:
         return array.reshape(-1, *tensor.shape[1:])  # a sample in each row
     unflattened = (*tensor.shape[:1], *declared[1:])
     if is_flat and unflattened.count(-1) == 1 and array.size % (-math.prod(unflattened) or 1) == 0:

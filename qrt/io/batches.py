@@ -1,4 +1,4 @@
-"""The samples of NumPy files that hold many, for a command that takes them one at a time."""
+"""The samples of NumPy files that hold many, read one at a time."""
 
 from __future__ import annotations
 
@@ -10,21 +10,21 @@ import numpy as np
 
 from qrt.errors import Error
 from qrt.graph import Tensor
+from qrt.graph.batches import find_batch
 from qrt.io.arrays import fit_shape, fits
 from qrt.io.files import File, Row
 from qrt.io.inputs import assign
-from qrt.io.rows import ArrayOnDisk, open_arrays, read_row
+from qrt.io.rows import ArrayOnDisk, open_arrays
 from qrt.io.sources import NUMPY_SUFFIXES, Source
-
-Batches = Mapping[Path, Mapping[str, ArrayOnDisk]]  # by file, and then by name
 
 
 @dataclass(frozen=True, eq=False)
 class Slice:
-    """One sample of a source: a row of each of its batches, with its other files."""
+    """One sample of a source: a row of each batched array, with all else that the source has."""
 
     source: Source
-    batches: Batches
+    opened: Mapping[Path, Mapping[str, ArrayOnDisk]]
+    batched: Sequence[ArrayOnDisk]
     at: int
 
     @property
@@ -32,47 +32,50 @@ class Slice:
         return f"{self.source.name}[{self.at}]"
 
     def read(self) -> list[tuple[int, File | Row]]:
-        rows = {path: read_row(path, arrays, self.at) for path, arrays in self.batches.items()}
-        return [(position, rows.get(path) or File(path)) for position, path in self.source.files]
+        return [
+            (position, self._row(path) if path in self.opened else File(path))
+            for position, path in self.source.files
+        ]
 
-
-def is_batch(array: np.ndarray, tensor: Tensor) -> bool:
-    """Whether an array that fits the tensor holds several samples, where that is built for one."""
-    return len(tensor.shape) > 1 and tensor.shape[0] == 1 and len(array) != 1
+    def _row(self, path: Path) -> Row:
+        named = self.opened[path].items()
+        arrays = {name: x.row(self.at) if x in self.batched else x.whole() for name, x in named}
+        return Row(Path(f"{path}[{self.at}]"), arrays)
 
 
 def samples_in(source: Source, tensors: Sequence[Tensor]) -> Sequence[Source | Slice]:
     """A source that has no batch, or a fault, is left whole: reading it reports the fault."""
+    opened: dict[Path, dict[str, ArrayOnDisk]] = {}
+    given: dict[int, ArrayOnDisk] = {}  # by an input's position
     try:
-        found = {
-            path: _batches(path, at, tensors)
-            for at, path in source.files
-            if path.suffix.lower() in NUMPY_SUFFIXES
-        }
+        for position, path in source.files:
+            if path.suffix.lower() in NUMPY_SUFFIXES:
+                arrays = open_arrays(path)
+                opened[path] = arrays if isinstance(arrays, dict) else {path.name: arrays}
+                given |= assign(opened[path], position, tensors)
+        batched = [x for at, x in given.items() if _is_stack(x.stand_in, tensors[at])]
+        others = {at: x for at, x in given.items() if x not in batched}
+        # A file of another kind may be a batch too, which only reading it shows.
+        if all(path in opened for _, path in source.files):
+            batched += _batched(list(others.values()), [tensors[at] for at in others])
     except (Error, OSError):
         return [source]
-    batches = {path: arrays for path, arrays in found.items() if arrays}
-    counts = {array.shape[0] for arrays in batches.values() for array in arrays.values()}
-    if len(counts) != 1:
+    if len({array.shape[0] for array in batched}) != 1:
         return [source]
-    return [Slice(source, batches, at) for at in range(counts.pop())]
+    return [Slice(source, opened, batched, at) for at in range(batched[0].shape[0])]
 
 
-def _batches(path: Path, position: int, tensors: Sequence[Tensor]) -> dict[str, ArrayOnDisk]:
-    """The file's arrays, if they are all batches."""
-    opened = open_arrays(path)
-    arrays = opened if isinstance(opened, dict) else {path.name: opened}
-    assigned = assign({name: x.stand_in for name, x in arrays.items()}, position, tensors)
-    are_batches = all(_has_a_sample_a_row(x, tensors[at]) for at, x in assigned.items())
-    return arrays if are_batches else {}
+def _is_stack(array: np.ndarray, tensor: Tensor) -> bool:
+    """Of whole inputs, for one that has no batch axis, as a waveform's."""
+    has_an_axis_more = array.ndim == len(tensor.shape) + 1 > 1
+    is_too_long = has_an_axis_more and array.size > 0 and not fits(array, tensor)
+    return is_too_long and fits(array[0], tensor)
 
 
-def _has_a_sample_a_row(array: np.ndarray, tensor: Tensor) -> bool:
-    if array.ndim < 2 or len(array) < 2 or not fits(array[0], tensor):
-        return False
-    if array.ndim > len(tensor.shape):  # as `numpy.stack` makes it of whole inputs
-        return array.ndim - 1 == len(tensor.shape)
-    if not fits(array, tensor):
-        return False
-    fitted = fit_shape(array, tensor)
-    return is_batch(fitted, tensor) and len(fitted) == len(array)
+def _batched(arrays: Sequence[ArrayOnDisk], tensors: Sequence[Tensor]) -> list[ArrayOnDisk]:
+    """Empty too if the samples are not the rows that the files have, as with flat values."""
+    shapes = [fit_shape(array.stand_in, tensor).shape for array, tensor in zip(arrays, tensors)]
+    batch = find_batch(shapes, tensors)
+    if batch is None or any(arrays[at].shape[0] != batch.size for at in batch.positions):
+        return []
+    return [arrays[at] for at in batch.positions]

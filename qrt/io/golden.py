@@ -13,6 +13,7 @@ import numpy as np
 
 from qrt.errors import InputError
 from qrt.graph import Tensor, is_quantized
+from qrt.graph.batches import find_batch
 from qrt.io.spool import Spool
 from qrt.writing import writing
 
@@ -76,14 +77,12 @@ def _lines(
 
 def _by_sample(run: GoldenRun, inputs: Sequence[Tensor]) -> list[GoldenRun]:
     """Firmware runs the model at its own size, so a batch becomes a run for each sample."""
-    counts = {x.shape[:1] for x in (*run.inputs, *run.outputs)}
-    if len(counts) != 1 or {tensor.shape[:1] for tensor in inputs} != {(1,)}:
+    batch = find_batch([x.shape for x in run.inputs], inputs, may_be_length=False)
+    if batch is None or any(y.shape[:1] != (batch.size,) for y in run.outputs):
         return [run]
     return [
-        GoldenRun(
-            [x[n : n + 1] for x in run.inputs], [y[n : n + 1] for y in run.outputs], run.resets
-        )
-        for n in range(len(run.inputs[0]))
+        GoldenRun(batch.sample(run.inputs, n), [y[n : n + 1] for y in run.outputs], run.resets)
+        for n in range(batch.size)
     ]
 
 

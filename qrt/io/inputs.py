@@ -7,7 +7,7 @@ import re
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
@@ -25,6 +25,7 @@ from qrt.runtime.values import as_input
 if TYPE_CHECKING:
     from PIL.Image import Image
 
+T = TypeVar("T")
 Files = Sequence[tuple[int, File | Row]]  # each with the position of the input that it feeds
 Stream = Iterator[tuple[np.ndarray, TimeStep]]
 
@@ -100,7 +101,9 @@ def _open(
         return
     content = _read(file, ports[position], position, sample)
     from_text = suffix in (*sources.TABLE_SUFFIXES, ".json")
-    for at, array in assign(content, position, [port.tensor for port in ports]).items():
+    tensors = [port.tensor for port in ports]
+    given = assign(content, position, tensors) if isinstance(content, dict) else {position: content}
+    for at, array in given.items():
         port = ports[at]
         frames = arrays.as_frames(array, port.tensor)
         if frames is None or not has_state():
@@ -176,12 +179,8 @@ def _read_row(
     return from_picture(Image.fromarray(pixels).convert("RGB"), port, position, sample)
 
 
-def assign(
-    content: np.ndarray | dict[str, np.ndarray], position: int, tensors: Sequence[Tensor]
-) -> dict[int, np.ndarray]:
+def assign(content: dict[str, T], position: int, tensors: Sequence[Tensor]) -> dict[int, T]:
     """An archive's arrays go to inputs by name. `arr_0` is what numpy.savez calls the first."""
-    if not isinstance(content, dict):
-        return {position: content}
     if not content:
         raise InputError("there are no arrays in it")
     if len(content) == 1 and not content.keys() & {tensor.name for tensor in tensors}:

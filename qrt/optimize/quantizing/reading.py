@@ -11,11 +11,13 @@ from typing import Any
 
 import numpy as np
 
+from qrt.diagnose.samples import starts_with_a_length
 from qrt.errors import Error, InputError, naming
 from qrt.format.metadata import Preprocessing
 from qrt.graph import Tensor
+from qrt.graph.batches import is_for_one_sample, split
 from qrt.io.arrays import fit_shape, fit_type
-from qrt.io.batches import is_batch, samples_in
+from qrt.io.batches import samples_in
 from qrt.io.classes import class_numbers
 from qrt.io.datasets import Dataset, is_labelled, read_dataset
 from qrt.io.files import describe
@@ -55,15 +57,17 @@ def gather(
     model: LoadedModel, inputs: Any, store: Store, reading: Reading, progress: Progress
 ) -> Samples:
     """`inputs` is a list of paths, or the arrays of one batch, or an iterable of batches."""
+    is_sequence = starts_with_a_length(model.model, model.graph_index)
     if _is_paths(inputs):
-        runs = _from_files(model, inputs, reading, progress)
+        batches = _from_files(model, inputs, reading, progress, is_sequence)
     else:
-        runs = _from_arrays(model.inputs, inputs)
+        batches = _from_arrays(model.inputs, inputs)
     count, shapes = 0, set()
-    for arrays in runs:
-        store.append("inputs", arrays)
-        count += 1
-        shapes.add(tuple(array.shape for array in arrays))
+    for batch in batches:
+        for arrays in [batch] if is_sequence else split(batch, model.inputs):
+            store.append("inputs", arrays)
+            count += 1
+            shapes.add(tuple(array.shape for array in arrays))
     options = model.options
     jit = options.jit and len(shapes) <= _MOST_COMPILED_SHAPES
     is_stream = _is_stream(model)
@@ -85,17 +89,28 @@ def _is_paths(inputs: Any) -> bool:
 
 
 def _from_files(
-    model: LoadedModel, names: Sequence[str | Path], reading: Reading, progress: Progress
+    model: LoadedModel,
+    names: Sequence[str | Path],
+    reading: Reading,
+    progress: Progress,
+    is_sequence: bool,
 ) -> Iterator[Arrays]:
+    def apart(given: Input) -> Sequence[Input]:
+        if is_sequence or not isinstance(given, Source):
+            return [given]
+        return samples_in(given, model.inputs)
+
     ports, inputs = _inputs(model, names, reading)
+    if len(inputs) == 1:  # The bar counts files, or the samples of a lone one.
+        inputs = apart(inputs[0])
     has_any, failure = False, None
     with progress(inputs, len(inputs), "reading") as tracked:
         # A file is opened when its turn comes, since there may be more than can be open at once.
-        for one in (one for given in tracked for one in _apart(given, model)):
+        for one in (one for given in tracked for one in apart(given)):
             try:
                 for batch in _batches(model, ports, one.read(), reading):
                     with naming(one.name):
-                        yield from _runs(batch, model.inputs)
+                        yield _checked(batch, model.inputs)
                 has_any = True
             except (Error, OSError) as error:
                 reading.skipped.append(describe(error))
@@ -130,9 +145,7 @@ def _inputs(
             model = _scaled_by_labels(model, read_dataset(Path(names[0]), split="train"))
     require_agreement(model, sources)
     # Only in labelled data is a row of uint8 a picture.
-    ports = [replace(port, stored=True) for port in model.ports]
-    # The bar counts files, or the samples of a lone one.
-    return ports, _apart(sources[0], model) if len(sources) == 1 else sources
+    return [replace(port, stored=True) for port in model.ports], sources
 
 
 def _scaled_by_labels(model: LoadedModel, dataset: Dataset) -> LoadedModel:
@@ -148,10 +161,6 @@ def _scaled_by_labels(model: LoadedModel, dataset: Dataset) -> LoadedModel:
 
 def _for_training(name: str | Path, notes: list[str]) -> Sequence[str | Path]:
     return training_folders(Path(name), notes) if os.path.isdir(name) else [name]
-
-
-def _apart(given: Input, model: LoadedModel) -> Sequence[Input]:
-    return samples_in(given, model.inputs) if isinstance(given, Source) else [given]
 
 
 def _batches(
@@ -191,22 +200,18 @@ def _from_arrays(tensors: Sequence[Tensor], inputs: Any) -> Iterator[Arrays]:
             if len(values) != len(tensors) or any(isinstance(x, Mapping) for x in values):
                 raise InputError(f"it needs an array for each input: {listed(tensors)}")
             batch = [fit_type(fit_shape(as_array(x, t), t), t) for x, t in zip(values, tensors)]
-            yield from _runs(batch, tensors)
+            yield _checked(batch, tensors)
 
 
-def _runs(batch: Arrays, tensors: Sequence[Tensor]) -> Iterator[Arrays]:
-    """A batch for a model that was built for one sample is taken apart."""
+def _checked(batch: Arrays, tensors: Sequence[Tensor]) -> Arrays:
     for array, tensor in zip(batch, tensors):
         if array.dtype.kind == "f" and not np.isfinite(array).all():
             raise InputError(
                 f"input {tensor.name!r} has a NaN or an infinity, which no scale holds"
             )
-    is_batched = list(map(is_batch, batch, tensors))
-    sizes = {len(array) for array, batched in zip(batch, is_batched) if batched}
-    if len(sizes) > 1:
-        raise InputError(f"its arrays have unlike numbers of samples: {sorted(sizes)}")
-    for n in range(sizes.pop() if sizes else 1):
-        yield [x[n : n + 1] if batched else x for x, batched in zip(batch, is_batched)]
+        if is_for_one_sample(tensor) and array.shape[:1] == (0,):
+            raise InputError(f"input {tensor.name!r} has no samples")
+    return batch
 
 
 def _is_stream(model: LoadedModel) -> bool:

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from qrt.errors import InputError
 from qrt.graph import Shape, Tensor
+from qrt.graph.batches import find_batch
 from qrt.optimize.training.probe import FREE, Shapes
 from qrt.runtime.values import as_input
 
@@ -28,15 +29,18 @@ def as_samples(x: Any, tensors: Sequence[Tensor], signatures: Shapes) -> list[np
         given = list(x)
     else:
         raise InputError(f"x must be a list of batches for {names}, or a dict with those keys")
+    given = [_numbers(x, f"input {t.name!r}", t.dtype) for x, t in zip(given, tensors)]
     arrays = list(map(_samples_of, given, tensors, signatures))
+    if batch := find_batch([x.shape for x in given], tensors):
+        arrays = [x.repeat(batch.size, axis=0) if len(x) == 1 else x for x in arrays]
     if len(counts := {len(array) for array in arrays}) > 1:
         raise InputError(f"the inputs' batches differ in size: {sorted(counts)}")
     return arrays
 
 
-def _samples_of(given: ArrayLike, tensor: Tensor, signature: Shape) -> np.ndarray:
+def _samples_of(array: np.ndarray, tensor: Tensor, signature: Shape) -> np.ndarray:
     """The samples have an axis of their own, or follow one another along the input's first."""
-    samples = array = _numbers(given, f"input {tensor.name!r}", tensor.dtype)
+    samples = array
     if signature and array.ndim == len(signature) and array.size:
         rows = len(array) if signature[0] == FREE else signature[0]
         samples = array.reshape(-1, rows, *array.shape[1:]) if len(array) % rows == 0 else array
