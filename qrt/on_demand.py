@@ -6,12 +6,13 @@ PyInstaller sees only import statements. So each name also has one, under `if TY
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import importlib
 import os
 import threading
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 planning = threading.RLock()
 """Held to import, to plan and to compile. A fork waits for it: the child would otherwise inherit
@@ -37,3 +38,36 @@ class Module:
 
     def __getattr__(self, attribute: str) -> Any:
         return getattr(module(self._name), attribute)
+
+
+if TYPE_CHECKING:
+    from dataclasses import dataclass as dataclass
+else:
+
+    def dataclass(**options):
+        """`dataclasses.dataclass`, put off until the class has its first instance.
+
+        Generating the methods takes half a millisecond, and a model uses few of the many Params.
+        """
+
+        def put_off(cls):
+            _unfinished[cls] = options
+            cls.__new__ = staticmethod(_new_instance)
+            return cls
+
+        return put_off
+
+
+_unfinished: dict[type, dict[str, bool]] = {}
+
+
+def _new_instance(cls: type, /, *_args: object, **_kwargs: object) -> object:
+    if cls in _unfinished:
+        with planning:
+            for base in filter(_unfinished.__contains__, reversed(cls.__mro__)):
+                # An attempt that Ctrl-C ended may have left these, and dataclass would refuse them.
+                for name in {"__setattr__", "__delattr__"} & vars(base).keys():
+                    delattr(base, name)
+                dataclasses.dataclass(**_unfinished[base])(base)
+                del _unfinished[base]
+    return object.__new__(cls)

@@ -7,7 +7,6 @@ rest of the word, so a product of Qm and Qn is Qm+n.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -15,6 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from qrt.cker.arithmetic.fixed_point import INT32_MAX, shift_right_ties_away
+from qrt.on_demand import dataclass
 
 
 @dataclass(frozen=True)

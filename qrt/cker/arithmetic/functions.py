@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ import numpy as np
 from qrt.cker.arithmetic import libm
 from qrt.cker.arithmetic.fixed_point import saturate
 from qrt.errors import InputError
+from qrt.on_demand import dataclass
 
 ZERO_DIVISOR = "an integer or quantized divisor is zero"
 

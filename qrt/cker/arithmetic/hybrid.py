@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from qrt.cker.arithmetic.fixed_point import round_half_away
+from qrt.on_demand import dataclass
 
 Axes = int | tuple[int, ...]
 Range = tuple[np.ndarray, np.ndarray]

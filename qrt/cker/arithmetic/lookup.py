@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 
 from qrt.cker.arithmetic.fixed_point import round_half_away, saturate
 from qrt.cker.arithmetic.quantize import QuantizeParams, dequantize, store
 from qrt.cker.bands import banded
+from qrt.on_demand import dataclass
 
 Function = Callable[[np.ndarray], np.ndarray]
 

@@ -7,13 +7,13 @@ stored operands into numbers for it, and its sums into the stored result.
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from qrt.cker.arithmetic.hybrid import INT8_MIN, INT8_SPAN, Range, quantize_rows
 from qrt.cker.arithmetic.rescale import OutputStage, Rounding
+from qrt.on_demand import dataclass
 
 Sums = Callable[[np.ndarray, np.ndarray], np.ndarray]
 

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from qrt.cker.arithmetic.fixed_point import round_half_away
 from qrt.cker.arithmetic.rescale import OutputStage
 from qrt.cker.bands import banded
+from qrt.on_demand import dataclass
 
 
 @dataclass(frozen=True, eq=False)

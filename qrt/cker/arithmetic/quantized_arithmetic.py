@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from qrt.cker.arithmetic.fixed_point import (
@@ -16,6 +14,7 @@ from qrt.cker.arithmetic.functions import FUNCTIONS, nonzero_divisor
 from qrt.cker.arithmetic.quantize import QuantizeParams, dequantize, quantize
 from qrt.cker.arithmetic.rescale import OutputStage, Rescale
 from qrt.cker.bands import banded
+from qrt.on_demand import dataclass
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from qrt.cker.arithmetic import fixed_point
+from qrt.on_demand import dataclass
 
 
 class Rounding(enum.Enum):

@@ -5,11 +5,10 @@ As in oneDNN, `diff_dst` is the gradient of a forward result. Arrays are [batch,
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from qrt.cker.nn.window import Window
+from qrt.on_demand import dataclass
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -13,6 +12,7 @@ from qrt.cker.arithmetic.hybrid import row_range
 from qrt.cker.arithmetic.products import Arithmetic, HybridArithmetic, Product, Sums
 from qrt.cker.bands import Band, in_bands
 from qrt.cker.nn.window import Window, extents
+from qrt.on_demand import dataclass
 
 # Taps are gathered into patches of about this many values: enough for BLAS to run well, while the
 # memory that a large window takes stays bounded.

@@ -7,13 +7,13 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
 from qrt.cker.arithmetic import libm
 from qrt.cker.arithmetic.quantize import QuantizeParams, dequantize
 from qrt.errors import InputError
+from qrt.on_demand import dataclass
 
 _SHORTLIST = 512
 """A detector rarely looks past this many of its best boxes, so the rest are sorted on demand."""

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
 from qrt.cker.tensor.gather import as_rows, checked_indices, row_numbers
+from qrt.on_demand import dataclass
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
 from qrt.cker.arithmetic.products import Arithmetic, Product
 from qrt.cker.bands import BAND_VALUES, in_bands
+from qrt.on_demand import dataclass
 
 # Integer weights are converted again for each band of rows, which this many rows pay for.
 LEAST_BAND_ROWS = 256

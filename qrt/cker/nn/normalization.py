@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from qrt.cker.arithmetic.fixed_point import multiply_by_quantized_multiplier, saturate
 from qrt.cker.arithmetic.fixed_point_math import inverse_sqrt_multiplier
 from qrt.cker.arithmetic.quantize import QuantizeParams, dequantize, quantize
+from qrt.on_demand import dataclass
 
 L2_EPSILON = 1e-6  # the smallest norm that a row is divided by
 L2_OUTPUT_BITS = 7  # the fraction bits of an 8-bit result

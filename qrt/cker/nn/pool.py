@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from qrt.cker.bands import Band, in_bands
 from qrt.cker.nn.window import Tap, Window
+from qrt.on_demand import dataclass
 
 CELL_OFFSET = np.float32(0.1)
 """MediaPipe stores a window's cell as a float: its number in row-major order, plus this."""

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 
 from qrt.cker.arithmetic.fixed_point import round_half_away
 from qrt.cker.bands import Band, in_bands
+from qrt.on_demand import dataclass
 
 WEIGHT_BITS = 10
 

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from qrt.errors import InputError
+from qrt.on_demand import dataclass
 
 LEAST_ENERGY = 1e-12  # of a mel band, before its logarithm
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 from qrt.graph.extents import maximum
+from qrt.on_demand import dataclass
 
 
 class Tap(NamedTuple):

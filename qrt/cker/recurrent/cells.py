@@ -13,13 +13,13 @@ from __future__ import annotations
 
 import functools
 import math
-from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
 from qrt.cker.arithmetic.hybrid import quantize_rows
 from qrt.cker.eltwise import EltwiseParams, eltwise, eltwise_backward
+from qrt.on_demand import dataclass
 
 Arrays = tuple[np.ndarray, ...]
 Activation = EltwiseParams | Literal["sign_bit"]

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -25,6 +24,7 @@ from qrt.cker.arithmetic.rescale import OutputStage, Rescale, Rounding
 from qrt.cker.eltwise import EltwiseParams, eltwise
 from qrt.cker.recurrent.cells import CANDIDATE, FORGET, INPUT, LOGISTIC, OUTPUT, TANH
 from qrt.cker.recurrent.sequences import assign, assign_variables, by_sample, by_time
+from qrt.on_demand import dataclass
 
 GATE_FRACTION_BITS = 15
 ONE = 2**GATE_FRACTION_BITS - 1

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from qrt.cker.arithmetic.quantize import QuantizeParams, dequantize, quantize
 from qrt.cker.recurrent.cells import Cell, Dense, LSTMCell, unroll
+from qrt.on_demand import dataclass
 
 
 def by_time(x: np.ndarray, time_major: bool) -> np.ndarray:

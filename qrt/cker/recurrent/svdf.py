@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from qrt.cker.arithmetic.fixed_point import saturate
@@ -11,6 +9,7 @@ from qrt.cker.arithmetic.rescale import OutputStage
 from qrt.cker.recurrent.cells import Activation, Dense, activate
 from qrt.cker.recurrent.integer_lstm import IntegerDense
 from qrt.cker.recurrent.sequences import assign
+from qrt.on_demand import dataclass
 
 
 def _remember(state: np.ndarray, features: np.ndarray, time_weights: np.ndarray) -> np.ndarray:

@@ -7,13 +7,13 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
 from qrt.cker.eltwise import EltwiseParams
 from qrt.cker.recurrent import cells
 from qrt.cker.recurrent.cells import Arrays, Dense, LSTMCell, VanillaCell
+from qrt.on_demand import dataclass
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from qrt.cker.arithmetic.fixed_point import round_half_away, saturate
 from qrt.cker.arithmetic.lookup import every_value
+from qrt.on_demand import dataclass
 
 
 @dataclass(frozen=True, eq=False)

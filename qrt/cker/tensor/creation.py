@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from qrt.errors import InputError
+from qrt.on_demand import dataclass
 
 
 @dataclass(frozen=True, eq=False)

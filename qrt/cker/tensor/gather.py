@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
 from qrt.cker.tensor.views import part
 from qrt.errors import InputError
+from qrt.on_demand import dataclass
 
 
 def checked_indices(indices: np.ndarray, size: int) -> np.ndarray:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from qrt.cker.tensor import views
+from qrt.on_demand import dataclass
 
 Widths = tuple[tuple[int, int], ...]
 """For each axis, how many values come before and after."""

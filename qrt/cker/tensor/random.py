@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from qrt.cker.arithmetic import libm
+from qrt.on_demand import dataclass
 
 WORD = 2**32 - 1
 BLOCK_WORDS = 4  # that Philox gives for each count

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from qrt.cker.arithmetic.fixed_point import quantize_multiplier
 from qrt.cker.arithmetic.rescale import OutputStage, Rescale
+from qrt.on_demand import dataclass
 
 
 @dataclass(frozen=True, eq=False)

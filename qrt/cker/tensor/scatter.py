@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
 from qrt.cker.tensor.gather import as_rows, checked_indices, row_numbers
 from qrt.cker.tensor.views import part
 from qrt.errors import ModelError
+from qrt.on_demand import dataclass
 
 UNSORTED = "the segment ids must be sorted, and none may be negative"
 

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from qrt.limits import limits
+from qrt.on_demand import dataclass
 
 
 def nonzero_coordinates(x: np.ndarray) -> np.ndarray:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from qrt.cker.tensor.padding import SpreadParams, spread
+from qrt.on_demand import dataclass
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import itertools
 import re
-from dataclasses import dataclass
 
 import numpy as np
 
 from qrt.cker.tensor.farmhash import fingerprint64
 from qrt.limits import limits
+from qrt.on_demand import dataclass
 
 GRAM_OVERHEAD = 128  # about the bytes that Python spends on a tuple and a string
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+
+from qrt.on_demand import dataclass
 
 
 def identity(x: np.ndarray) -> np.ndarray:
