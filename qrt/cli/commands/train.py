@@ -23,7 +23,7 @@ from qrt.io.files import check_destination
 from qrt.optimize.training.checkpoint import Checkpoint
 from qrt.optimize.training.classes import Classes, new_classes, own_classes
 from qrt.optimize.training.curves import save_curves
-from qrt.optimize.training.examples import Examples, read_example
+from qrt.optimize.training.examples import Examples, UnlikeShapes, read_example
 from qrt.optimize.training.fitting import Epoch, Fitting, Schedule
 from qrt.optimize.training.learner import BadSample, Diverged, Learner
 from qrt.optimize.training.losses import LOSSES
@@ -35,7 +35,6 @@ from qrt.optimize.training.preprocessing import (
     with_pixel_scale,
 )
 from qrt.optimize.training.settings import Settings
-from qrt.optimize.training.spool import UnlikeShapes
 from qrt.predict.job import Job, Record
 from qrt.predict.loaded import LoadedModel
 

@@ -11,6 +11,6 @@
 | `settings`, `inputs`, `learner`, `checkpoint` | A run's options, inputs, state and file |
 | `anatomy`, `migration` | A checkpoint's record of what trains; those of version 1 |
 | `trainer` | `qrt.Trainer` |
-| `classes`, `preprocessing`, `examples`, `spool` | How `qrt train` reads and splits a data set |
+| `classes`, `preprocessing`, `examples` | How `qrt train` reads and splits a data set |
 | `fitting`, `curves` | Its epochs, and their plot |
 """

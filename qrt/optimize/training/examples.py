@@ -12,18 +12,22 @@ import numpy as np
 
 from qrt.errors import InputError, naming
 from qrt.format.metadata import Preprocessing
-from qrt.io import spool
 from qrt.io.datasets import Dataset, Example, Label
 from qrt.io.inputs import Files, read_steps
+from qrt.io.spool import Spool
 from qrt.optimize.training.learner import Features, Learner
-from qrt.optimize.training.spool import Spool
+from qrt.optimize.training.network import TrainablePart
 from qrt.predict.job import Record
 from qrt.predict.loaded import LoadedModel
 
 
+class UnlikeShapes(InputError):
+    """The layers that train are compiled for one shape, and samples give them several."""
+
+
 def read_example(model: LoadedModel, files: Files) -> Record:
     """A job's task. A long sound, or a sequence for a model with state, takes several runs."""
-    runs, digest = spool.Spool[list[np.ndarray]](), hashlib.sha256()
+    runs, digest = Spool[list[np.ndarray]](), hashlib.sha256()
     for sample in read_steps(model.ports, files, lambda: model.has_state):
         runs.append(sample.arrays)
         digest.update(b"".join(map(_content, sample.arrays)))
@@ -56,26 +60,29 @@ class Examples:
         self, learner: Learner, dataset: Dataset, classes: Mapping[Label, int], folder: Path
     ) -> None:
         self._learner, self._dataset, self._classes = learner, dataset, classes
-        self._stored: dict[Example, Stored] = {}
-        self._folder, self._spool = folder, Spool(folder)
-        self.preprocessing: dict[int, Preprocessing] = {}  # by an input's position
+        self._folder = folder  # The system's own for temporary files is often in memory.
+        self.clear()
         self.has_validation_split = bool(dataset.validation)
         self.training: list[Stored] = []
         self.validation: list[Stored] = []
 
     def close(self) -> None:
-        self._spool.close()
+        self.clear()
 
     def clear(self) -> None:
-        self._spool.close()
-        self._spool, self._stored, self.preprocessing = Spool(self._folder), {}, {}
+        self._stored: dict[Example, Stored] = {}
+        self.preprocessing: dict[int, Preprocessing] = {}  # by an input's position
+        # The features of each run of the model, as bytes: those load twice as fast as arrays.
+        self._spool = Spool[bytes](folder=self._folder)
+        self._part: TrainablePart | None = None
+        self._record = np.dtype([])
 
     def add(self, example: Example, record: Record) -> None:
         """From a record of `read_example`. After a BadSample, others can be added."""
         start = len(self._spool)
         for features in self._learner.checked_features(record["runs"]):
             with naming(example.name):
-                self._spool.append(features)
+                self._append(features)
         for position, used in record["preprocessing"].items():
             rates = used.sample_rate, self.preprocessing.setdefault(position, used).sample_rate
             if rates[0] != rates[1]:
@@ -122,7 +129,20 @@ class Examples:
         self.validation = [one for one in held or given if one.digest not in trained_on]
 
     def features(self, rows: Iterable[int]) -> Features:
-        return self._spool.read(rows)
+        assert self._part and self._record.names
+        records = np.frombuffer(b"".join(self._spool[row] for row in rows), self._record)
+        return Features(self._part, [records[name] for name in self._record.names])
+
+    def _append(self, run: Features) -> None:
+        if self._part is None:
+            self._part = run.part
+            self._record = np.dtype([("", x.dtype, x.shape[1:]) for x in run.arrays])
+        if run.part is not self._part:
+            raise UnlikeShapes(
+                "its size differs from that of other samples, and the layers that train take one "
+                "size: make them alike, or train a new head alone"
+            )
+        self._spool.append(b"".join(array.tobytes() for array in run.arrays))
 
     def _read(self, examples: Iterable[Example]) -> list[Stored]:
         return [self._stored[example] for example in examples if example in self._stored]
