@@ -15,7 +15,8 @@ from pathlib import Path
 import numpy as np
 
 from qrt.compiler import targets
-from qrt.diagnose.peer import Peer, PeerError
+from qrt.diagnose.peer import Peer
+from qrt.diagnose.peer.process import PeerError
 from qrt.diagnose.peer.worker import burst
 from qrt.predict.loaded import LoadedModel
 

@@ -10,8 +10,9 @@ import numpy as np
 
 from qrt.diagnose.layers import Layers, quantizes_its_own_results, same_top_class
 from qrt.diagnose.micro import file_faults, shape_faults
-from qrt.diagnose.peer import Peer, PeerCrashError, PeerError, PeerVersion
+from qrt.diagnose.peer import Peer, PeerVersion
 from qrt.diagnose.peer.faults import explain_refusal, known_faults
+from qrt.diagnose.peer.process import PeerCrashError, PeerError
 from qrt.diagnose.samples import Case
 from qrt.errors import naming
 from qrt.predict.loaded import LoadedModel

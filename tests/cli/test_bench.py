@@ -41,7 +41,7 @@ def test_one_thread_shares_its_core_with_the_peer(qrt, monkeypatch, threads):
         return 1.0
 
     monkeypatch.setattr(bench, "burst", lambda call: turn(0))
-    monkeypatch.setattr(Peer, "time", lambda peer: turn(peer._process.pid))
+    monkeypatch.setattr(Peer, "time", lambda peer: turn(peer._process.child.pid))
     qrt("bench", MODELS[0], "--threads", threads, "--rounds", 1)
     assert seen == [{min(allowed)} if threads == 1 else allowed] * 2
     assert os.sched_getaffinity(0) == allowed

@@ -1,24 +1,17 @@
-"""A real LiteRT, tflite-runtime or TFLite Micro, in a child process, since some kernels abort."""
+"""A real LiteRT, tflite-runtime or TFLite Micro, to run models on."""
 
 from __future__ import annotations
 
 import contextlib
-import os
-import pickle
-import pkgutil
-import signal
-import subprocess
 import sys
-import tempfile
-import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from qrt.diagnose.peer import worker
-from qrt.errors import Error, InputError
+from qrt.diagnose.peer.process import PeerError, WorkerProcess
+from qrt.errors import InputError
 from qrt.format import load
 from qrt.format.rewrite import with_outputs
 from qrt.format.writer import write_model
@@ -32,21 +25,6 @@ KERNELS = {
     "optimized": "BUILTIN_WITHOUT_DEFAULT_DELEGATES",
     "xnnpack": "AUTO",
 }
-
-# The worker's source comes through the pipe, since its file may be in a zip. As for any script,
-# nothing is imported from the working folder.
-_START = (
-    "import sys; sys.path[:] = filter(None, sys.path); "
-    "import pickle; exec(pickle.load(sys.stdin.buffer))"
-)
-
-
-class PeerError(Error):
-    """The peer failed, and qrt did not."""
-
-
-class PeerCrashError(PeerError):
-    """Its process ended."""
 
 
 class NoPeerError(PeerError):
@@ -74,20 +52,14 @@ class Peer(contextlib.AbstractContextManager["Peer"]):
     ) -> None:
         if not python and getattr(sys, "frozen", False):  # `sys.executable` is the program itself
             raise NoPeerError("a frozen qrt has no Python for a peer: give one with --peer-python")
-        self._python = python or sys.executable
-        self._name = self._python
-        self._process: subprocess.Popen[bytes] | None = None
-        self._cleanup = contextlib.ExitStack()
-        self._wants_micro = micro and numerics == "micro"
-        allowed = ["micro"] if self._wants_micro else [k for k in PACKAGES if micro or k != "micro"]
-        self._packages = [PACKAGES[key] for key in sorted(allowed, key=lambda k: k != numerics)]
-        self._kept: dict[tuple[LoadedModel, tuple[int, ...]], int] = {}
+        self._process = WorkerProcess(python or sys.executable)
         try:
-            self.version = self._start()
+            self.version = _find(self._process, numerics, micro)
         except BaseException:
-            self.close()
+            self._process.close()
             raise
-        self._name = f"the peer, {self.version},"
+        self._process.name = f"the peer, {self.version},"
+        self._kept: dict[tuple[LoadedModel, tuple[int, ...]], int] = {}
         self._is_micro = self.version.numerics == "micro"
         self.kernels = ["reference"] if self._is_micro else list(KERNELS)
 
@@ -112,56 +84,26 @@ class Peer(contextlib.AbstractContextManager["Peer"]):
             if model.graph_index:
                 raise InputError(f"{self.version} runs only the first graph: leave out --signature")
             positions = [(outputs or model.graph.outputs).index(at) for at in tensors]
-            results = self._ask("run_micro", key, packed, positions)
+            results = self._process.ask("run_micro", key, packed, positions)
         else:
             signature, threads = model.options.signature, model.options.threads or 1
             names = model.graph.inputs if signature is None else [t.name for t in model.inputs]
             setup = key, KERNELS[kernels], threads, signature, dict(zip(names, packed))
-            results = self._ask("run", model.graph_index, tensors, *setup)
+            results = self._process.ask("run", model.graph_index, tensors, *setup)
         return [*map(worker.unpack, results)]
 
     def time(self) -> float:
         """The seconds that the last run takes, over one burst."""
-        return self._ask("time")
+        return self._process.ask("time")
 
     def kernels_used(self, model: LoadedModel, asked: str) -> str:
         """In the last run. 2.14's XNNPACK takes no quantized operator, and says nothing of it."""
         # The peer lists the operators of its first graph only.
-        passed_over = asked == "xnnpack" and model.graph_index == 0 and not self._ask("delegated")
-        return "optimized" if passed_over else asked
-
-    def close(self) -> None:
-        if self._process:
-            self._process.kill()
-        with contextlib.suppress(BrokenPipeError):
-            self._cleanup.close()
+        can_tell = asked == "xnnpack" and model.graph_index == 0
+        return "optimized" if can_tell and not self._process.ask("delegated") else asked
 
     def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def _start(self) -> PeerVersion:
-        self._log = self._cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        command, pipe = [self._python, "-c", _START], subprocess.PIPE
-        self._process = self._cleanup.enter_context(
-            subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=self._log)
-        )
-        assert self._process.stdin
-        source = pkgutil.get_data(__name__, "worker.py")
-        with contextlib.suppress(OSError):  # The first request finds out why it has ended.
-            pickle.dump(source, self._process.stdin, worker.PROTOCOL)
-        found = self._ask("find", self._packages)
-        if found is None and self._wants_micro:
-            raise NoPeerError(
-                f"{self._python} has no TFLite Micro: pip install tflite-micro, "
-                "or give --peer-python a Python that has it"
-            )
-        if found is None:
-            raise NoPeerError(
-                f"{self._python} has neither ai-edge-litert nor tflite-runtime: "
-                "pip install ai-edge-litert, or give --peer-python a Python that has one"
-            )
-        numerics = next(name for name, package in PACKAGES.items() if package == found[0])
-        return PeerVersion(found[0].replace("_", "-"), found[1], numerics)
+        self._process.close()
 
     def _keep(self, model: LoadedModel, outputs: tuple[int, ...]) -> int:
         """The worker's key for the model's file, with these outputs if any are given."""
@@ -170,36 +112,24 @@ class Peer(contextlib.AbstractContextManager["Peer"]):
             if whole.weights:  # they lie outside its content
                 whole = load(write_model(whole))
             content = with_outputs(whole, model.graph_index, outputs) if outputs else whole.content
-            self._ask("keep", len(self._kept), bytes(content))
+            self._process.ask("keep", len(self._kept), bytes(content))
             self._kept[model, outputs] = len(self._kept)
         return self._kept[model, outputs]
 
-    def _ask(self, method: str, *arguments: Any) -> Any:
-        process = self._process
-        assert process and process.stdin and process.stdout
-        logged_before = self._log.seek(0, os.SEEK_END)
-        try:
-            pickle.dump((method, arguments), process.stdin, worker.PROTOCOL)
-            process.stdin.flush()
-            problem, result = pickle.load(process.stdout)
-        except (EOFError, OSError, pickle.UnpicklingError):
-            raise PeerCrashError(f"{self._name} {self._ending(process)}") from None
-        if problem and method == "run_micro":  # it prints its reason, and raises a vague error
-            self._log.seek(logged_before)
-            problem = self._log.read().decode(errors="replace").strip() or problem
-        if problem:
-            raise PeerError(f"{self._name} failed: {textwrap.shorten(problem, 200)}")
-        return result
 
-    def _ending(self, process: subprocess.Popen[bytes]) -> str:
-        try:
-            status = process.wait(timeout=5)
-        except subprocess.TimeoutExpired:
-            return "does not answer as a Python would"
-        if status < 0 and -status == signal.SIGALRM:
-            return f"did not finish one run in {worker.MICRO_SECONDS} s"
-        if status < 0:
-            return f"crashed ({signal.strsignal(-status)})"
-        self._log.seek(0)
-        last_line = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
-        return f"exited with status {status}{last_line and ': '}{last_line}"
+def _find(process: WorkerProcess, numerics: str | None, micro: bool) -> PeerVersion:
+    wants_micro = micro and numerics == "micro"
+    allowed = ["micro"] if wants_micro else [key for key in PACKAGES if micro or key != "micro"]
+    profiles = {PACKAGES[key]: key for key in sorted(allowed, key=lambda key: key != numerics)}
+    if found := process.ask("find", list(profiles)):
+        package, version = found
+        return PeerVersion(package.replace("_", "-"), version, profiles[package])
+    if wants_micro:
+        raise NoPeerError(
+            f"{process.name} has no TFLite Micro: pip install tflite-micro, "
+            "or give --peer-python a Python that has it"
+        )
+    raise NoPeerError(
+        f"{process.name} has neither ai-edge-litert nor tflite-runtime: "
+        "pip install ai-edge-litert, or give --peer-python a Python that has one"
+    )

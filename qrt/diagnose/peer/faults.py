@@ -57,7 +57,7 @@ class _Use:
 
 
 @dataclass(frozen=True)
-class Fault:
+class _PeerFault:
     operators: str
     applies: Callable[[_Use], object]
     text: str
@@ -67,84 +67,84 @@ class Fault:
 
 
 _FAULTS = (
-    Fault(
+    _PeerFault(
         "SUM",
         lambda op: op.output.type == "int8",
         "is wrong on int8 SUM",
         peers=_OLDER,
         only_reference=True,
     ),
-    Fault("SUM", lambda op: op.output.type == "int16", "is wrong on int16 SUM", peers=_OLDER),
-    Fault(
+    _PeerFault("SUM", lambda op: op.output.type == "int16", "is wrong on int16 SUM", peers=_OLDER),
+    _PeerFault(
         "FULLY_CONNECTED",
         lambda op: len(op.weight_scales()) > 1 and len(op.output.shape) != 2,
         "is wrong on per-channel FULLY_CONNECTED with an output of other rank than 2",
         peers=_OLDER,
     ),
-    Fault(
+    _PeerFault(
         "FULLY_CONNECTED BATCH_MATMUL",
         lambda op: op.is_hybrid() and len(op.weight_scales()) > 1,
         "is wrong on dynamic-range products with per-channel scales",
         peers=_OLDER,
     ),
-    Fault(
+    _PeerFault(
         "CONV_2D",
         lambda op: op.is_hybrid() and len(op.weight_scales()) > len({*op.weight_scales()}) == 1,
         "is wrong on dynamic-range CONV_2D whose per-channel scales are all equal",
         peers=_OLDER,
     ),
-    Fault(
+    _PeerFault(
         "BATCH_MATMUL",
         lambda op: op.options.get("adj_x"),
         "is wrong on BATCH_MATMUL with adj_x",
         peers=_OLDER,
     ),
-    Fault(
+    _PeerFault(
         "CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED",
         lambda op: "int4" in op.types(),
         "is wrong on int4 weights",
         peers=_OLDER,
     ),
-    Fault(
+    _PeerFault(
         "TFLite_Detection_PostProcess",
         lambda op: op.options.get("use_regular_nms"),
         "puts boxes with tied scores in another order",
         peers=_OLDER,
     ),
-    Fault(
+    _PeerFault(
         "ADD SUB MUL DIV MAXIMUM MINIMUM SQUARED_DIFFERENCE BITWISE_XOR RIGHT_SHIFT",
         lambda op: op.rank() > 4 and len({tensor.shape for tensor in op.inputs}) > 1,
         "crashes on some broadcasts above rank 4",
         peers=_OLDER,
         crashes=True,
     ),
-    Fault(
+    _PeerFault(
         "CONV_2D",
         lambda op: op.is_hybrid() and op.is_grouped() and len(op.weight_scales()) == 1,
         "is wrong on dynamic-range grouped CONV_2D with one weight scale",
     ),
-    Fault(
+    _PeerFault(
         "BATCH_MATMUL",
         lambda op: op.is_hybrid() and op.rank() > 3,
         "is wrong on dynamic-range BATCH_MATMUL with two batch axes",
     ),
-    Fault(
+    _PeerFault(
         "CONV_2D DEPTHWISE_CONV_2D",
         lambda op: op.types() == ("int16", "int16"),
         "is wrong on int16 convolutions with int16 weights",
     ),
-    Fault(
+    _PeerFault(
         "DEPTHWISE_CONV_2D",
         lambda op: op.types() == ("int16", "int4"),
         "is wrong on int16 DEPTHWISE_CONV_2D with int4 weights",
     ),
-    Fault(
+    _PeerFault(
         "LOCAL_RESPONSE_NORMALIZATION",
         lambda op: True,
         "leaves one channel out of LOCAL_RESPONSE_NORMALIZATION's window",
         only_reference=True,
     ),
-    Fault(
+    _PeerFault(
         "SOFTMAX",
         _Use.has_long_byte_rows,
         "aborts in an 8-bit SOFTMAX whose exponentials add up to 512 or more",
@@ -152,49 +152,49 @@ _FAULTS = (
         only_reference=True,
         crashes=True,
     ),
-    Fault(
+    _PeerFault(
         "SOFTMAX",
         _Use.has_long_byte_rows,
         "is wrong on an 8-bit SOFTMAX whose exponentials add up to 512 or more",
         peers=_OLDER,
         only_reference=True,
     ),
-    Fault(
+    _PeerFault(
         "RANDOM_UNIFORM RANDOM_STANDARD_NORMAL MULTINOMIAL",
         lambda op: not (op.options.get("seed") or op.options.get("seed2")),
         "draws other random numbers, as it should, since the operator has no seed",
     ),
-    Fault(
+    _PeerFault(
         "DEQUANTIZE EMBEDDING_LOOKUP UNIDIRECTIONAL_SEQUENCE_LSTM",
         _Use.has_channel_scales,
         "is wrong on DEQUANTIZE, EMBEDDING_LOOKUP and LSTM with per-channel scales",
         peers=_MICRO,
     ),
-    Fault(
+    _PeerFault(
         "CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED",
         lambda op: any(tensor.sparsity for tensor in op.inputs),
         "reads sparse weights as if they were dense",
         peers=_MICRO,
     ),
-    Fault(
+    _PeerFault(
         "DEPTHWISE_CONV_2D",
         lambda op: op.types()[0] == "int16" and op.input_type(2) == "int32",
         "is wrong on int16 DEPTHWISE_CONV_2D with an int32 bias",
         peers=_MICRO,
     ),
-    Fault(
+    _PeerFault(
         "TRANSPOSE_CONV",
         lambda op: op.output.type == "int16" and op.input_type(3) == "int32",
         "is wrong on int16 TRANSPOSE_CONV with an int32 bias",
         peers=_MICRO,
     ),
-    Fault(
+    _PeerFault(
         "RELU6",
         _Use.requantizes,
         "ignores the output's scale and zero point in RELU6",
         peers=_MICRO,
     ),
-    Fault(
+    _PeerFault(
         "SPACE_TO_BATCH_ND",
         _Use.pads_with_a_zero_point,
         "pads with 0 in SPACE_TO_BATCH_ND, and not with the zero point",
