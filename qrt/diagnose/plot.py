@@ -2,26 +2,14 @@
 
 from __future__ import annotations
 
-import importlib.util
 import math
 from pathlib import Path
 
 from qrt.diagnose.quantization import QuantizationReport
-from qrt.errors import InputError, UnsupportedError
-from qrt.writing import writing
-
-FORMATS = (".png", ".svg", ".pdf")
+from qrt.io.charts import save_chart
 
 _MOST_LABELS = 60
 _OWN, _WORST, _TOTAL = "#9ecae1", "#e6550d", "#08306b"
-
-
-def check_plot(path: Path) -> None:
-    """Refuse, before any work is done, what `save_plot` could not do."""
-    if path.suffix.lower() not in FORMATS:
-        raise InputError(f"cannot write {path}: its name must end in one of {' '.join(FORMATS)}")
-    if not importlib.util.find_spec("matplotlib"):
-        raise UnsupportedError("--plot needs matplotlib: pip install matplotlib")
 
 
 def save_plot(path: Path, report: QuantizationReport, title: str) -> None:
@@ -57,8 +45,7 @@ def save_plot(path: Path, report: QuantizationReport, title: str) -> None:
     bottom.set_xticks(places[::every], names[::every], rotation=rotation, size=8, parse_math=False)
     for axes in (top, bottom):
         axes.spines[["top", "right"]].set_visible(False)
-    with writing(path) as file:
-        figure.savefig(file, format=path.suffix.lower()[1:])
+    save_chart(path, figure)
 
 
 def _drawable(decibels: float) -> float:

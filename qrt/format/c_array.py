@@ -10,7 +10,7 @@ from qrt.errors import ModelError
 from qrt.format.schema import DIALECTS
 
 _HEADER_SUFFIXES = (".h", ".hh", ".hpp", ".hxx", ".inc")
-_SUFFIXES = (*_HEADER_SUFFIXES, ".c", ".cc", ".cpp", ".cxx")
+SUFFIXES = (*_HEADER_SUFFIXES, ".c", ".cc", ".cpp", ".cxx")
 
 _BYTES_PER_LINE = 16
 # TFLite Micro reads the weights in place, and some of its kernels load 16 bytes at once.
@@ -22,7 +22,7 @@ __attribute__((aligned(16)))
 _Alignas(16)
 #endif"""
 
-_HEAD_BYTES = 1 << 16  # room for any licence before the first array
+_HEAD_BYTES = 1 << 16  # enough for any licence before the first array
 _COMMENT_OR_DIRECTIVE = re.compile(rb"/\*.*?(?:\*/|\Z)|//[^\n]*|^[ \t]*#[^\n]*", re.S | re.M)
 _CONTROL_CHARACTER = re.compile(rb"[\x01-\x08\x0e-\x19]")
 _SIGN_OF_AN_ARRAY = re.compile(rb"[\]=]\s*\{|\]\s*;|>\s*\w+\s*\{")
@@ -38,7 +38,7 @@ _INTEGER = re.compile(
 
 
 def names_c_source(path: PurePath) -> bool:
-    return path.suffix.lower() in _SUFFIXES
+    return path.suffix.lower() in SUFFIXES
 
 
 def source_lines(path: PurePath, content: bytes) -> Iterator[str]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,8 +10,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from qrt.io.charts import save_chart
 from qrt.predict.scoring import Score
-from qrt.writing import writing
 
 _MOST_CLASSES = 30
 _LONGEST_NAME = 24
@@ -25,9 +24,7 @@ def save_confusion_plot(path: Path, scores: Sequence[Score]) -> None:
     figure = Figure((inches * len(scores), inches), dpi=120, layout="constrained")
     for axes, score, names in zip(figure.subplots(1, len(scores), squeeze=False)[0], scores, shown):
         _draw(axes, score, names)
-    with writing(path) as file, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # a label in a script without a font
-        figure.savefig(file, format=path.suffix.lower()[1:], bbox_inches="tight")
+    save_chart(path, figure, bbox_inches="tight")
 
 
 def _shown_classes(score: Score) -> list[str]:

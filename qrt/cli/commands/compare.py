@@ -16,12 +16,14 @@ from pathlib import Path
 from qrt.cli import options, terminal
 from qrt.diagnose.compare import TOLERANCE, Comparison, Difference, LayerReport, compare
 from qrt.diagnose.peer import KERNELS, Peer
-from qrt.diagnose.plot import check_plot, save_plot
+from qrt.diagnose.plot import save_plot
 from qrt.diagnose.quantization import QuantizationReport, compare_quantized, scaled_as_twin
 from qrt.diagnose.samples import Case, random_cases, read_cases
 from qrt.errors import InputError
+from qrt.format import c_array
 from qrt.format.containers import MANIFEST, MODEL_SUFFIXES
 from qrt.format.files import file_at
+from qrt.io.charts import check_chart
 from qrt.io.files import check_destination
 from qrt.io.sources import find_sources
 from qrt.predict.loaded import LoadedModel
@@ -36,8 +38,7 @@ qrt compare float.tflite int8.tflite photos/ --plot loss.png
 """
 
 _RANDOM_RUNS = 10
-_C_SUFFIXES = (".h", ".hpp", ".inc", ".c", ".cc", ".cpp", ".cxx", ".ino")
-_MODEL_SUFFIXES = (*MODEL_SUFFIXES, ".zip", *_C_SUFFIXES)
+_MODEL_SUFFIXES = (*MODEL_SUFFIXES, ".zip", *c_array.SUFFIXES, ".ino")
 _FOR_A_PEER = ("kernels", "layers", "random", "seed", "tolerance", "peer_python")
 
 
@@ -127,7 +128,7 @@ def _with_quantized(arguments: argparse.Namespace) -> int:
     chosen = options.model_options(arguments), options.input_options(arguments)
     original, quantized = (LoadedModel(path, *chosen) for path in paths)
     if arguments.plot:
-        check_plot(arguments.plot)
+        check_chart(arguments.plot)
         read = (path for source in find_sources(names, original.inputs) for _, path in source.files)
         check_destination(arguments.plot, [*paths, *read])
     original = scaled_as_twin(original, quantized)

@@ -13,6 +13,7 @@ from pathlib import Path
 from qrt.cli import options, terminal
 from qrt.cli.jobs import Monitor
 from qrt.errors import naming
+from qrt.io.charts import check_chart
 from qrt.io.datasets import read_dataset
 from qrt.io.files import check_destination
 from qrt.io.labels import read_labels
@@ -56,9 +57,7 @@ def main(arguments: argparse.Namespace) -> int:
         notes += [f"{path}: {note}" for note in classifier.notes]
         warnings += [f"{path}: {warning}" for warning in model.warnings]
     if arguments.plot:
-        from qrt.diagnose.plot import check_plot
-
-        check_plot(arguments.plot)
+        check_chart(arguments.plot)
         check_destination(arguments.plot, read)
     terminal.tell_all(notes, warnings)
 

@@ -16,8 +16,8 @@ from pathlib import Path
 
 from qrt.cli import options, terminal
 from qrt.cli.jobs import Monitor
-from qrt.diagnose.plot import check_plot
 from qrt.errors import InputError, naming
+from qrt.io.charts import check_chart
 from qrt.io.datasets import Dataset, Example, read_dataset
 from qrt.io.files import check_destination
 from qrt.optimize.training.checkpoint import Checkpoint
@@ -87,7 +87,7 @@ def main(arguments: argparse.Namespace) -> int:
     checkpoint = arguments.checkpoint or output.with_name(f"{output.name}.checkpoint")
     _check_destinations([output, checkpoint, arguments.plot], [*model.files, *dataset.files])
     if arguments.plot:
-        check_plot(arguments.plot)
+        check_chart(arguments.plot)
     notes = [*dataset.notes]
     earlier = _earlier_run(checkpoint, arguments.resume, notes)
     earlier = earlier and migrated(earlier, model.model)

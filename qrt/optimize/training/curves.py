@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
+from qrt.io.charts import save_chart
 from qrt.optimize.training.fitting import Epoch
-from qrt.writing import writing
 
 _TRAINING, _VALIDATION = "#3182bd", "#e6550d"
 
@@ -32,5 +32,4 @@ def save_curves(path: Path, epochs: Sequence[Epoch], best: Epoch, title: str) ->
     left.set_ylim(bottom=0)
     left.legend(frameon=False)
     right.yaxis.set_major_formatter(PercentFormatter(1))
-    with writing(path) as file:
-        figure.savefig(file, format=path.suffix.lower()[1:])
+    save_chart(path, figure)
