@@ -17,7 +17,7 @@ from qrt.bundle.request import Request
 from qrt.diagnose.micro import micro_warnings
 from qrt.diagnose.plans import PlanInfo, describe_plan
 from qrt.errors import Error, InputError, ModelError
-from qrt.format.encodings import NARROW_BITS
+from qrt.format.encodings import stored_size
 from qrt.format.metadata import read_metadata
 from qrt.graph import OMITTED, Graph, Model, Quantization, Shape, Tensor
 from qrt.graph.calls import has_state
@@ -206,9 +206,7 @@ def _weight_bytes(model: Model) -> int:
             if tensor.type == "string":
                 size = sum(map(len, tensor.data.flat))
             else:
-                size = -(
-                    -tensor.size * NARROW_BITS.get(tensor.type, 8 * tensor.dtype.itemsize) // 8
-                )
+                size = stored_size(tensor.type, tensor.size)
             sizes[tensor.data.ctypes.data, size] = size
     return sum(sizes.values())
 

@@ -8,7 +8,7 @@ from qrt.diagnose.micro_kernels import missing_kernel
 from qrt.diagnose.peer.faults import known_faults
 from qrt.diagnose.shapes import configured_with_callees
 from qrt.errors import Error
-from qrt.format.layout import has_trailing_buffers
+from qrt.format.model import has_trailing_buffers
 from qrt.graph import Graph, Model, Operator, Shape
 from qrt.planning.configure import ConfiguredGraph
 

@@ -44,10 +44,15 @@ def decode(raw: memoryview, type: str, count: int) -> np.ndarray:
     return values if values.flags.aligned else values.copy()
 
 
+def stored_size(type: str, count: int) -> int:
+    """The bytes that `count` numbers take in a buffer."""
+    bits = NARROW_BITS.get(type, 8 * np.dtype(DTYPES[type]).itemsize)
+    return -(-count * bits // 8)
+
+
 def stored_bytes(raw: memoryview, type: str, count: int) -> np.ndarray:
     """Those of `count` numbers."""
-    bits = NARROW_BITS.get(type, 8 * np.dtype(DTYPES[type]).itemsize)
-    size = -(-count * bits // 8)
+    size = stored_size(type, count)
     if len(raw) < size:
         raise ModelError(f"its values need {size:,} bytes, but its buffer has {len(raw):,}")
     return np.frombuffer(raw[:size], np.uint8)

@@ -24,7 +24,7 @@ else:
 
 Source = str | os.PathLike[str] | bytes | bytearray | memoryview
 
-_MAX_NESTING = 4  # MediaPipe puts bundles into bundles, and a zip can hold itself
+_MAX_NESTING = 4  # MediaPipe puts containers into containers, and a zip can hold itself
 _HEAD_BYTES = 1 << 16  # enough to tell what a file is, even C source under a licence
 
 
@@ -91,12 +91,12 @@ def _unpack(found: ModelFile, path: str, wanted: str) -> ModelFile:
         container = None if _is_model(content) else containers.open_container(content)
         if container is None:
             if wanted:
-                raise ModelError(f"{path} is no folder or bundle, so it cannot hold {wanted}")
+                raise ModelError(f"{path} is no folder or container, so it cannot hold {wanted}")
             return found
         name = container.choose(wanted, path)
         found = found._replace(parts=container.parts).part(name)
         path, wanted = f"{path}/{name}", wanted[len(name) + 1 :]
-    raise ModelError(f"it has bundles within bundles, {_MAX_NESTING} deep: unpack it")
+    raise ModelError(f"it has containers within containers, {_MAX_NESTING} deep: unpack it")
 
 
 def _frozen(source: bytes | bytearray | memoryview) -> memoryview:

@@ -117,7 +117,7 @@ def union_member(record: Record | None, union: str) -> Record:
     return record[union][1] if record and record[union] else {}
 
 
-class _Layout(NamedTuple):
+class _Vtable(NamedTuple):
     """What one vtable says. A file has few vtables and many tables, so each is parsed once."""
 
     defaults: Record
@@ -129,7 +129,7 @@ class Reader:
         self.content = content
         self.schema = schema
         self._allowance = _MAX_REREADING * len(content) + (1 << 16)
-        self._layouts: dict[tuple[str, int], _Layout] = {}
+        self._vtables: dict[tuple[str, int], _Vtable] = {}
 
     def root(self, table: str) -> Record:
         return self.table(table, 0)
@@ -140,7 +140,7 @@ class Reader:
         try:
             position = reference + _uint(self.content, reference)[0]
             key = table, position - _int(self.content, position)[0]
-            defaults, present = self._layouts.get(key) or self._parse_layout(*key)
+            defaults, present = self._vtables.get(key) or self._parse_vtable(*key)
             record = defaults.copy()
             for name, offset, read in present:
                 record[name] = read(position + offset)
@@ -162,24 +162,24 @@ class Reader:
         if self._allowance < 0:
             raise ModelError("the file is damaged: it refers to the same parts over and over")
 
-    def _parse_layout(self, table: str, vtable: int) -> _Layout:
+    def _parse_vtable(self, table: str, vtable: int) -> _Vtable:
         if vtable < 0:  # struct would count from the end
             raise self._outside()
         fields = self.schema.fields(table)
         (size,) = struct.unpack_from("<H", self.content, vtable)
         slots = max(min(size // 2 - 2, fields[-1].slot + 1), 0)
         offsets = struct.unpack_from(f"<{slots}H", self.content, vtable + 4)
-        layout = _Layout(self.schema.defaults(table), [])
+        parsed = _Vtable(self.schema.defaults(table), [])
         for field in fields:
             if field.slot >= slots or not (offset := offsets[field.slot]):
                 continue
             if field.kind != "union":
-                layout.present.append((field.name, offset, self._reader_of(field)))
+                parsed.present.append((field.name, offset, self._reader_of(field)))
             elif member := offsets[field.slot - 1]:
                 read = partial(self._union, field.type, member - offset)
-                layout.present.append((field.name, offset, read))
-        self._layouts[table, vtable] = layout
-        return layout
+                parsed.present.append((field.name, offset, read))
+        self._vtables[table, vtable] = parsed
+        return parsed
 
     def _reader_of(self, field: Field) -> Callable[[int], Any]:
         """A function from the field's position to its value."""

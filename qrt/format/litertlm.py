@@ -36,7 +36,7 @@ OTHER_SECTIONS = {
 def read_sections(content: memoryview) -> tuple[dict[str, memoryview], list[str]]:
     """Views of the sections by name, and the names of those that are models.
 
-    A model is named after its role, as in a .task bundle, and its weights are NAME.weights.
+    A model is named after its role, as in a .task file, and its weights are NAME.weights.
     """
     reader = Reader(content, SCHEMA)
     _, major, _, _, header_end = PREAMBLE.unpack(reader.span(0, PREAMBLE.size))

@@ -161,3 +161,12 @@ def _signatures(records: Tables, graphs: Sequence[Graph]) -> Iterator[tuple[str,
             map(set.issuperset, ends[graph], (inputs.values(), outputs.values()))
         ):
             yield record["signature_key"], Signature(graph, inputs, outputs)
+
+
+def has_trailing_buffers(model: Model) -> bool:
+    """Whether any buffer lies past the flatbuffer, and is found by its offset in the file."""
+    dialect = DIALECTS.get(bytes(model.content[4:8]))
+    if dialect is None:  # the Model was made in memory
+        return False
+    buffers = Reader(model.content, dialect.schema).root("Model")["buffers"]
+    return any(buffer["offset"] > 1 and buffer["size"] for buffer in buffers)

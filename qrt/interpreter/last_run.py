@@ -14,14 +14,14 @@ import numpy as np
 from qrt.graph import Graph, Shape
 from qrt.interpreter.allocation import Allocation
 from qrt.interpreter.errors import RunError, raised_as
-from qrt.interpreter.history import History, Record
+from qrt.interpreter.history import History, RecordedRun
 from qrt.runtime.instance import Results
 from qrt.runtime.live import LiveArray
 from qrt.runtime.session import Session
 
 
 class LastRun:
-    record: Record  # its place in the history, if the graph has one
+    record: RecordedRun  # its place in the history, if the graph has one
 
     def __init__(
         self, session: Session, graph: Graph, allocation: Allocation, history: History | None
@@ -61,7 +61,7 @@ class LastRun:
         """Show this as the tensor's value until the next run."""
         self.held[at], self.is_watched = array, True
 
-    def release(self) -> tuple[int, ...]:
+    def prepare_next(self) -> tuple[int, ...]:
         """Let go of what is held, ahead of a run. It gives the tensors that the run must return."""
         wanted = self._wanted()
         self.held, self.is_watched = {}, bool(self._inner_read)

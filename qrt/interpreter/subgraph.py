@@ -10,7 +10,7 @@ import numpy as np
 
 from qrt.errors import Error, InputError
 from qrt.graph import Graph, Shape
-from qrt.graph.builder import GraphBuilder, with_graph
+from qrt.graph.builder import with_changed_tensors, with_graph
 from qrt.interpreter.allocation import Allocation
 from qrt.interpreter.details import Details, tensor_details
 from qrt.interpreter.errors import (
@@ -97,7 +97,7 @@ class Subgraph:
         try:
             with self._session.lock:
                 if last.is_watched or allocation.model is not self._session.model:
-                    allocation.update(last.release())
+                    allocation.update(last.prepare_next())
                 if self._history and allocation.program:
                     last.record = self._history.record(
                         allocation.program, allocation.inputs.values(), self._changes_state
@@ -172,12 +172,10 @@ class Subgraph:
 
     def _set_constant(self, at: int, value: np.ndarray) -> None:
         """Plans have its values packed into them, so the next run plans a changed model."""
-        graph, builder = self.graph, GraphBuilder.rewriting(self.graph)
-        builder.tensors[at] = replace(graph.tensors[at], data=value.copy())
-        builder.operators += graph.operators
-        changed = with_graph(self._session.model, self._index, builder.build(*graph.outputs))
+        tensor = replace(self.graph.tensors[at], data=value.copy())
+        graph = with_changed_tensors(self.graph, {at: tensor})
         with self._session.lock:
-            self._session.use_model(changed)
+            self._session.use_model(with_graph(self._session.model, self._index, graph))
 
     def _writable(self, at: int) -> np.ndarray:
         array, allocation = self._array(at), self._allocation

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import json
 import os
@@ -50,7 +49,7 @@ def _numerics(model: LoadedModel) -> str:
     return "tflite" if name == "default" and not has_dynamic_range(model.model) else name
 
 
-class Journal(contextlib.AbstractContextManager["Journal"]):
+class Journal:
     """Each line has three fields beside its record:
 
     "job" is the fingerprint. "path" says where the input is from the results file, whatever the
@@ -66,18 +65,22 @@ class Journal(contextlib.AbstractContextManager["Journal"]):
         *,
         resume: bool,
     ) -> None:
-        self._path, self._job = path, job
+        self._path, self._job, self._resume = path, job, resume
         self._scales = {formula for port in ports if port.scales for formula in formulas_of(port)}
         self._folder = path.resolve().parent
         self._named = _digest(sources[0].shared)
         self._done: set[str] = set()
         self._done_by_name: set[str] = set()  # lines without a "path"
+
+    def __enter__(self) -> Journal:
+        path = self._path
         if path.exists() and path.stat().st_size:
-            if not resume:
+            if not self._resume:
                 raise InputError(f"{path} has results already: add --resume, or remove it")
             with writing(path) as kept, path.open("rb") as lines:
                 self._copy_successes(lines, kept)
         self._file = appending(path)
+        return self
 
     def has(self, source: Source) -> bool:
         return self._place(source) in self._done or source.name in self._done_by_name

@@ -74,7 +74,7 @@ class Score:
 
 
 @dataclass(frozen=True)
-class Difference:
+class DisputedExample:
     input: str
     actual: str
     predicted: tuple[str, str]
@@ -88,7 +88,7 @@ class Disagreement:
     count: int
     only_right: tuple[int, int]  # how often each was right where the other was wrong
     p_value: float  # McNemar's exact test: the chance of so uneven a split between equal models
-    examples: list[Difference]  # the first few
+    examples: list[DisputedExample]  # the first few
 
 
 @dataclass(frozen=True)
@@ -218,7 +218,7 @@ def _disagreement(a: Classifier, b: Classifier, examples: Sequence[Example]) -> 
     differing = [example for example in examples if a.predicted(example) != b.predicted(example)]
     only_right = sum(map(a.is_right, differing)), sum(map(b.is_right, differing))
     listed = [
-        Difference(x.name, a.actual(x), (a.predicted(x), b.predicted(x)))
+        DisputedExample(x.name, a.actual(x), (a.predicted(x), b.predicted(x)))
         for x in differing[:_MOST_LISTED]
     ]
     return Disagreement((a.name, b.name), len(differing), only_right, mcnemar(*only_right), listed)

@@ -5,9 +5,8 @@ import numpy as np
 import pytest
 
 from qrt.diagnose.peer import PACKAGES
-from qrt.format import load
-from qrt.format.writer import write_model
 from qrt.predict.loaded import LoadedModel
+from tests.format.trailing import with_trailing_buffers
 from tests.kit import (
     PEER,
     GraphBuilder,
@@ -131,7 +130,7 @@ def test_what_tflite_micro_refuses_or_gets_wrong_is_explained(qrt, saved):
         return finished.err
 
     assert "builtin opcode 'SIGN'" in errors(one_operator("SIGN", *[[tensor((4,))]] * 2))
-    assert "past the flatbuffer" in errors(write_model(load(INT8), trailing_buffers=True))
+    assert "past the flatbuffer" in errors(with_trailing_buffers(INT8))
     assert "only reference kernels" in errors(models.classifier(), "--kernels", "xnnpack")
 
 

@@ -6,8 +6,8 @@ import pytest
 import qrt
 from qrt.diagnose.inspection import inspect_model
 from qrt.format import load
-from qrt.format.writer import write_model
 from qrt.predict.loaded import ModelOptions
+from tests.format.trailing import with_trailing_buffers
 from tests.kit import constant, one_operator, random_array, random_inputs, sparse, tensor
 from tests.kit.micro import micro_runs, needs_micro
 from tests.kit.portable import collecting_loop, dilated_convolution
@@ -36,7 +36,7 @@ def depthwise_with_int32_bias():
 
 
 MISHANDLED = {
-    "past the flatbuffer": lambda: write_model(load(models.classifier()), trailing_buffers=True),
+    "past the flatbuffer": lambda: with_trailing_buffers(models.classifier()),
     "sparse weights": sparse_weights,
     "an int32 bias": depthwise_with_int32_bias,
     "per-channel scales": lambda: one_operator(

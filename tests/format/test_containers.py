@@ -71,7 +71,7 @@ def test_bundles_nest_only_so_deep():
     content = adding(1)
     for _ in range(5):
         content = task_file({"inner.task": content})
-    with pytest.raises(qrt.ModelError, match="bundles within bundles"):
+    with pytest.raises(qrt.ModelError, match="containers within containers"):
         load(content)
 
 

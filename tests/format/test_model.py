@@ -12,6 +12,7 @@ from qrt.format.operator_table import CIRCLE_BUILTINS
 from qrt.format.schema import CIRCLE, DTYPES, OPTIONS_OF, TFLITE
 from qrt.format.writer import model_record
 from qrt.graph import OMITTED, Signature, Sparsity
+from tests.format.trailing import with_trailing_buffers
 from tests.kit import (
     GraphBuilder,
     blockwise,
@@ -26,7 +27,6 @@ from tests.kit import (
     tensor,
     variable,
     write_flatbuffer,
-    write_model,
 )
 
 X = tensor((2, 3))
@@ -235,8 +235,7 @@ def test_state_and_intermediates_need_no_value():
 
 
 def test_buffers_and_custom_options_past_the_flatbuffer():
-    model = load(one_operator("Mine", [X, constant([1.0, 2.0])], [X], size=7))
-    content = write_model(model, trailing_buffers=True)
+    content = with_trailing_buffers(one_operator("Mine", [X, constant([1.0, 2.0])], [X], size=7))
     assert content.index(np.float32([1, 2]).tobytes()) > content.index(b"Mine")
     graph = load(content).graphs[0]
     assert (graph.tensors[1].data.tolist(), graph.operators[0].options["size"]) == ([1, 2], 7)

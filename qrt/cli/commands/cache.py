@@ -28,8 +28,8 @@ def main(arguments: argparse.Namespace) -> int:
             {"folder": folder, "files": len(sizes), "bytes": sum(sizes), "limit": limit}
         )
     else:
-        room = f"of at most {limit:,}" if limit else "and it is turned off"
-        terminal.show(f"{folder}: {len(sizes):,} files, {sum(sizes):,} bytes {room}")
+        bound = f"of at most {limit:,}" if limit else "and it is turned off"
+        terminal.show(f"{folder}: {len(sizes):,} files, {sum(sizes):,} bytes {bound}")
     if arguments.clear and sizes:
         terminal.tell("error: some files could not be removed: is a running program using them?")
         return 1

@@ -17,23 +17,21 @@ from qrt.graph import Model
 
 __all__ = ["model_record", "save_model", "write_flatbuffer", "write_model"]
 
-# A flatbuffer's offsets end at 2 GiB. This leaves room for the tables.
+# A flatbuffer's offsets end at 2 GiB. The rest is for the tables.
 MAX_INLINE_BYTES = 2**31 - 2**27
 
 
-def write_model(
-    model: Model, *, files: Mapping[str, bytes] | None = None, trailing_buffers: bool = False
-) -> bytes:
+def write_model(model: Model, *, files: Mapping[str, bytes] | None = None) -> bytes:
     """A .tflite file, or a .circle file if the model came from one or an operator needs one.
 
     `files` replaces the associated files, such as labels, that the model was loaded with.
-    Constants go past the flatbuffer if they are too large for it, or with `trailing_buffers`.
+    Constants go past the flatbuffer if they are too large for it.
     """
     dialect = _dialect(model)
     root = model_record(model, dialect)
     size = sum(len(record[field]) for record, field, _ in _payloads(root))
     file = io.BytesIO()
-    if trailing_buffers or size > MAX_INLINE_BYTES:
+    if size > MAX_INLINE_BYTES:
         _write_with_trailing_buffers(file, root, dialect)
     else:
         file.write(write_flatbuffer(dialect.schema, "Model", root, dialect.identifier, size))

@@ -11,14 +11,14 @@ import numpy as np
 from qrt.format.flatbuffer import Field, Record, Schema
 
 ALIGNMENT = 16  # of every vector of bytes, as the schema asks for buffers
-_ROOM_FOR_TABLES = 1 << 12
+_TABLE_BYTES = 1 << 12
 
 
 def write_flatbuffer(
     schema: Schema, table: str, record: Record, identifier: bytes, size_hint: int = 0
 ) -> bytes:
     """A field that is absent or None is left out. A dict that occurs twice is written once."""
-    writer = _Writer(schema, size_hint + size_hint // 32 + _ROOM_FOR_TABLES)
+    writer = _Writer(schema, size_hint + size_hint // 32 + _TABLE_BYTES)
     writer.builder.Finish(writer.table(table, record), identifier)
     return bytes(memoryview(writer.builder.Bytes)[writer.builder.Head() :])
 

@@ -41,12 +41,12 @@ _FIRST_VERSION, _AUDIO_VERSION = "1.0.0", "1.3.0"  # of the schema
 
 def with_preprocessing(model: Model, inputs: Mapping[int, Preprocessing]) -> tuple[Model, Files]:
     """The model, saying how the inputs at these positions are made, and its files."""
-    description = Description(model)
-    description.set_preprocessing(inputs)
-    return description.finished()
+    editor = MetadataEditor(model)
+    editor.set_preprocessing(inputs)
+    return editor.finished()
 
 
-class Description:
+class MetadataEditor:
     """The metadata of a model's first graph, and its files, while they are edited."""
 
     def __init__(self, model: Model) -> None:

@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 from qrt.errors import Error, InputError, UnsupportedError
 from qrt.format.metadata import Preprocessing
 from qrt.format.writer import save_model, write_model
-from qrt.format.writer.metadata import Description
+from qrt.format.writer.metadata import MetadataEditor
 from qrt.graph import Model
 from qrt.optimize.training.anatomy import Anatomy
 from qrt.optimize.training.checkpoint import Checkpoint
@@ -196,7 +196,7 @@ class Learner:
             weights[-classes:] -= matrix.astype(np.float64) @ arrays["head_mean"]
         trained = self.network.with_weights(weights, arrays["calibration"])
         trained = without_outdated_signatures(trained, self._source)
-        description = Description(with_first_output(trained, self._anatomy.output))
+        description = MetadataEditor(with_first_output(trained, self._anatomy.output))
         description.set_preprocessing(preprocessing)
         description.drop_score_tuning()
         if labels:

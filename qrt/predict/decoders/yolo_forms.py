@@ -97,13 +97,13 @@ def form_of(
     if rows.shape[1] <= EDGES:
         return None
     per_cell = _anchors_per_cell(len(table), size)
-    slack = _ROUNDING + (head.tensor.quantization.scale / 2 if head.tensor.quantization else 0)
+    tolerance = _ROUNDING + (head.tensor.quantization.scale / 2 if head.tensor.quantization else 0)
     may_be_raw = bool(per_cell) or len(table) > MOST_BOXES or rows.shape[1] > _FINISHED_WIDTH
-    if _is_finished(rows, head, slack, export, may_be_raw=may_be_raw):
+    if _is_finished(rows, head, tolerance, export, may_be_raw=may_be_raw):
         # Without metadata, only the values tell RT-DETR's centres from YOLO's corners.
         is_yolo = may_be_raw or _are_corners(rows[rows[:, EDGES] > 0])
         form = HeadForm(None, has_corners=not export.is_detr if export else is_yolo)
-    elif raw := _raw_form(rows, head, slack, export, per_cell == _V5_ANCHORS_PER_CELL):
+    elif raw := _raw_form(rows, head, tolerance, export, per_cell == _V5_ANCHORS_PER_CELL):
         form = raw
     else:
         return None
@@ -133,7 +133,7 @@ def _anchors_per_cell(count: int, size: tuple[int, int]) -> int:
 
 
 def _is_finished(
-    rows: np.ndarray, head: Head, slack: float, export: Export | None, *, may_be_raw: bool
+    rows: np.ndarray, head: Head, tolerance: float, export: Export | None, *, may_be_raw: bool
 ) -> bool:
     """Below 128 pixels an end-to-end head has a row for each anchor, as a raw one has."""
     if rows.shape[1] < _FINISHED_WIDTH or head.class_count:
@@ -141,10 +141,14 @@ def _is_finished(
     if export and rows.shape[1] != _FINISHED_WIDTH + _declared_extras(export):
         return False
     scores, classes = rows[:, EDGES], rows[:, EDGES + 1]
-    is_whole = (abs(classes - classes.round()) <= slack).all() and (classes >= -slack).all()
-    if not (is_whole and _are_fractions(scores, slack)):
+    is_whole = (abs(classes - classes.round()) <= tolerance).all() and (classes >= -tolerance).all()
+    if not (is_whole and _are_fractions(scores, tolerance)):
         return False
-    if not may_be_raw or (export and export.is_end_to_end) or classes.max(initial=0) > 1 + slack:
+    if (
+        not may_be_raw
+        or (export and export.is_end_to_end)
+        or classes.max(initial=0) > 1 + tolerance
+    ):
         return True
     # A raw head's second class may score just 0 or 1 too, but only finished rows come best first.
     if (np.diff(scores) > 0).any() or not scores.any() or classes[classes < _CONFIDENT].any():
@@ -159,7 +163,7 @@ def _are_corners(rows: np.ndarray) -> bool:
 
 
 def _raw_form(
-    rows: np.ndarray, head: Head, slack: float, export: Export | None, is_v5: bool
+    rows: np.ndarray, head: Head, tolerance: float, export: Export | None, is_v5: bool
 ) -> HeadForm | None:
     has_corners = _are_corners(rows) and _are_correlated(rows[:, 2:EDGES], rows[:, :2])
     if export:
@@ -167,11 +171,11 @@ def _raw_form(
     elif head.class_count and not is_v5:
         count = head.class_count
     else:
-        count = _score_count(rows, corners_of(rows, has_corners), head, slack, is_v5)
+        count = _score_count(rows, corners_of(rows, has_corners), head, tolerance, is_v5)
     scores = rows[:, EDGES : EDGES + count]
-    has_sizes = (rows[:, 2:EDGES] >= -slack).sum() >= _NEARLY_ALL * 2 * len(rows)
+    has_sizes = (rows[:, 2:EDGES] >= -tolerance).sum() >= _NEARLY_ALL * 2 * len(rows)
     final = scores * scores[:, :1] if is_v5 else scores
-    if not (count and _are_fractions(final, slack) and (has_sizes or export)):
+    if not (count and _are_fractions(final, tolerance) and (has_sizes or export)):
         return None
     has_objectness = count > 1 and (is_v5 or _has_objectness(scores, head))
     is_settled = export or head.class_count or has_objectness or head.has_labels_for(count)
@@ -190,19 +194,19 @@ def _declared_extras(export: Export) -> int:
 
 
 def _score_count(
-    rows: np.ndarray, corners: np.ndarray, head: Head, slack: float, is_v5: bool
+    rows: np.ndarray, corners: np.ndarray, head: Head, tolerance: float, is_v5: bool
 ) -> int:
     """How many values after the box are scores, and not keypoints or an angle."""
     values = rows[:, EDGES:]
     left = values.shape[1]
-    if head.has_labels_for(left - is_v5) and _are_fractions(values, slack):
+    if head.has_labels_for(left - is_v5) and _are_fractions(values, tolerance):
         return left
     if extra := math.prod(_trailing_keypoints(values[:, 1 + is_v5 :], corners)):
         return left - extra
     if is_v5:
         return left
-    if left > 1 and _are_fractions(values[:, :-1], slack):
-        has_angle = not _are_fractions(values[:, -1], slack)
+    if left > 1 and _are_fractions(values[:, :-1], tolerance):
+        has_angle = not _are_fractions(values[:, -1], tolerance)
         is_only_busy = _is_busy(values[:, -1]) and not _is_busy(values[:, :-1].max(axis=1))
         if has_angle or (is_only_busy and head.has_labels_for(left - 1)):
             return left - 1
@@ -281,5 +285,5 @@ def _is_busy(column: np.ndarray) -> bool:
     return len(column) >= _ENOUGH_ROWS and bool(np.median(column) > _BUSY)
 
 
-def _are_fractions(values: np.ndarray, slack: float) -> bool:
-    return bool(((values >= -slack) & (values <= 1 + slack)).all())
+def _are_fractions(values: np.ndarray, tolerance: float) -> bool:
+    return bool(((values >= -tolerance) & (values <= 1 + tolerance)).all())
