@@ -43,7 +43,7 @@ def test_llvmlite_is_asked_for_where_it_has_a_wheel(platform, has_wheel):
 
 def test_the_jit_takes_the_release_that_pip_installs():
     wanted = [each.specifier for each in REQUIREMENTS if each.name == "llvmlite"]
-    assert all(f"{LLVMLITE_RELEASE}.0" in specifier for specifier in wanted)
+    assert {f"{LLVMLITE_RELEASE}.0" in specifier for specifier in wanted} == {True}
 
 
 def test_the_command_without_llvmlite_installs_everything_else():

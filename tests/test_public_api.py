@@ -173,12 +173,12 @@ def test_public_names_and_signatures():
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_flags(command, capsys):
-    with pytest.raises(SystemExit):
+    with pytest.raises(SystemExit, match=r"^0$"):
         main([command, "--help"])
     listed = re.findall(r"^  (?:-\w\b[^-]*)?(--[\w-]+)", capsys.readouterr().out, re.MULTILINE)
     assert sorted(listed) == sorted(FLAGS[command].split())
     manual = "".join(page.read_text("utf-8") for page in ROOT.glob("docs/**/*.md"))
-    assert [flag for flag in listed if flag not in manual] == []
+    assert set(listed) - set(re.findall(r"(?<![\w-])--[\w-]+", manual)) == set()
 
 
 def test_environment_variables():
@@ -200,5 +200,5 @@ def test_what_describes_a_tensor():
 
 def test_every_error_is_a_qrt_error():
     errors = [getattr(qrt, name) for name in qrt.__all__ if name.endswith("Error")]
-    assert all(issubclass(error, qrt.Error) for error in errors)
+    assert {issubclass(error, qrt.Error) for error in errors} == {True}
     assert issubclass(qrt.InputError, ValueError)

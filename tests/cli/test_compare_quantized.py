@@ -74,7 +74,9 @@ def test_layers_pair_across_conversions_renaming_and_reordering(losses):
 
     layers = losses(original.model(*ends), quantized.model(*outputs))
     assert sorted(layer["index"] for layer in layers) == [0, 1, 2, 3, 4, 5]
-    assert min(layer["total_snr"] or 99 for layer in layers) > 35
+    total_snr = {layer["index"]: layer["total_snr"] for layer in layers}
+    assert (total_snr.pop(0), total_snr.pop(2)) == (None, None)  # NEG and MUL are exact.
+    assert min(total_snr.values()) > 35
 
 
 def test_pixels_span_the_quantized_range_by_default(qrt, saved):

@@ -26,7 +26,7 @@ def models(saved):
 def test_the_figures_are_scikit_learns(qrt, models):
     metrics = pytest.importorskip("sklearn.metrics")
     found = qrt("eval", *models, "data.npz", "--json", "--no-jit").json
-    for score, scores in zip(found["models"], (SCORES, SCORES + TILT)):
+    for score, scores in zip(found["models"], (SCORES, SCORES + TILT), strict=True):
         for top in (1, 5):
             expected = metrics.top_k_accuracy_score(ACTUAL, scores, k=top)
             assert score[f"top{top}"]["accuracy"] == pytest.approx(expected)

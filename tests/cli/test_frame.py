@@ -24,10 +24,10 @@ def start(folder, pytestconfig):
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_every_command_has_help_with_an_example_and_json(qrt, command):
-    assert command in qrt("--help").out
+    assert f"\n    {command} " in qrt("--help").out
     text = qrt(command, "--help").out
     assert f"examples:\n  qrt {command}" in text
-    assert "--json" in text
+    assert "\n  --json " in text
 
 
 def test_version(qrt):

@@ -107,7 +107,8 @@ def test_an_interrupted_answer_is_still_reported(generate, ctrl_c):
 def test_a_tflite_with_a_tokenizer(qrt, saved):
     model = saved(Network(script=(*b"abc", END)).tflite())
     arguments = "generate", model, "a", "--no-jit"
-    assert "--tokenizer" in qrt(*arguments).err
+    refused = qrt(*arguments)
+    assert refused.status == 1 and "model with --tokenizer," in refused.err
     done = qrt(*arguments, "--tokenizer", saved(tokenizer_json(), "t.json"))
     assert done.out == "bc\n" and "no chat template" in done.err
 

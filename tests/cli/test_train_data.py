@@ -45,7 +45,7 @@ def test_sounds_of_several_rates_need_the_models(train, folder):
     write_tones(folder / "faster", [1600], 2 * RATE)
     shutil.copy(folder / "faster/low/0.wav", folder / "sounds/low/faster.wav")
     finished = train(listener(800), "sounds")
-    assert finished.status == 1 and "--sample-rate" in finished.err.splitlines()[-1]
+    assert finished.status == 1 and "--sample-rate" in finished.err.splitlines()[-1].split()
     assert not (folder / "out.tflite").exists()
 
 

@@ -102,9 +102,17 @@ def test_a_file_that_is_no_model_is_named(content, message, tmp_path):
         load(tmp_path / "bad.tflite")
 
 
-@pytest.mark.parametrize("source", [None, 3, b"", "nul\0"])
-def test_a_source_that_is_no_file(source):
-    with pytest.raises(qrt.Error):
+@pytest.mark.parametrize(
+    "source, error, message",
+    [
+        (None, qrt.InputError, "a path or bytes, not NoneType"),
+        (3, qrt.InputError, "a path or bytes, not int"),
+        (b"", qrt.ModelError, "not a .tflite or .circle model"),
+        ("nul\0", qrt.ModelError, "cannot read the file"),
+    ],
+)
+def test_a_source_that_is_no_file(source, error, message):
+    with pytest.raises(error, match=message):
         load(source)
 
 

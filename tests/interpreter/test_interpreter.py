@@ -202,9 +202,13 @@ def test_an_empty_list_of_delegates_is_none():
 @needs_peer
 def test_the_peers_public_surface_is_all_here():
     peer = peer_module()
-    for name, theirs in vars(peer).items():
-        if name.startswith("_") or getattr(theirs, "__module__", None) != peer.__name__:
-            continue
+    public = {
+        name: value
+        for name, value in vars(peer).items()
+        if not name.startswith("_") and getattr(value, "__module__", None) == peer.__name__
+    }
+    assert public.keys() >= {"Interpreter", "SignatureRunner", "load_delegate"}
+    for name, theirs in public.items():
         pairs = [(theirs, getattr(ours, name))] + [
             (member, getattr(getattr(ours, name), attribute))
             for attribute, member in inspect.getmembers(theirs, inspect.isfunction)

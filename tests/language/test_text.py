@@ -137,10 +137,18 @@ def test_a_template_that_never_ends(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "messages", [[], ["Hi"], user(3), user("\udcff"), [{"role": "<|end|>", "content": ""}], 3]
+    "messages, cause",
+    [
+        ([], "a list of messages"),
+        (3, "a list of messages"),
+        (["Hi"], "a role and a content"),
+        (user(3), "must be text, not int"),
+        (user("\udcff"), "give it as UTF-8"),
+        ([{"role": "<|end|>", "content": ""}], "is no role"),
+    ],
 )
-def test_bad_messages(messages):
-    with pytest.raises(qrt.InputError):
+def test_bad_messages(messages, cause):
+    with pytest.raises(qrt.InputError, match=cause):
         chat_ids(messages)
 
 

@@ -81,7 +81,7 @@ def test_round_half_away(dtype):
 def test_quantize_multiplier_is_the_nearest_in_31_bits():
     reals = [1.0, 0.5, 1 - 2**-40, 2.0**-32, *np.exp2(RNG.uniform(-31, 30, 300)).tolist()]
     multipliers, shifts = fixed_point.quantize_multiplier(reals)
-    for real, multiplier, shift in zip(reals, multipliers.tolist(), shifts.tolist()):
+    for real, multiplier, shift in zip(reals, multipliers.tolist(), shifts.tolist(), strict=True):
         assert 2**30 <= multiplier < 2**31
         assert multiplier == ties_away(Fraction(real) * 2 ** (31 - shift))
 
