@@ -48,7 +48,7 @@ def read_cases(model: LoadedModel, names: Sequence[str | Path]) -> Iterator[Case
     """A case for each window of a sound, each frame of a sequence, and each sample of a batch."""
     is_sequence = starts_with_a_length(model.model, model.graph_index)
     for source in find_sources(names, model.inputs):
-        for sample in read_steps(model.ports, source.read(), lambda: model.has_state):
+        for sample in read_steps(model.ports, source.read()):
             whole = f"{source.name}, step {sample.step.step}" if sample.step else source.name
             samples = [sample.arrays] if is_sequence else split(sample.arrays, model.inputs)
             for n, arrays in enumerate(samples):

@@ -28,6 +28,12 @@ def is_for_one_sample(tensor: Tensor) -> bool:
     return tensor.shape[:1] == (1,)
 
 
+def without_batch_axis(tensor: Tensor) -> Shape:
+    """Its declared shape, with -1 where a size is free."""
+    declared = tensor.shape_signature or tensor.shape
+    return declared[1:] if len(declared) > 1 and is_for_one_sample(tensor) else declared
+
+
 def find_batch(
     shapes: Sequence[Shape], tensors: Sequence[Tensor], *, may_be_length: bool = True
 ) -> Batch | None:

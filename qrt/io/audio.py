@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from qrt.errors import InputError, OptionError, UnsupportedError
 from qrt.format.metadata import Preprocessing
 from qrt.graph import Tensor, is_quantized
+from qrt.graph.batches import without_batch_axis
 from qrt.io.files import File
 from qrt.io.samples import Port, Sample, TimeStep
 from qrt.io.sound_files import BLOCK_FRAMES, Sound, open_sound
@@ -32,7 +33,7 @@ def is_sound(path: Path) -> bool:
 
 
 def windows(
-    file: File, port: Port, position: int, sample: Sample, has_state: Callable[[], bool]
+    file: File, port: Port, position: int, sample: Sample
 ) -> Iterator[tuple[np.ndarray, TimeStep]]:
     """The waveform of each run. What was done to the sound is noted in `sample`."""
     with open_sound(file) as sound:
@@ -51,7 +52,7 @@ def windows(
             blocks = _resampled(blocks, sound.rate, rate, 1 if is_mono else sound.channels)
         sample.assume(_treatment(sound, port, is_mono))
         length, hop = _length_and_hop(length, rate, port)
-        if hop != length and has_state():
+        if hop != length and port.has_state:
             raise OptionError(
                 f"the model has state, so it must hear each of its windows of {length / rate:g} s "
                 "once: drop --hop. If it was trained on frames that overlap, give those as .npy"
@@ -91,10 +92,7 @@ def _resampled(
 
 def _waveform_shape(tensor: Tensor, channels: int) -> tuple[int, bool]:
     """The number of frames that the tensor holds, and whether they are mono."""
-    signature = tensor.shape_signature or tensor.shape
-    if len(signature) > 1 and tensor.shape[0] == 1:
-        signature = signature[1:]
-    match [size for size in signature if size != 1]:
+    match [size for size in without_batch_axis(tensor) if size != 1]:
         case [length] if length:
             return length, True
         case [length, width] if length and width == channels:

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping
 from qrt.errors import InputError
 from qrt.io.datasets import Dataset, Label
 from qrt.io.labels import is_background
+from qrt.io.sources import some_of
 from qrt.io.tables import whole_number
 
 _SHOWN_NAMES = 12
@@ -101,6 +102,4 @@ def _loosely(name: str) -> str:
 
 
 def _some(names: Iterable[Label]) -> str:
-    listed = list(map(repr, names))
-    more = f" and {len(listed) - _SHOWN_NAMES} more" if len(listed) > _SHOWN_NAMES else ""
-    return ", ".join(listed[:_SHOWN_NAMES]) + more
+    return some_of(list(map(repr, names)), _SHOWN_NAMES)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 import shlex
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
 
@@ -35,9 +35,7 @@ def read_sample(ports: Sequence[Port], files: Files) -> Sample:
     return next(read_steps(ports, files))
 
 
-def read_steps(
-    ports: Sequence[Port], files: Files, has_state: Callable[[], bool] = lambda: False
-) -> Iterator[Sample]:
+def read_steps(ports: Sequence[Port], files: Files) -> Iterator[Sample]:
     """One run, or one for each window of a sound, frame of an animation, or frame of an array if
     the model has state. The other inputs are the same in every run.
     """
@@ -47,7 +45,7 @@ def read_steps(
     streams: dict[int, Stream] = {}
     for position, file in files:
         with naming(file.path):
-            for at, content in _open(file, position, ports, common, has_state):
+            for at, content in _open(file, position, ports, common):
                 if at in fixed or at in streams:
                     raise InputError(f"input {tensors[at].name!r} is given twice")
                 if isinstance(content, np.ndarray):
@@ -85,16 +83,12 @@ def rescaled(
 
 
 def _open(
-    file: File | Row,
-    position: int,
-    ports: Sequence[Port],
-    sample: Sample,
-    has_state: Callable[[], bool],
+    file: File | Row, position: int, ports: Sequence[Port], sample: Sample
 ) -> Iterator[tuple[int, np.ndarray | Stream]]:
     """What the file gives to each input that it feeds."""
     suffix = file.path.suffix.lower()
     if isinstance(file, File) and audio.is_sound(file.path):
-        yield position, _sound(file, ports[position], position, sample, has_state)
+        yield position, _sound(file, ports[position], position, sample)
         return
     if isinstance(file, File) and suffix in picture_files.FORMATS:
         yield position, _pictures(file, ports[position], position, sample)
@@ -105,8 +99,8 @@ def _open(
     given = assign(content, position, tensors) if isinstance(content, dict) else {position: content}
     for at, array in given.items():
         port = ports[at]
-        frames = arrays.as_frames(array, port.tensor)
-        if frames is None or not has_state():
+        frames = arrays.as_frames(array, port.tensor) if port.has_state else None
+        if frames is None:
             yield at, _fit(arrays.fit_shape(array, port.tensor), port, sample, from_text)
             continue
         sample.assume("the model has state, so the frames run in order")
@@ -135,10 +129,8 @@ def _pictures(file: File, port: Port, position: int, sample: Sample) -> np.ndarr
     return ((values(frame), TimeStep(n, n == count - 1)) for n, frame in enumerate(frames))
 
 
-def _sound(
-    file: File, port: Port, position: int, sample: Sample, has_state: Callable[[], bool]
-) -> Stream:
-    for waveform, step in audio.windows(file, port, position, sample, has_state):
+def _sound(file: File, port: Port, position: int, sample: Sample) -> Stream:
+    for waveform, step in audio.windows(file, port, position, sample):
         fitted = arrays.fit_shape(waveform, port.tensor)
         # A sound's scale is not in doubt, so a loud one clips just as it would on a device.
         yield _fit(fitted, port, sample, from_text=False, may_clip=True), step

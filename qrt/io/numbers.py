@@ -11,7 +11,7 @@ import numpy as np
 
 from qrt.errors import InputError
 from qrt.io.files import decode
-from qrt.io.tables import MISSING, Row, Table, lines_of, read_table
+from qrt.io.tables import MISSING, Table, TableRow, lines_of, read_table
 
 Fits = Callable[[np.ndarray], bool]  # whether the input takes an array of that shape
 
@@ -39,7 +39,7 @@ def parse_table(data: bytes, fits: Fits = lambda _: True) -> np.ndarray:
         raise InputError("there are no numbers in it")
     rows = _without_words(_without_row_numbers(table), fits)
     if _has_decimal_commas(table, fits):
-        rows = [Row(line, [",".join(cells)]) for line, cells in rows]
+        rows = [TableRow(line, [",".join(cells)]) for line, cells in rows]
     matrix = _matrix(rows)
     if matrix.shape[1] == 1:
         _refuse_doubtful_title(table, fits)
@@ -55,17 +55,17 @@ def _has_values(cells: list[str]) -> bool:
     return is_mistyped or any(_is_number(cell) or MISSING.fullmatch(cell) for cell in cells)
 
 
-def _without_row_numbers(table: Table) -> list[Row]:
+def _without_row_numbers(table: Table) -> list[TableRow]:
     """pandas writes them in a first column that has no title."""
     rows, header = table.rows, table.above[-1].cells if table.above else []
     if len(header) == table.width and not header[0] and all(x.cells[0].isdecimal() for x in rows):
-        return [Row(line, cells[1:]) for line, cells in rows]
+        return [TableRow(line, cells[1:]) for line, cells in rows]
     if table.delimiter != " " and len(header) > table.width > 1:
         raise InputError(f"the column {header[table.width]!r} has no values: fill it, or remove it")
     return rows
 
 
-def _without_words(rows: list[Row], fits: Fits) -> list[Row]:
+def _without_words(rows: list[TableRow], fits: Fits) -> list[TableRow]:
     """Columns of remarks or dates are left out, if the input has no room for them."""
     width = len(rows[0].cells)
     if all(map(_is_number, rows[0].cells)) or any(len(cells) != width for _, cells in rows):
@@ -74,7 +74,7 @@ def _without_words(rows: list[Row], fits: Fits) -> list[Row]:
     has_gaps = not all(cell for _, cells in rows for cell in cells)
     if has_gaps or fits(np.empty((len(rows), width))) or not fits(np.empty((len(rows), len(kept)))):
         return rows
-    return [Row(line, [cells[at] for at in kept]) for line, cells in rows]
+    return [TableRow(line, [cells[at] for at in kept]) for line, cells in rows]
 
 
 def _has_decimal_commas(table: Table, fits: Fits) -> bool:
@@ -135,7 +135,7 @@ def _starts_with_column_numbers(matrix: np.ndarray, fits: Fits) -> bool:
     )
 
 
-def _matrix(rows: list[Row]) -> np.ndarray:
+def _matrix(rows: list[TableRow]) -> np.ndarray:
     _refuse_ambiguous_commas(rows)
     width = len(rows[0].cells)
     matrix = []
@@ -154,7 +154,7 @@ def _matrix(rows: list[Row]) -> np.ndarray:
     return np.array(matrix)
 
 
-def _refuse_ambiguous_commas(rows: list[Row]) -> None:
+def _refuse_ambiguous_commas(rows: list[TableRow]) -> None:
     """1,234 is a fraction only in a file whose other numbers show that commas are decimal."""
     cells = [(line, cell) for line, row in rows for cell in row]
     commas = [(line, cell) for line, cell in cells if _DECIMAL_COMMA.fullmatch(cell)]

@@ -27,6 +27,7 @@ class Port:
     window: float | None = None  # seconds of sound in a run, where the model leaves that free
     hop: float | None = None  # seconds from one window's start to the next
     takes_any_rate: bool = False  # so that a sound's own is right, if none is stated
+    has_state: bool = False  # of the model, so that an array may be a sequence of frames
     is_zeros: bool = False  # unless a file feeds it
     damage: str = ""  # why the metadata, which may state a scale or a rate, cannot be read
 

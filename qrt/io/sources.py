@@ -104,9 +104,9 @@ def listed(tensors: Sequence[Tensor]) -> str:
     return some_of([f"{tensor.name!r} {tensor}" for tensor in tensors]) or "none"
 
 
-def some_of(items: Sequence[str]) -> str:
-    more = f" and {len(items) - _MOST_LISTED} more" if len(items) > _MOST_LISTED else ""
-    return ", ".join(items[:_MOST_LISTED]) + more
+def some_of(items: Sequence[str], most: int = _MOST_LISTED) -> str:
+    more = f" and {len(items) - most} more" if len(items) > most else ""
+    return ", ".join(items[:most]) + more
 
 
 def _expanded(argument: str) -> list[Path]:

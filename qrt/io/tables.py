@@ -23,7 +23,7 @@ _NUMBER = re.compile(r"-?\d{1,15}(\.\d*)?([eE]\+\d\d)?")
 _SAMPLED_LINES = 50
 
 
-class Row(NamedTuple):
+class TableRow(NamedTuple):
     line: int
     cells: list[str]  # without the empty ones at the end
 
@@ -31,8 +31,8 @@ class Row(NamedTuple):
 @dataclass(frozen=True)
 class Table:
     delimiter: str
-    above: list[Row]  # titles, then any header and its row of units
-    rows: list[Row]
+    above: list[TableRow]  # titles, then any header and its row of units
+    rows: list[TableRow]
     usual_width: int
 
     @property
@@ -116,13 +116,13 @@ def _regularity(lines: list[str], delimiter: str, is_data: IsData) -> tuple[int,
     return count, width > 1
 
 
-def _usual_width(rows: list[Row], is_data: IsData) -> tuple[int, int]:
+def _usual_width(rows: list[TableRow], is_data: IsData) -> tuple[int, int]:
     """And how many rows of data have it."""
     widths = Counter(len(cells) for _, cells in reversed(rows) if is_data(cells))
     return widths.most_common(1)[0] if widths else (0, 0)
 
 
-def _rows(lines: list[str], delimiter: str) -> list[Row]:
+def _rows(lines: list[str], delimiter: str) -> list[TableRow]:
     kept = ("" if is_remark(line) else line for line in lines)
     reader = csv.reader(kept, delimiter=delimiter, skipinitialspace=True)
     rows = []
@@ -132,7 +132,7 @@ def _rows(lines: list[str], delimiter: str) -> list[Row]:
             while cells and not cells[-1]:
                 cells.pop()
             if cells:
-                rows.append(Row(reader.line_num, cells))
+                rows.append(TableRow(reader.line_num, cells))
     except csv.Error as error:
         raise InputError(f"line {reader.line_num}: {error}") from error
     return rows

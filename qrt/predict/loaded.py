@@ -159,6 +159,7 @@ class LoadedModel:
                 window=options.window or said.window,
                 hop=options.hop,
                 takes_any_rate=any_rate,
+                has_state=self.has_state,
                 is_zeros=at in zeros,
                 damage=damage,
             )

@@ -62,14 +62,14 @@ class Result:
 def run_steps(model: LoadedModel, files: Files) -> Iterator[tuple[Sample, list[np.ndarray]]]:
     """Each run's inputs and outputs. State starts afresh, and is kept from one step to the next."""
     model.executor.reset_state()
-    for sample in read_steps(model.ports, files, lambda: model.has_state):
+    for sample in read_steps(model.ports, files):
         yield sample, list(model.executor.run(*sample.arrays))
 
 
 def run_files(model: LoadedModel, files: Files, options: ReportOptions) -> Iterator[Result]:
     """One result, or one for each window of a sound or frame of a sequence, as it is computed."""
     model.executor.reset_state()
-    for number, sample in enumerate(read_steps(model.ports, files, lambda: model.has_state)):
+    for number, sample in enumerate(read_steps(model.ports, files)):
         if number == 0 or not model.has_state:
             require_one_answer(model, sample, options)
         outputs = list(model.executor.run(*sample.arrays))

@@ -225,7 +225,7 @@ def _pictures(model: LoadedModel, inputs: Sequence[AnyInput]) -> Iterator[tuple[
             files = one.read()
             if not any(_may_be_picture(file) for _, file in files):
                 continue  # an array may be too large to read whole
-            sample = next(read_steps(model.ports, files, lambda: model.has_state))
+            sample = next(read_steps(model.ports, files))
         except (Error, OSError):
             continue
         if sample.pixels:

@@ -186,7 +186,7 @@ def test_a_write_that_runs_out_of_room_keeps_the_old_file(tmp_path, suffix, step
 @pytest.mark.parametrize("shape", [(4, 3), (2, 2, 3), (2, 6)])
 def test_frames_are_quantized_like_any_input(tmp_path, shape):
     np.save(tmp_path / "x.npy", np.arange(12.0).reshape(shape))
-    port = Port(tensor((1, 2, 3), "int8", 0.5, -1))
-    samples = read_steps([port], [(0, File(tmp_path / "x.npy"))], has_state=lambda: True)
+    port = Port(tensor((1, 2, 3), "int8", 0.5, -1), has_state=True)
+    samples = read_steps([port], [(0, File(tmp_path / "x.npy"))])
     expected = 2 * np.arange(12).reshape(2, 1, 2, 3) - 1
     assert [sample.arrays[0].tolist() for sample in samples] == expected.tolist()

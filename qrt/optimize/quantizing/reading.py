@@ -166,7 +166,7 @@ def _for_training(name: str | Path, notes: list[str]) -> Sequence[str | Path]:
 def _batches(
     model: LoadedModel, ports: Sequence[Port], files: Files, reading: Reading
 ) -> Iterator[Arrays]:
-    for sample in read_steps(ports, files, lambda: model.has_state):
+    for sample in read_steps(ports, files):
         reading.notes |= dict.fromkeys(sample.assumptions)
         reading.warnings |= dict.fromkeys(sample.warnings)
         reading.pictured |= {at: ports[at].scale for at in sample.pixels}

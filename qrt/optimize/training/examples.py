@@ -28,7 +28,7 @@ class UnlikeShapes(InputError):
 def read_example(model: LoadedModel, files: Files) -> Record:
     """A job's task. A long sound, or a sequence for a model with state, takes several runs."""
     runs, digest = Spool[list[np.ndarray]](), hashlib.sha256()
-    for sample in read_steps(model.ports, files, lambda: model.has_state):
+    for sample in read_steps(model.ports, files):
         runs.append(sample.arrays)
         digest.update(b"".join(map(_content, sample.arrays)))
     return {
