@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
 
 from qrt.format.tensors import check_size
 from qrt.graph import Shape
+from qrt.graph.builder import with_changed_tensors, with_graph
 from qrt.interpreter.history import StateUse
 from qrt.interpreter.inputs import Input, runner
 from qrt.runtime.dispatch import Dispatcher
@@ -23,16 +27,15 @@ class Allocation:
     def __init__(self, session: Session, index: int, state_use: StateUse) -> None:
         self._session, self._index, self._state_use = session, index, state_use
         self._variables = session.state.variables[index]
-        graph = session.model.graphs[index]
+        self.graph = graph = session.model.graphs[index]  # with the constants as last set
         # Of the inputs and the variable tensors. The shapes of all others follow from these.
         self.shapes = {at: graph.tensors[at].shape for at in graph.inputs}
         self.shapes |= {at: array.shape for at, array in self._variables.items()}
         self.inputs: dict[int, Input] = {}
-        self.returned = self._outputs = graph.outputs
+        self.returned = graph.outputs
         self.program: Program | None = None
         self.is_ready = False  # whether `run` is there, and for the present shapes
         self.runs = 0  # that have finished, by which an input knows its first write after one
-        self.model = session.model  # the one that the dispatchers plan
         self._dispatchers: Recent[Dispatcher] = Recent()  # by the tensors that they return
 
     def allocate(self) -> None:
@@ -44,27 +47,38 @@ class Allocation:
         with self._session.lock:
             if not self.inputs:
                 self._session.images.require_supported(self._index)
-                graph = self.model.graphs[self._index]
+                graph = self.graph
                 self.inputs = {at: Input(graph.tensors[at], self.shapes[at]) for at in graph.inputs}
             for at in self._variables:
                 self._resize_variable(at, self.shapes[at])
+            self._take_constants()
             self._select(self.returned)
             self._session.state.reset_variables(self._index)
 
+    def set_constant(self, at: int, value: np.ndarray) -> None:
+        """It counts from the next `update`, so that the last run can still be repeated."""
+        tensor = replace(self.graph.tensors[at], data=value.copy())
+        self.graph = with_changed_tensors(self.graph, {at: tensor})
+
     def update(self, returned: tuple[int, ...]) -> None:
         """Make `run` give these tensors, with the constants as they were last set."""
-        if self.model is not self._session.model:  # Plans have the old ones packed into them.
-            self._dispatchers = Recent()
-        elif returned == self.returned:
-            return
-        self._select(returned)
-        self.model = self._session.model
+        if self._take_constants() or returned != self.returned:
+            self._select(returned)
 
     def program_for(self, returned: tuple[int, ...]) -> Program:
         dispatcher = self._dispatchers.get(
             returned, lambda: Dispatcher(self._session, self._index, returned)
         )
         return dispatcher.get(tuple(map(self.shapes.__getitem__, self.inputs)))
+
+    def _take_constants(self) -> bool:
+        """Whether any was set. Plans have the old values packed into them, and are dropped."""
+        model = self._session.model
+        if self.graph is model.graphs[self._index]:
+            return False
+        self._session.use_model(with_graph(model, self._index, self.graph))
+        self.program, self.is_ready, self._dispatchers = None, False, Recent()
+        return True
 
     def _select(self, returned: tuple[int, ...]) -> None:
         program = self.program_for(returned)
@@ -83,7 +97,7 @@ class Allocation:
 
     def _prepare_inputs(self, program: Program) -> None:
         # Repeating a run overwrites the inputs of the plans that it uses, so none may lie there.
-        may_repeat = self._state_use.is_recorded or self.returned != self._outputs
+        may_repeat = self._state_use.is_recorded or self.returned != self.graph.outputs
         live = None if may_repeat else program.input_rooms
         for position, (at, input) in enumerate(self.inputs.items()):
             input.prepare(self.shapes[at], live[position] if live else None, self.runs)

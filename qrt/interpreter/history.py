@@ -62,14 +62,15 @@ class History:
 
     def record(self, program: Program, inputs: Iterable[Input], changes_state: bool) -> RecordedRun:
         """Call it before each run."""
-        state, count = self._state, len(self._runs)
-        if state.last_editor is not self or count >= _MOST_RUNS or self._bytes_left <= 0:
+        count = len(self._runs)
+        if self._state.last_editor is not self or count >= _MOST_RUNS or self._bytes_left <= 0:
+            state = self._state
             self._snapshot, self._runs, state.last_editor = state.snapshot(), [], self
             self._bytes_left, count = max(state.nbytes, _LEAST_BYTES), 0
         copies = []
         for input in inputs:  # For a small model, this is quicker than `map` and `sum`.
-            copies.append(x := input.array.copy())
-            self._bytes_left -= x.nbytes * changes_state
+            copies.append(input.array.copy())
+            self._bytes_left -= input.array.nbytes * changes_state
         if changes_state:
             self._runs.append((program, copies))
         return copies, self._snapshot, self._runs, count

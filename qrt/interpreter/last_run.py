@@ -31,7 +31,7 @@ class LastRun:
         # None if no run has finished since the allocation. They may lie in the plan's memory.
         self.results: Results | None = None
         self.held: dict[int, np.ndarray] = {}  # other tensors' values, and copies that were lent
-        self.is_watched = False  # whether the next run must be told of more than the outputs
+        self.needs_update = False  # whether the next run must start with `prepare_next`
         self._inner_read: set[int] = set()
         if history:
             history.last_runs.add(self)
@@ -48,7 +48,7 @@ class LastRun:
         returned = self._allocation.returned
         if self.results is not None and at not in self._graph.outputs:
             self._inner_read.add(at)
-            self.is_watched = True
+            self.needs_update = True
         if at not in self.held and at not in returned:
             self._repeat()
         if at in self.held:
@@ -59,12 +59,12 @@ class LastRun:
 
     def hold(self, at: int, array: np.ndarray) -> None:
         """Show this as the tensor's value until the next run."""
-        self.held[at], self.is_watched = array, True
+        self.held[at], self.needs_update = array, True
 
     def prepare_next(self) -> tuple[int, ...]:
         """Let go of what is held, ahead of a run. It gives the tensors that the run must return."""
         wanted = self._wanted()
-        self.held, self.is_watched = {}, bool(self._inner_read)
+        self.held, self.needs_update = {}, bool(self._inner_read)
         self._inner_read.clear()
         return wanted
 

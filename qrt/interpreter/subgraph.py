@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import operator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from qrt.errors import Error, InputError
 from qrt.graph import Graph, Shape
-from qrt.graph.builder import with_changed_tensors, with_graph
 from qrt.interpreter.allocation import Allocation
 from qrt.interpreter.details import Details, tensor_details
 from qrt.interpreter.errors import (
@@ -36,19 +34,19 @@ class Subgraph:
 
     def __init__(self, session: Session, index: int, history: History) -> None:
         """All the graphs of an interpreter share one `history`."""
-        self._session, self._index = session, index
+        self._session = session
         state_use = StateUse.of(session.model, index)
         self._history = history if state_use.is_recorded else None
         self._changes_state = state_use.is_changed
         self._variables = session.state.variables[index]
-        self._output_positions = {at: position for position, at in enumerate(self.graph.outputs)}
         self._allocation = Allocation(session, index, state_use)
+        self._output_positions = {at: position for position, at in enumerate(self.graph.outputs)}
         self._last_run = LastRun(session, self.graph, self._allocation, self._history)
         self._loans = Loans()
 
     @property
     def graph(self) -> Graph:
-        return self._session.model.graphs[self._index]
+        return self._allocation.graph
 
     def details(self, index: int) -> Details:
         at = self._checked(index)
@@ -89,14 +87,15 @@ class Subgraph:
         return self._allocation.is_ready and not self._loans
 
     def invoke(self) -> None:
-        allocation, last = self._allocation, self._last_run
+        allocation = self._allocation
+        last = self._last_run
         if self._loans:
             raise self._loans.refusal()
         if not allocation.is_ready:
             raise RunError("call allocate_tensors() before invoke(), and again after a resize")
         try:
             with self._session.lock:
-                if last.is_watched or allocation.model is not self._session.model:
+                if last.needs_update:
                     allocation.update(last.prepare_next())
                 if self._history and allocation.program:
                     last.record = self._history.record(
@@ -130,7 +129,8 @@ class Subgraph:
             if found != needed:
                 raise InputError(f"tensor {at} {tensor.name!r} must be {needed}, not {found}")
         if self._is_constant(at):
-            self._set_constant(at, array)
+            allocation.set_constant(at, array)
+            self._last_run.needs_update = True
         else:
             self._writable(at)[...] = array
 
@@ -169,13 +169,6 @@ class Subgraph:
         with raised_as(RunError), self._session.lock:
             planned = program.exact_shape(at) if program else None
         return self.graph.tensors[at].shape if planned is None or -1 in planned else planned
-
-    def _set_constant(self, at: int, value: np.ndarray) -> None:
-        """Plans have its values packed into them, so the next run plans a changed model."""
-        tensor = replace(self.graph.tensors[at], data=value.copy())
-        graph = with_changed_tensors(self.graph, {at: tensor})
-        with self._session.lock:
-            self._session.use_model(with_graph(self._session.model, self._index, graph))
 
     def _writable(self, at: int) -> np.ndarray:
         array, allocation = self._array(at), self._allocation

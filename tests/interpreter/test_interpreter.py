@@ -327,6 +327,23 @@ def test_weights_can_be_set():
     assert_array_equal(ran(its[1], X).get_tensor(HIDDEN), original)
 
 
+def test_setting_weights_leaves_the_last_run_as_it_was():
+    it, untouched = (ran(ready(ours.Interpreter(model_content=FREE)), X) for _ in range(2))
+    it.set_tensor(WEIGHTS, np.zeros((4, 6), np.int8))
+    assert_array_equal(it.get_tensor(HIDDEN), untouched.get_tensor(HIDDEN))
+    assert_array_equal(ran(it).get_tensor(HIDDEN), np.full((1, 4), 5))
+
+
+@pytest.mark.parametrize("batches", [[], [4], [2, 3, 4]], ids=["first", "exact", "in a bucket"])
+def test_weights_that_are_set_hold_for_the_next_shape(batches):
+    it = ours.Interpreter(model_content=FREE)
+    for batch in batches:
+        ran(ready(resized(it, [batch, 6])), BATCH[:batch])
+    it.set_tensor(WEIGHTS, np.zeros((4, 6), np.int8))
+    ran(ready(resized(it, [1, 6])), X)
+    assert_array_equal(it.get_tensor(HIDDEN), np.full((1, 4), 5))
+
+
 @needs_peer
 def test_resizing_the_state_batches_a_recurrent_operator():
     results, x = [], random_array((3, 2))
