@@ -1,13 +1,14 @@
 """Depthwise convolution, with an image row as one flat run of pixels times channels.
 
 Every lane is used whatever the channel count: the weights repeat along the run. A tile is a
-register of that run in a few output rows. Each input row's horizontal taps are interleaved once,
-to suit the dot product, and serve every output row that they reach.
+register of that run in a few output rows.
 """
 
 from __future__ import annotations
 
+import abc
 import functools
+import operator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -16,13 +17,13 @@ from qrt.cker.arithmetic.products import Arithmetic
 from qrt.cker.nn.window import Window
 from qrt.compiler.ir import assume
 from qrt.compiler.ir import expression as expressions
-from qrt.compiler.ir.builder import I64, Pointer, Value
+from qrt.compiler.ir.builder import F32, I8, I16, I32, I64, Pointer, Value
 from qrt.compiler.ir.kernel import Kernel
 from qrt.compiler.ir.tile import Destination, Piece, Tile
 from qrt.compiler.kernels.elementwise import Writer, write_registers
 from qrt.compiler.kernels.products import Accumulation, ChannelTable, dot_for, weight_zero_point
 from qrt.compiler.memory.views import Buffer, Frame, View, ceil_div
-from qrt.compiler.targets.portable import Dot, with_sign
+from qrt.compiler.targets.portable import with_sign
 from qrt.graph.extents import capacities
 
 MOST_TAPS = 128  # every tap is unrolled
@@ -55,7 +56,9 @@ class Depthwise(Writer):
         expression = expressions.substitute(self.expression, _flat)
         assert expression is not None
         destinations = [flat for flat in map(_flat, self.destinations) if flat]
-        _Emitter(k, replace(self, expression=expression, destinations=destinations)).emit()
+        # A dot product in halves is no one instruction, so interleaving the taps gains nothing.
+        emitter = _ByPairs if dot_for(k.isa, self.source.dtype).halves > 1 else _ByDots
+        emitter(k, replace(self, expression=expression, destinations=destinations)).emit()
 
 
 def _flat(place: Destination) -> View | None:
@@ -66,17 +69,19 @@ def _flat(place: Destination) -> View | None:
     return place.reshape((batch, height, width * channels))
 
 
-def _addends(weights: np.ndarray, dot: Dot) -> list[np.ndarray]:
+def _addends(weights: np.ndarray, dtype: np.dtype, lowest: int) -> list[np.ndarray]:
     """Weights less their zero point can take nine bits. They become a sum of weights that fit."""
-    if dot.weight_type.kind == "f":
-        return [weights]
-    limits = np.iinfo(dot.weight_type)
-    term = np.clip(weights, limits.min, limits.max)
+    term = np.clip(weights, lowest, np.iinfo(dtype).max)
     rest = weights - term
-    return [term.astype(dot.weight_type), *(_addends(rest, dot) if rest.any() else ())]
+    return [term.astype(dtype), *(_addends(rest, dtype, lowest) if rest.any() else ())]
 
 
-class _Emitter:
+class _Emitter(abc.ABC):
+    """The loops and the epilogue. A tile's sums are listed by row, then by register."""
+
+    order: np.ndarray  # of a block's elements in the lanes of its registers
+    products: float  # instructions for one register of sums
+
     def __init__(self, k: Kernel, op: Depthwise) -> None:
         self.k, self.op, self.lanes = k, op, k.isa.lanes
         self.dot = dot = dot_for(k.isa, op.source.dtype)
@@ -87,17 +92,12 @@ class _Emitter:
         self.accumulation = Accumulation.of(
             op.arithmetic, op.source, dot, by_channel, op.bias, terms=by_channel.shape[1]
         )
-
         exact = op.weights if op.weights.dtype.kind == "f" else op.weights.astype(np.int16)
-        padded = np.pad(
-            exact - weight_zero_point(op.arithmetic),
-            ((0, 0), (0, -op.window.size[1] % dot.depth), (0, 0)),
-        )
-        grouped = padded.reshape(len(padded), -1, dot.depth, self.channels).swapaxes(2, 3)
-        self.addends = _addends(grouped, dot)  # each [y, group of taps, channel, tap]
-        # Unpack instructions interleave within 128 bits, which deals the run out in this order.
-        self.order = np.arange(self.block).reshape(-1, dot.depth, 4).swapaxes(0, 1).ravel()
+        self.weights = exact - weight_zero_point(op.arithmetic)
         self.rows = self._rows_per_tile()
+
+    @abc.abstractmethod
+    def _sum(self, table: ChannelTable, corner: Pointer) -> list[list[Value]]: ...
 
     def _rows_per_tile(self) -> int:
         """More rows share more of their inputs, as long as their sums stay in registers."""
@@ -123,11 +123,10 @@ class _Emitter:
         kinds = first_channels.searchsorted(starts % self.channels)
         channels = (first_channels[:, None] + self.order) % self.channels
         kind_of_block = k.table(kinds.astype(I64))
-        dots = len(self.addends) * self.addends[0][..., 0, 0].size
         cycles = (
             self.rows
             * dot.depth
-            * (dots + expressions.cost(op.expression) + _NARROWING)
+            * (self.products + expressions.cost(op.expression) + _NARROWING)
             * _CYCLES_PER_INSTRUCTION
         )
 
@@ -143,11 +142,57 @@ class _Emitter:
                     row[register] = finish(row[register], None)
             self._write(Tile(k, (image, y, start)), sums)
 
+    def _initial_sums(self, table: ChannelTable) -> list[list[Value]]:
+        registers = map(table.register, range(self.dot.depth))
+        starts = [x.accumulators(self.accumulation.initial, self.rows) for x in registers]
+        return [list(row) for row in zip(*starts)]
+
+    def _tap(self, row: Pointer, cell: int) -> Value:
+        """A block of an input row, as this column of the window sees it."""
+        window, dot = self.op.window, self.dot
+        pixel, phase = divmod(cell * window.dilation[1], window.stride[1])
+        place = row + (phase * self.op.source.strides[2] + pixel * self.channels)
+        stored = place.load(self.block)
+        widens = dot.input_type.itemsize > stored.dtype.itemsize
+        return stored.astype(dot.input_type) if widens else with_sign(stored, dot.input_type)
+
+    def _write(self, tile: Tile, sums: list[list[Value]]) -> None:
+        """Registers go out in their dealt order, and one shuffle after narrowing undoes that."""
+        k, depth = self.k, self.dot.depth
+        natural = np.empty_like(self.order)
+        natural[self.order] = np.arange(self.block)
+
+        def narrow(results: Value) -> Value:
+            narrowed = self.accumulation.narrow(k, results)
+            rows = np.arange(0, narrowed.lanes, self.block)
+            return narrowed.shuffle((rows[:, None] + natural).ravel().tolist())
+
+        count = min(self.block, self.run)
+        registers = [
+            (row[at], [Piece(0, count, (y, 0))] if at == 0 else [])
+            for y, row in enumerate(sums)
+            for at in range(depth)
+        ]
+        write_registers(tile, self.op, registers, narrow)
+
+
+class _ByDots(_Emitter):
+    """An input row's taps are interleaved once, and serve every output row that they reach."""
+
+    def __init__(self, k: Kernel, op: Depthwise) -> None:
+        super().__init__(k, op)
+        depth, dtype = self.dot.depth, self.dot.weight_type
+        padded = np.pad(self.weights, ((0, 0), (0, -op.window.size[1] % depth), (0, 0)))
+        grouped = padded.reshape(len(padded), -1, depth, self.channels).swapaxes(2, 3)
+        # Each is [y, group of taps, channel, tap].
+        self.addends = [grouped] if dtype == F32 else _addends(grouped, dtype, np.iinfo(dtype).min)
+        self.products = len(self.addends) * grouped[..., 0, 0].size
+        # Unpack instructions interleave within 128 bits, which deals the run out in this order.
+        self.order = np.arange(self.block).reshape(-1, depth, 4).swapaxes(0, 1).ravel()
+
     def _sum(self, table: ChannelTable, corner: Pointer) -> list[list[Value]]:
         window, dot = self.op.window, self.dot
-        registers = range(dot.depth)
-        starts = [table.register(at)[self.accumulation.initial] for at in registers]
-        sums = [starts.copy() for _ in range(self.rows)]
+        registers, sums = range(dot.depth), self._initial_sums(table)
         reach: dict[int, list[tuple[int, int]]] = {}
         for row in range(self.rows):
             for cell in range(window.size[0]):
@@ -168,46 +213,72 @@ class _Emitter:
                         for term in range(len(self.addends)):
                             factor, total = weights(term, cell, register), sums[row][register]
                             sums[row][register] = dot.accumulate(total, inputs[register], factor)
-                if dot.temporaries:  # LLVM would reorder the additions, and spill their terms.
+                if (
+                    dot.temporaries or dot.by_element
+                ):  # LLVM would reorder the additions, and spill their terms.
                     self.k.isa.settle([total for row, _ in uses for total in sums[row]])
         return sums
 
     def _taps(self, row: Pointer, group: int) -> list[Value]:
         """A group of one row's taps, interleaved so that each lane has its own."""
         window, dot = self.op.window, self.dot
-        taps = []
-        for cell in range(group * dot.depth, min((group + 1) * dot.depth, window.size[1])):
-            pixel, phase = divmod(cell * window.dilation[1], window.stride[1])
-            stored = (row + (phase * self.op.source.strides[2] + pixel * self.channels)).load(
-                self.block
-            )
-            widens = dot.input_type.itemsize > stored.dtype.itemsize
-            taps.append(
-                stored.astype(dot.input_type) if widens else with_sign(stored, dot.input_type)
-            )
+        cells = range(window.size[1])[group * dot.depth :][: dot.depth]
+        taps = [self._tap(row, cell) for cell in cells]
         taps += taps[-1:] * (dot.depth - len(taps))  # these meet zero weights
         if dot.depth == 4:
             pairs = zip(_unpack(taps[0], taps[1], 1), _unpack(taps[2], taps[3], 1))
             return [quads for low, high in pairs for quads in _unpack(low, high, 2)]
         return _unpack(taps[0], taps[1], 1) if dot.depth == 2 else taps
 
-    def _write(self, tile: Tile, sums: list[list[Value]]) -> None:
-        """Registers go out in their dealt order, and one shuffle after narrowing undoes that."""
-        k, depth = self.k, self.dot.depth
-        natural = np.arange(self.block).reshape(depth, -1, 4).swapaxes(0, 1).ravel()
 
-        def narrow(results: Value) -> Value:
-            narrowed = self.accumulation.narrow(k, results)
-            rows = np.arange(0, narrowed.lanes, self.block)
-            return narrowed.shuffle((rows[:, None] + natural).ravel().tolist())
+class _ByPairs(_Emitter):
+    """Bytes are multiplied lane by lane, and two taps add up in 16 bits before they are widened.
 
-        count = min(self.block, self.run)
-        registers = [
-            (row[at], [Piece(0, count, (y, 0))] if at == 0 else [])
-            for y, row in enumerate(sums)
-            for at in range(depth)
-        ]
-        write_registers(tile, self.op, registers, narrow)
+    That holds for weights within 127 of zero. The few blocks that have others take further passes.
+    """
+
+    def __init__(self, k: Kernel, op: Depthwise) -> None:
+        super().__init__(k, op)
+        by_tap = self.weights.reshape(-1, self.channels)
+        self.addends = np.array(_addends(by_tap, I8, -127))  # [pass, tap, channel]
+        self.products, self.order = len(by_tap), np.arange(self.block)
+
+    def _sum(self, table: ChannelTable, corner: Pointer) -> list[list[Value]]:
+        k, depth, taps = self.k, self.dot.depth, self.addends.shape[1]
+        by_kind = np.moveaxis(self.addends[..., table.channels.reshape(-1, self.block)], 2, 0)
+        first = table.place(by_kind.reshape(len(by_kind), -1))
+        if len(self.addends) == 1:
+            starts = [table.register(at)[self.accumulation.initial] for at in range(depth)]
+            sums = starts * self.rows
+            self._add_pass(sums, corner, first)
+        else:
+            sums = [total for row in self._initial_sums(table) for total in row]
+            passes = 1 + by_kind[:, 1:].any(axis=(2, 3)).sum(1, keepdims=True, dtype=I64)
+            for number in k.range(0, table.add(passes), 1, sums):
+                self._add_pass(sums, corner, first + number * (taps * self.block))
+        return [sums[at : at + depth] for at in range(0, len(sums), depth)]
+
+    def _add_pass(self, sums: list[Value], corner: Pointer, weights: Pointer) -> None:
+        window, depth, pitch = self.op.window, self.dot.depth, self.op.source.strides[1]
+        cells = list(np.ndindex(window.size))
+
+        @functools.cache
+        def weight(tap: int) -> Value:
+            return (weights + tap * self.block).load(self.block).astype(I16)
+
+        def product(row: int, tap: int) -> Value:
+            y, x = cells[tap]
+            source_row = row * window.stride[0] + y * window.dilation[0]
+            return self._tap(corner + source_row * pitch, x).astype(I16) * weight(tap)
+
+        for row in range(self.rows):
+            own = slice(row * depth, (row + 1) * depth)
+            for tap in range(0, len(cells), 2):
+                words = product(row, tap)
+                if tap + 1 < len(cells):
+                    words += product(row, tap + 1)
+                sums[own] = map(operator.add, sums[own], words.astype(I32).split(self.lanes))
+                self.k.isa.settle(sums[own])
 
 
 def _unpack(a: Value, b: Value, unit: int) -> list[Value]:

@@ -166,6 +166,31 @@ class MatmulEmitter:
         first = self.k.at(view, (*batch, channel))
         return [(first + at).load(self.lanes) for at in range(0, self.block, self.lanes)]
 
+    def _initial_sums(
+        self,
+        accumulation: Accumulation,
+        table: ChannelTable,
+        corner: list[Index],
+        channel: Index,
+        corrections: list[Pointer] | None,
+    ) -> list[Value]:
+        """By pixel, then by register."""
+        op, registers = self.op, [table.register(at) for at in range(self.tile.registers)]
+        if not (op.initial or op.rows or corrections):
+            starts = [x.accumulators(accumulation.initial, len(self.pixels)) for x in registers]
+            return [value for of_pixel in zip(*starts) for value in of_pixel]
+        initial = [register[accumulation.initial] for register in registers]
+        if op.initial:
+            computed = self._per_channel(op.initial, corner[:-2], channel)
+            initial = list(map(operator.add, initial, computed))
+        if op.rows:
+            zero_points = [at.load() for at in self._at_pixels(op.rows.zero_points, corner)]
+            return [value * zero_point for zero_point in zero_points for value in initial]
+        if corrections:
+            terms = [correction.load().splat(self.lanes) for correction in corrections]
+            return [value + term for term in terms for value in initial]
+        return initial * len(self.pixels)
+
     def _emit_tile(
         self,
         accumulation: Accumulation,
@@ -177,19 +202,7 @@ class MatmulEmitter:
         k, op, batch, registers = self.k, self.op, corner[:-2], range(self.tile.registers)
         channel = start_within(block * self.block, self.block, self.channels)
         table = ChannelTable(k, self.table_channels, offset_of(batch, self.table_strides) + block)
-        initial = [table.register(at)[accumulation.initial] for at in registers]
-        if op.initial:
-            initial = list(
-                map(operator.add, initial, self._per_channel(op.initial, batch, channel))
-            )
-
-        sums = initial * len(self.pixels)
-        if op.rows:
-            zero_points = [at.load() for at in self._at_pixels(op.rows.zero_points, corner)]
-            sums = [value * zero_point for zero_point in zero_points for value in initial]
-        if corrections:
-            terms = [correction.load().splat(self.lanes) for correction in corrections]
-            sums = [value + term for term in terms for value in initial]
+        sums = self._initial_sums(accumulation, table, corner, channel, corrections)
         sums = self.microkernel.accumulate(k, sums, patches, self._panels(batch, channel))
 
         scales = self._at_pixels(op.rows.scales, corner) if op.rows else None

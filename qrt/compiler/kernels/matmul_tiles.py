@@ -22,14 +22,6 @@ MOST_SHARED_ROWS = 5
 _MOST_PIXELS = 16
 _INT16_TERMS = 256  # products of int16 and int8 that an int32 is sure to hold
 
-# The cost model is a core like Skylake or Zen 3. Only the ranking of tiles has to be right.
-_DOTS_PER_CYCLE = _LOADS_PER_CYCLE = 2
-_DOT_LATENCY = 5  # cycles before an accumulator can take its next dot product
-_L1_BYTES, _L2_BYTES_PER_CYCLE = 32 * 1024, 20
-# These were fitted to timings of MobileNet's and ResNet's layers.
-_TIE_BREAK_PER_LOAD = 1 / 16  # loads that hide behind arithmetic are still not free
-_EPILOGUE_CYCLES_PER_FOUR = 8  # four accumulators narrow to one register of bytes
-_SETUP_CYCLES_PER_REGISTER, _SETUP_CYCLES = 4, 16
 _ACCUMULATORS_TO_DOUBLE_COST = 120  # A larger tile is more code to compile, so it has to earn that.
 
 _MOST_UNROLLED = 4
@@ -54,12 +46,15 @@ def choose_tile(isa: Isa, dot: Dot, output: Shape, dots: int, shared_rows: int) 
     """The tile that covers [height, width, channel] in the fewest cycles, for sums of `dots`."""
     height, width, channels = output
     panels, candidates = ceil_div(channels, isa.lanes), []
-    fits_l1 = panels * dots * isa.vector_bytes <= _L1_BYTES
-    cycles_per_weight_register = 0 if fits_l1 else isa.vector_bytes / _L2_BYTES_PER_CYCLE
+    costs = isa.costs
+    fits_l1 = panels * dots * isa.vector_bytes <= costs.l1_bytes
+    cycles_per_weight_register = 0 if fits_l1 else isa.vector_bytes / costs.l2_bytes_per_cycle
     for registers in range(1, min(panels, MOST_PANELS_PER_TILE) + 1):
         # One register holds the broadcast input, and others the weights.
         spare = isa.registers - 1 - dot.temporaries - registers * shared_rows
-        most = min(max(spare // registers, 1), _MOST_PIXELS)
+        # Each pixel has its accumulators, and keeps its inputs if it takes them by element.
+        per_pixel = registers + (dot.by_element and shared_rows == 1)
+        most = min(max(spare // per_pixel, 1), _MOST_PIXELS)
         for rows, columns in itertools.product(
             *(range(1, min(n, most) + 1) for n in (height, width))
         ):
@@ -67,18 +62,19 @@ def choose_tile(isa: Isa, dot: Dot, output: Shape, dots: int, shared_rows: int) 
                 continue
             accumulators = rows * columns * registers
             loads = (rows + shared_rows - 1) * columns / shared_rows + registers
-            cycles_per_dot = _TIE_BREAK_PER_LOAD * (loads + registers) + max(
-                accumulators / _DOTS_PER_CYCLE,
-                loads / _LOADS_PER_CYCLE,
+            cycles_per_dot = costs.hidden_load * (loads + registers) + max(
+                accumulators * costs.dot(dot.weight_type.itemsize),
+                loads * costs.load,
                 registers * cycles_per_weight_register,
-                _DOT_LATENCY,
+                costs.dot_latency,
             )
-            setup = _SETUP_CYCLES + _SETUP_CYCLES_PER_REGISTER * registers
-            epilogue = _EPILOGUE_CYCLES_PER_FOUR * ceil_div(accumulators, 4)
+            setup = costs.setup + costs.setup_per_register * registers
+            epilogue = costs.epilogue_per_four * ceil_div(accumulators, 4)
             cycles = dots * cycles_per_dot + epilogue + setup
             count = ceil_div(height, rows) * ceil_div(width, columns) * ceil_div(panels, registers)
             code_penalty = 1 + accumulators / _ACCUMULATORS_TO_DOUBLE_COST
-            tile = TileShape(rows, columns, registers, shared_rows, cycles, accumulators >= spare)
+            is_tight = dot.by_element or accumulators >= spare
+            tile = TileShape(rows, columns, registers, shared_rows, cycles, is_tight)
             candidates.append((count * cycles * code_penalty, tile))
     return min(candidates)[1]
 
@@ -125,6 +121,8 @@ class Walk:
 
 def _unroll_factors(dot: Dot, tile: TileShape) -> list[int]:
     """A loop's own instructions count most in a small tile, and where hyperthreads share a core."""
+    if dot.by_element:
+        return list(range(1, _MOST_UNROLLED + 1))
     is_small_float = (
         dot.weight_type == F32 and tile.registers > 1 and tile.accumulators <= _SMALL_FLOAT_TILE
     )

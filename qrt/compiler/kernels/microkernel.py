@@ -72,6 +72,7 @@ class Microkernel:
             channels=channels,
             lanes=self.isa.lanes,
             terms=self.dot.depth,
+            halves=self.dot.halves,
             runs=runs,
             run=run,
             dots=self.walk.dots,
@@ -151,28 +152,47 @@ class Microkernel:
                 prefetch.emit(k, iteration, capacity(walk.iterations))
             row = weights.first + iteration * (len(walk.deltas) * weights.dot_stride)
             # For each input, the accumulators that it goes to and the weights that it meets.
-            products: dict[Pointer, list[tuple[int, Pointer]]] = {}
+            products: dict[tuple[Pointer, int], list[tuple[int, Pointer]]] = {}
             for number, delta in enumerate(walk.deltas):
                 start = row + number * weights.dot_stride
                 factors = [start + panel * weights.panel_stride for panel in range(registers)]
+                element = number % self._dots_per_load
                 for pixel, place in enumerate(inputs):
-                    products.setdefault(place + delta, []).extend(
+                    loaded_from = place + (delta - element * dot.depth)
+                    products.setdefault((loaded_from, element), []).extend(
                         enumerate(factors, pixel * registers)
                     )
-            load_weights = functools.cache(self._load_weights)
-            for place, uses in products.items():
-                broadcast = self._broadcast(place)
+            load_weights, loaded = functools.cache(self._load_weights), dict[Pointer, Value]()
+            for (place, element), uses in products.items():
+                if dot.by_element:
+                    # LLVM would broadcast early, or load each element apart.
+                    loaded[place] = k.isa.pinned(loaded.get(place) or self._load_inputs(place))
+                    broadcast = dot.broadcast(loaded[place], element, k.isa.lanes)
+                else:
+                    broadcast = self._broadcast(place)
                 for at, factor in uses:
                     sums[at] = dot.accumulate(sums[at], broadcast, load_weights(factor))
                 if self.tile.is_tight:  # LLVM would load early, and spill a sum to make room.
                     k.isa.settle([sums[at] for at, _ in uses])
         return sums
 
+    @property
+    def _dots_per_load(self) -> int:
+        """An iteration's inputs adjoin, unless they are those of several rows."""
+        adjoin = self.tile.shared_rows == 1
+        return len(self.walk.deltas) if self.dot.by_element and adjoin else 1
+
     def _load_weights(self, pointer: Pointer) -> Value:
         weights = pointer.load(self.isa.lanes * self.dot.depth)
         if self.byte_type is None:
             return weights
         return weights.astype(self.dot.weight_type) - self.offset
+
+    def _load_inputs(self, pointer: Pointer) -> Value:
+        """A register to take them from by element, or half of one if that holds enough."""
+        half = self.isa.vector_bytes // 2
+        size = half if self._dots_per_load * self.dot.input_bytes <= half else 2 * half
+        return with_sign(pointer.load(size // pointer.dtype.itemsize), self.dot.input_type)
 
     def _broadcast(self, pointer: Pointer) -> Value:
         terms = pointer if self.dot.depth == 1 else pointer.view(I32)

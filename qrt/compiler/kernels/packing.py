@@ -32,6 +32,7 @@ class Layout:
     channels: int
     lanes: int
     terms: int
+    halves: int  # as `Dot.halves`: with two, it is [panel, dot, half, lane, term]
     runs: int  # the patch is so many runs
     run: int  # of so many elements, each run padded to whole dots
     dots: int  # in all, which may include padding at the end
@@ -55,6 +56,13 @@ class Layout:
     def word(self) -> np.dtype:
         """An integer as wide as one channel's dot."""
         return np.dtype(f"i{self.dtype.itemsize * self.terms}")
+
+    def in_halves(self, dot: Value) -> Value:
+        """A register of [lane, term], in the order in which it is stored."""
+        if self.halves == 1:
+            return dot
+        order = np.arange(self.lanes * self.terms).reshape(self.lanes, self.halves, -1)
+        return dot.view(self.dtype).shuffle(order.swapaxes(0, 1).ravel().tolist())
 
     def first_panel(self, channel: Index, panels: int) -> Index:
         """Of the tile that starts at `channel` and is `panels` wide."""
@@ -96,9 +104,10 @@ class Pack(Foldable):
             rows = rows.reshape(len(rows), layout.runs, -1, layout.terms).swapaxes(1, 2)
         rows = rows.reshape(len(rows), -1)
         rows = np.ascontiguousarray(self._padded(rows, layout.dots * layout.terms - rows.shape[1]))
-        # With each dot as one word, the transpose moves a fraction of the elements.
-        dots = rows.view(layout.word)
-        return dots.reshape(-1, layout.lanes, layout.dots).swapaxes(1, 2).copy().view(layout.dtype)
+        # With neighbours that stay together as one word, the transpose moves fewer elements.
+        words = rows.view(f"i{layout.word.itemsize // layout.halves}")
+        by_panel = words.reshape(-1, layout.lanes, layout.dots * layout.halves)
+        return by_panel.swapaxes(1, 2).copy().view(layout.dtype)
 
     def _padded(self, rows: np.ndarray, count: int) -> np.ndarray:
         widths = [*[(0, 0)] * (rows.ndim - 1), (0, count)]
@@ -154,7 +163,9 @@ class Pack(Foldable):
                 loaded = [inside.select(weights, layout.padding) for weights in loaded]
             square = k.isa.transpose([weights.view(word) for weights in loaded])
             for at, dot in enumerate(square[: capacity(dots)]):
-                (target + layout.dot_number(run, first_dot + at) * width).store(dot)
+                (target + layout.dot_number(run, first_dot + at) * width).store(
+                    layout.in_halves(dot)
+                )
 
     def _interleave_run(
         self, k: Kernel, source: Pointer, channel: Value, target: Pointer, run: Index
@@ -170,4 +181,6 @@ class Pack(Foldable):
                 weights = self._load(row, layout.lanes)
                 is_inside = (at < layout.run).splat(layout.lanes)
                 rows.append(is_inside.select(weights, layout.padding) if term else weights)
-            (target + layout.dot_number(run, dot) * width).store(concatenate(rows).shuffle(order))
+            (target + layout.dot_number(run, dot) * width).store(
+                layout.in_halves(concatenate(rows).shuffle(order))
+            )

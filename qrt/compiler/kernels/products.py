@@ -17,7 +17,7 @@ from qrt.cker.arithmetic.products import (
 )
 from qrt.compiler.ir import expression as expressions
 from qrt.compiler.ir import requantize
-from qrt.compiler.ir.builder import F32, I32, I64, U8, Index, Value
+from qrt.compiler.ir.builder import F32, I32, I64, U8, Index, Pointer, Value, type_name
 from qrt.compiler.ir.float_rescale import FloatRescale
 from qrt.compiler.ir.kernel import Kernel
 from qrt.compiler.kernels.elementwise import Writer
@@ -48,11 +48,15 @@ class ChannelTable:
 
     def add(self, arranged: np.ndarray) -> Value:
         """Append [blocks, lanes] to the table, and load the current block."""
+        return self.place(arranged).load(arranged.shape[1])
+
+    def place(self, arranged: np.ndarray) -> Pointer:
+        """Append [blocks, lanes] to the table. The result points at the current block."""
         entry = np.ascontiguousarray(arranged).view(U8)
         pointer = (self._start + self._bytes).view(arranged.dtype)
         self._entries.append(entry)
         self._bytes += entry.shape[1]
-        return pointer.load(arranged.shape[1])
+        return pointer
 
     def _lay_out(self) -> None:
         self._buffer.data = np.concatenate(self._entries or [np.zeros((1, 1), U8)], axis=1)
@@ -70,6 +74,16 @@ class TableColumns(requantize.Columns):
 
     def constants(self, arranged: np.ndarray) -> Value:
         return self._table.add(arranged)
+
+    def accumulators(self, initial: np.ndarray, count: int) -> list[Value]:
+        """So many registers that start alike."""
+        k = self.k
+        if not k.isa.copies_cost_arithmetic:
+            return [self[initial]] * count
+        pointer = self._table.place(self.arrange(initial))
+        # LLVM would merge plain loads into one, and copy that.
+        load = f"load volatile {type_name(initial.dtype, k.isa.lanes)}, {pointer}, align 1"
+        return [k.value(load, initial.dtype, k.isa.lanes) for _ in range(count)]
 
 
 def dot_for(isa: Isa, dtype: np.dtype) -> Dot:
@@ -199,4 +213,4 @@ class Accumulation:
     def narrow(self, k: Kernel, results: Value) -> Value:
         if isinstance(self.arithmetic, IntegerArithmetic):
             return requantize.narrow_for(k, self.arithmetic.stage, results)
-        return results.clamp(self.arithmetic.low, self.arithmetic.high)
+        return k.isa.clamp_floats(results, self.arithmetic.low, self.arithmetic.high)

@@ -15,19 +15,16 @@ from qrt.compiler.kernels.winograd_transforms import Transform, transform
 from qrt.compiler.lowering.products import Filters
 from qrt.compiler.memory.views import View, ceil_div
 from qrt.compiler.targets import Isa
+from qrt.compiler.targets.cost_model import CostModel
 from qrt.compiler.targets.portable import Dot
 from qrt.graph import Shape
 from qrt.graph.extents import capacities, is_live
 
 _LARGEST_TILE, _MOST_TAPS, _MOST_STRIDE = 4, 7, 2
 
-# The cost model counts cycles. It was fitted to ResNets' layers, with AVX2 and AVX-512.
-_CYCLES_PER_INSTRUCTION = 0.5
-_SEPARATE_ADD = 1.3  # how much longer a dot product takes where it is two instructions
+# Beside the instruction set's cost model. They were fitted to ResNets' layers.
 _INSTRUCTIONS_PER_COEFFICIENT = 1.5  # of a transform's matrix, with its loads and stores
-_CYCLES_PER_PRODUCT = 2  # to start and store one register of a point's sums
-_MEMORY_BYTES_PER_CYCLE = 4.5
-_CACHED_BYTES = 512 * 1024  # of a layer's weights, which are taken to stay in cache between runs
+_INSTRUCTIONS_PER_PRODUCT = 4  # to start and store one register of a point's sums
 _EXPOSED = 0.3  # the share of arithmetic or memory time, whichever is less, that is not hidden
 _LEAST_GAIN = 1.1  # since the filters take more memory, and the code longer to compile
 
@@ -68,8 +65,8 @@ def _candidates(outputs: int, taps: int, stride: int, is_integer: bool) -> list[
 def _direct_cycles(isa: Isa, dot: Dot, weights: View, output: Shape) -> float:
     channels, rows, columns, depth = weights.shape
     registers = ceil_div(channels, isa.lanes) * rows * ceil_div(columns * depth, dot.depth)
-    arithmetic = math.prod(output[:3]) * registers * _dot_cycles(dot)
-    return _with_weights(arithmetic, registers * isa.vector_bytes, weights.is_constant)
+    arithmetic = math.prod(output[:3]) * registers * _dot_cycles(isa.costs, dot)
+    return _with_weights(isa.costs, arithmetic, registers * isa.vector_bytes, weights.is_constant)
 
 
 def _winograd_cycles(
@@ -82,18 +79,21 @@ def _winograd_cycles(
     for_inputs = across.span * count(down.inputs) + down.points * count(across.inputs)
     for_outputs = across.points * count(down.outputs) + down.size * count(across.outputs)
     coefficients = ceil_div(dots, isa.lanes) * for_inputs + panels * for_outputs
-    transforms = coefficients * _INSTRUCTIONS_PER_COEFFICIENT * _CYCLES_PER_INSTRUCTION
-    products = points * panels * (dots * _dot_cycles(dot) + _CYCLES_PER_PRODUCT)
+    transforms = coefficients * _INSTRUCTIONS_PER_COEFFICIENT * isa.costs.instruction
+    per_product = _INSTRUCTIONS_PER_PRODUCT * isa.costs.instruction
+    products = points * panels * (dots * _dot_cycles(isa.costs, dot) + per_product)
     size = points * panels * dots * isa.vector_bytes
-    return tiles * transforms + _with_weights(tiles * products, size, weights.is_constant)
+    return tiles * transforms + _with_weights(
+        isa.costs, tiles * products, size, weights.is_constant
+    )
 
 
-def _dot_cycles(dot: Dot) -> float:
-    return _CYCLES_PER_INSTRUCTION * (_SEPARATE_ADD if dot.temporaries else 1)
+def _dot_cycles(costs: CostModel, dot: Dot) -> float:
+    return costs.dot(dot.weight_type.itemsize) * (costs.separate_add if dot.temporaries else 1)
 
 
-def _with_weights(arithmetic: float, size: int, are_constant: bool) -> float:
+def _with_weights(costs: CostModel, arithmetic: float, size: int, are_constant: bool) -> float:
     """Cycles of arithmetic, with those for reading `size` bytes of weights, or writing them too."""
-    reading = max(size - _CACHED_BYTES, 0) / _MEMORY_BYTES_PER_CYCLE
-    writing = 0 if are_constant else size / _MEMORY_BYTES_PER_CYCLE
+    reading = max(size - costs.cached_bytes, 0) / costs.memory_bytes_per_cycle
+    writing = 0 if are_constant else size / costs.memory_bytes_per_cycle
     return max(arithmetic, reading) + _EXPOSED * min(arithmetic, reading) + writing

@@ -8,7 +8,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from qrt.compiler.ir.builder import I8, I16, I32, U8, Builder, Pointer, Value
+from qrt.compiler.ir.builder import I8, I16, I32, U8, Builder, Pointer, Value, concatenate
+from qrt.compiler.targets.cost_model import CORTEX_A72, CORTEX_A76
 from qrt.compiler.targets.portable import Constants, Dot, Portable, by_register, settle_in_registers
 
 _FULL_SYSTEM = 15  # the only option that `isb` has
@@ -19,6 +20,33 @@ def _neon(instruction: str, like: Value, *operands: Value) -> Value:
     return like.code.call(f"llvm.aarch64.neon.{instruction}.{like.suffix}", like, *operands)
 
 
+def _pinned(value: Value) -> Value:
+    """Empty inline assembly that claims to change it."""
+    text = f'call {value.type} asm sideeffect "", "=w,0"({value})'
+    return value.code.value(text, value.dtype, value.lanes)
+
+
+class _DotInHalves(Dot):
+    """No instruction multiplies bytes by element, so each half's inputs take a dup."""
+
+    def broadcast(self, inputs: Value, number: int, lanes: int) -> Value:
+        """Two registers. Unless the second is pinned, LLVM narrows it, and smlal2 is lost."""
+        pairs = inputs.view(I16)
+        low, high = (pairs.shuffle([2 * number + half] * 8).view(I8) for half in (0, 1))
+        return concatenate([low, _pinned(high)])
+
+
+def _products_by_half(x: Value, weights: Value) -> list[Value]:
+    """smull and smull2, of the first and the last eight inputs: two registers of int16."""
+    like, inputs = weights.view(I16), x.split(8)
+    return [_neon("smull", like, *both) for both in zip((inputs[0], inputs[-1]), weights.split(8))]
+
+
+def _add_neighbours(total: Value, words: Value) -> Value:
+    """LLVM fuses the saddlp and the add into sadalp."""
+    return total + total.code.call("llvm.aarch64.neon.saddlp.v4i32.v8i16", total, words)
+
+
 class Neon(Portable):
     name = "neon"
     architecture = "aarch64"
@@ -26,6 +54,8 @@ class Neon(Portable):
     features = "+neon"
     byte_type = I8
     converts_halves = True
+    copies_cost_arithmetic = True
+    costs = CORTEX_A72
 
     float_dot = replace(Portable.float_dot, by_element=True)
 
@@ -37,6 +67,35 @@ class Neon(Portable):
             return total + _neon("smull", total, weights, x)
 
         return Dot(1, I16, I16, smlal, by_element=True)
+
+    @functools.cached_property
+    def byte_dot(self) -> Dot:
+        """Products of bytes come twice as fast as those of words, but have only 16 bits.
+
+        Two of them fit there together, unless both are -128 times -128.
+        """
+
+        def accumulate(total: Value, x: Value, weights: Value) -> Value:
+            return functools.reduce(_add_neighbours, _products_by_half(x, weights), total)
+
+        def paired(total: Value, x: Value, weights: Value) -> Value:
+            first, second = _products_by_half(x, weights)
+            return _add_neighbours(total, first + second)
+
+        return _DotInHalves(
+            4,
+            I8,
+            I8,
+            accumulate,
+            temporaries=4,
+            by_element=True,
+            halves=2,
+            accumulate_paired=paired,
+        )
+
+    @functools.cached_property
+    def hybrid_dot(self) -> Dot:
+        return self.word_dot
 
     def rescaler(
         self,
@@ -56,10 +115,15 @@ class Neon(Portable):
             if negatives_matter:
                 # srshl rounds ties upwards. To round them away from zero, subtract one where the
                 # value is negative and is shifted at all: there, both have their sign bit set.
-                high += (high & minus_right) >> 31
+                high += (high if shift.max() < 0 else high & minus_right) >> 31
             return _neon("srshl", high, high, minus_right)
 
         return rescale
+
+    def clamp_floats(self, x: Value, low: float, high: float) -> Value:
+        """fmax and fmin, which are half as many instructions as comparing and selecting."""
+        above = x.apply("maximum", low) if low > -np.inf else x
+        return above.apply("minimum", high) if high < np.inf else above
 
     def lookup(self, table: Pointer, indices: Value) -> Value:
         """tbl and tbx look up 64 entries each. tbx keeps the lanes whose index is out of range."""
@@ -76,6 +140,9 @@ class Neon(Portable):
     def settle(self, values: Sequence[Value]) -> None:
         settle_in_registers("w", values)
 
+    def pinned(self, value: Value) -> Value:
+        return _pinned(value)
+
     def pause(self, code: Builder) -> None:
         """An instruction barrier, as a short delay: `yield` does nothing on most cores."""
         code.declare("llvm.aarch64.isb", "void", "i32")
@@ -85,6 +152,7 @@ class Neon(Portable):
 class NeonDot(Neon):
     name = "neondot"
     features = "+neon,+dotprod"
+    costs = CORTEX_A76
 
     @functools.cached_property
     def byte_dot(self) -> Dot:
@@ -94,3 +162,7 @@ class NeonDot(Neon):
             return total.code.call("llvm.aarch64.neon.sdot.v4i32.v16i8", total, total, weights, x)
 
         return Dot(4, I8, I8, sdot, by_element=True)
+
+    @functools.cached_property
+    def hybrid_dot(self) -> Dot:
+        return self.byte_dot

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from qrt.compiler.ir.builder import F32, I8, I16, I32, I64, U8, Builder, Pointer, Value, concatenate
+from qrt.compiler.targets.cost_model import SKYLAKE
 
 Constants = Callable[[np.ndarray], Value]
 """Loads a register from an array whose last axis is the lanes. Any other axes run over the output
@@ -31,6 +32,10 @@ class Dot:
     word_terms: int = 0
     # Whether the instruction itself broadcasts its inputs, from any element of a register.
     by_element: bool = False
+    # With two, a register holds the first half of every lane's terms, and then the second halves.
+    halves: int = 1
+    # A quicker `accumulate`, which overflows where a lane has -128 at one place of both halves.
+    accumulate_paired: Callable[[Value, Value, Value], Value] | None = None
 
     @property
     def accumulator_type(self) -> np.dtype:
@@ -85,6 +90,8 @@ class Portable:
     converts_halves = False  # whether one instruction turns float16 into float32
     # Whether multiply-adds under `rounding_toward_zero` are shorter than its integer `rescaler`.
     rescales_in_floats = False
+    copies_cost_arithmetic = False  # whether to copy a register takes a dot product's turn
+    costs = SKYLAKE
 
     float_dot = Dot(1, F32, F32, lambda total, x, weights: x.multiply_add(weights, total))
 
@@ -197,6 +204,10 @@ class Portable:
         """Float instructions in this block round toward zero. `scratch` has room for one int32."""
         raise NotImplementedError
 
+    def clamp_floats(self, x: Value, low: float, high: float) -> Value:
+        """A NaN passes through. A zero at a bound of zero may have either sign."""
+        return x.clamp(low, high)
+
     def saturate_to_words(self, x: Value) -> Value:
         """Pack int32 values into int16."""
         return x.clamp(-(2**15), 2**15 - 1).astype(I16)
@@ -218,6 +229,10 @@ class Portable:
 
         Without one, LLVM hoists loads, and spills accumulators of a tile that needs every register.
         """
+
+    def pinned(self, value: Value) -> Value:
+        """The same value, hidden from LLVM: no use of it moves ahead of the last `settle`."""
+        return value
 
     def pause(self, code: Builder) -> None:
         """The hint that goes in a spin-wait loop."""
