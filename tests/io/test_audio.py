@@ -231,12 +231,12 @@ def test_a_flac_that_states_no_length():
 def test_windows_cover_the_sound_across_blocks(length, hop):
     sound = np.random.default_rng(0).integers(-99, 99, 150_000) / 128
     samples = list(steps(wav(sound, rate=1000), length, hop=hop / 1000))
+    assert samples[-1].step.last
     padded = np.pad(sound, (0, length))
     for n, sample in enumerate(samples):
         assert sample.step.start == n * hop / 1000
         assert np.array_equal(sample.arrays[0][0], padded[n * hop :][:length])
         assert sample.step.last == (n * hop + max(length, hop) >= len(sound))
-    assert samples[-1].step.last
 
 
 def test_a_short_sound_is_padded_and_a_free_length_takes_a_window():

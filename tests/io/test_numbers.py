@@ -47,10 +47,18 @@ def test_a_table_that_is_unclear_is_refused(text, message):
 
 
 @pytest.mark.parametrize(
-    "text", ["[1,", "[[1], [2, 3]]", "[1, null]", '{"a": 1, "a": 2}', "[" * 9999]
+    ("text", "message"),
+    [
+        ("[1,", "not JSON"),
+        ("[[1], [2, 3]]", "differ in length"),
+        ("[1, null]", "no null"),
+        ('{"a": 1, "a": 2}', "same key twice"),
+        ("[" * 9999, "not JSON"),
+    ],
+    ids=range(5),
 )
-def test_json_that_is_no_array_is_refused(text):
-    with pytest.raises(InputError):
+def test_json_that_is_no_array_is_refused(text, message):
+    with pytest.raises(InputError, match=message):
         parse_json(text.encode())
 
 

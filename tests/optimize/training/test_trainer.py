@@ -80,6 +80,7 @@ def test_a_whole_model_moves_down_the_slope_that_finite_differences_find(make, d
         return crossentropy(scores, classes, is_logits=make is encoder)
 
     assert first == pytest.approx(loss(None, 0), rel=1e-5)
+    assert any(weights.size > 1 for weights in before.values())
     for name, weights in before.items():
         gradient = weights - after[name]
         if weights.size == 1:
