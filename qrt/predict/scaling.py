@@ -44,7 +44,7 @@ def require_agreement(
 ) -> None:
     """Raises UnknownScale if the scales that are left give different answers for some inputs."""
     if any(port.rivals for port in model.ports):
-        for one, sample in _pictures(model, _spread(inputs, _MOST_UNLABELLED)):
+        for one, sample in _pictures(model, spread(inputs, _MOST_UNLABELLED)):
             require_one_answer(model, sample, options or ReportOptions(), one.name)
 
 
@@ -99,7 +99,7 @@ def narrowed_by_labels(
         if read is None or len(left + outsiders) == 1 or count == len(examples):
             break
         tried = left + outsiders
-        labels, vectors = _readings(model, _spread(examples, most), tried, read)
+        labels, vectors = _readings(model, spread(examples, most), tried, read)
         if not labels:
             break
         trials = [
@@ -213,7 +213,7 @@ def _features(model: LoadedModel) -> Reader | None:
     return read
 
 
-def _spread(items: Sequence[T], count: int) -> Sequence[T]:
+def spread(items: Sequence[T], count: int) -> Sequence[T]:
     """From all parts of the data, which is often sorted by class."""
     return items if len(items) <= count else [items[n * len(items) // count] for n in range(count)]
 

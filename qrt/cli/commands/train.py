@@ -110,30 +110,29 @@ def main(arguments: argparse.Namespace) -> int:
     monitor = Monitor()
     schedule = Schedule(arguments.batch_size, arguments.validation, arguments.seed)
     examples = Examples(learner, dataset, classes.numbers, checkpoint.parent)
-    with contextlib.closing(examples):
-        failures = _read(examples, model, dataset, monitor)
-        examples.split(schedule.validation, schedule.seed)
-        fitting = Fitting(learner, examples, schedule, checkpoint)
-        terminal.tell(
-            f"training {learner.network.size:,} weights on {len(examples.training)} samples "
-            f"of {len(classes.numbers)} classes, with {len(examples.validation)} held out"
-        )
-        preprocessing = known_preprocessing(model) | examples.preprocessing
+    failures = _read(examples, model, dataset, monitor)
+    examples.split(schedule.validation, schedule.seed)
+    fitting = Fitting(learner, examples, schedule, checkpoint)
+    terminal.tell(
+        f"training {learner.network.size:,} weights on {len(examples.training)} samples "
+        f"of {len(classes.numbers)} classes, with {len(examples.validation)} held out"
+    )
+    preprocessing = known_preprocessing(model) | examples.preprocessing
 
-        def save() -> list[str]:
-            return learner.save(output, fitting.weights, preprocessing, classes.missing_names)
+    def save() -> list[str]:
+        return learner.save(output, fitting.weights, preprocessing, classes.missing_names)
 
-        is_comparable = arguments.keep_head and examples.validation
-        accuracy_before = fitting.measure(examples.validation).accuracy if is_comparable else 0
-        if earlier:
-            about_data = fitting.resume(earlier, arguments.learning_rate)
-            terminal.tell_all([], about_data)
-            warnings += about_data
-        with _resumable(checkpoint):
-            best = _train(fitting, arguments, save)
-            _require_no_harm(fitting, accuracy_before, output)
-            lost = save()
-        fitting.finish()
+    is_comparable = arguments.keep_head and examples.validation
+    accuracy_before = fitting.measure(examples.validation).accuracy if is_comparable else 0
+    if earlier:
+        about_data = fitting.resume(earlier, arguments.learning_rate)
+        terminal.tell_all([], about_data)
+        warnings += about_data
+    with _resumable(checkpoint):
+        best = _train(fitting, arguments, save)
+        _require_no_harm(fitting, accuracy_before, output)
+        lost = save()
+    fitting.finish()
 
     about_lost = [f"signature {key!r} is left out, as it still had the old weights" for key in lost]
     terminal.tell_all(about_lost, [])

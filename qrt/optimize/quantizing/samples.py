@@ -12,6 +12,7 @@ import numpy as np
 
 from qrt.graph import Model
 from qrt.optimize.quantizing.store import Store
+from qrt.predict.scaling import spread
 from qrt.runtime.executor import Executor
 from qrt.runtime.values import Outputs
 
@@ -48,10 +49,9 @@ class Samples:
         return (self.store.read("inputs", position) for position in self.positions)
 
     def at_most(self, count: int) -> Samples:
-        """Evenly spread, since files are often sorted by class."""
-        count = min(max(count, 1), len(self))
-        chosen = [self.positions[n * len(self) // count] for n in range(count)]
-        return replace(self, positions=self.positions[:count] if self.is_stream else chosen)
+        count = max(count, 1)
+        chosen = self.positions[:count] if self.is_stream else spread(self.positions, count)
+        return replace(self, positions=chosen)
 
     def quietly(self) -> Samples:
         return replace(self, progress=no_progress)

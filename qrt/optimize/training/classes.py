@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -11,6 +10,7 @@ from qrt.io.tables import whole_number
 from qrt.optimize.training.checkpoint import Checkpoint
 from qrt.predict.job import run_job
 from qrt.predict.loaded import LoadedModel
+from qrt.predict.scaling import spread
 from qrt.predict.scoring import Classifier
 
 _MOST_TRIED = 100  # examples, on which the model's answers are held against the data's numbers
@@ -54,8 +54,7 @@ def own_classes(model: LoadedModel, dataset: Dataset, notes: list[str]) -> Class
 
 def _refuse_misnumbering(classifier: Classifier, examples: Sequence[Example]) -> None:
     """Numbers that are off by one would teach each class under its neighbour's name."""
-    tried = examples[:: math.ceil(len(examples) / _MOST_TRIED)]
-    for example, record in run_job(classifier.job, tried):
+    for example, record in run_job(classifier.job, spread(examples, _MOST_TRIED)):
         if "error" not in record:  # Training reports the others.
             classifier.best[example] = record["best"]
     classifier.refuse_misnumbering(list(classifier.best))

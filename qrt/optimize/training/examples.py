@@ -66,9 +66,6 @@ class Examples:
         self.training: list[Stored] = []
         self.validation: list[Stored] = []
 
-    def close(self) -> None:
-        self.clear()
-
     def clear(self) -> None:
         self._stored: dict[Example, Stored] = {}
         self.preprocessing: dict[int, Preprocessing] = {}  # by an input's position

@@ -27,7 +27,7 @@ from qrt.optimize.training.optimizers import OPTIMIZERS
 from qrt.optimize.training.probe import probe, with_probed_shapes
 from qrt.optimize.training.settings import Settings, number
 from qrt.optimize.training.signatures import with_first_output, without_outdated_signatures
-from qrt.optimize.training.step import Recipe, Result, TrainingStep, initial_variables, micro_batch
+from qrt.optimize.training.step import Recipe, Result, TrainingStep, TrainingSteps
 from qrt.predict.heads import Head, producer
 
 _LARGEST = 1e30  # Sums saturate at the largest float32, so anything beyond this counts as infinite.
@@ -94,10 +94,7 @@ class Learner:
         self._recipe = Recipe(settings.loss, optimizer, has_new_head=bool(labels))
         self._updates = self._largest_batch = 0
         self._calibration = np.zeros((0, network.head_depth if network.head else 0), np.float32)
-        # The variables lie in the step that ran last or, before any has run, in `_initial`.
-        self._initial = initial_variables(network, self._recipe)
-        self._steps: dict[tuple[TrainablePart, int], TrainingStep] = {}
-        self._current: TrainingStep | None = None
+        self._steps = TrainingSteps(network, self._recipe)
 
     def features(self, x: Inputs) -> Features:
         return self._features(as_samples(x, self.network.inputs, self.network.signatures))
@@ -119,7 +116,7 @@ class Learner:
     def forward(self, features: Features, targets: ArrayLike, *, strict: bool = False) -> Result:
         """If `strict`, a loss that is not finite has the consequences that it has in `learn`."""
         wanted = self._targets(features, targets)
-        step = self._step_for(features.part, self._largest_batch or len(features))
+        step = self._steps.select(features.part, self._largest_batch or len(features))
         result = step.forward(features.arrays, wanted)
         if strict:
             self._require_finite(result, step, features, wanted)
@@ -135,7 +132,7 @@ class Learner:
     def learn(self, features: Features, targets: ArrayLike) -> Metrics:
         """One update. The metrics are from before it."""
         wanted, is_first = self._targets(features, targets), not self._largest_batch
-        step = self._step_for(features.part, max(self._largest_batch, len(features)))
+        step = self._steps.select(features.part, max(self._largest_batch, len(features)))
         if is_first and self._recipe.has_new_head:
             self._standardize(step.forward(features.arrays, wanted))
         result = step.backward(features.arrays, wanted)
@@ -154,7 +151,7 @@ class Learner:
         progress = {"updates": self._updates, "largest_batch": self._largest_batch}
         header = {"trainer": self._identity, "learning_rate": self.learning_rate, **progress}
         header["anatomy"] = asdict(self._anatomy)
-        return Checkpoint(header, self._variables() | {"calibration": self._calibration})
+        return Checkpoint(header, self._steps.variables() | {"calibration": self._calibration})
 
     def matching(self, checkpoint: Checkpoint) -> Learner:
         """The one that can `restore` it: this, or a new one that trains what the checkpoint did."""
@@ -167,7 +164,8 @@ class Learner:
     def restore(self, checkpoint: Checkpoint) -> None:
         """All of it is checked before any of it is used."""
         header, arrays = checkpoint.header, checkpoint.arrays
-        for name, own in (self._initial | {"calibration": self._calibration}).items():
+        variables = self._steps.variables()
+        for name, own in (variables | {"calibration": self._calibration}).items():
             array = arrays.get(name)
             if array is None or (array.dtype, array.shape[-1:]) != (own.dtype, own.shape[-1:]):
                 raise InputError(f"it is damaged: its {name!r} does not fit the model")
@@ -175,7 +173,7 @@ class Learner:
         self.learning_rate, *counts = (number(name, header.get(name)) for name in names)
         self._updates, self._largest_batch = map(int, counts)
         self._calibration = arrays["calibration"]
-        self._load({name: arrays[name] for name in self._initial})
+        self._steps.assign({name: arrays[name] for name in variables})
 
     def save(
         self,
@@ -256,25 +254,6 @@ class Learner:
         is_right = self.classes_of(result.outputs) == _classes(targets, threshold=0.5)
         return Metrics(result.loss, float(is_right.mean()))
 
-    def _step_for(self, part: TrainablePart, batch: int) -> TrainingStep:
-        key = part, micro_batch(self.network, part, batch)
-        if key not in self._steps:
-            self._steps[key] = TrainingStep(self.network, part, self._recipe, key[1])
-        step = self._steps[key]
-        if step is not self._current:
-            step.load(self._variables())
-            self._current = step
-        return step
-
-    def _variables(self) -> dict[str, np.ndarray]:
-        return self._current.variables() if self._current else self._initial
-
-    def _load(self, variables: dict[str, np.ndarray]) -> None:
-        if self._current:
-            self._current.load(variables)
-        else:
-            self._initial = variables
-
     def _standardize(self, first_batch: Result) -> None:
         """Centre and scale a new head's features, so that one learning rate suits all models."""
         rows = np.asarray(first_batch.head_features, np.float64)
@@ -285,7 +264,7 @@ class Learner:
         if _is_finite(spread):
             scale = np.array([min(_FEATURE_SUM / len(mean), _LARGEST_SPREAD) / spread], np.float32)
             found = {"head_mean": mean.astype(np.float32), "head_scale": scale}
-            self._load(self._variables() | found)
+            self._steps.assign(found)
 
     def _require_finite(
         self, result: Result, step: TrainingStep, features: Features, targets: np.ndarray
@@ -296,19 +275,19 @@ class Learner:
         latest = self._undo_update()
         if _is_finite(step.forward(features.arrays, targets).loss):
             raise self._diverged("the loss is not finite, so the last update is undone")
-        self._load(latest)
+        self._steps.assign(latest)
         raise Diverged("the loss is not finite on this batch: check the scale of its values")
 
     def _undo_update(self) -> dict[str, np.ndarray]:
         """Returns the variables as they were."""
-        variables = self._variables()
-        self._load(variables | {"weights": variables["previous_weights"]})
+        variables = self._steps.variables()
+        self._steps.assign({"weights": variables["previous_weights"]})
         return variables
 
     def _diverged(self, what: str) -> Diverged:
         """The optimizer starts afresh, since its moments led there."""
         zeros = np.zeros(self.network.size, np.float32)
-        self._load(self._variables() | dict.fromkeys(self._recipe.optimizer.moments, zeros))
+        self._steps.assign(dict.fromkeys(self._recipe.optimizer.moments, zeros))
         self._updates = 0
         return Diverged(f"{what}: lower the learning rate from {self.learning_rate:g}")
 

@@ -51,7 +51,7 @@ class Result:
     head_features: np.ndarray | None = None
 
 
-def initial_variables(network: Network, recipe: Recipe) -> dict[str, np.ndarray]:
+def _initial_variables(network: Network, recipe: Recipe) -> dict[str, np.ndarray]:
     weights = network.initial_weights()
     weights[np.abs(weights) < _LEAST_WEIGHT] = 0
     variables = {"weights": weights, "previous_weights": weights}
@@ -61,7 +61,7 @@ def initial_variables(network: Network, recipe: Recipe) -> dict[str, np.ndarray]
     return variables
 
 
-def micro_batch(network: Network, part: TrainablePart, batch: int) -> int:
+def _micro_batch(network: Network, part: TrainablePart, batch: int) -> int:
     """The fewest samples, up to a whole batch, that repay the work on the weights."""
     results = (part.tensors[at] for operator, _ in part.layers for at in operator.outputs)
     enough = _ACTIVATIONS_PER_WEIGHT * network.size / sum(tensor.size for tensor in results)
@@ -167,6 +167,35 @@ class TrainingStep:
         trace.assign("previous_weights", weights)
         trace.assign("weights", updated)
         return trace.build(updated.apply("ABS").sum(0))
+
+
+class TrainingSteps:
+    """One for each trainable part and micro-batch. The variables move to the one that is used."""
+
+    def __init__(self, network: Network, recipe: Recipe) -> None:
+        self._network, self._recipe = network, recipe
+        self._steps: dict[tuple[TrainablePart, int], TrainingStep] = {}
+        self._current: TrainingStep | None = None
+        self._initial = _initial_variables(network, recipe)
+
+    def select(self, part: TrainablePart, batch: int) -> TrainingStep:
+        key = part, _micro_batch(self._network, part, batch)
+        if key not in self._steps:
+            self._steps[key] = TrainingStep(self._network, part, self._recipe, key[1])
+        step = self._steps[key]
+        if step is not self._current:
+            step.load(self.variables())
+            self._current = step
+        return step
+
+    def variables(self) -> dict[str, np.ndarray]:
+        return self._current.variables() if self._current else self._initial
+
+    def assign(self, changed: Mapping[str, np.ndarray]) -> None:
+        if self._current:
+            self._current.load({**self._current.variables(), **changed})
+        else:
+            self._initial = {**self._initial, **changed}
 
 
 def _joined(runs: Sequence[Sequence[np.ndarray]], count: int) -> Result:
