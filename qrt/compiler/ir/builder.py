@@ -29,6 +29,10 @@ Index: TypeAlias = "Value | int"
 UNUSED = -1
 """In a shuffle, a lane whose value does not matter."""
 
+_OFFSETS_TO_FREEZE = 3
+"""LLVM's loop strength reduction weighs formulas for each constant offset from a moving address,
+which takes a third of a tiled kernel's compile. Behind a `freeze`, it sees only the one address."""
+
 
 @functools.cache
 def type_name(dtype: np.dtype, lanes: int = 1) -> str:
@@ -157,7 +161,9 @@ class Value:
     def astype(self, dtype: np.dtype) -> Value:
         """As C casts. A float must be within the range of the integer type."""
         source = self.dtype
-        if dtype == BOOL and source != BOOL:
+        if dtype == source:
+            return self
+        if dtype == BOOL:
             return self.differs(0)
         if type_name(source) == type_name(dtype):
             return Value(self.code, self.name, dtype, self.lanes)
@@ -173,6 +179,8 @@ class Value:
 
     def view(self, dtype: np.dtype) -> Value:
         """The same bits as another type, in as many lanes as they fill."""
+        if dtype == self.dtype:
+            return self
         lanes = self.lanes * self.dtype.itemsize // dtype.itemsize
         target = type_name(dtype, lanes)
         if target == self.type:
@@ -200,25 +208,69 @@ class Value:
     def shuffle(self, lanes: Iterable[int], other: Value | None = None) -> Value:
         """Pick lanes. Those of `other` are numbered after self's."""
         picks = tuple(lanes)
-        if picks == tuple(range(self.lanes)):
+        if picks == _in_order(self.lanes):
             return self
         if self.lanes == 1:
             return self.splat(len(picks))
         if len(picks) == 1 and other is None:
             return self.lane(picks[0])
-        second = other or f"{self.type} poison"
-        text = f"shufflevector {self}, {second}, {_shuffle_mask(picks)}"
-        return self.code.value(text, self.dtype, len(picks))
+        return _Shuffle(self, other, picks)
 
     def slice(self, start: int, lanes: int) -> Value:
         """Lanes past the end are unspecified."""
         if lanes == self.lanes and not start:
             return self
-        stop = min(start + lanes, self.lanes)
-        return self.shuffle([*range(start, stop), *[UNUSED] * (start + lanes - stop)])
+        inside = _in_order(self.lanes)[start : start + lanes]
+        return self.shuffle(inside + (UNUSED,) * (lanes - len(inside)))
 
     def split(self, lanes: int) -> list[Value]:
         return [self.slice(start, lanes) for start in range(0, self.lanes, lanes)]
+
+
+class _Shuffle(Value):
+    """Kernels join registers into wide vectors and split those again, which LLVM is slow to undo.
+
+    So a shuffle of a shuffle goes back to the source, and one that nothing uses is not emitted.
+    """
+
+    __slots__ = ("_line", "_name", "_picks", "_sources")
+
+    def __init__(self, first: Value, second: Value | None, picks: tuple[int, ...]) -> None:
+        self.code, self.dtype, self.lanes = first.code, first.dtype, len(picks)
+        self.type = type_name(self.dtype, self.lanes)
+        self._sources = (first, second) if second else (first,)
+        self._picks, self._name, self._line = picks, f"%{self.code.fresh()}", self.code.reserve()
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        if not self._line.text:
+            first, second, *_ = *self._sources, f"{self._sources[0].type} poison"
+            mask = _shuffle_mask(self._picks)
+            self._line.text = f"{self._name} = shufflevector {first}, {second}, {mask}"
+        return self._name
+
+    def shuffle(self, lanes: Iterable[int], other: Value | None = None) -> Value:
+        picks = tuple(lanes)
+        if other is None and picks != _in_order(self.lanes):
+            sources, direct = _composed(self._picks, picks, self._sources[0].lanes)
+            if len(sources) == 1:
+                return self._sources[sources[0]].shuffle(direct)
+        return super().shuffle(picks, other)
+
+
+@functools.cache
+def _in_order(lanes: int) -> tuple[int, ...]:
+    return tuple(range(lanes))
+
+
+@functools.lru_cache(maxsize=1024)
+def _composed(
+    inner: tuple[int, ...], outer: tuple[int, ...], lanes: int
+) -> tuple[list[int], tuple[int, ...]]:
+    """Which sources of `inner` the lanes of `outer` come from, and their places within them."""
+    picks = [UNUSED if at == UNUSED else inner[at] for at in outer]
+    sources = sorted({at // lanes for at in picks if at != UNUSED})
+    return sources, tuple(UNUSED if at == UNUSED else at % lanes for at in picks)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -239,7 +291,7 @@ def concatenate(parts: Sequence[Value]) -> Value:
             vector = first.code.value(text, first.dtype, vector.lanes)
         return vector
     low, high = concatenate(parts[:half]), concatenate(parts[half:])
-    return low.shuffle(range(2 * low.lanes), high.slice(0, low.lanes))
+    return low.shuffle(_in_order(2 * low.lanes), high.slice(0, low.lanes))
 
 
 def reduce_each(rows: Sequence[Value], combine: Callable[[Value, Value], Value]) -> Value:
@@ -260,20 +312,23 @@ def minimum(a: Index, b: Index) -> Index:
 
 def unravel(index: Index, shape: Sequence[Index]) -> list[Index]:
     """The coordinates of a row-major index."""
-    coordinates: list[Index] = []
-    for size in reversed(shape[1:]):
-        index, coordinate = divmod(index, size)
-        coordinates.insert(0, coordinate)
-    return [0 if shape[0] == 1 else index, *coordinates] if shape else []
+    coordinates: list[Index] = [0] * len(shape)
+    axes = [axis for axis, size in enumerate(shape) if size != 1]
+    for axis in reversed(axes[1:]):
+        index, coordinates[axis] = divmod(index, shape[axis])
+    if axes:
+        coordinates[axes[0]] = index
+    return coordinates
 
 
 def offset_of(coordinates: Iterable[Index], strides: Iterable[int]) -> Index:
     pairs = zip(coordinates, strides)
     terms = [at if stride == 1 else at * stride for at, stride in pairs if stride != 0]
-    return sum((term for term in terms if term != 0), start=0)
+    first, *rest = [term for term in terms if term != 0] or [0]
+    return sum(rest, start=first)
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True, slots=True)  # It never changes, but a frozen one is slow to make.
 class Pointer:
     """Typed memory. Constant offsets stay symbolic, so that neighbours can be recognised."""
 
@@ -287,8 +342,7 @@ class Pointer:
         if not isinstance(elements, Value):
             offset = self.offset + int(elements) * self.dtype.itemsize
             return Pointer(self.code, self.base, self.dtype, offset)
-        element = f"i{8 * self.dtype.itemsize}"
-        base = self.code.name(f"getelementptr {element}, ptr {self.base}, {elements.astype(I64)}")
+        base = self.code.moved(self.base, elements.astype(I64), self.dtype.itemsize)
         return Pointer(self.code, base, self.dtype, self.offset)
 
     def view(self, dtype: np.dtype) -> Pointer:
@@ -297,7 +351,7 @@ class Pointer:
     def __str__(self) -> str:
         if not self.offset:
             return f"ptr {self.base}"
-        return "ptr " + self.code.name(f"getelementptr i8, ptr {self.base}, i64 {self.offset}")
+        return f"ptr {self.code.displaced(self.base, self.offset)}"
 
     def load(self, lanes: int = 1) -> Value:
         if self.dtype == BOOL:
@@ -319,17 +373,43 @@ class Pointer:
             (self + (count - tail)).store(value.slice(count - tail, tail))
 
 
+class _Reserved:
+    """A place among a function's lines, whose text depends on what comes later."""
+
+    text = ""
+
+
+class _Address(_Reserved):
+    """A pointer that the run computes."""
+
+    def __init__(self, name: str, instruction: str) -> None:
+        self._name, self._instruction = name, instruction
+        self.offsets: set[int] = set()  # at which it is used
+
+    @property
+    def text(self) -> str:  # type: ignore[override]
+        if len(self.offsets) < _OFFSETS_TO_FREEZE:
+            return f"{self._name} = {self._instruction}"
+        moving = f"{self._name}.moving"
+        return f"{moving} = {self._instruction}\n{self._name} = freeze ptr {moving}"
+
+
 class Builder:
     """The body of one function."""
 
     def __init__(self) -> None:
-        self.entry: list[str] = []  # what may be emitted late, yet must dominate everything
-        self.lines: list[str] = []
+        self.entry: list[str | _Reserved] = []  # emitted late, yet dominating everything
+        self.lines: list[str | _Reserved] = []
         self.declarations: dict[str, str] = {}
+        self._addresses: dict[str, _Address] = {}
         self._block, self._names = "entry", 0
 
     def line(self, text: str) -> None:
         self.lines.append(text)
+
+    def reserve(self) -> _Reserved:
+        self.lines.append(reserved := _Reserved())
+        return reserved
 
     def fresh(self) -> str:
         self._names += 1
@@ -337,8 +417,23 @@ class Builder:
 
     def name(self, instruction: str) -> str:
         self._names += 1
-        self.lines.append(f"%v{self._names} = {instruction}")
-        return f"%v{self._names}"
+        name = f"%v{self._names}"
+        self.lines.append(f"{name} = {instruction}")
+        return name
+
+    def moved(self, base: str, elements: Value, itemsize: int) -> str:
+        """The name of the address that lies a number of elements past another."""
+        name = f"%{self.fresh()}"
+        address = _Address(name, f"getelementptr i{8 * itemsize}, ptr {base}, {elements}")
+        self._addresses[name] = address
+        self.lines.append(address)
+        return name
+
+    def displaced(self, base: str, offset: int) -> str:
+        """The name of the address that lies a constant number of bytes past another."""
+        if base in self._addresses:
+            self._addresses[base].offsets.add(offset)
+        return self.name(f"getelementptr i8, ptr {base}, i64 {offset}")
 
     def value(self, instruction: str, dtype: np.dtype, lanes: int = 1) -> Value:
         return Value(self, self.name(instruction), dtype, lanes)
@@ -403,7 +498,11 @@ class Builder:
             index = counter[0]
             yield index
             counter[0] = index + step
-            again(counter[0] < stop)
+            if isinstance(start, int) and isinstance(stop, int):
+                # With an exact end, LLVM can test an address and drop the counter.
+                again(counter[0].differs(stop + (start - stop) % step))
+            else:
+                again(counter[0] < stop)
 
     @contextlib.contextmanager
     def repeat(self, *carries: list[Value]) -> Iterator[Callable[[Value], None]]:
@@ -455,4 +554,5 @@ class Builder:
         self._block = block
 
     def body(self, result: Value | None = None) -> str:
-        return "\n".join(["entry:", *self.entry, *self.lines, f"ret {result or 'void'}"])
+        lines = ["entry:", *self.entry, *self.lines, f"ret {result or 'void'}"]
+        return "\n".join(filter(None, [x if isinstance(x, str) else x.text for x in lines]))

@@ -10,7 +10,14 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from qrt.compiler.ir.builder import I8, I16, I32, I64, U8, Builder, Pointer, Value
-from qrt.compiler.targets.portable import SIGN_BIT, Constants, Dot, Portable, by_register
+from qrt.compiler.targets.portable import (
+    SIGN_BIT,
+    Constants,
+    Dot,
+    Portable,
+    by_register,
+    settle_in_registers,
+)
 
 _SHUFFLE_BYTES = 16  # vpshufb looks up this many entries
 _NIBBLE_TERMS = 32  # Two int16 hold 16 products each, of up to 15 * 128.
@@ -139,8 +146,7 @@ class Avx2(Portable):
 
     def settle(self, values: Sequence[Value]) -> None:
         """Empty inline assembly that reads the values. LLVM moves no load across it."""
-        constraints, operands = ",".join("v" * len(values)), ", ".join(map(str, values))
-        values[0].code.line(f'call void asm sideeffect "", "{constraints}"({operands})')
+        settle_in_registers("v", values)
 
     def pause(self, code: Builder) -> None:
         code.declare("llvm.x86.sse2.pause", "void", "")
