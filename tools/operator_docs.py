@@ -43,7 +43,7 @@ def mark(name: str, type: str) -> str:
 
 
 def row(name: str, registration: Registration) -> list[str]:
-    typed = f" (input {registration.typed_input})" if registration.typed_input else ""
+    typed = f" (input {registration.data_input})" if registration.data_input else ""
     marks = [mark(name, column) for column in COLUMNS]
     others = ANY if registration.types == ANY else sorted(set(registration.types) - set(COLUMNS))
     return [f"`{name}`{typed}", *marks, ", ".join(others)]

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from qrt.backend_cpu.layer import Layer, Node
@@ -42,24 +43,12 @@ def _windowed(node: Node, kernel: Callable[..., Any], shape: Shape, depth: int =
     return replace(_layer(node, kernel, shape), multiply_adds=node.input(1).size * cells * depth)
 
 
-@_internal("eltwise_backward")
-def configure_eltwise_backward(node: Node) -> Layer:
-    return _layer(node, eltwise_backward, node.input().shape)
+def _like_its_input(kernel: Callable[..., Any], node: Node) -> Layer:
+    return _layer(node, kernel, node.input().shape)
 
 
-@_internal("softmax_backward")
-def configure_softmax_backward(node: Node) -> Layer:
-    return _layer(node, softmax_backward, node.input().shape)
-
-
-@_internal("log_softmax_backward")
-def configure_log_softmax_backward(node: Node) -> Layer:
-    return _layer(node, log_softmax_backward, node.input().shape)
-
-
-@_internal("lrn_backward")
-def configure_lrn_backward(node: Node) -> Layer:
-    return _layer(node, lrn_backward, node.input().shape)
+for _kernel in eltwise_backward, softmax_backward, log_softmax_backward, lrn_backward:
+    _internal(_kernel.__name__)(partial(_like_its_input, _kernel))
 
 
 @_internal("conv_backward_weights")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from qrt.backend_cpu.registry import MULTIPLYING, data_input, has_trait
 from qrt.graph import OMITTED, Graph, Operator, Tensor
 
 MOST_CONCATENATED = 10
@@ -43,20 +44,6 @@ _TYPES = {
 _WITHOUT_DATA = ("CALL_ONCE", "IF", "VAR_HANDLE", "WHILE")
 _DETECTION = "TFLite_Detection_PostProcess"
 _CUSTOM = ("CIRCULAR_BUFFER", "TFLM_DECODE", "ethos-u", "Signal")  # how their names start
-# Where it is not the first.
-_DATA_INPUT = {
-    **dict.fromkeys(["ASSIGN_VARIABLE", "EMBEDDING_LOOKUP", "FILL", "SELECT_V2", "SPLIT"], 1),
-    "TRANSPOSE_CONV": 2,
-}
-_WITH_WEIGHTS = (
-    "BATCH_MATMUL",
-    "CONV_2D",
-    "DEPTHWISE_CONV_2D",
-    "FULLY_CONNECTED",
-    "SVDF",
-    "TRANSPOSE_CONV",
-    "UNIDIRECTIONAL_SEQUENCE_LSTM",
-)
 # The positions of the shapes, axes and sizes that it reads before the first run.
 _CONSTANT_INPUTS = {
     **dict.fromkeys(["FILL", "SPLIT"], (0,)),
@@ -87,7 +74,7 @@ def missing_kernel(graph: Graph, operator: Operator) -> str | None:
     if name not in _TYPES:
         return name
     inputs = [graph.tensors[at] for at in operator.inputs if at != OMITTED]
-    position = _DATA_INPUT.get(name, 0)
+    position = data_input(operator)
     if len(inputs) <= position or not operator.outputs or name == "READ_VARIABLE":
         return None
     x, output = inputs[position], graph.tensors[operator.outputs[0]]
@@ -95,14 +82,21 @@ def missing_kernel(graph: Graph, operator: Operator) -> str | None:
         return "float16 weights"
     if not takes_type(name, x.type):
         return f"{x.type} {name}"
-    if name in _WITH_WEIGHTS and len(inputs) > 1 and x.type == "float32" != inputs[1].type:
+    if has_trait(operator, MULTIPLYING) and inputs[1:] and x.type == "float32" != inputs[1].type:
         return f"dynamic-range {name}"
-    feature = _missing_type(name, x, inputs, output) or _missing_form(graph, operator, x)
+    feature = _missing_type(operator, x, inputs, output) or _missing_form(graph, operator, x)
     return feature and f"{name} {feature}"
 
 
 def takes_type(name: str, type: str) -> bool:
     return type in _TYPES.get(name, ())
+
+
+def is_plain_lstm(lstm: Operator) -> bool:
+    """With all four gates, and no peepholes, projection or layer normalization."""
+    given = {n for n, at in enumerate(lstm.inputs) if at != OMITTED}
+    is_tanh = lstm.options["fused_activation_function"] == "TANH"
+    return given == {0, *_LSTM_GATES} and is_tanh and not lstm.options["diagonal_recurrent_tensors"]
 
 
 def is_plain_slice(operator: Operator, inputs: Sequence[Tensor]) -> bool:
@@ -112,10 +106,13 @@ def is_plain_slice(operator: Operator, inputs: Sequence[Tensor]) -> bool:
     return not has_other_masks and all(index.shape == (len(x.shape),) for index in indices)
 
 
-def _missing_type(name: str, x: Tensor, inputs: Sequence[Tensor], output: Tensor) -> str | None:
+def _missing_type(
+    operator: Operator, x: Tensor, inputs: Sequence[Tensor], output: Tensor
+) -> str | None:
     """Of another tensor than the data."""
-    types = {tensor.type for tensor in inputs}
-    if "int64" in types - {x.type} and name not in (*_WITH_WEIGHTS, *_TAKES_INT64_INDICES):
+    name, types = operator.name, {tensor.type for tensor in inputs}
+    takes_int64 = name in _TAKES_INT64_INDICES or has_trait(operator, MULTIPLYING)  # as a bias
+    if "int64" in types - {x.type} and not takes_int64:
         return "with int64 indices"
     if name in ("ARG_MAX", "ARG_MIN", "SHAPE") and output.type != "int32":
         return f"to {output.type}"
@@ -151,7 +148,6 @@ def _missing_form(graph: Graph, operator: Operator, x: Tensor) -> str | None:
         case "STRIDED_SLICE" if not is_plain_slice(operator, list(given.values())):
             return "with an ellipsis, a new axis, an offset or fewer indices than axes"
         case "UNIDIRECTIONAL_SEQUENCE_LSTM":
-            is_plain = len(operator.inputs) == LSTM_INPUTS and set(given) == {0, *_LSTM_GATES}
-            if not is_plain or activation != "TANH" or options["diagonal_recurrent_tensors"]:
+            if len(operator.inputs) != LSTM_INPUTS or not is_plain_lstm(operator):
                 return "with other than a plain cell"
     return None

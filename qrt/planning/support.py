@@ -25,7 +25,7 @@ def unsupported_operators(model: Model, entry: int = 0) -> list[str]:
         types = [None if at == OMITTED else graph.tensors[at].type for at in operator.inputs]
         known = registration(operator.name)
         if known and not _poses_as_builtin(operator):
-            typed = dict(enumerate(types)).get(known.typed_input)
+            typed = dict(enumerate(types)).get(known.data_input)
             # An input that is missing is a fault of the model, which configuring reports.
             if typed is None or known.accepts(typed):
                 continue

@@ -7,19 +7,21 @@ import numpy as np
 import pytest
 
 import qrt
+from qrt.backend_cpu.arithmetic import binary, unary
 from qrt.backend_cpu.registry import registrations
 from qrt.format import load
 from tests.kit import constant, one_operator, random_array, tensor
-from tests.kit.examples import ALONG_AN_AXIS, BINARY, COMPARISONS, UNARY, examples
+from tests.kit.examples import ALONG_AN_AXIS, examples
 from tests.kit.products import KINDS
 
 TYPES = "float32", "uint8", "int8", "int16", "int32", "bool"
 SWEPT_TYPES = "float32", "int8"  # The others share their kernels.
 TAKE_AN_EMPTY_BATCH = {
-    *f"{UNARY} {BINARY} {COMPARISONS} {ALONG_AN_AXIS}".split(),
+    *(*unary.ROWS, *binary.ROWS, *ALONG_AN_AXIS.split()),
+    *("ADD_N", "BATCH_MATMUL", "CONCATENATION", "DENSIFY", "MATRIX_DIAG", "SQUEEZE", "ZEROS_LIKE"),
     *("ARG_MAX", "AVERAGE_POOL_2D", "CAST", "CONV_2D", "DEPTHWISE_CONV_2D", "DEQUANTIZE"),
-    *("FULLY_CONNECTED", "L2_NORMALIZATION", "LOG_SOFTMAX", "LOGISTIC", "MAX_POOL_2D", "QUANTIZE"),
-    *("RESHAPE", "RESIZE_BILINEAR", "SELECT_V2", "SOFTMAX", "TANH", "TOPK_V2", "TRANSPOSE"),
+    *("FULLY_CONNECTED", "L2_NORMALIZATION", "LOG_SOFTMAX", "MAX_POOL_2D", "QUANTIZE"),
+    *("RESHAPE", "RESIZE_BILINEAR", "SELECT_V2", "SOFTMAX", "TOPK_V2", "TRANSPOSE"),
 }
 
 

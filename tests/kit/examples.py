@@ -1,6 +1,7 @@
 """A small, ordinary model of every operator, for each type that it accepts.
 
-tools/operator_docs.py plans these to learn what runs natively, so a new operator needs a row here.
+tools/operator_docs.py plans these to learn what runs natively, and the random graphs draw on them.
+A function of one tensor needs no row here, nor does one in the table of binary operators.
 Sizes, axes and weights are constants, and all other inputs are fed.
 """
 
@@ -8,6 +9,9 @@ import functools
 
 import numpy as np
 
+from qrt.backend_cpu.arithmetic import binary
+from qrt.backend_cpu.registry import INTERNAL, registrations
+from qrt.backend_cpu.user_operators import user_operators
 from tests.backend_cpu.control.test_resources import table_model
 from tests.backend_cpu.nn.test_detection import OPTIONS as DETECTION
 from tests.backend_cpu.nn.test_mediapipe import SAME, argmax_pool, there_and_back
@@ -22,11 +26,6 @@ BOOL, FLOAT, INT, LONG = (tensor((), type) for type in ("bool", "float32", "int3
 WINDOW = {"padding": "SAME", "stride_h": 1, "stride_w": 1}
 POOL = WINDOW | {"filter_height": 2, "filter_width": 2}
 
-UNARY = """ABS CEIL COS ELU EXP FLOOR GELU HARD_SWISH LOG LOGICAL_NOT NEG RELU RELU6 RELU_0_TO_1
-RELU_N1_TO_1 ROUND RSQRT SIGN SIN SQRT SQUARE DENSIFY SQUEEZE ZEROS_LIKE MATRIX_DIAG"""
-BINARY = """ADD ADD_N ATAN2 BATCH_MATMUL BITWISE_XOR DIV FLOOR_DIV FLOOR_MOD LOGICAL_AND LOGICAL_OR
-MAXIMUM MINIMUM MUL POW PRELU RIGHT_SHIFT SQUARED_DIFFERENCE SUB CONCATENATION STABLEHLO_ADD
-STABLEHLO_AND STABLEHLO_MAXIMUM STABLEHLO_MINIMUM STABLEHLO_MULTIPLY STABLEHLO_SHIFT_LEFT"""
 COMPARISONS = "EQUAL NOT_EQUAL GREATER GREATER_EQUAL LESS LESS_EQUAL"
 ALONG_AN_AXIS = """MEAN SUM REDUCE_ALL REDUCE_ANY REDUCE_MAX REDUCE_MIN REDUCE_PROD CUMSUM
 EXPAND_DIMS REVERSE_V2"""
@@ -64,9 +63,12 @@ def _single_operators(type):
     boxes, volume = [x(9, 4), x(9), 3, 0.5, 0.1], WINDOW | {"stride_d": 1}
     gather_options = {"start_index_map": [0], "index_vector_dim": 1, "collapsed_slice_dims": [0]}
     scatter_options = {"scatter_dims_to_operand_dims": [0], "inserted_window_dims": [0]}
+    own = (name for name in registrations() if name not in user_operators)
     rows = {
-        **dict.fromkeys(UNARY.split(), op([image])),
-        **dict.fromkeys(BINARY.split(), op([image, image])),
+        **{name: op([image]) for name in own if not name.startswith(INTERNAL)},
+        **dict.fromkeys(
+            (*binary.ROWS, "ADD_N", "BATCH_MATMUL", "CONCATENATION"), op([image, image])
+        ),
         **dict.fromkeys(COMPARISONS.split(), op([image, image], [BOOL])),
         **dict.fromkeys(ALONG_AN_AXIS.split(), op([image, [1]])),
         **dict.fromkeys(("ARG_MAX", "ARG_MIN"), op([image, 1], [INT])),
@@ -107,7 +109,6 @@ def _single_operators(type):
         "GRU": op([x(3, 1, 5), ones(12, 5), ones(12), ones(12, 4), ones(12), ones(1, 4)]),
         "HASHTABLE_LOOKUP": op([ints(3), [1, 2], image], [x(), tensor((), "uint8")]),
         "INSTANCE_NORM": op([image, ones(4), ones(4)]),
-        "L2_NORMALIZATION": op([image]),
         "LEAKY_RELU": op([image], alpha=0.1),
         "LOCAL_RESPONSE_NORMALIZATION": op([image], radius=1, bias=1.0, alpha=0.1, beta=0.75),
         "LOG_SOFTMAX": op([image], [logarithms]),
@@ -150,7 +151,6 @@ def _single_operators(type):
             **scatter_options,
         ),
         "STRIDED_SLICE": op([x(4), [0], [4], [2]]),
-        "TANH": op([image]),
         "TILE": op([x(4), [2]]),
         "TOPK_V2": op([image, 2], [x(), INT]),
         "TRANSPOSE": op([x(4, 4), [1, 0]]),

@@ -12,7 +12,7 @@ from qrt.backend_cpu.arithmetic.elementwise import elementwise, require_types
 from qrt.backend_cpu.arithmetic.output_stage import activation_range, output_stage, quantized_range
 from qrt.backend_cpu.checks import require_same_shape
 from qrt.backend_cpu.layer import Layer, Node, Role
-from qrt.backend_cpu.registry import ANY, FLOAT, FLOATS, INTEGERS, QUANTIZED, operator
+from qrt.backend_cpu.registry import ANY, FLOAT, FLOATS, INTEGERS, QUANTIZED, Trait, operator
 from qrt.backend_cpu.scales import (
     affine,
     checked_rescale,
@@ -121,24 +121,27 @@ class Row:
     function: str
     types: tuple[str, ...]
     quantized: Quantized | None = None  # without one, the stored integers are the operands
+    traits: Trait = Trait.NONE
     clamped: bool = False  # it has a fused activation
     partial: bool = False  # it refuses some integers as its second operand
 
 
 _ARITHMETIC = (*FLOATS, *QUANTIZED, *INTEGERS)
+_FACTORS = (*_ARITHMETIC, "uint32", "complex64")
 _BITS = ("uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64")
 _STABLEHLO = (*FLOATS, "float64", *_BITS, "bool")
+_LINEAR = Trait.QUANTIZES | Trait.LINEAR
 
 ROWS = {
-    "ADD": Row("add", _ARITHMETIC, _add_or_sub, clamped=True),
-    "SUB": Row("subtract", _ARITHMETIC, _add_or_sub, clamped=True),
-    "MUL": Row("multiply", (*_ARITHMETIC, "uint32", "complex64"), _mul_or_div, clamped=True),
-    "DIV": Row("divide", _ARITHMETIC, _mul_or_div, clamped=True, partial=True),
-    "SQUARED_DIFFERENCE": Row("squared_difference", _ARITHMETIC, _squared_difference),
-    "PRELU": Row("prelu", (*FLOATS, *QUANTIZED), _prelu),
-    "MAXIMUM": Row("maximum", _ARITHMETIC),
-    "MINIMUM": Row("minimum", _ARITHMETIC),
-    "POW": Row("power", _ARITHMETIC, _through_float, partial=True),
+    "ADD": Row("add", _ARITHMETIC, _add_or_sub, _LINEAR, clamped=True),
+    "SUB": Row("subtract", _ARITHMETIC, _add_or_sub, _LINEAR, clamped=True),
+    "MUL": Row("multiply", _FACTORS, _mul_or_div, _LINEAR | Trait.SCALE_EQUIVARIANT, clamped=True),
+    "DIV": Row("divide", _ARITHMETIC, _mul_or_div, Trait.NORMALIZES, clamped=True, partial=True),
+    "SQUARED_DIFFERENCE": Row("squared_difference", _ARITHMETIC, _squared_difference, Trait.INT8),
+    "PRELU": Row("prelu", (*FLOATS, *QUANTIZED), _prelu, Trait.INT8 | Trait.ACTIVATION),
+    "MAXIMUM": Row("maximum", _ARITHMETIC, traits=Trait.QUANTIZES | Trait.SAME_SCALE),
+    "MINIMUM": Row("minimum", _ARITHMETIC, traits=Trait.QUANTIZES | Trait.SAME_SCALE),
+    "POW": Row("power", _ARITHMETIC, _through_float, Trait.COMPRESSES, partial=True),
     "FLOOR_DIV": Row("floor_divide", _ARITHMETIC, partial=True),
     "FLOOR_MOD": Row("floor_mod", _ARITHMETIC, partial=True),
     "ATAN2": Row("atan2", (*FLOATS, "float64")),
@@ -192,7 +195,7 @@ def _configure(row: Row, node: Node) -> Layer:
 
 
 for _name, _row in ROWS.items():
-    operator(_name, _row.types)(functools.partial(_configure, _row))
+    operator(_name, _row.types, _row.traits)(functools.partial(_configure, _row))
 
 
 @operator("ADD_N", (*FLOAT, *INTEGERS))
@@ -202,8 +205,8 @@ def configure_add_n(node: Node) -> Layer:
     return elementwise(node, add_n)
 
 
-@operator("SELECT", ANY, typed_input=1)
-@operator("SELECT_V2", ANY, typed_input=1)
+@operator("SELECT", ANY, Trait.LINEAR, data_input=1)
+@operator("SELECT_V2", ANY, Trait.LINEAR, data_input=1)
 def configure_select(node: Node) -> Layer:
     condition, a, b = (node.input(at) for at in range(3))
     require_types(node, "bool", a.type, a.type, output=a.type)

@@ -9,7 +9,7 @@ import numpy as np
 from qrt.backend_cpu.arithmetic.elementwise import elementwise
 from qrt.backend_cpu.checks import require_outputs
 from qrt.backend_cpu.layer import Layer, Node
-from qrt.backend_cpu.registry import FLOAT, FLOATS, INTEGERS, QUANTIZED, operator
+from qrt.backend_cpu.registry import FLOAT, FLOATS, INTEGERS, QUANTIZED, Trait, operator
 from qrt.backend_cpu.scales import NARROW_LIMITS, affine, checked_rescale, integer_limits
 from qrt.cker.arithmetic import quantize as kernels
 from qrt.cker.arithmetic.functions import CastParams, cast
@@ -57,7 +57,7 @@ def configure_quantize(node: Node) -> Layer:
     return elementwise(node, lookup, LookupParams(kernels.requantize(params, every_value(x.dtype))))
 
 
-@operator("DEQUANTIZE", ("float16", "bfloat16", *_FLOAT8, *_STORED))
+@operator("DEQUANTIZE", ("float16", "bfloat16", *_FLOAT8, *_STORED), Trait.DECODES)
 def configure_dequantize(node: Node) -> Layer:
     require_outputs(node, FLOAT)
     x = _source(node)

@@ -10,7 +10,12 @@ from qrt.backend_cpu.layer import Node
 from qrt.cker.arithmetic.fixed_point import round_half_away
 from qrt.cker.arithmetic.rescale import OutputStage, Rescale
 
-ACTIVATION_RANGES = {"RELU": (0.0, math.inf), "RELU_N1_TO_1": (-1.0, 1.0), "RELU6": (0.0, 6.0)}
+ACTIVATION_RANGES = {  # of the clamps, as operators or fused into one
+    "RELU": (0.0, math.inf),
+    "RELU6": (0.0, 6.0),
+    "RELU_N1_TO_1": (-1.0, 1.0),
+    "RELU_0_TO_1": (0.0, 1.0),
+}
 
 
 def activation_range(node: Node) -> tuple[float, float]:

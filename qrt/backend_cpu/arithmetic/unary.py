@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +11,15 @@ import numpy as np
 from qrt.backend_cpu.arithmetic.elementwise import elementwise, require_types
 from qrt.backend_cpu.arithmetic.output_stage import quantized_range
 from qrt.backend_cpu.layer import Layer, Node
-from qrt.backend_cpu.registry import FLOATS, INTEGERS, QUANTIZED, operator
+from qrt.backend_cpu.registry import (
+    FLOATS,
+    INTEGERS,
+    QUANTIZED,
+    SIGNED_UNIT_RANGE,
+    UNIT_RANGE,
+    Trait,
+    operator,
+)
 from qrt.backend_cpu.scales import (
     affine,
     checked_rescale,
@@ -122,6 +130,14 @@ def _sigmoid(of_int8: Sigmoid, of_int16: Sigmoid, t: Tabulation) -> np.ndarray:
     return t.sampled()
 
 
+_logistic = functools.partial(_sigmoid, fixed.int8_logistic, fixed.interpolated_logistic)
+_tanh = functools.partial(_sigmoid, fixed.int8_tanh, fixed.interpolated_tanh)
+
+
+def _abs(t: Tabulation) -> np.ndarray:
+    return t.stored(t.rescale()(np.abs(t.steps)))
+
+
 def _log(t: Tabulation) -> np.ndarray:
     return t.interpolated(at_most_zero=float(dequantize(t.target, np.array(t.target.low))))
 
@@ -146,7 +162,14 @@ def _rsqrt(t: Tabulation) -> np.ndarray:
 class Row:
     params: Params | Callable[[Node], Params]
     table: Callable[[Tabulation], np.ndarray] = Tabulation.sampled
+    traits: Trait = Trait.NONE
     types: tuple[str, ...] = (*FLOATS, *QUANTIZED)
+    fixed_output: Mapping[str, tuple[float, int]] | None = None
+    saturation: tuple[float, float] | None = None
+
+
+def _leaky(node: Node) -> Params:
+    return EltwiseParams("relu", node.options["alpha"])
 
 
 def _gelu(node: Node) -> Params:
@@ -155,34 +178,43 @@ def _gelu(node: Node) -> Params:
 
 _SIGNED = (*FLOATS, "float64", *QUANTIZED, *INTEGERS)
 _COMPLEX = {"complex64": "float32", "complex128": "float64"}
+_ACTIVATION = Trait.ACTIVATION | Trait.INT8
+_WIDE_ACTIVATION = _ACTIVATION | Trait.INT16
+# The specification lets a clamp rescale, but TFLite Micro and XNNPACK take it that none does.
+_CLAMP = _ACTIVATION | Trait.SAME_SCALE
 
 ROWS = {
-    "RELU": Row(EltwiseParams("relu"), _clipped),
-    "RELU6": Row(EltwiseParams("clip", 0, 6), _relu6),
-    "RELU_N1_TO_1": Row(EltwiseParams("clip", -1, 1), _clipped),
-    "RELU_0_TO_1": Row(EltwiseParams("clip", 0, 1), _clipped),
-    "LEAKY_RELU": Row(lambda node: EltwiseParams("relu", node.options["alpha"]), _leaky_relu),
-    "ELU": Row(EltwiseParams("elu", 1)),
-    "GELU": Row(_gelu, Tabulation.interpolated),
-    "HARD_SWISH": Row(EltwiseParams("hardswish"), _hard_swish),
+    "RELU": Row(EltwiseParams("relu"), _clipped, _CLAMP | Trait.INT16 | Trait.SCALE_EQUIVARIANT),
+    "RELU6": Row(EltwiseParams("clip", 0, 6), _relu6, _CLAMP | Trait.INT16),
+    "RELU_N1_TO_1": Row(EltwiseParams("clip", -1, 1), _clipped, _CLAMP),
+    "RELU_0_TO_1": Row(EltwiseParams("clip", 0, 1), _clipped, _CLAMP),
+    "LEAKY_RELU": Row(_leaky, _leaky_relu, _WIDE_ACTIVATION | Trait.SCALE_EQUIVARIANT),
+    "ELU": Row(EltwiseParams("elu", 1), traits=_ACTIVATION),
+    "GELU": Row(_gelu, Tabulation.interpolated, _ACTIVATION),
+    # They are flat below -3 and beyond 6.3. Half a unit more is for the end of a grid, which moves
+    # to make zero exact.
+    "HARD_SWISH": Row(
+        EltwiseParams("hardswish"), _hard_swish, _ACTIVATION, saturation=(-3.5, np.inf)
+    ),
     "LOGISTIC": Row(
         EltwiseParams("logistic"),
-        functools.partial(_sigmoid, fixed.int8_logistic, fixed.interpolated_logistic),
+        _logistic,
+        _WIDE_ACTIVATION,
+        fixed_output=UNIT_RANGE,
+        saturation=(-7, 7),
     ),
-    "TANH": Row(
-        EltwiseParams("tanh"), functools.partial(_sigmoid, fixed.int8_tanh, fixed.interpolated_tanh)
-    ),
-    "EXP": Row(EltwiseParams("exp"), Tabulation.interpolated),
-    "LOG": Row(EltwiseParams("log"), _log),
-    "SQRT": Row(EltwiseParams("sqrt"), _sqrt),
-    "RSQRT": Row(UnaryParams("rsqrt"), _rsqrt),
+    "TANH": Row(EltwiseParams("tanh"), _tanh, _WIDE_ACTIVATION, fixed_output=SIGNED_UNIT_RANGE),
+    "EXP": Row(EltwiseParams("exp"), Tabulation.interpolated, _WIDE_ACTIVATION),
+    "LOG": Row(EltwiseParams("log"), _log, Trait.COMPRESSES),
+    "SQRT": Row(EltwiseParams("sqrt"), _sqrt, Trait.COMPRESSES),
+    "RSQRT": Row(UnaryParams("rsqrt"), _rsqrt, Trait.QUANTIZES | Trait.NORMALIZES),
     "SQUARE": Row(EltwiseParams("square")),
     "ROUND": Row(EltwiseParams("round")),
     "CEIL": Row(UnaryParams("ceil")),
     "FLOOR": Row(UnaryParams("floor")),
     "SIN": Row(UnaryParams("sin")),
     "COS": Row(UnaryParams("cos")),
-    "ABS": Row(UnaryParams("abs"), lambda t: t.stored(t.rescale()(np.abs(t.steps))), _SIGNED),
+    "ABS": Row(UnaryParams("abs"), _abs, Trait.QUANTIZES, _SIGNED),
     "NEG": Row(UnaryParams("negative"), types=_SIGNED),
     "SIGN": Row(UnaryParams("sign"), types=_SIGNED),
     "LOGICAL_NOT": Row(UnaryParams("logical_not"), types=("bool",)),
@@ -204,4 +236,5 @@ def _configure(row: Row, node: Node) -> Layer:
 
 
 for _name, _row in ROWS.items():
-    operator(_name, _row.types)(functools.partial(_configure, _row))
+    _details = {"fixed_output": _row.fixed_output, "saturation": _row.saturation}
+    operator(_name, _row.types, _row.traits, **_details)(functools.partial(_configure, _row))

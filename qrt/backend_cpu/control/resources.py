@@ -127,7 +127,7 @@ def configure_read(node: Node) -> Layer:
     return Layer(read_variable, [shape] if shape else None, params, role=Role.STATEFUL)
 
 
-@operator("ASSIGN_VARIABLE", typed_input=1)
+@operator("ASSIGN_VARIABLE", data_input=1)
 def configure_assign(node: Node) -> Layer:
     _require_handle(node, inputs=2)
     if not (fixed := _fixed(node)):
@@ -146,7 +146,7 @@ def _fixed(node: Node) -> FixedParams | None:
     return variable and FixedParams(name, variable)
 
 
-@operator("HASHTABLE_IMPORT", _TABLE_TYPES, typed_input=1)
+@operator("HASHTABLE_IMPORT", _TABLE_TYPES, data_input=1)
 def configure_import(node: Node) -> Layer:
     keys, values = node.input(1), node.input(2)
     node.require(keys.shape == values.shape, "it needs as many values as keys")
@@ -154,7 +154,7 @@ def configure_import(node: Node) -> Layer:
     return _access(node, import_table, [], inputs=3)
 
 
-@operator("HASHTABLE_FIND", _TABLE_TYPES, typed_input=1)
+@operator("HASHTABLE_FIND", _TABLE_TYPES, data_input=1)
 def configure_find(node: Node) -> Layer:
     default = node.input(2)
     node.require(default.size and default.type == node.output.type, "it needs a default value")

@@ -13,7 +13,7 @@ from qrt.backend_cpu.arithmetic.products import product_arithmetic
 from qrt.backend_cpu.checks import moved_input, require_same_shape, valid_shape
 from qrt.backend_cpu.layer import Layer, Node, Role
 from qrt.backend_cpu.nn.window import sliding_window
-from qrt.backend_cpu.registry import FLOAT, QUANTIZED, operator
+from qrt.backend_cpu.registry import FLOAT, QUANTIZED, Trait, Weights, operator
 from qrt.cker.arithmetic.products import Arithmetic, HybridArithmetic
 from qrt.cker.nn import convolution
 from qrt.cker.nn.convolution import ConvParams, TransposeConvParams
@@ -23,8 +23,12 @@ from qrt.graph.extents import capacities
 
 Kernel = Callable[..., np.ndarray]
 
+_TYPES, _TRAITS = FLOAT + QUANTIZED, Trait.CONVOLUTION | Trait.QUANTIZES
 
-@operator("CONV_2D", FLOAT + QUANTIZED)
+
+@operator(
+    "CONV_2D", _TYPES, _TRAITS | Trait.DYNAMIC_RANGE, weights=Weights(int4_with=(*FLOAT, "int8"))
+)
 def configure_conv_2d(node: Node) -> Layer:
     x, weights = node.input(0, rank=4), node.input(1, rank=4)
     filters, height, width, depth = weights.shape
@@ -34,7 +38,7 @@ def configure_conv_2d(node: Node) -> Layer:
     return _forward(node, convolution.conv, (height, width), depth, filters, asymmetric)
 
 
-@operator("DEPTHWISE_CONV_2D", FLOAT + QUANTIZED)
+@operator("DEPTHWISE_CONV_2D", _TYPES, _TRAITS, weights=Weights(channel_axis=3))
 def configure_depthwise_conv_2d(node: Node) -> Layer:
     """The shapes give the depth multiplier: the option of that name is wrong in some files."""
     node.input(0, rank=4)
@@ -43,21 +47,21 @@ def configure_depthwise_conv_2d(node: Node) -> Layer:
     return _forward(node, convolution.depthwise_conv, (height, width), 1, filters)
 
 
-@operator("CONV_3D", FLOAT)
+@operator("CONV_3D", FLOAT, Trait.CONVOLUTION)
 def configure_conv_3d(node: Node) -> Layer:
     node.input(0, rank=5)
     shape = node.input(1, rank=5).shape
     return _forward(node, convolution.conv_3d, shape[:3], shape[3], shape[4])
 
 
-@operator("TRANSPOSE_CONV", FLOAT + QUANTIZED, typed_input=2)
+@operator("TRANSPOSE_CONV", _TYPES, _TRAITS, data_input=2, weights=Weights(bias_position=3))
 def configure_transpose_conv(node: Node) -> Layer:
     x, shape = node.input(2, rank=4), node.input(1, rank=4).shape
     space, window = _requested_space(node, x, shape[1:3], shape[0])
     return transposed_layer(node, convolution.transpose_conv, (2, 1, 3), window, space, shape[0])
 
 
-@operator("CONV_3D_TRANSPOSE", FLOAT, typed_input=2)
+@operator("CONV_3D_TRANSPOSE", FLOAT, Trait.CONVOLUTION, data_input=2)
 def configure_conv_3d_transpose(node: Node) -> Layer:
     x, shape = node.input(2, rank=5), node.input(1, rank=5).shape
     space, window = _requested_space(node, x, shape[:3], shape[3])

@@ -12,14 +12,14 @@ from qrt.backend_cpu.checks import (
     valid_shape,
 )
 from qrt.backend_cpu.layer import Layer, Node
-from qrt.backend_cpu.registry import BYTES, FLOAT, operator
+from qrt.backend_cpu.registry import BYTES, FLOAT, Trait, operator
 from qrt.backend_cpu.scales import affine
 from qrt.cker.arithmetic.quantize import QuantizeParams, dequantize
 from qrt.cker.nn import detection
 
 
-@operator("NON_MAX_SUPPRESSION_V4", FLOAT)
-@operator("NON_MAX_SUPPRESSION_V5", FLOAT)
+@operator("NON_MAX_SUPPRESSION_V4", FLOAT, Trait.SELECTS)
+@operator("NON_MAX_SUPPRESSION_V5", FLOAT, Trait.SELECTS)
 def configure_non_max_suppression(node: Node) -> Layer:
     boxes, scores = node.input(0, rank=2), node.input(1, rank=1)
     node.require(boxes.shape == (scores.size, 4), "it needs four corners for each score")
@@ -52,7 +52,7 @@ def _stored_threshold(quantization: QuantizeParams | None, threshold: float) -> 
     return quantization.low + int(np.searchsorted(reals, threshold))
 
 
-@operator("TFLite_Detection_PostProcess", FLOAT + BYTES)
+@operator("TFLite_Detection_PostProcess", FLOAT + BYTES, Trait.SELECTS)
 def configure_detection_postprocess(node: Node) -> Layer:
     encodings, scores = node.input(0, rank=3).shape, node.input(1, rank=3).shape
     anchors, classes = node.input(2, rank=2).shape, count_option(node, "num_classes", 1)

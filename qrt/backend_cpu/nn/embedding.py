@@ -16,7 +16,7 @@ from qrt.backend_cpu.checks import (
     valid_shape,
 )
 from qrt.backend_cpu.layer import Layer, Node
-from qrt.backend_cpu.registry import FLOAT, operator
+from qrt.backend_cpu.registry import FLOAT, Trait, operator
 from qrt.cker.nn import embedding
 from qrt.cker.tensor.gather import GatherParams, gather
 from qrt.graph import Tensor
@@ -57,7 +57,9 @@ def _packed_rows(table: Tensor, blocks: int) -> np.ndarray | None:
     return None if block_bits % 8 else table.packed.view(np.int8).reshape(rows, -1)
 
 
-@operator("EMBEDDING_LOOKUP", typed_input=1)
+@operator(
+    "EMBEDDING_LOOKUP", traits=Trait.MOVES_DATA | Trait.LOOKUP | Trait.DYNAMIC_RANGE, data_input=1
+)
 def configure_embedding_lookup(node: Node) -> Layer:
     ids, table = index_input(node, 0, rank=1), node.input(1)
     node.require(len(table.shape) >= 2, "the table needs two axes")
@@ -67,7 +69,7 @@ def configure_embedding_lookup(node: Node) -> Layer:
     return Layer(embedding.dequantized_rows, [shape], _dequantization(node, table), (1, 0))
 
 
-@operator("EMBEDDING_LOOKUP_SPARSE", FLOAT, typed_input=4)
+@operator("EMBEDDING_LOOKUP_SPARSE", FLOAT, data_input=4)
 def configure_embedding_lookup_sparse(node: Node) -> Layer:
     count, rank = index_input(node, 1, rank=2).shape
     table = moved_input(node, 4).shape
@@ -83,7 +85,7 @@ def configure_embedding_lookup_sparse(node: Node) -> Layer:
     return Layer(embedding.embedding_bags, [shape], params, (0, 1, 3, 4))
 
 
-@operator("HASHTABLE_LOOKUP", typed_input=2)
+@operator("HASHTABLE_LOOKUP", data_input=2)
 def configure_hashtable_lookup(node: Node) -> Layer:
     wanted, keys = (index_input(node, position, rank=1).shape for position in (0, 1))
     values = node.input(2)

@@ -11,7 +11,7 @@ import numpy as np
 from qrt.backend_cpu.arithmetic.products import product_arithmetic
 from qrt.backend_cpu.checks import common_shape
 from qrt.backend_cpu.layer import Layer, Node
-from qrt.backend_cpu.registry import FLOAT, QUANTIZED, operator
+from qrt.backend_cpu.registry import FLOAT, QUANTIZED, Trait, Weights, operator
 from qrt.cker.arithmetic.fixed_point import INT32_MAX, INT32_MIN
 from qrt.cker.arithmetic.products import Arithmetic, HybridArithmetic, IntegerArithmetic
 from qrt.cker.arithmetic.rescale import OutputStage, Rescale, Rounding
@@ -27,7 +27,12 @@ CURVES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 _INPUT_BLOCK_SIZES = (64, 32)  # A larger block is quicker, and a smaller one more accurate.
 
 
-@operator("FULLY_CONNECTED", FLOAT + QUANTIZED)
+@operator(
+    "FULLY_CONNECTED",
+    FLOAT + QUANTIZED,
+    Trait.MATMUL | Trait.QUANTIZES | Trait.DYNAMIC_RANGE,
+    weights=Weights(int4_with=(*FLOAT, "int8", "int16")),
+)
 def configure_fully_connected(node: Node) -> Layer:
     if node.options.get("weights_format", "DEFAULT") != "DEFAULT":
         return _shuffled(node)
@@ -96,7 +101,7 @@ def _shuffled(node: Node) -> Layer:
     return replace(layer, kernel=matmul.shuffled_fully_connected, shapes=shapes)
 
 
-@operator("BATCH_MATMUL", (*FLOAT, "int8", "int16"))
+@operator("BATCH_MATMUL", (*FLOAT, "int8", "int16"), Trait.MATMUL | Trait.QUANTIZES)
 def configure_batch_matmul(node: Node) -> Layer:
     x, y = node.input(0), node.input(1)
     node.require(min(len(x.shape), len(y.shape)) >= 2, "both inputs must have rank 2 or more")

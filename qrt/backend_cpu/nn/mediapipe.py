@@ -11,7 +11,7 @@ from qrt.backend_cpu.checks import moved_input, valid_shape
 from qrt.backend_cpu.layer import Layer, Node
 from qrt.backend_cpu.nn.convolution import transposed_layer
 from qrt.backend_cpu.nn.window import sliding_window
-from qrt.backend_cpu.registry import FLOAT, operator
+from qrt.backend_cpu.registry import FLOAT, Trait, operator
 from qrt.cker.nn import convolution, pool
 from qrt.cker.nn.window import Window
 from qrt.graph import Shape
@@ -24,7 +24,7 @@ STRIDE_FIELDS = ("padding", "stride_w", "stride_h")
 POOL_FIELDS = (*STRIDE_FIELDS, "filter_width", "filter_height", "activation")
 
 
-@operator("Convolution2DTransposeBias", FLOAT)
+@operator("Convolution2DTransposeBias", FLOAT, Trait.CONVOLUTION)
 def configure_transpose_conv(node: Node) -> Layer:
     x, shape = node.input(0, rank=4), node.input(1, rank=4).shape
     options = _with_named_options(node, STRIDE_FIELDS).options

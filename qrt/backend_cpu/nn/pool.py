@@ -12,15 +12,11 @@ from qrt.backend_cpu.arithmetic.output_stage import activation_range, quantized_
 from qrt.backend_cpu.checks import moved_input
 from qrt.backend_cpu.layer import Layer, Node
 from qrt.backend_cpu.nn.window import sliding_window
-from qrt.backend_cpu.registry import FLOAT, QUANTIZED, operator
+from qrt.backend_cpu.registry import FLOAT, QUANTIZED, Trait, operator
 from qrt.cker.nn import pool
 from qrt.graph.extents import minimum
 
-POOLS = {
-    "AVERAGE_POOL_2D": (pool.average_pool, FLOAT + QUANTIZED),
-    "MAX_POOL_2D": (pool.max_pool, FLOAT + QUANTIZED),
-    "L2_POOL_2D": (pool.l2_pool, FLOAT),
-}
+_TRAITS = Trait.QUANTIZES | Trait.SAME_SCALE | Trait.SCALE_EQUIVARIANT
 
 
 def configure_pool(kernel: Callable[..., np.ndarray], node: Node) -> Layer:
@@ -43,5 +39,6 @@ def _bounds(node: Node) -> tuple[float, float]:
     return quantized_range(node)
 
 
-for name, (kernel, types) in POOLS.items():
-    operator(name, types)(partial(configure_pool, kernel))
+operator("AVERAGE_POOL_2D", FLOAT + QUANTIZED, _TRAITS)(partial(configure_pool, pool.average_pool))
+operator("MAX_POOL_2D", FLOAT + QUANTIZED, _TRAITS)(partial(configure_pool, pool.max_pool))
+operator("L2_POOL_2D", FLOAT)(partial(configure_pool, pool.l2_pool))

@@ -8,11 +8,13 @@ import numpy as np
 
 from qrt.backend_cpu.checks import moved_input, sizes_of, valid_shape
 from qrt.backend_cpu.layer import Layer, Node
-from qrt.backend_cpu.registry import FLOAT, QUANTIZED, operator
+from qrt.backend_cpu.registry import FLOAT, QUANTIZED, Trait, operator
 from qrt.cker.nn import resize
 
 LARGEST_SIDE = 2**24
 """Positions are float32, which counts no further."""
+
+_TRAITS = Trait.QUANTIZES | Trait.SAME_SCALE | Trait.SCALE_EQUIVARIANT
 
 
 def _resized(node: Node, kernel: Callable[..., np.ndarray]) -> Layer:
@@ -28,7 +30,7 @@ def _resized(node: Node, kernel: Callable[..., np.ndarray]) -> Layer:
     return Layer(kernel, [shape], resize.ResizeParams(rows, columns))
 
 
-@operator("RESIZE_BILINEAR", FLOAT + QUANTIZED)
+@operator("RESIZE_BILINEAR", FLOAT + QUANTIZED, _TRAITS)
 def configure_resize_bilinear(node: Node) -> Layer:
     node.require(
         not (node.options["align_corners"] and node.options["half_pixel_centers"]),
@@ -40,6 +42,6 @@ def configure_resize_bilinear(node: Node) -> Layer:
     )
 
 
-@operator("RESIZE_NEAREST_NEIGHBOR", (*FLOAT, "float16", *QUANTIZED, "int32"))
+@operator("RESIZE_NEAREST_NEIGHBOR", (*FLOAT, "float16", *QUANTIZED, "int32"), _TRAITS)
 def configure_resize_nearest_neighbor(node: Node) -> Layer:
     return _resized(node, resize.resize_nearest)

@@ -13,13 +13,13 @@ from qrt.backend_cpu.checks import (
     valid_shape,
 )
 from qrt.backend_cpu.layer import Layer, Node
-from qrt.backend_cpu.registry import FLOAT, operator
+from qrt.backend_cpu.registry import FLOAT, Trait, operator
 from qrt.cker.nn import spectral
 from qrt.graph import extents
 from qrt.limits import limits
 
 
-@operator("RFFT2D", FLOAT)
+@operator("RFFT2D", FLOAT, Trait.FOURIER)
 def configure_rfft2d(node: Node) -> Layer:
     require_outputs(node, "complex64")
     shape, (height, width) = node.input().shape, integers_of(node, 1, 2)
@@ -31,7 +31,7 @@ def configure_rfft2d(node: Node) -> Layer:
     return Layer(spectral.rfft2d, [spectrum], spectral.FFTParams((height, width)))
 
 
-@operator("AudioSpectrogram", FLOAT)
+@operator("AudioSpectrogram", FLOAT, Trait.FOURIER)
 def configure_audio_spectrogram(node: Node) -> Layer:
     samples, channels = moved_input(node, rank=2).shape
     size, stride = count_option(node, "window_size", 2), count_option(node, "stride", 1)
@@ -43,7 +43,7 @@ def configure_audio_spectrogram(node: Node) -> Layer:
     return Layer(spectral.spectrogram, [shape], params)
 
 
-@operator("Mfcc", FLOAT)
+@operator("Mfcc", FLOAT, Trait.FOURIER)
 def configure_mfcc(node: Node) -> Layer:
     channels, frames, bins = moved_input(node, rank=3).shape
     node.require(bins >= 2, "the spectrogram needs at least two frequencies")

@@ -11,16 +11,18 @@ from qrt.backend_cpu.recurrent import operands as read
 from qrt.backend_cpu.recurrent.lstm_operands import LSTMOperands, clip_limit, lstm_operands
 from qrt.backend_cpu.recurrent.operands import Extent
 from qrt.backend_cpu.recurrent.sequences import aux_products, bidirectional_layer
-from qrt.backend_cpu.registry import FLOAT, operator
+from qrt.backend_cpu.registry import FLOAT, Trait, operator
 from qrt.backend_cpu.scales import affine
 from qrt.cker.recurrent import sequences
 from qrt.cker.recurrent.cells import Dense, Diagonal, LSTMCell
 from qrt.cker.recurrent.integer_lstm import integer_basic_lstm
 from qrt.graph import Tensor
 
+_TRAITS = Trait.RECURRENT | Trait.DYNAMIC_RANGE
 
-@operator("LSTM", ("float32", "uint8", "int8", "int16"))
-@operator("UNIDIRECTIONAL_SEQUENCE_LSTM", ("float32", "int8", "int16"))
+
+@operator("LSTM", ("float32", "uint8", "int8", "int16"), _TRAITS)
+@operator("UNIDIRECTIONAL_SEQUENCE_LSTM", ("float32", "int8", "int16"), _TRAITS | Trait.INT8)
 def configure_lstm(node: Node) -> Layer:
     if node.options.get("kernel_type") == "BASIC":
         return _basic(node)
@@ -40,7 +42,7 @@ def configure_lstm(node: Node) -> Layer:
     return Layer(kernel, [shape], params, (0, 18, 19), Role.STATEFUL, work)
 
 
-@operator("BIDIRECTIONAL_SEQUENCE_LSTM", FLOAT)
+@operator("BIDIRECTIONAL_SEQUENCE_LSTM", FLOAT, _TRAITS)
 def configure_bidirectional_lstm(node: Node) -> Layer:
     extent = read.extent_of(node, 3)
     forward = lstm_operands(node, extent.batch, first=1, state=35, layer_norm=None)

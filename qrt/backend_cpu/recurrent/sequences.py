@@ -10,13 +10,15 @@ from qrt.backend_cpu.checks import require_outputs
 from qrt.backend_cpu.layer import Layer, Node, Role
 from qrt.backend_cpu.recurrent import operands as read
 from qrt.backend_cpu.recurrent.operands import REAL_WEIGHTS, Extent
-from qrt.backend_cpu.registry import FLOAT, operator
+from qrt.backend_cpu.registry import FLOAT, Trait, operator
 from qrt.backend_cpu.scales import ratio_precision
 from qrt.cker.arithmetic.rescale import OutputStage
 from qrt.cker.recurrent import sequences, svdf
 from qrt.cker.recurrent.cells import Dense, GRUCell, VanillaCell
 from qrt.cker.recurrent.integer_lstm import IntegerDense
 from qrt.cker.recurrent.sequences import BidirectionalParams, SequenceParams
+
+_TRAITS = Trait.RECURRENT | Trait.DYNAMIC_RANGE
 
 
 def _vanilla(node: Node, extent: Extent, first: int) -> SequenceParams:
@@ -30,8 +32,8 @@ def _vanilla(node: Node, extent: Extent, first: int) -> SequenceParams:
     return SequenceParams(read.dense(node, [matrix], [bias]), cell, extent.time_major)
 
 
-@operator("RNN", FLOAT)
-@operator("UNIDIRECTIONAL_SEQUENCE_RNN", FLOAT)
+@operator("RNN", FLOAT, _TRAITS)
+@operator("UNIDIRECTIONAL_SEQUENCE_RNN", FLOAT, _TRAITS)
 def configure_rnn(node: Node) -> Layer:
     extent = read.extent_of(node, 2 if node.name == "RNN" else 3)
     params = _vanilla(node, extent, 1)
@@ -41,7 +43,7 @@ def configure_rnn(node: Node) -> Layer:
     return Layer(sequences.sequence, [shape], params, (0, 4), Role.STATEFUL, work)
 
 
-@operator("BIDIRECTIONAL_SEQUENCE_RNN", FLOAT)
+@operator("BIDIRECTIONAL_SEQUENCE_RNN", FLOAT, _TRAITS)
 def configure_bidirectional_rnn(node: Node) -> Layer:
     extent = read.extent_of(node, 3)
     forward, backward = _vanilla(node, extent, 1), _vanilla(node, extent, 5)
@@ -86,7 +88,7 @@ def bidirectional_layer(
     return Layer(sequences.bidirectional_sequence, shapes, params, operands, Role.STATEFUL, work)
 
 
-@operator("GRU", FLOAT)
+@operator("GRU", FLOAT, Trait.RECURRENT)
 def configure_gru(node: Node) -> Layer:
     """As ONE runs it: Keras's GRU with the reset after the product, from a state that is only read.
 
@@ -117,7 +119,7 @@ def configure_gru(node: Node) -> Layer:
     return Layer(kernel, [(*outer, units)], params, (0, 5), multiply_adds=work)
 
 
-@operator("SVDF", ("float32", "int8"))
+@operator("SVDF", ("float32", "int8"), _TRAITS)
 def configure_svdf(node: Node) -> Layer:
     source, extent, rank = node.input(), read.extent_of(node, 2), node.options["rank"]
     real = source.type == "float32"

@@ -6,7 +6,7 @@ import numpy as np
 
 from qrt.backend_cpu.checks import moved_input, require_same_shape, valid_shape, with_size
 from qrt.backend_cpu.layer import Layer, Node
-from qrt.backend_cpu.registry import BYTES, operator
+from qrt.backend_cpu.registry import BYTES, Trait, operator
 from qrt.cker.tensor.concatenation import ConcatenateParams, concatenate, rescaling_table
 from qrt.graph import Shape, Tensor
 
@@ -36,7 +36,7 @@ def _joined(node: Node, inputs: list[Tensor], shapes: list[Shape], axis: int) ->
     return Layer(concatenate, [joined], params, range(len(inputs)))
 
 
-@operator("CONCATENATION")
+@operator("CONCATENATION", traits=Trait.MOVES_DATA)
 def configure_concatenation(node: Node) -> Layer:
     if node.options.get("fused_activation_function", "NONE") != "NONE":
         raise node.unsupported("a fused activation")
@@ -45,7 +45,7 @@ def configure_concatenation(node: Node) -> Layer:
     return _joined(node, inputs, shapes, node.axis(node.options.get("axis", 0), len(shapes[0])))
 
 
-@operator("PACK")
+@operator("PACK", traits=Trait.MOVES_DATA)
 def configure_pack(node: Node) -> Layer:
     inputs = _inputs(node)
     axis = node.axis(node.options.get("axis", 0), len(inputs[0].shape) + 1)

@@ -15,7 +15,7 @@ from qrt.backend_cpu.checks import (
     valid_shape,
 )
 from qrt.backend_cpu.layer import Layer, Node
-from qrt.backend_cpu.registry import FLOAT, INTEGERS, NUMBERS, operator
+from qrt.backend_cpu.registry import FLOAT, INTEGERS, NUMBERS, Trait, operator
 from qrt.cker.tensor import creation
 from qrt.graph import Shape
 from qrt.graph.extents import is_live
@@ -26,7 +26,7 @@ def _constant(shape: Shape, value: np.ndarray) -> Layer:
     return Layer(creation.constant, [shape], creation.ConstantParams(shape, value), operands=())
 
 
-@operator("SHAPE")
+@operator("SHAPE", traits=Trait.SHAPE_ONLY | Trait.QUANTIZES | Trait.INDEXING)
 def configure_shape(node: Node) -> Layer:
     shape = node.input().shape
     dtype = index_dtype(node)
@@ -34,12 +34,12 @@ def configure_shape(node: Node) -> Layer:
     return _constant((len(shape),), sizes)
 
 
-@operator("RANK")
+@operator("RANK", traits=Trait.SHAPE_ONLY)
 def configure_rank(node: Node) -> Layer:
     return _constant((), np.array(len(node.input().shape), index_dtype(node)))
 
 
-@operator("ZEROS_LIKE")
+@operator("ZEROS_LIKE", traits=Trait.SHAPE_ONLY)
 def configure_zeros_like(node: Node) -> Layer:
     return _constant(moved_input(node).shape, real_zero(node))
 
@@ -73,7 +73,7 @@ def _live_range(node: Node) -> Layer:
     return Layer(creation.running_range, [shape], params, ())
 
 
-@operator("ONE_HOT", typed_input=2)
+@operator("ONE_HOT", data_input=2)
 def configure_one_hot(node: Node) -> Layer:
     indices, (depth,) = index_input(node, 0).shape, sizes_of(node, 1, 1)
     scalar_input(node, 2)

@@ -11,11 +11,11 @@ from qrt.backend_cpu.checks import (
     with_size,
 )
 from qrt.backend_cpu.layer import Layer, Node
-from qrt.backend_cpu.registry import operator
+from qrt.backend_cpu.registry import Trait, operator
 from qrt.cker.tensor import gather
 
 
-@operator("GATHER")
+@operator("GATHER", traits=Trait.MOVES_DATA | Trait.LOOKUP | Trait.DYNAMIC_RANGE)
 def configure_gather(node: Node) -> Layer:
     shape, indices = moved_input(node).shape, index_input(node, 1).shape
     axis = node.axis(node.options.get("axis", 0), len(shape))
@@ -29,7 +29,7 @@ def configure_gather(node: Node) -> Layer:
     return Layer(gather.gather, [gathered], gather.GatherParams(axis, batch_dims), (0, 1))
 
 
-@operator("GATHER_ND")
+@operator("GATHER_ND", traits=Trait.MOVES_DATA | Trait.LOOKUP)
 def configure_gather_nd(node: Node) -> Layer:
     shape, indices = moved_input(node).shape, index_input(node, 1).shape
     fits = indices and indices[-1] <= len(shape)

@@ -16,7 +16,7 @@ from qrt.backend_cpu.checks import (
     valid_shape,
 )
 from qrt.backend_cpu.layer import Layer, Node
-from qrt.backend_cpu.registry import operator
+from qrt.backend_cpu.registry import Trait, operator
 from qrt.cker.tensor import padding
 from qrt.cker.tensor.views import TransposeParams
 from qrt.graph import Shape
@@ -37,8 +37,8 @@ def spread_layer(node: Node, params: padding.SpreadParams, value_position: int) 
     return Layer(padding.spread, [shape], params, (0, value_position))
 
 
-@operator("PAD")
-@operator("PADV2")
+@operator("PAD", traits=Trait.MOVES_DATA | Trait.SCALE_EQUIVARIANT)
+@operator("PADV2", traits=Trait.MOVES_DATA)
 def configure_pad(node: Node) -> Layer:
     shape = moved_input(node).shape
     widths = _widths(node, 1, len(shape))
@@ -55,7 +55,7 @@ def configure_dilate(node: Node) -> Layer:
     return spread_layer(node, padding.SpreadParams(((0, 0),) * rank, integers_of(node, 1, rank)), 2)
 
 
-@operator("MIRROR_PAD")
+@operator("MIRROR_PAD", traits=Trait.MOVES_DATA)
 def configure_mirror_pad(node: Node) -> Layer:
     shape = moved_input(node).shape
     widths, repeat_edge = _widths(node, 1, len(shape)), node.options.get("mode") == "SYMMETRIC"
@@ -77,7 +77,7 @@ def _blocks(node: Node) -> tuple[Shape, Shape, padding.Widths]:
     return shape, blocks + (1,) * trailing, widths + ((0, 0),) * trailing
 
 
-@operator("SPACE_TO_BATCH_ND")
+@operator("SPACE_TO_BATCH_ND", traits=Trait.MOVES_DATA)
 def configure_space_to_batch(node: Node) -> Layer:
     (batch, *sizes), blocks, widths = _blocks(node)
     padded = valid_shape(node, (batch, *padding.padded_shape(tuple(sizes), widths)))[1:]
@@ -95,7 +95,7 @@ def configure_space_to_batch(node: Node) -> Layer:
     return Layer(padding.space_to_batch, [shape], params)
 
 
-@operator("BATCH_TO_SPACE_ND")
+@operator("BATCH_TO_SPACE_ND", traits=Trait.MOVES_DATA)
 def configure_batch_to_space(node: Node) -> Layer:
     (stacked, *counts), blocks, crops = _blocks(node)
     batch, left_over = divmod(stacked, math.prod(blocks))

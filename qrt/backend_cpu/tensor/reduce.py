@@ -10,7 +10,7 @@ import numpy as np
 from qrt.backend_cpu.arithmetic.output_stage import output_stage
 from qrt.backend_cpu.checks import integers_of, moved_input, with_size
 from qrt.backend_cpu.layer import Layer, Node
-from qrt.backend_cpu.registry import FLOAT, INTEGERS, QUANTIZED, operator
+from qrt.backend_cpu.registry import FLOAT, INTEGERS, QUANTIZED, Trait, operator
 from qrt.backend_cpu.scales import affine, is_rescaled
 from qrt.cker.arithmetic.rescale import Rescale, Rounding
 from qrt.cker.tensor import reduce
@@ -19,6 +19,7 @@ from qrt.graph.extents import is_live
 
 _REDUCIBLE = FLOAT + QUANTIZED + INTEGERS
 BOOL = ("bool",)
+_SUMMING = Trait.QUANTIZES | Trait.LINEAR | Trait.SCALE_EQUIVARIANT
 
 
 def _reduction(node: Node) -> tuple[tuple[int, ...], int, Shape]:
@@ -53,7 +54,7 @@ def _plain(node: Node, combine: np.ufunc, initial: float) -> Layer:
     return Layer(reduce.reduce, [shape], params)
 
 
-@operator("MEAN", _REDUCIBLE)
+@operator("MEAN", _REDUCIBLE, _SUMMING)
 def configure_mean(node: Node) -> Layer:
     axes, count, shape = _reduction(node)
     if not is_rescaled(node.input()):
@@ -66,7 +67,7 @@ def configure_mean(node: Node) -> Layer:
 
 
 @operator("REDUCE_ANY", BOOL)
-@operator("SUM", _REDUCIBLE + BOOL)
+@operator("SUM", _REDUCIBLE + BOOL, _SUMMING)
 def configure_sum(node: Node) -> Layer:
     if not is_rescaled(node.input()):
         return _plain(node, np.add, 0)
@@ -84,8 +85,8 @@ def configure_product(node: Node) -> Layer:
     return _quantized(node, Rescale.by(share, Rounding.WIDE))
 
 
-@operator("REDUCE_MAX", _REDUCIBLE + BOOL)
-@operator("REDUCE_MIN", _REDUCIBLE + BOOL)
+@operator("REDUCE_MAX", _REDUCIBLE + BOOL, Trait.QUANTIZES | Trait.SAME_SCALE)
+@operator("REDUCE_MIN", _REDUCIBLE + BOOL, Trait.QUANTIZES | Trait.SAME_SCALE)
 def configure_extreme(node: Node) -> Layer:
     x, largest = moved_input(node), node.name == "REDUCE_MAX"
     if is_rescaled(node.input()):
@@ -103,8 +104,8 @@ def _one_axis(node: Node) -> int:
     return node.axis(integers_of(node, 1, 1)[0], len(node.input().shape))
 
 
-@operator("ARG_MAX", _REDUCIBLE + BOOL)
-@operator("ARG_MIN", _REDUCIBLE + BOOL)
+@operator("ARG_MAX", _REDUCIBLE + BOOL, Trait.INT8 | Trait.INDEXING | Trait.RANKS)
+@operator("ARG_MIN", _REDUCIBLE + BOOL, Trait.INT8 | Trait.INDEXING | Trait.RANKS)
 def configure_arg_extreme(node: Node) -> Layer:
     shape, axis = node.input().shape, _one_axis(node)
     node.require(shape[axis], f"axis {axis} is empty")

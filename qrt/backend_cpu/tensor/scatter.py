@@ -28,7 +28,7 @@ SEGMENT_REDUCTIONS: dict[str, np.ufunc] = {
 }
 
 
-@operator("SCATTER_ND", (*NUMBERS, "bool"), typed_input=1)
+@operator("SCATTER_ND", (*NUMBERS, "bool"), data_input=1)
 def configure_scatter_nd(node: Node) -> Layer:
     indices, shape = index_input(node, 0).shape, valid_shape(node, node.sizes(2))
     fits = indices and indices[-1] <= len(shape)
@@ -38,7 +38,7 @@ def configure_scatter_nd(node: Node) -> Layer:
     return Layer(scatter.scatter_nd, [shape], scatter.ScatterParams(shape), (0, 1))
 
 
-@operator("SPARSE_TO_DENSE", typed_input=2)
+@operator("SPARSE_TO_DENSE", data_input=2)
 def configure_sparse_to_dense(node: Node) -> Layer:
     indices, shape = index_input(node, 0), valid_shape(node, node.sizes(1))
     node.require(len(indices.shape) <= 2, "the indices must have rank 2 or less")

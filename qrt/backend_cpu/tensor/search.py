@@ -6,7 +6,7 @@ import numpy as np
 
 from qrt.backend_cpu.checks import index_dtype, require_outputs, sizes_of
 from qrt.backend_cpu.layer import Layer, NeedsData, Node
-from qrt.backend_cpu.registry import FLOAT, INTEGERS, NUMBERS, operator
+from qrt.backend_cpu.registry import FLOAT, INTEGERS, NUMBERS, Trait, operator
 from qrt.cker.tensor import search
 from qrt.graph import extents
 
@@ -39,7 +39,7 @@ def configure_unique(node: Node) -> Layer:
         return Layer(search.unique, None, params)
 
 
-@operator("TOPK_V2", NUMBERS)
+@operator("TOPK_V2", NUMBERS, Trait.RANKS | Trait.SELECTS)
 def configure_top_k(node: Node) -> Layer:
     dtype, shape = _values_and_indices(node), node.input().shape
     k = extents.maximum(0, *sizes_of(node, 1, 1))

@@ -8,7 +8,7 @@ from qrt.backend_cpu.registry import NUMBERS, operator
 from qrt.cker.tensor import text
 
 
-@operator("LSH_PROJECTION", (*NUMBERS, "bool", "string"), typed_input=1)
+@operator("LSH_PROJECTION", (*NUMBERS, "bool", "string"), data_input=1)
 def configure_lsh_projection(node: Node) -> Layer:
     seeds, items, kind = node.input(0, rank=2), node.input(1).shape, node.options.get("type")
     require_outputs(node, "int32")

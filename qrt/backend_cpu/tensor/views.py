@@ -17,7 +17,7 @@ from qrt.backend_cpu.checks import (
     with_size,
 )
 from qrt.backend_cpu.layer import Layer, NeedsData, Node, Role
-from qrt.backend_cpu.registry import operator
+from qrt.backend_cpu.registry import Trait, operator
 from qrt.cker.tensor import gather, views
 from qrt.cker.tensor.views import Span
 from qrt.graph import MAX_RANK, Shape, extents
@@ -34,7 +34,7 @@ def _infer_one_size(node: Node, sizes: Sequence[Size], inferred: Size) -> Shape:
     return tuple(inferred if infers else size for size, infers in zip(sizes, is_open))
 
 
-@operator("RESHAPE")
+@operator("RESHAPE", traits=Trait.MOVES_DATA | Trait.SCALE_EQUIVARIANT)
 def configure_reshape(node: Node) -> Layer:
     x, given = moved_input(node), node.optional(1)
     if given is not None and len(given.shape) == 1 and given.dtype.kind == "i":
@@ -65,7 +65,7 @@ def _live_shape(node: Node, sizes: Sequence[Size], total: Size) -> Shape:
     return tuple(shape)
 
 
-@operator("SQUEEZE")
+@operator("SQUEEZE", traits=Trait.MOVES_DATA | Trait.SCALE_EQUIVARIANT)
 def configure_squeeze(node: Node) -> Layer:
     shape = moved_input(node).shape
     axes = {node.axis(axis, len(shape)) for axis in node.options.get("squeeze_dims", ())}
@@ -75,20 +75,20 @@ def configure_squeeze(node: Node) -> Layer:
     return _reshaped(node, (size for axis, size in enumerate(shape) if axis not in axes))
 
 
-@operator("EXPAND_DIMS")
+@operator("EXPAND_DIMS", traits=Trait.MOVES_DATA | Trait.SCALE_EQUIVARIANT)
 def configure_expand_dims(node: Node) -> Layer:
     shape = moved_input(node).shape
     axis = node.axis(integers_of(node, 1, 1)[0], len(shape) + 1)
     return _reshaped(node, (*shape[:axis], 1, *shape[axis:]))
 
 
-@operator("DENSIFY")
+@operator("DENSIFY", traits=Trait.DECODES)
 def configure_densify(node: Node) -> Layer:
     """The loader has made every constant dense."""
     return _reshaped(node, moved_input(node).shape)
 
 
-@operator("TRANSPOSE")
+@operator("TRANSPOSE", traits=Trait.MOVES_DATA)
 def configure_transpose(node: Node) -> Layer:
     shape = moved_input(node).shape
     order = tuple(node.axis(axis, len(shape)) for axis in integers_of(node, 1, len(shape)))
@@ -108,7 +108,7 @@ def _swap_blocks(node: Node, split: Shape, shape: Shape) -> Layer:
     return Layer(views.transpose, [valid_shape(node, shape)], params, role=Role.VIEW)
 
 
-@operator("DEPTH_TO_SPACE")
+@operator("DEPTH_TO_SPACE", traits=Trait.INT8 | Trait.SAME_SCALE)
 def configure_depth_to_space(node: Node) -> Layer:
     (batch, height, width, depth), block = moved_input(node, rank=4).shape, _block_size(node)
     channels, left_over = divmod(depth, block * block)
@@ -117,7 +117,7 @@ def configure_depth_to_space(node: Node) -> Layer:
     return _swap_blocks(node, split, (batch, height * block, width * block, channels))
 
 
-@operator("SPACE_TO_DEPTH")
+@operator("SPACE_TO_DEPTH", traits=Trait.INT8 | Trait.SAME_SCALE)
 def configure_space_to_depth(node: Node) -> Layer:
     (batch, height, width, depth), block = moved_input(node, rank=4).shape, _block_size(node)
     for size in height, width:
@@ -132,7 +132,7 @@ def _sliced(shapes: Sequence[Shape], pieces: Iterable[Iterable[Span]]) -> Layer:
     return Layer(views.slices, shapes, params, role=Role.VIEW)
 
 
-@operator("SLICE")
+@operator("SLICE", traits=Trait.MOVES_DATA)
 def configure_slice(node: Node) -> Layer:
     shape, piece = moved_input(node).shape, []
     sizes = sizes_of(node, 2, len(shape))
@@ -155,7 +155,7 @@ def configure_slice(node: Node) -> Layer:
     return _sliced([tuple(span.length for span in piece)], [piece])
 
 
-@operator("STRIDED_SLICE")
+@operator("STRIDED_SLICE", traits=Trait.MOVES_DATA)
 def configure_strided_slice(node: Node) -> Layer:
     """A Python subscript, with a bit in each mask for each of its entries."""
     sizes = moved_input(node).shape
@@ -232,7 +232,7 @@ def _span(node: Node, begin: Size, end: Size, stride: int, size: Size) -> Span:
     return Span(start, extents.maximum((distance + abs(stride) - 1) // abs(stride), 0), stride)
 
 
-@operator("REVERSE_V2")
+@operator("REVERSE_V2", traits=Trait.MOVES_DATA)
 def configure_reverse(node: Node) -> Layer:
     shape = moved_input(node).shape
     axes = [node.axis(axis, len(shape)) for axis in node.integers(1)]
@@ -247,7 +247,7 @@ def _split(shape: Shape, axis: int, sizes: Sequence[int], *, keep_axis: bool = T
     return _sliced(shapes, ([*(Span(0, n) for n in shape[:axis]), span] for span in spans))
 
 
-@operator("SPLIT", typed_input=1)
+@operator("SPLIT", traits=Trait.MOVES_DATA, data_input=1)
 def configure_split(node: Node) -> Layer:
     shape, count = moved_input(node, 1).shape, len(node.outputs)
     axis = node.axis(integers_of(node, 0, 1)[0], len(shape))
@@ -255,7 +255,7 @@ def configure_split(node: Node) -> Layer:
     return replace(_split(shape, axis, [shape[axis] // count] * count), operands=(1,))
 
 
-@operator("SPLIT_V")
+@operator("SPLIT_V", traits=Trait.MOVES_DATA)
 def configure_split_v(node: Node) -> Layer:
     shape, given = moved_input(node).shape, sizes_of(node, 1, len(node.outputs))
     axis = node.axis(integers_of(node, 2, 1)[0], len(shape))
@@ -266,7 +266,7 @@ def configure_split_v(node: Node) -> Layer:
     return _split(shape, axis, sizes)
 
 
-@operator("UNPACK")
+@operator("UNPACK", traits=Trait.MOVES_DATA)
 def configure_unpack(node: Node) -> Layer:
     shape, count = moved_input(node).shape, len(node.outputs)
     axis = node.axis(node.options.get("axis", 0), len(shape))
@@ -274,7 +274,7 @@ def configure_unpack(node: Node) -> Layer:
     return _split(shape, axis, [1] * count, keep_axis=False)
 
 
-@operator("TILE")
+@operator("TILE", traits=Trait.INT8 | Trait.SAME_SCALE)
 def configure_tile(node: Node) -> Layer:
     shape = moved_input(node).shape
     counts = valid_shape(node, sizes_of(node, 1, len(shape)))
@@ -288,14 +288,14 @@ def configure_tile(node: Node) -> Layer:
     return Layer(views.broadcast, [tiled], params, role=Role.VIEW)
 
 
-@operator("FILL", typed_input=1)
+@operator("FILL", data_input=1)
 def configure_fill(node: Node) -> Layer:
     scalar_input(node, 1)
     shape = valid_shape(node, node.sizes(0))
     return Layer(views.broadcast, [shape], views.BroadcastParams((), shape), (1,), Role.VIEW)
 
 
-@operator("BROADCAST_TO")
+@operator("BROADCAST_TO", traits=Trait.MOVES_DATA)
 def configure_broadcast_to(node: Node) -> Layer:
     shape, target = moved_input(node).shape, valid_shape(node, node.sizes(1))
     problem = f"it does not broadcast to {list(target)}"

@@ -2,12 +2,16 @@
 
 A version marks the release in which a kernel gained a type or a feature, and an operator needs the
 highest of those that it uses. This covers float32 and quantized operators.
+
+These tables are the release history of LiteRT's kernels. An operator that is in none declares
+version 1, which every runtime that has it takes.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from qrt.backend_cpu.registry import data_input
 from qrt.graph import OMITTED, Operator, Tensor
 
 
@@ -76,21 +80,20 @@ _BY_OPTION = {
     ("STRIDED_SLICE", "new_axis_mask"): 6,
     ("STRIDED_SLICE", "offset"): 8,
 }
-_DATA_INPUT = {"SPLIT": 1, "TRANSPOSE_CONV": 2}  # where it is not the first
 
 
 def needed_version(operator: Operator, tensors: Sequence[Tensor]) -> int:
     if operator.is_custom:
         return 1
     inputs = [tensors[at] for at in operator.inputs if at != OMITTED]
-    if len(inputs) <= _DATA_INPUT.get(operator.name, 0) or not operator.outputs:
+    if len(inputs) <= data_input(operator) or not operator.outputs:
         return 1
     return max(_versions(operator, inputs, tensors[operator.outputs[0]]))
 
 
 def _versions(operator: Operator, inputs: Sequence[Tensor], output: Tensor) -> Iterator[int]:
     name, options = operator.name, operator.options
-    x = inputs[_DATA_INPUT.get(name, 0)]
+    x = inputs[data_input(operator)]
     yield _BY_INPUT_TYPE.get(x.type, {}).get(name, 1)
     yield from (_BY_OPTION.get((name, option), 1) for option, value in options.items() if value)
     if len(x.shape) > 4:

@@ -11,7 +11,7 @@ from qrt.io.picture_layout import PictureLayout
 from qrt.io.samples import Port
 from qrt.optimize.quantizing.choosing import Choice
 from qrt.optimize.quantizing.judging import Judge
-from qrt.optimize.quantizing.kernels import FLOAT, PRODUCTS
+from qrt.optimize.quantizing.kernels import FLOAT, weights_of
 from qrt.optimize.quantizing.quantizer import Quantizer
 from qrt.optimize.quantizing.recipe import Recipe
 from qrt.optimize.quantizing.samples import FEWEST_INPUTS, Samples
@@ -85,7 +85,7 @@ def _misfit(model: LoadedModel, choice: Choice, samples: Samples) -> str | None:
     low, high = _span(samples, 0)
     # Only the first layer tells, and it has no figure if it stays float.
     operators = choice.quantizer.graph.operators
-    first = next((n for n, operator in enumerate(operators) if operator.name in PRODUCTS), -1)
+    first = next((n for n, operator in enumerate(operators) if weights_of(operator)), -1)
     rounded, (least, most) = choice.candidate.weights.get(first), _USUAL_DEVIATIONS
     if low == high or not rounded or rounded.deviation is None or least < rounded.deviation < most:
         return None

@@ -7,23 +7,21 @@ from functools import cache
 
 import numpy as np
 
+from qrt.backend_cpu.arithmetic.output_stage import ACTIVATION_RANGES
+from qrt.backend_cpu.registry import Trait, has_trait
 from qrt.graph import Model, Operator, Quantization
 from qrt.optimize.quantizing import kernels, structure
 from qrt.optimize.quantizing.histogram import Histogram, spanning
-from qrt.optimize.quantizing.kernels import FLOAT, SAME_SCALE, computed_inputs, real_inputs
+from qrt.optimize.quantizing.kernels import FLOAT, computed_inputs, real_inputs
 from qrt.optimize.quantizing.samples import Samples
 from qrt.optimize.quantizing.saturation import Bounds
 
 # Attention masks add -10,000 or less to the scores that they hide.
 _LARGEST_MASK = -5e3
 _MASK_GAP = 64  # a mask stands apart: no other value is within this factor of it
-_PASSES_A_MASK_ON = SAME_SCALE | {"ADD", "MUL", "SUB", "SELECT", "SELECT_V2"}
-_SUMS_SQUARES = SAME_SCALE | {"ADD", "MEAN", "MUL", "SUM"}
 # RSQRT magnifies the error of small inputs. Those this many times below the largest are 8 steps in
 # int8, and 4 segments of int16's table.
 _WIDEST_VARIANCE, _NEGLIGIBLE_SHARE = 32, 0.01
-# They care most about the largest values, which clipping would make equal.
-_RANKING = {"ARG_MAX", "ARG_MIN", "LOG_SOFTMAX", "SOFTMAX", "TOPK_V2"}
 
 
 class Calibration:
@@ -49,7 +47,8 @@ class Calibration:
         chains = [self._variance_chain(op) for op in graph.operators if op.name == "RSQRT"]
         self._variances = {at for chain in chains for at in chain}
         self.wide_variances = {at for chain in chains if self._is_wide(chain) for at in chain}
-        tied = [op for op in graph.operators if op.name in SAME_SCALE and not self.is_unbounded(op)]
+        tied = [op for op in graph.operators if has_trait(op, Trait.SAME_SCALE)]
+        tied = [op for op in tied if not self.is_unbounded(op)]
         self._derived = {at for op in tied for at in op.outputs}
         self._groups = _connected([[*self._tied_inputs(op), *op.outputs] for op in tied])
         # Rare values matter most in a head: they are the objects that a detector finds.
@@ -72,7 +71,7 @@ class Calibration:
 
     def _observe(self, model: Model, samples: Samples) -> None:
         graph = self._graph
-        operators = [op for op in graph.operators if op.name in kernels.INTEGER_KERNELS["int8"]]
+        operators = [op for op in graph.operators if has_trait(op, Trait.QUANTIZES)]
         touched = {at for op in operators for at in (*real_inputs(graph, op), *op.outputs)}
         observed = [
             at
@@ -96,7 +95,7 @@ class Calibration:
         if len(self._readers[at]) != 1 or at in graph.inputs + graph.outputs:
             return x
         reader = graph.operators[self._readers[at][0]]
-        if reader.name in kernels.CLAMPS:
+        if reader.name in ACTIVATION_RANGES:
             return values[reader.outputs[0]]
         others = [values[other] for other in reader.inputs if other != at and other in values]
         is_rectified = reader.options.get("fused_activation_function") in ("RELU", "RELU6")
@@ -111,7 +110,7 @@ class Calibration:
         for operator in reversed(graph.operators):
             if chain[-1] in operator.outputs:
                 inputs = computed_inputs(graph, operator)
-                if len(inputs) != 1 or operator.name not in _SUMS_SQUARES:
+                if len(inputs) != 1 or not structure.passes_values_on(operator):
                     break
                 chain.append(inputs[0])
         return chain
@@ -126,7 +125,7 @@ class Calibration:
         found: set[int] = set()
         harmless = {op.outputs[0] for op in graph.operators if self._pads_a_maximum(op)}
         for operator in graph.operators:
-            passes_on = operator.name in _PASSES_A_MASK_ON
+            passes_on = structure.passes_values_on(operator)
             inputs = self._tied_inputs(operator) if passes_on else computed_inputs(graph, operator)
             tensors = {*inputs, *kernels.real_outputs(graph, operator)} - harmless
             found.update(at for at in tensors if _is_unbounded(self.histogram(at)))
@@ -154,7 +153,7 @@ class Calibration:
         for at in sources:
             merged.merge(self.histogram(at))
         is_ranked = any(
-            graph.operators[n].name in _RANKING for at in group for n in self._readers[at]
+            has_trait(graph.operators[n], Trait.RANKS) for at in group for n in self._readers[at]
         )
         is_an_end = not group.isdisjoint(self._ends)
         constants = [graph.tensors[at].data is not None for at in sources]

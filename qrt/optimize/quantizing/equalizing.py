@@ -16,6 +16,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from qrt.backend_cpu.registry import Trait, has_trait
 from qrt.format.schema import default_options
 from qrt.graph import Graph, Model, Operator
 from qrt.graph.builder import GraphBuilder, constant
@@ -35,11 +36,6 @@ _MOST_IMBALANCE = 256  # a narrower channel may only have been idle on the sampl
 # seen, and keeps the weights of a reader's channel, which share a scale, closer to each other.
 _POWER = 2 / 3
 
-# f(x * factor) = f(x) * factor, if the channels stay on the last axis.
-_COMMUTING = frozenset(
-    """AVERAGE_POOL_2D EXPAND_DIMS LEAKY_RELU MAX_POOL_2D MEAN MUL PAD RELU RESHAPE RESIZE_BILINEAR
-    RESIZE_NEAREST_NEIGHBOR SQUEEZE SUM""".split()  # noqa: SIM905
-)
 _HARD_GATE_OFFSET, _HARD_GATE_TOP = 3, 6  # hard_swish(x) = x * relu6(x + 3) / 6
 
 
@@ -126,11 +122,11 @@ def _reads_by_channel(graph: Graph, operator: Operator, channels: int) -> bool:
     """A FULLY_CONNECTED may take rows of any length from its input."""
     if not _is_dense_or_convolution(graph, operator):
         return False
-    return operator.name != "FULLY_CONNECTED" or Product(graph, operator).depth == channels
+    return has_trait(operator, Trait.CONVOLUTION) or Product(graph, operator).depth == channels
 
 
 def _commutes(graph: Graph, operator: Operator, at: int) -> bool:
-    if operator.is_custom or operator.name not in _COMMUTING or operator.inputs.count(at) > 1:
+    if not has_trait(operator, Trait.SCALE_EQUIVARIANT) or operator.inputs.count(at) > 1:
         return False
     if operator.name in ("MEAN", "SUM"):
         axes, rank = graph.tensors[operator.inputs[1]].data, len(graph.tensors[at].shape)
@@ -208,7 +204,7 @@ class _Rewrite:
             matrix *= np.tile(columns, product.depth // columns.shape[-1])
         weights = constant(product.weights.name, product.from_matrix(matrix))
         bias = constant(product.bias_name, product.bias * rows)
-        inputs = self._builder.add_all([product.input, weights, bias])
+        inputs = self._builder.add_all(product.operands(product.input, weights, bias))
         self._builder.operators.append(standing_for(operator, replace(operator, inputs=inputs)))
 
     def _add_gate(self, operator: Operator, factors: np.ndarray) -> None:

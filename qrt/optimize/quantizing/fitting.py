@@ -9,7 +9,7 @@ import numpy as np
 
 from qrt.graph import OMITTED, Graph, Model, Operator, Shape
 from qrt.graph.builder import GraphBuilder, without_unused_tensors
-from qrt.optimize.quantizing.kernels import ALL_FLOAT, FLOAT, PRODUCTS
+from qrt.optimize.quantizing.kernels import ALL_FLOAT, FLOAT, weights_of
 from qrt.optimize.quantizing.placement import Placement
 from qrt.optimize.quantizing.products import Product, sharing_weights
 from qrt.optimize.quantizing.samples import Samples
@@ -46,7 +46,7 @@ class Fitter:
         placed = list(enumerate(zip(graph.operators, placement.precisions)))
         quantized = {n: operator for n, (operator, precision) in placed if precision != ALL_FLOAT}
         # Fitted to each of their readers, shared weights would be stored once for each.
-        fitted = {n for n, op in quantized.items() if op.name in PRODUCTS} - sharing_weights(graph)
+        fitted = {n for n, op in quantized.items() if weights_of(op)} - sharing_weights(graph)
         products = {n: Product(graph, quantized[n]) for n in sorted(fitted)}
         # A channel's only weight is stored exactly.
         self._products = {n: p for n, p in products.items() if p.has_rows and p.depth > 1}

@@ -11,12 +11,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from qrt.backend_cpu.registry import Trait, has_trait
 from qrt.graph import Model, Quantization
 from qrt.graph.builder import GraphBuilder, activation, with_graph
 from qrt.optimize.quantizing import kernels, structure
 from qrt.optimize.quantizing.deviation import FEW_CHANNELS, Deviation, decibels
 from qrt.optimize.quantizing.judging import Judge
-from qrt.optimize.quantizing.kernels import FLOAT, PRODUCTS, SAME_SCALE
+from qrt.optimize.quantizing.kernels import FLOAT
 from qrt.optimize.quantizing.quality import HARMLESS
 from qrt.optimize.quantizing.quantizer import Quantizer
 from qrt.optimize.quantizing.structure import Section
@@ -72,7 +73,7 @@ class FloatEnds:
         for index in operators:
             operator = graph.operators[index]
             if self._precisions[index].activations != FLOAT:
-                has_weights = operator.name in {*PRODUCTS, *kernels.RECURRENT}
+                has_weights = kernels.rounds_weights(operator)
                 inputs = kernels.computed_inputs if has_weights else kernels.real_inputs
                 tensors.update(inputs(graph, operator), kernels.real_outputs(graph, operator))
         # An infinite constant can only be a maximum's padding, for which a grid's end serves.
@@ -107,7 +108,8 @@ class FloatEnds:
         """This shows even if the samples have nothing for a detector to find."""
         scores: set[int] = set()
         for operator in self._graph.operators:
-            moves_scores = operator.name in SAME_SCALE and not scores.isdisjoint(operator.inputs)
+            reads_scores = not scores.isdisjoint(operator.inputs)
+            moves_scores = reads_scores and has_trait(operator, Trait.SAME_SCALE)
             if moves_scores or operator.name in ("LOGISTIC", "SOFTMAX"):
                 scores.update(operator.outputs)
         steps = [self._grid(at).scale for at in scores & tensors]

@@ -13,7 +13,6 @@ from qrt.errors import InputError
 from qrt.io.samples import Sample
 from qrt.optimize.quantizing.answers import Findings, tally_classes
 from qrt.optimize.quantizing.deviation import FEW_CHANNELS
-from qrt.optimize.quantizing.kernels import PRODUCTS
 from qrt.optimize.quantizing.quality import CLASS_SCORES, SOFTMAXES, Kind, OutputQuality, Quality
 from qrt.optimize.quantizing.samples import Arrays, Samples
 from qrt.optimize.quantizing.structure import selected_tensors
@@ -150,7 +149,7 @@ class Judge:
         if size == head.label_count or size <= FEW_CHANNELS:
             return size == head.label_count
         vectors = (outputs[position] for outputs in self._expected())
-        return head.operator in {*PRODUCTS, "ADD"} and _has_winners(vectors)
+        return head.gives_logits and _has_winners(vectors)
 
 
 def _has_winners(vectors: Iterable[np.ndarray]) -> bool:

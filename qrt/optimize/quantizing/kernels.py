@@ -1,12 +1,10 @@
-"""Which operators have integer kernels, and what TFLite's quantization specification asks of each.
-
-An operator is listed only if LiteRT's default and reference kernels both compute it.
-"""
+"""The precisions that operators compute in, and which of their operands hold real values."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
+from qrt.backend_cpu.registry import Trait, Weights, has_trait, registration
 from qrt.graph import OMITTED, Graph, Operator
 
 FLOAT = "float32"
@@ -22,54 +20,21 @@ class Precision(NamedTuple):
 
 ALL_FLOAT = Precision(FLOAT, FLOAT)
 
-# These multiply by a constant matrix. Each with the positions of its data, weights and bias.
-PRODUCTS = {
-    "CONV_2D": (0, 1, 2),
-    "DEPTHWISE_CONV_2D": (0, 1, 2),
-    "FULLY_CONNECTED": (0, 1, 2),
-    "TRANSPOSE_CONV": (2, 1, 3),
-}
 
-CLAMPS = frozenset({"RELU", "RELU6", "RELU_0_TO_1", "RELU_N1_TO_1"})
+def has_kernel(operator: Operator, type: str) -> bool:
+    """For activations of an integer type."""
+    return has_trait(operator, {"int8": Trait.INT8, "int16": Trait.INT16}.get(type, Trait.NONE))
 
-# Their outputs have the scale and zero point of their inputs. A clamp's need not by the
-# specification, but TFLite Micro and XNNPACK take it for granted.
-SAME_SCALE = CLAMPS | frozenset(
-    """AVERAGE_POOL_2D BATCH_TO_SPACE_ND BROADCAST_TO CONCATENATION DEPTH_TO_SPACE EMBEDDING_LOOKUP
-    EXPAND_DIMS GATHER GATHER_ND MAXIMUM MAX_POOL_2D MINIMUM MIRROR_PAD PACK PAD PADV2 REDUCE_MAX
-    REDUCE_MIN RESHAPE RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR REVERSE_V2 SLICE SPACE_TO_BATCH_ND
-    SPACE_TO_DEPTH SPLIT SPLIT_V SQUEEZE STRIDED_SLICE TILE TRANSPOSE UNPACK""".split()  # noqa: SIM905
-)
 
-# They read a tensor of any scale, and give integers that are no real values.
-INDEXING = frozenset({"ARG_MAX", "ARG_MIN", "SHAPE"})
+def weights_of(operator: Operator) -> Weights | None:
+    """Where they are, if it is a product."""
+    known = registration(operator.name)
+    return known.weights if known else None
 
-# The scale and zero point that an output must have, by its type.
-FIXED_OUTPUTS = {
-    "L2_NORMALIZATION": {"int8": (2**-7, 0)},
-    "LOGISTIC": {"int8": (2**-8, -128), "int16": (2**-15, 0)},
-    "LOG_SOFTMAX": {"int8": (2**-4, 127)},
-    "SOFTMAX": {"int8": (2**-8, -128), "int16": (2**-15, 0)},
-    "TANH": {"int8": (2**-7, 0), "int16": (2**-15, 0)},
-}
 
-_ANY_SCALE = frozenset(
-    """ABS ADD BATCH_MATMUL ELU EXP GELU HARD_SWISH LEAKY_RELU MEAN MUL PRELU RSQRT
-    SQUARED_DIFFERENCE SUB SUM UNIDIRECTIONAL_SEQUENCE_LSTM""".split()  # noqa: SIM905
-)
-_INT8 = SAME_SCALE | INDEXING | _ANY_SCALE | set(PRODUCTS) | set(FIXED_OUTPUTS)
-_INT8_ONLY = frozenset(
-    """ARG_MAX ARG_MIN DEPTH_TO_SPACE ELU GELU HARD_SWISH L2_NORMALIZATION LOG_SOFTMAX PRELU
-    RELU_0_TO_1 RELU_N1_TO_1 SPACE_TO_DEPTH SQUARED_DIFFERENCE TILE
-    UNIDIRECTIONAL_SEQUENCE_LSTM""".split()  # noqa: SIM905
-)
-INTEGER_KERNELS = {"int8": _INT8, "int16": _INT8 - _INT8_ONLY}
-
-# With float activations, their matrices may be int8 with one scale each.
-RECURRENT = frozenset(
-    """BIDIRECTIONAL_SEQUENCE_LSTM BIDIRECTIONAL_SEQUENCE_RNN LSTM RNN SVDF
-    UNIDIRECTIONAL_SEQUENCE_LSTM UNIDIRECTIONAL_SEQUENCE_RNN""".split()  # noqa: SIM905
-)
+def rounds_weights(operator: Operator) -> bool:
+    """Its constants are rounded as weights. Those of the others go on an activation's grid."""
+    return bool(weights_of(operator)) or has_trait(operator, Trait.RECURRENT)
 
 
 def real_inputs(graph: Graph, operator: Operator) -> list[int]:

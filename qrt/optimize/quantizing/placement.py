@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from qrt.backend_cpu.arithmetic.output_stage import ACTIVATION_RANGES
+from qrt.backend_cpu.registry import Trait, has_trait
 from qrt.graph import Graph, Operator
 from qrt.optimize.quantizing import kernels, recurrent
 from qrt.optimize.quantizing.calibration import Calibration
@@ -14,10 +16,6 @@ from qrt.optimize.quantizing.kernels import (
     ALL_FLOAT,
     BITS,
     FLOAT,
-    INDEXING,
-    INTEGER_KERNELS,
-    PRODUCTS,
-    SAME_SCALE,
     Precision,
     computed_inputs,
     real_inputs,
@@ -31,7 +29,6 @@ _SHARE_KEPT_AT_INT8 = 0.06
 _FEWEST_DYNAMIC_WEIGHTS = 1024  # below this, quantizing the inputs of each run does not pay
 # The reference int8 softmax aborts once a row's exponentials sum to 512 times the largest.
 _LEAST_SOFTMAX_PEAK = 1 / 256
-_FUSED_ACTIVATIONS = ("NONE", "RELU", "RELU6", "RELU_N1_TO_1")
 
 
 @dataclass(frozen=True)
@@ -44,7 +41,7 @@ class Placement:
 
 def follows_its_input(operator: Operator) -> bool:
     """It adds no error of its own, so it takes its precision from the operators around it."""
-    return operator.name in SAME_SCALE | INDEXING and not operator.is_custom
+    return has_trait(operator, Trait.SAME_SCALE | Trait.INDEXING)
 
 
 def place(
@@ -62,14 +59,14 @@ def place(
         if asked == ALL_FLOAT or not real_inputs(graph, operator):
             precisions.append(ALL_FLOAT)
         elif asked.activations == FLOAT:
-            precisions.append(_dynamic_precision(graph, operator, asked.weights))
+            precisions.append(_dynamic_precision(graph, operator, asked))
         else:
             assert calibration
             reason = _obstacle(graph, operator, asked.activations, calibration)
             reason = reason or recipe.runtime.obstacle(graph, operator, asked.activations)
             if reason:
                 reasons[index] = reason
-            precisions.append(ALL_FLOAT if reason else _static_precision(operator, asked))
+            precisions.append(ALL_FLOAT if reason else _nearest_precision(operator, asked))
     types = _settle_followers(graph, precisions, recipe)
     return Placement(precisions, reasons, types)
 
@@ -91,16 +88,17 @@ def _smallest_products(graph: Graph) -> set[int]:
 
 
 def _obstacle(graph: Graph, operator: Operator, type: str, calibration: Calibration) -> str | None:
-    name = operator.name
     activation = operator.options.get("fused_activation_function", "NONE")
-    if operator.is_custom or name not in INTEGER_KERNELS[type]:
+    if not kernels.has_kernel(operator, type):
         return f"it has no {type} kernel"
-    if name in PRODUCTS and not is_product(graph, operator):
+    if kernels.weights_of(operator) and not is_product(graph, operator):
         return "its weights are computed, or not finite"
-    if name in kernels.RECURRENT:
+    if has_trait(operator, Trait.RECURRENT):
         if not recurrent.has_integer_kernel(graph, operator):
             return f"only a plain LSTM has an {type} kernel"
-    elif activation not in _FUSED_ACTIVATIONS or (name == "CONCATENATION" and activation != "NONE"):
+    elif activation != "NONE" and (
+        activation not in ACTIVATION_RANGES or operator.name == "CONCATENATION"
+    ):
         return f"it has no {type} kernel with a fused {activation}"
     if calibration.is_unbounded(operator):
         return "its values include an infinity or a mask"
@@ -111,33 +109,29 @@ def _obstacle(graph: Graph, operator: Operator, type: str, calibration: Calibrat
     return None
 
 
-def _static_precision(operator: Operator, asked: Precision) -> Precision:
-    has_int4 = operator.name == "FULLY_CONNECTED" or (
-        operator.name == "CONV_2D" and asked.activations == "int8"
-    )
+def _nearest_precision(operator: Operator, asked: Precision) -> Precision:
+    weights = kernels.weights_of(operator)
+    has_int4 = weights and asked.activations in weights.int4_with
     return asked if has_int4 else asked._replace(weights="int8")
 
 
-def _dynamic_precision(graph: Graph, operator: Operator, weights: str) -> Precision:
+def _dynamic_precision(graph: Graph, operator: Operator, asked: Precision) -> Precision:
+    if operator.is_custom or not has_trait(operator, Trait.DYNAMIC_RANGE):
+        return ALL_FLOAT
     values = (graph.tensors[at].data for at in real_inputs(graph, operator))
     constants = [data for data in values if data is not None]
-    if operator.is_custom or sum(data.size for data in constants) < _FEWEST_DYNAMIC_WEIGHTS:
+    if sum(data.size for data in constants) < _FEWEST_DYNAMIC_WEIGHTS:
         return ALL_FLOAT
-    if is_product(graph, operator) and operator.name != "TRANSPOSE_CONV":
-        product = Product(graph, operator)
-        # LiteRT runs a dynamic-range depthwise layer outside XNNPACK, with one scale for all the
+    if kernels.weights_of(operator):
+        # LiteRT runs a grouped or depthwise layer outside XNNPACK, with one scale for all the
         # channels of its input. That is slower than float, and costs a MobileNet 12 dB.
-        if product.is_depthwise or product.groups > 1:
-            return ALL_FLOAT
-        return Precision(weights, FLOAT)
-    if not all(np.isfinite(data).all() for data in constants):
-        return ALL_FLOAT
-    is_table = operator.name in ("EMBEDDING_LOOKUP", "GATHER") and constants[0].ndim > 1
-    if is_table or (
-        operator.name in kernels.RECURRENT and recurrent.has_hybrid_kernel(graph, operator)
-    ):
-        return Precision("int8", FLOAT)
-    return ALL_FLOAT
+        fits = is_product(graph, operator) and Product(graph, operator).groups == 1
+    elif has_trait(operator, Trait.LOOKUP):
+        fits = constants[0].ndim > 1
+    else:
+        fits = recurrent.has_hybrid_kernel(graph, operator)
+    is_finite = all(np.isfinite(data).all() for data in constants)
+    return _nearest_precision(operator, asked) if fits and is_finite else ALL_FLOAT
 
 
 def _widest(types: Iterable[str], default: str) -> str:
@@ -158,10 +152,10 @@ def _settle_followers(graph: Graph, precisions: list[Precision], recipe: Recipe)
     for index, operator in reversed(list(enumerate(operators))):
         if index not in followers:
             asks[index] = [precisions[index].activations]
-        elif operator.name in SAME_SCALE:
+        elif has_trait(operator, Trait.SAME_SCALE):
             asks[index] = list({type for at in operator.outputs for type in read_as[at]})
         else:  # ranking takes all the precision that there is, and a shape takes none
-            asks[index] = [] if operator.name == "SHAPE" else [FLOAT]
+            asks[index] = [] if has_trait(operator, Trait.SHAPE_ONLY) else [FLOAT]
         for at in computed_inputs(graph, operator):
             read_as[at] += asks[index]
 
@@ -173,7 +167,7 @@ def _settle_followers(graph: Graph, precisions: list[Precision], recipe: Recipe)
             sources = (types[at] for at in computed_inputs(graph, operator))
             given = _widest(sources, wanted.activations)
             type = min(given, _widest(asks[index], given), key=BITS.__getitem__)
-            has_kernel = operator.name in INTEGER_KERNELS.get(type, ())
+            has_kernel = kernels.has_kernel(operator, type)
             has_kernel = has_kernel and not recipe.runtime.obstacle(graph, operator, type)
             precisions[index] = Precision("int8", type) if has_kernel else ALL_FLOAT
         types |= dict.fromkeys(kernels.real_outputs(graph, operator), precisions[index].activations)

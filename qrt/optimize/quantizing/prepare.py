@@ -7,19 +7,17 @@ from dataclasses import replace
 
 import numpy as np
 
+from qrt.backend_cpu.registry import Trait, has_trait
 from qrt.diagnose.shapes import configured, with_true_shapes
 from qrt.errors import Error
 from qrt.graph import OMITTED, Graph, Model, Operator
 from qrt.graph.builder import GraphBuilder, constant, with_graph
 from qrt.graph.passes.inlining import inline_composites
-from qrt.optimize.quantizing.kernels import FLOAT, SAME_SCALE
+from qrt.optimize.quantizing.kernels import FLOAT
 from qrt.optimize.quantizing.runtimes import DESKTOP, Runtime
 from qrt.optimize.quantizing.runtimes.tflite_runtime import can_broadcast, without_adj_x
 from qrt.optimize.quantizing.substitution import Substitution, substituted
 from qrt.runtime.executor import Executor
-
-# A broadcast or a tiling would make a constant larger.
-_FOLDED = (SAME_SCALE - {"BROADCAST_TO", "TILE"}) | {"CAST", "DENSIFY", "DEQUANTIZE", "MUL"}
 
 
 def prepared(
@@ -60,7 +58,9 @@ def _folded(graph: Graph) -> Graph:
 
 def _is_foldable(builder: GraphBuilder, operator: Operator) -> bool:
     """Float16 and sparse weights are constants behind a DEQUANTIZE or a DENSIFY."""
-    if operator.name not in _FOLDED or operator.is_custom:
+    moves = has_trait(operator, Trait.SAME_SCALE | Trait.DECODES)
+    enlarges = operator.name in ("BROADCAST_TO", "TILE")
+    if not (moves or operator.name in ("CAST", "MUL")) or enlarges or operator.is_custom:
         return False
     values = [builder.tensors[at].data for at in operator.inputs]
     sets_state = any(builder.tensors[at].is_variable for at in operator.outputs)

@@ -8,16 +8,18 @@ from collections import Counter
 
 import numpy as np
 
+from qrt.backend_cpu.registry import Trait, has_trait, registrations
 from qrt.cker.nn.window import Window
 from qrt.graph import OMITTED, Graph, Operator, Shape, Tensor
-from qrt.optimize.quantizing.kernels import PRODUCTS, optional_input
+from qrt.graph.builder import Operand
+from qrt.optimize.quantizing.kernels import optional_input, weights_of
 
 
 def is_product(graph: Graph, operator: Operator) -> bool:
     """With weights and a bias that are finite float32 constants."""
-    if operator.is_custom or operator.name not in PRODUCTS:
+    if not (weights := weights_of(operator)):
         return False
-    operands = (optional_input(operator, position) for position in PRODUCTS[operator.name][1:])
+    operands = (optional_input(operator, n) for n in (weights.position, weights.bias_position))
     return all(
         data is not None and data.dtype == np.float32 and data.size and np.isfinite(data).all()
         for data in (graph.tensors[at].data for at in operands if at != OMITTED)
@@ -44,14 +46,20 @@ class Product:
 
     def __init__(self, graph: Graph, operator: Operator) -> None:
         self.operator = operator
-        self.input, weights, bias = (optional_input(operator, n) for n in PRODUCTS[operator.name])
+        known = registrations()[operator.name]
+        assert known.weights
+        self._positions = known.data_input, known.weights.position, known.weights.bias_position
+        self.input, weights, bias = (optional_input(operator, n) for n in self._positions)
         self.weights = graph.tensors[weights]
         self.is_depthwise = operator.name == "DEPTHWISE_CONV_2D"
-        self.channel_axis = 3 if self.is_depthwise else 0
+        self.channel_axis = known.weights.channel_axis
         self.channels = self.weights.shape[self.channel_axis]
         self.depth = self.weights.size // self.channels
+        self._slides = operator.name in ("CONV_2D", "DEPTHWISE_CONV_2D")
+        # A transposed convolution scatters its inputs instead.
+        self.has_rows = self._slides or has_trait(operator, Trait.MATMUL)
         self.groups = 1
-        if operator.name in ("CONV_2D", "DEPTHWISE_CONV_2D"):
+        if self._slides:
             input_shape = graph.tensors[self.input].shape
             width = 1 if self.is_depthwise else self.weights.shape[3]
             self.groups = max(input_shape[-1] // width, 1) if input_shape else 1
@@ -59,10 +67,11 @@ class Product:
         self.bias = np.zeros(self.channels, np.float32) if data is None else data.ravel()
         self.bias_name = f"{self.weights.name}/bias" if data is None else graph.tensors[bias].name
 
-    @property
-    def has_rows(self) -> bool:
-        """A transposed convolution scatters its inputs instead."""
-        return self.operator.name != "TRANSPOSE_CONV"
+    def operands(self, x: Operand, weights: Operand, bias: Operand) -> list[Operand]:
+        """The operator's inputs, with these in their places."""
+        inputs: dict[int, Operand] = dict(enumerate(self.operator.inputs))
+        inputs.update(zip(self._positions, (x, weights, bias)))
+        return [inputs.get(position) for position in range(max(inputs) + 1)]
 
     def matrix(self) -> np.ndarray:
         """The weights as [groups, channels of a group, depth]."""
@@ -71,10 +80,9 @@ class Product:
         return np.ascontiguousarray(by_channel.reshape(self.groups, -1, self.depth))
 
     def from_matrix(self, matrix: np.ndarray) -> np.ndarray:
-        by_channel = matrix.reshape(self.channels, self.depth)
-        return np.ascontiguousarray(by_channel.T if self.is_depthwise else by_channel).reshape(
-            self.weights.shape
-        )
+        others = np.delete(self.weights.shape, self.channel_axis)
+        by_channel = matrix.reshape(self.channels, *others)
+        return np.ascontiguousarray(np.moveaxis(by_channel, 0, self.channel_axis))
 
     def rows(self, x: np.ndarray, count: int, seed: int) -> np.ndarray:
         """What up to `count` positions of the output read, as [groups, positions, depth].
@@ -86,7 +94,7 @@ class Product:
         def chosen(positions: int) -> np.ndarray:
             return np.sort(random.choice(positions, min(count, positions), replace=False))
 
-        if self.operator.name == "FULLY_CONNECTED":
+        if not self._slides:
             rows = x.reshape(-1, self.depth)
             return rows[chosen(len(rows))][None]
         window = self._window(x)

@@ -25,7 +25,7 @@ from qrt.optimize.quantizing.rewrite import Rewriter, Rounder
 from qrt.optimize.quantizing.samples import Samples
 from qrt.optimize.quantizing.saturation import saturation_bounds
 from qrt.optimize.quantizing.store import Store
-from qrt.optimize.quantizing.structure import LOUDNESS_COMPRESSORS, filter_banks
+from qrt.optimize.quantizing.structure import filter_banks, layers_of
 from qrt.optimize.quantizing.tidying import with_unreachable_graphs_emptied
 from qrt.optimize.quantizing.weights import Format, Rounded, round_weights
 
@@ -73,7 +73,7 @@ class Quantizer:
             n: "it is kept" for n, number in enumerate(self.layer_numbers) if number in kept
         }
         if recipe.is_dynamic:  # A row's one scale would drown the quiet frequencies.
-            banks = filter_banks(self.graph, LOUDNESS_COMPRESSORS)
+            banks = filter_banks(self.graph, layers_of(self.graph))
             self.kept = dict.fromkeys(banks, "it is part of the front end") | self.kept
         self.model = with_unreachable_graphs_emptied(with_graph(source, index, self.graph))
         self.calibration: Calibration | None = None

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from qrt.diagnose.micro_kernels import is_plain_lstm
 from qrt.graph import OMITTED, Graph, Operator, Quantization, Tensor
 from qrt.graph.builder import Operand, activation
 from qrt.optimize.quantizing.constants import integer_bias, symmetric
@@ -16,8 +17,7 @@ from qrt.optimize.quantizing.weights import BIAS_LIMITS
 
 # Where an LSTM has its operands, each kind in the order of the gates.
 _INPUT_WEIGHTS, _RECURRENT_WEIGHTS, _BIASES = range(1, 5), range(5, 9), range(12, 16)
-_PEEPHOLES, _PROJECTION, _LAYER_NORMS = range(9, 12), range(16, 18), range(20, 24)
-_BACKWARD_PEEPHOLES = range(26, 29)
+_PEEPHOLES = (*range(9, 12), *range(26, 29))  # of both directions
 _HIDDEN_STATE, CELL_STATE = 18, 19
 
 # Calibration sees the cell only at the end of each sequence, and it may be larger on the way.
@@ -27,32 +27,24 @@ _CELL_INTEGER_BITS = 3, 6  # the least that is used, and the most that the kerne
 
 def has_integer_kernel(graph: Graph, lstm: Operator) -> bool:
     """The plain cell, which TFLite Micro has too."""
-    needed = [lstm.inputs[n] for n in (*_INPUT_WEIGHTS, *_RECURRENT_WEIGHTS, *_BIASES)]
     computed = {at for operator in graph.operators for at in operator.outputs}
-    return (
-        computed.isdisjoint(lstm.inputs[1:])
-        and _are_omitted(lstm, *_PEEPHOLES, *_PROJECTION, *_LAYER_NORMS)
-        and all(at != OMITTED and graph.tensors[at].data is not None for at in needed)
-        and lstm.options["fused_activation_function"] == "TANH"
-        and not lstm.options["diagonal_recurrent_tensors"]
-    )
+    has_own_state = computed.isdisjoint(lstm.inputs[1:])
+    return is_plain_lstm(lstm) and has_own_state and _has_constant_weights(graph, lstm)
 
 
 def has_hybrid_kernel(graph: Graph, operator: Operator) -> bool:
     """All that is to be quantized must be a constant matrix."""
-    tensors = [graph.tensors[at] for at in operator.inputs[1:] if at != OMITTED]
-    if operator.options.get("kernel_type") == "BASIC" or operator.options.get(
-        "diagonal_recurrent_tensors"
-    ):
+    options = operator.options
+    if options.get("kernel_type") == "BASIC" or options.get("diagonal_recurrent_tensors"):
         return False
+    has_peepholes = any(optional_input(operator, n) != OMITTED for n in _PEEPHOLES)
     is_lstm = operator.name.endswith("LSTM")
-    return all(tensor.data is not None or tensor.is_variable for tensor in tensors) and (
-        not is_lstm or _are_omitted(operator, *_PEEPHOLES, *_BACKWARD_PEEPHOLES)
-    )
+    return _has_constant_weights(graph, operator) and not (is_lstm and has_peepholes)
 
 
-def _are_omitted(operator: Operator, *positions: int) -> bool:
-    return all(optional_input(operator, position) == OMITTED for position in positions)
+def _has_constant_weights(graph: Graph, operator: Operator) -> bool:
+    tensors = (graph.tensors[at] for at in operator.inputs[1:] if at != OMITTED)
+    return all(tensor.data is not None or tensor.is_variable for tensor in tensors)
 
 
 def hybrid_operands(graph: Graph, operator: Operator) -> list[Operand]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from qrt.optimize.quantizing import kernels
 from qrt.optimize.quantizing.deviation import decibels
-from qrt.optimize.quantizing.kernels import ALL_FLOAT, FLOAT, PRODUCTS
+from qrt.optimize.quantizing.kernels import ALL_FLOAT, FLOAT
 from qrt.optimize.quantizing.placement import follows_its_input
 from qrt.optimize.quantizing.quality import Quality
 from qrt.optimize.quantizing.quantizer import Candidate, Quantizer
@@ -78,7 +78,7 @@ def layer_reports(quantizer: Quantizer, candidate: Candidate) -> Iterator[LayerR
             reason = reason or "its neighbours are float"
         noise = _noise(quantizer, candidate, index)
         is_hybrid = precision != ALL_FLOAT and precision.activations == FLOAT
-        has_weights = is_hybrid or operator.name in {*PRODUCTS, *kernels.RECURRENT}
+        has_weights = is_hybrid or kernels.rounds_weights(operator)
         yield LayerReport(
             quantizer.layer_numbers[index],
             operator.name,

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
+from qrt.backend_cpu.registry import Trait, has_trait, registrations
 from qrt.graph import OMITTED, Graph, Operator, Quantization, Tensor
 from qrt.graph.builder import GraphBuilder, Operand, activation, constant
 from qrt.optimize.quantizing import constants, kernels, recurrent
 from qrt.optimize.quantizing.calibration import Calibration
 from qrt.optimize.quantizing.histogram import per_tensor
-from qrt.optimize.quantizing.kernels import ALL_FLOAT, FLOAT, PRODUCTS, SAME_SCALE, Precision
+from qrt.optimize.quantizing.kernels import ALL_FLOAT, FLOAT, Precision
 from qrt.optimize.quantizing.placement import Placement
 from qrt.optimize.quantizing.products import Product
 from qrt.optimize.quantizing.recipe import Recipe
@@ -49,13 +50,13 @@ class Rewriter:
             if precision == ALL_FLOAT:
                 inputs = tuple(self._as(at, FLOAT) for at in operator.inputs)
                 self.builder.operators.append(replace(operator, inputs=inputs))
-            elif operator.name in PRODUCTS:
+            elif kernels.weights_of(operator):
                 self._product(index, operator, precision, rounder)
             elif precision.activations == FLOAT:
                 self._hybrid(operator)
-            elif operator.name in kernels.RECURRENT:
+            elif has_trait(operator, Trait.RECURRENT):
                 self._lstm(operator)
-            elif operator.name in SAME_SCALE:
+            elif has_trait(operator, Trait.SAME_SCALE):
                 self._same_scale(operator, precision.activations)
             else:
                 self._rescaling(operator, precision.activations)
@@ -76,9 +77,7 @@ class Rewriter:
             bias = constants.integer_bias(product.bias_name, rounded.bias, source, rounded.weights)
         else:
             bias = constant(product.bias_name, rounded.bias)
-        inputs: dict[int, Operand] = dict(enumerate(operator.inputs))
-        inputs.update(zip(PRODUCTS[operator.name], (x, rounded.weights, bias)))
-        self._emit(operator, inputs.values(), type)
+        self._emit(operator, product.operands(x, rounded.weights, bias), type)
 
     def _format(self, product: Product, type: str, x: Tensor) -> Format:
         format = Format(type)
@@ -98,7 +97,7 @@ class Rewriter:
         if operator.name == "EMBEDDING_LOOKUP":
             table = constants.symmetric(tensors[others[0]], by_row=True)
             self._emit(operator, [first, table], FLOAT)
-        elif operator.name == "GATHER":  # it has no hybrid kernel, so it gathers integers
+        elif has_trait(operator, Trait.LOOKUP):  # it has no hybrid kernel, so it gathers integers
             table = constants.symmetric(tensors[first])
             self._emit(operator, [table, *others], "int8", table.quantization)
         else:
@@ -124,7 +123,7 @@ class Rewriter:
         self._emit(operator, [self._as(at, type, grid) for at in operator.inputs], type, grid)
 
     def _rescaling(self, operator: Operator, type: str) -> None:
-        fixed = kernels.FIXED_OUTPUTS.get(operator.name)
+        fixed = registrations()[operator.name].fixed_output
         inputs = [self._as(at, type) for at in operator.inputs]
         self._emit(operator, inputs, type, per_tensor(*fixed[type]) if fixed else None)
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from qrt.backend_cpu.registry import registration
 from qrt.graph import Graph, Operator
 from qrt.optimize.quantizing.kernels import readers_of
 
@@ -21,24 +22,18 @@ class Bounds(NamedTuple):
 
 UNBOUNDED = Bounds(-math.inf, math.inf)
 
-# HARD_SWISH is zero below -3, and an int8 LOGISTIC is constant beyond 6.3. Half a unit more is
-# for the end of a grid, which moves to make zero exact.
-SATURATING = {"HARD_SWISH": Bounds(-3.5, math.inf), "LOGISTIC": Bounds(-7, 7)}
-_SWISH = Bounds(SATURATING["LOGISTIC"].low, math.inf)
-
 
 def saturation_bounds(graph: Graph) -> dict[int, Bounds]:
     """By tensor, for those that have any."""
     readers, bounds = readers_of(graph), {}
     for operator in graph.operators:
-        if operator.is_custom or operator.name not in SATURATING:
-            continue
-        if (at := operator.inputs[0]) in graph.outputs:
+        known = registration(operator.name)
+        if not (known and known.saturation) or (at := operator.inputs[0]) in graph.outputs:
             continue
         if len(readers[at]) == 1:
-            bounds[at] = SATURATING[operator.name]
+            bounds[at] = Bounds(*known.saturation)
         elif len(readers[at]) == 2 and is_swish_gate(graph, readers, operator):
-            bounds[at] = _SWISH
+            bounds[at] = Bounds(known.saturation[0], math.inf)
     return bounds
 
 

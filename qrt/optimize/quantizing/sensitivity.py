@@ -12,11 +12,11 @@ from typing import NamedTuple
 import numpy as np
 
 from qrt.format.schema import default_options
-from qrt.graph import Operator, Tensor
+from qrt.graph import Tensor
 from qrt.graph.builder import GraphBuilder, activation, constant, with_graph
 from qrt.optimize.quantizing.judging import Judge
-from qrt.optimize.quantizing.kernels import PRODUCTS
 from qrt.optimize.quantizing.placement import follows_its_input
+from qrt.optimize.quantizing.products import Product
 from qrt.optimize.quantizing.quantizer import Candidate, Quantizer
 from qrt.optimize.quantizing.samples import Samples
 from qrt.optimize.quantizing.weights import Rounded
@@ -56,10 +56,10 @@ class _SwitchedGraph:
         for at in graph.inputs:
             self._switch_activation(at)
         for index, operator in enumerate(graph.operators):
-            operator = replace(operator, inputs=self._current(operator.inputs))
-            self._builder.operators.append(operator)
+            inputs = self._current(operator.inputs)
+            self._builder.operators.append(replace(operator, inputs=inputs))
             if index in candidate.weights:
-                self._switch_weights(index, operator, candidate.weights[index])
+                self._switch_weights(index, Product(graph, operator), candidate.weights[index])
             for at in () if follows_its_input(operator) else operator.outputs:
                 self._switch_activation(at)
         switched = self._builder.build(*self._current(graph.outputs))
@@ -68,17 +68,13 @@ class _SwitchedGraph:
     def _current(self, indices: tuple[int, ...]) -> tuple[int, ...]:
         return tuple(self._switched.get(at, at) for at in indices)
 
-    def _switch_weights(self, index: int, operator: Operator, rounded: Rounded) -> None:
-        _, weights_at, bias_at = PRODUCTS[operator.name]
-        inputs = dict(enumerate(operator.inputs)) | {
-            weights_at: self._builder.add(constant("", rounded.real_weights())),
-            bias_at: self._builder.add(constant("", rounded.bias)),
-        }
+    def _switch_weights(self, index: int, product: Product, rounded: Rounded) -> None:
+        operator, (x,) = product.operator, self._current((product.input,))
+        weights, bias = constant("", rounded.real_weights()), constant("", rounded.bias)
+        inputs = self._builder.add_all(product.operands(x, weights, bias))
         (at,) = operator.outputs
         noisy = self._builder.add(self._like(at))
-        self._builder.operators.append(
-            replace(operator, inputs=(*inputs.values(),), outputs=(noisy,))
-        )
+        self._builder.operators.append(replace(operator, inputs=inputs, outputs=(noisy,)))
         self._switch(NoiseSource(True, index), at, noisy)
 
     def _switch_activation(self, at: int) -> None:

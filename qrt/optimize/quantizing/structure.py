@@ -8,31 +8,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Set
 from typing import NamedTuple
 
+from qrt.backend_cpu.registry import MULTIPLYING, Trait, has_trait, registrations
 from qrt.graph import Graph, Operator
 from qrt.graph.builder import needed_operators
 from qrt.graph.calls import called_graphs
-from qrt.optimize.quantizing.kernels import (
-    CLAMPS,
-    PRODUCTS,
-    RECURRENT,
-    SAME_SCALE,
-    computed_inputs,
-    readers_of,
-    real_inputs,
-)
-
-_ACTIVATIONS = CLAMPS | frozenset(
-    "ELU EXP GELU HARD_SWISH LEAKY_RELU LOGISTIC PRELU SOFTMAX TANH".split()  # noqa: SIM905
-)
-# They magnify small values, and with them the error of any rounding before.
-LOUDNESS_COMPRESSORS = frozenset({"LOG", "POW", "SQRT"})
-_COMPRESSORS = LOUDNESS_COMPRESSORS | {"DIV", "L2_NORMALIZATION", "RSQRT"}
-_SELECTORS = frozenset(
-    """NON_MAX_SUPPRESSION_V4 NON_MAX_SUPPRESSION_V5 TFLite_Detection_PostProcess
-    TOPK_V2""".split()  # noqa: SIM905
-)
-_LOOKUPS = {"EMBEDDING_LOOKUP": 1, "GATHER": 0}  # with the position of the table
-_MATRIX_PRODUCTS = ("BATCH_MATMUL", "FULLY_CONNECTED")
+from qrt.optimize.quantizing.kernels import computed_inputs, readers_of, real_inputs
 
 
 class Section(NamedTuple):
@@ -45,7 +25,8 @@ class Section(NamedTuple):
 
 def front_end(graph: Graph) -> Section:
     """What prepares the inputs for the first layers, such as a spectrogram or a normalization."""
-    layers = _layers(graph) - filter_banks(graph, _COMPRESSORS)
+    layers = layers_of(graph)
+    layers -= filter_banks(graph, layers, Trait.COMPRESSES | Trait.NORMALIZES)
     if not layers:
         return Section(set(), set(), set())
     operators = _after(graph, graph.inputs) - layers - _after(graph, _outputs(graph, layers))
@@ -60,7 +41,7 @@ def front_end(graph: Graph) -> Section:
 
 def head(graph: Graph) -> Section:
     """What turns the last layers' results into the outputs, such as a detector's boxes."""
-    layers = _layers(graph)
+    layers = layers_of(graph)
     if not layers:
         return Section(set(), set(), set())
     earlier = _before(graph, (at for index in layers for at in graph.operators[index].inputs))
@@ -68,16 +49,17 @@ def head(graph: Graph) -> Section:
     return Section(last - layers, last & layers, _outputs(graph, last & layers))
 
 
-def filter_banks(graph: Graph, compressors: Set[str]) -> set[int]:
+def filter_banks(graph: Graph, layers: Set[int], compressors: Trait = Trait.COMPRESSES) -> set[int]:
     """The products, such as a DFT or a mel matrix, that feed a compressor before any activation.
 
     A ReLU before a LOG is no activation: it keeps the energies from being negative.
     """
-    layers = _layers(graph)
-    products = {n for n in layers if graph.operators[n].name in {*PRODUCTS, *_MATRIX_PRODUCTS}}
+    products = {
+        n for n in layers if has_trait(graph.operators[n], Trait.CONVOLUTION | Trait.MATMUL)
+    }
     computing = products | _after(graph, _outputs(graph, products))
     activations = {n: _activation(graph.operators[n]) for n in computing}
-    activating = {n for n, name in activations.items() if name in _ACTIVATIONS}
+    activating = {n for n, name in activations.items() if name}
     network = _after(graph, _outputs(graph, activating))
     past_curves = _after(
         graph, _outputs(graph, (n for n in activating if activations[n] != "RELU"))
@@ -85,7 +67,7 @@ def filter_banks(graph: Graph, compressors: Set[str]) -> set[int]:
     compressed = [
         at
         for index, operator in enumerate(graph.operators)
-        if operator.name in compressors
+        if has_trait(operator, compressors)
         if index not in (past_curves if operator.name == "LOG" else network)
         if not layers.isdisjoint(_after(graph, operator.outputs))
         for at in operator.inputs
@@ -96,9 +78,9 @@ def filter_banks(graph: Graph, compressors: Set[str]) -> set[int]:
 def is_transformer(graph: Graph) -> bool:
     """It has attention, and most of its weights are not those of convolutions."""
     convolutional = others = 0
-    for operator in (graph.operators[index] for index in _layers(graph)):
+    for operator in (graph.operators[index] for index in layers_of(graph)):
         size = sum(graph.tensors[at].size for at in _constants(graph, operator))
-        if operator.name in PRODUCTS.keys() - _MATRIX_PRODUCTS:
+        if has_trait(operator, Trait.CONVOLUTION):
             convolutional += size
         else:
             others += size
@@ -107,15 +89,20 @@ def is_transformer(graph: Graph) -> bool:
 
 def selected_tensors(graph: Graph) -> set[int]:
     """Those that depend on picking the best few of many, as non-maximum suppression does."""
-    picked = [at for op in graph.operators if op.name in _SELECTORS for at in op.outputs]
+    picked = [at for op in graph.operators if has_trait(op, Trait.SELECTS) for at in op.outputs]
     return {*picked, *_outputs(graph, _after(graph, picked))}
 
 
 def has_weights(graph: Graph, operator: Operator) -> bool:
-    if operator.name in _LOOKUPS:
-        return operator.inputs[_LOOKUPS[operator.name]] in _constants(graph, operator)
-    multiplies = operator.name in {*PRODUCTS, *RECURRENT, *_MATRIX_PRODUCTS}
-    return multiplies and bool(_constants(graph, operator))
+    constants = _constants(graph, operator)
+    if has_trait(operator, Trait.LOOKUP):
+        return operator.inputs[registrations()[operator.name].data_input] in constants
+    return has_trait(operator, MULTIPLYING) and bool(constants)
+
+
+def passes_values_on(operator: Operator) -> bool:
+    """Moved, added or scaled, but through no curve."""
+    return has_trait(operator, Trait.SAME_SCALE | Trait.LINEAR)
 
 
 def _has_attention(graph: Graph) -> bool:
@@ -124,14 +111,14 @@ def _has_attention(graph: Graph) -> bool:
     weights = [op.outputs[0] for op in graph.operators if op.name == "SOFTMAX"]
     for at in weights:  # which grows meanwhile
         for reader in (graph.operators[index] for index in readers[at]):
-            if reader.name in _MATRIX_PRODUCTS and len(computed_inputs(graph, reader)) > 1:
+            if has_trait(reader, Trait.MATMUL) and len(computed_inputs(graph, reader)) > 1:
                 return True
-            if reader.name in SAME_SCALE | {"MUL", "SELECT", "SELECT_V2"}:
+            if passes_values_on(reader):
                 weights += [output for output in reader.outputs if output not in weights]
     return False
 
 
-def _layers(graph: Graph) -> set[int]:
+def layers_of(graph: Graph) -> set[int]:
     """A loop or a branch counts as one."""
     return {
         index
@@ -144,10 +131,12 @@ def _constants(graph: Graph, operator: Operator) -> list[int]:
     return [at for at in real_inputs(graph, operator) if graph.tensors[at].data is not None]
 
 
-def _activation(operator: Operator) -> str:
-    """The fused one, or else the operator's own name."""
+def _activation(operator: Operator) -> str | None:
+    """The one that it is, or that is fused into it."""
     fused: str = operator.options.get("fused_activation_function", "NONE")
-    return operator.name if fused == "NONE" else fused
+    if fused != "NONE":
+        return fused
+    return operator.name if has_trait(operator, Trait.ACTIVATION) else None
 
 
 def _outputs(graph: Graph, operators: Iterable[int]) -> set[int]:

@@ -7,21 +7,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from qrt.backend_cpu.registry import MULTIPLYING, Trait, has_trait
 from qrt.errors import InputError
 from qrt.graph import OMITTED, Graph, Operator, Tensor, is_quantized
 from qrt.graph.builder import GraphBuilder, constant, needed_operators
+from qrt.optimize.quantizing.structure import filter_banks
 from qrt.runtime.values import to_real
 
-# The operators that count as layers, if they have constant weights.
-_PRODUCTS = {
-    *("CONV_2D", "DEPTHWISE_CONV_2D", "CONV_3D", "FULLY_CONNECTED", "BATCH_MATMUL"),
-    *("TRANSPOSE_CONV", "CONV_3D_TRANSPOSE", "Convolution2DTransposeBias"),
-    *("RNN", "UNIDIRECTIONAL_SEQUENCE_RNN", "BIDIRECTIONAL_SEQUENCE_RNN", "SVDF"),
-    *("LSTM", "UNIDIRECTIONAL_SEQUENCE_LSTM", "BIDIRECTIONAL_SEQUENCE_LSTM"),
-}
-_LAYERS = _PRODUCTS | {"EMBEDDING_LOOKUP", "GATHER", "GATHER_ND"}
-_DECODERS = ("DEQUANTIZE", "DENSIFY")
-_READ_ONLY_THE_SHAPE = ("SHAPE", "RANK", "ZEROS_LIKE")
 _MASKED = 1e4  # A constant that reaches this is an attention mask.
 
 
@@ -43,7 +35,7 @@ class Parameters:
         for operator in needed_operators(
             self.graph.operators, self.graph.outputs[:1], effects=False
         ):
-            if operator.name not in _READ_ONLY_THE_SHAPE and varying.intersection(operator.inputs):
+            if varying.intersection(operator.inputs) and not has_trait(operator, Trait.SHAPE_ONLY):
                 varying.update(operator.outputs)
                 operators.append(operator)
         return operators
@@ -53,14 +45,17 @@ def find_parameters(graph: Graph, last_layers: int | None, trains_front_end: boo
     """Those from one of the last layers on, or with None all that the first output depends on."""
     needed = set(needed_operators(graph.operators, graph.outputs[:1], effects=False))
     makers = {at: operator for operator in graph.operators for at in operator.outputs}
-    if not trains_front_end:
-        needed -= _sound_front_end(graph, makers)
     weights = {
-        place: _weights_of(operator, graph, makers)
+        place: own
         for place, operator in enumerate(graph.operators)
-        if operator in needed and operator.name not in _DECODERS
+        if operator in needed and not has_trait(operator, Trait.DECODES)
+        if (own := _weights_of(operator, graph, makers))
     }
-    layers = [at for at, own in weights.items() if own and graph.operators[at].name in _LAYERS]
+    layers = [at for at in weights if has_trait(graph.operators[at], MULTIPLYING | Trait.LOOKUP)]
+    if not trains_front_end:
+        frozen = _sound_front_end(graph, {at: weights[at] for at in layers})
+        weights = {at: own for at, own in weights.items() if graph.operators[at] not in frozen}
+        layers = [at for at in layers if at in weights]
     first = layers[-last_layers] if last_layers and last_layers <= len(layers) else 0
     builder = GraphBuilder.rewriting(graph)
     indices: dict[object, int] = {}
@@ -84,22 +79,22 @@ def find_parameters(graph: Graph, last_layers: int | None, trains_front_end: boo
     return Parameters(rewired, tuple(indices.values()), tuple(layers), were_integers)
 
 
-def _sound_front_end(graph: Graph, makers: Mapping[int, Operator]) -> set[Operator]:
+def _sound_front_end(graph: Graph, layers: Mapping[int, Mapping[int, Tensor]]) -> set[Operator]:
     """The operators up to a spectrogram and its filter bank, whose constants nobody learned.
 
-    A Fourier transform has no gradient, and a bank's logarithm is NaN once a weight is negative.
+    A Fourier transform has no gradient, and a bank's LOG or root is NaN once a weight is negative.
     """
-    logarithms = [op.outputs[0] for op in graph.operators if op.name == "LOG"]
-    ends = [op for op in graph.operators if op.name == "RFFT2D"]
-    for operator in needed_operators(graph.operators, logarithms, effects=False):
-        is_product = operator.name in ("FULLY_CONNECTED", "BATCH_MATMUL")
-        if is_product and any(map(_is_bank, _weights_of(operator, graph, makers).values())):
-            ends.append(operator)
+    banks = filter_banks(graph, layers.keys())
+    ends = [graph.operators[at] for at in banks if any(map(_has_bands, layers[at].values()))]
+    ends += [op for op in graph.operators if has_trait(op, Trait.FOURIER)]
     return set(needed_operators(graph.operators, [op.outputs[0] for op in ends], effects=False))
 
 
-def _is_bank(weights: Tensor) -> bool:
-    """Each filter has positive weights on a few frequencies, and zeros on the others."""
+def _has_bands(weights: Tensor) -> bool:
+    """Each filter has positive weights on a few frequencies, and zeros on the others.
+
+    That tells a bank from a learned layer before the root of a normalization.
+    """
     assert weights.data is not None
     is_sparse = 0 < np.count_nonzero(weights.data) < weights.size / 2
     return bool(weights.data.ndim > 1 and is_sparse and weights.data.min() == 0)
@@ -120,7 +115,7 @@ def _weights_of(
     """By their positions among its inputs, the constants that the file stores them in."""
     found = {}
     for position, at in enumerate(operator.inputs):
-        while at in makers and makers[at].name in _DECODERS:
+        while at in makers and has_trait(makers[at], Trait.DECODES):
             at = makers[at].inputs[0]
         if at != OMITTED and _is_weights(graph.tensors[at], operator):
             found[position] = graph.tensors[at]
@@ -132,7 +127,7 @@ def _is_weights(tensor: Tensor, reader: Operator) -> bool:
     if tensor.data is None or tensor.is_variable or not tensor.size:
         return False
     is_float = tensor.dtype.kind == "f"
-    if reader.name in _PRODUCTS:
+    if has_trait(reader, MULTIPLYING):
         return is_float or is_quantized(tensor)
     if tensor.size == 1 and reader.name != "PRELU":
         return False

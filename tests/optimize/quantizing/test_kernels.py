@@ -1,10 +1,10 @@
-"""Every operator in the table, quantized alone and judged by a real peer."""
+"""Every operator that has an integer trait, quantized alone and judged by a real peer."""
 
 import numpy as np
 import pytest
 
 import qrt
-from qrt.optimize.quantizing.kernels import INTEGER_KERNELS
+from qrt.backend_cpu.registry import Trait, registrations
 from tests.kit import PEER, GraphBuilder, constant, random_array, tensor, variable
 from tests.kit.quantizing import layers_of, quantized, real_peer_outputs, snr, weights
 
@@ -22,12 +22,9 @@ def lstm():
     return [tensor((1, 5, 4)), *matrices, *[None] * 3, *[BIAS] * 4, None, None, *states]
 
 
-UNARY = """ABS ELU EXP GELU HARD_SWISH L2_NORMALIZATION LOGISTIC LOG_SOFTMAX RELU RELU6 RELU_0_TO_1
-    RELU_N1_TO_1 RSQRT TANH"""
 BINARY = "ADD MAXIMUM MINIMUM MUL SQUARED_DIFFERENCE SUB"
-# The inputs, the shapes of the outputs, and the options.
+# The inputs, the shapes of the outputs, and the options. A function of one tensor needs no row.
 CASES = {
-    **dict.fromkeys(UNARY.split(), ([X], [X.shape], {})),
     **dict.fromkeys(BINARY.split(), ([X, tensor((1, 1, 4, 4))], [X.shape], {})),
     **dict.fromkeys(
         ["MEAN", "REDUCE_MAX", "REDUCE_MIN", "SUM"], ([X, constant([1, 2])], [(1, 4)], {})
@@ -83,18 +80,17 @@ NEWER = {
     "int16": {"EMBEDDING_LOOKUP", "RSQRT"},
 }
 WRITTEN_AS = {"SUM": "MEAN"}
+KERNELS = [
+    (name, type)
+    for name, known in registrations().items()
+    for type, trait in (("int8", Trait.INT8), ("int16", Trait.INT16))
+    if trait in known.traits and Trait.INDEXING not in known.traits
+]
 
 
-def test_every_kernel_has_a_case():
-    assert INTEGER_KERNELS["int8"] - set(CASES) == {"ARG_MAX", "ARG_MIN", "SHAPE"}
-
-
-@pytest.mark.parametrize(
-    ("name", "type"),
-    [(name, type) for name in CASES for type, names in INTEGER_KERNELS.items() if name in names],
-)
+@pytest.mark.parametrize(("name", "type"), KERNELS)
 def test_the_peer_gives_nearly_the_float_result(name, type):
-    inputs, shapes, options = CASES[name]
+    inputs, shapes, options = CASES.get(name, ([X], [X.shape], {}))
     graph = GraphBuilder()
     graph.operator(name, inputs, [tensor(shape) for shape in shapes], **options)
     model, rng = graph.model(*graph.operators[0].outputs), np.random.default_rng(0)

@@ -9,6 +9,7 @@ from functools import partial
 
 import numpy as np
 
+from qrt.backend_cpu.arithmetic.output_stage import ACTIVATION_RANGES
 from qrt.backend_cpu.layer import Layer
 from qrt.cker.tensor.views import Span
 from qrt.diagnose.micro_kernels import (
@@ -25,7 +26,6 @@ from qrt.optimize.quantizing.runtimes.fixed_shapes import fixed
 from qrt.optimize.quantizing.substitution import Substitution, substituted
 from qrt.planning.configure import ConfiguredGraph
 
-_CLAMPS = {"RELU_0_TO_1": (0, 1), "RELU_N1_TO_1": (-1, 1)}
 # GELU is x times the logistic function of x * (a + b * x * x): exactly in its tanh form, and
 # within 0.0005 otherwise.
 _GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
@@ -62,7 +62,7 @@ def _arithmetic(change: Substitution) -> None:
         case "GELU":
             _gelu(change)
         case "RELU_0_TO_1" | "RELU_N1_TO_1":
-            low, high = _CLAMPS[operator.name]
+            low, high = ACTIVATION_RANGES[operator.name]
             inputs = x, change.number("low", low)
             raised = change.step("MAXIMUM", inputs, change.like(output, "raised"))
             change.last_step("MINIMUM", [raised, change.number("high", high)])

@@ -7,13 +7,13 @@ import operator
 from collections.abc import Iterator
 from dataclasses import astuple
 
+from qrt.backend_cpu.arithmetic.output_stage import ACTIVATION_RANGES
 from qrt.cker.lrn import lrn
 from qrt.cker.nn import convolution, matmul, normalization, pool
 from qrt.cker.nn.window import Window
 from qrt.cker.softmax import log_softmax, softmax
 from qrt.optimize.training.batching.rules import Call, batches, shared, stacked, with_rank
 from qrt.optimize.training.convolutions import convolve, convolve_transposed
-from qrt.optimize.training.gradients.elementwise import CLAMPS
 from qrt.optimize.training.trace import Symbol
 
 _WHOLE = slice(None)
@@ -28,7 +28,7 @@ def _finished(call: Call, y: Symbol, bias: Symbol | None) -> Symbol:
     """With the bias and the fused activation."""
     (activation,) = call.fused.values()
     y = y + _vector(bias) if bias else y
-    return y.apply(activation) if activation in CLAMPS else y
+    return y.apply(activation) if activation in ACTIVATION_RANGES else y
 
 
 def _depthwise(call: Call, x: Symbol, weights: Symbol, bias: Symbol | None) -> Symbol:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from qrt.backend_cpu.arithmetic.output_stage import ACTIVATION_RANGES
 from qrt.optimize.training.gradients import elementwise, movement, nn
 from qrt.optimize.training.gradients.rules import RULES
 from qrt.optimize.training.trace import F32, Applied, Symbol
@@ -41,6 +42,6 @@ def gradients(result: Symbol, diff: Symbol, sources: Sequence[Symbol]) -> list[S
 
 def _backward(op: Applied, diffs: list[Symbol]) -> Sequence[Symbol | None]:
     fused = op.options.get("fused_activation_function")
-    if fused in elementwise.CLAMPS:
+    if fused in ACTIVATION_RANGES:
         diffs = [elementwise.through_clamp(fused, op.output, diffs[0])]
     return RULES[op.name](op, *diffs)

@@ -6,24 +6,20 @@ import functools
 from collections.abc import Callable
 from dataclasses import replace
 
+from qrt.backend_cpu.arithmetic.output_stage import ACTIVATION_RANGES
 from qrt.cker.eltwise import EltwiseParams
 from qrt.optimize.training.gradients.rules import Gradients, gradient
 from qrt.optimize.training.trace import Applied, Symbol
 
-# These need only their result, so the sum that a convolution clamps is never stored.
-CLAMPS = {
-    "RELU": EltwiseParams("relu_use_dst_for_bwd"),
-    "RELU6": EltwiseParams("clip_v2_use_dst_for_bwd", 0, 6),
-    "RELU_N1_TO_1": EltwiseParams("clip_v2_use_dst_for_bwd", -1, 1),
-    "RELU_0_TO_1": EltwiseParams("clip_v2_use_dst_for_bwd", 0, 1),
-}
-
 
 def through_clamp(name: str, y: Symbol, dy: Symbol) -> Symbol:
-    return y.trace.internal("eltwise_backward", CLAMPS[name], y, dy)
+    """It needs only the result, so the sum that a convolution clamps is never stored."""
+    clip = EltwiseParams("clip_v2_use_dst_for_bwd", *ACTIVATION_RANGES[name])
+    params = EltwiseParams("relu_use_dst_for_bwd") if name == "RELU" else clip
+    return y.trace.internal("eltwise_backward", params, y, dy)
 
 
-@gradient(*CLAMPS)
+@gradient(*ACTIVATION_RANGES)
 def _clamp(op: Applied, dy: Symbol) -> Gradients:
     return [through_clamp(op.name, op.output, dy)]
 
