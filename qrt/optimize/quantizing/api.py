@@ -6,7 +6,6 @@ import os
 import statistics
 import time
 from collections.abc import Sequence
-from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -29,7 +28,6 @@ from qrt.optimize.quantizing.recipe import Recipe
 from qrt.optimize.quantizing.report import Report, layer_reports, output_reports
 from qrt.optimize.quantizing.runtimes import MICRO, runtime_for
 from qrt.optimize.quantizing.samples import Progress, Samples, no_progress
-from qrt.optimize.quantizing.store import Store
 from qrt.predict.loaded import InputOptions, LoadedModel, ModelOptions
 from qrt.runtime.executor import Executor
 from qrt.runtime.values import as_input
@@ -107,28 +105,25 @@ def quantize_loaded(
     _require_float(model.model)
     if output:
         check_destination(output, model.files)
-    with closing(Store()) as store:
-        reading = Reading()
-        samples = gather(model, () if inputs is None else inputs, store, reading, progress)
-        if output:
-            check_destination(output, reading.files)
-        if not len(samples) and not recipe.is_dynamic:
-            way_out = "give about 100"
-            if recipe.runtime.has_dynamic_range:
-                way_out += ", or quantize the weights alone with --activations float"
-            raise InputError(f"integer activations need sample inputs to calibrate on: {way_out}")
-        if not len(samples) and recipe.has_goal:
-            raise InputError(
-                "a least signal-to-noise ratio or agreement needs inputs to measure on"
-            )
-        report = _quantized(model, recipe, samples, reading)
-        if (
-            output
-            and _is_for_firmware(output, model, recipe)
-            and _needs_remaking(report, model, samples)
-        ):
-            report = _quantized(model, replace(recipe, runtime=MICRO), samples, reading)
-            report.notes.append(f"{output.name} is C, so the model was made for TFLite Micro")
+    reading = Reading()
+    samples = gather(model, () if inputs is None else inputs, reading, progress)
+    if output:
+        check_destination(output, reading.files)
+    if not len(samples) and not recipe.is_dynamic:
+        way_out = "give about 100"
+        if recipe.runtime.has_dynamic_range:
+            way_out += ", or quantize the weights alone with --activations float"
+        raise InputError(f"integer activations need sample inputs to calibrate on: {way_out}")
+    if not len(samples) and recipe.has_goal:
+        raise InputError("a least signal-to-noise ratio or agreement needs inputs to measure on")
+    report = _quantized(model, recipe, samples, reading)
+    if (
+        output
+        and _is_for_firmware(output, model, recipe)
+        and _needs_remaking(report, model, samples)
+    ):
+        report = _quantized(model, replace(recipe, runtime=MICRO), samples, reading)
+        report.notes.append(f"{output.name} is C, so the model was made for TFLite Micro")
     if output:
         save_model(output, report.content)
     return report

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
 import numpy as np
 
 from qrt.graph import OMITTED, Graph, Model, Operator, Shape
-from qrt.graph.builder import GraphBuilder, without_unused_tensors
+from qrt.graph.builder import GraphBuilder, with_changed_tensors, without_unused_tensors
+from qrt.io.spool import Spool
 from qrt.optimize.quantizing.kernels import ALL_FLOAT, FLOAT, weights_of
 from qrt.optimize.quantizing.placement import Placement
 from qrt.optimize.quantizing.products import Product, sharing_weights
 from qrt.optimize.quantizing.samples import Samples
-from qrt.optimize.quantizing.store import Store
 from qrt.optimize.quantizing.weights import Evidence, Format, Rounded, round_weights
 from qrt.runtime.executor import Executor
 from qrt.runtime.values import as_input, to_real
@@ -39,10 +40,12 @@ class Fitter:
         placement: Placement,
         builder: GraphBuilder,
         samples: Samples,
-        store: Store,
     ) -> None:
         graph = model.graphs[index]
-        self._builder, self._store = builder, store
+        self._builder = builder
+        # Weights follow from inner tensors, and those of a model given as bytes may be a secret.
+        self._spool = Spool[np.ndarray]() if model.is_on_disk else list[np.ndarray]()
+        self._places: dict[Hashable, list[int]] = {}  # in the spool, one for each sample
         placed = list(enumerate(zip(graph.operators, placement.precisions)))
         quantized = {n: operator for n, (operator, precision) in placed if precision != ALL_FLOAT}
         # Fitted to each of their readers, shared weights would be stored once for each.
@@ -74,13 +77,20 @@ class Fitter:
         self._compute(x)
         rows = [
             product.rows(to_real(values, tensor), self._row_count(product), seed)
-            for seed, values in enumerate(self._store.each(x))
+            for seed, values in enumerate(self._kept(x))
         ]
-        targets = list(self._store.each(("targets", index)))
+        targets = list(self._kept(("targets", index)))
         evidence = Evidence(np.concatenate(rows, axis=1), np.concatenate(targets, axis=1))
         rows.clear()
         is_finite = all(np.isfinite(array).all() for array in evidence)
         return round_weights(product, format, evidence if is_finite else None, corrects=corrects)
+
+    def _keep(self, key: Hashable, array: np.ndarray) -> None:
+        self._places.setdefault(key, []).append(len(self._spool))
+        self._spool.append(array)
+
+    def _kept(self, key: Hashable) -> Iterator[np.ndarray]:
+        return (self._spool[place] for place in self._places[key])
 
     def _row_count(self, product: Product) -> int:
         """For each sample."""
@@ -96,18 +106,18 @@ class Fitter:
         wanted = sorted({*self._recorded, *(p.input for p in self._products.values())})
         for seed, values in enumerate(self._samples.tensors(model, wanted, "recording")):
             for at in self._recorded:
-                self._store.append(at, values[at])
+                self._keep(at, values[at])
             for at, new in zip(graph.inputs, self._builder.inputs):
                 if new != at:
-                    self._store.append(new, as_input(values[at], self._builder.tensors[new]))
+                    self._keep(new, as_input(values[at], self._builder.tensors[new]))
             for n, product in self._products.items():
                 rows = product.rows(values[product.input], self._row_count(product), seed)
-                self._store.append(("targets", n), rows @ matrices[n])
+                self._keep(("targets", n), rows @ matrices[n])
 
     def _compute(self, goal: int) -> None:
         """Run the operators between what is stored and `goal`, and store all that they make."""
-        tensors, store = self._builder.tensors, self._store
-        if goal in store:
+        tensors, kept = self._builder.tensors, self._places
+        if goal in kept:
             return
         missing = {goal}
         inputs: set[int] = set()
@@ -115,13 +125,13 @@ class Fitter:
         for operator in reversed(self._builder.operators):
             if not missing.isdisjoint(operator.outputs):
                 operators.insert(0, operator)
-                inputs.update(at for at in operator.inputs if at in store)
-                missing.update(at for at in operator.inputs if at not in store)
+                inputs.update(at for at in operator.inputs if at in kept)
+                missing.update(at for at in operator.inputs if at not in kept)
         outputs = tuple(at for operator in operators for at in operator.outputs)
         stretch = Graph("", tuple(tensors), tuple(operators), tuple(sorted(inputs)), outputs)
         executors: dict[tuple[Shape, ...], Executor] = {}
         for position in range(len(self._samples)):
-            arrays = [store.read(at, position) for at in stretch.inputs]
+            arrays = [self._spool[kept[at][position]] for at in stretch.inputs]
             shapes = tuple(array.shape for array in arrays)
             if shapes not in executors:
                 jit = self._samples.jit and not executors
@@ -129,13 +139,14 @@ class Fitter:
             elif not self._samples.is_stream:
                 executors[shapes].reset_state()
             for at, array in zip(outputs, executors[shapes].run(*arrays)):
-                store.append(at, array)
+                self._keep(at, array)
 
     def _executor(self, graph: Graph, shapes: tuple[Shape, ...], jit: bool) -> Executor:
         """The inputs are declared in their true shapes, so that none is taken for a batch."""
-        tensors = list(graph.tensors)
-        for at, shape in zip(graph.inputs, shapes):
-            tensors[at] = replace(tensors[at], shape=shape, shape_signature=None)
-        graph = without_unused_tensors(replace(graph, tensors=tuple(tensors)))
+        declared = {
+            at: replace(graph.tensors[at], shape=shape, shape_signature=None)
+            for at, shape in zip(graph.inputs, shapes)
+        }
+        graph = without_unused_tensors(with_changed_tensors(graph, declared))
         threads, numerics = self._samples.threads, self._samples.numerics
         return Executor(Model((graph,)), threads=threads, numerics=numerics, jit=jit)

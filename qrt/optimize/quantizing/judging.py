@@ -35,11 +35,12 @@ class Judge:
         self, model: LoadedModel, samples: Samples, executor: Executor | None = None
     ) -> None:
         """`executor` has the float model, if that is compiled already."""
-        self._model, self.samples, self._key = model, samples, object()
+        self._model, self.samples = model, samples
         self.executor = executor or samples.executor(model.model)
         self._threshold = box_threshold(model, ReportOptions())
-        for outputs in samples.run(self.executor, "running the float model"):
-            samples.store.append(self._key, list(outputs))
+        start = len(samples.spool)
+        samples.spool.extend(map(list, samples.run(self.executor, "running the float model")))
+        self._places = range(start, len(samples.spool))  # of those outputs
         first = self._decoded(next(iter(samples)), next(self._expected()))
         self._kinds = list(self._output_kinds(first[0] if first else Prediction()))
 
@@ -73,7 +74,7 @@ class Judge:
         return classes
 
     def _expected(self) -> Iterator[Arrays]:
-        return self.samples.store.each(self._key)
+        return (self.samples.spool[place] for place in self._places)
 
     def _decoded(self, inputs: Arrays, outputs: Arrays) -> list[Prediction]:
         model = self._model

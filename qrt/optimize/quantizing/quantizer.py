@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 
@@ -24,7 +23,6 @@ from qrt.optimize.quantizing.recipe import Recipe, find_layers
 from qrt.optimize.quantizing.rewrite import Rewriter, Rounder
 from qrt.optimize.quantizing.samples import Samples
 from qrt.optimize.quantizing.saturation import saturation_bounds
-from qrt.optimize.quantizing.store import Store
 from qrt.optimize.quantizing.structure import filter_banks, layers_of
 from qrt.optimize.quantizing.tidying import with_unreachable_graphs_emptied
 from qrt.optimize.quantizing.weights import Format, Rounded, round_weights
@@ -98,14 +96,9 @@ class Quantizer:
         placement, rewriter = self._rewriter(overrides)
         if not len(self._samples):
             return self._built(placement, overrides, rewriter, _plainly)
-        # Weights follow from inner tensors, and those of a model given as bytes may be a secret.
-        with closing(Store(in_memory=not self.model.is_on_disk)) as store:
-            fitter = Fitter(
-                self.model, self.index, placement, rewriter.builder, self._samples, store
-            )
-            return self._built(
-                placement, overrides, rewriter, partial(fitter.round, corrects=corrects)
-            )
+        fitter = Fitter(self.model, self.index, placement, rewriter.builder, self._samples)
+        rounder = partial(fitter.round, corrects=corrects)
+        return self._built(placement, overrides, rewriter, rounder)
 
     def varied(self, base: Candidate, overrides: Mapping[int, Precision]) -> Candidate:
         """Quickly: with the weights of `base` wherever their type stays."""

@@ -26,8 +26,8 @@ from qrt.io.picture_layout import Normalization
 from qrt.io.samples import Port
 from qrt.io.sources import Source, find_sources, listed
 from qrt.io.splits import training_folders
+from qrt.io.spool import Spool
 from qrt.optimize.quantizing.samples import Arrays, Progress, Samples
-from qrt.optimize.quantizing.store import Store
 from qrt.predict.decoders.classes import class_count, class_outputs
 from qrt.predict.job import Input
 from qrt.predict.loaded import LoadedModel
@@ -53,27 +53,24 @@ class Reading:
         return {at: scale.ends for at, scale in self.pictured.items()}
 
 
-def gather(
-    model: LoadedModel, inputs: Any, store: Store, reading: Reading, progress: Progress
-) -> Samples:
+def gather(model: LoadedModel, inputs: Any, reading: Reading, progress: Progress) -> Samples:
     """`inputs` is a list of paths, or the arrays of one batch, or an iterable of batches."""
     is_sequence = starts_with_a_length(model.model, model.graph_index)
     if _is_paths(inputs):
         batches = _from_files(model, inputs, reading, progress, is_sequence)
     else:
         batches = _from_arrays(model.inputs, inputs)
-    count, shapes = 0, set()
+    spool, shapes = Spool[Arrays](), set()
     for batch in batches:
         for arrays in [batch] if is_sequence else split(batch, model.inputs):
-            store.append("inputs", arrays)
-            count += 1
+            spool.append(arrays)
             shapes.add(tuple(array.shape for array in arrays))
     options = model.options
     jit = options.jit and len(shapes) <= _MOST_COMPILED_SHAPES
     is_stream = _is_stream(model)
     return Samples(
-        store,
-        range(count),
+        spool,
+        range(len(spool)),
         options.signature,
         options.threads,
         options.numerics,

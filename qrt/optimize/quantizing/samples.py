@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from qrt.graph import Model
-from qrt.optimize.quantizing.store import Store
+from qrt.io.spool import Spool
 from qrt.predict.scaling import spread
 from qrt.runtime.executor import Executor
 from qrt.runtime.values import Outputs
@@ -31,9 +31,9 @@ def no_progress(items: Iterable[Any], total: int | None, description: str) -> An
 
 @dataclass(frozen=True)
 class Samples:
-    """Some of the runs in a Store, with the options to run a model on them."""
+    """Some of the runs in a Spool, with the options to run a model on them."""
 
-    store: Store
+    spool: Spool[Arrays]
     positions: Sequence[int]
     signature: str | None
     threads: int | None
@@ -46,7 +46,7 @@ class Samples:
         return len(self.positions)
 
     def __iter__(self) -> Iterator[Arrays]:
-        return (self.store.read("inputs", position) for position in self.positions)
+        return (self.spool[position] for position in self.positions)
 
     def at_most(self, count: int) -> Samples:
         count = max(count, 1)

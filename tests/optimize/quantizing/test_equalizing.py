@@ -1,7 +1,5 @@
 """Activations whose channels differ widely in range."""
 
-from contextlib import closing
-
 import numpy as np
 import pytest
 
@@ -13,7 +11,6 @@ from qrt.graph.builder import with_graph
 from qrt.optimize.quantizing.equalizing import equalized
 from qrt.optimize.quantizing.reading import Reading, gather
 from qrt.optimize.quantizing.samples import no_progress
-from qrt.optimize.quantizing.store import Store
 from qrt.predict.loaded import LoadedModel, ModelOptions
 from tests.kit import GraphBuilder, constant, needs_peer, random_array, tensor
 from tests.kit.micro import assert_matches_micro, needs_micro
@@ -86,9 +83,8 @@ def test_narrow_channels_keep_their_information(between):
 @pytest.mark.parametrize("between", BETWEEN)
 def test_the_float_graph_computes_what_it_did(between):
     model = load(content := network(between))
-    with closing(Store()) as store:
-        loaded = LoadedModel(content, ModelOptions(jit=False))
-        graph, _ = equalized(model, 0, gather(loaded, SAMPLES, store, Reading(), no_progress))
+    loaded = LoadedModel(content, ModelOptions(jit=False))
+    graph, _ = equalized(model, 0, gather(loaded, SAMPLES, Reading(), no_progress))
     before, after = (
         qrt.Executor(one, jit=False).run(UNSEEN)[0] for one in (model, with_graph(model, 0, graph))
     )
