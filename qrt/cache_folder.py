@@ -8,13 +8,16 @@ from __future__ import annotations
 import contextlib
 import os
 import stat
-from collections.abc import Iterable
+import sys
+import time
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 from qrt import on_demand
 from qrt.limits import limits
 
 if TYPE_CHECKING:
+    import fcntl
     import pathlib
 
     import platformdirs
@@ -22,13 +25,15 @@ if TYPE_CHECKING:
     from qrt import writing
 else:
     pathlib, platformdirs = on_demand.Module("pathlib"), on_demand.Module("platformdirs")
-    writing = on_demand.Module("qrt.writing")
+    fcntl, writing = on_demand.Module("fcntl"), on_demand.Module("qrt.writing")
 
 _SUFFIX = ".qrtcode"
 
 # Trimming lists the whole folder. So a write leads to it by a chance that grows with its size.
-# That comes to this many trims while the room fills once.
+# That comes to this many trims while the cache fills once.
 _TRIMS_PER_FILL = 1024
+
+_MOST_SECONDS_TO_WAIT, _SECONDS_BETWEEN_TRIES = 60, 0.01  # A lock's holder may have been stopped.
 
 
 def directory() -> str:
@@ -59,15 +64,43 @@ def open_file(name: str) -> BinaryIO:
 
 def write(name: str, pieces: Iterable[Any], nbytes: int) -> None:
     """The pieces' bytes, `nbytes` in all, if they can be kept."""
-    if nbytes > (room := limits.value("cache_bytes")):
+    if nbytes > (most_bytes := limits.value("cache_bytes")):
         return
     with contextlib.suppress(OSError):
         os.makedirs(folder := directory(), mode=0o700, exist_ok=True)
         with writing.writing(pathlib.Path(folder, name + _SUFFIX), is_cache=True) as file:
             file.writelines(pieces)
-        draw = int.from_bytes(os.urandom(8), "little") % max(room // _TRIMS_PER_FILL, 1)
+        draw = int.from_bytes(os.urandom(8), "little") % max(most_bytes // _TRIMS_PER_FILL, 1)
         if draw < nbytes:
-            trim(room)
+            trim(most_bytes)
+
+
+@contextlib.contextmanager
+def lock(name: str) -> Iterator[None]:
+    """Wait while another process holds it. It only saves work, so where it cannot be had, go on."""
+    with contextlib.ExitStack() as held:
+        if sys.platform != "win32" and limits.value("cache_bytes"):
+            with contextlib.suppress(OSError):
+                os.makedirs(folder := directory(), mode=0o700, exist_ok=True)
+                path = os.path.join(folder, f"{name}.lock")
+                descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+                held.callback(os.close, descriptor)
+                _wait_for(descriptor)
+                held.callback(_remove, path)
+        yield
+
+
+def _wait_for(descriptor: int) -> None:
+    deadline = time.monotonic() + _MOST_SECONDS_TO_WAIT
+    while time.monotonic() < deadline:
+        with contextlib.suppress(BlockingIOError):
+            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        time.sleep(_SECONDS_BETWEEN_TRIES)
+
+
+def _remove(path: str | pathlib.Path) -> None:
+    with contextlib.suppress(OSError):  # It may be gone, and Windows keeps a file that is mapped.
+        os.unlink(path)
 
 
 def files() -> list[tuple[pathlib.Path, os.stat_result]]:
@@ -79,13 +112,13 @@ def files() -> list[tuple[pathlib.Path, os.stat_result]]:
     return sorted(found, key=lambda file: -file[1].st_mtime_ns)
 
 
-def trim(room: int) -> None:
-    """Remove the files that were used longest ago, until the rest fit in `room` bytes."""
+def trim(most_bytes: int) -> None:
+    """Remove the files that were used longest ago, until the rest are within that size."""
+    size = 0
     for path, status in files():
-        room -= status.st_size
-        if room < 0:
-            with contextlib.suppress(OSError):  # Windows keeps a file that is mapped.
-                path.unlink()
+        size += status.st_size
+        if size > most_bytes:
+            _remove(path)
 
 
 def _is_private(status: os.stat_result) -> bool:

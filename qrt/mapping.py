@@ -7,12 +7,13 @@ import functools
 import mmap
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import BinaryIO
 
 import numpy as np
 
 _MAP_FIXED = 0x10  # on Linux, macOS and the BSDs
+_CHUNK_BYTES = 4 << 20
 
 
 class FileMapping(mmap.mmap):
@@ -37,6 +38,13 @@ def release_pages(content: memoryview) -> None:
     """A run reads packed weights, so a mapped model need not stay resident."""
     if isinstance(content.obj, FileMapping) and hasattr(mmap, "MADV_DONTNEED"):
         content.obj.madvise(mmap.MADV_DONTNEED)
+
+
+def chunks(content: memoryview) -> Iterator[memoryview]:
+    """For one pass over it, during which a mapping has few pages resident."""
+    for start in range(0, len(content), _CHUNK_BYTES):
+        yield content[start : start + _CHUNK_BYTES]
+        release_pages(content)
 
 
 @functools.cache

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 import qrt
-from qrt.bundle import keys
+from qrt.bundle import release
 
 PACKAGE = Path(qrt.__file__).parent
 ROOT = Path(__file__).parents[1]
@@ -79,12 +79,12 @@ def test_pyinstaller_finds_the_hook_and_the_hook_finds_its_files():
 
 
 def test_a_frozen_program_is_its_own_key(tmp_path, monkeypatch):
-    monkeypatch.setattr(keys, "__file__", str(tmp_path / "absent.pyc"))
+    monkeypatch.setattr(release, "__file__", str(tmp_path / "absent.pyc"))
     monkeypatch.setattr(sys, "executable", str(tmp_path / "program"))
     found = []
     for content in b"one", b"two", b"one":
         (tmp_path / "program").write_bytes(content)
-        found.append(keys.code_key.__wrapped__())
+        found.append(release._checksum.__wrapped__())
     assert found[0] == found[2] != found[1]
 
 
@@ -101,9 +101,10 @@ def test_from_a_zip_it_compiles_and_caches_until_the_zip_changes(tmp_path):
         return subprocess.check_output(command, cwd=tmp_path, env=environment, text=True).split()
 
     demo = "print(qrt.cli.main(['run']), qrt.__file__, 'llvmlite' in sys.modules)"
-    key = "; print(qrt.bundle.keys.code_key())"
+    key = "; print(qrt.bundle.release.release())"
     *_, status, file, has_compiled, first_key = output_of(demo + key)
     assert (status, has_compiled) == ("0", "True") and "vendored.zip" in file
+    assert first_key == release.release()  # as from a folder
     assert output_of(demo + key)[-2:] == ["False", first_key]
     with zipfile.ZipFile(archive, "a") as wheel:
         wheel.writestr("qrt/compiler/new.py", "")

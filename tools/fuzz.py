@@ -21,7 +21,7 @@ with atheris.instrument_imports(include=["qrt"], exclude=["qrt.compiler"]):
     from qrt.format import load
     from qrt.limits import limits
     from qrt.planning.support import require_supported
-    from qrt.runtime.session import Session
+    from qrt.runtime.session import Options, Session
     from tools.mutate import SECONDS, mutated
 
     registrations()
@@ -37,7 +37,8 @@ def plan(content: bytes) -> None:
     graph = model.graphs[0]
     shapes = tuple(graph.tensors[at].shape for at in graph.inputs)
     jit = sum(content) % 8 == 0
-    Session(model, "tflite", jit, 1).plan(0, shapes, graph.outputs, jit)
+    session = Session(model, Options("tflite", jit, threads=1))
+    session.plan(session.request(0, shapes, graph.outputs))
 
 
 def try_one(content: bytes) -> None:

@@ -24,10 +24,9 @@ import numpy as np
 
 import qrt
 from qrt.bundle import keys
-from qrt.compiler import targets
 from qrt.compiler.driver_code import driver_code
 from qrt.graph import Tensor
-from qrt.runtime.bundles import jit_may_run
+from qrt.runtime.jit import jit_target, llvm_serves
 
 ADDRESS_SPACE = 4 << 30
 SECONDS = 20
@@ -91,8 +90,8 @@ def _import_lazy_modules() -> None:
             importlib.import_module(package).__path__, f"{package}."
         ):
             importlib.import_module(found.name)
-    if jit_may_run() and (found := targets.available()):
-        driver_code(found[0])
+    if (target := jit_target()) and llvm_serves():
+        driver_code(target.architecture)
         keys.code_key()
 
 

@@ -17,16 +17,20 @@ import sys
 import time
 from unittest import mock
 
-from qrt.compiler.targets import BEST_FIRST, available
+from qrt.compiler.targets import INSTRUCTION_SETS
 from tests.compiler.layouts import assert_compiles, assert_matches_numpy, random_sample
 from tests.compiler.sized_operators import FAMILIES, kinds
+from tests.kit.planning import AVAILABLE
 
 _FAMILY_WEIGHT = 6  # They have far more cases than the other operators.
 
 
 def check(kind: str, seed: int) -> None:
-    sample, isa = random_sample(kind, seed), random.Random(seed).choice(BEST_FIRST)
-    if isa not in available():
+    sample, isa = (
+        random_sample(kind, seed),
+        random.Random(seed).choice([*INSTRUCTION_SETS.values()]),
+    )
+    if isa not in AVAILABLE:
         assert_compiles(sample, isa)
         return
     with mock.patch.dict(os.environ, QRT_ISA=isa.name):

@@ -47,17 +47,16 @@ def check(model: Path, jit: bool) -> None:
 
 def cross_compile(model: Path, names: list[str]) -> None:
     """For instruction sets that this processor need not have. Nothing runs."""
-    from qrt.compiler.targets import BEST_FIRST
+    from qrt.compiler.targets import INSTRUCTION_SETS
     from tests.kit.planning import compiled
 
-    by_name = {isa.name: isa for isa in BEST_FIRST}
     with np.load(model.with_suffix(".npz")) as file:
         shapes = tuple(x.shape for x in series(file, "in"))
-    for name in by_name if names == ["all"] else names:
+    for name in INSTRUCTION_SETS if names == ["all"] else names:
         try:
-            compiled(model, by_name[name], shapes)
+            compiled(model, INSTRUCTION_SETS[name], shapes)
         except qrt.LimitError:  # A guessed capacity may be the cause, so a run would guess none.
-            compiled(model, by_name[name], shapes, room=0)
+            compiled(model, INSTRUCTION_SETS[name], shapes, capacity_scale=0)
 
 
 def main(arguments: list[str] | None = None) -> int:

@@ -1,7 +1,12 @@
 """The files that a frozen qrt reads. Its modules need no hook: see qrt/on_demand.py."""
 
-from qrt.diagnose.peer import worker
+from pathlib import Path
+
+import qrt
 from qrt.predict.demo import demo_files
 
+package = Path(qrt.__file__).parent
+
 datas = [(str(file), "qrt/models") for file in demo_files()]
-datas.append((worker.__file__, "qrt/diagnose/peer"))  # Another Python runs it.
+# The sources tell which release it is, and another Python runs the one that drives a peer.
+datas += [(str(x), str(x.parent.relative_to(package.parent))) for x in package.rglob("*.py")]

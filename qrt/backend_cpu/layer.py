@@ -5,15 +5,15 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from qrt.errors import ModelError, UnsupportedError
 from qrt.graph import Model, Operator, Quantization, Shape, Tensor, extents
 from qrt.graph.extents import Condition, Size
-from qrt.graph.variables import FixedVariable
-from qrt.numerics import Numerics
+from qrt.graph.state import StateLayout, state_layout
+from qrt.numerics import Numerics, profile_named
 
 LARGEST_COUNT = 2**22
 """Up to here, float32 gives the sums and rounded quotients of whole numbers that integers give."""
@@ -44,29 +44,44 @@ class Layer:
     multiply_adds: int = 0
     window_reads: int = 0  # the values that its windows cover, each time counted, but for products
     known_results: Mapping[int, np.ndarray] = field(default_factory=dict)  # constants, by position
+    takes_environment: bool = False  # as the kernel's keyword argument
 
-    def run(self, *operands: np.ndarray | None) -> list[np.ndarray]:
+    def run(
+        self, *operands: np.ndarray | None, environment: Environment | None = None
+    ) -> list[np.ndarray]:
         arguments = operands if self.params is None else (self.params, *operands)
+        keywords = {"environment": environment} if self.takes_environment else {}
         with np.errstate(all="ignore"):
-            result = self.kernel(*arguments)
+            result = self.kernel(*arguments, **keywords)
         results = result if isinstance(result, (tuple, list)) else [result]
         if self.shapes is None:
             return [np.asarray(array) for array in results]
         return [np.asarray(array).reshape(shape) for array, shape in zip(results, self.shapes)]
 
 
-class Context(Protocol):
-    """What the runtime lends to the Layers of one model."""
+class Context(NamedTuple):
+    """What the Layers of one model are configured in."""
 
     model: Model
     numerics: Numerics
-    variables: list[dict[int, np.ndarray]]  # for each graph, its variable tensors
-    fixed_variables: dict[str, FixedVariable]
-    resources: dict[Any, Any]  # hash tables, and variables whose shapes may change
-    streams: dict[Operator, np.ndarray]  # of random operators: three uint64
+    state: StateLayout
 
-    def state_name(self, array: np.ndarray) -> str:
-        """How a plan names one of the arrays above."""
+    @classmethod
+    def of(cls, model: Model, numerics: str = "tflite") -> Context:
+        """With the state as the file has it."""
+        return cls(model, profile_named(numerics), state_layout(model))
+
+
+class Environment(Protocol):
+    """What a run lends to a kernel that needs more than its operands."""
+
+    @property
+    def arrays(self) -> Mapping[str, np.ndarray]:
+        """Those of the state's layout, by name."""
+
+    @property
+    def resources(self) -> dict[Any, Any]:
+        """Hash tables, and the resource variables whose shapes may change."""
 
     def call(self, graph: int, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Run another graph of the model."""
@@ -99,7 +114,7 @@ class Planning(Protocol):
         """A new live extent, which the operator's native code must store."""
 
     def guess_capacity(self, least: int) -> int:
-        """For an extent that has no bound. A run that outgrows it is repeated with more room."""
+        """For an extent that has no bound. A run that outgrows it is repeated with a larger one."""
 
 
 class NeedsData(Exception):

@@ -1,1 +1,1 @@
-"""A compiled plan as data with no addresses, and what caches, links and runs it."""
+"""What passes from the compiler to a run: data with no addresses, and where it is kept."""

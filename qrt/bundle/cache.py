@@ -7,21 +7,20 @@ that is on a disk already, and to `MEMORY` for any other.
 from __future__ import annotations
 
 import contextlib
-import os
 from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import numpy as np
 
 from qrt import cache_folder, on_demand
 from qrt.bundle.keys import hasher
-from qrt.bundle.spaces import ALIGNMENT, SLACK, allocate
+from qrt.bundle.sections import concatenated, size_of
+from qrt.bundle.spaces import ALIGNMENT, SLACK, read_or_map
 from qrt.graph import Model
 from qrt.limits import limits
-from qrt.mapping import map_file
 
 _HEADER_BYTES = ALIGNMENT  # of the digest, which keeps the content aligned
-_MAPPED_FROM = 1 << 18  # bytes; a process may have only so many mappings
 _MOST_MEMORY_BYTES = 64 << 20
 
 
@@ -32,26 +31,28 @@ class Cache(Hashable, Protocol):
     def write(self, key: str, pieces: Sequence[Any]) -> None:
         """The content is the pieces' bytes, one after another. It may not be kept."""
 
+    def lock(self, key: str) -> AbstractContextManager[None]:
+        """Held to make an entry, so that other processes wait for it and make none of their own."""
+
 
 class _Disk:
-    """A file starts with a digest of its key and its content. A large one is mapped."""
+    """A file starts with a digest of its key and its content."""
 
     def read(self, key: str) -> np.ndarray | None:
         with contextlib.suppress(OSError), cache_folder.open_file(key) as file:
-            size = os.fstat(file.fileno()).st_size
-            if size < _HEADER_BYTES + SLACK:
-                return None
-            if size >= _MAPPED_FROM:
-                whole = np.frombuffer(map_file(file), np.uint8)
-            else:
-                file.readinto((whole := allocate(size)).data)  # type: ignore[attr-defined]
+            whole = read_or_map(file)
             content = whole[_HEADER_BYTES:-SLACK]
-            if whole[:_HEADER_BYTES].tobytes() == _digest(key, [content.data]):
-                return content
+            if len(whole) >= _HEADER_BYTES + SLACK and whole[:_HEADER_BYTES] == _digest(
+                key, [content]
+            ):
+                return np.frombuffer(content, np.uint8)
         return None
 
+    def lock(self, key: str) -> AbstractContextManager[None]:
+        return cache_folder.lock(key)
+
     def write(self, key: str, pieces: Sequence[Any]) -> None:
-        file_bytes = _HEADER_BYTES + _nbytes(pieces) + SLACK
+        file_bytes = _HEADER_BYTES + size_of(pieces) + SLACK
         cache_folder.write(key, [_digest(key, pieces), *pieces, bytes(SLACK)], file_bytes)
 
 
@@ -68,17 +69,19 @@ class _Memory:
         return DISK.read(key) if found is None else found
 
     def write(self, key: str, pieces: Sequence[Any]) -> None:
-        room = min(limits.value("cache_bytes"), _MOST_MEMORY_BYTES)
-        if (nbytes := _nbytes(pieces)) + SLACK > room:
+        most_bytes = min(limits.value("cache_bytes"), _MOST_MEMORY_BYTES)
+        if size_of(pieces) + SLACK > most_bytes:
             return
-        content = allocate(nbytes)
-        np.concatenate([content[:0], *(np.frombuffer(x, np.uint8) for x in pieces)], out=content)
+        content = concatenated(list(pieces))
         with on_demand.planning:
             self._forget(key)
             self._entries[key] = content
-            self._nbytes += nbytes + SLACK
-            while self._nbytes > room:
+            self._nbytes += content.nbytes + SLACK
+            while self._nbytes > most_bytes:
                 self._forget(next(iter(self._entries)))
+
+    def lock(self, key: str) -> AbstractContextManager[None]:
+        return contextlib.nullcontext()
 
     def _forget(self, key: str) -> None:
         if key in self._entries:
@@ -91,10 +94,6 @@ MEMORY: Cache = _Memory()
 
 def cache_of(model: Model) -> Cache:
     return DISK if model.is_on_disk else MEMORY
-
-
-def _nbytes(pieces: Sequence[Any]) -> int:
-    return sum(memoryview(piece).nbytes for piece in pieces)
 
 
 def _digest(key: str, pieces: Sequence[Any]) -> bytes:

@@ -1,4 +1,4 @@
-"""An Image is all that a run needs. It holds no address, so it can be cached, mapped and shared."""
+"""An Image is a compiled plan. It holds no address, so it can be cached, mapped and shared."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qrt.bundle.spaces import Space, aligned
+from qrt.bundle import sections
+from qrt.bundle.spaces import Space
 from qrt.bundle.table import ROW
 from qrt.graph import Shape
 
@@ -70,7 +71,7 @@ class FaultRecord(NamedTuple):
     problem: str  # with a {} for each detail
 
 
-WRONG_GUESS, OUT_OF_ROOM = "wrong guess", "out of room"
+WRONG_GUESS, OVER_CAPACITY = "wrong guess", "over capacity"
 """A guard failed. That is no error: another plan has to run these inputs."""
 
 
@@ -86,54 +87,37 @@ class Manifest(NamedTuple):
     status: int  # buffers
     extents: int
     scratch_bytes: int  # for each thread
-    driver: dict[str, int]  # the symbols of the driver's code
+
+    def may_fail(self, *guards: str) -> bool:
+        """Whether it has guards of these kinds."""
+        return any(fault.kind in guards for fault in self.faults)
 
 
-class Image:
-    """Without code, its steps are all NumPy's."""
+class Image(NamedTuple):
+    manifest: Manifest
+    code: bytes
+    rows: np.ndarray
+    arguments: np.ndarray
+    buffers: np.ndarray
+    literals: np.ndarray
 
-    def __init__(
-        self,
-        manifest: Manifest,
-        code: bytes,
-        driver: bytes,
-        rows: np.ndarray,
-        arguments: np.ndarray,
-        buffers: np.ndarray,
-        literals: np.ndarray,
-    ) -> None:
-        self.manifest, self.code, self.driver = manifest, code, driver
-        self.rows, self.arguments, self.buffers, self.literals = rows, arguments, buffers, literals
-
-    def sections(self) -> list[Any]:
-        """Its bytes, in pieces: a table of sizes, then each part from the start of a cache line."""
+    def pieces(self) -> sections.Pieces:
         arrays = (self.rows, self.arguments, self.buffers, self.literals)
-        parts = [json.dumps(self.manifest).encode(), self.code, self.driver]
-        parts += [array.tobytes() for array in arrays]
-        sizes = np.array([*map(len, parts)], np.int64).tobytes()
-        return [part.ljust(aligned(len(part)), b"\0") for part in (sizes, *parts)]
+        parts = [json.dumps(self.manifest).encode(), self.code, *(x.tobytes() for x in arrays)]
+        return sections.joined([[part] for part in parts])
 
     @classmethod
     def read(cls, content: np.ndarray) -> Image:
-        """From the bytes of `sections`. Its arrays are views of them."""
-        sizes = content[: _PARTS * 8].view(np.int64)
-        parts, start = [], aligned(sizes.nbytes)
-        for size in sizes.tolist():
-            parts.append(content[start : start + size])
-            start += aligned(size)
-        manifest, code, driver, rows, arguments, buffers, literals = parts
+        """From the bytes of `pieces`. Its arrays are views of them."""
+        manifest, code, rows, arguments, buffers, literals = sections.split(content)
         return cls(
             _manifest(json.loads(manifest.tobytes())),
             code.tobytes(),
-            driver.tobytes(),
             rows.view(ROW),
             arguments.view(np.int64),
             buffers.view(BUFFER),
             literals,
         )
-
-
-_PARTS = 7
 
 
 def _manifest(fields: list[Any]) -> Manifest:

@@ -4,13 +4,19 @@ from __future__ import annotations
 
 import enum
 import math
+import os
+from typing import BinaryIO
 
 import numpy as np
+
+from qrt.mapping import map_file
 
 ALIGNMENT = 64
 SLACK = 256
 """A kernel may read this many bytes past a buffer, so that its last load is a whole vector.
 It never writes there. Every space has slack but MODEL."""
+
+_MAPPED_FROM = 1 << 18  # bytes; a process may have only so many mappings
 
 
 class Space(str, enum.Enum):
@@ -33,6 +39,16 @@ def zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     if dtype.hasobject:
         return np.zeros(shape, dtype)
     return allocate(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
+
+
+def read_or_map(file: BinaryIO) -> memoryview:
+    """All of a file, from the start of a cache line. Processes share the pages of a large one."""
+    size = os.fstat(file.fileno()).st_size
+    if size >= _MAPPED_FROM:
+        return memoryview(map_file(file))
+    file.seek(0)
+    file.readinto(content := allocate(size).data)  # type: ignore[attr-defined]
+    return content
 
 
 def aligned(nbytes: int) -> int:

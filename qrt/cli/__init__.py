@@ -31,6 +31,7 @@ if TYPE_CHECKING:  # and for PyInstaller: see qrt/on_demand.py
         bench,
         cache,
         compare,
+        compile,
         eval,
         generate,
         inspect,
@@ -46,6 +47,7 @@ COMMANDS = {
     "generate": "answer a prompt with a language model, or chat with it",
     "quantize": "make an int8 or int4 model from a float one",
     "train": "fine-tune a model on labelled data",
+    "compile": "compile a model ahead of time, to run it with no compiler",
     "compare": "check the results against a peer's, or a quantized model against its float one",
     "bench": "time models, beside a peer",
     "profile": "show where the time of a run goes",
@@ -61,7 +63,8 @@ INTERRUPTED, BROKEN_PIPE = 130, 141
 def main(argv: Sequence[str] | None = None) -> int:
     terminal.set_up()
     try:
-        status = _dispatch(sys.argv[1:] if argv is None else list(argv))
+        with terminal.reporting():
+            status = _dispatch(sys.argv[1:] if argv is None else list(argv))
         terminal.flush()
     except BrokenPipeError:
         terminal.abandon_output()

@@ -13,17 +13,28 @@ from qrt.predict.loaded import InputOptions, ModelOptions
 
 
 def add_model_options(
-    parser: argparse.ArgumentParser, *, threads: int | None = None, runs: bool = True
+    parser: argparse.ArgumentParser,
+    *,
+    threads: int | None = None,
+    runs: bool = True,
+    compiled: bool = True,
 ) -> None:
     """`numerics` is None where it is not given, so that a command can choose its own default."""
     group = parser.add_argument_group("model options")
-    parser.set_defaults(threads=threads)
+    parser.set_defaults(threads=threads, compiled=[])
     if runs:
         summary = f"cores to use (default: {threads or 'as many as pay'})"
         group.add_argument("--threads", type=positive, metavar="N", help=summary)
     group.add_argument("--numerics", choices=list(PROFILES), help="whose arithmetic to reproduce")
     group.add_argument("--no-jit", action="store_true", help="run the NumPy kernels only")
     group.add_argument("--signature", metavar="NAME", help="the entry point, if there are several")
+    if compiled:
+        add_compiled_option(group)
+
+
+def add_compiled_option(parser: argparse._ActionsContainer) -> None:
+    summary = "what `qrt compile` made from the model; once for each model"
+    parser.add_argument("--compiled", action="append", default=[], metavar="FILE", help=summary)
 
 
 def model_options(arguments: argparse.Namespace) -> ModelOptions:
@@ -32,6 +43,7 @@ def model_options(arguments: argparse.Namespace) -> ModelOptions:
         numerics=arguments.numerics or ModelOptions.numerics,
         jit=not arguments.no_jit,
         signature=arguments.signature,
+        compiled=tuple(arguments.compiled),
     )
 
 

@@ -6,14 +6,17 @@ Names and labels come from files, so they are never read as markup or as escape 
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import os
 import re
 import sys
+import warnings
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from qrt.io.files import to_json
+from qrt.runtime import jit
 from qrt.writing import naming_failure
 
 T = TypeVar("T")
@@ -29,6 +32,23 @@ def set_up() -> None:
             setattr(sys, name, open(os.devnull, mode, errors="ignore"))  # noqa: SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+
+
+@contextlib.contextmanager
+def reporting() -> Iterator[None]:
+    """Show the library's warnings as the command's own, and say once that it is compiling."""
+    jit.on_compile.append(listener := functools.cache(tell_of_compiling))
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *place, **options: warn(str(message))
+            yield
+    finally:
+        jit.on_compile.remove(listener)
+
+
+def tell_of_compiling() -> None:
+    if sys.stderr.isatty():
+        tell("compiling...")
 
 
 def abandon_output() -> None:

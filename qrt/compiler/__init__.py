@@ -1,1 +1,1 @@
-"""Layers and their Params, to LLVM IR, to native code."""
+"""From configured Layers to a Bundle for some Target. `pipeline.compile` is the way in."""

@@ -8,6 +8,7 @@ that is asleep or has lost its core costs nothing but its help.
 from __future__ import annotations
 
 import functools
+from typing import NamedTuple
 
 from qrt.bundle import table
 from qrt.bundle.cache import MEMORY, Cache
@@ -15,19 +16,33 @@ from qrt.bundle.image import Code
 from qrt.bundle.table import BOARD_CONTEXT, BOARD_LINE, BOARD_YIELD, CONTEXT_FIELDS, ROW, ROW_FIELDS
 from qrt.compiler import llvm
 from qrt.compiler.ir.builder import BOOL, I64, Builder, Index, Pointer, Value
-from qrt.compiler.targets import Isa
+from qrt.compiler.targets import INSTRUCTION_SETS, Isa
 
 _TAKEN = 1  # set in a posted address while its worker is at it
 _SPINS_PER_YIELD = 1024  # some tens of microseconds
 _YIELDS_BEFORE_PARKING = 8
 
 
+class _Architecture(NamedTuple):
+    isa: Isa  # for its hint in a spin-wait loop, which every processor of the architecture has
+    other_conventions: tuple[str, ...] = ()
+    padding_arguments: int = 0  # in a call to the system's function that yields the core
+
+
+# Windows lets a callee use four words above its return address. After the six arguments that go in
+# registers, four more reserve those, so one call suits both conventions.
+_ARCHITECTURES = {
+    "x86_64": _Architecture(INSTRUCTION_SETS["avx2"], ("win64cc",), padding_arguments=10),
+    "aarch64": _Architecture(INSTRUCTION_SETS["neon"]),
+}
+
+
 class _Function(Builder):
     """Addresses are int64 here, as the tables hold them."""
 
-    def __init__(self, isa: Isa) -> None:
+    def __init__(self, architecture: _Architecture) -> None:
         super().__init__()
-        self.isa = isa
+        self.architecture = architecture
 
     def parameter(self, name: str) -> Value:
         return Value(self, f"%{name}", I64)
@@ -67,10 +82,11 @@ class _Function(Builder):
 
     def spin(self, board: Pointer, count: Value) -> None:
         """Wait a moment. Now and then, offer the core to whoever else wants it."""
-        self.isa.pause(self)
+        self.architecture.isa.pause(self)
         with self.when((count & _SPINS_PER_YIELD - 1).equals(_SPINS_PER_YIELD - 1)):
             yield_core = self.at((board + BOARD_YIELD).load())
-            self.line(f"call {llvm.HOST_CONVENTION} i32 {yield_core.base}()")
+            padding = ", ".join(["i64 0"] * self.architecture.padding_arguments)
+            self.line(f"call i32 {yield_core.base}({padding})")
 
 
 def _run(k: _Function) -> Value:
@@ -151,13 +167,17 @@ def _serve(k: _Function) -> Value:
 
 
 @functools.cache
-def driver_code(isa: Isa, cache: Cache = MEMORY) -> Code:
+def driver_code(architecture: str, cache: Cache = MEMORY) -> Code:
+    """For any processor of that architecture, with an entry for each system's convention."""
     functions, declarations = {}, set[str]()
-    for header, write in (
-        ("i64 @run(i64 %context, i64 %first)", _run),
-        ("i64 @serve(i64 %board, i64 %part)", _serve),
+    for name, parameters, write in (
+        ("run", "i64 %context, i64 %first", _run),
+        ("serve", "i64 %board, i64 %part", _serve),
     ):
-        function = _Function(isa)
-        functions[f"{llvm.HOST_CONVENTION} {header}"] = function.body(write(function))
+        function = _Function(_ARCHITECTURES[architecture])
+        functions[f"i64 @{name}_ccc({parameters})"] = function.body(write(function))
         declarations.update(function.declarations.values())
-    return llvm.compile([llvm.module_text(functions, declarations)], isa, cache)
+        for convention in function.architecture.other_conventions:
+            call = f"%result = call i64 @{name}_ccc({parameters})\nret i64 %result"
+            functions[f"{convention} i64 @{name}_{convention}({parameters})"] = call
+    return llvm.compile([llvm.module_text(functions, declarations)], architecture, (), cache)

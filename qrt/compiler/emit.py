@@ -6,10 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from qrt.bundle.cache import MEMORY, Cache
+from qrt.bundle.target import Target
 from qrt.compiler import llvm
 from qrt.compiler.ir.kernel import PARAMETERS, Kernel, Op
 from qrt.compiler.memory.views import Buffer
-from qrt.compiler.targets import Isa
+from qrt.compiler.targets import INSTRUCTION_SETS
 
 CHARACTERS_PER_MODULE = 150_000
 """Of IR, which takes LLVM some 50 ms. Modules compile side by side, with Ctrl-C between them."""
@@ -26,9 +27,9 @@ class Emitted(NamedTuple):
 
 
 def emit(
-    ops: Sequence[Op], isa: Isa, threads: int, extents: Buffer, cache: Cache = MEMORY
+    ops: Sequence[Op], target: Target, extents: Buffer, cache: Cache = MEMORY
 ) -> tuple[bytes, dict[Op, Emitted]]:
-    kernels = {op: Kernel(isa, threads, extents) for op in ops}
+    kernels = {op: Kernel(INSTRUCTION_SETS[target.isa], target.threads, extents) for op in ops}
     names: dict[str, str] = {}  # by body
     name_of, declarations = {}, set[str]()
     for op, kernel in kernels.items():
@@ -37,7 +38,7 @@ def emit(
         declarations.update(kernel.declarations.values())
     functions = {f"void @{name}{PARAMETERS}": body for body, name in names.items()}
     modules = [llvm.module_text(some, declarations) for some in _in_modules(functions)]
-    code = llvm.compile(modules, isa, cache)
+    code = llvm.compile(modules, target.architecture, target.features, cache)
     return code.text, {
         op: Emitted(code.symbols[name_of[op]], k.arguments, k.scratch_bytes, k.cycles, k.tasks)
         for op, k in kernels.items()

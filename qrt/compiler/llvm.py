@@ -6,8 +6,6 @@ import collections
 import contextlib
 import ctypes
 import functools
-import sys
-import sysconfig
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -17,17 +15,18 @@ from qrt.bundle.cache import MEMORY, Cache
 from qrt.bundle.image import Code
 from qrt.bundle.keys import key_of
 from qrt.compiler import elf
-from qrt.compiler.targets import Isa, host_architecture
-from qrt.runtime.driver import usable_cores
+from qrt.host import usable_cores
 
 if TYPE_CHECKING:
     from llvmlite import binding
 else:
     binding = on_demand.Module("llvmlite.binding")
 
-# Code is compiled as for Linux on every system: for a Windows triple, LLVM probes the stack by a
-# call to the C library. Only calls to and from the host follow the host's own convention.
-HOST_CONVENTION = "win64cc" if sysconfig.get_platform() == "win-amd64" else "ccc"
+# It is ELF for Linux on every system, since qrt does the linking. For a Windows triple, LLVM would
+# also probe the stack by a call to the C library.
+_SYSTEM = "unknown-linux-gnu"
+# Apple and Windows keep a register for themselves. Their calls are otherwise alike on Arm.
+_FOR_EVERY_SYSTEM = {"aarch64": ("reserve-x18",)}
 
 _MOST_THREADS = 8
 
@@ -49,9 +48,11 @@ def module_text(functions: Mapping[str, str], declarations: Iterable[str]) -> st
     return "\n".join([*sorted(declarations), *definitions, attributes])
 
 
-def compile(modules: Sequence[str], isa: Isa, cache: Cache = MEMORY) -> Code:
+def compile(
+    modules: Sequence[str], architecture: str, needed: Sequence[str], cache: Cache = MEMORY
+) -> Code:
     """Object files are cached too: models that differ only in their weights have the same code."""
-    triple, features = target(isa)
+    triple, features = triple_and_features(architecture, needed)
     keys = [
         key_of("object", binding.llvm_version_info, triple, features, x.encode()) for x in modules
     ]
@@ -121,16 +122,9 @@ def _emit_object(target_machine: Any, module: Any) -> bytes:
         library.LLVMPY_DisposeMemoryBuffer(buffer)
 
 
-def target(isa: Isa) -> tuple[str, str]:
-    """LLVM's triple and features. It is ELF on every system, since qrt does the linking."""
-    architecture = isa.architecture or host_architecture()
-    features = isa.features or ""
-    if architecture == "aarch64":
-        # Apple and Windows keep a register for themselves. Their calls are otherwise alike here.
-        return "aarch64-unknown-linux-gnu", features + ",+reserve-x18" * (sys.platform != "linux")
-    if isa.features is None:
-        features = binding.get_host_cpu_features().flatten()
-    return f"{architecture}-unknown-linux-gnu", features
+def triple_and_features(architecture: str, features: Sequence[str]) -> tuple[str, str]:
+    names = *features, *_FOR_EVERY_SYSTEM.get(architecture, ())
+    return f"{architecture}-{_SYSTEM}", ",".join(f"+{name}" for name in names)
 
 
 def machine(triple: str, features: str) -> Any:
@@ -142,7 +136,7 @@ def machine(triple: str, features: str) -> Any:
 
 @functools.cache
 def _initialize(triple: str) -> None:
-    if triple.startswith(host_architecture()):
+    if triple.partition("-")[0] == binding.get_process_triple().partition("-")[0]:
         binding.initialize_native_target()
         binding.initialize_native_asmprinter()
     else:

@@ -16,7 +16,7 @@ from qrt.graph import Model
 _POOLED_FROM = 16 << 10  # bytes; smaller constants are the Image's own literals
 
 
-class Layout:
+class Placement:
     """A constant stays in the model's file if it can. Others go to the pool, or are literals."""
 
     def __init__(
@@ -31,17 +31,14 @@ class Layout:
         constants = [
             x for x in buffers if x.space in (Space.CONSTANT, Space.MODEL) and not places.get(x)
         ]
-        self.segments: dict[str, np.ndarray] = {}
         if pool:
             # Folded constants are in the pool already, and have their keys for names.
             pooled = [x for x in constants if x.data is None or x.nbytes >= _POOLED_FROM]
             keys = [x.name if x.data is None else pool.add(x.data) for x in pooled]
-            self.segments = pool.finish()
-            for buffer, (segment, offset, _) in zip(pooled, map(pool.location, keys)):
-                places[buffer] = (
-                    Region(Space.CONSTANT, segment, self.segments[segment].nbytes),
-                    offset,
-                )
+            pool.finish()
+            for buffer, key in zip(pooled, keys):
+                name, offset = pool.locations[key]
+                places[buffer] = Region(Space.CONSTANT, name, pool.segments[name].nbytes), offset
 
         def locate(buffer: Buffer) -> tuple[Region, int]:
             if buffer.space is Space.ARENA:

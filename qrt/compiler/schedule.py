@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from qrt.backend_cpu.layer import Layer
 from qrt.bundle.spaces import Space
@@ -16,22 +17,32 @@ from qrt.graph.extents import Extent, Size, Variable
 from qrt.planning.configure import Call, Configuration, ConfiguredGraph
 
 
-class Schedule:
-    """Without an instruction set nothing is lowered, and every View stays as NumPy reads it."""
+class Schedule(NamedTuple):
+    inputs: list[View | None]
+    outputs: list[View | None]
+    lowering: Lowering  # with the steps, and their faults and loops
 
-    def __init__(
-        self, configuration: Configuration, outputs: Sequence[int], isa: Isa | None
-    ) -> None:
-        self._context, self._tracer = configuration.context, configuration.tracer
+
+def schedule(configuration: Configuration, isa: Isa | None) -> Schedule:
+    """Without an instruction set nothing is lowered, and every View stays as NumPy reads it."""
+    return _Scheduler(configuration, isa).schedule(
+        configuration.main, configuration.request.outputs
+    )
+
+
+class _Scheduler:
+    def __init__(self, configuration: Configuration, isa: Isa | None) -> None:
+        self._variables, self._tracer = configuration.context.state.tensors, configuration.tracer
         self._is_native = isa is not None
-        self.lowering = Lowering(isa or Isa(), self._context.state_name, self._add_graph)
+        self.lowering = Lowering(isa or Isa(), self._add_graph)
         self._views: dict[Tensor, View | None] = {}
-        main = configuration.main
-        self.inputs = [self._input(main.tensors[at], n) for n, at in enumerate(main.graph.inputs)]
+
+    def schedule(self, main: ConfiguredGraph, returned: Sequence[int]) -> Schedule:
+        inputs = [self._input(main.tensors[at], n) for n, at in enumerate(main.graph.inputs)]
         self._add_calls(main)
-        self.outputs = [self._for_numpy(main, at) for at in outputs]
-        self.steps = self.lowering.steps
+        outputs = [self._for_numpy(main, at) for at in returned]
         self.lowering.extents.size = self._tracer.slots
+        return Schedule(inputs, outputs, self.lowering)
 
     def _input(self, tensor: Tensor, position: int) -> View | None:
         view = View.named(Space.EXTERNAL, f"input {position}", tensor.dtype, tensor.shape)
@@ -98,7 +109,7 @@ class Schedule:
 
     def _new(self, configured: ConfiguredGraph, at: int) -> View | None:
         tensor = configured.tensors[at]
-        if at in self._context.variables[configured.index]:
+        if at in self._variables[configured.index]:
             return self._view(configured, at)
         has_view = at not in configured.dynamic and not tensor.dtype.hasobject
         view = View.new(tensor.dtype, tensor.shape) if has_view and tensor.data is None else None
@@ -109,7 +120,7 @@ class Schedule:
     def _view(self, configured: ConfiguredGraph, at: int) -> View | None:
         if at == OMITTED or at in configured.dynamic:
             return None
-        tensor, variables = configured.tensors[at], self._context.variables[configured.index]
+        tensor, variables = configured.tensors[at], self._variables[configured.index]
         if at in variables:
             return self.lowering.state(variables[at])
         if self._views.get(tensor) is None and tensor.data is not None:

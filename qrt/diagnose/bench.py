@@ -14,11 +14,11 @@ from pathlib import Path
 
 import numpy as np
 
-from qrt.compiler import targets
 from qrt.diagnose.peer import Peer
 from qrt.diagnose.peer.process import PeerError
 from qrt.diagnose.peer.worker import burst
 from qrt.predict.loaded import LoadedModel
+from qrt.runtime.executor import plan_for
 
 ROUNDS = 15
 
@@ -116,7 +116,7 @@ def processor() -> str:
     return platform.processor() or platform.machine()
 
 
-def instruction_set(jit: bool) -> str | None:
-    """None where everything runs in NumPy."""
-    selected = targets.selected() if jit else None
-    return selected.name if selected else None
+def instruction_set(model: LoadedModel, inputs: Sequence[np.ndarray]) -> str | None:
+    """That of the code that runs these inputs. None if it all runs in NumPy."""
+    target = plan_for(model.executor, inputs, exact=False)[0].linked.bundle.target
+    return target.isa if target else None

@@ -12,8 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from qrt.backend_cpu.layer import NeedsData
-from qrt.bundle.request import Request
+from qrt.backend_cpu.layer import Context, NeedsData
 from qrt.diagnose.micro import micro_warnings
 from qrt.diagnose.plans import PlanInfo, describe_plan
 from qrt.errors import Error, InputError, ModelError
@@ -25,7 +24,8 @@ from qrt.planning.configure import configure_operator
 from qrt.planning.support import accelerator_advice, require_supported, unsupported_operators
 from qrt.predict.loaded import ModelOptions, labels_in
 from qrt.runtime.instance import Instance
-from qrt.runtime.session import Session
+from qrt.runtime.precompiled import paths_of
+from qrt.runtime.session import Options, Session
 
 
 @dataclass(frozen=True)
@@ -144,7 +144,7 @@ def inspect_layer(model: Model, index: int, options: ModelOptions) -> LayerInfo:
     graphs = (*model.graphs[:entry], alone, *model.graphs[entry + 1 :])
     try:
         require_supported(dataclasses.replace(model, graphs=graphs), entry)
-        layer = configure_operator(operator, tensors, Session(model, options.numerics, False, 1))
+        layer = configure_operator(operator, tensors, Context.of(model, options.numerics))
     except NeedsData:
         problem = "they depend on values that only a run gives"
     except Error as error:
@@ -171,8 +171,10 @@ def _plan(model: Model, entry: int, options: ModelOptions) -> Instance:
     require_supported(model, entry)
     graph = model.graphs[entry]
     shapes = tuple(graph.tensors[at].shape for at in graph.inputs)
-    session = Session(model, options.numerics, options.jit, options.threads)
-    return session.plan(Request(entry, shapes, graph.outputs))
+    session = Session(
+        model, Options(options.numerics, options.jit, options.threads, paths_of(options.compiled))
+    )
+    return session.plan(session.request(entry, shapes, graph.outputs))
 
 
 def _described(graph: Graph, at: int) -> TensorInfo:

@@ -11,8 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from qrt import executable
-from qrt.compiler import targets
 from qrt.diagnose import work
 from qrt.diagnose.peer.worker import burst
 from qrt.diagnose.rates import Rates
@@ -20,6 +18,7 @@ from qrt.planning.configure import Call
 from qrt.predict.loaded import LoadedModel
 from qrt.runtime.executor import plan_for
 from qrt.runtime.instance import Instance, StepTiming
+from qrt.runtime.jit import jit_target, llvm_problem
 
 RUNS = 20
 
@@ -158,11 +157,12 @@ def _add_times(
 
 
 def _rates(plan: Instance) -> Rates | None:
-    """None where no generated code can run."""
-    isa = targets.selected()
-    if isa is None or not executable.is_allowed():
+    """None where nothing can be compiled."""
+    target = plan.linked.bundle.target or jit_target()
+    if target is None or llvm_problem():
         return None
-    return Rates(isa, int(plan.linked.context["threads"].item()) if plan.linked.walk else 1)
+    threads = int(plan.linked.context["threads"].item()) if plan.linked.walk else 1
+    return Rates(target._replace(threads=threads))
 
 
 def _add_floors(

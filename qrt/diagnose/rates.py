@@ -12,12 +12,14 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from qrt.bundle.spaces import allocate
+from qrt.bundle.target import Target
 from qrt.compiler import llvm
 from qrt.compiler.ir.builder import I32, I64, U8, Builder, Pointer, Value
 from qrt.compiler.kernels.products import dot_for
-from qrt.compiler.targets import Isa
+from qrt.compiler.targets import INSTRUCTION_SETS, Isa
 from qrt.compiler.targets.portable import Dot
 from qrt.executable import Executable
+from qrt.host import CALLING_CONVENTION
 
 _TRIALS = 7  # The fastest counts, since other work can only slow a loop down.
 _DOTS_PER_TRIAL, _BYTES_PER_TRIAL = 6_000_000, 64 << 20  # a few milliseconds of each
@@ -29,8 +31,12 @@ _LEAST_BYTES, _MOST_BYTES = 16 << 10, 256 << 20  # within any L1 cache, and beyo
 class Rates:
     """Of all the threads together. Each is measured when it is first asked for."""
 
-    def __init__(self, isa: Isa, threads: int) -> None:
-        self._isa, self._threads = isa, threads
+    def __init__(self, target: Target) -> None:
+        self._target, self._isa, self._threads = (
+            target,
+            INSTRUCTION_SETS[target.isa],
+            target.threads,
+        )
         self.multiply_adds_per_second: dict[str, float] = {}  # by the operands' type
         self.bytes_per_second: dict[int, float] = {}  # by the size of what is read repeatedly
 
@@ -60,9 +66,9 @@ class Rates:
         """The seconds in which every thread repeats a loop `count` times, on memory of its own."""
         code = Builder()
         write(code, Pointer(code, "%data", U8), Value(code, "%count", I64))
-        header = f"{llvm.HOST_CONVENTION} void @loop(ptr %data, i64 %count)"
+        header = f"{CALLING_CONVENTION} void @loop(ptr %data, i64 %count)"
         module = llvm.module_text({header: code.body()}, code.declarations.values())
-        compiled = llvm.compile([module], self._isa)
+        compiled = llvm.compile([module], self._target.architecture, self._target.features)
         executable = Executable(compiled.text)
         prototype = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
         loop = prototype(executable.address + compiled.symbols["loop"])

@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from qrt.bundle.request import Request
+from qrt.backend_cpu.layer import Context
 from qrt.graph import Graph, Model, Shape, Tensor
 from qrt.graph.calls import called_graphs
-from qrt.planning.configure import Configuration, ConfiguredGraph
+from qrt.planning.configure import ConfiguredGraph, configure_graph
 from qrt.planning.support import require_supported
-from qrt.runtime.session import Session
 
 
 def configured(model: Model, index: int, shapes: Sequence[Shape] | None = None) -> ConfiguredGraph:
@@ -19,8 +18,7 @@ def configured(model: Model, index: int, shapes: Sequence[Shape] | None = None) 
     graph = model.graphs[index]
     if shapes is None:
         shapes = [graph.tensors[at].shape for at in graph.inputs]
-    request = Request(index, tuple(shapes), graph.outputs, jit=False)
-    return Configuration(Session(model, "tflite", False, 1), request, graph).main
+    return configure_graph(Context.of(model), graph, shapes, index)
 
 
 def configured_with_callees(model: Model, entry: int) -> Iterator[ConfiguredGraph]:

@@ -24,6 +24,9 @@ else:
 
 Source = str | os.PathLike[str] | bytes | bytearray | memoryview
 
+PRECOMPILED = b"\x89qrtcode"
+"""How a file of `qrt compile` starts. It is machine code, and so never taken for a model."""
+
 _MAX_NESTING = 4  # MediaPipe puts containers into containers, and a zip can hold itself
 _HEAD_BYTES = 1 << 16  # enough to tell what a file is, even C source under a licence
 
@@ -88,6 +91,11 @@ def _may_hold_a_model(head: memoryview) -> bool:
 def _unpack(found: ModelFile, path: str, wanted: str) -> ModelFile:
     for _ in range(_MAX_NESTING):
         content = found.content
+        if content[: len(PRECOMPILED)] == PRECOMPILED:
+            raise ModelError(
+                "it is a file of `qrt compile`, and no model: give the model that it was made "
+                "from, and name this file with --compiled, compiled= or QRT_COMPILED"
+            )
         container = None if _is_model(content) else containers.open_container(content)
         if container is None:
             if wanted:

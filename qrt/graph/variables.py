@@ -10,14 +10,6 @@ import numpy as np
 from qrt.graph import OMITTED, Graph, Shape, Tensor
 
 
-class FixedVariable(NamedTuple):
-    """A variable of one type and shape. Both back ends update its arrays in place."""
-
-    value: np.ndarray
-    is_assigned: np.ndarray  # one bool
-    starts_assigned: bool  # before any run can read it, so that reads need no check
-
-
 class Feedback(NamedTuple):
     """A variable that stands for an input of a graph, and is assigned one of its outputs."""
 

@@ -46,7 +46,7 @@ class Allocation:
             return
         with self._session.lock:
             if not self.inputs:
-                self._session.images.require_supported(self._index)
+                self._session.bundles.require_supported(self._index)
                 graph = self.graph
                 self.inputs = {at: Input(graph.tensors[at], self.shapes[at]) for at in graph.inputs}
             for at in self._variables:
@@ -98,6 +98,6 @@ class Allocation:
     def _prepare_inputs(self, program: Program) -> None:
         # Repeating a run overwrites the inputs of the plans that it uses, so none may lie there.
         may_repeat = self._state_use.is_recorded or self.returned != self.graph.outputs
-        live = None if may_repeat else program.input_rooms
+        live = None if may_repeat else program.live_inputs
         for position, (at, input) in enumerate(self.inputs.items()):
             input.prepare(self.shapes[at], live[position] if live else None, self.runs)

@@ -16,7 +16,7 @@ from qrt.interpreter.details import Details, operator_details
 from qrt.interpreter.errors import ArgumentTypeError, DelegateError, raised_as
 from qrt.interpreter.history import History
 from qrt.interpreter.subgraph import Subgraph
-from qrt.runtime.session import Session
+from qrt.runtime.session import Options, Session
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -84,7 +84,7 @@ class Interpreter:
             is_reference = experimental_op_resolver_type.name in _WITHOUT_XNNPACK
             numerics = "tflite" if is_reference else "default"
         with raised_as(InputError):
-            self._session = Session(load(source), numerics, jit, num_threads)
+            self._session = Session(load(source), Options(numerics, jit, num_threads))
         self._history = History(self._session.state)
         self._main = Subgraph(self._session, 0, self._history)
         self._subgraphs = {0: self._main}

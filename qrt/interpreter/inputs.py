@@ -121,7 +121,7 @@ def runner(
 
     Its results last until the next run. So they must not lie in state that others can change.
     """
-    plan, compute = program.plan, program.run if state_is_shared else program.compute
+    plan, compute = program.instance, program.run if state_is_shared else program.compute
 
     def on_copies() -> Results:
         return compute([input.array for input in inputs])
@@ -137,7 +137,7 @@ def runner(
     start, outputs = plan.start, plan.outputs
 
     def in_place() -> Results:
-        if program.plan is not plan:  # It has made way for one with larger capacities.
+        if program.instance is not plan:  # It has made way for one with larger capacities.
             return on_copies()
         if rows_left := start():
             try:

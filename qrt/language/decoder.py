@@ -35,6 +35,11 @@ class Decoder:
         self._lock = threading.Lock()
         self._cached: list[int] = []  # the tokens whose keys and values the cache holds
 
+    @property
+    def executors(self) -> list[Executor]:
+        """All that it may run."""
+        return [*self._executors.values(), *self._inputs.executors]
+
     def logits(self, tokens: list[int]) -> np.ndarray:
         """Only what the cache lacks is computed, whichever sequence it last served."""
         with self._lock:

@@ -23,6 +23,7 @@ from qrt.language.sampling import Sampling
 from qrt.language.stops import resolve_stops, until_text
 from qrt.language.tokenizer import Tokenizer, open_tokenizer
 from qrt.numerics import GENERATING
+from qrt.runtime.precompiled import Paths
 
 
 @dataclass
@@ -52,6 +53,7 @@ class Generator:
             It takes the place of the container's.
         threads: how many cores to use. None uses as many as pay off.
         jit: False runs the NumPy kernels.
+        compiled: a file that `qrt compile` made from this model, to run in place of the JIT.
     """
 
     capacity: int
@@ -67,11 +69,17 @@ class Generator:
         tokenizer: str | os.PathLike[str] | None = None,
         threads: int | None = None,
         jit: bool = True,
+        compiled: Paths | None = None,
     ) -> None:
         with naming(os.fspath(model)) if isinstance(model, (str, os.PathLike)) else nullcontext():
             file = find_model(model)
             config = read_config(file.parts)
-            options = {"threads": threads, "jit": jit, "numerics": GENERATING.name}
+            options = {
+                "threads": threads,
+                "jit": jit,
+                "numerics": GENERATING.name,
+                "compiled": compiled,
+            }
             self._decoder = Decoder(file, config.sliding_window, options)
         self._config = config if tokenizer is None else with_tokenizer(config, Path(tokenizer))
         self._tokenizer_name = "the model's tokenizer" if tokenizer is None else tokenizer

@@ -32,7 +32,7 @@ class Inputs:
             ROLES[name] for forward in (spec.decode, *spec.prefills) for name in forward.inputs
         }
         self._embedders = {}
-        for role in roles & _EMBEDDERS.keys():
+        for role in sorted(roles & _EMBEDDERS.keys()):
             name = _EMBEDDERS[role]
             if name not in file.parts:
                 raise ModelError(f"it takes {role}, so it needs a container that also has {name}")
@@ -40,6 +40,10 @@ class Inputs:
         if "local_mask" in roles and sliding_window <= 0:
             raise UnsupportedError("it takes a local mask, but does not state its sliding window")
         self._sliding_window = sliding_window
+
+    @property
+    def executors(self) -> list[Executor]:
+        return [x for embedder in self._embedders.values() for x in embedder.by_length.values()]
 
     def of(self, forward: Forward, tokens: np.ndarray, start: int) -> dict[str, np.ndarray]:
         """For `forward.length` tokens from position `start` on."""
@@ -74,13 +78,13 @@ class _Embedder:
         model = load(file)
         first = Executor(model, **options)
         executors = [first.with_signature(key) for key in model.signatures] or [first]
-        self._by_length = {e.inputs[0].size: e for e in executors if len(e.inputs) == 1}
-        if 1 not in self._by_length:
+        self.by_length = {e.inputs[0].size: e for e in executors if len(e.inputs) == 1}
+        if 1 not in self.by_length:
             raise ModelError(f"{file.name} has no signature for one token")
 
     def embed(self, tokens: np.ndarray) -> np.ndarray:
-        length = len(tokens) if len(tokens) in self._by_length else 1
-        executor = self._by_length[length]
+        length = len(tokens) if len(tokens) in self.by_length else 1
+        executor = self.by_length[length]
         (tensor,) = executor.inputs
         groups = tokens.astype(tensor.dtype).reshape(-1, *tensor.shape)
         return np.stack([executor.run(group).real() for group in groups])

@@ -1,1 +1,1 @@
-"""From a graph to an Image: configure, schedule, and assemble. A warm start needs none of it."""
+"""From a graph and its input shapes to configured Layers. A warm start needs none of it."""

@@ -5,20 +5,23 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
-from qrt.backend_cpu.layer import Context, Layer, NeedsData, Node, Planning, Role
+from qrt.backend_cpu.layer import Context, Environment, Layer, NeedsData, Node, Planning, Role
 from qrt.backend_cpu.registry import registration
-from qrt.bundle.request import Request, Varying
+from qrt.bundle.request import Bucket, Request, Varying
 from qrt.errors import Error, InputError, LimitError, ModelError
 from qrt.format.tensors import check_size
-from qrt.graph import OMITTED, Graph, Operator, Shape, Tensor, extents
+from qrt.graph import OMITTED, Graph, Model, Operator, Shape, Tensor, extents
 from qrt.graph.extents import Condition, Size, Undecided
 from qrt.graph.passes import run_passes
 from qrt.graph.passes.feedback import feed_back
 from qrt.graph.passes.origins import origin
+from qrt.graph.state import StateArray, state_layout
 from qrt.limits import limits, out_of_memory
+from qrt.numerics import profile_named
 from qrt.planning.budget import Budget, check_result
 from qrt.planning.tracing import Tracer
 
@@ -73,24 +76,51 @@ class ConfiguredGraph:
         return [self.tensors[at] for at in outputs] if self.dynamic.isdisjoint(outputs) else None
 
 
-class Configuration:
-    """The graph of one plan, with all that it calls. It is the `Planning` that their Nodes see."""
+class Configuration(NamedTuple):
+    """The graph of one plan, with all that it calls. It holds no state, so any run may use it."""
 
-    def __init__(self, context: Context, request: Request, graph: Graph | None = None) -> None:
-        """`graph` stands in for the requested one, as it is."""
-        self.context, self.tracer = context, Tracer(request.room if request.jit else 0)
+    request: Request
+    context: Context
+    main: ConfiguredGraph
+    calls: Sequence[Call]
+    tracer: Tracer
+
+
+def configure(model: Model, request: Request) -> Configuration:
+    graph = model.graphs[request.graph]
+    fed_back = [
+        StateArray(pair.variable, graph.tensors[pair.input].shape, graph.tensors[pair.input].dtype)
+        for pair in request.feedback
+    ]
+    layout = state_layout(model, request.resized, fed_back)
+    context = Context(model, profile_named(request.numerics), layout)
+    planner = _Planner(context, request.capacity_scale)
+    graph = planner.after_passes(request.graph)
+    graph = feed_back(graph, request.feedback) if request.feedback else graph
+    main = planner.configure_entry(request.graph, graph, request.shapes)
+    return Configuration(request, context, main, planner.calls, planner.tracer)
+
+
+def configure_graph(
+    context: Context, graph: Graph, shapes: Sequence[Shape], index: int = 0
+) -> ConfiguredGraph:
+    """With no passes and no live extents. It stands in for the model's graph of that index."""
+    return _Planner(context, 0).configure_entry(index, graph, tuple(shapes))
+
+
+class _Planner:
+    """The `Planning` that the Nodes of one plan see."""
+
+    def __init__(self, context: Context, capacity_scale: int) -> None:
+        self.context, self.tracer = context, Tracer(capacity_scale)
         self.calls: list[Call] = []
         self._graphs: dict[int, Graph] = {}
         self._operators = 0
-        graph = graph or self._graph(request.graph)
-        graph = feed_back(graph, request.feedback) if request.feedback else graph
-        if len(request.shapes) != len(graph.inputs):
-            raise ModelError(
-                f"graph {request.graph} takes {len(graph.inputs)} inputs, not {len(request.shapes)}"
-            )
-        varying = sorted(
-            {size for shape in request.shapes for size in shape if isinstance(size, Varying)}
-        )
+
+    def configure_entry(self, index: int, graph: Graph, shapes: Bucket) -> ConfiguredGraph:
+        if len(shapes) != len(graph.inputs):
+            raise ModelError(f"graph {index} takes {len(graph.inputs)} inputs, not {len(shapes)}")
+        varying = sorted({size for shape in shapes for size in shape if isinstance(size, Varying)})
         live: dict[object, Size] = {
             size: self.tracer.variable(1, size.capacity) for size in varying
         }
@@ -98,12 +128,12 @@ class Configuration:
             replace(
                 graph.tensors[at], shape=tuple(live.get(size, size) for size in shape), data=None
             )
-            for at, shape in zip(graph.inputs, request.shapes)
+            for at, shape in zip(graph.inputs, shapes)
         ]
-        self.main = self._configure(request.graph, graph, inputs)
+        return self._configure(index, graph, inputs)
 
     def configure(self, graph: int, operands: Sequence[Tensor]) -> ConfiguredGraph | None:
-        callee = self._graph(graph)
+        callee = self.after_passes(graph)
         inputs = [
             replace(callee.tensors[at], shape=operand.shape, data=operand.data)
             for at, operand in zip(callee.inputs, operands)
@@ -127,7 +157,7 @@ class Configuration:
     def guess_capacity(self, least: int) -> int:
         return self.tracer.guess_capacity(least)
 
-    def _graph(self, index: int) -> Graph:
+    def after_passes(self, index: int) -> Graph:
         if index not in self._graphs:
             self._graphs[index] = run_passes(self.context.model, self.context.model.graphs[index])
         return self._graphs[index]
@@ -136,7 +166,7 @@ class Configuration:
         self._operators += len(graph.operators)
         limits.check("operators", self._operators, "the graph, with all that it calls,")
         tensors = list(graph.tensors)
-        for at, array in self.context.variables[number].items():
+        for at, array in self.context.state.tensors[number].items():
             tensors[at] = replace(tensors[at], shape=array.shape)
         for at, tensor in zip(graph.inputs, inputs):
             check_size(extents.capacities(tensor.shape), tensor.dtype)
@@ -204,12 +234,6 @@ class Configuration:
         return not folds
 
 
-def configure_graph(graph: Graph, shapes: Mapping[int, Shape], context: Context) -> ConfiguredGraph:
-    """A main graph, as the NumPy kernels would run it. `shapes` has those of inputs that differ."""
-    inputs = tuple(shapes.get(at, graph.tensors[at].shape) for at in graph.inputs)
-    return Configuration(context, Request(0, inputs, (), jit=False), graph).main
-
-
 def configure_operator(
     operator: Operator,
     tensors: Sequence[Tensor] | Mapping[int, Tensor],
@@ -233,9 +257,14 @@ def configure_operator(
     return layer
 
 
-def run_layer(call: Call, layer: Layer, operands: Sequence[np.ndarray | None]) -> list[np.ndarray]:
+def run_layer(
+    call: Call,
+    layer: Layer,
+    operands: Sequence[np.ndarray | None],
+    environment: Environment | None = None,
+) -> list[np.ndarray]:
     """Run a Layer, and hold its results to the types that the file promises."""
-    results = layer.run(*operands)
+    results = layer.run(*operands, environment=environment)
     if len(results) != len(call.results):
         raise ModelError(f"it has {len(call.results)} outputs, not {len(results)}")
     for tensor, result in zip((call.tensors[at] for at in call.results), results):

@@ -40,9 +40,9 @@ _EXACT_ARITHMETIC: dict[str, Callable[[Size, Size], Size]] = {
 
 
 class Tracer:
-    def __init__(self, room: int) -> None:
-        """`room` scales the capacities that are guessed. With 0, nothing is live."""
-        self._room = room
+    def __init__(self, capacity_scale: int) -> None:
+        """With a scale of 0, nothing is live."""
+        self._capacity_scale = capacity_scale
         self.slots = 0
         self.sources: dict[Variable, tuple[Tensor, Size]] = {}
         """The tensor that a variable is read from, and its flat index there."""
@@ -51,15 +51,15 @@ class Tracer:
         self._uses: list[Size] = []
 
     def variable(self, low: int, high: int) -> Size:
-        if not self._room:
+        if not self._capacity_scale:
             raise NeedsData
         self.slots += 1
         return extents.variable(self.slots - 1, low, high)
 
     def guess_capacity(self, least: int) -> int:
-        if not self._room:
+        if not self._capacity_scale:
             raise NeedsData
-        return least * self._room
+        return least * self._capacity_scale
 
     @contextlib.contextmanager
     def recording_uses(self) -> Iterator[list[Size]]:
@@ -72,7 +72,7 @@ class Tracer:
     def use(self, tensor: Tensor) -> list[Size]:
         """The values of a tensor that is no constant, with a guard that none has wrapped around."""
         integers = self._float_casts.get(tensor, tensor)
-        if not self._room or not _is_traceable(integers):
+        if not self._capacity_scale or not _is_traceable(integers):
             raise NeedsData
         values, limits = self._values_of(integers).ravel().tolist(), np.iinfo(integers.dtype)
         low, high = limits.min, limits.max
@@ -108,7 +108,7 @@ class Tracer:
         """Note what is known of the results. It gives those that are constants, by position."""
         if layer.kernel is functions.cast and results[0].type == "float32":
             self._float_casts[results[0]] = operands[0]
-        if not self._room or not all(map(_is_traceable, [*operands, *results])):
+        if not self._capacity_scale or not all(map(_is_traceable, [*operands, *results])):
             return {}
         try:
             traced = self._run(layer, operands)

@@ -13,10 +13,10 @@ from typing import Any, Protocol, TypeVar
 from qrt.errors import Error, OptionError
 from qrt.format import file_of
 from qrt.graph import Model
+from qrt.host import usable_cores
 from qrt.io.files import File, Row, describe
 from qrt.io.inputs import Files
 from qrt.predict.loaded import LoadedModel
-from qrt.runtime.driver import usable_cores
 
 Record = dict[str, Any]
 Task = Callable[[LoadedModel, Files], Record]  # a cluster has to be able to pickle it

@@ -41,6 +41,7 @@ class ModelOptions:
     numerics: str = "default"
     jit: bool = True
     signature: str | None = None
+    compiled: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,9 @@ import math
 from collections import deque
 from collections.abc import Callable
 
-from qrt.bundle.request import Varying
-from qrt.runtime.program import Program, Shapes
+from qrt.bundle.request import Bucket, Shapes, Varying, holds, largest
+from qrt.runtime.program import Program
 from qrt.runtime.recent import PLANS_KEPT
-
-Bucket = tuple[tuple[int | Varying, ...], ...]
 
 _SMALL = 32
 _SKEW = 16  # Rows that are a power of two apart would compete for the same cache sets.
@@ -34,6 +32,10 @@ class Buckets:
         self._programs: dict[Bucket, Program] = {}
         self._for_all: Bucket = ()  # It holds every shape so far, and shows which dimensions vary.
         self._planned: deque[Shapes] = deque(maxlen=_SHAPES_KEPT)
+
+    @property
+    def shapes_noted(self) -> int:
+        return len(self._planned)
 
     def note(self, shapes: Shapes) -> None:
         """Inputs that have been planned for."""
@@ -72,24 +74,6 @@ class Buckets:
         most = max(_volume(bucket, own) for own in held)
         is_well_filled = _volume(bucket, largest(bucket)) <= _MOST_WASTE * most
         return is_well_filled or self._largest_tensor_bytes(bucket) <= _ANY_TENSOR_BYTES
-
-
-def holds(bucket: Bucket, shapes: Shapes) -> bool:
-    sizes: dict[int, int] = {}
-    for pattern, shape in zip(bucket, shapes):
-        if len(pattern) != len(shape):
-            return False
-        for allowed, size in zip(pattern, shape):
-            if type(allowed) is not Varying:
-                if size != allowed:
-                    return False
-            elif not 0 < size <= allowed.capacity or sizes.setdefault(allowed.slot, size) != size:
-                return False
-    return True
-
-
-def largest(bucket: Bucket) -> Shapes:
-    return tuple(tuple(x.capacity if isinstance(x, Varying) else x for x in own) for own in bucket)
 
 
 def widened(bucket: Bucket, shapes: Shapes) -> Bucket:

@@ -1,106 +1,132 @@
-"""Where a model's Images come from: this process, the cache, or else the planner."""
+"""Where a model's Bundles come from: a precompiled file, the cache, the JIT, or else NumPy."""
 
 from __future__ import annotations
 
 import functools
-import importlib.util
-import sys
-import weakref
+import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
-
-from qrt import executable, on_demand
-from qrt.backend_cpu.user_operators import user_operators
+from qrt import on_demand
+from qrt.backend_cpu.user_operators import uses_user_operators
 from qrt.bundle import keys
-from qrt.bundle.cache import Cache, cache_of
-from qrt.bundle.image import LITERALS, Image
+from qrt.bundle.bundle import Bundle
+from qrt.bundle.cache import cache_of
 from qrt.bundle.request import Request
-from qrt.bundle.spaces import Space
-from qrt.compiler.pool import pool_of
+from qrt.bundle.store import Store, store_of
+from qrt.bundle.target import Target
+from qrt.errors import UnsupportedError
 from qrt.graph import Model
+from qrt.limits import limits
 from qrt.mapping import release_pages
+from qrt.runtime import jit
+from qrt.runtime.precompiled import Precompiled
 
 if TYPE_CHECKING:
-    from qrt.compiler import assemble, targets
+    from qrt.compiler import pipeline
+    from qrt.planning import configure as planning
     from qrt.planning import support
-    from qrt.planning.configure import Configuration
 else:
-    targets = on_demand.Module("qrt.compiler.targets")
-    assemble = on_demand.Module("qrt.compiler.assemble")
+    pipeline = on_demand.Module("qrt.compiler.pipeline")
+    planning = on_demand.Module("qrt.planning.configure")
     support = on_demand.Module("qrt.planning.support")
 
-Segments = dict[str, np.ndarray]
 
-_in_use: weakref.WeakValueDictionary[tuple[str, Cache], Image] = weakref.WeakValueDictionary()
+class Compiled(NamedTuple):
+    """A plan that only waits to be linked."""
 
-
-@functools.cache
-def jit_may_run() -> bool:
-    """Without importing LLVM, which has the last word if anything must be compiled."""
-    with on_demand.planning:
-        is_installed = importlib.util.find_spec("llvmlite") is not None
-        return sys.maxsize > 2**32 and is_installed and executable.is_allowed()
+    bundle: Bundle
+    request: Request
+    configuration: Callable[[], planning.Configuration]  # which only NumPy steps need
 
 
-class Images:
-    def __init__(self, model: Model, jit: bool) -> None:
-        self._model, self.jit = model, jit and jit_may_run()
-        # A model that was made or changed in memory is not its file's content.
-        self._key = keys.model_key(model) if self.jit and model.is_as_read else None
-        self._cache = cache_of(model)
-        self._pool = pool_of(self._key, self._cache)
+class Bundles:
+    """It knows no state, so any thread may ask it."""
+
+    def __init__(self, model: Model, target: Target | None, precompiled: Precompiled) -> None:
+        """`target` is the JIT's, if there is one."""
+        self._model, self._target, self.precompiled = model, target, precompiled
+        self._has_warned = False
+
+    @property
+    def has_jit(self) -> bool:
+        return self._target is not None
 
     def require_supported(self, graph: int) -> None:
         """The answer is cached too, since finding it imports every operator."""
+        if self.precompiled.has_graph(graph):
+            return
         key = self._key_of("supported", graph)
-        if key is None or self._cache.read(key) is None:
+        if key is None or self._store.cache.read(key) is None:
             with on_demand.planning:
                 support.require_supported(self._model, graph)
             if key:
-                self._cache.write(key, [])
+                self._store.cache.write(key, [])
 
-    def get(
-        self,
-        request: Request,
-        options: object,
-        threads: int,
-        configure: Callable[[], Configuration],
-    ) -> tuple[Image, Segments]:
-        """`options` is whatever else shapes the plan. Its repr is part of the key."""
-        key = self._key_of("image", request, options, threads) if request.jit else None
-        if key and (found := self._stored(key)):
-            return found
+    def configure(self, request: Request) -> planning.Configuration:
         with on_demand.planning:
-            isa = targets.selected() if request.jit else None
-            pool = self._pool if isa else None
-            image, segments = assemble.assemble(configure(), request.outputs, isa, threads, pool)
-            if key and isa:
-                self._cache.write(key, image.sections())
-                _in_use[key, self._cache] = image
-        if isa:
-            for content in self._model.content, *self._model.weights.values():
-                release_pages(content)
-        return image, segments
+            return planning.configure(self._model, request)
+
+    def get(self, request: Request, *, is_awaited: bool = True) -> Compiled:
+        if bundle := self.precompiled.bundles.get(request):
+            return Compiled(bundle, request, functools.partial(self.configure, request))
+        found = self._from_jit(request, is_awaited) or self.in_numpy(request)
+        if not self._has_warned and (lack := self.precompiled.lacking(request)):
+            self._has_warned = True
+            instead = (
+                "compiles the model here"
+                if found.bundle.target
+                else "runs its slower NumPy kernels"
+            )
+            message = f"qrt {instead}, since {lack.problem}. To remake it: {lack.way_out}"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return found
+
+    def in_numpy(self, request: Request) -> Compiled:
+        if request.is_bucket:
+            raise UnsupportedError("only native code takes inputs of varying shapes")
+        configuration = self.configure(request._replace(capacity_scale=0))
+        with on_demand.planning:
+            bundle = pipeline.compile_configured([configuration], None)
+        return Compiled(bundle, configuration.request, lambda: configuration)
+
+    def _from_jit(self, request: Request, is_awaited: bool) -> Compiled | None:
+        if self._target is None:
+            return None
+        key = self._key_of("bundle", request, self._target)
+        configure = functools.partial(self.configure, request)
+        if key and (bundle := self._store.bundle(key)):
+            return Compiled(bundle, request, configure)
+        with jit.compiling, self._store.lock(key):
+            # Another thread or process may have compiled it during the wait.
+            if key and (bundle := self._store.bundle(key)):
+                return Compiled(bundle, request, configure)
+            configuration = configure()
+            if not jit.llvm_serves():
+                self._target = None
+                return None
+            for listener in jit.on_compile if is_awaited else ():
+                listener()
+            bundle = pipeline.compile_configured([configuration], self._target, self._store)
+            if key:
+                self._store.add_bundle(key, bundle)
+        for content in self._model.content, *self._model.weights.values():
+            release_pages(content)
+        # A Configuration holds every folded constant, so it is kept only if it is needed.
+        has_numpy_steps = bundle.images[request].manifest.numpy_steps
+        return Compiled(bundle, request, (lambda: configuration) if has_numpy_steps else configure)
+
+    @functools.cached_property
+    def _store(self) -> Store:
+        return store_of(self._model_key, cache_of(self._model))
+
+    @property
+    def _model_key(self) -> str | None:
+        """A model that was made or changed in memory is not its file's content."""
+        return keys.model_key(self._model) if self._target and self._model.is_as_read else None
 
     def _key_of(self, *parts: object) -> str | None:
-        """None if nothing may be cached. A user's function can change while its name stays."""
-        operators = (operator for graph in self._model.graphs for operator in graph.operators)
-        if not self._key or (user_operators and any(x.name in user_operators for x in operators)):
+        """None if nothing may be cached."""
+        if not self._model_key or uses_user_operators(self._model):
             return None
-        return keys.key_of(self._key, keys.planner_key(), *parts)
-
-    def _stored(self, key: str) -> tuple[Image, Segments] | None:
-        image = _in_use.get((key, self._cache))
-        if image is None and (content := self._cache.read(key)) is not None:
-            image = _in_use[key, self._cache] = Image.read(content)
-        if image is None:
-            return None
-        segments = {}
-        for space, name, _ in image.manifest.regions:
-            if space is Space.CONSTANT and name != LITERALS:
-                if (segment := self._pool.segment(name)) is None:
-                    return None
-                segments[name] = segment
-        return image, segments
+        return keys.key_of(self._model_key, keys.code_key(), limits.on_models(), *parts)

@@ -14,27 +14,24 @@ from collections.abc import Callable
 
 import numpy as np
 
+from qrt import host
 from qrt.bundle.image import Code
 from qrt.bundle.spaces import zeros
 from qrt.bundle.table import BOARD_LINE, BOARD_YIELD, MOST_THREADS
 from qrt.executable import Executable
 
 
-def usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
-
-
 class Driver:
-    """There is one for the process, whose workers help one run at a time."""
+    """Its workers help one run at a time."""
 
     def __init__(self, code: Code) -> None:
         self._executable = Executable(code.text)
         function = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
-        start = self._executable.address
-        self.run: Callable[..., int] = function(start + code.symbols["run"])  # (context, row)
-        self._serve = function(start + code.symbols["serve"])
+        start, entry = self._executable.address, host.CALLING_CONVENTION
+        self.run: Callable[..., int] = function(
+            start + code.symbols[f"run_{entry}"]
+        )  # (context, row)
+        self._serve = function(start + code.symbols[f"serve_{entry}"])
         self._board = zeros((MOST_THREADS * BOARD_LINE,), np.dtype(np.int64))
         self.board = self._board.ctypes.data
         self._forget_workers()
@@ -79,12 +76,12 @@ class Driver:
                 self._awake = min(self._awake, part)
 
 
-_shared: dict[str, Driver] = {}  # `setdefault` is atomic, so racing threads need no lock
+_drivers: dict[bytes, Driver] = {}  # `setdefault` is atomic, so racing threads need no lock
 
 
 def driver(code: Code) -> Driver:
-    """Every Image has the driver's code, and the first one's serves them all."""
-    return _shared.get("driver") or _shared.setdefault("driver", Driver(code))
+    """All the Bundles of one release and architecture have the same, and so share its workers."""
+    return _drivers.get(code.text) or _drivers.setdefault(code.text, Driver(code))
 
 
 def _yield_function() -> ctypes._NamedFuncPointer:

@@ -18,8 +18,10 @@ from qrt.limits import out_of_memory
 from qrt.runtime.dispatch import Dispatcher
 from qrt.runtime.feedback import feedback_pairs
 from qrt.runtime.instance import Instance, Results
+from qrt.runtime.misfits import SampleSizes
+from qrt.runtime.precompiled import Paths, paths_of
 from qrt.runtime.program import Program
-from qrt.runtime.session import Session
+from qrt.runtime.session import Options, Session
 from qrt.runtime.values import CONVERTED_TYPES, Outputs, as_input
 
 if TYPE_CHECKING:
@@ -44,6 +46,7 @@ class Executor:
         outputs: the names or indices of tensors to return in place of the model's outputs.
         feedback: for each output that the next run should get as an input, that input's name.
             Each pair becomes state that starts at zero and is updated in place.
+        compiled: a file that `qrt compile` made from this model, to run in place of the JIT.
     """
 
     inputs: tuple[Tensor, ...]
@@ -59,9 +62,11 @@ class Executor:
         signature: str | None = None,
         outputs: Sequence[str | int] | None = None,
         feedback: Mapping[str, str] | None = None,
+        compiled: Paths | None = None,
     ) -> None:
         loaded = model if isinstance(model, Model) else load(model)
-        self._bind(Session(loaded, numerics, jit, threads), signature, outputs, feedback)
+        options = Options(numerics, jit, threads, paths_of(compiled))
+        self._bind(Session(loaded, options), signature, outputs, feedback)
 
     def run(self, /, *inputs: ArrayLike, **named: ArrayLike) -> Outputs:
         """Run on arrays given in the order of `self.inputs`, or by name.
@@ -122,7 +127,7 @@ class Executor:
             if isinstance(outputs, str) or not isinstance(outputs, Iterable):
                 raise InputError(f"outputs must be a list, such as [{outputs!r}]")
             outputs = tuple(outputs)
-        session.images.require_supported(signature.graph)
+        session.bundles.require_supported(signature.graph)
         names = {at: name for name, at in signature.inputs.items()}
         inputs = [(at, _renamed(graph, at, names.get(at))) for at in graph.inputs]
         returned = [(at, _renamed(graph, at, name)) for name, at in _outputs(graph, signature)]
@@ -139,6 +144,7 @@ class Executor:
         self.inputs, self.outputs = (tuple(x for _, x in ends) for ends in (inputs, returned))
         indices = tuple(at for at, _ in returned)
         self._dispatcher = Dispatcher(session, signature.graph, indices, pairs)
+        self._sample_sizes = SampleSizes(graph, self._dispatcher.inputs)
         self._always_converts = any(tensor.type in CONVERTED_TYPES for tensor in self.inputs)
         # What the last run took, and how it ran: the same again needs no checks.
         self._layouts: object = object()
@@ -160,7 +166,7 @@ class Executor:
     def _program(self, arrays: Sequence[np.ndarray], *, exact: bool = False) -> Program:
         shapes = tuple([array.shape for array in arrays])
         program = self._dispatcher.get(shapes, exact=exact)
-        self._dispatcher.require_a_result_per_sample(program, shapes)
+        self._sample_sizes.require_a_result_per_sample(program, shapes)
         return program
 
     def _arrays(
@@ -193,12 +199,18 @@ class Executor:
         return "; ".join(problems)
 
 
-def plan_for(executor: Executor, inputs: Sequence[ArrayLike]) -> tuple[Instance, list[np.ndarray]]:
+def dispatcher_of(executor: Executor) -> Dispatcher:
+    return executor._dispatcher
+
+
+def plan_for(
+    executor: Executor, inputs: Sequence[ArrayLike], *, exact: bool = True
+) -> tuple[Instance, list[np.ndarray]]:
     """The plan behind `executor.run(*inputs)`, and the arrays it takes: a batch's first sample."""
     arrays = executor._arrays(inputs, {})
     with executor._session.lock:
-        program = executor._program(arrays, exact=True)
-    return program.plan, program.sample(arrays, 0)
+        program = executor._program(arrays, exact=exact)
+    return program.instance, program.sample(arrays, 0)
 
 
 def _bound(

@@ -13,13 +13,15 @@ import numpy as np
 
 from qrt import errors, on_demand
 from qrt.bundle import table
-from qrt.bundle.image import OUT_OF_ROOM, WRONG_GUESS, LoopRecord
+from qrt.bundle.image import OVER_CAPACITY, WRONG_GUESS, LoopRecord
+from qrt.bundle.request import Request
 from qrt.bundle.spaces import Space
 from qrt.limits import limits
 from qrt.runtime.linker import Linked
 from qrt.runtime.live import LiveArray, array_at
 
 if TYPE_CHECKING:
+    from qrt.backend_cpu.layer import Environment
     from qrt.planning.configure import Configuration, ConfiguredGraph
     from qrt.runtime import numpy_runner
 else:
@@ -40,18 +42,22 @@ class StepTiming(NamedTuple):
 class GuardFailed(Exception):
     """The plan does not serve these inputs. The run stopped part way."""
 
-    def __init__(self, needs_room: bool) -> None:
-        self.needs_room = needs_room
+    def __init__(self, is_over_capacity: bool) -> None:
+        self.is_over_capacity = is_over_capacity
 
 
 class Instance:
     """Not reentrant: it has one arena. State is read and written where the Session keeps it."""
 
     def __init__(
-        self, linked: Linked, outputs: Sequence[int], configure: Callable[[], Configuration]
+        self,
+        linked: Linked,
+        request: Request,
+        configure: Callable[[], Configuration],
+        environment: Environment,
     ) -> None:
         """`configure` is called only if the Image has NumPy steps, or somebody asks."""
-        self.linked, self.manifest = linked, linked.image.manifest
+        self.linked, self.request, self.manifest = linked, request, linked.image.manifest
         self._configure = functools.cache(configure)
         self._last_row = len(linked.image.rows) - 1
         self._numpy_steps: dict[int, Callable[[], None]] = {}
@@ -59,7 +65,7 @@ class Instance:
         self.outputs: list[Any] = [x and array_at(linked, x) for x in self.manifest.outputs]
         self.has_unplaced_ends = None in (*self.manifest.inputs, *self.manifest.outputs)
         if self.manifest.numpy_steps or self.has_unplaced_ends:
-            self._link_numpy_steps(outputs)
+            self._link_numpy_steps(environment)
         self.start: Callable[[], int] = lambda: self._last_row
         """Runs as far as native code can. Unless it gives 0, `finish` must be called with that."""
         if linked.walk and 0 not in self._numpy_steps and self._last_row:
@@ -77,7 +83,7 @@ class Instance:
 
     @functools.cached_property
     def has_guards(self) -> bool:
-        return any(fault.kind in (WRONG_GUESS, OUT_OF_ROOM) for fault in self.manifest.faults)
+        return self.manifest.may_fail(WRONG_GUESS, OVER_CAPACITY)
 
     @property
     def output_spaces(self) -> set[Space]:
@@ -85,7 +91,7 @@ class Instance:
         return {self._space_of(place.buffer) for place in self.manifest.outputs if place}
 
     @functools.cached_property
-    def input_rooms(self) -> list[LiveArray | None] | None:
+    def live_inputs(self) -> list[LiveArray | None] | None:
         """The live inputs, which a caller may fill between runs, unless an output lies in one."""
         if Space.EXTERNAL in self.output_spaces:
             return None
@@ -167,12 +173,12 @@ class Instance:
     def _space_of(self, buffer: int) -> Space:
         return self.manifest.regions[self.linked.image.buffers[buffer]["region"]].space
 
-    def _link_numpy_steps(self, outputs: Sequence[int]) -> None:
-        self._numpy = runner = numpy_runner.NumpyRunner(self._configure(), self.linked)
+    def _link_numpy_steps(self, environment: Environment) -> None:
+        self._numpy = runner = numpy_runner.NumpyRunner(self._configure(), self.linked, environment)
         self._numpy_steps = {step.row: runner.action(step) for step in self.manifest.numpy_steps}
         tensors, graph = self.configured.tensors, self.configured.graph
         self.inputs = runner.locate(tensors, graph.inputs, self.manifest.inputs)
-        self.outputs = runner.locate(tensors, outputs, self.manifest.outputs)
+        self.outputs = runner.locate(tensors, self.request.outputs, self.manifest.outputs)
 
     def _advance(self, rows_left: int) -> int:
         """One NumPy step, or native steps for as long as the driver goes."""
@@ -190,8 +196,8 @@ class Instance:
         number, *details = self.linked.status.tolist()
         self.linked.status[0] = 0
         kind, subject, problem = self.manifest.faults[number - 1]
-        if kind in (WRONG_GUESS, OUT_OF_ROOM):
-            return GuardFailed(needs_room=kind == OUT_OF_ROOM)
+        if kind in (WRONG_GUESS, OVER_CAPACITY):
+            return GuardFailed(is_over_capacity=kind == OVER_CAPACITY)
         return getattr(errors, kind)(f"{subject}: {problem.format(*details)}")
 
 

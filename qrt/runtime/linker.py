@@ -9,11 +9,14 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from qrt.bundle import spaces, table
-from qrt.bundle.image import LITERALS, Code, Image, Place, Region
+from qrt.bundle.bundle import Bundle
+from qrt.bundle.image import LITERALS, Image, Place, Region
 from qrt.bundle.spaces import SLACK, Space
 from qrt.bundle.table import CONTEXT, MOST_THREADS
+from qrt.bundle.target import DEFAULT_MOST_THREADS
 from qrt.executable import Executable
-from qrt.runtime.driver import driver, usable_cores
+from qrt.host import usable_cores
+from qrt.runtime.driver import driver
 
 CYCLES_PER_PART = 4_000
 """Less work than this does not repay handing it to another core."""
@@ -21,10 +24,8 @@ CYCLES_PER_PART = 4_000
 CYCLES_FOR_THREADS = 500_000
 """Unless threads are asked for, a run shorter than this does not repay waking them."""
 
-DEFAULT_MOST_THREADS = 4
-
 Lent = Mapping[tuple[Space, str], np.ndarray]
-"""The regions that outlive a plan, by space and name: state, the model's file and pool segments."""
+"""The regions that outlive a plan, by space and name: state, the model's file and segments."""
 
 
 def most_threads(asked: int | None) -> int:
@@ -34,9 +35,9 @@ def most_threads(asked: int | None) -> int:
 class Linked:
     """An Image with an arena of its own, so it serves one run at a time."""
 
-    def __init__(self, image: Image, lent: Lent, threads: int | None) -> None:
+    def __init__(self, bundle: Bundle, image: Image, lent: Lent, threads: int | None) -> None:
         self.image, manifest = image, image.manifest
-        self._lent = lent  # The pool keeps a segment only while somebody holds it.
+        self.bundle = bundle  # A Store keeps it only while somebody holds it.
         self._regions = [self._memory(region, lent) for region in manifest.regions]
         starts = np.array([region.ctypes.data for region in self._regions], np.int64)
         self.addresses = starts[image.buffers["region"]] + image.buffers["offset"]
@@ -45,7 +46,7 @@ class Linked:
         self.context = np.zeros((), CONTEXT)
         self.walk: Callable[..., int] | None = None
         """Runs native steps from a given row, and says where it stopped: see `table.FAULTED`."""
-        if image.driver:
+        if bundle.target and len(manifest.steps) > len(manifest.numpy_steps):
             self._link_code(threads)
 
     def bytes_of(self, buffer: int) -> np.ndarray:
@@ -76,7 +77,7 @@ class Linked:
         threads = int(rows["parts"].max())
         pitch = manifest.scratch_bytes and manifest.scratch_bytes + SLACK
         self._scratch = spaces.allocate(pitch * threads)
-        shared = driver(Code(image.driver, manifest.driver))
+        shared = driver(self.bundle.driver)
         for name, value in {
             "rows": rows.ctypes.data,
             "code": self._executable.address,

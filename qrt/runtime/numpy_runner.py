@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from qrt.backend_cpu.layer import Layer
+from qrt.backend_cpu.layer import Environment, Layer
 from qrt.bundle.image import NumpyRecord, Place
 from qrt.errors import Error
 from qrt.graph import OMITTED, Tensor, extents
@@ -21,8 +21,10 @@ from qrt.runtime.live import LiveArray, array_at
 
 
 class NumpyRunner:
-    def __init__(self, configuration: Configuration, linked: Linked) -> None:
-        self._configuration, self._linked = configuration, linked
+    def __init__(
+        self, configuration: Configuration, linked: Linked, environment: Environment
+    ) -> None:
+        self._configuration, self._linked, self._environment = configuration, linked, environment
         self._unplaced: dict[tuple[int, int], np.ndarray] = {}
         self._unplaced_bytes = 0
 
@@ -81,7 +83,7 @@ class NumpyRunner:
             if layer is None or call.is_live:
                 layer = self._configure_late(call, values)
                 values = [values[at] if at < len(values) else None for at in layer.operands]
-            self.write(results, run_layer(call, layer, values))
+            self.write(results, run_layer(call, layer, values, self._environment))
         except (Error, MemoryError) as error:
             raise blamed(error, call) from error
 

@@ -1,113 +1,101 @@
-"""One model with its options and its state: the Context that its Layers run in."""
+"""One model with its options and its state: the Environment that its plans run in."""
 
 from __future__ import annotations
 
-import functools
 import os
 import threading
 import weakref
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from qrt import on_demand
-from qrt.bundle.request import Request
+from qrt.bundle.request import Bucket, Request, initializing_request
 from qrt.bundle.spaces import Space
 from qrt.errors import InputError
-from qrt.format import file_of, load
 from qrt.graph import Model
 from qrt.graph.calls import initializing_graphs, reachable_operators
+from qrt.graph.variables import Feedback
 from qrt.limits import out_of_memory
 from qrt.numerics import profile_named
-from qrt.runtime.bundles import Images
+from qrt.runtime import pickles
+from qrt.runtime.bundles import Bundles, Compiled
 from qrt.runtime.instance import Instance
+from qrt.runtime.jit import jit_target
 from qrt.runtime.linker import Linked, most_threads
-from qrt.runtime.recent import Recent
-from qrt.runtime.state import Snapshot, State
-
-if TYPE_CHECKING:
-    from qrt.planning import configure as configuring
-else:
-    configuring = on_demand.Module("qrt.planning.configure")
-
-_CALLS_BEFORE_COMPILING = 3
+from qrt.runtime.precompiled import Precompiled, precompiled_for
+from qrt.runtime.replanning import Replanner
+from qrt.runtime.state import State
 
 
-class _Callee:
-    """A graph that a NumPy step calls, for one set of input shapes.
-
-    Those shapes may never come again, so it runs in NumPy until they have repeated.
-    """
-
-    def __init__(self, plan: Instance) -> None:
-        self.plan, self.calls = plan, 0
+class Options(NamedTuple):
+    numerics: str = "default"
+    jit: bool = True  # without which nothing native runs, precompiled or not
+    threads: int | None = None
+    compiled: tuple[str, ...] = ()
 
 
 class Session:
     """Hold `lock` to plan, to run or to touch the state."""
 
-    def __init__(self, model: Model, numerics: str, jit: bool, threads: int | None) -> None:
+    def __init__(
+        self, model: Model, options: Options, precompiled: Precompiled | None = None
+    ) -> None:
+        threads = options.threads
         if threads is not None and not (isinstance(threads, (int, np.integer)) and threads >= 1):
             raise InputError(f"threads must be None or a whole number from 1 up, not {threads!r}")
-        self.numerics = profile_named(numerics)
-        self._jit, self._threads = jit, threads and int(threads)
+        profile_named(options.numerics)
+        self.options = options._replace(threads=threads and int(threads))
         try:
-            self.state = state = State(model)
+            self.state = State(model)
         except MemoryError as error:
             raise out_of_memory(error) from error
-        self.variables, self.fixed_variables = state.variables, state.fixed_variables
-        self.resources, self.streams = state.resources, state.streams
-        self.use_model(model)
+        self.arrays, self.resources = self.state.arrays, self.state.resources
+        self.use_model(model, precompiled)
         self.lock = threading.RLock()
         _sessions.add(self)
 
-    def use_model(self, model: Model) -> None:
+    def use_model(self, model: Model, precompiled: Precompiled | None = None) -> None:
         """From here on, plan this one. It may differ from the last only in its constants."""
-        self.model, self.images = model, Images(model, self._jit)
-        self._callees: dict[int, Recent[_Callee]] = defaultdict(Recent)
+        _, jit, threads, compiled = self.options
+        precompiled = precompiled or (precompiled_for(model, compiled) if jit else Precompiled())
+        target = jit_target() if jit else None
+        target = target and target._replace(threads=most_threads(threads))
+        self.model, self.bundles = model, Bundles(model, target, precompiled)
+        self._callees: dict[int, Replanner] = {}
         self._initializers: dict[int, Instance] = {}
 
-    def state_name(self, array: np.ndarray) -> str:
-        return self.state.name_of(array)
-
-    def configure(self, request: Request) -> configuring.Configuration:
-        with on_demand.planning:
-            return configuring.Configuration(self, request)
+    def request(
+        self,
+        graph: int,
+        shapes: Bucket,
+        outputs: tuple[int, ...],
+        feedback: tuple[Feedback, ...] = (),
+    ) -> Request:
+        return Request(
+            graph, shapes, outputs, self.options.numerics, feedback, self.state.resized()
+        )
 
     def plan(self, request: Request) -> Instance:
-        request = request if self.images.jit else request._replace(jit=False)
-        configured = functools.cache(functools.partial(self.configure, request))
-        options = self.numerics.name, self.state.layout(request.feedback)
         try:
-            image, segments = self.images.get(
-                request, options, most_threads(self._threads), configured
-            )
-            files = {"": self.model.content, **self.model.weights}
-            lent = {(Space.MODEL, name): np.frombuffer(x, np.uint8) for name, x in files.items()}
-            lent |= {(Space.CONSTANT, name): segment for name, segment in segments.items()}
-            lent |= {(Space.STATE, name): array for name, array in self.state.in_place().items()}
-            linked = Linked(image, lent, self._threads)
+            return self.link(self.bundles.get(request))
         except MemoryError as error:
             raise out_of_memory(error) from error
-        if not image.manifest.numpy_steps:
-            configured.cache_clear()  # It holds every folded constant.
-        return Instance(linked, request.outputs, configured)
+
+    def link(self, compiled: Compiled) -> Instance:
+        bundle, request, configuration = compiled
+        files = {"": self.model.content, **self.model.weights}
+        lent = {(Space.MODEL, name): np.frombuffer(x, np.uint8) for name, x in files.items()}
+        lent |= {(Space.CONSTANT, name): segment for name, segment in bundle.segments.items()}
+        lent |= {(Space.STATE, name): array for name, array in self.arrays.items()}
+        linked = Linked(bundle, bundle.images[request], lent, self.options.threads)
+        return Instance(linked, request, configuration, self)
 
     def call(self, graph: int, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        shapes = tuple([array.shape for array in inputs])
-
-        def plan(jit: bool) -> Instance:
-            return self.plan(
-                Request(graph, shapes, self.model.graphs[graph].outputs, jit=jit, room=0)
-            )
-
-        callee = self._callees[graph].get(shapes, lambda: _Callee(plan(jit=False)))
-        if callee.calls == _CALLS_BEFORE_COMPILING and self.images.jit:
-            callee.plan = plan(jit=True)
-        callee.calls += 1
-        return callee.plan.run(inputs)
+        if graph not in self._callees:
+            request = self.request(graph, (), self.model.graphs[graph].outputs)
+            self._callees[graph] = Replanner(self, request._replace(capacity_scale=0))
+        return self._callees[graph].for_callee(tuple([x.shape for x in inputs])).run(inputs)
 
     def initialize(self, entry: int | None = None) -> None:
         """Do ahead of any run what the first would: seed the streams, and run what CALL_ONCE names.
@@ -136,20 +124,20 @@ class Session:
         for inner in initializing_graphs(self.model.graphs[index]):
             self._initialize(inner)
         if index not in self._initializers:
-            self.images.require_supported(index)
-            self._initializers[index] = self.plan(Request(index, (), (), room=0))
+            self.bundles.require_supported(index)
+            self._initializers[index] = self.plan(
+                initializing_request(index, self.options.numerics)
+            )
         self._initializers[index].run(())
         self.state.mark_initialized(index)
 
-    def __getstate__(self) -> tuple[Any, ...]:
-        """Plans stay behind: their code is for this CPU."""
+    def __getstate__(self) -> dict[str, Any]:
         with self.lock:
-            snapshot = self.state.snapshot()
-        return file_of(self.model), (self.numerics.name, self._jit, self._threads), snapshot
+            return pickles.stored(self.model, self.options._asdict(), self.state.snapshot())
 
-    def __setstate__(self, pickled: tuple[bytes, Any, Snapshot]) -> None:
-        content, options, snapshot = pickled
-        Session.__init__(self, load(content), *options)
+    def __setstate__(self, stored: Any) -> None:
+        model, options, precompiled, snapshot = pickles.opened(stored)
+        Session.__init__(self, model, Options(**options), precompiled)
         self.state.restore(snapshot)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -13,9 +13,9 @@ import numpy as np
 
 from qrt.bundle.spaces import zeros
 from qrt.errors import InputError
-from qrt.graph import Model, Operator, Shape, Tensor
-from qrt.graph.calls import RANDOM_OPERATORS, initializing_graphs
-from qrt.graph.variables import Feedback, FixedVariable, fixed_layouts, fixed_shape, uses
+from qrt.graph import Model, Shape, Tensor
+from qrt.graph.state import FixedVariable, Resized, StateArray, initialized_variables, state_layout
+from qrt.graph.variables import fixed_shape, uses
 from qrt.limits import limits
 
 if TYPE_CHECKING:
@@ -36,73 +36,52 @@ class State:
     """Plans hold its arrays and its dicts, so they are only ever changed in place."""
 
     def __init__(self, model: Model) -> None:
-        layouts = fixed_layouts(model.graphs)
-        size = sum(t.nbytes for graph in model.graphs for t in graph.tensors if t.is_variable)
-        size += sum(dtype.itemsize * math.prod(shape) for shape, dtype in layouts.values())
-        limits.check("arena_bytes", size, "the model's state")
-        self._model = model
+        self._model, self._layout = model, state_layout(model)
+        limits.check(
+            "arena_bytes", sum(x.nbytes for x in self._layout.arrays()), "the model's state"
+        )
         self.last_editor: object = None
         """Whoever ran the model last, if nothing else has changed the state since."""
+        self.arrays = {x.name: zeros(x.shape, x.dtype) for x in self._layout.arrays()}
+        """Those that plans read and write in place, by name."""
         self.variables = [
-            {
-                at: zeros(x.shape, x.dtype)
-                for at, x in enumerate(graph.tensors)
-                if x.is_variable and at not in graph.inputs
-            }
-            for graph in model.graphs
+            {at: self.arrays[x.name] for at, x in own.items()} for own in self._layout.tensors
         ]
-        """For each graph, its variable tensors, such as an LSTM's."""
-        self.streams: dict[Operator, np.ndarray] = {}
-        self._named_streams = {}
-        for index, graph in enumerate(model.graphs):
-            self.reset_variables(index)
-            for at, operator in enumerate(graph.operators):
-                if operator.name in RANDOM_OPERATORS:
-                    self.streams[operator] = zeros((3,), np.dtype(np.uint64))
-                    self._named_streams[f"random/{index}/{at}"] = self.streams[operator]
-        initializers = [
-            model.graphs[at] for graph in model.graphs for at in initializing_graphs(graph)
-        ]
-        self._set_up = {name for name, _ in uses(initializers, "ASSIGN_VARIABLE")}
-        self.fixed_variables = {
-            name: FixedVariable(zeros(*layout), zeros((1,), np.dtype(bool)), name in self._set_up)
-            for name, layout in layouts.items()
-        }
-        self._fed_back: set[str] = set()
+        """For each graph, its variable tensors."""
         self.resources: dict[Any, Any] = {}
         """Hash tables, and the resource variables whose shapes may change."""
+        self._fed_back: set[str] = set()
+        for index in range(len(model.graphs)):
+            self.reset_variables(index)
 
     def add_feedback(self, name: str, tensor: Tensor) -> None:
         """A fixed variable that starts at zero, for an input that an output feeds."""
-        if name not in self.fixed_variables:
+        if name not in self.arrays:
             limits.check("arena_bytes", tensor.nbytes, "the model's state")
-            variable = FixedVariable(zeros(tensor.shape, tensor.dtype), np.ones(1, bool), True)
+            variable = FixedVariable(StateArray(name, tensor.shape, tensor.dtype), True)
+            self._layout.variables[name] = variable
+            self.arrays[name] = zeros(tensor.shape, tensor.dtype)
+            self.arrays[variable.is_assigned.name] = np.ones(1, bool)
             if name in self.resources:  # from a pickle
-                variable.value[...] = self.resources.pop(name)
-            self.fixed_variables[name] = variable
+                self.arrays[name][...] = self.resources.pop(name)
             self._fed_back.add(name)
-        held = self.fixed_variables[name].value
+        held = self.arrays[name]
         if (held.dtype, held.shape) != (tensor.dtype, tensor.shape):
             raise InputError(f"state {name!r} is {held.dtype}{list(held.shape)}, not {tensor}")
 
     def resize(self, graph: int, at: int, shape: Shape) -> None:
         """Give a variable tensor another shape. Plans of that graph must be made anew."""
-        self.variables[graph][at] = zeros(shape, self.variables[graph][at].dtype)
+        name, _, dtype = self._layout.tensors[graph][at]
+        self.arrays[name] = self.variables[graph][at] = zeros(shape, dtype)
 
-    def layout(self, feedback: Iterable[Feedback]) -> object:
-        """What a plan depends on that the model's file does not settle."""
-        tensors = [array.shape for arrays in self.variables for array in arrays.values()]
-        return tensors, [self.fixed_variables[pair.variable].value.shape for pair in feedback]
-
-    def in_place(self) -> dict[str, np.ndarray]:
-        """The arrays that plans read and write, by name."""
-        arrays = self._numbered()
-        for name, variable in self.fixed_variables.items():
-            arrays |= {name: variable.value, f"assigned/{name}": variable.is_assigned}
-        return {name: array for name, array in arrays.items() if not array.dtype.hasobject}
-
-    def name_of(self, array: np.ndarray) -> str:
-        return next(name for name, own in self.in_place().items() if own is array)
+    def resized(self) -> tuple[Resized, ...]:
+        """All that a plan depends on here, and that the model's file does not settle."""
+        return tuple(
+            Resized(graph, at, array.shape)
+            for graph, arrays in enumerate(self.variables)
+            for at, array in arrays.items()
+            if array.shape != self._layout.tensors[graph][at].shape
+        )
 
     def initialized(self) -> list[int]:
         return [
@@ -113,13 +92,13 @@ class State:
         self.resources[_INITIALIZED, graph], self.last_editor = True, None
         initializer = self._model.graphs[graph]
         for name, _ in uses([initializer], "ASSIGN_VARIABLE"):
-            if name in self.fixed_variables:
-                self.fixed_variables[name].is_assigned[0] = True
+            if variable := self._layout.variables.get(name):
+                self.arrays[variable.is_assigned.name][0] = True
 
     def seed_streams(self) -> None:
         """Start the random streams that are still zero. One without seeds is unpredictable."""
-        for operator, stream in self.streams.items():
-            if not stream.any():
+        for operator, own in self._layout.streams.items():
+            if not (stream := self.arrays[own.name]).any():
                 # The peers cut each seed to a signed 32-bit number.
                 given = np.array(
                     [operator.options.get(name, 0) for name in ("seed", "seed2")], np.int64
@@ -137,11 +116,11 @@ class State:
         self._set_resources({})
         for graph in range(len(self.variables)):
             self.reset_variables(graph)
-        for stream in self.streams.values():
-            stream.fill(0)
+        for stream in self._layout.streams.values():
+            self.arrays[stream.name].fill(0)
 
     def save(self) -> dict[str, np.ndarray]:
-        return {name: array.copy() for name, array in self._arrays().items()}
+        return {name: array.copy() for name, array in self._saved().items()}
 
     def load(self, saved: Mapping[str, ArrayLike]) -> None:
         """All of it is checked before any of it is loaded."""
@@ -158,7 +137,7 @@ class State:
 
     @property
     def nbytes(self) -> int:
-        return sum(array.nbytes for array in self._arrays().values())
+        return sum(array.nbytes for array in self._saved().values())
 
     def snapshot(self) -> Snapshot:
         """Values in `resources` are replaced and never written to, so they need no copy."""
@@ -183,36 +162,35 @@ class State:
     def _set_resources(self, resources: Mapping[Any, Any]) -> None:
         self.resources.clear()
         self.resources.update(resources)
-        for name, (array, is_assigned, _) in self.fixed_variables.items():
-            is_assigned[0] = name in resources or name in self._fed_back
-            array[...] = self.resources.pop(name, 0)
+        for name, variable in self._layout.variables.items():
+            self.arrays[variable.is_assigned.name][0] = name in resources or name in self._fed_back
+            self.arrays[name][...] = self.resources.pop(name, 0)
 
     def _numbered(self) -> dict[str, np.ndarray]:
-        """The state that the file names by number: variable tensors and random streams."""
-        tensors = {
-            f"tensor/{graph}/{at}": array
-            for graph, arrays in enumerate(self.variables)
-            for at, array in arrays.items()
-        }
-        return tensors | self._named_streams
+        return {x.name: self.arrays[x.name] for x in self._layout.numbered()}
 
     def _assigned(self) -> dict[str, np.ndarray]:
-        return {name: x.value for name, x in self.fixed_variables.items() if x.is_assigned[0]}
+        variables = self._layout.variables.items()
+        return {
+            name: self.arrays[name] for name, x in variables if self.arrays[x.is_assigned.name][0]
+        }
 
-    def _arrays(self) -> dict[str, np.ndarray]:
+    def _saved(self) -> dict[str, np.ndarray]:
         """The variables and random streams. Hash tables, which the model fills, are left out."""
         changing = {name: value for name, value in self.resources.items() if isinstance(name, str)}
         return self._numbered() | self._assigned() | changing
 
     def _check(self, arrays: Mapping[str, np.ndarray]) -> None:
-        graphs, current = self._model.graphs, self._arrays()
-        fixed = self._numbered() | {name: x.value for name, x in self.fixed_variables.items()}
+        graphs, current = self._model.graphs, self._saved()
+        fixed = self._numbered() | {name: self.arrays[name] for name in self._layout.variables}
         shapes: dict[str, Shape | None] = {name: None for name, _ in uses(graphs, "VAR_HANDLE")}
         shapes |= {
             name: fixed_shape(read) or None for name, read in uses(graphs, "READ_VARIABLE") if read
         }
         shapes |= {name: array.shape for name, array in fixed.items()}
-        always_there = current.keys() & (self._numbered().keys() | self._set_up | self._fed_back)
+        always_there = current.keys() & (
+            self._numbered().keys() | initialized_variables(self._model) | self._fed_back
+        )
         if missing := always_there - arrays.keys():
             raise InputError(f"this state is not of this model: it lacks {sorted(missing)}")
         if unknown := arrays.keys() - current.keys() - shapes.keys():

@@ -11,7 +11,7 @@ import pytest
 
 import qrt
 from qrt.bundle import cache
-from qrt.compiler import assemble
+from qrt.compiler import pipeline
 from qrt.format import snapshots
 from qrt.interpreter import CompiledModel, Interpreter
 from tests.kit import constant, one_operator, tensor
@@ -90,7 +90,9 @@ def test_quantizing_spools_only_the_samples_and_their_outputs(folder, tmp_path):
 
 def plans(model):
     gc.collect()
-    with mock.patch.object(assemble, "assemble", wraps=assemble.assemble) as spy:
+    with mock.patch.object(
+        pipeline, "compile_configured", wraps=pipeline.compile_configured
+    ) as spy:
         qrt.Executor(model).run(X)
     count = spy.call_count
     spy.reset_mock()  # It holds what it was called with.

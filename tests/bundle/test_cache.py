@@ -15,7 +15,7 @@ import pytest
 import qrt
 from qrt.bundle import keys
 from qrt.bundle.cache import DISK
-from qrt.compiler import assemble, llvm
+from qrt.compiler import llvm, pipeline
 from qrt.compiler.kernels.packing import Pack
 from tests.kit import GraphBuilder, constant, one_operator, tensor
 
@@ -50,7 +50,9 @@ def work(model=None, weight=1, x=X, **options):
     """How often a new Executor plans, packs and calls LLVM."""
     gc.collect()
     with (
-        mock.patch.object(assemble, "assemble", wraps=assemble.assemble) as plans,
+        mock.patch.object(
+            pipeline, "compile_configured", wraps=pipeline.compile_configured
+        ) as plans,
         mock.patch.object(Pack, "fold", autospec=True, side_effect=Pack.fold) as packs,
         mock.patch.object(llvm, "compile_object", wraps=llvm.compile_object) as compiles,
     ):

@@ -3,13 +3,12 @@ from collections import defaultdict
 
 import pytest
 
-from qrt.compiler import targets as instruction_sets
+from tests.kit.planning import AVAILABLE
 
 # tools/emulate.sh sets this to what the emulated processor should be found to have.
 EXPECTED = os.environ.get("QRT_EXPECTED_ISA")
-AVAILABLE = instruction_sets.available()
 TESTED = AVAILABLE[:1] if EXPECTED else AVAILABLE
-BY_WIDTH = {(isa.architecture, isa.vector_bytes): isa for isa in TESTED}
+BY_WIDTH = {(isa.name == "generic", isa.vector_bytes): isa for isa in TESTED}
 
 
 def pytest_collection_modifyitems(config, items):

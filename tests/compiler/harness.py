@@ -1,7 +1,6 @@
 """Hold native code against the NumPy kernels, with every buffer between guard pages."""
 
 import contextlib
-import copy
 import ctypes
 import mmap
 import os
@@ -46,8 +45,8 @@ def guard_pages(at_front):
         surroundings.extend(around)
         return array
 
-    def link(image, lent, threads):
-        whole, regions, apart = linker.Linked(image, lent, threads), [], {}
+    def link(bundle, image, lent, threads):
+        whole, regions, apart = linker.Linked(bundle, image, lent, threads), [], {}
         for number, (region, _, nbytes) in enumerate(image.buffers.tolist()):
             space, name, _ = image.manifest.regions[region]
             if space is Space.STATE:
@@ -58,14 +57,11 @@ def guard_pages(at_front):
                     array[:] = whole.bytes_of(number)
             regions.append(Region(Space.STATE, str(number), nbytes))
             apart[Space.STATE, str(number)] = array
-        split = copy.copy(image)
-        split.manifest, split.buffers = (
-            image.manifest._replace(regions=regions),
-            image.buffers.copy(),
-        )
+        manifest = image.manifest._replace(regions=regions)
+        split = image._replace(manifest=manifest, buffers=image.buffers.copy())
         split.buffers["region"], split.buffers["offset"] = np.arange(len(regions)), 0
         with mock.patch.object(spaces, "allocate", allocate):  # for the scratch memory
-            return linker.Linked(split, apart, threads)
+            return linker.Linked(bundle, split, apart, threads)
 
     with mock.patch.object(session, "Linked", link):
         yield

@@ -13,6 +13,7 @@ import numpy as np
 
 import qrt
 from qrt.backend_cpu.registry import INTERNAL
+from qrt.bundle.request import holds
 from qrt.compiler.ir.assume import BrokenAssumption
 from qrt.format.schema import default_options
 from qrt.graph import OMITTED, Model, Quantization
@@ -314,12 +315,11 @@ def _native_runner(sample, threads):
 
     @functools.cache
     def program():
-        executor._session.initialize()
         with contextlib.suppress(qrt.Error):
-            return executor._dispatcher._plan_bucket(bucket)
+            return executor._dispatcher._whole._plan_bucket(bucket)
 
     def run(*inputs):
-        is_in_bucket = len(sample.runs) > 1 and buckets.holds(bucket, _shapes(inputs))
+        is_in_bucket = len(sample.runs) > 1 and holds(bucket, _shapes(inputs))
         return program().run(inputs) if is_in_bucket and program() else executor.run(*inputs)
 
     return run

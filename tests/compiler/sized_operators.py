@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from qrt.backend_cpu.layer import Context
 from qrt.backend_cpu.registry import registrations
 from qrt.cker.nn.backward import BackwardParams
 from qrt.cker.nn.window import Window
@@ -13,7 +14,6 @@ from qrt.format import load
 from qrt.graph import Model
 from qrt.optimize.training.gradients import gradients
 from qrt.optimize.training.trace import Trace
-from qrt.runtime.session import Session
 from tests.compiler.networks import ACTIVATIONS, Network
 from tests.compiler.test_random_graphs import grow
 from tests.kit import constant, random_array, tensor
@@ -263,7 +263,7 @@ def pruned_fully_connected(case):
 
 def backward(case):
     """The internal operators of training graphs, which have fixed shapes."""
-    trace = Trace("", Session(Model(()), "tflite", False, None))
+    trace = Trace("", Context.of(Model(())))
 
     def fed(*shape):
         symbol = trace.input("", shape)

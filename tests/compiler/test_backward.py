@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from qrt.backend_cpu.layer import Context
 from qrt.cker.eltwise import EltwiseParams
 from qrt.cker.lrn import LRNParams
 from qrt.cker.nn.backward import BackwardParams
@@ -13,7 +14,6 @@ from qrt.compiler.lowering.backward import ELTWISE_BACKWARD
 from qrt.graph import Model
 from qrt.optimize.training.gradients import gradients
 from qrt.optimize.training.trace import Trace
-from qrt.runtime.session import Session
 from tests.compiler.harness import assert_native
 from tests.kit import random_array
 
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.usefixtures("isa")
 
 class Operators:
     def __init__(self):
-        self.trace = Trace("", Session(Model(()), "tflite", False, None))
+        self.trace = Trace("", Context.of(Model(())))
         self.inputs, self.outputs = [], []
 
     def given(self, *operands):

@@ -7,18 +7,18 @@ import functools
 
 import pytest
 
+from qrt.backend_cpu.layer import Context
 from qrt.cker.nn.backward import BackwardParams
 from qrt.cker.nn.window import Window
-from qrt.compiler.targets import BEST_FIRST, available
+from qrt.compiler.targets import INSTRUCTION_SETS
 from qrt.graph import Model
 from qrt.optimize.training.trace import Trace
-from qrt.runtime.session import Session
 from tests.compiler.layouts import assert_compiles, random_sample
 from tests.compiler.networks import Network
 from tests.compiler.sized_operators import FAMILIES
 from tests.kit import tensor
 from tests.kit.examples import examples
-from tests.kit.planning import compiled
+from tests.kit.planning import AVAILABLE, compiled
 
 pytest.importorskip("llvmlite")
 
@@ -35,7 +35,7 @@ OPERATORS = {
 
 
 def backward_pass():
-    trace = Trace("", Session(Model(()), "tflite", False, None))
+    trace = Trace("", Context.of(Model(())))
     x, window = (
         trace.input("x", (2, 6, 6, 5)),
         Window.over((6, 6), (3, 3), (2, 2), (1, 1), same=True),
@@ -62,7 +62,7 @@ def models():
 # The other tests compile, and also run, those that this processor has.
 for_other_processors = pytest.mark.parametrize(
     "isa",
-    [isa for isa in BEST_FIRST if isa.architecture and isa not in available()],
+    [isa for isa in INSTRUCTION_SETS.values() if isa not in AVAILABLE],
     ids=lambda isa: isa.name,
 )
 

@@ -8,7 +8,8 @@ import threading
 
 import pytest
 
-from qrt.compiler import llvm, targets
+from qrt import host
+from qrt.compiler import llvm
 from qrt.executable import Executable
 from tests.kit.platforms import needs_jit
 
@@ -16,13 +17,13 @@ from tests.kit.platforms import needs_jit
 @needs_jit
 def test_a_frame_of_many_pages_on_a_new_thread():
     """Windows grows a thread's stack only when its pages are touched in order."""
-    header = f"{llvm.HOST_CONVENTION} i64 @far(i64 %x)"
+    header = f"{host.CALLING_CONVENTION} i64 @far(i64 %x)"
     body = """
         %frame = alloca [32768 x i64]
         store volatile i64 %x, ptr %frame
         %back = load volatile i64, ptr %frame
         ret i64 %back"""
-    code = llvm.compile([llvm.module_text({header: body}, [])], targets.selected())
+    code = llvm.compile([llvm.module_text({header: body}, [])], host.architecture(), ())
     executable, results = Executable(code.text), []
     far = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(executable.address + code.symbols["far"])
     thread = threading.Thread(target=lambda: results.append(far(42)))

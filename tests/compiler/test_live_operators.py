@@ -25,7 +25,7 @@ def assert_one_native_plan(model, inputs_of, tolerance=0):
             inputs = inputs_of(length)
             for got, want in zip(executor.run(*inputs), reference.run(*inputs), strict=True):
                 assert_same(got, want, tolerance, f"length {length}:")
-            plans.append(executor._program(inputs).plan)
+            plans.append(executor._program(inputs).instance)
     assert plans[-1] is plans[-2] and not plans[-1].manifest.numpy_steps
 
 

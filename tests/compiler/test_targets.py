@@ -6,37 +6,10 @@ from unittest import mock
 import pytest
 
 import qrt
-from qrt.compiler import llvm, targets
-from qrt.compiler.targets import BEST_FIRST
+from qrt.bundle.target import Target, runnable
+from qrt.compiler import llvm
 from tests.compiler.networks import Network
 from tests.kit import random_inputs
-
-
-@pytest.mark.parametrize(
-    ("has", "cap", "expected"),
-    [
-        ("avx512vnni avx2 generic", "", "avx512vnni"),
-        ("avx512vnni avx2 generic", "avxvnni", "avx2"),
-        ("avx512 avx2 generic", "", "avx512"),
-        ("avx512 avx2 generic", "avxvnni", "avx2"),
-        ("avx2 generic", "avx512vnni", "avx2"),
-        ("avx2 generic", "neon", "generic"),
-        ("neondot neon generic", "neon", "neon"),
-        ("neondot neon generic", "generic", "generic"),
-    ],
-)
-def test_qrt_isa_is_a_cap(has, cap, expected, monkeypatch):
-    monkeypatch.setattr(
-        targets, "available", lambda: [x for x in BEST_FIRST if x.name in has.split()]
-    )
-    monkeypatch.setenv("QRT_ISA", cap)
-    assert targets.selected().name == expected
-
-
-def test_an_unknown_cap_lists_the_known(monkeypatch):
-    monkeypatch.setenv("QRT_ISA", "sse9")
-    with pytest.raises(qrt.InputError, match=r"sse9.*avx2.*neon"):
-        targets.selected()
 
 
 def test_the_demo_runs_without_llvmlite():
@@ -53,9 +26,9 @@ def test_the_demo_runs_without_llvmlite():
 )
 def test_tiles_that_need_every_avx2_register_do_not_spill(type, rows, channels, monkeypatch):
     """One sum on the stack halves the speed."""
-    avx2 = next((x for x in targets.available() if x.name == "avx2"), None) or pytest.skip(
-        "no AVX2"
-    )
+    avx2 = Target.named("x86-64-v3")
+    if avx2 not in runnable():
+        pytest.skip("no AVX2")
     monkeypatch.setenv("QRT_ISA", "avx2")
     monkeypatch.setattr(qrt.limits, "cache_bytes", 0)
     net = Network(type)
@@ -63,7 +36,7 @@ def test_tiles_that_need_every_avx2_register_do_not_spill(type, rows, channels, 
     with mock.patch.object(llvm, "compile", side_effect=llvm.compile) as compile:
         qrt.Executor(model).run(*random_inputs(model))
     binding = pytest.importorskip("llvmlite.binding")
-    machine = llvm.machine(*llvm.target(avx2))
+    machine = llvm.machine(*llvm.triple_and_features(avx2.architecture, avx2.features))
     assembly = machine.emit_assembly(binding.parse_assembly(compile.call_args_list[0].args[0][0]))
     blocks = re.split(r"^\.LBB\w+:|^\tj\w+\t.*", assembly, flags=re.MULTILINE)
     dot = "vfmadd" if type == "float32" else "vpmaddwd"

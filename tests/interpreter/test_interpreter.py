@@ -12,7 +12,7 @@ from numpy.testing import assert_array_equal
 
 import qrt
 from qrt import interpreter as ours
-from qrt.runtime.bundles import jit_may_run
+from qrt.runtime.jit import jit_target
 from tests.compiler.harness import recorded_plans
 from tests.interpreter.calls import (
     BATCH,
@@ -363,7 +363,7 @@ def test_details_follow_each_new_shape_without_a_new_plan():
             it.resize_tensor_input(0, [length])
             assert ready(it).get_output_details()[0]["shape"].tolist() == [length]
             assert_array_equal(ran(it, np.ones(length, "f")).get_tensor(1), -np.ones(length))
-    assert len(plans) <= 6 - 3 * jit_may_run()
+    assert len(plans) <= 6 - 3 * bool(jit_target())
 
 
 def test_resized_inputs_keep_their_values_whichever_plan_takes_them():

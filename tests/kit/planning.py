@@ -1,33 +1,44 @@
-"""Instance a model for any instruction set, without running it. By default, for its own shapes."""
+"""Plan and compile a model without running it. By default, for its own shapes."""
 
+from qrt.backend_cpu.layer import Context
 from qrt.bundle.request import Request
-from qrt.compiler.assemble import assemble
-from qrt.compiler.pool import Pool
-from qrt.compiler.schedule import Schedule
+from qrt.bundle.target import BEST_FIRST, runnable
+from qrt.compiler.pipeline import compile
+from qrt.compiler.schedule import schedule
 from qrt.compiler.steps import NumpyStep
-from qrt.compiler.targets import Portable
+from qrt.compiler.targets import INSTRUCTION_SETS, Portable
 from qrt.format import load
 from qrt.graph import Model
-from qrt.planning.configure import Configuration
-from qrt.runtime.session import Session
+from qrt.planning.configure import configure, configure_graph
+from qrt.runtime.jit import jit_target
+
+AVAILABLE = [INSTRUCTION_SETS[target.isa] for target in runnable()] if jit_target() else []
+"""The instruction sets that the JIT can run here, best first."""
 
 
-def _configured(model, shapes=None, numerics="tflite", room=1):
-    session = Session(
-        model if isinstance(model, Model) else load(model), numerics, jit=True, threads=1
-    )
-    graph = session.model.graphs[0]
+def target_of(isa):
+    return next(x for x in (*runnable(), *BEST_FIRST) if x.isa == isa.name)._replace(threads=1)
+
+
+def _request(model, shapes=None, numerics="tflite", capacity_scale=1):
+    model = model if isinstance(model, Model) else load(model)
+    graph = model.graphs[0]
     shapes = shapes or tuple(graph.tensors[at].shape for at in graph.inputs)
-    return Configuration(session, Request(0, shapes, graph.outputs, room=room)), graph.outputs
+    return model, Request(0, shapes, graph.outputs, numerics, capacity_scale=capacity_scale)
+
+
+def configured(model):
+    model, request = _request(model)
+    return configure_graph(Context.of(model), model.graphs[0], request.shapes)
 
 
 def is_native(model, numerics="tflite"):
     """Whether no step runs in NumPy. Nothing is compiled."""
-    steps = Schedule(*_configured(model, None, numerics), Portable()).steps
+    steps = schedule(configure(*_request(model, None, numerics)), Portable()).lowering.steps
     return not any(isinstance(step, NumpyStep) for step in steps)
 
 
-def compiled(model, isa, shapes=None, numerics="tflite", room=1):
+def compiled(model, isa, shapes=None, numerics="tflite", capacity_scale=1):
     """The model's Image. This processor need not be able to run it."""
-    image, _ = assemble(*_configured(model, shapes, numerics, room), isa, 1, Pool(None))
-    return image
+    model, request = _request(model, shapes, numerics, capacity_scale)
+    return compile(model, [request], target_of(isa)).images[request]

@@ -46,7 +46,8 @@ def test_idle_workers_park(case):
     with eager_threads():
         assert agrees(case, 4)
     assert {"qrt-1", "qrt-2", "qrt-3"} <= {thread.name for thread in threading.enumerate()}
-    serving, deadline = driver.driver(None)._serving, time.time() + 60
+    (shared,) = driver._drivers.values()
+    serving, deadline = shared._serving, time.time() + 60
     while serving and time.time() < deadline:
         time.sleep(0.01)
     assert not serving

@@ -137,7 +137,7 @@ def test_a_loop_over_a_sequence_may_take_any_time(length, slow_machine):
     "place", [(Layer, "run"), (qrt.compiler.memory.arena, "place"), (np, "zeros")]
 )
 def test_running_out_of_memory_is_an_error_of_qrt(place, monkeypatch):
-    def fail(*arguments):
+    def fail(*arguments, **keywords):
         raise MemoryError
 
     model, x = classifier(), np.zeros((1, 6), np.int8)

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from qrt.backend_cpu.layer import Body, Context, Layer, NeedsData, Node, Role
+from qrt.backend_cpu.layer import Body, Environment, Layer, NeedsData, Node, Role
 from qrt.backend_cpu.registry import operator
 from qrt.errors import ModelError
 from qrt.graph import Shape, Tensor, extents
@@ -22,30 +22,32 @@ FREE_ITERATIONS = 1000
 """A loop may take any time for this many iterations, and one for each entry of its longest axis."""
 
 _ITERATIONS_PER_CHECK = 16  # of the clock
-_LEAST_ROOM_TO_GROW = 64  # along an axis of a loop's variable
+_LEAST_CAPACITY = 64  # of an axis along which a loop's variable grows
 
 
 @dataclass(frozen=True, eq=False)
 class Callees:
-    context: Context
     graphs: tuple[int, ...]
     bodies: Sequence[Body] = ()  # for native code: the graphs that a run can enter, configured
+    changing: Sequence[int] = ()  # of a loop: the positions of the values that its body replaces
 
 
-def call(params: Callees, *operands: np.ndarray) -> list[np.ndarray]:
-    return params.context.call(params.graphs[0], operands)
+def call(params: Callees, *operands: np.ndarray, environment: Environment) -> list[np.ndarray]:
+    return environment.call(params.graphs[0], operands)
 
 
-def branch(params: Callees, selector: np.ndarray, *operands: np.ndarray) -> list[np.ndarray]:
-    return params.context.call(_chosen(params.graphs, selector), operands)
+def branch(
+    params: Callees, selector: np.ndarray, *operands: np.ndarray, environment: Environment
+) -> list[np.ndarray]:
+    return environment.call(_chosen(params.graphs, selector), operands)
 
 
-def loop(params: Callees, *operands: np.ndarray) -> list[np.ndarray]:
+def loop(params: Callees, *operands: np.ndarray, environment: Environment) -> list[np.ndarray]:
     condition, body = params.graphs
     values, iterations, start = list(operands), 0, time.monotonic()
     free = free_iterations([x.shape for x in operands])
-    while _single(params.context.call(condition, values)[0]):
-        values = params.context.call(body, values)
+    while _single(environment.call(condition, values)[0]):
+        values = environment.call(body, values)
         iterations += 1
         if iterations > free and iterations % _ITERATIONS_PER_CHECK == 0:
             seconds = math.ceil(time.monotonic() - start)
@@ -113,7 +115,8 @@ def configure_while(node: Node) -> Layer:
         carried, bodies = _carried(node, (condition, body), operands, is_invariant)
     except NeedsData:
         return _layer(node, loop, [condition, body], None)
-    layer = _layer(node, loop, [condition, body], [tensor.shape for tensor in carried], bodies)
+    changing = [at for at, is_kept in enumerate(is_invariant) if not is_kept]
+    layer = _layer(node, loop, [condition, body], [x.shape for x in carried], bodies, changing)
     constants = {at: x.data for at, x in enumerate(carried) if x.data is not None}
     return replace(layer, known_results=constants)
 
@@ -143,7 +146,7 @@ def _carried(
         ]
         for at, axis in changed:
             shape, after = list(carried[at].shape), outputs[at].shape
-            least = max(_LEAST_ROOM_TO_GROW, *extents.capacities((shape[axis], after[axis])))
+            least = max(_LEAST_CAPACITY, *extents.capacities((shape[axis], after[axis])))
             shape[axis] = node.planning.variable(0, node.planning.guess_capacity(least))
             carried[at] = replace(carried[at], shape=tuple(shape))
             growing.add((at, axis))
@@ -201,9 +204,10 @@ def _layer(
     graphs: Sequence[int],
     shapes: Sequence[Shape] | None,
     bodies: Sequence[Body] = (),
+    changing: Sequence[int] = (),
 ) -> Layer:
-    params = Callees(node.context, tuple(graphs), bodies)
-    return Layer(kernel, shapes, params, range(len(node.inputs)), Role.STATEFUL)
+    params, operands = Callees(tuple(graphs), bodies, changing), range(len(node.inputs))
+    return Layer(kernel, shapes, params, operands, Role.STATEFUL, takes_environment=True)
 
 
 def _operands(node: Node) -> list[Tensor]:

@@ -9,47 +9,45 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from qrt.backend_cpu.layer import Layer, Node, Role
+from qrt.backend_cpu.layer import Environment, Layer, Node, Role
 from qrt.backend_cpu.registry import operator
 from qrt.errors import ModelError
 from qrt.graph import Shape
-from qrt.graph.variables import FixedVariable, fixed_shape, variable_name
+from qrt.graph.state import FixedVariable
+from qrt.graph.variables import fixed_shape, variable_name
 
 _TABLE_TYPES = ("int64", "string")
 
 
-@dataclass(frozen=True, eq=False)
-class ReadParams:
-    resources: dict[Any, Any]
+class ReadParams(NamedTuple):
     shape: Shape | None
-
-
-class FixedParams(NamedTuple):
-    name: str
-    variable: FixedVariable
 
 
 UNASSIGNED = "{!r} is read before it is assigned"
 
 
-def read_fixed_variable(params: FixedParams) -> np.ndarray:
-    if not (params.variable.starts_assigned or params.variable.is_assigned[0]):
-        raise ModelError(UNASSIGNED.format(params.name))
-    return params.variable.value
+def read_fixed_variable(variable: FixedVariable, *, environment: Environment) -> np.ndarray:
+    if not (variable.starts_assigned or environment.arrays[variable.is_assigned.name][0]):
+        raise ModelError(UNASSIGNED.format(variable.value.name))
+    return environment.arrays[variable.value.name]
 
 
-def assign_fixed_variable(params: FixedParams, value: np.ndarray) -> list[Any]:
-    params.variable.value[...], params.variable.is_assigned[0] = value, True
+def assign_fixed_variable(
+    variable: FixedVariable, value: np.ndarray, *, environment: Environment
+) -> list[Any]:
+    environment.arrays[variable.value.name][...] = value
+    environment.arrays[variable.is_assigned.name][0] = True
     return []
 
 
-def read_variable(params: ReadParams, handle: np.ndarray) -> np.ndarray:
-    value = params.resources.get(_name(handle))
+def read_variable(
+    params: ReadParams, handle: np.ndarray, *, environment: Environment
+) -> np.ndarray:
+    value = environment.resources.get(_name(handle))
     if value is None:
         raise ModelError(UNASSIGNED.format(_name(handle)))
     if params.shape is None:
@@ -63,35 +61,37 @@ def read_variable(params: ReadParams, handle: np.ndarray) -> np.ndarray:
     return value.ravel()[: math.prod(params.shape)]
 
 
-def assign_variable(resources: dict[Any, Any], handle: np.ndarray, value: np.ndarray) -> list[Any]:
-    resources[_name(handle)] = value.copy()
+def assign_variable(
+    handle: np.ndarray, value: np.ndarray, *, environment: Environment
+) -> list[Any]:
+    environment.resources[_name(handle)] = value.copy()
     return []
 
 
 def import_table(
-    resources: dict[Any, Any], handle: np.ndarray, keys: np.ndarray, values: np.ndarray
+    handle: np.ndarray, keys: np.ndarray, values: np.ndarray, *, environment: Environment
 ) -> list[Any]:
     """A table is filled once, and keeps the first value of a repeated key."""
-    if _table(handle) not in resources:
+    if _table(handle) not in environment.resources:
         entries = dict(zip(keys.ravel()[::-1].tolist(), values.ravel()[::-1].tolist()))
-        resources[_table(handle)] = entries, (keys.dtype, values.dtype)
+        environment.resources[_table(handle)] = entries, (keys.dtype, values.dtype)
     return []
 
 
 def find_in_table(
-    resources: dict[Any, Any], handle: np.ndarray, keys: np.ndarray, default: np.ndarray
+    handle: np.ndarray, keys: np.ndarray, default: np.ndarray, *, environment: Environment
 ) -> np.ndarray:
-    if _table(handle) not in resources:
+    if _table(handle) not in environment.resources:
         raise ModelError("the table is searched before it is filled")
-    entries, dtypes = resources[_table(handle)]
+    entries, dtypes = environment.resources[_table(handle)]
     if dtypes != (keys.dtype, default.dtype):
         raise ModelError("the table was filled with other types")
     fallback = default.item(0)
     return np.array([entries.get(key, fallback) for key in keys.ravel().tolist()], default.dtype)
 
 
-def table_size(resources: dict[Any, Any], handle: np.ndarray) -> np.ndarray:
-    entries, _ = resources.get(_table(handle), ({}, None))
+def table_size(handle: np.ndarray, *, environment: Environment) -> np.ndarray:
+    entries, _ = environment.resources.get(_table(handle), ({}, None))
     return np.array([len(entries)], np.int64)
 
 
@@ -119,12 +119,11 @@ def configure_table_handle(node: Node) -> Layer:
 def configure_read(node: Node) -> Layer:
     _require_handle(node, inputs=1)
     if fixed := _fixed(node):
-        held = fixed.variable.value
-        node.require(node.output.dtype == held.dtype, f"{fixed.name!r} holds {held.dtype}")
-        return Layer(read_fixed_variable, [held.shape], fixed, (), Role.STATEFUL)
+        held = fixed.value
+        node.require(node.output.dtype == held.dtype, f"{held.name!r} holds {held.dtype}")
+        return _stateful(read_fixed_variable, [held.shape], fixed, ())
     shape = fixed_shape(node.output) or None  # Here a scalar may stand for any shape.
-    params = ReadParams(node.context.resources, shape)
-    return Layer(read_variable, [shape] if shape else None, params, role=Role.STATEFUL)
+    return _stateful(read_variable, [shape] if shape else None, ReadParams(shape), (0,))
 
 
 @operator("ASSIGN_VARIABLE", data_input=1)
@@ -132,18 +131,16 @@ def configure_assign(node: Node) -> Layer:
     _require_handle(node, inputs=2)
     if not (fixed := _fixed(node)):
         return _access(node, assign_variable, [], inputs=2)
-    held, value = fixed.variable.value, node.input(1)
-    problem = f"the model fixes {fixed.name!r} at {held.dtype}{list(held.shape)}"
-    node.require(value.dtype == held.dtype and len(value.shape) == held.ndim, problem)
+    held, value = fixed.value, node.input(1)
+    problem = f"the model fixes {held.name!r} at {held.dtype}{list(held.shape)}"
+    node.require(value.dtype == held.dtype and len(value.shape) == len(held.shape), problem)
     for size, own in zip(value.shape, held.shape):
         node.require(size == own, problem)
-    return Layer(assign_fixed_variable, [], fixed, (1,), Role.STATEFUL)
+    return _stateful(assign_fixed_variable, [], fixed, (1,))
 
 
-def _fixed(node: Node) -> FixedParams | None:
-    name = _name(node.value(0))
-    variable = node.context.fixed_variables.get(name)
-    return variable and FixedParams(name, variable)
+def _fixed(node: Node) -> FixedVariable | None:
+    return node.context.state.variables.get(_name(node.value(0)))
 
 
 @operator("HASHTABLE_IMPORT", _TABLE_TYPES, data_input=1)
@@ -179,4 +176,10 @@ def _require_handle(node: Node, inputs: int) -> None:
 
 def _access(node: Node, kernel: Callable[..., Any], shapes: Sequence[Shape], inputs: int) -> Layer:
     _require_handle(node, inputs)
-    return Layer(kernel, shapes, node.context.resources, range(inputs), Role.STATEFUL)
+    return _stateful(kernel, shapes, None, range(inputs))
+
+
+def _stateful(
+    kernel: Callable[..., Any], shapes: Sequence[Shape] | None, params: Any, operands: Sequence[int]
+) -> Layer:
+    return Layer(kernel, shapes, params, operands, Role.STATEFUL, takes_environment=True)

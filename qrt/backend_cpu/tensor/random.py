@@ -8,9 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from qrt.backend_cpu.checks import integers_of, require_outputs, valid_shape
-from qrt.backend_cpu.layer import Layer, Node, Role
+from qrt.backend_cpu.layer import Environment, Layer, Node, Role
 from qrt.backend_cpu.registry import FLOAT, INTEGERS, operator
 from qrt.cker.tensor import random
+from qrt.graph.state import StateArray
 
 Sampler = Callable[..., tuple[np.ndarray, random.Stream]]
 
@@ -19,21 +20,21 @@ Sampler = Callable[..., tuple[np.ndarray, random.Stream]]
 class DrawParams:
     sampler: Sampler
     sample: random.SampleParams
-    stream: np.ndarray  # state: three uint64, which the runtime seeds
+    stream: StateArray  # which the runtime seeds
 
 
-def draw(params: DrawParams, *operands: np.ndarray) -> np.ndarray:
-    stream = random.Stream(*params.stream.tolist())
-    values, stream = params.sampler(params.sample, stream, *operands)
-    params.stream[:] = np.array(stream, np.uint64)
+def draw(params: DrawParams, *operands: np.ndarray, environment: Environment) -> np.ndarray:
+    words = environment.arrays[params.stream.name]
+    values, stream = params.sampler(params.sample, random.Stream(*words.tolist()), *operands)
+    words[:] = np.array(stream, np.uint64)
     return values
 
 
 def _drawing(node: Node, sampler: Sampler, sizes: Sequence[int], operands: Sequence[int]) -> Layer:
     """Each operator has a stream of its own, which goes on from run to run."""
     sample = random.SampleParams(valid_shape(node, sizes), node.output.dtype)
-    params = DrawParams(sampler, sample, node.context.streams[node.operator])
-    return Layer(draw, [sample.shape], params, operands, Role.STATEFUL)
+    params = DrawParams(sampler, sample, node.context.state.streams[node.operator])
+    return Layer(draw, [sample.shape], params, operands, Role.STATEFUL, takes_environment=True)
 
 
 @operator("RANDOM_UNIFORM", INTEGERS)

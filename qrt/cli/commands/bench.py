@@ -54,7 +54,7 @@ def main(arguments: argparse.Namespace) -> int:
     waiting = [LoadedModel(path, *chosen) for path in arguments.models]
     peer = _find_peer(arguments)
     kernels = ["xnnpack", *["reference"] * arguments.reference] if peer else []
-    timings = []
+    timings, isas = [], []
     for path in arguments.models:
         if sys.stderr.isatty():  # not a progress bar, whose thread would take time from qrt's turn
             terminal.tell(f"timing {path}")
@@ -64,6 +64,7 @@ def main(arguments: argparse.Namespace) -> int:
             terminal.tell_all((), case.warnings)
             timing = bench(model, case.arrays, kernels, arguments.peer_python, arguments.rounds)
         timings.append(timing)
+        isas.append(instruction_set(model, case.arrays))
         failures = (f"{path}, {name}: {why}" for name, why in timing.failures.items())
         notes = [
             f"{path}: XNNPACK takes none of it, so the peer ran its {one.kernels} kernels"
@@ -71,7 +72,8 @@ def main(arguments: argparse.Namespace) -> int:
             if one.kernels != name
         ]
         terminal.tell_all(notes, failures)
-    cpu, isa, means = processor(), instruction_set(not arguments.no_jit), mean_ratios(timings)
+    cpu, means = processor(), mean_ratios(timings)
+    isa = " and ".join(dict.fromkeys(filter(None, isas))) or None
     if arguments.json:
         models = [{"model": path, **vars(one)} for path, one in zip(arguments.models, timings)]
         setting = {"cpu": cpu, "isa": isa, "threads": arguments.threads, "peer": peer}

@@ -43,12 +43,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--top-k", type=options.natural, metavar="K", help="sample among the K likeliest tokens")
     add("--top-p", type=options.number, metavar="P", help="among the fewest that add up to P")
     add("--seed", type=options.natural, metavar="N", help="makes the sampling repeatable")
-    add = parser.add_argument_group("model options").add_argument
+    group = parser.add_argument_group("model options")
+    add = group.add_argument
     summary = "a tokenizer.json, a SentencePiece model, or a Hugging Face folder"
     add("--tokenizer", type=Path, metavar="PATH", help=summary)
     summary = "cores to use (default: as many as pay)"
     add("--threads", type=options.positive, metavar="N", help=summary)
     add("--no-jit", action="store_true", help="run the NumPy kernels only")
+    options.add_compiled_option(group)
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -59,6 +61,7 @@ def main(arguments: argparse.Namespace) -> int:
         tokenizer=arguments.tokenizer,
         threads=arguments.threads,
         jit=not arguments.no_jit,
+        compiled=arguments.compiled,
     )
     opening = [{"role": "system", "content": arguments.system}] if arguments.system else []
     if arguments.prompt is None and sys.stdin.isatty():

@@ -20,6 +20,7 @@ from qrt.compiler.steps import Jump, Label
 from qrt.errors import ModelError
 from qrt.graph import Tensor, extents
 from qrt.graph.extents import Condition
+from qrt.graph.state import FixedVariable
 
 
 @lowers(flow.call, live=True)
@@ -58,8 +59,7 @@ def _one_of(
 @lowers(flow.loop, live=True)
 def _loop(lower: Lowering, params: flow.Callees, *operands: View) -> list[View]:
     _require_plain_values(params, operands, lower.outputs)
-    (condition, body), graph = params.bodies, params.context.model.graphs[params.graphs[1]]
-    changing = [at for at, given in enumerate(graph.inputs) if graph.outputs[at] != given]
+    (condition, body), changing = params.bodies, params.changing
     variables = list(operands)
     for at in changing:
         variables[at] = lower.new(operands[at].dtype, lower.outputs[at].shape)
@@ -106,10 +106,10 @@ def _transfer(lower: Lowering, values: Sequence[View | None], targets: Sequence[
         for size, own in zip(value.shape, target.shape):
             if not extents.same(size, own):
                 stored[extents.as_variable(own)] = size
-                has_room = size <= extents.capacity(own)
-                require(has_room is not False)
-                if isinstance(has_room, Condition):
-                    guards.append(replace(has_room, is_capacity=True))
+                fits = size <= extents.capacity(own)
+                require(fits is not False)
+                if isinstance(fits, Condition):
+                    guards.append(replace(fits, is_capacity=True))
     lower.guard(guards)
     copies = [lower.like(value, target) for value, target in zip(values, targets) if value]
     lower.store_extents(stored)
@@ -119,13 +119,15 @@ def _transfer(lower: Lowering, values: Sequence[View | None], targets: Sequence[
 
 
 @lowers(resources.read_fixed_variable)
-def _read(lower: Lowering, params: resources.FixedParams) -> View:
-    value, is_assigned, starts_assigned = params.variable
-    if not starts_assigned:
-        problem = resources.UNASSIGNED.format(params.name).replace("{", "{{").replace("}", "}}")
+def _read(lower: Lowering, variable: FixedVariable) -> View:
+    value = lower.state(variable.value)
+    if not variable.starts_assigned:
+        problem = (
+            resources.UNASSIGNED.format(variable.value.name).replace("{", "{{").replace("}", "}}")
+        )
         check = functools.partial(_require_assigned, lower.fault(ModelError, problem))
-        lower.routine(check, [lower.state(is_assigned)], [lower.status])
-    return lower.like(lower.state(value), lower.state(value))
+        lower.routine(check, [lower.state(variable.is_assigned)], [lower.status])
+    return lower.like(value, value)
 
 
 def _require_assigned(fault: checks.Fault, k: Kernel, is_assigned: View, status: View) -> None:
@@ -134,9 +136,8 @@ def _require_assigned(fault: checks.Fault, k: Kernel, is_assigned: View, status:
 
 
 @lowers(resources.assign_fixed_variable, live=True)
-def _assign(lower: Lowering, params: resources.FixedParams, x: View) -> list[View]:
-    value, is_assigned, starts_assigned = params.variable
-    lower.store_state(replace(x, shape=value.shape), lower.state(value))
-    if not starts_assigned:
-        lower.fill(lower.state(is_assigned), True)
+def _assign(lower: Lowering, variable: FixedVariable, x: View) -> list[View]:
+    lower.store_state(replace(x, shape=variable.value.shape), lower.state(variable.value))
+    if not variable.starts_assigned:
+        lower.fill(lower.state(variable.is_assigned), True)
     return []

@@ -6,9 +6,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from qrt.bundle.image import OUT_OF_ROOM, WRONG_GUESS, FaultRecord
+from qrt.bundle.image import OVER_CAPACITY, WRONG_GUESS, FaultRecord
 from qrt.bundle.spaces import Space
 from qrt.bundle.table import STATUS_WORDS
 from qrt.compiler.ir.builder import I64
@@ -22,6 +20,7 @@ from qrt.compiler.targets import Isa
 from qrt.errors import Error
 from qrt.graph import Tensor
 from qrt.graph.extents import Condition, Size, Undecided
+from qrt.graph.state import StateArray
 
 
 class Loop(NamedTuple):
@@ -38,10 +37,9 @@ class Recorder:
     def __init__(
         self,
         isa: Isa,
-        state_name: Callable[[np.ndarray], str],
         add_graph: Callable[[Any, Sequence[View | None]], list[View | None]],
     ) -> None:
-        self.isa, self._state_name = isa, state_name
+        self.isa = isa
         self.add_graph = add_graph
         """Adds the steps of a called graph's `Body`, and gives its outputs."""
         self.steps: list[Step] = []
@@ -52,7 +50,7 @@ class Recorder:
         self.extents = Buffer(I64, 0, Space.EXTERNAL, name="extents")
         self.read_at_live_offsets: set[Buffer] = set()
         """Those with a View such as x[i], which needs the extents though its shape is fixed."""
-        self._state: dict[int, View] = {}
+        self._state: dict[str, View] = {}
         self._callers: list[str] = []
         # Of the operator that is being lowered:
         self.operator = 0  # its index, or that of the main graph's operator that calls it
@@ -146,7 +144,7 @@ class Recorder:
     def guard(self, conditions: Sequence[Condition]) -> None:
         """Check during the run what planning assumed about live extents."""
         if conditions:
-            kinds = (OUT_OF_ROOM if x.is_capacity else WRONG_GUESS for x in conditions)
+            kinds = (OVER_CAPACITY if x.is_capacity else WRONG_GUESS for x in conditions)
             faults = [self._fault(FaultRecord(kind, "", "")) for kind in kinds]
             self.add(Guard(list(zip(conditions, faults))))
 
@@ -159,9 +157,7 @@ class Recorder:
         """A Routine that finds a live extent of its outputs, and stores it with `Kernel.define`."""
         self.add(Counting(body, inputs, outputs, self.extents))
 
-    def state(self, array: np.ndarray) -> View:
-        """Of an array that the Context lends: a variable or a random stream."""
-        if id(array) not in self._state:
-            name = "" if array.dtype.hasobject else self._state_name(array)
-            self._state[id(array)] = View.named(Space.STATE, name, array.dtype, array.shape)
-        return self._state[id(array)]
+    def state(self, array: StateArray) -> View:
+        if array.name not in self._state:
+            self._state[array.name] = View.named(Space.STATE, array.name, array.dtype, array.shape)
+        return self._state[array.name]

@@ -1,1 +1,1 @@
-"""A plan as data: buffers, views, steps and their memory. It is below both back ends."""
+"""Buffers and views of them, and which buffers may share their bytes."""

@@ -49,9 +49,7 @@ def _add_neighbours(total: Value, words: Value) -> Value:
 
 class Neon(Portable):
     name = "neon"
-    architecture = "aarch64"
     registers = 32
-    features = "+neon"
     byte_type = I8
     converts_halves = True
     copies_cost_arithmetic = True
@@ -151,7 +149,6 @@ class Neon(Portable):
 
 class NeonDot(Neon):
     name = "neondot"
-    features = "+neon,+dotprod"
     costs = CORTEX_A76
 
     @functools.cached_property

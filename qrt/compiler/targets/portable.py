@@ -81,11 +81,9 @@ class Portable:
     """The sizes that kernels choose their tiles from, and the primitives that they emit."""
 
     name = "generic"
-    architecture: str | None = None  # as LLVM's triple names it; None is the host's
     vector_bytes = 16
     registers = 16
     weight_cache_bytes = 384 * 1024  # the block of weights that all pixels reuse: well within an L2
-    features: str | None = None  # for LLVM; None is whatever the host has
     byte_type = U8  # how 8-bit tensors are held between native kernels
     converts_halves = False  # whether one instruction turns float16 into float32
     # Whether multiply-adds under `rounding_toward_zero` are shorter than its integer `rescaler`.

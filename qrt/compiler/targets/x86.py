@@ -28,10 +28,8 @@ class Avx2(Portable):
     """Bytes are widened for vpmaddwd, because vpmaddubsw saturates."""
 
     name = "avx2"
-    architecture = "x86_64"
     vector_bytes = 32
     weight_cache_bytes = 128 * 1024  # Many of these processors have an L2 of 256 KiB.
-    features = "+avx2,+fma,+bmi2,+f16c"
     converts_halves = True
     rescales_in_floats = True
 
@@ -158,7 +156,6 @@ class AvxVnni(Avx2):
 
     name = "avxvnni"
     weight_cache_bytes = Portable.weight_cache_bytes
-    features = Avx2.features + ",+avxvnni"
 
     def _dot(self, instruction: str, total: Value, x: Value, weights: Value) -> Value:
         name = f"llvm.x86.avx512.{instruction}.{8 * self.vector_bytes}"
@@ -186,19 +183,16 @@ class Avx512(Avx2):
     vector_bytes = 64
     registers = 32
     weight_cache_bytes = Portable.weight_cache_bytes
-    features = Avx2.features + ",+avx512f,+avx512bw,+avx512dq,+avx512vl"
 
 
 class Avx512Vnni(Avx512, AvxVnni):
     name = "avx512vnni"
-    features = Avx512.features + ",+avx512vnni"
 
 
 class Avx512Vbmi(Avx512Vnni):
     """Every AVX-512 VNNI processor after Cascade Lake also permutes bytes."""
 
     name = "avx512vbmi"
-    features = Avx512Vnni.features + ",+avx512vbmi"
 
     def lookup(self, table: Pointer, indices: Value) -> Value:
         """vpermi2b looks up 128 entries, and the index's top bit chooses between two of those."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from qrt.backend_cpu.layer import Layer, NeedsData
+from qrt.backend_cpu.layer import Context, Layer, NeedsData
 from qrt.errors import UnsupportedError
 from qrt.graph import OMITTED, Model, Operator, Tensor, is_quantized
 from qrt.graph.builder import (
@@ -29,7 +29,6 @@ from qrt.optimize.training.trace import Symbol, Trace, split
 from qrt.planning.configure import configure_graph, configure_operator
 from qrt.planning.support import require_supported
 from qrt.runtime.executor import Executor
-from qrt.runtime.session import Session
 from qrt.runtime.values import to_real
 
 
@@ -55,7 +54,7 @@ class Network:
         if last_layers != 1:
             model = _without_composites(model)
         self.model, self.threads = model, threads
-        self.context = Session(model, "tflite", False, threads)
+        self.context = Context.of(model)
         self._graph = graph = model.graphs[0]
         self.inputs = [graph.tensors[at] for at in graph.inputs]
         self._probe = probed = probe(model)
@@ -180,7 +179,7 @@ class Network:
         return self._parts.setdefault(key, part)
 
     def _configure(self, shapes: Shapes) -> TrainablePart:
-        whole = configure_graph(self._graph, dict(zip(self._graph.inputs, shapes)), self.context)
+        whole = configure_graph(self.context, self._graph, shapes)
         count = len(self._graph.tensors)
         tensors = [*whole.tensors[:count], *self._parameters.graph.tensors[count:]]
         read = dict.fromkeys(at for op in self._operators for at in op.inputs if at != OMITTED)

@@ -6,9 +6,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import qrt
-from qrt.format import load
 from qrt.runtime.executor import plan_for
-from qrt.runtime.session import Session
 from tests.kit import assert_matches_peer, constant, litert_only, model_of, tensor
 from tests.runtime.models import counted_loop, doubled, floats, grown, one_step
 
@@ -104,21 +102,6 @@ def test_a_branch_that_cannot_take_the_shapes_only_fails_when_taken():
 def test_faulty_calls_are_refused(model, inputs, message):
     with pytest.raises(qrt.ModelError, match=message):
         qrt.Executor(model).run(*inputs)
-
-
-def test_a_graph_that_numpy_calls_is_compiled_only_for_shapes_that_repeat(monkeypatch):
-    pytest.importorskip("llvmlite")
-    session, compiled = Session(load(model_of(NEGATE)), "tflite", True, 1), []
-    plan = session.plan
-
-    def spy(request):
-        compiled.extend(request.shapes if request.jit else ())
-        return plan(request)
-
-    monkeypatch.setattr(session, "plan", spy)
-    for length in *range(1, 30), *[5] * 10:
-        assert_array_equal(session.call(0, [np.ones((1, length), "f")])[0], -np.ones((1, length)))
-    assert compiled == [(1, 5)]
 
 
 def test_ctrl_c_stops_an_endless_loop():

@@ -3,7 +3,7 @@ import pytest
 
 from tests.backend_cpu.movement import build, check, i32, refuses, run, typed
 from tests.kit import tensor
-from tests.kit.plans import configured
+from tests.kit.planning import configured
 
 X = tensor((2, 3, 4))
 

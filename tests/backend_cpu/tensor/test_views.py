@@ -4,7 +4,7 @@ import pytest
 from qrt.backend_cpu.layer import Role
 from tests.backend_cpu.movement import build, check, i32, refuses, run, strings, typed
 from tests.kit import constant, litert_only, sparse, tensor
-from tests.kit.plans import configured
+from tests.kit.planning import configured
 
 X = tensor((2, 4, 6, 4))
 

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 import qrt
+from qrt.backend_cpu.layer import Context
 from qrt.format import load
 from qrt.graph import Model
 from qrt.optimize.training import gradients
 from qrt.optimize.training.batching import RULES, Batch
 from qrt.optimize.training.trace import Trace
 from qrt.planning.configure import configure_graph, configure_operator
-from qrt.runtime.session import Session
 from tests.kit import constant, one_operator, tensor, variable
 
 BATCH = 2
@@ -236,7 +236,7 @@ class Case:
 
     def traced(self):
         """A model from the values and a gradient, to the result and the real inputs' gradients."""
-        context = Session(self.model, "tflite", False, None)
+        context = Context.of(self.model)
         trace = Trace("", context)
         shapes = {at: self.graph.tensors[at].shape for at in self.graph.inputs}
         tensors = configure_graph(self.graph, shapes, context).tensors
@@ -274,7 +274,7 @@ def test_against_finite_differences(name, inputs, outputs, options):
 def test_every_rule_has_a_case():
     kernels, names = set(), set()
     for own in (Case(*param.values) for param in CASES):
-        context = Session(own.model, "tflite", False, None)
+        context = Context.of(own.model)
         kernels.add(configure_operator(own.operator, own.graph.tensors, context).kernel)
         names.update(operator.name for operator in own.traced().graphs[0].operators)
     assert {kernel.__name__ for kernel in set(RULES) - kernels} == {"arg_extreme"}  # no gradient

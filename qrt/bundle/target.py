@@ -1,0 +1,75 @@
+"""What code is compiled for. A Target's code runs under Linux, macOS and Windows alike."""
+
+from __future__ import annotations
+
+import os
+from typing import NamedTuple
+
+from qrt import host
+from qrt.errors import InputError
+
+DEFAULT_MOST_THREADS = 4
+
+
+class Target(NamedTuple):
+    name: str  # as C compilers have it
+    architecture: str  # as LLVM's triples have it
+    isa: str  # the instruction set, whose primitives and costs the kernels use
+    features: tuple[str, ...]  # that the code needs of a processor, by LLVM's names
+    threads: int = DEFAULT_MOST_THREADS  # among which its work divides best. Any number can run it.
+
+    @staticmethod
+    def host() -> Target | None:
+        """The best that this processor runs and QRT_ISA allows. None if there is none."""
+        return next(iter(runnable()), None)
+
+    @staticmethod
+    def named(name: str) -> Target:
+        for target in BEST_FIRST:
+            if name == target.name or name in _SAME_CODE.get(target.name, ()):
+                return target
+        raise InputError(f"there is no target {name!r}: choose from {', '.join(names())}")
+
+
+_AVX2 = ("avx2", "fma", "bmi2", "f16c")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+
+BEST_FIRST = (
+    Target("icelake-server", "x86_64", "avx512vbmi", (*_AVX512, "avx512vnni", "avx512vbmi")),
+    Target("cascadelake", "x86_64", "avx512vnni", (*_AVX512, "avx512vnni")),
+    Target("x86-64-v4", "x86_64", "avx512", _AVX512),
+    Target("alderlake", "x86_64", "avxvnni", (*_AVX2, "avxvnni")),
+    Target("x86-64-v3", "x86_64", "avx2", _AVX2),
+    Target("cortex-a76", "aarch64", "neondot", ("neon", "dotprod")),
+    Target("cortex-a72", "aarch64", "neon", ("neon",)),
+    Target("x86-64-v2", "x86_64", "generic", ("sse4.1",)),  # Without it, rounding calls libm.
+    Target("aarch64-generic", "aarch64", "generic", ("neon",)),
+)
+
+_SAME_CODE = {
+    "icelake-server": ("icelake-client", "tigerlake", "sapphirerapids", "znver4", "znver5"),
+    "cascadelake": ("cooperlake",),
+    "x86-64-v4": ("skylake-avx512",),
+    "alderlake": ("raptorlake", "meteorlake", "arrowlake"),
+    "x86-64-v3": ("haswell", "broadwell", "skylake", "znver1", "znver2", "znver3"),
+    "x86-64-v2": ("nehalem", "sandybridge", "goldmont", "tremont"),
+    "cortex-a76": ("cortex-a55", "cortex-a78", "cortex-x1", "neoverse-n1", "apple-m1"),
+    "cortex-a72": ("armv8-a", "cortex-a35", "cortex-a53", "cortex-a57", "cortex-a73"),
+}
+
+
+def names() -> list[str]:
+    return [name for x in BEST_FIRST for name in (x.name, *_SAME_CODE.get(x.name, ()))]
+
+
+def runnable() -> list[Target]:
+    """Those that this processor runs, best first, from the instruction set of QRT_ISA down."""
+    isas = [target.isa for target in BEST_FIRST]
+    cap = os.environ.get("QRT_ISA") or isas[0]
+    if cap not in isas:
+        raise InputError(f"QRT_ISA={cap} is unknown: choose from {', '.join(dict.fromkeys(isas))}")
+    return [
+        target
+        for target in BEST_FIRST[isas.index(cap) :]
+        if target.architecture == host.architecture() and host.features() >= set(target.features)
+    ]

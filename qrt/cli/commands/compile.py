@@ -1,0 +1,122 @@
+"""Compile a model ahead of time, into a file that runs with no compiler and no cache.
+
+It covers every signature at the model's own input shapes, and those of --shape. To run it, give
+the model as before, and name the file with --compiled, compiled= or QRT_COMPILED.
+"""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from qrt.bundle import file, sections
+from qrt.bundle.image import Image
+from qrt.bundle.request import Request, Varying
+from qrt.bundle.target import BEST_FIRST, DEFAULT_MOST_THREADS, Target
+from qrt.cli import options, terminal
+from qrt.deploy import shapes
+from qrt.deploy.precompile import Coverage, precompile
+from qrt.errors import InputError, UnsupportedError
+from qrt.format.files import file_at
+from qrt.graph import Model
+from qrt.io.files import check_destination
+from qrt.numerics import PROFILES
+from qrt.runtime.jit import llvm_problem
+from qrt.writing import writing
+
+EXAMPLES = """
+qrt compile model.tflite -o model.qrtc
+qrt compile model.tflite --target cortex-a76 --target x86-64-v3 -o model.qrtc
+qrt compile encoder.tflite --shape tokens=1,1:512 -o encoder.qrtc
+"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", type=Path, metavar="MODEL")
+    parser.add_argument("-o", "--output", type=Path, required=True, metavar="FILE")
+    summary = "the cores to divide the work for; any number can run it (default: %(default)s)"
+    parser.add_argument(
+        "--threads", type=options.positive, default=DEFAULT_MOST_THREADS, metavar="N", help=summary
+    )
+    group = parser.add_argument_group("what to compile for", "Each can be given several times.")
+    names = ", ".join(target.name for target in BEST_FIRST)
+    for option, metavar, summary in (
+        ("--target", "NAME", f"a processor (default: this one), such as {names}"),
+        (
+            "--shape",
+            "INPUT=SIZES",
+            "an input's name or position, and its sizes or ranges: 0=1,1:512",
+        ),
+        ("--tensor", "NAME", "also for an Executor that has these names or indices as its outputs"),
+        ("--feedback", "OUTPUT=INPUT", "also for an Executor with this feedback"),
+    ):
+        group.add_argument(option, action="append", default=[], metavar=metavar, help=summary)
+    summary = "whose arithmetic to reproduce"
+    group.add_argument("--numerics", action="append", choices=list(PROFILES), help=summary)
+
+
+def main(arguments: argparse.Namespace) -> int:
+    targets = [_target(name, arguments.threads) for name in arguments.target or ["native"]]
+    coverage = Coverage(
+        arguments.numerics or Coverage.numerics,
+        [*map(shapes.parse, arguments.shape)],
+        [int(name) if name.isdecimal() else name for name in arguments.tensor],
+        dict(map(_feedback_pair, arguments.feedback)),
+    )
+    check_destination(arguments.output, [file_at(arguments.model), *arguments.model.rglob("*")])
+    if problem := llvm_problem():
+        raise UnsupportedError(problem)
+    with writing(arguments.output) as output:
+        terminal.tell_of_compiling()
+        bundles = precompile(arguments.model, targets, coverage)
+        output.writelines(pieces := file.pieces(bundles))
+    names = [bundle.target.name for bundle in next(iter(bundles.values())) if bundle.target]
+    plans = [
+        _described(model, request, image)
+        for model, own in bundles.items()
+        for request, image in own[0].images.items()
+    ]
+    size = sections.size_of(pieces)
+    if arguments.json:
+        terminal.show_json(
+            {"file": str(arguments.output), "bytes": size, "targets": names, "plans": plans}
+        )
+    else:
+        terminal.show(f"{arguments.output}: {size:,} bytes, for {', '.join(names)}")
+        rows = (
+            [x["signature"], " ".join(x["shapes"]), x["numerics"], x["numpy_steps"]] for x in plans
+        )
+        terminal.show_table(
+            ["signature", "shapes", "numerics", "NumPy steps"], rows, right=["NumPy steps"]
+        )
+    return 0
+
+
+def _target(name: str, threads: int) -> Target:
+    target = Target.host() if name == "native" else Target.named(name)
+    if target is None:
+        raise UnsupportedError("qrt has no code for this processor: name another with --target")
+    return target._replace(threads=threads)
+
+
+def _feedback_pair(text: str) -> tuple[str, str]:
+    output, _, input = text.partition("=")
+    if not (output and input):
+        raise InputError(
+            f"--feedback {text} must name an output and an input, as in state_out=state"
+        )
+    return output, input
+
+
+def _described(model: Model, request: Request, image: Image) -> dict[str, Any]:
+    keys = [key for key, signature in model.signatures.items() if signature.graph == request.graph]
+    sizes = (
+        [f"1:{n.capacity}" if isinstance(n, Varying) else str(n) for n in x] for x in request.shapes
+    )
+    return {
+        "signature": keys[0] if keys else f"graph {request.graph}",
+        "shapes": [",".join(own) for own in sizes],
+        "numerics": request.numerics,
+        "numpy_steps": len(image.manifest.numpy_steps),
+    }

@@ -1,0 +1,123 @@
+"""The compiler as a function. It runs nothing, and does not look at the machine."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from qrt.bundle import table
+from qrt.bundle.bundle import NO_DRIVER, Bundle
+from qrt.bundle.image import Image, LoopRecord, Manifest
+from qrt.bundle.request import Request
+from qrt.bundle.store import Store
+from qrt.bundle.target import Target
+from qrt.compiler.driver_code import driver_code
+from qrt.compiler.emit import Emitted, emit
+from qrt.compiler.ir.kernel import Op
+from qrt.compiler.memory.arena import Arena
+from qrt.compiler.memory.coalescing import coalesce
+from qrt.compiler.passes.banding import band_rows
+from qrt.compiler.passes.fusion import fuse
+from qrt.compiler.passes.hoisting import hoist_invariants
+from qrt.compiler.passes.packing import pack
+from qrt.compiler.pool import Pool
+from qrt.compiler.regions import Placement
+from qrt.compiler.rows import BufferNumbers, StepTable
+from qrt.compiler.schedule import Schedule, schedule
+from qrt.compiler.targets import INSTRUCTION_SETS
+from qrt.errors import UnsupportedError
+from qrt.graph import Model, extents
+from qrt.planning.configure import Configuration, configure
+
+
+def compile(
+    model: Model, requests: Iterable[Request], target: Target | None, store: Store | None = None
+) -> Bundle:
+    """Without a Target, every step is NumPy's. `store` only saves work that was done before."""
+    return compile_configured((configure(model, x) for x in requests), target, store)
+
+
+def compile_configured(
+    configurations: Iterable[Configuration], target: Target | None, store: Store | None = None
+) -> Bundle:
+    """For a caller that keeps the Configurations, whose Layers its NumPy steps run."""
+    store, images, segments = store or Store(), {}, dict[str, np.ndarray]()
+    for configuration in configurations:
+        pool = target and Pool(store)
+        try:
+            with np.errstate(all="ignore"):  # Weights may hold anything.
+                images[configuration.request] = _image(configuration, target, pool, store)
+        except extents.Undecided as error:  # A request without live extents will do.
+            raise UnsupportedError("a kernel needs a size that only a run settles") from error
+        segments |= pool.segments if pool else {}
+    driver = driver_code(target.architecture, store.cache) if target else NO_DRIVER
+    return Bundle(target, images, segments, driver)
+
+
+def _image(
+    configuration: Configuration, target: Target | None, pool: Pool | None, store: Store
+) -> Image:
+    """Lower, fuse, pack, place and emit."""
+    isa = target and INSTRUCTION_SETS[target.isa]
+    scheduled = schedule(configuration, isa)
+    lowering, returned = scheduled.lowering, [view.buffer for view in scheduled.outputs if view]
+    steps = fuse(hoist_invariants(lowering.steps), returned)
+    if isa and pool:
+        steps = hoist_invariants(pack(band_rows(steps, returned, isa), isa, pool))
+    steps, homes = coalesce(steps, returned)
+    arena = Arena(steps, returned, homes)
+    ops = [step for step in steps if isinstance(step, Op)]
+    code, kernels = emit(ops, target, lowering.extents, store.cache) if target else (b"", {})
+
+    buffers = BufferNumbers(homes)
+    rows = StepTable(steps, kernels, buffers)
+    manifest = _manifest(configuration, scheduled, rows, buffers, kernels)
+    placement = Placement(list(buffers.numbers), arena, pool, configuration.context.model)
+    return Image(
+        manifest._replace(regions=placement.regions),
+        code,
+        np.array(rows.rows, table.ROW),
+        np.array(rows.arguments, np.int64),
+        placement.buffers,
+        placement.literals,
+    )
+
+
+def _manifest(
+    configuration: Configuration,
+    scheduled: Schedule,
+    rows: StepTable,
+    buffers: BufferNumbers,
+    kernels: Mapping[Op, Emitted],
+) -> Manifest:
+    """Without its regions, which can be listed only when every buffer has a number."""
+    main, lowering = configuration.main, scheduled.lowering
+    file_tensors = range(len(configuration.context.model.graphs[main.index].tensors))
+    return Manifest(
+        regions=[],
+        inputs=[*map(buffers.place, scheduled.inputs)],
+        outputs=[*map(buffers.place, scheduled.outputs)],
+        shapes=[
+            None
+            if at in main.dynamic
+            else tuple(-1 if extents.is_live([n]) else n for n in main.tensors[at].shape)
+            for at in file_tensors
+        ],
+        steps=rows.records,
+        numpy_steps=rows.numpy_steps,
+        loops=[
+            LoopRecord(
+                loop.subject,
+                (rows.starts[loop.top], rows.starts[loop.end] - 1),
+                buffers.number(loop.counters),
+                loop.free_iterations,
+            )
+            for loop in lowering.loops
+            if loop.top in rows.starts
+        ],
+        faults=list(lowering.faults),
+        status=buffers.number(lowering.status.buffer),
+        extents=buffers.number(lowering.extents),
+        scratch_bytes=max((kernel.scratch_bytes for kernel in kernels.values()), default=0),
+    )

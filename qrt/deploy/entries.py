@@ -1,0 +1,82 @@
+"""The ways in which a model may be run, each as the requests that its Executor would make."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from qrt.bundle.request import Request
+from qrt.errors import InputError, ModelError, UnsupportedError
+from qrt.format.files import ModelFile
+from qrt.graph import Model, Tensor
+from qrt.language.config import read_config
+from qrt.language.decoder import Decoder
+from qrt.language.signatures import decoder_spec
+from qrt.numerics import GENERATING
+from qrt.runtime.executor import Executor, dispatcher_of
+
+
+class Entry(NamedTuple):
+    model: Model
+    request: Request  # for the file's own shapes
+    inputs: Sequence[Tensor]
+    names: Sequence[set[str]]  # by which a user may know each input
+
+
+def plain_entries(model: Model, numerics: str) -> Iterator[Entry]:
+    for key in None, *model.signatures:
+        entry = _entry_of(Executor(model, jit=False, numerics=numerics, signature=key))
+        yield entry
+        # The drop-in returns all of the graph's outputs, which a signature may not.
+        outputs = model.graphs[entry.request.graph].outputs
+        yield entry._replace(request=entry.request._replace(outputs=outputs))
+
+
+def entries_with(
+    model: Model, numerics: str, outputs: Sequence[str | int], feedback: Mapping[str, str]
+) -> list[Entry]:
+    """Of each signature that has these tensors."""
+    options: dict[str, Any] = {"outputs": outputs or None, "feedback": feedback or None}
+    entries, errors = [], []
+    for key in *model.signatures, None:
+        try:
+            entries.append(
+                _entry_of(Executor(model, jit=False, numerics=numerics, signature=key, **options))
+            )
+        except InputError as error:
+            errors.append(error)
+    if not entries:
+        raise errors[0]
+    return entries
+
+
+def generator_entries(file: ModelFile, model: Model) -> list[Entry]:
+    """Those of a language model, and of the models in its container that embed its tokens."""
+    try:
+        decoder_spec(model)
+    except (ModelError, UnsupportedError):
+        return []
+    options = {"jit": False, "numerics": GENERATING.name}
+    sliding_window = read_config(file.parts).sliding_window
+    try:
+        return [*map(_entry_of, Decoder(file, sliding_window, options).executors)]
+    except (ModelError, UnsupportedError):  # No Generator would take it.
+        return []
+
+
+def _entry_of(executor: Executor) -> Entry:
+    dispatcher = dispatcher_of(executor)
+    model, request = dispatcher.model, dispatcher.request
+    signatures = [x for x in model.signatures.values() if x.graph == request.graph]
+    names = [
+        {str(position), tensor.name}
+        | {
+            name
+            for x in signatures
+            for name, at in x.inputs.items()
+            if dispatcher.graph.tensors[at] is tensor
+        }
+        for position, tensor in enumerate(dispatcher.inputs)
+    ]
+    shapes = tuple(tensor.shape for tensor in dispatcher.inputs)
+    return Entry(model, request._replace(shapes=shapes), dispatcher.inputs, names)

@@ -1,0 +1,148 @@
+"""`qrt compile` as a function: every plan that a run may ask for, ahead of time."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from qrt.bundle.bundle import Bundle
+from qrt.bundle.image import OVER_CAPACITY, WRONG_GUESS
+from qrt.bundle.keys import model_key
+from qrt.bundle.request import Bucket, Request, initializing_request
+from qrt.bundle.store import Store
+from qrt.bundle.target import BEST_FIRST, Target
+from qrt.compiler.pipeline import compile
+from qrt.deploy import shapes as declaring
+from qrt.deploy.entries import Entry, entries_with, generator_entries, plain_entries
+from qrt.deploy.shapes import Declared, Span, Spans
+from qrt.errors import Error, InputError, LimitError, ModelError, UnsupportedError
+from qrt.format import Source, load
+from qrt.format.files import find_model
+from qrt.graph import Model
+from qrt.graph.batches import find_batch
+from qrt.graph.calls import initializing_graphs
+from qrt.planning.configure import configure
+from qrt.runtime.dispatch import is_free
+from qrt.runtime.misfits import blaming_inputs
+from qrt.runtime.replanning import with_larger_capacities
+
+MOST_CAPACITY_SCALE = 256
+"""Sizes that only a run settles have plans for up to this many times their first guess."""
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """What to plan for, beyond every signature at the file's own shapes."""
+
+    numerics: Sequence[str] = ("default",)
+    shapes: Sequence[Declared] = ()
+    outputs: Sequence[str | int] = ()
+    feedback: Mapping[str, str] = field(default_factory=dict)
+
+
+def precompile(
+    source: Source, targets: Sequence[Target], coverage: Coverage
+) -> dict[Model, list[Bundle]]:
+    """For each model of the source that a run needs, a Bundle for each target."""
+    in_order = [x for best in BEST_FIRST for x in dict.fromkeys(targets) if x.name == best.name]
+    bundles = {}
+    for model, requests in _requests(source, coverage).items():
+        store = Store()  # Targets that pack a constant alike share it.
+        bundles[model] = [_bundle(model, requests, target, store) for target in in_order]
+    return bundles
+
+
+def _requests(source: Source, coverage: Coverage) -> dict[Model, list[Request]]:
+    model = load(source)
+    entries = generator_entries(find_model(source), model)
+    for numerics in sorted(set(coverage.numerics)):
+        entries += plain_entries(model, numerics)
+        if coverage.outputs or coverage.feedback:
+            entries += entries_with(model, numerics, coverage.outputs, coverage.feedback)
+    models = {model_key(entry.model): entry.model for entry in entries}
+    requests: dict[Model, list[Request]] = {model: [] for model in models.values()}
+    for entry, request in _at_shapes(entries, coverage.shapes):
+        # What CALL_ONCE names makes the initial state.
+        graphs = (at for graph in entry.model.graphs for at in initializing_graphs(graph))
+        initializers = (initializing_request(at, request.numerics) for at in graphs)
+        requests[models[model_key(entry.model)]] += [*initializers, request]
+    return {model: [*dict.fromkeys(own)] for model, own in requests.items()}
+
+
+def _at_shapes(
+    entries: Sequence[Entry], declared: Sequence[Declared]
+) -> Iterator[tuple[Entry, Request]]:
+    """A declared shape is for each entry that can take it, and at least one must."""
+    used: set[Declared] = set()
+    errors: dict[Declared, Error] = {}
+    for entry in entries:
+        found = []
+        for spans, sources in declaring.combined(declared, entry.inputs, entry.names):
+            try:
+                found += declaring.buckets(_as_planned(entry, spans))
+                used.update(sources)
+            except InputError as error:
+                errors |= dict.fromkeys(sources, error)
+        # The file's own shapes may be mere placeholders.
+        if not found or _takes(entry, entry.request.shapes):
+            yield entry, entry.request
+        yield from ((entry, entry.request._replace(shapes=bucket)) for bucket in found)
+    for unused in (x for x in declared if x not in used):
+        inputs = {f"{tensor.name!r} ({tensor})": None for x in entries for tensor in x.inputs}
+        lacking = (
+            f"no input has that name or position, and that rank. There are {', '.join(inputs)}"
+        )
+        raise InputError(f"--shape {unused}: {errors.get(unused, lacking)}")
+
+
+def _as_planned(entry: Entry, spans: Spans) -> Spans:
+    """Those of one sample, where a run would take a batch sample by sample."""
+    batch = find_batch(declaring.highest(spans), entry.inputs)
+    if batch and not (is_free(batch, entry.inputs) and _takes(entry, declaring.highest(spans))):
+        spans = tuple(
+            (Span(1, 1), *x[1:]) if at in batch.positions else x for at, x in enumerate(spans)
+        )
+    # A plan for a range that the graph cannot take would only fail its guards.
+    if not _takes(entry, declaring.lowest(spans)):
+        with blaming_inputs(entry.inputs, shapes := declaring.highest(spans)):
+            configure(entry.model, entry.request._replace(shapes=shapes, capacity_scale=0))
+    return spans
+
+
+def _takes(entry: Entry, shapes: Bucket) -> bool:
+    with contextlib.suppress(ModelError):
+        configure(entry.model, entry.request._replace(shapes=shapes, capacity_scale=0))
+        return True
+    return False
+
+
+def _bundle(model: Model, requests: Sequence[Request], target: Target, store: Store) -> Bundle:
+    parts = [x for request in requests for x in _with_fallbacks(model, request, target, store)]
+    images = {request: image for part in parts for request, image in part.images.items()}
+    segments = {name: segment for part in parts for name, segment in part.segments.items()}
+    return Bundle(target, images, segments, parts[0].driver)
+
+
+def _with_fallbacks(
+    model: Model, request: Request, target: Target, store: Store
+) -> Iterator[Bundle]:
+    """The request's plan, and those that a run turns to when a guard of it fails."""
+    unguarded = request._replace(capacity_scale=0)
+    try:
+        yield (bundle := compile(model, [request], target, store))
+    except (LimitError, UnsupportedError) as error:
+        if request.is_bucket:
+            raise type(error)(
+                f"{error}. Give smaller ranges, or a --shape for each size"
+            ) from error
+        yield compile(model, [unguarded], target, store)
+        return
+    manifest = bundle.images[request].manifest
+    larger = with_larger_capacities(request) if manifest.may_fail(OVER_CAPACITY) else None
+    with contextlib.suppress(LimitError):
+        while larger and larger.capacity_scale <= MOST_CAPACITY_SCALE:
+            yield compile(model, [larger], target, store)
+            larger = with_larger_capacities(larger)
+    if manifest.may_fail(WRONG_GUESS, OVER_CAPACITY) and not request.is_bucket:
+        yield compile(model, [unguarded], target, store)

@@ -1,0 +1,109 @@
+"""The machine that this process runs on. It asks no compiler, since a run may have none."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import sys
+
+from qrt import executable
+
+CALLING_CONVENTION = "win64cc" if sys.platform == "win32" and "(AMD64)" in sys.version else "ccc"
+"""That of a C function, as LLVM names it."""
+
+_ARCHITECTURES = {"amd64": "x86_64", "arm64": "aarch64"}  # as Windows and macOS name them
+
+# x86-64 functions that take the address of four uint32, which are eax, ebx, ecx and edx.
+_ADDRESS_TO_R8 = "4989c8" if sys.platform == "win32" else "4989f8"  # mov r8, rcx or rdi
+_LOAD = "53 418b00 418b4808"  # push rbx; mov eax, [r8]; mov ecx, [r8 + 8]
+_STORE = "418900 41895804 41894808 4189500c 5b c3"  # mov [r8], eax ... [r8 + 12], edx; pop rbx; ret
+_CPUID, _XGETBV = "0fa2", "0f01d0"
+_EAX, _EBX, _ECX = range(3)
+
+_OSXSAVE = 27  # the bit of leaf 1's ecx that says that xgetbv exists
+# The bits of XCR0 that say that the system saves these registers when it switches threads.
+_XMM, _YMM, _ZMM = 0, 0b110, 0b1110_0110
+
+# From Intel's manual, volume 2A, CPUID: the leaf, subleaf, register and bit, and what is saved.
+_X86_FEATURES = {
+    "sse4.1": (1, 0, _ECX, 19, _XMM),
+    "fma": (1, 0, _ECX, 12, _YMM),
+    "f16c": (1, 0, _ECX, 29, _YMM),
+    "avx2": (7, 0, _EBX, 5, _YMM),
+    "bmi2": (7, 0, _EBX, 8, _XMM),
+    "avxvnni": (7, 1, _EAX, 4, _YMM),
+    "avx512f": (7, 0, _EBX, 16, _ZMM),
+    "avx512dq": (7, 0, _EBX, 17, _ZMM),
+    "avx512bw": (7, 0, _EBX, 30, _ZMM),
+    "avx512vl": (7, 0, _EBX, 31, _ZMM),
+    "avx512vbmi": (7, 0, _ECX, 1, _ZMM),
+    "avx512vnni": (7, 0, _ECX, 11, _ZMM),
+}
+
+_AT_HWCAP, _AT_HWCAP2 = 16, 26
+# Linux's auxiliary vector and its bit (asm/hwcap.h), macOS's sysctl, and Windows' PF_ARM_ number.
+_ARM_FEATURES = {
+    "dotprod": (_AT_HWCAP, 20, b"hw.optional.arm.FEAT_DotProd", 43),
+    "i8mm": (_AT_HWCAP2, 13, b"hw.optional.arm.FEAT_I8MM", 66),
+}
+
+
+def usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+@functools.cache
+def architecture() -> str:
+    """That of this Python, which may differ from the system's. Empty if it has 32 bits."""
+    if sys.maxsize < 2**32:
+        return ""
+    if sys.platform == "win32":
+        machine = "arm64" if "(ARM64)" in sys.version else "amd64"
+    else:
+        machine = os.uname().machine
+    return _ARCHITECTURES.get(machine, machine)
+
+
+@functools.cache
+def features() -> frozenset[str]:
+    """Those that a Target may need. There are none if generated code may not run."""
+    if architecture() == "x86_64" and executable.is_allowed():
+        return _x86_features()
+    if architecture() == "aarch64" and executable.is_allowed():
+        return frozenset(["neon", *(x for x, keys in _ARM_FEATURES.items() if _arm_has(*keys))])
+    return frozenset()
+
+
+def _x86_features() -> frozenset[str]:
+    @functools.cache  # In a virtual machine, each cpuid takes tens of microseconds.
+    def ask(instruction: str, eax: int, ecx: int) -> list[int]:
+        code = executable.Executable(bytes.fromhex(_ADDRESS_TO_R8 + _LOAD + instruction + _STORE))
+        registers = (ctypes.c_uint32 * 4)(eax, 0, ecx, 0)
+        ctypes.CFUNCTYPE(None, ctypes.c_void_p)(code.address)(registers)
+        return list(registers)
+
+    last_leaf = ask(_CPUID, 0, 0)[_EAX]
+    saved = ask(_XGETBV, 0, 0)[_EAX] if ask(_CPUID, 1, 0)[_ECX] >> _OSXSAVE & 1 else 0
+    return frozenset(
+        name
+        for name, (leaf, subleaf, register, bit, state) in _X86_FEATURES.items()
+        if leaf <= last_leaf and saved & state == state
+        if ask(_CPUID, leaf, subleaf)[register] >> bit & 1
+    )
+
+
+def _arm_has(vector: int, bit: int, sysctl: bytes, windows_number: int) -> bool:
+    if sys.platform == "win32":
+        return bool(ctypes.windll.kernel32.IsProcessorFeaturePresent(windows_number))
+    system = ctypes.CDLL(None)
+    if sys.platform == "darwin":
+        value = ctypes.c_int()
+        size = ctypes.c_size_t(ctypes.sizeof(value))
+        system.sysctlbyname(
+            sysctl, ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t()
+        )
+        return bool(value.value)
+    return sys.platform == "linux" and bool(system.getauxval(ctypes.c_ulong(vector)) >> bit & 1)

@@ -1,0 +1,63 @@
+"""Whether this process can compile for itself, and the lock that it holds to do so."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import os
+import threading
+from collections.abc import Callable
+
+from qrt import on_demand
+from qrt.bundle.target import Target
+from qrt.executable import warn_of_fallback
+
+LLVMLITE_RELEASE = "0.50"
+"""The one that pyproject.toml asks for. With another, an unknown intrinsic may end the process."""
+
+compiling = threading.RLock()
+"""Apart from `on_demand.planning`, so that a compile in the background holds up no planning.
+A fork waits for it, or the child would inherit LLVM's locks from a thread that it does not have."""
+
+on_compile: list[Callable[[], None]] = []
+"""Each is called before a compile that a run has to wait for."""
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=compiling.acquire,
+        after_in_parent=compiling.release,
+        after_in_child=compiling.release,
+    )
+
+
+def jit_target() -> Target | None:
+    """None where the JIT cannot run. It imports no LLVM, so `llvm_serves` has the last word."""
+    return Target.host() if _is_installed() else None
+
+
+@functools.cache
+def _is_installed() -> bool:
+    with on_demand.planning:
+        return importlib.util.find_spec("llvmlite") is not None
+
+
+@functools.cache
+def llvm_serves() -> bool:
+    if problem := llvm_problem():
+        warn_of_fallback(problem)
+    return not problem
+
+
+def llvm_problem() -> str | None:
+    """Why nothing can be compiled here, with the way out."""
+    way_out = f'pip install --force-reinstall "llvmlite=={LLVMLITE_RELEASE}.*"'
+    if not _is_installed():
+        return f"llvmlite is not installed. For the compiler: {way_out}"
+    try:
+        version = on_demand.module("llvmlite").__version__
+        if not version.startswith(f"{LLVMLITE_RELEASE}."):
+            return f"llvmlite {version} is installed. For the compiler: {way_out}"
+        on_demand.module("llvmlite.binding")
+    except Exception as error:  # Loading a native library fails in many ways.
+        return f"llvmlite does not load ({error}). For the compiler: {way_out}"
+    return None

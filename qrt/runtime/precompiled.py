@@ -1,0 +1,134 @@
+"""The plans that files of `qrt compile` have for one model, and what to say of any other."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple, cast
+
+from qrt import on_demand
+from qrt.backend_cpu.user_operators import uses_user_operators
+from qrt.bundle.bundle import Bundle
+from qrt.bundle.release import release
+from qrt.bundle.request import Request, Shapes, holds
+from qrt.bundle.target import Target, runnable
+from qrt.errors import InputError
+from qrt.graph import Model
+
+if TYPE_CHECKING:
+    from qrt.bundle import file as files
+else:
+    files = on_demand.Module("qrt.bundle.file")
+
+Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+
+VARIABLE = "QRT_COMPILED"
+
+
+class Lack(NamedTuple):
+    """Why a file does not serve, and the options of `qrt compile` that make one that does."""
+
+    problem: str
+    path: str
+    options: str = ""
+
+    @property
+    def way_out(self) -> str:
+        return " ".join(filter(None, ["qrt compile MODEL", self.options, "-o", self.path]))
+
+
+class Precompiled:
+    """It is empty if no file was named for the model, or if `lack` says why none can serve."""
+
+    def __init__(
+        self,
+        bundles: Sequence[tuple[files.PrecompiledFile, Bundle]] = (),
+        lack: Lack | None = None,
+    ) -> None:
+        """Of two Bundles with the same request, the first is used."""
+        self._lack, self._files = lack, [file for file, _ in bundles]
+        self.bundles: dict[Request, Bundle] = {}
+        for _, bundle in bundles:
+            self.bundles |= {x: bundle for x in bundle.images if x not in self.bundles}
+
+    def has_graph(self, graph: int) -> bool:
+        return any(request.graph == graph for request in self.bundles)
+
+    def serving(self, wanted: Request) -> Request | None:
+        """Its request for these inputs, or else for a bucket that holds them."""
+        shapes = cast(Shapes, wanted.shapes)
+        found = [
+            request
+            for request in self.bundles
+            if request._replace(shapes=shapes, capacity_scale=wanted.capacity_scale) == wanted
+            if holds(request.shapes, shapes)
+        ]
+        return min(found, key=lambda request: request.is_bucket, default=None)
+
+    def lacking(self, wanted: Request) -> Lack | None:
+        """None for what no file is expected to have: inner tensors, and a NumPy step's callees."""
+        if not self._files:
+            return self._lack
+        path = self._files[0].path
+        alike = [x for x in self.bundles if (x.graph, x.outputs) == (wanted.graph, wanted.outputs)]
+        if not (alike or wanted.feedback):
+            return None
+        if all(x.feedback != wanted.feedback for x in alike):
+            return Lack(f"{path} has no plan with this feedback", path, "--feedback OUTPUT=INPUT")
+        if all(x.numerics != wanted.numerics for x in alike):
+            problem = f"{path} has no plan for the numerics {wanted.numerics!r}"
+            return Lack(problem, path, f"--numerics {wanted.numerics}")
+        if wanted.is_bucket or self.serving(wanted):
+            problem = f"these inputs do not fit what the plans in {path} assume"
+        else:
+            problem = f"{path} has no plan for inputs of shapes {[list(x) for x in wanted.shapes]}"
+        sizes = (",".join(str(getattr(n, "capacity", n)) for n in x) for x in wanted.shapes)
+        return Lack(problem, path, " ".join(f"--shape {at}={x}" for at, x in enumerate(sizes)))
+
+
+def paths_of(named: Paths | None) -> tuple[str, ...]:
+    """Absolute, since a pickle takes them to other processes."""
+    listed = [named] if isinstance(named, (str, os.PathLike)) else named or ()
+    if not (
+        isinstance(listed, (list, tuple)) and all(isinstance(x, (str, os.PathLike)) for x in listed)
+    ):
+        raise InputError(f"compiled must be the path of a file, not {type(named).__name__}")
+    return tuple(os.path.abspath(os.path.expanduser(path)) for path in listed if path != "")
+
+
+def precompiled_for(model: Model, named: Sequence[str]) -> Precompiled:
+    """From the named files, one of which must be for this model, or else from QRT_COMPILED's."""
+    paths = named or paths_of(os.environ.get(VARIABLE, "").split(os.pathsep))
+    if not (paths and model.is_as_read):
+        return Precompiled()
+    opened = [files.open_precompiled(path) for path in paths]
+    stale = [file for file in opened if file.release != release()]
+    own = {file: names for file in opened if file not in stale and (names := file.targets(model))}
+    if own:
+        return _for_this_processor(model, own)
+    if stale:
+        path, made_by = stale[0].path, stale[0].release
+        problem = f"{path} was made by another release of qrt ({made_by}, and this is {release()})"
+        return Precompiled(lack=Lack(problem, path))
+    if named:
+        lack = Lack(f"{paths[0]} was made from another model", paths[0])
+        raise InputError(f"{lack.problem}. To remake it: {lack.way_out}")
+    return Precompiled(lack=Lack(f"no file in {VARIABLE} was made from this model", "FILE"))
+
+
+def _for_this_processor(model: Model, own: dict[files.PrecompiledFile, list[str]]) -> Precompiled:
+    """`own` has the names of each file's targets."""
+    path = next(iter(own)).path
+    if uses_user_operators(model):
+        return Precompiled(lack=Lack(f"{path} lacks the operators that were registered", path))
+    best: dict[files.PrecompiledFile, Bundle] = {}
+    for target in runnable():
+        for file, names in own.items():
+            if target.name in names and file not in best:
+                best[file] = file.bundle(model, target.name)
+    if best:
+        return Precompiled([*best.items()])
+    listed = ", ".join(name for names in own.values() for name in names)
+    host = Target.host()
+    problem = f"{path} is for {listed}, which this processor does not run"
+    return Precompiled(lack=Lack(problem, path, f"--target {host.name if host else 'NAME'}"))
