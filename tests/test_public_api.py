@@ -16,13 +16,13 @@ PUBLIC = """
 qrt.CustomOperator(options, inputs, outputs)
 qrt.Error
 qrt.Executor(model, *, threads=None, numerics='default', jit=True, signature=None, outputs=None, \
-feedback=None)
+feedback=None, compiled=None)
 qrt.Executor.load_state(self, state)
 qrt.Executor.reset_state(self)
 qrt.Executor.run(self, /, *inputs, **named)
 qrt.Executor.save_state(self)
 qrt.Executor.with_signature(self, signature, *, feedback=None)
-qrt.Generator(model, *, tokenizer=None, threads=None, jit=True)
+qrt.Generator(model, *, tokenizer=None, threads=None, jit=True, compiled=None)
 qrt.Generator.stream(self, prompt, *, raw=False, max_tokens=None, temperature=None, top_k=None, \
 top_p=None, seed=None, stop=None)
 qrt.Generator.tokens(self, ids, *, max_tokens=None, temperature=None, top_k=None, top_p=None, \
@@ -126,21 +126,23 @@ qrt.cker.softmax_backward(params, dst, diff_dst)
 MODEL_FLAGS = "--help --json --numerics --no-jit --signature"
 RUN_FLAGS = f"{MODEL_FLAGS} --threads --pixels --mean --std --sample-rate --stored --zeros"
 FLAGS = {
-    "run": f"{RUN_FLAGS} --labels --top --threshold --values --output --dequantize --draw "
+    "run": f"{RUN_FLAGS} --compiled --labels --top --threshold --values --output --dequantize --draw "
     "--resume --scheduler --decoder --hop --window",
-    "eval": f"{RUN_FLAGS} --labels --plot --scheduler",
+    "eval": f"{RUN_FLAGS} --compiled --labels --plot --scheduler",
     "generate": "--help --json --no-jit --threads --tokenizer --system --raw --max-tokens "
-    "--temperature --top-k --top-p --seed",
+    "--compiled --temperature --top-k --top-p --seed",
     "quantize": f"{RUN_FLAGS} --output --weights --activations --io --block-size "
     "--per-tensor-dense --no-equalize --min-snr --min-agreement --keep",
     "train": "--help --json --threads --pixels --mean --std --sample-rate --stored --zeros "
     "--output --trainable --window "
     "--keep-head --plot --checkpoint --resume --epochs --batch-size --validation --seed --loss "
     "--optimizer --learning-rate --momentum --weight-decay",
-    "compare": f"{RUN_FLAGS} --kernels --layers --random --seed --tolerance --peer-python --plot",
-    "bench": f"{RUN_FLAGS} --input --reference --rounds --peer-python",
-    "profile": f"{RUN_FLAGS} --runs --trace",
-    "inspect": f"{MODEL_FLAGS} --layers --layer --plan",
+    "compile": "--help --json --output --target --shape --numerics --tensor --feedback --threads",
+    "compare": f"{RUN_FLAGS} --compiled "
+    "--kernels --layers --random --seed --tolerance --peer-python --plot",
+    "bench": f"{RUN_FLAGS} --compiled --input --reference --rounds --peer-python",
+    "profile": f"{RUN_FLAGS} --compiled --runs --trace",
+    "inspect": f"{MODEL_FLAGS} --compiled --layers --layer --plan",
     "cache": "--help --json --clear",
 }
 LIMITS = """
@@ -183,7 +185,12 @@ def test_flags(command, capsys):
 
 def test_environment_variables():
     sources = "".join(path.read_text("utf-8") for path in ROOT.glob("qrt/**/*.py"))
-    assert set(re.findall(r"\bQRT_\w+", sources)) == {"QRT_CACHE_DIR", "QRT_ISA", "QRT_MAX_"}
+    assert set(re.findall(r"\bQRT_\w+", sources)) == {
+        "QRT_CACHE_DIR",
+        "QRT_COMPILED",
+        "QRT_ISA",
+        "QRT_MAX_",
+    }
 
 
 def test_limits_are_attributes_and_a_misspelt_one_is_refused():
