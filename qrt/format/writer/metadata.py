@@ -29,6 +29,7 @@ from qrt.format.metadata import (
 from qrt.format.ultralytics import read_export
 from qrt.format.writer.flatbuffer import write_flatbuffer
 from qrt.graph import Model, Tensor
+from qrt.graph.batches import without_batch_axis
 
 Files = dict[str, bytes]  # those that are zipped onto the model
 Editable = dict[str, Any]  # a table of the metadata
@@ -150,10 +151,7 @@ def _set_normalization(record: Editable, tensor: Tensor, used: Preprocessing) ->
 
 def _sound_channels(tensor: Tensor) -> int:
     """A waveform is [frames] or [frames, channels], among axes of size 1."""
-    signature = tensor.shape_signature or tensor.shape
-    if len(signature) > 1 and tensor.shape[0] == 1:
-        signature = signature[1:]
-    sizes = [size for size in signature if size != 1]
+    sizes = [size for size in without_batch_axis(tensor) if size != 1]
     return max(sizes[-1], 1) if len(sizes) > 1 else 1
 
 
