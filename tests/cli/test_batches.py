@@ -98,3 +98,6 @@ def test_a_sequence_that_gives_one_answer_is_one_sample(qrt, saved):
     report = qrt("quantize", model, "data", "-o", "small.tflite", "--json").json
     assert report["calibrated_on"] + report["checked_on"] == 2
     assert qrt("compare", model, "small.tflite", "data", "--json").json["runs"] == 2
+    loss = Trainer(model).evaluate(X, [0]).loss
+    logits = np.load("scores.npy")[0]
+    assert loss == pytest.approx(np.log(np.exp(logits).sum()) - logits[0], rel=1e-4)

@@ -32,7 +32,9 @@ def as_samples(x: Any, tensors: Sequence[Tensor], signatures: Shapes) -> list[np
     given = [_numbers(x, f"input {t.name!r}", t.dtype) for x, t in zip(given, tensors)]
     arrays = list(map(_samples_of, given, tensors, signatures))
     if batch := find_batch([x.shape for x in given], tensors):
-        arrays = [x.repeat(batch.size, axis=0) if len(x) == 1 else x for x in arrays]
+        for at, array in enumerate(arrays):
+            if at not in batch.positions and len(array) == 1:  # It goes with every sample.
+                arrays[at] = array.repeat(batch.size, axis=0)
     if len(counts := {len(array) for array in arrays}) > 1:
         raise InputError(f"the inputs' batches differ in size: {sorted(counts)}")
     return arrays
