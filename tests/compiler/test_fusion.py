@@ -83,3 +83,13 @@ def test_elementwise_operators_between_two_transposes_fuse(type):
     channels_first = net.transpose(net.conv(net.input(1, 5, 7, 3), 20), 0, 3, 1, 2)
     scaled = net.elementwise("MUL", net.elementwise("TANH", channels_first), net.constant(20, 1, 1))
     assert operators_by_step(net.model(net.transpose(scaled, 0, 2, 3, 1)))[0] == (0, 2, 3)
+
+
+@pytest.mark.parametrize(("width", "channels"), [(13, 32), (7, 48), (14, 20)])
+@pytest.mark.parametrize(("type", "function"), [("int8", "ADD"), ("float32", "GELU")])
+def test_a_long_epilogue_loops_over_its_tile_and_into_a_frame(type, function, width, channels):
+    net = Network(type)
+    x = net.input(1, 4, width, channels)
+    operands = [net.conv(x, channels), x][: 2 if function == "ADD" else 1]
+    strided = net.depthwise(net.elementwise(function, *operands), stride=2)
+    assert (0, 1) in operators_by_step(net.model(strided))

@@ -156,9 +156,9 @@ class Kernel(Builder):
         for place in self.share(*counts[:shared], cycles=cycles * math.prod(most[shared:])):
             yield from inner(place)
 
-    def cover(self, size: int, step: int, carry: list[Value] | None = None) -> Iterator[Index]:
+    def cover(self, size: int, step: int) -> Iterator[Index]:
         """The starts of pieces that cover a range. The last steps back, so it needs no own code."""
-        for start in self.range(0, size, step, carry):
+        for start in self.range(0, size, step):
             yield start_within(start, step, size)
 
     def on_finish(self, action: Callable[[], None]) -> None:

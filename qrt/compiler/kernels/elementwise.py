@@ -10,6 +10,7 @@ import numpy as np
 from qrt.compiler.ir import assume
 from qrt.compiler.ir import expression as expressions
 from qrt.compiler.ir.builder import Value, concatenate, next_power_of_two
+from qrt.compiler.ir.epilogue import Vector, write_vectors
 from qrt.compiler.ir.expression import Expression
 from qrt.compiler.ir.kernel import Kernel, Op
 from qrt.compiler.ir.tile import Destination, Piece, Tile, fill_border
@@ -90,15 +91,17 @@ def write_registers(
     k = tile.k
     together = expressions.block_lanes(k, op.expression) // k.isa.lanes
     together *= expressions.chains(op.expression)
-    for start in range(0, len(registers), together):
-        group = registers[start : start + together]
+
+    def narrowed(group: Sequence[tuple[Value, Sequence[Piece]]]) -> Vector:
         pieces = [
             piece._replace(lane=piece.lane + at * k.isa.lanes)
             for at, (_, own) in enumerate(group)
             for piece in own
         ]
-        computed = narrow(concatenate([value for value, _ in group]))
-        tile.write(op.expression, op.destinations, pieces, computed.lanes, computed)
+        return Vector(narrow(concatenate([value for value, _ in group])), pieces)
+
+    groups = (registers[at : at + together] for at in range(0, len(registers), together))
+    write_vectors(tile, op.expression, op.destinations, map(narrowed, groups))
 
 
 @dataclass(eq=False, kw_only=True)

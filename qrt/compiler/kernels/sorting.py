@@ -50,8 +50,8 @@ def top_k(k: Kernel, source: View, values: View, indices: View) -> None:
     assume.contiguous(source)
     (rows, length), wanted, lanes = source.shape, values.shape[1], k.isa.lanes
     full, longest = max(2 * capacity(wanted), _RUN), capacity(length)
-    room = min(full, longest) + lanes + _RUN
-    entries, spare = k.scratch(I64, room), k.scratch(I64, room)
+    most_entries = min(full, longest) + lanes + _RUN
+    entries, spare = k.scratch(I64, most_entries), k.scratch(I64, most_entries)
     cycles = longest + _CYCLES_PER_MERGE * capacity(wanted) * math.log2(full)
     for (row,) in k.share(rows, cycles=cycles):
         position, count, threshold = Local(k, 0), Local(k, 0), Local(k, _LOWEST_ENTRY)
