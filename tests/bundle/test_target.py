@@ -1,0 +1,49 @@
+"""Targets and the processor's features, held against LLVM's knowledge of both."""
+
+import re
+
+import pytest
+
+import qrt
+from qrt import host
+from qrt.bundle.target import BEST_FIRST, Target, names
+
+NEEDED = {feature for target in BEST_FIRST for feature in target.features}
+
+
+@pytest.mark.parametrize(
+    ("processor", "cap", "expected"),
+    [
+        ("cascadelake", "", "avx512vnni"),
+        ("cascadelake", "avxvnni", "avx2"),
+        ("x86-64-v4", "avxvnni", "avx2"),
+        ("haswell", "avx512vnni", "avx2"),
+        ("haswell", "neon", "generic"),
+        ("cortex-a76", "", "neondot"),
+        ("cortex-a76", "neon", "neon"),
+        ("cortex-a76", "generic", "generic"),
+    ],
+)
+def test_qrt_isa_is_a_cap(processor, cap, expected, monkeypatch):
+    own = Target.named(processor)
+    monkeypatch.setattr(host, "architecture", lambda: own.architecture)
+    monkeypatch.setattr(host, "features", lambda: {*own.features, "sse4.1"})
+    monkeypatch.setenv("QRT_ISA", cap)
+    assert (Target.host().isa, Target.host().architecture) == (expected, own.architecture)
+
+
+def test_an_unknown_cap_lists_the_known(monkeypatch):
+    monkeypatch.setenv("QRT_ISA", "sse9")
+    with pytest.raises(qrt.InputError, match=r"sse9.*avx2.*neon"):
+        Target.host()
+
+
+@pytest.mark.skipif(host.architecture() != "x86_64", reason="LLVM lists too few of Arm's")
+def test_features_are_those_that_llvm_finds():
+    found = pytest.importorskip("llvmlite.binding").get_host_cpu_features()
+    assert host.features() == {name for name in NEEDED if found.get(name)}
+
+
+def test_the_manual_lists_every_name(pytestconfig):
+    manual = (pytestconfig.rootpath / "docs/cli/compile.md").read_text("utf-8")
+    assert set(names()) - set(re.findall(r"`([\w-]+)`", manual)) == {"aarch64-generic"}
