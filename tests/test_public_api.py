@@ -126,8 +126,8 @@ qrt.cker.softmax_backward(params, dst, diff_dst)
 MODEL_FLAGS = "--help --json --numerics --no-jit --signature"
 RUN_FLAGS = f"{MODEL_FLAGS} --threads --pixels --mean --std --sample-rate --stored --zeros"
 FLAGS = {
-    "run": f"{RUN_FLAGS} --compiled --labels --top --threshold --values --output --dequantize --draw "
-    "--resume --scheduler --decoder --hop --window",
+    "run": f"{RUN_FLAGS} --compiled --labels --top --threshold --values --output --dequantize "
+    "--draw --resume --scheduler --decoder --hop --window",
     "eval": f"{RUN_FLAGS} --compiled --labels --plot --scheduler",
     "generate": "--help --json --no-jit --threads --tokenizer --system --raw --max-tokens "
     "--compiled --temperature --top-k --top-p --seed",

@@ -15,6 +15,7 @@ from qrt.compiler.kernels.winograd_transforms import Transform, multiply
 from qrt.compiler.memory.views import View
 
 _CYCLES_PER_REGISTER = 3  # to transform and store it
+_FILTERS_IN_CACHE = 4096
 
 
 @dataclass(eq=False)
@@ -38,9 +39,13 @@ class TransformFilters(Foldable):
     def fold(self, source: np.ndarray) -> np.ndarray:
         """Integers stay below 2^15, so float32 holds them exactly."""
         panels, down, across = self.layout
-        matrix = np.kron(down.filters, across.filters).astype(F32)
-        taps = Pack.of(self.source, panels).fold(source).reshape(matrix.shape[1], -1)
-        return (matrix @ taps.astype(F32, copy=False)).astype(panels.dtype, copy=False)
+        taps = Pack.of(self.source, panels).fold(source).reshape(down.taps, across.taps, -1)
+        points = np.empty((down.points, across.points, taps.shape[-1]), panels.dtype)
+        for start in range(0, taps.shape[-1], _FILTERS_IN_CACHE):
+            some = np.s_[..., start : start + _FILTERS_IN_CACHE]
+            columns = _combined(down.filters, taps[some].astype(F32, copy=False))
+            points[some] = _combined(across.filters, columns.swapaxes(0, 1)).swapaxes(0, 1)
+        return points
 
     def emit(self, k: Kernel) -> None:
         panels, down, across = self.layout
@@ -67,3 +72,11 @@ class TransformFilters(Foldable):
                 rows = (multiply(across.filters, row) for row in zip(*columns))
                 for point, value in enumerate(itertools.chain.from_iterable(rows)):
                     (target + point * self.target.strides[0]).store(value)
+
+
+def _combined(matrix: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """matrix @ rows, term by term. BLAS would round differently on each processor."""
+    results = np.zeros((len(matrix), *rows.shape[1:]), F32)
+    for point, tap in zip(*np.nonzero(matrix)):
+        results[point] += F32.type(matrix[point, tap]) * rows[tap]
+    return results
