@@ -24,7 +24,7 @@ import numpy as np
 
 import qrt
 from qrt.bundle import keys
-from qrt.compiler.driver_code import driver_code
+from qrt.compiler import pipeline
 from qrt.graph import Tensor
 from qrt.runtime.jit import jit_target, llvm_serves
 
@@ -91,7 +91,7 @@ def _import_lazy_modules() -> None:
         ):
             importlib.import_module(found.name)
     if (target := jit_target()) and llvm_serves():
-        driver_code(target.architecture)
+        pipeline.compile_configured([], target)  # just the driver
         keys.code_key()
 
 

@@ -7,12 +7,9 @@ that is asleep or has lost its core costs nothing but its help.
 
 from __future__ import annotations
 
-import functools
 from typing import NamedTuple
 
 from qrt.bundle import table
-from qrt.bundle.cache import MEMORY, Cache
-from qrt.bundle.image import Code
 from qrt.bundle.table import BOARD_CONTEXT, BOARD_LINE, BOARD_YIELD, CONTEXT_FIELDS, ROW, ROW_FIELDS
 from qrt.compiler import llvm
 from qrt.compiler.ir.builder import BOOL, I64, Builder, Index, Pointer, Value
@@ -166,8 +163,7 @@ def _serve(k: _Function) -> Value:
     return idle[0]
 
 
-@functools.cache
-def driver_code(architecture: str, cache: Cache = MEMORY) -> Code:
+def driver_module(architecture: str) -> str:
     """For any processor of that architecture, with an entry for each system's convention."""
     functions, declarations = {}, set[str]()
     for name, parameters, write in (
@@ -180,4 +176,4 @@ def driver_code(architecture: str, cache: Cache = MEMORY) -> Code:
         for convention in function.architecture.other_conventions:
             call = f"%result = call i64 @{name}_ccc({parameters})\nret i64 %result"
             functions[f"{convention} i64 @{name}_{convention}({parameters})"] = call
-    return llvm.compile([llvm.module_text(functions, declarations)], architecture, (), cache)
+    return llvm.module_text(functions, declarations)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from qrt.bundle.cache import MEMORY, Cache
@@ -12,8 +12,9 @@ from qrt.compiler.ir.kernel import PARAMETERS, Kernel, Op
 from qrt.compiler.memory.views import Buffer
 from qrt.compiler.targets import INSTRUCTION_SETS
 
-CHARACTERS_PER_MODULE = 150_000
-"""Of IR, which takes LLVM some 50 ms. Modules compile side by side, with Ctrl-C between them."""
+LINES_PER_MODULE = 800
+"""Of IR, which takes LLVM some 25 ms. Modules compile side by side while later kernels are emitted,
+with Ctrl-C between them."""
 
 
 class Emitted(NamedTuple):
@@ -26,18 +27,29 @@ class Emitted(NamedTuple):
     tasks: int  # into how many shares the work can be split
 
 
+class _Function(NamedTuple):
+    header: str
+    body: str
+    declarations: Iterable[str]
+
+
 def emit(
     ops: Sequence[Op], target: Target, extents: Buffer, cache: Cache = MEMORY
 ) -> tuple[bytes, dict[Op, Emitted]]:
     kernels = {op: Kernel(INSTRUCTION_SETS[target.isa], target.threads, extents) for op in ops}
-    names: dict[str, str] = {}  # by body
-    name_of, declarations = {}, set[str]()
-    for op, kernel in kernels.items():
-        op.emit(kernel)
-        name_of[op] = names.setdefault(kernel.finish(), f"k{len(names)}")
-        declarations.update(kernel.declarations.values())
-    functions = {f"void @{name}{PARAMETERS}": body for body, name in names.items()}
-    modules = [llvm.module_text(some, declarations) for some in _in_modules(functions)]
+    name_of: dict[Op, str] = {}
+
+    def distinct_functions() -> Iterator[_Function]:
+        names: dict[str, str] = {}  # by body
+        for op, kernel in kernels.items():
+            op.emit(kernel)
+            if (body := kernel.finish()) not in names:
+                names[body] = f"k{len(names)}"
+                header = f"void @{names[body]}{PARAMETERS}"
+                yield _Function(header, body, kernel.declarations.values())
+            name_of[op] = names[body]
+
+    modules = map(_module_text, _in_modules(distinct_functions()))
     code = llvm.compile(modules, target.architecture, target.features, cache)
     return code.text, {
         op: Emitted(code.symbols[name_of[op]], k.arguments, k.scratch_bytes, k.cycles, k.tasks)
@@ -45,12 +57,18 @@ def emit(
     }
 
 
-def _in_modules(functions: Mapping[str, str]) -> Iterator[dict[str, str]]:
-    module: dict[str, str] = {}
-    for header, body in functions.items():
-        module[header] = body
-        if sum(map(len, module.values())) >= CHARACTERS_PER_MODULE:
+def _in_modules(functions: Iterable[_Function]) -> Iterator[list[_Function]]:
+    module, lines = [], 0
+    for function in functions:
+        module.append(function)
+        lines += function.body.count("\n")
+        if lines >= LINES_PER_MODULE:
             yield module
-            module = {}
+            module, lines = [], 0
     if module:
         yield module
+
+
+def _module_text(functions: Sequence[_Function]) -> str:
+    declarations = {text for function in functions for text in function.declarations}
+    return llvm.module_text({header: body for header, body, _ in functions}, declarations)

@@ -1,26 +1,17 @@
-"""From the text of LLVM IR to machine code. The only module that calls LLVM to do it."""
+"""From the text of LLVM IR to machine code: cached, and on several cores."""
 
 from __future__ import annotations
 
-import collections
 import contextlib
-import ctypes
-import functools
+import queue
 import threading
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
 
-from qrt import on_demand
 from qrt.bundle.cache import MEMORY, Cache
 from qrt.bundle.image import Code
 from qrt.bundle.keys import key_of
-from qrt.compiler import elf
+from qrt.compiler import elf, libllvm
 from qrt.host import usable_cores
-
-if TYPE_CHECKING:
-    from llvmlite import binding
-else:
-    binding = on_demand.Module("llvmlite.binding")
 
 # It is ELF for Linux on every system, since qrt does the linking. For a Windows triple, LLVM would
 # also probe the stack by a call to the C library.
@@ -49,96 +40,87 @@ def module_text(functions: Mapping[str, str], declarations: Iterable[str]) -> st
 
 
 def compile(
-    modules: Sequence[str], architecture: str, needed: Sequence[str], cache: Cache = MEMORY
+    modules: Iterable[str], architecture: str, features: Sequence[str], cache: Cache = MEMORY
 ) -> Code:
-    """Object files are cached too: models that differ only in their weights have the same code."""
-    triple, features = triple_and_features(architecture, needed)
-    keys = [
-        key_of("object", binding.llvm_version_info, triple, features, x.encode()) for x in modules
-    ]
-    objects = {key: stored.tobytes() for key in keys if (stored := cache.read(key)) is not None}
-    missing = {key: text for key, text in zip(keys, modules) if key not in objects}
-    for key, compiled in zip(missing, _compile_all(list(missing.values()), triple, features)):
-        objects[key] = compiled
-        cache.write(key, [compiled])
-    return elf.joined([elf.link(objects[key]) for key in keys])
+    """Each module starts to compile as soon as `modules` gives it."""
+    with Compilation(architecture, features, cache) as compilation:
+        for text in modules:
+            compilation.add(text)
+        return compilation.code()
 
 
-def _compile_all(modules: Sequence[str], triple: str, features: str) -> list[bytes]:
-    """On several cores, since LLVM takes most of a first start.
+class Compilation(contextlib.AbstractContextManager["Compilation"]):
+    """Modules that compile on other threads while the caller goes on. No thread outlives it.
 
+    Object files are cached too: models that differ only in their weights have the same code.
     A ThreadPoolExecutor would deadlock with a fork, which holds that class's lock while it waits
-    for `on_demand.planning`.
+    for the compile.
     """
-    _initialize(triple)
-    waiting, compiled = collections.deque(modules), dict[str, bytes]()
 
-    def work() -> None:
-        # It ends when none is waiting. A module that fails is tried again below, for its error.
-        with contextlib.suppress(IndexError, RuntimeError):
-            while True:
-                text = waiting.popleft()
-                compiled[text] = compile_object(text, triple, features)
+    def __init__(self, architecture: str, features: Sequence[str], cache: Cache = MEMORY) -> None:
+        libllvm.initialize(architecture)
+        self._machine, self._cache = _triple_and_features(architecture, features), cache
+        self._objects: dict[str, bytes | None] = {}  # by key, in the order of the code
+        self._waiting: queue.SimpleQueue[tuple[str, str] | None] = queue.SimpleQueue()
+        self._finished: queue.SimpleQueue[tuple[str, bytes | Exception]] = queue.SimpleQueue()
+        self._threads: list[threading.Thread] = []
+        self._is_closed = False
 
-    count = min(len(modules), usable_cores(), _MOST_THREADS)
-    helpers = [threading.Thread(target=work, name="qrt-compile") for _ in range(count - 1)]
-    try:
-        with contextlib.suppress(RuntimeError):  # The system may have no more threads.
-            for helper in helpers:
-                helper.start()
-        work()
-    finally:
-        waiting.clear()  # Ctrl-C waits only for the modules that started.
-        for helper in filter(threading.Thread.is_alive, helpers):
-            helper.join()
-    return [compiled.get(text) or compile_object(text, triple, features) for text in modules]
+    def add(self, text: str) -> None:
+        key = key_of("object", libllvm.version(), *self._machine, text.encode())
+        stored = self._cache.read(key)
+        self._objects[key] = None if stored is None else stored.tobytes()
+        if stored is not None:
+            return
+        if len(self._threads) < min(usable_cores(), _MOST_THREADS):
+            self._start_thread()
+        if self._threads:
+            self._waiting.put((key, text))
+        else:
+            self._compile(key, text)
+
+    def code(self) -> Code:
+        """Of all the modules, once they have compiled."""
+        while None in self._objects.values():
+            key, outcome = self._finished.get()
+            if isinstance(outcome, Exception):
+                raise outcome
+            self._objects[key] = outcome
+            self._cache.write(key, [outcome])
+        return elf.joined([elf.link(compiled) for compiled in self._objects.values() if compiled])
+
+    def __exit__(self, *_: object) -> None:
+        self._is_closed = True  # Ctrl-C waits only for the modules that started.
+        for _thread in self._threads:
+            self._waiting.put(None)
+        for thread in filter(threading.Thread.is_alive, self._threads):
+            thread.join()
+
+    def _start_thread(self) -> None:
+        self._threads.append(threading.Thread(target=self._work, name="qrt-compile"))
+        try:
+            self._threads[-1].start()
+        except RuntimeError:  # The system has no more threads.
+            self._threads.pop()
+
+    def _work(self) -> None:
+        while (module := self._waiting.get()) and not self._is_closed:
+            self._compile(*module)
+
+    def _compile(self, key: str, text: str) -> None:
+        try:
+            self._finished.put((key, libllvm.generate(text, *self._machine)))
+        except Exception as error:
+            self._finished.put((key, error))
 
 
-def compile_object(text: str, triple: str, features: str) -> bytes:
-    """No optimization passes run: the kernels are written as they should come out."""
-    context = binding.create_context()  # of its own, so that threads share nothing
-    with context, binding.parse_assembly(text, context) as module:
-        module.triple = triple
-        module.verify()
-        with machine(triple, features) as target_machine:
-            return _emit_object(target_machine, module)
+def assembly(text: str, architecture: str, features: Sequence[str]) -> str:
+    """What a module compiles to, for people and tools to read."""
+    libllvm.initialize(architecture)
+    machine = _triple_and_features(architecture, features)
+    return libllvm.generate(text, *machine, as_object=False).decode()
 
 
-def _emit_object(target_machine: Any, module: Any) -> bytes:
-    """`TargetMachine.emit_object`, without llvmlite's lock around every call into LLVM.
-
-    LLVM itself is safe on threads that share no context and no target machine.
-    """
-    library = binding.ffi.lib
-    with binding.ffi.OutputString() as problem:
-        buffer = library.LLVMPY_TargetMachineEmitToMemory._cfn(target_machine, module, 1, problem)
-        if not buffer:
-            raise RuntimeError(str(problem))
-    try:
-        return ctypes.string_at(
-            library.LLVMPY_GetBufferStart(buffer), library.LLVMPY_GetBufferSize(buffer)
-        )
-    finally:
-        library.LLVMPY_DisposeMemoryBuffer(buffer)
-
-
-def triple_and_features(architecture: str, features: Sequence[str]) -> tuple[str, str]:
+def _triple_and_features(architecture: str, features: Sequence[str]) -> tuple[str, str]:
     names = *features, *_FOR_EVERY_SYSTEM.get(architecture, ())
     return f"{architecture}-{_SYSTEM}", ",".join(f"+{name}" for name in names)
-
-
-def machine(triple: str, features: str) -> Any:
-    _initialize(triple)
-    return binding.Target.from_triple(triple).create_target_machine(
-        "generic", features, opt=2, reloc="pic", codemodel="small"
-    )
-
-
-@functools.cache
-def _initialize(triple: str) -> None:
-    if triple.partition("-")[0] == binding.get_process_triple().partition("-")[0]:
-        binding.initialize_native_target()
-        binding.initialize_native_asmprinter()
-    else:
-        binding.initialize_all_targets()
-        binding.initialize_all_asmprinters()

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import numpy as np
 
 from qrt.bundle import table
 from qrt.bundle.bundle import NO_DRIVER, Bundle
-from qrt.bundle.image import Image, LoopRecord, Manifest
+from qrt.bundle.image import Code, Image, LoopRecord, Manifest
 from qrt.bundle.request import Request
 from qrt.bundle.store import Store
 from qrt.bundle.target import Target
-from qrt.compiler.driver_code import driver_code
+from qrt.compiler import llvm
+from qrt.compiler.driver_code import driver_module
 from qrt.compiler.emit import Emitted, emit
 from qrt.compiler.ir.kernel import Op
 from qrt.compiler.memory.arena import Arena
@@ -30,6 +32,8 @@ from qrt.errors import UnsupportedError
 from qrt.graph import Model, extents
 from qrt.planning.configure import Configuration, configure
 
+_drivers: dict[str, Code] = {}  # by architecture
+
 
 def compile(
     model: Model, requests: Iterable[Request], target: Target | None, store: Store | None = None
@@ -43,16 +47,27 @@ def compile_configured(
 ) -> Bundle:
     """For a caller that keeps the Configurations, whose Layers its NumPy steps run."""
     store, images, segments = store or Store(), {}, dict[str, np.ndarray]()
-    for configuration in configurations:
-        pool = target and Pool(store)
-        try:
-            with np.errstate(all="ignore"):  # Weights may hold anything.
-                images[configuration.request] = _image(configuration, target, pool, store)
-        except extents.Undecided as error:  # A request without live extents will do.
-            raise UnsupportedError("a kernel needs a size that only a run settles") from error
-        segments |= pool.segments if pool else {}
-    driver = driver_code(target.architecture, store.cache) if target else NO_DRIVER
-    return Bundle(target, images, segments, driver)
+    with _compiling_driver(target, store) as driver:
+        for configuration in configurations:
+            pool = target and Pool(store)
+            try:
+                with np.errstate(all="ignore"):  # Weights may hold anything.
+                    images[configuration.request] = _image(configuration, target, pool, store)
+            except extents.Undecided as error:  # A request without live extents will do.
+                raise UnsupportedError("a kernel needs a size that only a run settles") from error
+            segments |= pool.segments if pool else {}
+        return Bundle(target, images, segments, driver())
+
+
+@contextlib.contextmanager
+def _compiling_driver(target: Target | None, store: Store) -> Iterator[Callable[[], Code]]:
+    """On another core, which is idle until there are kernels. What this yields waits for it."""
+    if target is None or target.architecture in _drivers:
+        yield lambda: _drivers[target.architecture] if target else NO_DRIVER
+        return
+    with llvm.Compilation(target.architecture, (), store.cache) as compilation:
+        compilation.add(driver_module(target.architecture))
+        yield lambda: _drivers.setdefault(target.architecture, compilation.code())
 
 
 def _image(

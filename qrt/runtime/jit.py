@@ -7,10 +7,16 @@ import importlib.util
 import os
 import threading
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from qrt import on_demand
 from qrt.bundle.target import Target
 from qrt.executable import warn_of_fallback
+
+if TYPE_CHECKING:
+    from qrt.compiler import libllvm
+else:
+    libllvm = on_demand.Module("qrt.compiler.libllvm")
 
 LLVMLITE_RELEASE = "0.50"
 """The one that pyproject.toml asks for. With another, an unknown intrinsic may end the process."""
@@ -57,7 +63,7 @@ def llvm_problem() -> str | None:
         version = on_demand.module("llvmlite").__version__
         if not version.startswith(f"{LLVMLITE_RELEASE}."):
             return f"llvmlite {version} is installed. For the compiler: {way_out}"
-        on_demand.module("llvmlite.binding")
+        libllvm.functions()
     except Exception as error:  # Loading a native library fails in many ways.
         return f"llvmlite does not load ({error}). For the compiler: {way_out}"
     return None

@@ -15,7 +15,7 @@ import pytest
 import qrt
 from qrt.bundle import keys
 from qrt.bundle.cache import DISK
-from qrt.compiler import llvm, pipeline
+from qrt.compiler import libllvm, pipeline
 from qrt.compiler.kernels.packing import Pack
 from tests.kit import GraphBuilder, constant, one_operator, tensor
 
@@ -54,7 +54,7 @@ def work(model=None, weight=1, x=X, **options):
             pipeline, "compile_configured", wraps=pipeline.compile_configured
         ) as plans,
         mock.patch.object(Pack, "fold", autospec=True, side_effect=Pack.fold) as packs,
-        mock.patch.object(llvm, "compile_object", wraps=llvm.compile_object) as compiles,
+        mock.patch.object(libllvm, "generate", wraps=libllvm.generate) as compiles,
     ):
         np.testing.assert_array_equal(
             qrt.Executor(model or saved(dense(weight)), **options).run(x)[0], 300 * weight

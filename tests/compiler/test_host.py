@@ -70,7 +70,7 @@ def test_an_llvmlite_that_cannot_serve_gives_one_warning(version, cause, warning
     printed = warnings_beside(
         {
             "llvmlite/__init__.py": f"__version__ = {version!r}",
-            "llvmlite/binding.py": "raise OSError('no libllvmlite')",
+            "llvmlite/utils.py": "raise OSError('no libllvmlite')",
         }
     )
     assert printed.count("RuntimeWarning: ") == 1 and cause in printed

@@ -7,7 +7,7 @@ import pytest
 
 import qrt
 from qrt.bundle.target import Target, runnable
-from qrt.compiler import llvm
+from qrt.compiler import libllvm, llvm
 from tests.compiler.networks import Network
 from tests.kit import random_inputs
 
@@ -33,11 +33,10 @@ def test_tiles_that_need_every_avx2_register_do_not_spill(type, rows, channels, 
     monkeypatch.setattr(qrt.limits, "cache_bytes", 0)
     net = Network(type)
     model = net.model(net.dense(net.input(rows, 240), channels))
-    with mock.patch.object(llvm, "compile", side_effect=llvm.compile) as compile:
+    with mock.patch.object(libllvm, "generate", wraps=libllvm.generate) as generate:
         qrt.Executor(model).run(*random_inputs(model))
-    binding = pytest.importorskip("llvmlite.binding")
-    machine = llvm.machine(*llvm.triple_and_features(avx2.architecture, avx2.features))
-    assembly = machine.emit_assembly(binding.parse_assembly(compile.call_args_list[0].args[0][0]))
+    (module,) = (call.args[0] for call in generate.call_args_list if "@k0(" in call.args[0])
+    assembly = llvm.assembly(module, avx2.architecture, avx2.features)
     blocks = re.split(r"^\.LBB\w+:|^\tj\w+\t.*", assembly, flags=re.MULTILINE)
     dot = "vfmadd" if type == "float32" else "vpmaddwd"
     inner_loop = max(blocks, key=lambda block: block.count(dot))

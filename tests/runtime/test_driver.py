@@ -13,7 +13,7 @@ import pytest
 
 import qrt
 from qrt.bundle import keys, table
-from qrt.compiler import emit, llvm
+from qrt.compiler import emit, libllvm
 from qrt.runtime import driver
 from qrt.runtime.executor import plan_for
 from tests.compiler.harness import eager_threads
@@ -88,7 +88,7 @@ def test_an_ordinary_run_is_one_call_and_a_long_one_returns_in_between(case, mon
 
 
 def test_kernels_may_lie_in_several_modules(case, monkeypatch):
-    monkeypatch.setattr(emit, "CHARACTERS_PER_MODULE", 1)
+    monkeypatch.setattr(emit, "LINES_PER_MODULE", 1)
     monkeypatch.setattr(keys, "code_key", lambda: "with small modules")
     assert agrees(case, 1, runs=1)
 
@@ -96,20 +96,17 @@ def test_kernels_may_lie_in_several_modules(case, monkeypatch):
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_child_forked_during_a_compile_can_compile(case, monkeypatch):
-    """The other thread is made to stop inside LLVM's lock."""
-    from llvmlite.binding import ffi
-
-    inside, compile_object = threading.Event(), llvm.compile_object
+    """The other thread is made to stop inside LLVM."""
+    inside, generate = threading.Event(), libllvm.generate
 
     def slowly(*arguments, **options):
-        with ffi.lib._lock:
-            inside.set()
-            time.sleep(0.2)
-        return compile_object(*arguments, **options)
+        inside.set()
+        time.sleep(0.2)
+        return generate(*arguments, **options)
 
     monkeypatch.setattr(qrt.limits, "cache_bytes", 0)
     monkeypatch.setattr(keys, "code_key", lambda: str(os.getpid()))
-    monkeypatch.setattr(llvm, "compile_object", slowly)
+    monkeypatch.setattr(libllvm, "generate", slowly)
     other = threading.Thread(target=agrees, args=(case, 1, 1))
     other.start()
     assert inside.wait(60)
@@ -122,8 +119,8 @@ def test_a_child_forked_during_a_compile_can_compile(case, monkeypatch):
 
 FORK_BEFORE_THE_COMPILER_STARTS_ITS_THREADS = """
 import os, threading
-from qrt import on_demand
 from qrt.compiler import llvm
+from qrt.runtime import jit
 import concurrent.futures.thread
 
 llvm.usable_cores = lambda: 2
@@ -131,11 +128,11 @@ planning, forking = threading.Event(), threading.Event()
 os.register_at_fork(before=forking.set)
 
 def compile_two():
-    with on_demand.planning:
+    with jit.compiling:
         planning.set()
         forking.wait()
         modules = [llvm.module_text({f"void @{name}()": "ret void"}, []) for name in "fg"]
-        print(len(set(llvm._compile_all(modules, "x86_64-unknown-linux-gnu", ""))), flush=True)
+        print(len(llvm.compile(modules, "x86_64", ()).symbols), flush=True)
 
 threading.Thread(target=compile_two).start()
 planning.wait()
