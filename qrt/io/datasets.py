@@ -35,7 +35,7 @@ class Example:
     content: Path | Callable[[], Row]
 
     def read(self) -> list[tuple[int, File | Row]]:
-        """What `read_sample` takes."""
+        """What `read_steps` takes."""
         content = self.content
         return [(0, File(content) if isinstance(content, Path) else content())]
 
