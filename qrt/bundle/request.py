@@ -15,6 +15,9 @@ class Varying(NamedTuple):
     slot: int
     capacity: int
 
+    def __str__(self) -> str:
+        return f"1:{self.capacity}"
+
 
 Shapes = tuple[Shape, ...]
 

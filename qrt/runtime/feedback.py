@@ -33,7 +33,7 @@ def feedback_pairs(
             )
         pairs.append(Feedback(f"feedback/{input_name}", source, result))
         state.add_feedback(pairs[-1].variable, input)
-    return tuple(pairs)
+    return tuple(sorted(pairs, key=lambda pair: pair.input))  # so that any order has the same plan
 
 
 def _named(ends: Ends, name: str, side: str) -> tuple[int, Tensor]:

@@ -82,7 +82,7 @@ class Precompiled:
             problem = f"these inputs do not fit what the plans in {path} assume"
         else:
             problem = f"{path} has no plan for inputs of shapes {[list(x) for x in wanted.shapes]}"
-        sizes = (",".join(str(getattr(n, "capacity", n)) for n in x) for x in wanted.shapes)
+        sizes = (",".join(map(str, shape)) for shape in wanted.shapes)
         return Lack(problem, path, " ".join(f"--shape {at}={x}" for at, x in enumerate(sizes)))
 
 

@@ -7,12 +7,12 @@ the model as before, and name the file with --compiled, compiled= or QRT_COMPILE
 from __future__ import annotations
 
 import argparse
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from qrt.bundle import file, sections
-from qrt.bundle.image import Image
-from qrt.bundle.request import Request, Varying
+from qrt.bundle.bundle import Bundle
+from qrt.bundle.request import Request
 from qrt.bundle.target import BEST_FIRST, DEFAULT_MOST_THREADS, Target
 from qrt.cli import options, terminal
 from qrt.deploy import shapes
@@ -30,6 +30,16 @@ qrt compile model.tflite -o model.qrtc
 qrt compile model.tflite --target cortex-a76 --target x86-64-v3 -o model.qrtc
 qrt compile encoder.tflite --shape tokens=1,1:512 -o encoder.qrtc
 """
+
+_MOST_SHAPES_LISTED = 4
+
+
+@dataclass(frozen=True)
+class _Plan:
+    signature: str
+    shapes: list[str]
+    numerics: str
+    numpy_steps: int
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -72,24 +82,19 @@ def main(arguments: argparse.Namespace) -> int:
         bundles = precompile(arguments.model, targets, coverage)
         output.writelines(pieces := file.pieces(bundles))
     names = [bundle.target.name for bundle in next(iter(bundles.values())) if bundle.target]
-    plans = [
-        _described(model, request, image)
-        for model, own in bundles.items()
-        for request, image in own[0].images.items()
-    ]
+    plans = [plan for model, own in bundles.items() for plan in _plans(model, own[0])]
     size = sections.size_of(pieces)
     if arguments.json:
         terminal.show_json(
-            {"file": str(arguments.output), "bytes": size, "targets": names, "plans": plans}
+            {"file": arguments.output, "bytes": size, "targets": names, "plans": plans}
         )
     else:
         terminal.show(f"{arguments.output}: {size:,} bytes, for {', '.join(names)}")
-        rows = (
-            [x["signature"], " ".join(x["shapes"]), x["numerics"], x["numpy_steps"]] for x in plans
+        rows = dict.fromkeys(
+            (x.signature, _listed(x.shapes), x.numerics, x.numpy_steps) for x in plans
         )
-        terminal.show_table(
-            ["signature", "shapes", "numerics", "NumPy steps"], rows, right=["NumPy steps"]
-        )
+        header = ["signature", "shapes", "numerics", "NumPy steps"]
+        terminal.show_table(header, rows, right=header[-1:])
     return 0
 
 
@@ -109,14 +114,21 @@ def _feedback_pair(text: str) -> tuple[str, str]:
     return output, input
 
 
-def _described(model: Model, request: Request, image: Image) -> dict[str, Any]:
-    keys = [key for key, signature in model.signatures.items() if signature.graph == request.graph]
-    sizes = (
-        [f"1:{n.capacity}" if isinstance(n, Varying) else str(n) for n in x] for x in request.shapes
-    )
-    return {
-        "signature": keys[0] if keys else f"graph {request.graph}",
-        "shapes": [",".join(own) for own in sizes],
-        "numerics": request.numerics,
-        "numpy_steps": len(image.manifest.numpy_steps),
-    }
+def _plans(model: Model, bundle: Bundle) -> list[_Plan]:
+    """Without those that only take over when a guard fails."""
+    plans: dict[Request, _Plan] = {}
+    for request, image in bundle.images.items():
+        keys = [key for key, x in model.signatures.items() if x.graph == request.graph]
+        plan = _Plan(
+            keys[0] if keys else f"graph {request.graph}",
+            [",".join(map(str, shape)) for shape in request.shapes],
+            request.numerics,
+            len(image.manifest.numpy_steps),
+        )
+        plans.setdefault(request._replace(capacity_scale=1), plan)
+    return [*plans.values()]
+
+
+def _listed(shapes: list[str]) -> str:
+    rest = len(shapes) - _MOST_SHAPES_LISTED
+    return " ".join(shapes[:_MOST_SHAPES_LISTED]) + (f" and {rest} more" if rest > 0 else "")
