@@ -24,7 +24,7 @@ from qrt.compiler.passes.fusion import fuse
 from qrt.compiler.passes.hoisting import hoist_invariants
 from qrt.compiler.passes.packing import pack
 from qrt.compiler.pool import Pool
-from qrt.compiler.regions import Placement
+from qrt.compiler.regions import place
 from qrt.compiler.rows import BufferNumbers, StepTable
 from qrt.compiler.schedule import Schedule, schedule
 from qrt.compiler.targets import INSTRUCTION_SETS
@@ -88,7 +88,7 @@ def _image(
     buffers = BufferNumbers(homes)
     rows = StepTable(steps, kernels, buffers)
     manifest = _manifest(configuration, scheduled, rows, buffers, kernels)
-    placement = Placement(list(buffers.numbers), arena, pool, configuration.context.model)
+    placement = place(list(buffers.numbers), arena, pool, configuration.context.model)
     return Image(
         manifest._replace(regions=placement.regions),
         code,

@@ -67,15 +67,14 @@ def generator_entries(file: ModelFile, model: Model) -> list[Entry]:
 def _entry_of(executor: Executor) -> Entry:
     dispatcher = dispatcher_of(executor)
     model, request = dispatcher.model, dispatcher.request
-    signatures = [x for x in model.signatures.values() if x.graph == request.graph]
+    aliases = [
+        (name, dispatcher.graph.tensors[at])
+        for signature in model.signatures.values()
+        if signature.graph == request.graph
+        for name, at in signature.inputs.items()
+    ]
     names = [
-        {str(position), tensor.name}
-        | {
-            name
-            for x in signatures
-            for name, at in x.inputs.items()
-            if dispatcher.graph.tensors[at] is tensor
-        }
+        {str(position), tensor.name, *(name for name, own in aliases if own is tensor)}
         for position, tensor in enumerate(dispatcher.inputs)
     ]
     shapes = tuple(tensor.shape for tensor in dispatcher.inputs)

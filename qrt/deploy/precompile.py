@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from qrt.bundle.bundle import Bundle
 from qrt.bundle.image import OVER_CAPACITY, WRONG_GUESS
 from qrt.bundle.keys import model_key
-from qrt.bundle.request import Bucket, Request, initializing_request
+from qrt.bundle.request import Bucket, Request, initializing_request, largest
 from qrt.bundle.store import Store
 from qrt.bundle.target import BEST_FIRST, Target
 from qrt.compiler.pipeline import compile
@@ -118,7 +118,21 @@ def _takes(entry: Entry, shapes: Bucket) -> bool:
 
 
 def _bundle(model: Model, requests: Sequence[Request], target: Target, store: Store) -> Bundle:
-    parts = [x for request in requests for x in _with_fallbacks(model, request, target, store)]
+    parts: list[Bundle] = []
+    covered = set()
+    for request in requests:
+        at_largest = request._replace(shapes=largest(request.shapes)), request.is_bucket
+        try:
+            parts += _with_fallbacks(model, request, target, store)
+        except (LimitError, UnsupportedError) as error:
+            if not request.is_bucket:
+                raise
+            if at_largest not in covered:  # Otherwise a bucket that assumes more has to do.
+                advice = "Give smaller ranges, or a --shape for each size"
+                raise type(error)(f"{error}. {advice}") from error
+        except ModelError as error:
+            raise ModelError(f"{error}. If an input is to be resized, give its --shape") from error
+        covered.add(at_largest)
     images = {request: image for part in parts for request, image in part.images.items()}
     segments = {name: segment for part in parts for name, segment in part.segments.items()}
     return Bundle(target, images, segments, parts[0].driver)
@@ -131,11 +145,9 @@ def _with_fallbacks(
     unguarded = request._replace(capacity_scale=0)
     try:
         yield (bundle := compile(model, [request], target, store))
-    except (LimitError, UnsupportedError) as error:
+    except (LimitError, UnsupportedError):  # It may only be due to a capacity or a live extent.
         if request.is_bucket:
-            raise type(error)(
-                f"{error}. Give smaller ranges, or a --shape for each size"
-            ) from error
+            raise
         yield compile(model, [unguarded], target, store)
         return
     manifest = bundle.images[request].manifest

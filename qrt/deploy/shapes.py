@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from qrt.bundle.request import Bucket, Shapes, Varying
@@ -81,17 +80,30 @@ def highest(spans: Spans) -> Shapes:
 
 
 def buckets(spans: Spans) -> list[Bucket]:
-    """Equal ranges may always be equal, as for tokens and their mask, or not, as for a picture's
-    sides. A plan that knows them to be equal is the faster, so that bucket comes first.
+    """A plan that knows two sizes to be equal is the faster, so those that assume most come first.
+
+    Sizes of equal range may all be equal, as for tokens and their mask. They may be equal only on
+    the same axis, as for two pictures. Or they may be unrelated.
     """
-    distinct = [*dict.fromkeys(span for own in spans for span in own if span.low != span.high)]
-    slots = itertools.count()
-    tied = tuple(
-        tuple(x.low if x not in distinct else Varying(distinct.index(x), x.high) for x in own)
-        for own in spans
+    return [*dict.fromkeys(_bucket(spans, identity) for identity in _IDENTITIES)]
+
+
+_IDENTITIES: tuple[Callable[[int, int], object], ...] = (
+    lambda position, axis: None,
+    lambda position, axis: axis,
+    lambda position, axis: (position, axis),
+)
+
+
+def _bucket(spans: Spans, identity: Callable[[int, int], object]) -> Bucket:
+    slots: dict[object, int] = {}
+
+    def size(position: int, axis: int, span: Span) -> int | Varying:
+        if span.low == span.high:
+            return span.low
+        return Varying(slots.setdefault((span, identity(position, axis)), len(slots)), span.high)
+
+    return tuple(
+        tuple(size(position, axis, span) for axis, span in enumerate(own))
+        for position, own in enumerate(spans)
     )
-    apart = tuple(
-        tuple(x.low if x not in distinct else Varying(next(slots), x.high) for x in own)
-        for own in spans
-    )
-    return [*dict.fromkeys([tied, apart])]

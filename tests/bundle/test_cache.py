@@ -103,7 +103,7 @@ def test_other_limits_and_options_have_their_own_images(monkeypatch):
     work()
     assert work(numerics="litert") == (1, 0, 0)
     monkeypatch.setenv("QRT_MAX_ARENA_BYTES", "100")
-    with pytest.raises(qrt.LimitError):
+    with pytest.raises(qrt.LimitError, match="arena bytes"):
         work()
 
 

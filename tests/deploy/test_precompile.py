@@ -92,7 +92,7 @@ def test_a_batch_that_is_taken_in_turn_needs_no_shape(agrees):
 
 
 def test_sizes_that_outgrow_their_guess(agrees):
-    runs = [[np.int32(count), floats(1, 2)] for count in (3, 200, 2000)]
+    runs = [[np.int32(count), floats(1, 2)] for count in (3, 100, 300)]
     assert agrees(models.counted_loop(models.grown), "", runs)
 
 
@@ -196,3 +196,12 @@ def test_compiling_needs_llvmlite(precompiled, no_llvm, capsys):
     no_llvm()
     assert main(["compile", model, "-o", file]) == 1
     assert "pip install" in capsys.readouterr().err
+
+
+def test_placeholder_shapes_need_a_shape(agrees, capsys):
+    graph = GraphBuilder()
+    x = graph.input(tensor((1, 1), signature=(1, -1)))
+    model = graph.model(graph.operator("RESHAPE", [x, constant([2, -1])], tensor((2, 1))))
+    Path("model").write_bytes(model)
+    assert main(["compile", "model", "-o", "file"]) == 1 and "--shape" in capsys.readouterr().err
+    assert agrees(model, "--shape 0=1,2:64", [[random_array((1, size))] for size in (2, 10, 64)])

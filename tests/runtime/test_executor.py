@@ -258,5 +258,5 @@ def test_chosen_outputs_may_come_from_any_iterable():
 
 @pytest.mark.parametrize("outputs", [np.int64(0), [[0]], [0.0]])
 def test_outputs_that_name_no_tensors_are_refused(outputs):
-    with pytest.raises(qrt.InputError):
+    with pytest.raises(qrt.InputError, match=r"must be a list|has no tensor"):
         qrt.Executor(classifier(), outputs=outputs)
