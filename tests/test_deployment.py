@@ -1,6 +1,7 @@
 """qrt runs natively from a zip, and a freezer such as PyInstaller sees all that it needs."""
 
 import ast
+import errno
 import importlib
 import os
 import runpy
@@ -14,6 +15,7 @@ import pytest
 
 import qrt
 from qrt.bundle import release
+from qrt.bundle.file import open_precompiled
 
 PACKAGE = Path(qrt.__file__).parent
 ROOT = Path(__file__).parents[1]
@@ -86,6 +88,29 @@ def test_a_frozen_program_is_its_own_key(tmp_path, monkeypatch):
         (tmp_path / "program").write_bytes(content)
         found.append(release._checksum.__wrapped__())
     assert found[0] == found[2] != found[1]
+
+
+def test_only_modules_that_plan_tell_a_release(tmp_path, monkeypatch):
+    monkeypatch.setattr(release, "_PACKAGE", str(tmp_path))
+
+    def checksum_with(name):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(b"pass")
+        return release._checksum.__wrapped__()
+
+    first = checksum_with("limits.py")
+    for name in "._limits.py", ".ipynb_checkpoints/limits.py", "cli/options.py":
+        assert checksum_with(name) == first
+    assert checksum_with("compiler/new.py") != first
+
+
+def test_a_compiled_file_that_may_not_be_seen_is_not_called_absent(monkeypatch):
+    def denied(path):
+        raise PermissionError(errno.EACCES, "Permission denied")
+
+    with monkeypatch.context() as patch, pytest.raises(qrt.InputError, match="Permission denied"):
+        patch.setattr(os, "stat", denied)  # Root would see into any folder.
+        open_precompiled("private/model.qrtc")
 
 
 def test_from_a_zip_it_compiles_and_caches_until_the_zip_changes(tmp_path):

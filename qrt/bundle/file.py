@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import json
 import os
+import stat
 import struct
 import weakref
 import zlib
@@ -86,9 +87,9 @@ _open: weakref.WeakValueDictionary[object, PrecompiledFile] = weakref.WeakValueD
 def open_precompiled(path: str) -> PrecompiledFile:
     """A file that is in use, and has not changed, is mapped and checked only once."""
     with naming(path):
-        if not os.path.isfile(path):
-            raise InputError("there is no such file: `qrt compile MODEL -o FILE` makes one")
         try:
+            if not stat.S_ISREG(os.stat(path).st_mode):  # Opening a pipe would wait for ever.
+                raise FileNotFoundError
             with open(path, "rb") as file:
                 if file.read(len(PRECOMPILED)) != PRECOMPILED:
                     raise InputError("it is no file of `qrt compile`, or its start is damaged")
@@ -97,6 +98,8 @@ def open_precompiled(path: str) -> PrecompiledFile:
                 if (found := _open.get(identity)) is None:
                     found = _open[identity] = PrecompiledFile(path, _checked(read_or_map(file)))
                 return found
+        except FileNotFoundError:
+            raise InputError("there is no such file: `qrt compile` makes one") from None
         except OSError as error:
             raise InputError(f"cannot read the file: {error.strerror}") from error
 

@@ -52,10 +52,12 @@ def _code(suffix: str) -> list[tuple[str, bytes]]:
 
 def _in_folder(folder: str, suffix: str) -> Iterator[tuple[str, bytes]]:
     for entry in os.scandir(f"{_PACKAGE}/{folder}"):
+        if not _may_plan(entry.name):
+            continue
         if entry.name.endswith(suffix):
             with open(entry.path, "rb", buffering=0) as file:
                 yield folder + entry.name, file.read()
-        elif entry.name not in _NEVER_PLAN and entry.is_dir():
+        elif entry.is_dir():
             yield from _in_folder(f"{folder}{entry.name}/", suffix)
 
 
@@ -64,8 +66,13 @@ def _in_zip(path: str, suffix: str) -> Iterator[tuple[str, bytes]]:
     with zipfile.ZipFile(path) as archive:
         for member in archive.namelist():
             name = member.removeprefix(package)
-            if name != member and name.endswith(suffix) and _NEVER_PLAN.isdisjoint(name.split("/")):
+            if name != member and name.endswith(suffix) and all(map(_may_plan, name.split("/"))):
                 yield name, archive.read(member)
+
+
+def _may_plan(name: str) -> bool:
+    """A hidden file is no module: macOS puts a `._x.py` beside each file that it archives."""
+    return name not in _NEVER_PLAN and not name.startswith(".")
 
 
 def _program() -> Iterator[tuple[str, bytes]]:
