@@ -62,7 +62,12 @@ def test_import_statements_reach_all_that_is_imported_by_name(root):
 
 
 def test_every_module_of_operators_or_rules_is_imported_to_register_them():
-    program = "import sys, qrt.backend_cpu.operators, qrt.compiler.lowering; print(*sys.modules)"
+    program = """
+import sys
+from qrt.backend_cpu import common_operators, operators
+from qrt.compiler.lowering import attention, other_rules
+print(*sys.modules)
+"""
     imported = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     modules = {
         name for name in TREES if name.startswith(("qrt.backend_cpu", "qrt.compiler.lowering"))

@@ -4,43 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from qrt import on_demand
 from qrt.backend_cpu.control import flow
 from qrt.backend_cpu.layer import Layer, Role
 from qrt.cker.nn.matmul import batch_matmul
 from qrt.cker.tensor.concatenation import concatenate
 from qrt.cker.tensor.views import slices
 from qrt.compiler.lowering import (  # noqa: F401
-    attention,
-    backward,
-    control,
-    conv3d,
     convolution,
-    creation,
-    detection,
     division,
     elementwise,
-    gather,
-    indexing,
-    int16_softmax,
-    moments,
     movement,
-    normalization,
     products,
     quantized,
-    random,
-    recurrence,
-    recurrent,
     reductions,
-    resize,
-    search,
     softmax,
-    spectral,
-    svdf,
     tables,
-    unpooling,
 )
 from qrt.compiler.lowering.context import Lowering
 from qrt.compiler.lowering.reusable import Origin
@@ -49,6 +32,11 @@ from qrt.compiler.memory.composition import memory_order
 from qrt.compiler.memory.views import View
 from qrt.graph import Shape, Tensor
 from qrt.graph.extents import capacity, is_live
+
+if TYPE_CHECKING:
+    from qrt.compiler.lowering import attention, other_rules  # noqa: F401
+else:
+    attention = on_demand.Module("qrt.compiler.lowering.attention")
 
 __all__ = ["Lowering", "lower_layer"]
 
@@ -60,6 +48,8 @@ def lower_layer(
     lowering: Lowering, layer: Layer, operands: Sequence[View | None], outputs: Sequence[Tensor]
 ) -> list[View] | None:
     """Add the Ops of one Layer, and give its results. None if it has to run in NumPy."""
+    if layer.kernel not in RULES:
+        on_demand.module("qrt.compiler.lowering.other_rules")
     lowering.outputs = outputs
     if layer.role is not Role.VIEW and layer.kernel not in _CALLING:
         operands = [x and lowering.reusable.in_frames.get(x, x) for x in operands]

@@ -1,0 +1,24 @@
+"""Importing this registers the rules that most models do without."""
+
+# ruff: noqa: F401
+
+from qrt.compiler.lowering import (
+    backward,
+    control,
+    conv3d,
+    creation,
+    detection,
+    gather,
+    indexing,
+    int16_softmax,
+    moments,
+    normalization,
+    random,
+    recurrence,
+    recurrent,
+    resize,
+    search,
+    spectral,
+    svdf,
+    unpooling,
+)
