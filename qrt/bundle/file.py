@@ -1,8 +1,8 @@
 """The file of `qrt compile`: Bundles for one or more models and targets, with their segments.
 
-It starts with an envelope that every release can read: the identifier, the file's size, a CRC-32 of
-all that follows these, and the release that made it. Sections come next: an index as JSON, the
-Bundles and the segments. Slack ends it, so that it can be run from a mapping.
+Every release can read its start: the identifier, the file's size, a CRC-32 of all that follows
+these, and a label as JSON, which says how the file was made. Sections come next: an index as JSON,
+the Bundles and the segments. Slack ends it, so that it can be run from a mapping.
 """
 
 from __future__ import annotations
@@ -22,17 +22,18 @@ import numpy as np
 from qrt.bundle import keys, sections
 from qrt.bundle.bundle import Bundle
 from qrt.bundle.release import release
-from qrt.bundle.spaces import SLACK, read_or_map
+from qrt.bundle.spaces import SLACK, aligned, read_or_map
 from qrt.errors import InputError, naming
 from qrt.format.files import PRECOMPILED
 from qrt.graph import Model
 from qrt.mapping import chunks
 
-_ENVELOPE = struct.Struct("<8sQI108s")  # which ends where a cache line does
+_ENVELOPE = struct.Struct("<8sQII")  # Its last field is the label's size.
 _CHECKED_FROM = 20
 
 
-def pieces(bundles: Mapping[Model, Sequence[Bundle]]) -> sections.Pieces:
+def pieces(bundles: Mapping[Model, Sequence[Bundle]], options: Sequence[str]) -> sections.Pieces:
+    """`options` are those of the command that would make it again."""
     listed = [(model, bundle) for model, own in bundles.items() for bundle in own]
     segments = {name: x for _, bundle in listed for name, x in bundle.segments.items()}
     # The reader may lack the quicker hash function.
@@ -46,19 +47,25 @@ def pieces(bundles: Mapping[Model, Sequence[Bundle]]) -> sections.Pieces:
     }
     parts = [[json.dumps(index).encode()], *(bundle.pieces() for _, bundle in listed)]
     body = [*sections.joined([*parts, *([x] for x in segments.values())]), bytes(SLACK)]
-    size, made_by = _ENVELOPE.size + sections.size_of(body), release().encode()
-    checksum = 0
-    for piece in _ENVELOPE.pack(b"", 0, 0, made_by)[_CHECKED_FROM:], *body:
+    sizes = [len(model.content) for model in bundles]
+    label = json.dumps({"release": release(), "options": options, "model_sizes": sizes}).encode()
+    label = label.ljust(aligned(_ENVELOPE.size + len(label)) - _ENVELOPE.size)
+    size, checksum = _ENVELOPE.size + len(label) + sections.size_of(body), 0
+    for piece in _ENVELOPE.pack(b"", 0, 0, len(label))[_CHECKED_FROM:], label, *body:
         checksum = zlib.crc32(piece, checksum)
-    return [_ENVELOPE.pack(PRECOMPILED, size, checksum, made_by), *body]
+    return [_ENVELOPE.pack(PRECOMPILED, size, checksum, len(label)), label, *body]
 
 
 class PrecompiledFile:
-    """One that has been found whole. Only `release` can be read of another release's."""
+    """One that has been found whole. Only its attributes can be read of another release's."""
 
     def __init__(self, path: str, content: memoryview) -> None:
-        self.path, self._body = path, np.frombuffer(content, np.uint8)[_ENVELOPE.size :]
-        self.release = _ENVELOPE.unpack_from(content)[-1].rstrip(b"\0").decode()
+        label_end = _ENVELOPE.size + _ENVELOPE.unpack_from(content)[-1]
+        label = json.loads(bytes(content[_ENVELOPE.size : label_end]))
+        self.path, self._body = path, np.frombuffer(content, np.uint8)[label_end:]
+        self.release: str = label["release"]
+        self.options: list[str] = label["options"]
+        self.model_sizes: list[int] = label["model_sizes"]
 
     def targets(self, model: Model) -> list[str]:
         """The names of those that it has for the model."""

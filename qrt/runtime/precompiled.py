@@ -16,8 +16,12 @@ from qrt.errors import InputError
 from qrt.graph import Model
 
 if TYPE_CHECKING:
+    import shlex
+    import subprocess
+
     from qrt.bundle import file as files
 else:
+    shlex, subprocess = on_demand.Module("shlex"), on_demand.Module("subprocess")
     files = on_demand.Module("qrt.bundle.file")
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -30,11 +34,17 @@ class Lack(NamedTuple):
 
     problem: str
     path: str
-    options: str = ""
+    options: Sequence[str] = ()
 
     @property
     def way_out(self) -> str:
-        return " ".join(filter(None, ["qrt compile MODEL", self.options, "-o", self.path]))
+        words = ["qrt", "compile", "MODEL", *self.options, "-o", self.path]
+        return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+
+
+def _lack_of(file: files.PrecompiledFile, problem: str, *more_options: str) -> Lack:
+    """The way out replaces the file, so it keeps all that the file was made for."""
+    return Lack(problem, file.path, [*file.options, *more_options])
 
 
 class Precompiled:
@@ -69,21 +79,23 @@ class Precompiled:
         """None for what no file is expected to have: inner tensors, and a NumPy step's callees."""
         if not self._files:
             return self._lack
-        path = self._files[0].path
+        file = self._files[0]
         alike = [x for x in self.bundles if (x.graph, x.outputs) == (wanted.graph, wanted.outputs)]
         if not (alike or wanted.feedback):
             return None
         if all(x.feedback != wanted.feedback for x in alike):
-            return Lack(f"{path} has no plan with this feedback", path, "--feedback OUTPUT=INPUT")
+            problem = f"{file.path} has no plan with this feedback"
+            return _lack_of(file, problem, "--feedback", "OUTPUT=INPUT")
         if all(x.numerics != wanted.numerics for x in alike):
-            problem = f"{path} has no plan for the numerics {wanted.numerics!r}"
-            return Lack(problem, path, f"--numerics {wanted.numerics}")
+            problem = f"{file.path} has no plan for the numerics {wanted.numerics!r}"
+            return _lack_of(file, problem, "--numerics", wanted.numerics)
         if wanted.is_bucket or self.serving(wanted):
-            problem = f"these inputs do not fit what the plans in {path} assume"
+            problem = f"these inputs do not fit what the plans in {file.path} assume"
         else:
-            problem = f"{path} has no plan for inputs of shapes {[list(x) for x in wanted.shapes]}"
-        sizes = (",".join(map(str, shape)) for shape in wanted.shapes)
-        return Lack(problem, path, " ".join(f"--shape {at}={x}" for at, x in enumerate(sizes)))
+            shapes = [list(shape) for shape in wanted.shapes]
+            problem = f"{file.path} has no plan for inputs of shapes {shapes}"
+        declared = (f"{at}={','.join(map(str, shape))}" for at, shape in enumerate(wanted.shapes))
+        return _lack_of(file, problem, *(word for x in declared for word in ("--shape", x)))
 
 
 def paths_of(named: Paths | None) -> tuple[str, ...]:
@@ -107,20 +119,24 @@ def precompiled_for(model: Model, named: Sequence[str]) -> Precompiled:
     if own:
         return _for_this_processor(model, own)
     if stale:
-        path, made_by = stale[0].path, stale[0].release
-        problem = f"{path} was made by another release of qrt ({made_by}, and this is {release()})"
-        return Precompiled(lack=Lack(problem, path))
+        file = next((x for x in stale if len(model.content) in x.model_sizes), stale[0])
+        releases = f"{file.release}, and this is {release()}"
+        problem = f"{file.path} was made by another release of qrt ({releases})"
+        return Precompiled(lack=_lack_of(file, problem))
     if named:
-        lack = Lack(f"{paths[0]} was made from another model", paths[0])
+        lack = _lack_of(opened[0], f"{paths[0]} was made from another model")
         raise InputError(f"{lack.problem}. To remake it: {lack.way_out}")
-    return Precompiled(lack=Lack(f"no file in {VARIABLE} was made from this model", "FILE"))
+    # The size tells which it is, of the models in someone else's package.
+    problem = f"no file in {VARIABLE} was made from this model of {len(model.content):,} bytes"
+    return Precompiled(lack=Lack(problem, "FILE"))
 
 
 def _for_this_processor(model: Model, own: dict[files.PrecompiledFile, list[str]]) -> Precompiled:
     """`own` has the names of each file's targets."""
-    path = next(iter(own)).path
+    first = next(iter(own))
     if uses_user_operators(model):
-        return Precompiled(lack=Lack(f"{path} lacks the operators that were registered", path))
+        problem = f"{first.path} lacks the operators that were registered"
+        return Precompiled(lack=_lack_of(first, problem))
     best: dict[files.PrecompiledFile, Bundle] = {}
     for target in runnable():
         for file, names in own.items():
@@ -130,5 +146,5 @@ def _for_this_processor(model: Model, own: dict[files.PrecompiledFile, list[str]
         return Precompiled([*best.items()])
     listed = ", ".join(name for names in own.values() for name in names)
     host = Target.host()
-    problem = f"{path} is for {listed}, which this processor does not run"
-    return Precompiled(lack=Lack(problem, path, f"--target {host.name if host else 'NAME'}"))
+    problem = f"{first.path} is for {listed}, which this processor does not run"
+    return Precompiled(lack=_lack_of(first, problem, "--target", host.name if host else "NAME"))

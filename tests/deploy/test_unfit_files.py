@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import shlex
 import warnings
 from pathlib import Path
 
@@ -11,9 +12,13 @@ from numpy.testing import assert_array_equal
 
 import qrt
 from qrt import host
+from qrt.bundle.file import open_precompiled
 from qrt.bundle.target import Target, runnable
+from qrt.cli import main
+from qrt.format import load
 from qrt.runtime.executor import plan_for
 from tests.kit import one_operator, tensor
+from tests.kit.platforms import needs_posix
 from tests.runtime import models
 
 NEGATE, ABSOLUTE = (
@@ -106,6 +111,22 @@ def test_what_it_lacks_gives_one_warning_whose_way_out_works(
     if has_llvm:
         precompiled(NEGATE, *message.partition("qrt compile MODEL")[2].split()[:-2])
         assert warnings_of(model, inputs[0], compiled=file, **options) == []
+
+
+@needs_posix
+def test_the_way_out_keeps_all_that_the_file_was_made_for(precompiled, monkeypatch):
+    options = ["--target", "cortex-a72", "--target", "x86-64-v2", "--shape", "0=1,3"]
+    with monkeypatch.context() as patch:
+        patch.setattr(qrt, "__version__", "0.0.1")
+        _, other = precompiled(models.accumulator(), name="other")
+        model, file = precompiled(NEGATE, *options, name="my model")
+    monkeypatch.setenv("QRT_COMPILED", os.pathsep.join([other, file]))
+    for x, numerics in (X, "default"), (X.T, "default"), (X, "micro"):
+        (message,) = warnings_of(model, x, numerics=numerics)
+        _, *command = shlex.split(message.partition("To remake it: ")[2])
+        assert main([model if word == "MODEL" else word for word in command]) == 0
+    assert warnings_of(model, X, X[:1], X.T) == warnings_of(model, numerics="micro") == []
+    assert open_precompiled(file).targets(load(model)) == ["cortex-a72", "x86-64-v2"]
 
 
 def test_the_environment_lists_files_for_several_models(precompiled, no_compiler, monkeypatch):

@@ -7,6 +7,7 @@ the model as before, and name the file with --compiled, compiled= or QRT_COMPILE
 from __future__ import annotations
 
 import argparse
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -80,8 +81,9 @@ def main(arguments: argparse.Namespace) -> int:
     with writing(arguments.output) as output:
         terminal.tell_of_compiling()
         bundles = precompile(arguments.model, targets, coverage)
-        output.writelines(pieces := file.pieces(bundles))
-    names = [bundle.target.name for bundle in next(iter(bundles.values())) if bundle.target]
+        names = [bundle.target.name for bundle in next(iter(bundles.values())) if bundle.target]
+        pieces = file.pieces(bundles, _options(names, arguments.threads, coverage))
+        output.writelines(pieces)
     plans = [plan for model, own in bundles.items() for plan in _plans(model, own[0])]
     size = sections.size_of(pieces)
     if arguments.json:
@@ -112,6 +114,19 @@ def _feedback_pair(text: str) -> tuple[str, str]:
             f"--feedback {text} must name an output and an input, as in state_out=state"
         )
     return output, input
+
+
+def _options(targets: list[str], threads: int, coverage: Coverage) -> list[str]:
+    """With the defaults spelled out, so that they hold on another machine, and beside more."""
+    values: dict[str, Iterable[object]] = {
+        "--target": targets,
+        "--threads": [] if threads == DEFAULT_MOST_THREADS else [threads],
+        "--numerics": sorted(set(coverage.numerics)),
+        "--shape": coverage.shapes,
+        "--tensor": coverage.outputs,
+        "--feedback": map("=".join, coverage.feedback.items()),
+    }
+    return [word for option, own in values.items() for x in own for word in (option, str(x))]
 
 
 def _plans(model: Model, bundle: Bundle) -> list[_Plan]:
