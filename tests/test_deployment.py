@@ -16,6 +16,7 @@ import pytest
 import qrt
 from qrt.bundle import release
 from qrt.bundle.file import open_precompiled
+from qrt.cli import main
 
 PACKAGE = Path(qrt.__file__).parent
 ROOT = Path(__file__).parents[1]
@@ -116,6 +117,12 @@ def test_a_compiled_file_that_may_not_be_seen_is_not_called_absent(monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(qrt.InputError, match="Permission denied"):
         patch.setattr(os, "stat", denied)  # Root would see into any folder.
         open_precompiled("private/model.qrtc")
+
+
+def test_a_command_names_the_library_that_a_small_install_lacks(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "PIL", None)
+    assert main(["run"]) == 1
+    assert capsys.readouterr().err.endswith("error: a library is missing: pip install pillow\n")
 
 
 def test_from_a_zip_it_compiles_and_caches_until_the_zip_changes(tmp_path):

@@ -55,6 +55,14 @@ COMMANDS = {
     "cache": "show or empty the cache of compiled models",
 }
 
+# By the name of its module, each that a full install has and a small one may lack.
+_LIBRARIES = {
+    "PIL": "pillow",
+    "flatbuffers": "flatbuffers",
+    "platformdirs": "platformdirs",
+    "rich": "rich",
+}
+
 FAILED = 1
 # What a shell reports for a process that SIGINT or SIGPIPE ended.
 INTERRUPTED, BROKEN_PIPE = 130, 141
@@ -79,6 +87,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (Error, OSError) as error:
         terminal.tell(f"error: {describe(error)}")
         terminal.abandon_output()
+        return FAILED
+    except ModuleNotFoundError as error:
+        module = (error.name or "").partition(".")[0]
+        if module not in _LIBRARIES:
+            raise
+        terminal.tell(f"error: a library is missing: pip install {_LIBRARIES[module]}")
         return FAILED
     return status
 
