@@ -34,9 +34,10 @@ from qrt.graph import Shape, Tensor
 from qrt.graph.extents import capacity, is_live
 
 if TYPE_CHECKING:
-    from qrt.compiler.lowering import attention, other_rules  # noqa: F401
+    from qrt.compiler.lowering import attention as attention_rule
+    from qrt.compiler.lowering import other_rules  # noqa: F401
 else:
-    attention = on_demand.Module("qrt.compiler.lowering.attention")
+    attention_rule = on_demand.Module("qrt.compiler.lowering.attention")
 
 __all__ = ["Lowering", "lower_layer"]
 
@@ -116,7 +117,9 @@ def _by_rule(lowering: Lowering, layer: Layer, operands: Sequence[View | None]) 
     views = [operand for operand in operands if operand]
     if layer.role is Role.ELEMENTWISE and (table := tables.tabulate(lowering, layer, views)):
         return [tables.lower_table(lowering, layer, views, table)]
-    if layer.kernel is batch_matmul and (result := attention.fused(lowering, layer.params, *views)):
+    if layer.kernel is batch_matmul and (
+        result := attention_rule.fused(lowering, layer.params, *views)
+    ):
         return [result]
     require(layer.kernel in RULES)
     results = RULES[layer.kernel](lowering, layer.params, *operands)
