@@ -44,6 +44,7 @@ _X86_FEATURES = {
 _AT_HWCAP, _AT_HWCAP2 = 16, 26
 # Linux's auxiliary vector and its bit (asm/hwcap.h), macOS's sysctl, and Windows' PF_ARM_ number.
 _ARM_FEATURES = {
+    "rdm": (_AT_HWCAP, 12, b"hw.optional.arm.FEAT_RDM", 43),  # The dot product came after it.
     "dotprod": (_AT_HWCAP, 20, b"hw.optional.arm.FEAT_DotProd", 43),
     "i8mm": (_AT_HWCAP2, 13, b"hw.optional.arm.FEAT_I8MM", 66),
 }

@@ -33,6 +33,7 @@ class Target(NamedTuple):
 
 _AVX2 = ("avx2", "fma", "bmi2", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+_NEON_DOT = ("neon", "rdm", "dotprod")
 
 BEST_FIRST = (
     Target("icelake-server", "x86_64", "avx512vbmi", (*_AVX512, "avx512vnni", "avx512vbmi")),
@@ -40,7 +41,8 @@ BEST_FIRST = (
     Target("x86-64-v4", "x86_64", "avx512", _AVX512),
     Target("alderlake", "x86_64", "avxvnni", (*_AVX2, "avxvnni")),
     Target("x86-64-v3", "x86_64", "avx2", _AVX2),
-    Target("cortex-a76", "aarch64", "neondot", ("neon", "dotprod")),
+    Target("neoverse-v1", "aarch64", "neoni8mm", (*_NEON_DOT, "i8mm")),
+    Target("cortex-a76", "aarch64", "neondot", _NEON_DOT),
     Target("cortex-a72", "aarch64", "neon", ("neon",)),
     Target("x86-64-v2", "x86_64", "generic", ("sse4.1",)),  # Without it, rounding calls libm.
     Target("aarch64-generic", "aarch64", "generic", ("neon",)),
@@ -53,6 +55,14 @@ _SAME_CODE = {
     "alderlake": ("raptorlake", "meteorlake", "arrowlake"),
     "x86-64-v3": ("haswell", "broadwell", "skylake", "znver1", "znver2", "znver3"),
     "x86-64-v2": ("nehalem", "sandybridge", "goldmont", "tremont"),
+    "neoverse-v1": (
+        "neoverse-n2",
+        "neoverse-v2",
+        "cortex-a710",
+        "apple-m2",
+        "apple-m3",
+        "apple-m4",
+    ),
     "cortex-a76": ("cortex-a55", "cortex-a78", "cortex-x1", "neoverse-n1", "apple-m1"),
     "cortex-a72": ("armv8-a", "cortex-a35", "cortex-a53", "cortex-a57", "cortex-a73"),
 }

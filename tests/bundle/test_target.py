@@ -19,6 +19,8 @@ NEEDED = {feature for target in BEST_FIRST for feature in target.features}
         ("x86-64-v4", "avxvnni", "avx2"),
         ("haswell", "avx512vnni", "avx2"),
         ("haswell", "neon", "generic"),
+        ("apple-m2", "", "neoni8mm"),
+        ("neoverse-v1", "neondot", "neondot"),
         ("cortex-a76", "", "neondot"),
         ("cortex-a76", "neon", "neon"),
         ("cortex-a76", "generic", "generic"),

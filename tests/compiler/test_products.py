@@ -40,6 +40,26 @@ def test_one_row_of_odd_length_times_weights_with_a_zero_point(zero_point):
     assert_native(one_operator("FULLY_CONNECTED", inputs, [tensor((1, 19), "uint8", 2000, 128)]))
 
 
+@pytest.mark.parametrize("type", ["uint8", "int8", "int16", "float32"])
+def test_rows_of_every_length_that_a_load_divides_differently(type):
+    """Arm takes up to four dot products from one load, and two pixels at once with i8mm."""
+    sizes = [(3, 2, 5), (2, 10, 16), (5, 20, 9), (1, 28, 20), (4, 33, 16), (9, 48, 12), (3, 71, 33)]
+    assert_native(each_of(type, lambda net, m, k, n: net.dense(net.input(m, k), n), sizes))
+
+
+@pytest.mark.parametrize("apart", [1, 2, 3, 4])
+@pytest.mark.parametrize(("type", "zero_point"), [("int8", 0), ("uint8", 128), ("uint8", 77)])
+def test_two_products_of_the_lowest_bytes(type, zero_point, apart):
+    """Their sum overflows 16 bits, in which Neon adds up some pairs of products."""
+    lowest = np.iinfo(type).min
+    data = random_array((8, 12), type).clip(lowest + 1)
+    data[0, [4, 4 + apart]] = data[5, [1, 1 + apart]] = lowest
+    data[7, 0] = np.iinfo(type).max
+    inputs = [tensor((3, 12), type, 1, lowest + 100), constant(data, 1, zero_point)]
+    model = one_operator("FULLY_CONNECTED", inputs, [tensor((3, 8), type, 1500, lowest + 128)])
+    assert_native(model, np.full((3, 12), lowest, type))
+
+
 @every_type
 def test_convolution(type):
     cases = [
@@ -68,6 +88,27 @@ def test_depthwise_convolution(type):
     assert_native(
         each_of(type, lambda net, shape, how: net.depthwise(net.input(*shape), **how), cases)
     )
+
+
+@pytest.mark.parametrize("type", ["uint8", "int8"])
+def test_depthwise_windows_that_fill_part_of_a_dot_product(type):
+    sizes = [[(2, width)] for width in (1, 2, 3, 4, 6, 7)]
+    assert_native(
+        each_of(type, lambda net, size: net.depthwise(net.input(1, 5, 8, 6), size), sizes)
+    )
+
+
+@pytest.mark.parametrize(("type", "zero_point"), [("int8", 0), ("uint8", 0), ("uint8", 255)])
+def test_depthwise_weights_of_which_a_few_do_not_fit_a_byte_product(type, zero_point):
+    limits = np.iinfo(type)
+    data = random_array((1, 3, 3, 24), type).clip(zero_point - 127, zero_point + 127)
+    data[0, 0, :2, 3] = data[0, 2, 1:, 20] = limits.max if zero_point == limits.min else limits.min
+    x = random_array((1, 6, 5, 24), type)
+    x[:, :3] = limits.min
+    inputs = [tensor(x.shape, type, 1, limits.min + 100), constant(data, 1, zero_point)]
+    outputs = [tensor(x.shape, type, 1500, limits.min + 128)]
+    options = {"padding": "SAME", "stride_h": 1, "stride_w": 1}
+    assert_native(one_operator("DEPTHWISE_CONV_2D", inputs, outputs, **options), x)
 
 
 @every_type

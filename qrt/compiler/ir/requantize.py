@@ -39,6 +39,11 @@ class Columns:
     def __getitem__(self, per_channel: np.ndarray) -> Value:
         return self.constants(self.arrange(per_channel))
 
+    def copies(self, per_channel: np.ndarray) -> Callable[[], Value]:
+        """Each call gives the parameters for an instruction that overwrites them."""
+        register = self[per_channel]
+        return lambda: register
+
 
 def round_half_away(x: Value) -> Value:
     """C's round(). Adding 0.5 itself would carry the float just below 0.5 up to 1."""

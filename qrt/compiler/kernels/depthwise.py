@@ -23,7 +23,8 @@ from qrt.compiler.ir.tile import Destination, Piece, Tile
 from qrt.compiler.kernels.elementwise import Writer, write_registers
 from qrt.compiler.kernels.products import Accumulation, ChannelTable, dot_for, weight_zero_point
 from qrt.compiler.memory.views import Buffer, Frame, View, ceil_div
-from qrt.compiler.targets.portable import with_sign
+from qrt.compiler.targets import Isa
+from qrt.compiler.targets.portable import Dot, with_sign
 from qrt.graph.extents import capacities
 
 MOST_TAPS = 128  # every tap is unrolled
@@ -56,8 +57,7 @@ class Depthwise(Writer):
         expression = expressions.substitute(self.expression, _flat)
         assert expression is not None
         destinations = [flat for flat in map(_flat, self.destinations) if flat]
-        # A dot product in halves is no one instruction, so interleaving the taps gains nothing.
-        emitter = _ByPairs if dot_for(k.isa, self.source.dtype).halves > 1 else _ByDots
+        emitter = _emitter_for(k.isa, dot_for(k.isa, self.source.dtype))
         emitter(k, replace(self, expression=expression, destinations=destinations)).emit()
 
 
@@ -67,6 +67,12 @@ def _flat(place: Destination) -> View | None:
         return _flat(place.interior()) if place.phases == 1 else None
     batch, height, width, channels = place.shape
     return place.reshape((batch, height, width * channels))
+
+
+def _emitter_for(isa: Isa, dot: Dot) -> type[_Emitter]:
+    if dot.halves > 1:  # It is no one instruction, so interleaving the taps would gain nothing.
+        return _ByPairs
+    return _ByTransposedDots if isa.transposes_neighbours and dot.depth == 4 else _ByDots
 
 
 def _addends(weights: np.ndarray, dtype: np.dtype, lowest: int) -> list[np.ndarray]:
@@ -112,7 +118,7 @@ class _Emitter(abc.ABC):
         return min(range(1, most + 1), key=cost)
 
     def emit(self) -> None:
-        with self.accumulation.in_fastest_rounding_mode(self.k, self.op) as accumulation:
+        with self.accumulation.with_shortcut(self.k, self.op) as accumulation:
             self._emit_tiles(accumulation)
 
     def _emit_tiles(self, accumulation: Accumulation) -> None:
@@ -140,12 +146,8 @@ class _Emitter(abc.ABC):
                 finish = accumulation.epilogue(table.register(register))
                 for row in sums:
                     row[register] = finish(row[register], None)
-            self._write(Tile(k, (image, y, start)), sums)
-
-    def _initial_sums(self, table: ChannelTable) -> list[list[Value]]:
-        registers = map(table.register, range(self.dot.depth))
-        starts = [x.accumulators(self.accumulation.initial, self.rows) for x in registers]
-        return [list(row) for row in zip(*starts)]
+                accumulation.settle(k, [row[register] for row in sums])
+            self._write(accumulation, Tile(k, (image, y, start)), sums)
 
     def _tap(self, row: Pointer, cell: int) -> Value:
         """A block of an input row, as this column of the window sees it."""
@@ -156,14 +158,14 @@ class _Emitter(abc.ABC):
         widens = dot.input_type.itemsize > stored.dtype.itemsize
         return stored.astype(dot.input_type) if widens else with_sign(stored, dot.input_type)
 
-    def _write(self, tile: Tile, sums: list[list[Value]]) -> None:
+    def _write(self, accumulation: Accumulation, tile: Tile, sums: list[list[Value]]) -> None:
         """Registers go out in their dealt order, and one shuffle after narrowing undoes that."""
         k, depth = self.k, self.dot.depth
         natural = np.empty_like(self.order)
         natural[self.order] = np.arange(self.block)
 
         def narrow(results: Value) -> Value:
-            narrowed = self.accumulation.narrow(k, results)
+            narrowed = accumulation.narrow(k, results)
             rows = np.arange(0, narrowed.lanes, self.block)
             return narrowed.shuffle((rows[:, None] + natural).ravel().tolist())
 
@@ -192,7 +194,9 @@ class _ByDots(_Emitter):
 
     def _sum(self, table: ChannelTable, corner: Pointer) -> list[list[Value]]:
         window, dot = self.op.window, self.dot
-        registers, sums = range(dot.depth), self._initial_sums(table)
+        registers = range(dot.depth)
+        starts = [table.register(at).copies(self.accumulation.initial) for at in registers]
+        sums = [[start() for start in starts] for _ in range(self.rows)]
         reach: dict[int, list[tuple[int, int]]] = {}
         for row in range(self.rows):
             for cell in range(window.size[0]):
@@ -202,28 +206,39 @@ class _ByDots(_Emitter):
         for group in range(self.addends[0].shape[1]):
 
             @functools.cache
-            def weights(term: int, cell: int, register: int, group: int = group) -> Value:
+            def weights(term: int, cell: int, register: int, group: int = group) -> Value | None:
+                """None where a further addend is all zeros, as most are."""
                 arranged = self.addends[term][cell, group][table.channels[:, register]]
-                return table.add(arranged.reshape(len(arranged), -1))
+                if term and not arranged.any():
+                    return None
+                by_term = arranged[..., self._taps_in_lane(group, register)]
+                return table.add(by_term.reshape(len(arranged), -1))
 
             for source_row, uses in sorted(reach.items()):
-                inputs = self._taps(corner + source_row * self.op.source.strides[1], group)
+                first = corner + source_row * self.op.source.strides[1]
+                inputs = self._interleave([self._tap(first, cell) for cell in self._cells(group)])
                 for register in registers:
                     for row, cell in uses:
-                        for term in range(len(self.addends)):
-                            factor, total = weights(term, cell, register), sums[row][register]
+                        factors = (weights(n, cell, register) for n in range(len(self.addends)))
+                        for factor in filter(None, factors):
+                            total = sums[row][register]
                             sums[row][register] = dot.accumulate(total, inputs[register], factor)
-                if (
-                    dot.temporaries or dot.by_element
-                ):  # LLVM would reorder the additions, and spill their terms.
+                # LLVM would reorder the additions or load early, and spill to make room.
+                if dot.temporaries or dot.by_element:
                     self.k.isa.settle([total for row, _ in uses for total in sums[row]])
         return sums
 
-    def _taps(self, row: Pointer, group: int) -> list[Value]:
-        """A group of one row's taps, interleaved so that each lane has its own."""
-        window, dot = self.op.window, self.dot
-        cells = range(window.size[1])[group * dot.depth :][: dot.depth]
-        taps = [self._tap(row, cell) for cell in cells]
+    def _cells(self, group: int) -> range:
+        """The columns of the window that one dot product takes."""
+        return range(self.op.window.size[1])[group * self.dot.depth :][: self.dot.depth]
+
+    def _taps_in_lane(self, group: int, register: int) -> list[int]:
+        """Which of the group's taps each term of a lane is. Those past its last weigh nothing."""
+        return list(range(self.dot.depth))
+
+    def _interleave(self, taps: list[Value]) -> list[Value]:
+        """Registers in which each lane has its own taps."""
+        dot = self.dot
         taps += taps[-1:] * (dot.depth - len(taps))  # these meet zero weights
         if dot.depth == 4:
             pairs = zip(_unpack(taps[0], taps[1], 1), _unpack(taps[2], taps[3], 1))
@@ -231,54 +246,60 @@ class _ByDots(_Emitter):
         return _unpack(taps[0], taps[1], 1) if dot.depth == 2 else taps
 
 
-class _ByPairs(_Emitter):
-    """Bytes are multiplied lane by lane, and two taps add up in 16 bits before they are widened.
+class _ByTransposedDots(_ByDots):
+    """Register n gets byte n of every four. So a missing tap saves its share of the shuffles.
 
-    That holds for weights within 127 of zero. The few blocks that have others take further passes.
+    Its place in a lane goes to another register's byte, which meets a zero weight.
     """
 
     def __init__(self, k: Kernel, op: Depthwise) -> None:
         super().__init__(k, op)
-        by_tap = self.weights.reshape(-1, self.channels)
-        self.addends = np.array(_addends(by_tap, I8, -127))  # [pass, tap, channel]
-        self.products, self.order = len(by_tap), np.arange(self.block)
+        self.order = np.arange(self.block).reshape(self.lanes, 4).T.ravel()
+
+    def _taps_in_lane(self, group: int, register: int) -> list[int]:
+        count = len(self._cells(group))
+        taps = [3] * 4  # Unless there are four, the last is padding.
+        for tap in range(count):
+            # A tap takes the place that its number says, on each level where it has a partner.
+            byte = tap if tap ^ 1 < count else register
+            half = tap if count > 2 else register
+            taps[(half & 2) + (byte & 1)] = tap
+        return taps
+
+    def _interleave(self, taps: list[Value]) -> list[Value]:
+        pairs = [_transpose(taps[at : at + 2], 1) for at in range(0, len(taps), 2)]
+        even, odd = (_transpose(list(own), 2) for own in zip(*pairs))
+        return [even[0], odd[0], even[1], odd[1]]
+
+
+class _ByPairs(_Emitter):
+    """Bytes are multiplied lane by lane, and two taps add up in 16 bits before they are widened.
+
+    That holds for weights within 127 of zero, so a tap with any other is taken more than once.
+    """
+
+    def __init__(self, k: Kernel, op: Depthwise) -> None:
+        super().__init__(k, op)
+        self.taps = [
+            (y * op.window.dilation[0], x, addend)
+            for y, x in np.ndindex(op.window.size)
+            for addend in _addends(self.weights[y, x], I8, -127)
+        ]
+        self.products, self.order = len(self.taps), np.arange(self.block)
 
     def _sum(self, table: ChannelTable, corner: Pointer) -> list[list[Value]]:
-        k, depth, taps = self.k, self.dot.depth, self.addends.shape[1]
-        by_kind = np.moveaxis(self.addends[..., table.channels.reshape(-1, self.block)], 2, 0)
-        first = table.place(by_kind.reshape(len(by_kind), -1))
-        if len(self.addends) == 1:
-            starts = [table.register(at)[self.accumulation.initial] for at in range(depth)]
-            sums = starts * self.rows
-            self._add_pass(sums, corner, first)
-        else:
-            sums = [total for row in self._initial_sums(table) for total in row]
-            passes = 1 + by_kind[:, 1:].any(axis=(2, 3)).sum(1, keepdims=True, dtype=I64)
-            for number in k.range(0, table.add(passes), 1, sums):
-                self._add_pass(sums, corner, first + number * (taps * self.block))
-        return [sums[at : at + depth] for at in range(0, len(sums), depth)]
-
-    def _add_pass(self, sums: list[Value], corner: Pointer, weights: Pointer) -> None:
-        window, depth, pitch = self.op.window, self.dot.depth, self.op.source.strides[1]
-        cells = list(np.ndindex(window.size))
-
-        @functools.cache
-        def weight(tap: int) -> Value:
-            return (weights + tap * self.block).load(self.block).astype(I16)
-
-        def product(row: int, tap: int) -> Value:
-            y, x = cells[tap]
-            source_row = row * window.stride[0] + y * window.dilation[0]
-            return self._tap(corner + source_row * pitch, x).astype(I16) * weight(tap)
-
-        for row in range(self.rows):
-            own = slice(row * depth, (row + 1) * depth)
-            for tap in range(0, len(cells), 2):
-                words = product(row, tap)
-                if tap + 1 < len(cells):
-                    words += product(row, tap + 1)
-                sums[own] = map(operator.add, sums[own], words.astype(I32).split(self.lanes))
-                self.k.isa.settle(sums[own])
+        pitch, channels = self.op.source.strides[1], table.channels.reshape(-1, self.block)
+        starts = [table.register(at)[self.accumulation.initial] for at in range(self.dot.depth)]
+        sums = [starts] * self.rows
+        for first in range(0, len(self.taps), 2):
+            pair = [(y, x, table.add(w[channels]).astype(I16)) for y, x, w in self.taps[first:][:2]]
+            for row, totals in enumerate(sums):
+                top = corner + row * self.op.window.stride[0] * pitch
+                products = (self._tap(top + y * pitch, x).astype(I16) * w for y, x, w in pair)
+                widened = functools.reduce(operator.add, products).astype(I32)
+                sums[row] = list(map(operator.add, totals, widened.split(self.lanes)))
+                self.k.isa.settle(sums[row])
+        return sums
 
 
 def _unpack(a: Value, b: Value, unit: int) -> list[Value]:
@@ -288,3 +309,12 @@ def _unpack(a: Value, b: Value, unit: int) -> list[Value]:
     halves = np.arange(x.lanes).reshape(-1, 2, 8 // dtype.itemsize)
     zips = (np.stack([halves[:, at], halves[:, at] + x.lanes], axis=-1) for at in (0, 1))
     return [x.shuffle(picks.ravel().tolist(), y).view(a.dtype) for picks in zips]
+
+
+def _transpose(pair: list[Value], unit: int) -> list[Value]:
+    """Zip the even units of two registers, and the odd ones. One alone already holds both."""
+    if len(pair) == 1:
+        return pair * 2
+    x, y = (value.view(np.dtype(f"u{unit}")) for value in pair)
+    evens = np.add.outer(np.arange(0, x.lanes, 2), (0, x.lanes)).ravel()
+    return [x.shuffle((evens + odd).tolist(), y).view(pair[0].dtype) for odd in (0, 1)]

@@ -28,6 +28,8 @@ from qrt.compiler.targets import Isa
 from qrt.compiler.targets.portable import Dot
 from qrt.graph.extents import capacities, capacity, is_live
 
+_DOTS_TO_REORDER = 3  # what a matrix dot product adds for each sum: reordering it, and its inputs
+
 
 class RowQuantization(NamedTuple):
     """Of a hybrid product's input: [*batch, y, x]."""
@@ -74,7 +76,7 @@ class Matmul(Writer):
             assume.distinct(self.weights, first_axis=-2)
         frames = [to for to in self.destinations if isinstance(to, Frame)]
         op = self._with_pixels_joined(isa.lanes)._in_longest_rows()
-        dot, channels = dot_for(isa, op.source.dtype), op.shape[-1]
+        dot, channels = op._dot(isa), op.shape[-1]
         # Bytes that the dot product takes as words are first widened into one run of scratch.
         widens = dot.input_type.itemsize > op.source.dtype.itemsize
         runs, run = ((0,), len(op.runs) * op.run) if widens else (op.runs, op.run)
@@ -87,6 +89,20 @@ class Matmul(Writer):
         pack = Pack.of(op.weights, microkernel.layout(channels, len(runs), run))
         packed = pack.target.broadcast_to((*op.shape[:-3], *pack.layout.shape))
         return [pack, replace(op, tiling=Tiling(microkernel, packed, pack.layout, excess, frames))]
+
+    def _dot(self, isa: Isa) -> Dot:
+        """The choice ignores the pixels, so that all of a model's shapes share packed weights."""
+        dot, matrix = dot_for(isa, self.source.dtype), isa.matrix_dot
+        if (
+            not matrix
+            or dot.input_type != matrix.input_type
+            or capacity(self.shape[-1]) <= isa.lanes
+        ):
+            return dot
+        saved = len(self.runs) * (
+            ceil_div(capacity(self.run), dot.depth) - ceil_div(capacity(self.run), matrix.depth)
+        )
+        return matrix if saved > _DOTS_TO_REORDER else dot
 
     def _microkernel(
         self, isa: Isa, dot: Dot, runs: Sequence[int], run: int, excess: int

@@ -85,7 +85,7 @@ class MatmulEmitter:
         self.table_strides = [0 if size == 1 else n for size, n in zip(matrices, strides)]
 
     def emit(self) -> None:
-        with self.accumulation.in_fastest_rounding_mode(self.k, self.op) as accumulation:
+        with self.accumulation.with_shortcut(self.k, self.op) as accumulation:
             self._emit_tiles(accumulation)
 
     def _emit_tiles(self, accumulation: Accumulation) -> None:
@@ -142,7 +142,8 @@ class MatmulEmitter:
 
     def _corrections(self, patches: list[Pointer]) -> list[Pointer]:
         """Each patch's sum times the weights' excess."""
-        k, dot, width, run = self.k, self.dot, self.k.isa.vector_bytes, capacity(self.op.run)
+        k, run = self.k, capacity(self.op.run)
+        dot, width = k.isa.byte_dot, k.isa.vector_bytes
         ones = k.table((np.arange(run + width) < run).astype(I8))
         ones += run - self.op.run  # so that they end where a live run does
         sums = [k.constant(0, I32, self.lanes)] * len(patches)
@@ -177,8 +178,8 @@ class MatmulEmitter:
         """By pixel, then by register."""
         op, registers = self.op, [table.register(at) for at in range(self.tile.registers)]
         if not (op.initial or op.rows or corrections):
-            starts = [x.accumulators(accumulation.initial, len(self.pixels)) for x in registers]
-            return [value for of_pixel in zip(*starts) for value in of_pixel]
+            starts = [register.copies(accumulation.initial) for register in registers]
+            return [start() for _ in self.pixels for start in starts]
         initial = [register[accumulation.initial] for register in registers]
         if op.initial:
             computed = self._per_channel(op.initial, corner[:-2], channel)
@@ -213,6 +214,7 @@ class MatmulEmitter:
             )
             for pixel, at in enumerate(range(register, len(sums), len(registers))):
                 sums[at] = finish(sums[at], scales[pixel].load() if scales else None)
+            accumulation.settle(k, sums[register :: len(registers)])
         pieces = [
             [Piece(0, min(self.lanes, capacity(self.channels) - first), (y, x, first))]
             for y, x in self.pixels

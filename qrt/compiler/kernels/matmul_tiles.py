@@ -22,9 +22,8 @@ MOST_SHARED_ROWS = 5
 _MOST_PIXELS = 16
 _INT16_TERMS = 256  # products of int16 and int8 that an int32 is sure to hold
 
-_ACCUMULATORS_TO_DOUBLE_COST = 120  # A larger tile is more code to compile, so it has to earn that.
-
 _MOST_UNROLLED = 4
+_BYTES_BY_ELEMENT = 16  # of the register that a dot product picks its inputs from
 _SMALL_FLOAT_TILE, _MOST_ADDED_DOTS = 12, 6  # in accumulators, and in dot products
 
 
@@ -47,32 +46,34 @@ def choose_tile(isa: Isa, dot: Dot, output: Shape, dots: int, shared_rows: int) 
     height, width, channels = output
     panels, candidates = ceil_div(channels, isa.lanes), []
     costs = isa.costs
-    fits_l1 = panels * dots * isa.vector_bytes <= costs.l1_bytes
+    fits_l1 = panels * dots * dot.pixels * isa.vector_bytes <= costs.l1_bytes
     cycles_per_weight_register = 0 if fits_l1 else isa.vector_bytes / costs.l2_bytes_per_cycle
     for registers in range(1, min(panels, MOST_PANELS_PER_TILE) + 1):
         # One register holds the broadcast input, and others the weights.
-        spare = isa.registers - 1 - dot.temporaries - registers * shared_rows
+        weights = registers * dot.pixels
+        spare = isa.registers - 1 - dot.temporaries - weights * shared_rows
         # Each pixel has its accumulators, and keeps its inputs if it takes them by element.
         per_pixel = registers + (dot.by_element and shared_rows == 1)
-        most = min(max(spare // per_pixel, 1), _MOST_PIXELS)
+        most = min(max(spare // per_pixel // dot.pixels * dot.pixels, 1), _MOST_PIXELS)
         for rows, columns in itertools.product(
             *(range(1, min(n, most) + 1) for n in (height, width))
         ):
             if rows * columns > most:
                 continue
-            accumulators = rows * columns * registers
-            loads = (rows + shared_rows - 1) * columns / shared_rows + registers
-            cycles_per_dot = costs.hidden_load * (loads + registers) + max(
+            accumulators = ceil_div(rows * columns, dot.pixels) * dot.pixels * registers
+            inputs = (rows + shared_rows - 1) * columns / shared_rows
+            hidden = inputs * costs.hidden_input + weights * costs.hidden_weights
+            cycles_per_dot = hidden + max(
                 accumulators * costs.dot(dot.weight_type.itemsize),
-                loads * costs.load,
-                registers * cycles_per_weight_register,
+                (inputs + weights) * costs.load,
+                weights * cycles_per_weight_register,
                 costs.dot_latency,
             )
             setup = costs.setup + costs.setup_per_register * registers
             epilogue = costs.epilogue_per_four * ceil_div(accumulators, 4)
             cycles = dots * cycles_per_dot + epilogue + setup
             count = ceil_div(height, rows) * ceil_div(width, columns) * ceil_div(panels, registers)
-            code_penalty = 1 + accumulators / _ACCUMULATORS_TO_DOUBLE_COST
+            code_penalty = 1 + accumulators / costs.costly_accumulators
             is_tight = dot.by_element or accumulators >= spare
             tile = TileShape(rows, columns, registers, shared_rows, cycles, is_tight)
             candidates.append((count * cycles * code_penalty, tile))
@@ -121,10 +122,10 @@ class Walk:
 
 def _unroll_factors(dot: Dot, tile: TileShape) -> list[int]:
     """A loop's own instructions count most in a small tile, and where hyperthreads share a core."""
+    factors = range(1, _MOST_UNROLLED + 1)
     if dot.by_element:
-        return list(range(1, _MOST_UNROLLED + 1))
+        return [n for n in factors if n * dot.input_bytes <= _BYTES_BY_ELEMENT]
     is_small_float = (
         dot.weight_type == F32 and tile.registers > 1 and tile.accumulators <= _SMALL_FLOAT_TILE
     )
-    factors = range(1, _MOST_UNROLLED + 1)
     return [n for n in factors if is_small_float or (n - 1) * tile.accumulators <= _MOST_ADDED_DOTS]

@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from qrt.compiler.ir.builder import I32, I64, U8, Index, Pointer, Value
+from qrt.compiler.ir.builder import I32, I64, U8, Index, Pointer, Value, concatenate
 from qrt.compiler.ir.kernel import Kernel
 from qrt.compiler.kernels.matmul_tiles import TileShape, Walk
 from qrt.compiler.kernels.packing import Layout
@@ -20,6 +20,8 @@ from qrt.graph.extents import capacity
 
 CACHE_LINE = 64  # bytes
 
+T = TypeVar("T")
+
 
 class Panels(NamedTuple):
     """Where a tile's weights are. Strides count elements."""
@@ -27,6 +29,11 @@ class Panels(NamedTuple):
     first: Pointer
     panel_stride: int
     dot_stride: int
+
+
+class _Input(NamedTuple):
+    places: tuple[Pointer, ...]  # where each of its pixels' inputs are loaded from
+    element: int  # which dot product of that load it is
 
 
 class Prefetch(NamedTuple):
@@ -94,7 +101,7 @@ class Microkernel:
         numbers = np.minimum(starts[:, None] + np.arange(self.block), channels - 1)
         return numbers.reshape(len(starts), self.tile.registers, self.isa.lanes)
 
-    def blocks_per_part(self, layout: Layout, pixels: int, threads: int, matrices: int = 1) -> int:
+    def blocks_per_part(self, layout: Layout, pixels: int, threads: int) -> int:
         """Channels are split into parts, each of which goes through all the pixels.
 
         A part's weights must stay in cache. Where the weights outweigh the pixels, threads should
@@ -102,7 +109,7 @@ class Microkernel:
         """
         channels, (_, dots, width) = capacity(layout.channels), layout.shape
         blocks = ceil_div(channels, self.block)
-        size = matrices * blocks * self.tile.registers * dots * width * layout.dtype.itemsize
+        size = blocks * self.tile.registers * dots * width * layout.dtype.itemsize
         parts = ceil_div(size, self.isa.weight_cache_bytes)
         if channels > pixels:
             parts = ceil_div(parts, threads) * threads
@@ -142,7 +149,7 @@ class Microkernel:
         prefetch: Prefetch | None,
     ) -> list[Value]:
         """`count` iterations of the walk. An input that several pixels need is loaded once."""
-        dot, walk, registers, sums = self.dot, self.walk, self.tile.registers, initial.copy()
+        dot, walk, sums = self.dot, self.walk, self._joined(initial)
         offsets = None if walk.is_even else k.table_for(walk, lambda: walk.offsets)
         for iteration in [first] if count == 1 else k.range(first, first + count, 1, sums):
             inputs = moved(
@@ -151,30 +158,61 @@ class Microkernel:
             if prefetch:
                 prefetch.emit(k, iteration, capacity(walk.iterations))
             row = weights.first + iteration * (len(walk.deltas) * weights.dot_stride)
-            # For each input, the accumulators that it goes to and the weights that it meets.
-            products: dict[tuple[Pointer, int], list[tuple[int, Pointer]]] = {}
-            for number, delta in enumerate(walk.deltas):
-                start = row + number * weights.dot_stride
-                factors = [start + panel * weights.panel_stride for panel in range(registers)]
-                element = number % self._dots_per_load
-                for pixel, place in enumerate(inputs):
-                    loaded_from = place + (delta - element * dot.depth)
-                    products.setdefault((loaded_from, element), []).extend(
-                        enumerate(factors, pixel * registers)
-                    )
+            products = self._products(inputs, weights._replace(first=row))
             load_weights, loaded = functools.cache(self._load_weights), dict[Pointer, Value]()
-            for (place, element), uses in products.items():
-                if dot.by_element:
-                    # LLVM would broadcast early, or load each element apart.
-                    loaded[place] = k.isa.pinned(loaded.get(place) or self._load_inputs(place))
-                    broadcast = dot.broadcast(loaded[place], element, k.isa.lanes)
-                else:
-                    broadcast = self._broadcast(place)
+            for (places, element), uses in products.items():
+                x = self._inputs(places, element, loaded)
                 for at, factor in uses:
-                    sums[at] = dot.accumulate(sums[at], broadcast, load_weights(factor))
+                    sums[at] = dot.accumulate(sums[at], x, load_weights(factor))
                 if self.tile.is_tight:  # LLVM would load early, and spill a sum to make room.
-                    k.isa.settle([sums[at] for at, _ in uses])
-        return sums
+                    k.isa.settle([part for at, _ in uses for part in sums[at].split(k.isa.lanes)])
+        return self._apart(sums)[: len(initial)]
+
+    def _together(self, by_pixel: Sequence[T]) -> list[tuple[T, ...]]:
+        """In the groups that one dot product takes. The last pixel repeats to fill its group."""
+        count = self.dot.pixels
+        filled = [*by_pixel, *[by_pixel[-1]] * (-len(by_pixel) % count)]
+        return [tuple(filled[at : at + count]) for at in range(0, len(filled), count)]
+
+    def _joined(self, sums: list[Value]) -> list[Value]:
+        """From a sum for each pixel and panel, to one for each group of pixels and panel."""
+        groups = self._together(self._rows_of(sums))
+        return [self.dot.reorder(concatenate(own)) for group in groups for own in zip(*group)]
+
+    def _apart(self, sums: list[Value]) -> list[Value]:
+        """Undoes `_joined`."""
+        groups = self._rows_of([self.dot.reorder(total).split(self.isa.lanes) for total in sums])
+        return [total for group in groups for of_pixel in zip(*group) for total in of_pixel]
+
+    def _rows_of(self, by_panel: list[T]) -> list[list[T]]:
+        size = self.tile.registers
+        return [by_panel[at : at + size] for at in range(0, len(by_panel), size)]
+
+    def _products(
+        self, inputs: Sequence[Pointer], weights: Panels
+    ) -> dict[_Input, list[tuple[int, Pointer]]]:
+        """For each of an iteration's inputs, its sums and the weights that it meets."""
+        products: dict[_Input, list[tuple[int, Pointer]]] = {}
+        registers, groups = self.tile.registers, self._together(inputs)
+        for number, delta in enumerate(self.walk.deltas):
+            start = weights.first + number * weights.dot_stride
+            factors = [start + panel * weights.panel_stride for panel in range(registers)]
+            element = number % self._dots_per_load
+            for at, group in enumerate(groups):
+                places = tuple(place + (delta - element * self.dot.depth) for place in group)
+                uses = enumerate(factors, at * registers)
+                products.setdefault(_Input(places, element), []).extend(uses)
+        return products
+
+    def _inputs(
+        self, places: Sequence[Pointer], element: int, loaded: dict[Pointer, Value]
+    ) -> Value:
+        """Those of one dot product. `loaded` keeps the registers that serve several."""
+        if not self.dot.by_element:
+            return self._broadcast(*places)
+        for place in places:  # Unless it is pinned, LLVM broadcasts early, or loads each apart.
+            loaded[place] = self.isa.pinned(loaded.get(place) or self._load_inputs(place))
+        return self.dot.broadcast(concatenate([loaded[x] for x in places]), element, self.isa.lanes)
 
     @property
     def _dots_per_load(self) -> int:

@@ -20,6 +20,7 @@ from qrt.compiler.ir import requantize
 from qrt.compiler.ir.builder import F32, I32, I64, U8, Index, Pointer, Value, type_name
 from qrt.compiler.ir.float_rescale import FloatRescale
 from qrt.compiler.ir.kernel import Kernel
+from qrt.compiler.ir.top_byte_rescale import TopByteRescale
 from qrt.compiler.kernels.elementwise import Writer
 from qrt.compiler.memory.views import Buffer, View
 from qrt.compiler.targets import Isa
@@ -75,15 +76,14 @@ class TableColumns(requantize.Columns):
     def constants(self, arranged: np.ndarray) -> Value:
         return self._table.add(arranged)
 
-    def accumulators(self, initial: np.ndarray, count: int) -> list[Value]:
-        """So many registers that start alike."""
-        k = self.k
+    def copies(self, per_channel: np.ndarray) -> Callable[[], Value]:
+        k, dtype = self.k, per_channel.dtype
         if not k.isa.copies_cost_arithmetic:
-            return [self[initial]] * count
-        pointer = self._table.place(self.arrange(initial))
+            return super().copies(per_channel)
+        pointer = self._table.place(self.arrange(per_channel))
         # LLVM would merge plain loads into one, and copy that.
-        load = f"load volatile {type_name(initial.dtype, k.isa.lanes)}, {pointer}, align 1"
-        return [k.value(load, initial.dtype, k.isa.lanes) for _ in range(count)]
+        load = f"load volatile {type_name(dtype, k.isa.lanes)}, {pointer}, align 1"
+        return lambda: k.value(load, dtype, k.isa.lanes)
 
 
 def dot_for(isa: Isa, dtype: np.dtype) -> Dot:
@@ -106,6 +106,13 @@ def weight_zero_point(arithmetic: Arithmetic) -> int:
     return arithmetic.weight_zero_point if isinstance(arithmetic, IntegerArithmetic) else 0
 
 
+def _may_round_toward_zero(k: Kernel, op: Writer) -> bool:
+    """A fused function may compute in floats, so it keeps the usual mode. A table does not care."""
+    has_functions = any(isinstance(n, expressions.Apply) for n in expressions.nodes(op.expression))
+    is_large = math.prod(capacities(op.shape)) >= _RESULTS_PER_MODE_CHANGE
+    return k.isa.rescales_in_floats and is_large and not has_functions
+
+
 @dataclass(frozen=True, eq=False)
 class Accumulation:
     """How sums of stored inputs times weights start, and the epilogue that makes them results.
@@ -119,7 +126,7 @@ class Accumulation:
     addend: np.ndarray | None  # for each channel, where it cannot be part of the start
     bound: int = requantize.ANY_INT32  # on the magnitude of a finished sum
     sum_range: Callable[[], tuple[np.ndarray, np.ndarray]] | None = None  # of each channel
-    float_rescale: FloatRescale | None = None
+    shortcut: FloatRescale | TopByteRescale | None = None  # in place of the general output stage
 
     @classmethod
     def of(
@@ -164,24 +171,21 @@ class Accumulation:
         return cls(arithmetic, (bias + correction).astype(I32), None, bound, sum_range)
 
     @contextlib.contextmanager
-    def in_fastest_rounding_mode(self, k: Kernel, op: Writer) -> Iterator[Accumulation]:
-        """Goes around an Op's loops, and gives the Accumulation to use within them.
-
-        A fused function may compute in floats, so it keeps the usual mode. A table does not care.
-        """
-        has_functions = any(
-            isinstance(n, expressions.Apply) for n in expressions.nodes(op.expression)
-        )
-        is_large = math.prod(capacities(op.shape)) >= _RESULTS_PER_MODE_CHANGE
-        float_rescale = None
-        if k.isa.rescales_in_floats and is_large and not has_functions and self.sum_range:
-            assert isinstance(self.arithmetic, IntegerArithmetic)
-            float_rescale = FloatRescale.of(self.arithmetic.stage, *self.sum_range())
-        if float_rescale is None:
+    def with_shortcut(self, k: Kernel, op: Writer) -> Iterator[Accumulation]:
+        """Goes around an Op's loops, and gives the Accumulation to use within them."""
+        if not (isinstance(self.arithmetic, IntegerArithmetic) and self.sum_range):
             yield self
             return
-        with k.isa.rounding_toward_zero(k.scratch(I32, 1)):
-            yield replace(self, float_rescale=float_rescale)
+        stage = self.arithmetic.stage
+        if k.isa.rescales_to_top_byte:
+            yield replace(self, shortcut=TopByteRescale.of(stage, self.sum_range))
+        elif _may_round_toward_zero(k, op) and (
+            floats := FloatRescale.of(stage, *self.sum_range())
+        ):
+            with k.isa.rounding_toward_zero(k.scratch(I32, 1)):
+                yield replace(self, shortcut=floats)
+        else:
+            yield self
 
     def epilogue(
         self, channels: requantize.Columns, bias: Value | None = None
@@ -202,15 +206,22 @@ class Accumulation:
                 return real * scale if addend is None else real.multiply_add(scale, addend)
 
             return dequantize
-        if self.float_rescale:
-            in_floats = self.float_rescale.rescaler(channels)
-            return lambda sums, _: in_floats(sums)
+        if self.shortcut:
+            shorter = self.shortcut.rescaler(channels)
+            return lambda sums, _: shorter(sums)
         stage = arithmetic.stage
         signed = requantize.shows_negatives(stage)
         rescale = requantize.rescaler(channels, stage.rescale, self.bound, signed)
         return lambda sums, _: rescale(sums if addend is None else sums.astype(I64) + addend)
 
+    def settle(self, k: Kernel, results: list[Value]) -> None:
+        """After the epilogue of one register of channels, or LLVM loads every addend at once."""
+        if isinstance(self.shortcut, TopByteRescale):
+            k.isa.settle(results)
+
     def narrow(self, k: Kernel, results: Value) -> Value:
+        if isinstance(self.shortcut, TopByteRescale):
+            return self.shortcut.narrow(k, results)
         if isinstance(self.arithmetic, IntegerArithmetic):
             return requantize.narrow_for(k, self.arithmetic.stage, results)
         return k.isa.clamp_floats(results, self.arithmetic.low, self.arithmetic.high)

@@ -165,7 +165,7 @@ class _Emitter:
         return ceil_div(self.tiles, groups * width) * width
 
     def emit(self) -> None:
-        with self.accumulation.in_fastest_rounding_mode(self.k, self.op) as accumulation:
+        with self.accumulation.with_shortcut(self.k, self.op) as accumulation:
             self._emit_groups(accumulation)
 
     def _emit_groups(self, accumulation: Accumulation) -> None:
@@ -291,7 +291,7 @@ class _Emitter:
             for row in k.range(rows_done, down.size):
                 values = _load(halfway + row * (across.points * lanes), lanes, across.points, lanes)
                 results = list(map(epilogue, multiply(across.outputs, values)))
-                self._write((image, y + row, x, channel), results, columns_done)
+                self._write(accumulation, (image, y + row, x, channel), results, columns_done)
 
     def _epilogue(
         self, accumulation: Accumulation, table: ChannelTable, image: Index, channel: Index
@@ -313,11 +313,17 @@ class _Emitter:
 
         return epilogue
 
-    def _write(self, corner: Sequence[Index], results: list[Value], columns_done: Index) -> None:
+    def _write(
+        self,
+        accumulation: Accumulation,
+        corner: Sequence[Index],
+        results: list[Value],
+        columns_done: Index,
+    ) -> None:
         """A float tile skips its neighbour's pixels, which it would round another way."""
         k, op = self.k, self.op
         registers = [(value, [Piece(0, self.lanes, (0, x, 0))]) for x, value in enumerate(results)]
-        narrow = functools.partial(self.accumulation.narrow, k)
+        narrow = functools.partial(accumulation.narrow, k)
         shared = 0 if op.across.is_integer else -capacity(op.shape[2]) % op.across.size
         for x in range(shared):
             with k.when(k.alike(columns_done)[0] <= x):

@@ -1,4 +1,4 @@
-"""64-bit Arm NEON, with and without the dot product."""
+"""64-bit Arm NEON: alone, with the dot product, and with matrix products of bytes (i8mm)."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from qrt.compiler.ir.builder import I8, I16, I32, U8, Builder, Pointer, Value, concatenate
+from qrt.compiler.ir.builder import I8, I16, I32, I64, U8, Builder, Pointer, Value, concatenate
 from qrt.compiler.targets.cost_model import CORTEX_A72, CORTEX_A76
 from qrt.compiler.targets.portable import Constants, Dot, Portable, by_register, settle_in_registers
 
@@ -53,6 +53,7 @@ class Neon(Portable):
     byte_type = I8
     converts_halves = True
     copies_cost_arithmetic = True
+    transposes_neighbours = True
     costs = CORTEX_A72
 
     float_dot = replace(Portable.float_dot, by_element=True)
@@ -149,6 +150,7 @@ class Neon(Portable):
 
 class NeonDot(Neon):
     name = "neondot"
+    rescales_to_top_byte = True
     costs = CORTEX_A76
 
     @functools.cached_property
@@ -163,3 +165,42 @@ class NeonDot(Neon):
     @functools.cached_property
     def hybrid_dot(self) -> Dot:
         return self.byte_dot
+
+    def multiply_add_and_shift(self, x: Value, factor: Value, addend: Value, left: Value) -> Value:
+        return _neon("sqshl", x, _neon("sqrdmlah", x, addend, x, factor), left)
+
+    def top_bytes(self, x: Value) -> Value:
+        """Two rounds of uzp2. Unless the first is pinned, LLVM makes a slower tbl of both."""
+
+        def high_words(pair: Value) -> Value:
+            return _pinned(pair.view(I16).shuffle(range(1, 16, 2)))
+
+        words = by_register(high_words, 8, x)
+        return words.view(I8).shuffle(range(1, 2 * words.lanes, 2))
+
+
+class _MatrixDot(Dot):
+    """smmla multiplies two pixels by two channels, so it takes two to fill a panel."""
+
+    def reorder(self, sums: Value) -> Value:
+        """[pixel, half of the channels] to [half of the channels, pixel], or back."""
+        first, second = sums.view(I64).split(2)
+        return concatenate([first.shuffle([at, at + 2], second).view(I32) for at in (0, 1)])
+
+    def broadcast(self, inputs: Value, number: int, lanes: int) -> Value:
+        """The inputs of the two pixels lie side by side, and so do those that it picks."""
+        return inputs.view(I64).shuffle([number, number + inputs.lanes // 16]).view(I8)
+
+
+def _smmla(sums: Value, x: Value, weights: Value) -> Value:
+    return concatenate(
+        [
+            sums.code.call("llvm.aarch64.neon.smmla.v4i32.v16i8", total, total, x, two_channels)
+            for total, two_channels in zip(sums.split(4), weights.split(16))
+        ]
+    )
+
+
+class NeonI8mm(NeonDot):
+    name = "neoni8mm"
+    matrix_dot = _MatrixDot(8, I8, I8, _smmla, by_element=True, pixels=2)

@@ -6,7 +6,7 @@ choices has to be right.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
@@ -23,10 +23,14 @@ class CostModel:
     instruction: float  # any other one on vectors
 
     # Of a matrix product's tile.
-    hidden_load: float  # Loads that hide behind arithmetic are still not free.
+    # Loads that hide behind arithmetic are still not free.
+    hidden_input: float
+    hidden_weights: float
     epilogue_per_four: float  # Four accumulators narrow to one register of bytes.
     setup: float
     setup_per_register: float  # of channels
+    # A larger tile is more code to compile, so it has to earn that. So many double its cost.
+    costly_accumulators: int
 
     l1_bytes: int
     l2_bytes_per_cycle: float
@@ -45,10 +49,12 @@ SKYLAKE = CostModel(
     dot_latency=5,
     load=0.5,
     instruction=0.5,
-    hidden_load=1 / 16,
+    hidden_input=1 / 16,
+    hidden_weights=1 / 8,
     epilogue_per_four=8,
     setup=16,
     setup_per_register=4,
+    costly_accumulators=120,
     l1_bytes=32 * 1024,
     l2_bytes_per_cycle=20,
     memory_bytes_per_cycle=4.5,
@@ -66,16 +72,34 @@ CORTEX_A72 = CostModel(
     dot_latency=10,
     load=1,
     instruction=0.8,
-    hidden_load=1 / 8,
+    hidden_input=1 / 2,
+    hidden_weights=1 / 2,
     epilogue_per_four=14,
     setup=20,
-    setup_per_register=4,
+    setup_per_register=2,
+    costly_accumulators=300,
     l1_bytes=32 * 1024,
     l2_bytes_per_cycle=8,
     memory_bytes_per_cycle=2,
     cached_bytes=256 * 1024,
 )
 
-CORTEX_A76 = replace(
-    SKYLAKE, word_dot=1, separate_add=1, dot_latency=4, epilogue_per_four=10, l1_bytes=64 * 1024
+CORTEX_A76 = CostModel(
+    byte_dot=0.5,
+    word_dot=1,
+    float_dot=0.5,
+    separate_add=1,
+    dot_latency=4,
+    load=0.5,
+    instruction=0.5,
+    hidden_input=1 / 8,
+    hidden_weights=1 / 8,
+    epilogue_per_four=8,
+    setup=16,
+    setup_per_register=1,
+    costly_accumulators=300,
+    l1_bytes=64 * 1024,
+    l2_bytes_per_cycle=16,
+    memory_bytes_per_cycle=4,
+    cached_bytes=512 * 1024,
 )

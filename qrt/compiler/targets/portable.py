@@ -32,6 +32,7 @@ class Dot:
     word_terms: int = 0
     # Whether the instruction itself broadcasts its inputs, from any element of a register.
     by_element: bool = False
+    pixels: int = 1  # that it takes at once. Its weights and its sums fill as many registers.
     # With two, a register holds the first half of every lane's terms, and then the second halves.
     halves: int = 1
     # A quicker `accumulate`, which overflows where a lane has -128 at one place of both halves.
@@ -44,6 +45,10 @@ class Dot:
     @property
     def input_bytes(self) -> int:
         return self.depth * self.input_type.itemsize
+
+    def reorder(self, sums: Value) -> Value:
+        """From its pixels' registers side by side to the order that it keeps, or back."""
+        return sums
 
     def broadcast(self, inputs: Value, number: int, lanes: int) -> Value:
         """Of neighbouring inputs, those of the dot product with this number, in every lane."""
@@ -88,9 +93,12 @@ class Portable:
     converts_halves = False  # whether one instruction turns float16 into float32
     # Whether multiply-adds under `rounding_toward_zero` are shorter than its integer `rescaler`.
     rescales_in_floats = False
+    rescales_to_top_byte = False  # whether it has `multiply_add_and_shift` and `top_bytes`
     copies_cost_arithmetic = False  # whether to copy a register takes a dot product's turn
+    transposes_neighbours = False  # whether one shuffle zips the even lanes of two registers
     costs = SKYLAKE
 
+    matrix_dot: Dot | None = None  # for 8-bit operands of several pixels
     float_dot = Dot(1, F32, F32, lambda total, x, weights: x.multiply_add(weights, total))
 
     @property
@@ -200,6 +208,14 @@ class Portable:
 
     def rounding_toward_zero(self, scratch: Pointer) -> contextlib.AbstractContextManager[None]:
         """Float instructions in this block round toward zero. `scratch` has room for one int32."""
+        raise NotImplementedError
+
+    def multiply_add_and_shift(self, x: Value, factor: Value, addend: Value, left: Value) -> Value:
+        """(((x * factor + 2^30) >> 31) + addend) << left. The sum and the shift saturate."""
+        raise NotImplementedError
+
+    def top_bytes(self, x: Value) -> Value:
+        """Pack the highest byte of each int32, as int8."""
         raise NotImplementedError
 
     def clamp_floats(self, x: Value, low: float, high: float) -> Value:
