@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import mmap
+import os
 import sys
 import warnings
 import weakref
@@ -13,6 +14,7 @@ import numpy as np
 
 # Windows' MEM_COMMIT | MEM_RESERVE, MEM_RELEASE, PAGE_READWRITE and PAGE_EXECUTE_READ
 _COMMIT_AND_RESERVE, _RELEASE, _READ_WRITE, _EXECUTE_READ = 0x3000, 0x8000, 0x04, 0x20
+_ARM_CACHE_FLUSH = 0x0F0002  # the number of a system call of 32-bit Arm Linux
 
 
 class Executable:
@@ -51,8 +53,11 @@ class Executable:
             system = ctypes.CDLL(None, use_errno=True)
             if system.mprotect(start, size, mmap.PROT_READ | mmap.PROT_EXEC):
                 raise OSError(ctypes.get_errno(), "mprotect failed")
-            if sys.platform == "darwin":  # Linux updates the instruction cache by itself.
+            # On x86 and on 64-bit Arm Linux, the instruction cache follows by itself.
+            if sys.platform == "darwin":
                 system.sys_icache_invalidate(start, size)
+            elif sys.maxsize < 2**32 and os.uname().machine.startswith(("arm", "aarch64")):
+                system.syscall(_ARM_CACHE_FLUSH, start, ctypes.c_void_p(self.address + nbytes), 0)
 
 
 @functools.cache

@@ -13,6 +13,8 @@ CALLING_CONVENTION = "win64cc" if sys.platform == "win32" and "(AMD64)" in sys.v
 """That of a C function, as LLVM names it."""
 
 _ARCHITECTURES = {"amd64": "x86_64", "arm64": "aarch64"}  # as Windows and macOS name them
+# What the kernel may call its processor, where a 32-bit Python runs Armv7 code.
+_RUN_ARMV7 = ("armv7l", "armv8l", "aarch64")
 
 # x86-64 functions that take the address of four uint32, which are eax, ebx, ecx and edx.
 _ADDRESS_TO_R8 = "4989c8" if sys.platform == "win32" else "4989f8"  # mov r8, rcx or rdi
@@ -42,6 +44,7 @@ _X86_FEATURES = {
 }
 
 _AT_HWCAP, _AT_HWCAP2 = 16, 26
+_ARMV7_NEON = 12  # its bit of AT_HWCAP in a 32-bit process
 # Linux's auxiliary vector and its bit (asm/hwcap.h), macOS's sysctl, and Windows' PF_ARM_ number.
 _ARM_FEATURES = {
     "rdm": (_AT_HWCAP, 12, b"hw.optional.arm.FEAT_RDM", 43),  # The dot product came after it.
@@ -58,9 +61,9 @@ def usable_cores() -> int:
 
 @functools.cache
 def architecture() -> str:
-    """That of this Python, which may differ from the system's. Empty if it has 32 bits."""
+    """That of this Python, which may differ from the system's. Empty for 32 bits, but on Arm."""
     if sys.maxsize < 2**32:
-        return ""
+        return "armv7" if sys.platform == "linux" and os.uname().machine in _RUN_ARMV7 else ""
     if sys.platform == "win32":
         machine = "arm64" if "(ARM64)" in sys.version else "amd64"
     else:
@@ -75,6 +78,8 @@ def features() -> frozenset[str]:
         return _x86_features()
     if architecture() == "aarch64" and executable.is_allowed():
         return frozenset(["neon", *(x for x, keys in _ARM_FEATURES.items() if _arm_has(*keys))])
+    if architecture() == "armv7" and _linux_has(_AT_HWCAP, _ARMV7_NEON) and executable.is_allowed():
+        return frozenset(["neon"])
     return frozenset()
 
 
@@ -99,12 +104,15 @@ def _x86_features() -> frozenset[str]:
 def _arm_has(vector: int, bit: int, sysctl: bytes, windows_number: int) -> bool:
     if sys.platform == "win32":
         return bool(ctypes.windll.kernel32.IsProcessorFeaturePresent(windows_number))
-    system = ctypes.CDLL(None)
     if sys.platform == "darwin":
         value = ctypes.c_int()
         size = ctypes.c_size_t(ctypes.sizeof(value))
-        system.sysctlbyname(
+        ctypes.CDLL(None).sysctlbyname(
             sysctl, ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t()
         )
         return bool(value.value)
-    return sys.platform == "linux" and bool(system.getauxval(ctypes.c_ulong(vector)) >> bit & 1)
+    return sys.platform == "linux" and _linux_has(vector, bit)
+
+
+def _linux_has(vector: int, bit: int) -> bool:
+    return bool(ctypes.CDLL(None).getauxval(ctypes.c_ulong(vector)) >> bit & 1)

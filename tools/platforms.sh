@@ -1,13 +1,14 @@
 #!/usr/bin/env bash
 # Runs Python as other platforms have it, from the root of the checkout:
 #
-#     tools/platforms.sh [windows] [windows-numpy1] [i386] [-- PYTHON ARGUMENTS]
+#     tools/platforms.sh [windows] [windows-numpy1] [i386] [armv7] [-- PYTHON ARGUMENTS]
 #
 #     windows          64-bit Windows under wine, with NumPy 2 and the JIT
 #     windows-numpy1   the same with NumPy 1.26, whose default integer has 32 bits there
 #     i386             32-bit x86 Linux, with Debian 13's NumPy 2 and no llvmlite
+#     armv7            32-bit Arm Linux under qemu-user, with the same; $QEMU_CPU names the processor
 #
-# Without arguments it runs the tests on all three. For recorded cases, end it with
+# Without arguments it runs the tests on the first three. For recorded cases, end it with
 # `-- -m tools.recorded FOLDER`. It needs Debian 12 on x86-64, and for Windows also Debian's wine
 # and wine64, micromamba and uv. Each platform is set up once, under build/platforms.
 set -euo pipefail
@@ -48,14 +49,15 @@ on_windows() {
         wine "$root/python.exe" "$@" 2>&1 | cat
 }
 
+# install_debian_python FOLDER ARCHITECTURE LIBRARIES LOADER [EMULATOR]
 # The wrapper stands for the interpreter, also where a test starts `sys.executable`.
-install_i386_python() {
-    local root=$1 libraries=$1/usr/lib/i386-linux-gnu
-    unpack_debian_packages "$root" i386 trixie \
+install_debian_python() {
+    local root=$1 libraries=$1/usr/lib/$3
+    unpack_debian_packages "$root" "$2" trixie \
         python3-{numpy,flatbuffers,platformdirs,pil,soundfile,rich,pytest}
     cat >"$root/usr/bin/python" <<WRAPPER
 #!/bin/sh
-exec "$libraries/ld-linux.so.2" --argv0 "$root/usr/bin/python" \\
+exec ${5:-} "$libraries/$4" --argv0 "$root/usr/bin/python" \\
     --library-path "$libraries:$libraries/blas:$libraries/lapack" "$root/usr/bin/python3" "\$@"
 WRAPPER
     chmod +x "$root/usr/bin/python"
@@ -63,8 +65,15 @@ WRAPPER
 
 on_i386() {
     local root=$ROOT/i386
-    once "$root" install_i386_python "$root"
+    once "$root" install_debian_python "$root" i386 i386-linux-gnu ld-linux.so.2
     PYTHONPATH=$PWD "$root/usr/bin/python" "$@"
+}
+
+# By default it is a Cortex-A8, which has nothing beyond what the target asks for.
+on_armv7() {
+    local root=$ROOT/armv7
+    once "$root" install_debian_python "$root" armhf arm-linux-gnueabihf ld-linux-armhf.so.3 qemu-arm
+    QEMU_CPU=${QEMU_CPU:-cortex-a8} PYTHONPATH=$PWD "$root/usr/bin/python" "$@"
 }
 
 unset OPENBLAS_CORETYPE PYTHONDONTWRITEBYTECODE
@@ -75,6 +84,7 @@ for platform in "${platforms[@]}"; do
     windows) on_windows "$platform" 'numpy>=2' "$@" ;;
     windows-numpy1) on_windows "$platform" 'numpy<2' "$@" ;;
     i386) on_i386 "$@" ;;
-    *) echo "unknown platform '$platform': choose from windows, windows-numpy1, i386" >&2 && exit 2 ;;
+    armv7) on_armv7 "$@" ;;
+    *) echo "unknown platform '$platform': choose from windows, windows-numpy1, i386, armv7" >&2 && exit 2 ;;
     esac
 done

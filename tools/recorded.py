@@ -1,15 +1,19 @@
 """Hold qrt to recorded results, in one process, so that it also serves where there is no fork.
 
-    python -m tools.recorded FOLDER [--every N]
-        [--skip PATTERN...] [--no-jit | --compile-for ISA...]
+    python -m tools.recorded FOLDER [--every N] [--skip PATTERN...] [--threads N]
+        [--no-jit | --compile-for ISA...] [--compiled FOLDER]
 
 A case is NAME.tflite with NAME.npz, which holds the inputs `in0`, `in1`..., for each numerics
 profile the outputs `tflite_out0`..., and the `tolerance` of floats as a share of the largest one.
+
+For a machine with no compiler, `--compile-for` with `--compiled` saves a precompiled file for each
+case. There, `--compiled` alone runs from those, and a case that its file does not serve fails.
 """
 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import itertools
 import sys
 import warnings
@@ -19,7 +23,14 @@ from pathlib import Path
 import numpy as np
 
 import qrt
+from qrt.bundle import file as files
+from qrt.bundle.target import Target
+from qrt.compiler.targets import INSTRUCTION_SETS
+from qrt.deploy.precompile import Coverage, precompile
+from qrt.deploy.shapes import Declared, Span
 from qrt.numerics import PROFILES
+from tests.compiler.harness import eager_threads
+from tests.kit.planning import compiled, target_of
 
 
 def series(arrays: Mapping[str, np.ndarray], prefix: str) -> list[np.ndarray]:
@@ -27,13 +38,17 @@ def series(arrays: Mapping[str, np.ndarray], prefix: str) -> list[np.ndarray]:
     return [arrays[key] for key in itertools.takewhile(arrays.__contains__, keys)]
 
 
-def check(model: Path, jit: bool) -> None:
-    """Raises AssertionError if an output differs."""
+def arrays_of(model: Path) -> dict[str, np.ndarray]:
     with np.load(model.with_suffix(".npz")) as file:
-        arrays = dict(file)
+        return dict(file)
+
+
+def check(model: Path, **options) -> None:
+    """Raises AssertionError if an output differs, and a warning if a compiler or file fails."""
+    arrays = arrays_of(model)
     for profile in PROFILES:
         if recorded := series(arrays, f"{profile}_out"):
-            executor = qrt.Executor(model, numerics=profile, jit=jit, threads=1)
+            executor = qrt.Executor(model, numerics=profile, **options)
             for got, want in zip(executor.run(*series(arrays, "in")), recorded, strict=True):
                 assert (got.dtype, got.shape) == (want.dtype, want.shape), f"{profile}: wrong type"
                 if want.dtype.kind in "fc":
@@ -47,16 +62,40 @@ def check(model: Path, jit: bool) -> None:
 
 def cross_compile(model: Path, names: list[str]) -> None:
     """For instruction sets that this processor need not have. Nothing runs."""
-    from qrt.compiler.targets import INSTRUCTION_SETS
-    from tests.kit.planning import compiled
-
-    with np.load(model.with_suffix(".npz")) as file:
-        shapes = tuple(x.shape for x in series(file, "in"))
-    for name in INSTRUCTION_SETS if names == ["all"] else names:
+    shapes = tuple(x.shape for x in series(arrays_of(model), "in"))
+    for name in names:
         try:
             compiled(model, INSTRUCTION_SETS[name], shapes)
         except qrt.LimitError:  # A guessed capacity may be the cause, so a run would guess none.
             compiled(model, INSTRUCTION_SETS[name], shapes, capacity_scale=0)
+
+
+def save_compiled(model: Path, names: list[str], path: Path) -> None:
+    """As `qrt compile` does, for the case's shapes and profiles."""
+    arrays = arrays_of(model)
+    shapes = [
+        Declared(str(position), tuple(Span(size, size) for size in x.shape))
+        for position, x in enumerate(series(arrays, "in"))
+    ]
+    coverage = Coverage([name for name in PROFILES if f"{name}_out0" in arrays], shapes)
+    targets = [Target.named(target_of(INSTRUCTION_SETS[name]).name) for name in names]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as file:
+        file.writelines(files.pieces(precompile(model, targets, coverage)))
+
+
+def run_case(model: Path, options: argparse.Namespace) -> None:
+    path = options.compiled and options.compiled / f"{model.stem}.qrtc"
+    names = [*INSTRUCTION_SETS] if options.compile_for == ["all"] else options.compile_for
+    if names and path:
+        save_compiled(model, names, path)
+    elif names:
+        cross_compile(model, names)
+    else:
+        sharing = eager_threads() if options.threads > 1 else contextlib.nullcontext()
+        with sharing, warnings.catch_warnings():
+            warnings.simplefilter("error", RuntimeWarning)  # or NumPy could stand in unnoticed
+            check(model, jit=not options.no_jit, threads=options.threads, compiled=path)
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -65,6 +104,8 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--every", type=int, default=1, help="take only every Nth case")
     parser.add_argument("--no-jit", action="store_true")
     parser.add_argument("--compile-for", nargs="+", metavar="ISA", help="names, or all")
+    parser.add_argument("--compiled", type=Path, metavar="FOLDER", help="of precompiled files")
+    parser.add_argument("--threads", type=int, default=1, help="that share even the smallest step")
     parser.add_argument("--skip", nargs="+", default=[], help="patterns of file names")
     options = parser.parse_args(arguments)
     found = sorted(options.folder.glob("*.tflite"))[:: options.every]
@@ -74,10 +115,7 @@ def main(arguments: list[str] | None = None) -> int:
     failed = 0
     for model in models:
         try:
-            if options.compile_for:
-                cross_compile(model, options.compile_for)
-            else:
-                check(model, not options.no_jit)
+            run_case(model, options)
         except Exception as error:
             failed += 1
             print(f"{model.stem}: {error!r}", flush=True)
@@ -86,5 +124,4 @@ def main(arguments: list[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    warnings.simplefilter("error", RuntimeWarning)  # or NumPy could stand in for a broken JIT
     sys.exit(main())

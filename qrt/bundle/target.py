@@ -11,9 +11,34 @@ from qrt.errors import InputError
 DEFAULT_MOST_THREADS = 4
 
 
+class Architecture(NamedTuple):
+    """What all its processors share. Code writes out what they lack, and calls no library."""
+
+    triple: str
+    index_bits: int = 64  # of addresses, and so of loop counters
+    division_bits: int = 64  # of the widest integers that an instruction divides
+    rounds_floats: bool = True  # whether it has instructions for floor, ceil and trunc
+    flushes_denormals: bool = False  # whether its vectors take denormal floats for zeros
+
+
+# The code is ELF for Linux on every system, since qrt does the linking. For a Windows triple, LLVM
+# would also probe the stack by a call to the C library.
+ARCHITECTURES = {
+    "x86_64": Architecture("x86_64-unknown-linux-gnu"),
+    "aarch64": Architecture("aarch64-unknown-linux-gnu"),
+    "armv7": Architecture(
+        "armv7-unknown-linux-gnueabihf",
+        index_bits=32,
+        division_bits=0,
+        rounds_floats=False,
+        flushes_denormals=True,
+    ),
+}
+
+
 class Target(NamedTuple):
     name: str  # as C compilers have it
-    architecture: str  # as LLVM's triples have it
+    architecture: str  # a key of ARCHITECTURES
     isa: str  # the instruction set, whose primitives and costs the kernels use
     features: tuple[str, ...]  # that the code needs of a processor, by LLVM's names
     threads: int = DEFAULT_MOST_THREADS  # among which its work divides best. Any number can run it.
@@ -46,6 +71,7 @@ BEST_FIRST = (
     Target("cortex-a72", "aarch64", "neon", ("neon",)),
     Target("x86-64-v2", "x86_64", "generic", ("sse4.1",)),  # Without it, rounding calls libm.
     Target("aarch64-generic", "aarch64", "generic", ("neon",)),
+    Target("armv7-a", "armv7", "armv7", ("neon",)),
 )
 
 _SAME_CODE = {
@@ -65,6 +91,7 @@ _SAME_CODE = {
     ),
     "cortex-a76": ("cortex-a55", "cortex-a78", "cortex-x1", "neoverse-n1", "apple-m1"),
     "cortex-a72": ("armv8-a", "cortex-a35", "cortex-a53", "cortex-a57", "cortex-a73"),
+    "armv7-a": ("armv7", "cortex-a7", "cortex-a8", "cortex-a9", "cortex-a15", "cortex-a17"),
 }
 
 

@@ -11,8 +11,10 @@ from typing import NamedTuple
 
 from qrt.bundle import table
 from qrt.bundle.table import BOARD_CONTEXT, BOARD_LINE, BOARD_YIELD, CONTEXT_FIELDS, ROW, ROW_FIELDS
+from qrt.bundle.target import ARCHITECTURES
 from qrt.compiler import llvm
-from qrt.compiler.ir.builder import BOOL, I64, Builder, Index, Pointer, Value
+from qrt.compiler.ir.builder import BOOL, I64, Builder, Index, Pointer, Value, type_name
+from qrt.compiler.ir.expansions import expansions_for
 from qrt.compiler.targets import INSTRUCTION_SETS, Isa
 
 _TAKEN = 1  # set in a posted address while its worker is at it
@@ -20,7 +22,7 @@ _SPINS_PER_YIELD = 1024  # some tens of microseconds
 _YIELDS_BEFORE_PARKING = 8
 
 
-class _Architecture(NamedTuple):
+class _Platform(NamedTuple):
     isa: Isa  # for its hint in a spin-wait loop, which every processor of the architecture has
     other_conventions: tuple[str, ...] = ()
     padding_arguments: int = 0  # in a call to the system's function that yields the core
@@ -28,41 +30,51 @@ class _Architecture(NamedTuple):
 
 # Windows lets a callee use four words above its return address. After the six arguments that go in
 # registers, four more reserve those, so one call suits both conventions.
-_ARCHITECTURES = {
-    "x86_64": _Architecture(INSTRUCTION_SETS["avx2"], ("win64cc",), padding_arguments=10),
-    "aarch64": _Architecture(INSTRUCTION_SETS["neon"]),
+_PLATFORMS = {
+    "x86_64": _Platform(INSTRUCTION_SETS["avx2"], ("win64cc",), padding_arguments=10),
+    "aarch64": _Platform(INSTRUCTION_SETS["neon"]),
+    "armv7": _Platform(INSTRUCTION_SETS["armv7"]),
 }
 
 
 class _Function(Builder):
-    """Addresses are int64 here, as the tables hold them."""
+    """Addresses are integers here. Of the tables' int64, 32-bit code takes the low half."""
 
-    def __init__(self, architecture: _Architecture) -> None:
-        super().__init__()
-        self.architecture = architecture
+    def __init__(self, architecture: str) -> None:
+        super().__init__(ARCHITECTURES[architecture], expansions_for(ARCHITECTURES[architecture]))
+        self.platform = _PLATFORMS[architecture]
+
+    def word(self, number: Index) -> Value:
+        """As wide as an address."""
+        if isinstance(number, Value):
+            return number.astype(self.index_type)
+        return self.constant(number, self.index_type)
 
     def parameter(self, name: str) -> Value:
-        return Value(self, f"%{name}", I64)
+        return self.word(Value(self, f"%{name}", I64))
 
     def at(self, address: Value) -> Pointer:
         return Pointer(self, self.name(f"inttoptr {address} to ptr"), I64)
 
     def of_row(self, row: Value, name: str) -> Value:
-        return (self.at(row) + ROW_FIELDS.index(name)).load()
+        field = (self.at(row) + ROW_FIELDS.index(name)).load()
+        return field if name == "cycles" else self.word(field)
 
     def of_context(self, context: Value, name: str) -> Value:
-        return (self.at(context) + CONTEXT_FIELDS.index(name)).load()
+        field = (self.at(context) + CONTEXT_FIELDS.index(name)).load()
+        return field if name == "cycles" else self.word(field)
 
     def peek(self, word: Pointer) -> Value:
-        return self.value(f"load atomic i64, {word} acquire, align 8", I64)
+        load = f"load atomic {type_name(self.index_type)}, {word} acquire, align 8"
+        return self.value(load, self.index_type)
 
     def post(self, word: Pointer, value: Index) -> None:
-        self.line(f"store atomic {self.alike(value)[0]}, {word} release, align 8")
+        self.line(f"store atomic {self.word(value)}, {word} release, align 8")
 
     def exchange(self, word: Pointer, expected: Index, value: Index) -> Value:
-        old, new = self.alike(expected, value)
+        old, new = self.word(expected), self.word(value)
         pair = self.name(f"cmpxchg {word}, {old}, {new} acq_rel acquire")
-        return self.value(f"extractvalue {{i64, i1}} {pair}, 1", BOOL)
+        return self.value(f"extractvalue {{{old.type}, i1}} {pair}, 1", BOOL)
 
     def arguments(self, context: Value, row: Value) -> Pointer:
         return self.at(self.of_context(context, "arguments")) + self.of_row(row, "arguments")
@@ -75,14 +87,15 @@ class _Function(Builder):
         scratch = self.at(self.of_context(context, "scratch") + pitch * part)
         kernel = self.at(self.of_context(context, "code") + self.of_row(row, "kernel"))
         tables = f"{self.arguments(context, row)}, {self.at(self.of_context(context, 'addresses'))}"
-        self.line(f"call void {kernel.base}({tables}, {first}, {last}, {scratch})")
+        share = f"{first.astype(I64)}, {last.astype(I64)}"
+        self.line(f"call void {kernel.base}({tables}, {share}, {scratch})")
 
     def spin(self, board: Pointer, count: Value) -> None:
         """Wait a moment. Now and then, offer the core to whoever else wants it."""
-        self.architecture.isa.pause(self)
+        self.platform.isa.pause(self)
         with self.when((count & _SPINS_PER_YIELD - 1).equals(_SPINS_PER_YIELD - 1)):
             yield_core = self.at((board + BOARD_YIELD).load())
-            padding = ", ".join(["i64 0"] * self.architecture.padding_arguments)
+            padding = ", ".join(["i64 0"] * self.platform.padding_arguments)
             self.line(f"call i32 {yield_core.base}({padding})")
 
 
@@ -115,7 +128,7 @@ def _run(k: _Function) -> Value:
     with k.when(has_workers[0]):
         k.post(board + BOARD_CONTEXT, 0)
     rows_left = k.of_context(context, "last_row") - position[0]
-    return status.load().equals(0).select(rows_left, table.FAULTED)
+    return status.load().equals(0).select(rows_left, table.FAULTED).astype(I64)
 
 
 def _after_jump(k: _Function, context: Value, row: Value, number: Value) -> Value:
@@ -137,7 +150,7 @@ def _share(k: _Function, context: Value, board: Pointer, row: Value) -> None:
         mailbox = board + part * BOARD_LINE
         with k.when(k.peek(mailbox).equals(row)), k.when(k.exchange(mailbox, row, 0)):
             k.call_kernel(context, row, part, parts)
-        spins = [k.constant(0, I64)]
+        spins = [k.word(0)]
         with k.repeat(spins) as again:
             is_busy = k.peek(mailbox).differs(0)
             with k.when(is_busy):
@@ -149,7 +162,7 @@ def _share(k: _Function, context: Value, board: Pointer, row: Value) -> None:
 def _serve(k: _Function) -> Value:
     """A worker's loop. It returns once no run has been under way for a while."""
     board, part = k.at(k.parameter("board")), k.parameter("part")
-    mailbox, idle = board + part * BOARD_LINE, [k.constant(0, I64)]
+    mailbox, idle = board + part * BOARD_LINE, [k.word(0)]
     with k.repeat(idle) as again:
         row = k.peek(mailbox)
         with k.when(row.equals(0)):
@@ -160,7 +173,7 @@ def _serve(k: _Function) -> Value:
         idle[0] = row.equals(0).select(idle[0] + 1, 0)
         is_running = k.peek(board + BOARD_CONTEXT).differs(0)
         again((idle[0] < _SPINS_PER_YIELD * _YIELDS_BEFORE_PARKING) | is_running)
-    return idle[0]
+    return idle[0].astype(I64)
 
 
 def driver_module(architecture: str) -> str:
@@ -170,10 +183,10 @@ def driver_module(architecture: str) -> str:
         ("run", "i64 %context, i64 %first", _run),
         ("serve", "i64 %board, i64 %part", _serve),
     ):
-        function = _Function(_ARCHITECTURES[architecture])
+        function = _Function(architecture)
         functions[f"i64 @{name}_ccc({parameters})"] = function.body(write(function))
         declarations.update(function.declarations.values())
-        for convention in function.architecture.other_conventions:
+        for convention in function.platform.other_conventions:
             call = f"%result = call i64 @{name}_ccc({parameters})\nret i64 %result"
             functions[f"{convention} i64 @{name}_{convention}({parameters})"] = call
     return llvm.module_text(functions, declarations)

@@ -1,20 +1,21 @@
 """From LLVM's ELF object file to one block of code that runs at any page's start.
 
 Generated code calls nothing outside itself and has no writable data. So all that is left to
-relocate are references to its own constants, and they are relative.
+relocate are references to its own constants and functions, and they are relative.
 """
 
 from __future__ import annotations
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from qrt.bundle.image import Code
 
 PAGE = 4096  # Arm reaches its constants by the distance between pages of this size.
 
-_SYMBOL_TABLE, _RELOCATIONS = 2, 4  # types of section
+_CLASS_AT, _CLASS_32 = 4, 1  # the byte of the header that tells ELF32 from ELF64
+_SYMBOL_TABLE, _RELA, _REL, _ARM_UNWIND_TABLE = 2, 4, 9, 0x7000_0001  # types of section
 _ALLOCATED = 2  # a section's flag
 _FUNCTION = 2  # a symbol's type
 
@@ -22,6 +23,8 @@ _X86_RELATIVE = (2, 4)  # R_X86_64_PC32 and PLT32
 _ARM_PAGE = 275  # R_AARCH64_ADR_PREL_PG_HI21
 # R_AARCH64_ADD_ABS_LO12_NC and LDST{8,16,32,64,128}_ABS_LO12_NC, with the log2 of each one's unit
 _ARM_WITHIN_PAGE = {277: 0, 278: 0, 284: 1, 285: 2, 286: 3, 299: 4}
+_ARM32_CALL = 28  # R_ARM_CALL, whose lowest 24 bits are a distance in instructions
+_ARM32_DISTANCE = 0xFF_FFFF
 
 
 class LinkError(Exception):
@@ -41,34 +44,56 @@ class _Section(NamedTuple):
     entry_size: int
 
 
+class _Object:
+    """An ELF64 file, whose relocations have addends, or an ELF32 one, whose code holds them."""
+
+    def __init__(self, elf: bytes) -> None:
+        self._elf, self._is_32 = elf, elf[_CLASS_AT] == _CLASS_32
+        header, entry = ("<32xI10xHH", "<10I") if self._is_32 else ("<40xQ10xHH", "<IIQQQQIIQQ")
+        table_offset, entry_size, count = struct.unpack_from(header, elf)
+        self.sections = [
+            _Section(*struct.unpack_from(entry, elf, table_offset + number * entry_size))
+            for number in range(count)
+        ]
+
+    def content(self, section: _Section) -> bytes:
+        return self._elf[section.offset : section.offset + section.size]
+
+    def symbols(self) -> Iterator[tuple[str, int, int, int]]:
+        """Each one's name, type, section and offset there."""
+        (table,) = (section for section in self.sections if section.type == _SYMBOL_TABLE)
+        names = self.content(self.sections[table.link])
+        layout = "<II4xBxH" if self._is_32 else "<IBxHQ8x"
+        for name_at, *fields in struct.iter_unpack(layout, self.content(table)):
+            info, home, value = (*fields[1:], fields[0]) if self._is_32 else fields
+            yield names[name_at : names.index(0, name_at)].decode(), info & 0xF, home, value
+
+    def relocations(self, section: _Section) -> Iterator[tuple[int, int, int, int]]:
+        """Each one's offset, type, symbol and addend."""
+        if section.type == _RELA:
+            yield from struct.iter_unpack("<QIIq", self.content(section))
+        elif section.type == _REL:
+            for offset, info in struct.iter_unpack("<II", self.content(section)):
+                yield offset, info & 0xFF, info >> 8, 0
+
+
 def link(elf: bytes) -> Code:
-    table_offset, entry_size, count = struct.unpack_from("<Q10xHH", elf, 0x28)
-    sections = [
-        _Section(*struct.unpack_from("<IIQQQQIIQQ", elf, table_offset + number * entry_size))
-        for number in range(count)
-    ]
-
-    def content(section: _Section) -> bytes:
-        return elf[section.offset : section.offset + section.size]
-
-    text, starts = bytearray(), {}
-    for number, section in enumerate(sections):
-        if section.flags & _ALLOCATED:
+    file, text, starts = _Object(elf), bytearray(), {}
+    for number, section in enumerate(file.sections):
+        if section.flags & _ALLOCATED and section.type != _ARM_UNWIND_TABLE:
             text += bytes(-len(text) % max(section.alignment, 1))
             starts[number] = len(text)
-            text += content(section)
+            text += file.content(section)
 
-    (symbol_table,) = (section for section in sections if section.type == _SYMBOL_TABLE)
-    names, symbols, functions = content(sections[symbol_table.link]), [], {}
-    for name_at, info, _, home, value, _ in struct.iter_unpack("<IBBHQQ", content(symbol_table)):
-        name = names[name_at : names.index(0, name_at)].decode()
+    symbols, functions = [], {}
+    for name, kind, home, value in file.symbols():
         symbols.append((name, starts[home] + value if home in starts else None))
-        if info & 0xF == _FUNCTION and home in starts:
+        if kind == _FUNCTION and home in starts:
             functions[name] = starts[home] + value
 
-    for section in sections:
-        if section.type == _RELOCATIONS and section.info in starts:
-            for offset, kind, symbol, addend in struct.iter_unpack("<QIIq", content(section)):
+    for section in file.sections:
+        if section.info in starts:
+            for offset, kind, symbol, addend in file.relocations(section):
                 name, address = symbols[symbol]
                 if address is None:
                     raise LinkError(f"the generated code calls {name}")
@@ -85,6 +110,8 @@ def _relocate(text: bytearray, place: int, kind: int, target: int) -> None:
         word |= (pages & 3) << 29 | (pages >> 2 & 0x7FFFF) << 5
     elif kind in _ARM_WITHIN_PAGE:
         word |= target % PAGE >> _ARM_WITHIN_PAGE[kind] << 10
+    elif kind == _ARM32_CALL:
+        word = word & ~_ARM32_DISTANCE | word + (target - place) // 4 & _ARM32_DISTANCE
     else:
         raise LinkError(f"the generated code has a relocation of type {kind}")
     struct.pack_into("<I", text, place, word & 0xFFFFFFFF)

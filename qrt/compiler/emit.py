@@ -10,7 +10,6 @@ from qrt.bundle.target import Target
 from qrt.compiler import llvm
 from qrt.compiler.ir.kernel import PARAMETERS, Kernel, Op
 from qrt.compiler.memory.views import Buffer
-from qrt.compiler.targets import INSTRUCTION_SETS
 
 LINES_PER_MODULE = 800
 """Of IR, which takes LLVM some 25 ms. Modules compile side by side while later kernels are emitted,
@@ -36,7 +35,7 @@ class _Function(NamedTuple):
 def emit(
     ops: Sequence[Op], target: Target, extents: Buffer, cache: Cache = MEMORY
 ) -> tuple[bytes, dict[Op, Emitted]]:
-    kernels = {op: Kernel(INSTRUCTION_SETS[target.isa], target.threads, extents) for op in ops}
+    kernels = {op: Kernel(target, extents) for op in ops}
     name_of: dict[Op, str] = {}
 
     def distinct_functions() -> Iterator[_Function]:

@@ -10,12 +10,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from qrt.bundle.cache import MEMORY, Cache
 from qrt.bundle.image import Code
 from qrt.bundle.keys import key_of
+from qrt.bundle.target import ARCHITECTURES
 from qrt.compiler import elf, libllvm
 from qrt.host import usable_cores
 
-# It is ELF for Linux on every system, since qrt does the linking. For a Windows triple, LLVM would
-# also probe the stack by a call to the C library.
-_SYSTEM = "unknown-linux-gnu"
 # Apple and Windows keep a register for themselves. Their calls are otherwise alike on Arm.
 _FOR_EVERY_SYSTEM = {"aarch64": ("reserve-x18",)}
 
@@ -123,4 +121,4 @@ def assembly(text: str, architecture: str, features: Sequence[str]) -> str:
 
 def _triple_and_features(architecture: str, features: Sequence[str]) -> tuple[str, str]:
     names = *features, *_FOR_EVERY_SYSTEM.get(architecture, ())
-    return f"{architecture}-{_SYSTEM}", ",".join(f"+{name}" for name in names)
+    return ARCHITECTURES[architecture].triple, ",".join(f"+{name}" for name in names)

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from qrt.bundle.spaces import allocate
-from qrt.bundle.target import Target
+from qrt.bundle.target import ARCHITECTURES, Target
 from qrt.compiler import llvm
 from qrt.compiler.ir.builder import I32, I64, U8, Builder, Pointer, Value
 from qrt.compiler.kernels.products import dot_for
@@ -64,7 +64,7 @@ class Rates:
         self, write: Callable[[Builder, Pointer, Value], None], nbytes: int, count: int
     ) -> float:
         """The seconds in which every thread repeats a loop `count` times, on memory of its own."""
-        code = Builder()
+        code = Builder(ARCHITECTURES[self._target.architecture])
         write(code, Pointer(code, "%data", U8), Value(code, "%count", I64))
         header = f"{CALLING_CONVENTION} void @loop(ptr %data, i64 %count)"
         module = llvm.module_text({header: code.body()}, code.declarations.values())

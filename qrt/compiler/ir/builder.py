@@ -10,12 +10,13 @@ from __future__ import annotations
 import contextlib
 import functools
 import struct
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from qrt.bundle.target import Architecture
 from qrt.graph.extents import Extent
 
 BOOL, U8, I8, I16, U32, I32, U64, I64, F16, F32, F64 = map(
@@ -25,6 +26,9 @@ _TYPE_NAMES = {BOOL: "i1", F16: "half", F32: "float", F64: "double"}
 
 Operand: TypeAlias = "Value | int | float | np.ndarray | np.generic"
 Index: TypeAlias = "Value | int"
+
+Expansion: TypeAlias = "Callable[..., Value | None]"
+"""Emits an operation in terms of others, or gives None where LLVM's own code for it will do."""
 
 UNUSED = -1
 """In a shuffle, a lane whose value does not matter."""
@@ -59,9 +63,12 @@ def _binary(signed: str, unsigned: str = "", real: str = "", *, compares: bool =
 
     def forward(self: Value, other: Operand) -> Value:
         a, b = self, other
-        if not isinstance(b, Value) or b.lanes != a.lanes:
+        if not isinstance(b, Value) or b.type != a.type:
             a, b = self.code.alike(a, b)
-        text = f"{opcodes[a.dtype.kind]} {a.type} {a.name}, {b.name}"
+        opcode = opcodes[a.dtype.kind]
+        if opcode in a.code.expansions and (expanded := a.code.expansions[opcode](a, b)):
+            return expanded
+        text = f"{opcode} {a.type} {a.name}, {b.name}"
         return a.code.value(text, BOOL if compares else a.dtype, a.lanes)
 
     def reflected(self: Value, other: Operand) -> Value:
@@ -71,12 +78,13 @@ def _binary(signed: str, unsigned: str = "", real: str = "", *, compares: bool =
 
 
 class Value:
-    __slots__ = ("code", "dtype", "lanes", "name", "type")
+    __slots__ = ("code", "dtype", "lanes", "name", "number", "type")
     __array_ufunc__ = None  # so that `numpy_scalar * value` reaches __rmul__
 
     def __init__(self, code: Builder, name: str, dtype: np.dtype, lanes: int = 1) -> None:
         self.code, self.name, self.dtype, self.lanes = code, name, dtype, lanes
         self.type = type_name(dtype, lanes)
+        self.number: float | None = None  # of a constant that has it in every lane
 
     def __str__(self) -> str:
         return f"{self.type} {self.name}"
@@ -112,9 +120,8 @@ class Value:
         """For indices, which are never negative."""
         if divisor == 1:
             return self, 0
-        quotient = self.code.value(
-            f"udiv {self}, {self.code.alike(self, divisor)[1].name}", self.dtype
-        )
+        a, b = self.code.alike(self, divisor)
+        quotient = self.code.expanded("udiv", a, b) or a.code.value(f"udiv {a}, {b.name}", a.dtype)
         return quotient, self - quotient * divisor
 
     def __rdivmod__(self, dividend: int) -> tuple[Index, Index]:
@@ -124,7 +131,13 @@ class Value:
         """An LLVM intrinsic whose operands and result share one type: "sqrt", "sadd.sat"."""
         operands = self.code.alike(self, *others)
         first = operands[0]
-        return self.code.call(f"llvm.{intrinsic}.{first.suffix}", first, *operands)
+        expanded = self.code.expanded(intrinsic, *operands)
+        return expanded or self.code.call(f"llvm.{intrinsic}.{first.suffix}", first, *operands)
+
+    def leading_zeros(self) -> Value:
+        """Of zero, the number of bits."""
+        is_zero_poison = self.code.constant(False, BOOL)
+        return self.code.call(f"llvm.ctlz.{self.suffix}", self, self, is_zero_poison)
 
     @property
     def suffix(self) -> str:
@@ -174,6 +187,10 @@ class Value:
             opcode = "sitofp" if source.kind == "i" else "uitofp"
         else:
             opcode = ("sext" if source.kind == "i" else "zext") if grows else "trunc"
+        if "f" in (source.kind, dtype.kind) and (
+            expanded := self.code.expanded(opcode, self, dtype)
+        ):
+            return expanded
         target = type_name(dtype, self.lanes)
         return self.code.value(f"{opcode} {self} to {target}", dtype, self.lanes)
 
@@ -237,7 +254,7 @@ class _Shuffle(Value):
 
     def __init__(self, first: Value, second: Value | None, picks: tuple[int, ...]) -> None:
         self.code, self.dtype, self.lanes = first.code, first.dtype, len(picks)
-        self.type = type_name(self.dtype, self.lanes)
+        self.type, self.number = type_name(self.dtype, self.lanes), None
         self._sources = (first, second) if second else (first,)
         self._picks, self._name, self._line = picks, f"%{self.code.fresh()}", self.code.reserve()
 
@@ -342,7 +359,7 @@ class Pointer:
         if not isinstance(elements, Value):
             offset = self.offset + int(elements) * self.dtype.itemsize
             return Pointer(self.code, self.base, self.dtype, offset)
-        base = self.code.moved(self.base, elements.astype(I64), self.dtype.itemsize)
+        base = self.code.moved(self.base, elements, self.dtype.itemsize)
         return Pointer(self.code, base, self.dtype, self.offset)
 
     def view(self, dtype: np.dtype) -> Pointer:
@@ -365,6 +382,8 @@ class Pointer:
             value = self.code.constant(value, self.dtype, next_power_of_two(count or 1))
         if value.dtype == BOOL:
             value = value.astype(U8)
+        elif value.type == "i32" and self.dtype == I64:  # an index, where those have 32 bits
+            value = value.astype(I64)
         count = count or value.lanes
         head = next_power_of_two(count + 1) // 2
         self.code.line(f"store {value.slice(0, head)}, {self}, align 1")
@@ -397,7 +416,12 @@ class _Address(_Reserved):
 class Builder:
     """The body of one function."""
 
-    def __init__(self) -> None:
+    def __init__(
+        self, architecture: Architecture, expansions: Mapping[str, Expansion] | None = None
+    ) -> None:
+        """`expansions` go by the names of LLVM's instructions and intrinsics."""
+        self.architecture, self.expansions = architecture, expansions or {}
+        self.index_type = np.dtype(f"i{architecture.index_bits // 8}")
         self.entry: list[str | _Reserved] = []  # emitted late, yet dominating everything
         self.lines: list[str | _Reserved] = []
         self.declarations: dict[str, str] = {}
@@ -438,21 +462,33 @@ class Builder:
     def value(self, instruction: str, dtype: np.dtype, lanes: int = 1) -> Value:
         return Value(self, self.name(instruction), dtype, lanes)
 
+    def expanded(self, operation: str, *operands: object) -> Value | None:
+        return self.expansions[operation](*operands) if operation in self.expansions else None
+
     def constant(self, numbers: Any, dtype: np.dtype, lanes: int = 1) -> Value:
         """One number in every lane, or a vector of them."""
         scalar = type_name(dtype)
         if isinstance(numbers, np.ndarray) and numbers.size > 1:
             entries = ", ".join(f"{scalar} {_literal(n, dtype)}" for n in numbers.ravel().tolist())
             return Value(self, f"<{entries}>", dtype, numbers.size)
-        text = _literal(numbers.item() if isinstance(numbers, np.ndarray) else numbers, dtype)
-        return Value(self, text if lanes == 1 else f"splat ({scalar} {text})", dtype, lanes)
+        number = numbers.item() if isinstance(numbers, np.ndarray) else numbers
+        text = _literal(number, dtype)
+        constant = Value(self, text if lanes == 1 else f"splat ({scalar} {text})", dtype, lanes)
+        constant.number = number
+        return constant
 
     def alike(self, *operands: Operand, lanes: int = 1) -> list[Value]:
-        """Operands as Values of one type: numbers become constants, and scalars are splat."""
-        dtype = I64
+        """Operands as Values of one type: numbers become constants, and scalars are splat.
+
+        A 32-bit index widens where it meets an int64, as in C.
+        """
+        dtype, has_int64 = I64, False
         for operand in operands:
             if isinstance(operand, Value):
                 dtype, lanes = operand.dtype, max(lanes, operand.lanes)
+                has_int64 |= operand.type == "i64"
+        if has_int64 and any(isinstance(x, Value) and x.type == "i32" for x in operands):
+            return self.alike(*(x.astype(I64) if isinstance(x, Value) else x for x in operands))
         known = (self.extent(x).astype(dtype) if isinstance(x, Extent) else x for x in operands)
         return [
             x.splat(lanes) if isinstance(x, Value) else self.constant(x, dtype, lanes)
@@ -464,7 +500,9 @@ class Builder:
         raise NotImplementedError
 
     def index(self, index: Index) -> Index:
-        return self.extent(index) if isinstance(index, Extent) else index
+        """A number, or a Value of the width of an address."""
+        known = self.extent(index) if isinstance(index, Extent) else index
+        return known.astype(self.index_type) if isinstance(known, Value) else known
 
     def call(self, function: str, like: Value, *arguments: Value) -> Value:
         """Call an intrinsic whose result has the type of `like`."""
@@ -493,7 +531,8 @@ class Builder:
             with self.when(self.extent(stop) > start, variables):
                 yield from self.range(start, self.extent(stop), step, variables)
             return
-        counter = [start if isinstance(start, Value) else self.constant(start, I64)]
+        start, stop = self.index(start), self.index(stop)
+        counter = [start if isinstance(start, Value) else self.constant(start, self.index_type)]
         with self.repeat(counter, variables) as again:
             index = counter[0]
             yield index

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from qrt.cker.arithmetic.fixed_point_math import Word
-from qrt.compiler.ir.builder import BOOL, F32, F64, I32, I64, Value
+from qrt.compiler.ir.builder import F32, F64, I32, I64, Value
 
 _MANTISSA_BITS, _EXPONENT_BIAS = 23, 127  # of float32
 _ALL_INTEGERS_FROM = 2**_MANTISSA_BITS  # a float32 this large has no fraction
@@ -138,7 +138,7 @@ def unrounded_log(x: Value, precision: np.dtype) -> Value:
     With x = m 2^n and m in [sqrt(1/2), sqrt(2)), log m = 2 atanh((m - 1) / (m + 1)).
     """
     is_denormal = x < _SMALLEST_NORMAL
-    bits = is_denormal.select(x * 2.0**_MANTISSA_BITS, x).view(I32)
+    bits = is_denormal.select(_denormal_scaled(x), x).view(I32)
     exponent = (bits - _SQRT_HALF_BITS) >> _MANTISSA_BITS
     m = (bits - (exponent << _MANTISSA_BITS)).view(F32).astype(precision)
     n = (exponent - is_denormal.astype(I32) * _MANTISSA_BITS).astype(precision)
@@ -147,6 +147,13 @@ def unrounded_log(x: Value, precision: np.dtype) -> Value:
     result = n.multiply_add(math.log(2), z * polynomial(z * z, series))
     special = x.equals(0).select(x.code.constant(-math.inf, F32), (x < 0).select(math.nan, x))
     return ((x > 0) & (x < math.inf)).select(result, special.astype(precision))
+
+
+def _denormal_scaled(x: Value) -> Value:
+    """x 2^23, for a positive denormal x. Its bits, as an integer, are x 2^149."""
+    if x.code.architecture.flushes_denormals:
+        return x.view(I32).astype(F32) * _SMALLEST_NORMAL
+    return x * 2.0**_MANTISSA_BITS
 
 
 def power(x: Value, exponent: float) -> Value:
@@ -195,7 +202,7 @@ class VectorWord(Word):
         return condition.select(a, b)
 
     def bit_length(self, x: Value) -> Value:
-        return 64 - x.code.call(f"llvm.ctlz.{x.suffix}", x, x, x.code.constant(False, BOOL))
+        return 64 - x.leading_zeros()
 
     def shift_right_ties_away(self, x: Value, exponent: Any) -> Value:
         return shift_right_ties_away(x, exponent)

@@ -13,10 +13,12 @@ import numpy as np
 
 from qrt.bundle.spaces import aligned
 from qrt.bundle.table import SHARE_BITS
+from qrt.bundle.target import ARCHITECTURES, Target
 from qrt.compiler.ir.builder import I64, Builder, Index, Pointer, Value, minimum, offset_of, unravel
+from qrt.compiler.ir.expansions import expansions_for
 from qrt.compiler.memory.views import Buffer, View, ceil_div
 from qrt.compiler.steps import Step
-from qrt.compiler.targets import Isa
+from qrt.compiler.targets import INSTRUCTION_SETS, Isa
 from qrt.graph import Shape
 from qrt.graph.extents import Atom, Extent, Size, Variable, as_variable, capacities, capacity
 
@@ -29,10 +31,15 @@ PARAMETERS = "(ptr %arguments, ptr %addresses, i64 %begin, i64 %end, ptr %scratc
 class Kernel(Builder):
     """One native function. It holds no addresses and no weights, so equal Ops share their code."""
 
-    def __init__(self, isa: Isa, threads: int, extents: Buffer) -> None:
+    def __init__(self, target: Target, extents: Buffer) -> None:
         """`extents` is the run's table of live extents."""
-        super().__init__()
-        self.isa, self.threads, self._extents = isa, threads, extents
+        architecture = ARCHITECTURES[target.architecture]
+        super().__init__(architecture, expansions_for(architecture))
+        self.isa, self.threads, self._extents = (
+            INSTRUCTION_SETS[target.isa],
+            target.threads,
+            extents,
+        )
         self.arguments: list[Buffer] = []
         self.scratch_bytes = 0
         self.cycles = 0.0  # a rough cost, which decides what is worth a second thread

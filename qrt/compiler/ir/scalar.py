@@ -28,7 +28,7 @@ class Local:
 
     @value.setter
     def value(self, value: Value) -> None:
-        self._pointer.store(value)
+        self._pointer.store(value.astype(self._pointer.dtype))
 
 
 @contextlib.contextmanager

@@ -30,7 +30,7 @@ def philox(k: Kernel, stream: View, words: View) -> None:
     interleaved = [at // 2 + at % 2 * lanes for at in range(2 * lanes)]
     for (start,) in k.tiles((blocks,), (lanes,), _CYCLES_PER_REGISTER):
         key, position, sequence = (k.at(stream, (at,)).view(U64).load() for at in range(3))
-        positions = k.constant(np.arange(lanes), U64) + (position + k.alike(start)[0].view(U64))
+        positions = k.constant(np.arange(lanes), U64) + (position + k.alike(start)[0].astype(U64))
         a, b, c, d = philox_rounds(key, positions, sequence.splat(lanes))
         pairs = (a | (b << 32)).shuffle(interleaved, c | (d << 32))
         k.at(words, (start,)).view(U64).store(pairs, 2 * min(lanes, capacity(blocks)))

@@ -15,9 +15,24 @@ from qrt.compiler.targets.portable import Constants, Dot, Portable, by_register,
 _FULL_SYSTEM = 15  # the only option that `isb` has
 
 
+# What Armv7 calls the instructions that `Neon` uses.
+_ARMV7_NAMES = {
+    "smull": "vmulls",
+    "saddlp": "vpaddls",
+    "sqrdmulh": "vqrdmulh",
+    "srshl": "vrshifts",
+}
+
+
+def _intrinsic(code: Builder, instruction: str) -> str:
+    if code.architecture.triple.startswith("armv7"):
+        return f"llvm.arm.neon.{_ARMV7_NAMES[instruction]}"
+    return f"llvm.aarch64.neon.{instruction}"
+
+
 def _neon(instruction: str, like: Value, *operands: Value) -> Value:
     """An intrinsic whose result has the type of `like`."""
-    return like.code.call(f"llvm.aarch64.neon.{instruction}.{like.suffix}", like, *operands)
+    return like.code.call(f"{_intrinsic(like.code, instruction)}.{like.suffix}", like, *operands)
 
 
 def _pinned(value: Value) -> Value:
@@ -44,7 +59,8 @@ def _products_by_half(x: Value, weights: Value) -> list[Value]:
 
 def _add_neighbours(total: Value, words: Value) -> Value:
     """LLVM fuses the saddlp and the add into sadalp."""
-    return total + total.code.call("llvm.aarch64.neon.saddlp.v4i32.v8i16", total, words)
+    saddlp = f"{_intrinsic(total.code, 'saddlp')}.v4i32.v8i16"
+    return total + total.code.call(saddlp, total, words)
 
 
 class Neon(Portable):

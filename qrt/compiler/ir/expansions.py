@@ -1,0 +1,178 @@
+"""Operations that some architectures have no exact instruction for, written out in others.
+
+LLVM would call a library for most of them, and generated code may call nothing outside itself.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable
+
+import numpy as np
+
+from qrt.bundle.target import Architecture
+from qrt.compiler.ir.builder import (
+    BOOL,
+    F32,
+    F64,
+    I32,
+    I64,
+    U32,
+    U64,
+    Builder,
+    Expansion,
+    Value,
+    concatenate,
+    next_power_of_two,
+)
+
+_WORD = 2.0**32
+_FLOAT64_DIGITS = 53
+_ORDERS = {"olt": operator.lt, "ole": operator.le, "ogt": operator.gt, "oge": operator.ge}
+
+
+@functools.cache
+def expansions_for(architecture: Architecture) -> dict[str, Expansion]:
+    """By the name of LLVM's instruction or intrinsic."""
+    found: dict[str, Expansion] = {}
+    if architecture.division_bits < 64:
+        found |= {"udiv": _unsigned_quotient, "sdiv": _signed_quotient}
+    if architecture.index_bits < 64:
+        found |= {"sitofp": _float_of_long, "uitofp": _float_of_long, "fptosi": _long_of_float}
+    if not architecture.rounds_floats:
+        found |= {"trunc": _truncated, "floor": _floor, "ceil": lambda x: -_floor(-x)}
+    if architecture.flushes_denormals:
+        found |= {f"fcmp {name}": functools.partial(_in_order, name) for name in _ORDERS}
+        found |= {"fcmp oeq": _equals, "fcmp une": _differs}
+    return found
+
+
+def _unsigned_quotient(a: Value, b: Value) -> Value | None:
+    return _quotient("udiv", a, b, _long_division)
+
+
+def _signed_quotient(a: Value, b: Value) -> Value | None:
+    def by_magnitudes(a: Value, b: Value) -> Value:
+        magnitude = _long_division(abs(a), abs(b))
+        return ((a ^ b) < 0).select(-magnitude, magnitude)
+
+    return _quotient("sdiv", a, b, by_magnitudes)
+
+
+def _quotient(
+    opcode: str, a: Value, b: Value, divide: Callable[[Value, Value], Value]
+) -> Value | None:
+    """LLVM itself shifts for a power of two, and multiplies for a constant that fits a register."""
+    architecture, bits = a.code.architecture, 8 * a.dtype.itemsize
+    if bits <= architecture.division_bits:
+        return None
+    if b.number is None:
+        return concatenate([*map(divide, a.split(1), b.split(1))])
+    if b.number == next_power_of_two(int(b.number)):
+        return None
+    divisor = a.code.constant(b.number, a.dtype)
+    if bits > architecture.index_bits:
+        return concatenate([divide(lane, divisor) for lane in a.split(1)])
+    return concatenate([a.code.value(f"{opcode} {x}, {divisor.name}", a.dtype) for x in a.split(1)])
+
+
+def _long_division(a: Value, b: Value) -> Value:
+    """Of two scalars, read as unsigned. It calls a function that the module then holds."""
+    name = f"divide_{a.suffix}"
+    if name not in a.code.declarations:
+        callee, dtype = Builder(a.code.architecture), np.dtype(f"u{a.dtype.itemsize}")
+        body = callee.body(
+            _shift_and_subtract(Value(callee, "%a", dtype), Value(callee, "%b", dtype))
+        )
+        header = f"define internal {a.type} @{name}({a.type} %a, {a.type} %b) nounwind"
+        a.code.declarations |= {**callee.declarations, name: f"{header} {{\n{body}\n}}"}
+    return a.code.call(name, a, a, b)
+
+
+def _shift_and_subtract(a: Value, b: Value) -> Value:
+    """One turn for each bit that the quotient may have."""
+    code = a.code
+    result = [code.constant(0, a.dtype)]
+    with code.when(a >= b, result):
+        shift = b.leading_zeros() - a.leading_zeros()
+        state = [a, b << shift, shift.astype(I32)]
+        with code.repeat(state, result) as again:
+            rest, divisor, turns_left = state
+            fits = rest >= divisor
+            result[0] = (result[0] << 1) | fits.astype(a.dtype)
+            state[:] = fits.select(rest - divisor, rest), divisor >> 1, turns_left - 1
+            again(turns_left > 0)
+    return result[0]
+
+
+def _float_of_long(x: Value, dtype: np.dtype) -> Value | None:
+    """From its two words, which add up in float64 with one rounding."""
+    if x.dtype.itemsize < 8:
+        return None
+    if dtype != F64:
+        # Two roundings could differ from one. So bits that float64 would lose become a sticky bit.
+        lost = (1 << 64 - _FLOAT64_DIGITS) - 1
+        is_long = ((x >> _FLOAT64_DIGITS) + 1).view(U64) > 1
+        x = is_long.select((x | (x & lost) + lost) & ~lost, x)
+    high, low = (x >> 32).astype(I32 if x.dtype == I64 else U32), x.astype(U32)
+    return (high.astype(F64) * _WORD + low.astype(F64)).astype(dtype)
+
+
+def _long_of_float(x: Value, dtype: np.dtype) -> Value | None:
+    if dtype.itemsize < 8:
+        return None
+    whole = x.apply("trunc").astype(F64)
+    high = (whole * (1 / _WORD)).apply("floor")
+    # Adding this leaves an integer in the lowest bits.
+    low = (whole - high * _WORD + 2.0 ** (_FLOAT64_DIGITS - 1)).view(U64).astype(U32)
+    return (high.astype(I32).astype(dtype) << 32) | low.astype(dtype)
+
+
+def _truncated(x: Value) -> Value:
+    magnitude, all_integers_from = abs(x), 2.0 ** np.finfo(x.dtype).nmant
+    if x.dtype == F32:
+        whole = x.astype(I32).astype(F32)
+    else:
+        nearest = magnitude + all_integers_from - all_integers_from
+        whole = (nearest > magnitude).select(nearest - 1, nearest)
+    return (magnitude < all_integers_from).select(whole.apply("copysign", x), x)
+
+
+def _floor(x: Value) -> Value:
+    whole = x.apply("trunc")
+    return (whole > x).select(whole - 1, whole)
+
+
+def _may_flush(a: Value, b: Value) -> bool:
+    """Whether taking denormals for zeros may change how these compare. Scalars are exact."""
+    smallest = np.finfo(F32).smallest_normal
+    has_normal = any(abs(x.number or 0) >= smallest for x in (a, b))
+    return a.dtype == F32 and a.lanes > 1 and a is not b and not has_normal
+
+
+def _flushing_compare(relation: str, a: Value, b: Value) -> Value:
+    return a.code.value(f"fcmp {relation} {a}, {b.name}", BOOL, a.lanes)
+
+
+def _rank(x: Value) -> Value:
+    """An int32 that orders as x does, unless that is a NaN. Both zeros give 0."""
+    sign = x.view(I32) >> 31
+    return (abs(x).view(I32) ^ sign) - sign
+
+
+def _in_order(relation: str, a: Value, b: Value) -> Value | None:
+    """The ranks decide, and the floats' own comparison rules out NaN."""
+    if not _may_flush(a, b):
+        return None
+    return _flushing_compare("ord", a, b) & _ORDERS[relation](_rank(a), _rank(b))
+
+
+def _equals(a: Value, b: Value) -> Value | None:
+    if not _may_flush(a, b):
+        return None
+    return _flushing_compare("oeq", a, b) & _rank(a).equals(_rank(b))
+
+
+def _differs(a: Value, b: Value) -> Value | None:
+    return ~a.equals(b) if _may_flush(a, b) else None
