@@ -3,6 +3,7 @@
 A mapping of the user's own file would follow each write to it, and end the process if it shrank.
 So a small file is read. A large one is copied to a file that nobody writes to, and that is mapped:
 its pages take memory only while they are needed, and processes share them through the cache.
+Only a file that nobody can change needs no copy.
 """
 
 from __future__ import annotations
@@ -36,6 +37,8 @@ _SAMPLES, _SAMPLE_BYTES = 64, 512
 # The cache also needs room for the packed weights, or each would push the other out at every start.
 _CACHE_BYTES_PER_BYTE = 3
 _LARGE_TEMPORARY_FILES = "/var/tmp"  # since /tmp is often in memory
+_MOUNTS = "/proc/self/mountinfo"
+_UNWRITABLE_FILE_SYSTEMS = (b"squashfs", b"erofs", b"cramfs")
 
 _in_use: weakref.WeakValueDictionary[str, mmap.mmap] = weakref.WeakValueDictionary()
 
@@ -43,6 +46,8 @@ _in_use: weakref.WeakValueDictionary[str, mmap.mmap] = weakref.WeakValueDictiona
 def snapshot(file: BinaryIO) -> memoryview:
     """Of a regular file that is not empty. Those of equal content share their memory."""
     before = os.fstat(file.fileno())
+    if before.st_size >= MAPPED_FROM and _cannot_change(before):
+        return memoryview(map_file(file))
     size, name = before.st_size, _name(file, before.st_size)
     copy = _in_use.get(name)
     if copy is None or not _is_copy(copy, file, size):
@@ -60,6 +65,17 @@ def snapshot(file: BinaryIO) -> memoryview:
 def is_on_disk(status: os.stat_result) -> bool:
     """A file with no name, as from memfd_create, is how a program passes bytes for a path."""
     return status.st_nlink > 0
+
+
+def _cannot_change(status: os.stat_result) -> bool:
+    """A read-only mount does not show that: the same files may be writable through another."""
+    if sys.platform == "linux":
+        device = f"{os.major(status.st_dev)}:{os.minor(status.st_dev)}".encode()
+        with contextlib.suppress(OSError), open(_MOUNTS, "rb") as mounts:
+            for fields in map(bytes.split, mounts):
+                if fields[2] == device:
+                    return fields[fields.index(b"-") + 1] in _UNWRITABLE_FILE_SYSTEMS
+    return False
 
 
 def _name(file: BinaryIO, size: int) -> str:

@@ -86,6 +86,23 @@ def test_a_large_model_takes_no_memory_of_its_own(path, is_mapped):
     assert first.content.obj is second.content.obj
 
 
+@needs_linux
+@pytest.mark.parametrize(("file_system", "is_copied"), [("squashfs", False), ("overlay", True)])
+def test_only_a_file_that_cannot_change_is_mapped_itself(
+    path, cache, monkeypatch, file_system, is_copied
+):
+    device, mounts = path.stat().st_dev, path.with_name("mounts")
+    mounts.write_text(
+        "20 1 9999:1 / /opt ro - erofs /dev/loop1 ro\n"
+        f"21 1 {os.major(device)}:{os.minor(device)} / / ro shared:1 - {file_system} image ro\n"
+    )
+    monkeypatch.setattr(snapshots, "_MOUNTS", mounts)
+    model = load(path)
+    assert cache.exists() == is_copied
+    assert (str(path) in Path("/proc/self/maps").read_text()) != is_copied
+    assert weight_of(qrt.Executor(model, jit=False)) == 2
+
+
 def files_of(kind, weight):
     content, weights = externalized(model_of_weight(weight))
     return {
