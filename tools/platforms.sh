@@ -54,7 +54,7 @@ on_windows() {
 install_debian_python() {
     local root=$1 libraries=$1/usr/lib/$3
     unpack_debian_packages "$root" "$2" trixie \
-        python3-{numpy,flatbuffers,platformdirs,pil,soundfile,rich,pytest}
+        python3-{numpy,flatbuffers,platformdirs,pil,soundfile,rich,yaml,pytest}
     cat >"$root/usr/bin/python" <<WRAPPER
 #!/bin/sh
 exec ${5:-} "$libraries/$4" --argv0 "$root/usr/bin/python" \\

@@ -61,6 +61,7 @@ _LIBRARIES = {
     "flatbuffers": "flatbuffers",
     "platformdirs": "platformdirs",
     "rich": "rich",
+    "yaml": "pyyaml",
 }
 
 FAILED = 1

@@ -21,9 +21,8 @@ _LITERAL = re.compile(r"""\s*(?:\w+\s*=\s*)?([\[{(]\s*(?:["'{]|\d+\s*:).*)""", r
 _HOLDERS = ("id2label", "names", "labels", "classes", "class_names", "categories")
 _ITEM = re.compile(r"(?m)^\s*item\s*:?\s*\{")
 _FIELD = re.compile(r"""\b(id|name|display_name)\s*:\s*(\d{1,9}|"[^"\n]*"|'[^'\n]*')""")
-_YAML_NAMES = re.compile(r"(?m)^names:\s*?(?:\[([^]]*)\]|(?:#.*)?\n((?:[ \t-].*\n?|\n)+))")
-_YAML_ENTRY = re.compile(r"(?m)^[ \t]*(?:-|(\d{1,9}):) +(.+?)(?: +#.*)?$")
-_YAML_ITEM = re.compile(r""""[^"]*"|'[^']*'|[^,\s][^,]*""")
+# The list or the mapping, up to the next key. "names:" may as well head a plain list.
+_YAML_NAMES = re.compile(r"(?ms)^names:\s*(?:#[^\n]*\n\s*)?(?:[-\[{]|[ \t]\d+:).*?(?=^\w+:|\Z)")
 
 
 def from_structured(text: str) -> Pairs | None:
@@ -34,12 +33,28 @@ def from_structured(text: str) -> Pairs | None:
         items = [_FIELD.findall(item) for item in _ITEM.split(text)[1:]]
         # Reversed, so that an item's own id prevails over those of its keypoints.
         return [_from_record({key: x.strip("\"'") for key, x in item[::-1]}) for item in items]
-    if names := _YAML_NAMES.search(text):
-        entries = _YAML_ENTRY.findall(names[2] or "")
-        entries += [("", name) for name in _YAML_ITEM.findall(names[1] or "")]
-        pairs = [(int(index or at), x.strip(" \n\"'")) for at, (index, x) in enumerate(entries)]
-        return pairs or None
-    return None
+    names = _YAML_NAMES.search(text)
+    return _from_yaml(names[0]) if names else None
+
+
+def _from_yaml(text: str) -> Pairs:
+    """Read as nodes, so that a name such as `no` stays text, and a repeated number is seen."""
+    import yaml
+
+    try:
+        names = yaml.compose(text.expandtabs(), yaml.BaseLoader).value[0][1]
+    except (yaml.YAMLError, RecursionError) as error:
+        problem = getattr(error, "problem", error)
+        raise InputError(f"its names are not YAML ({problem}): mend them") from error
+    if isinstance(names, yaml.MappingNode):
+        pairs = [(str(index.value), name.value) for index, name in names.value]
+    elif isinstance(names, yaml.SequenceNode):
+        pairs = [(str(index), name.value) for index, name in enumerate(names.value)]
+    else:
+        return []
+    if not all(index.isdecimal() and isinstance(name, str) for index, name in pairs):
+        raise InputError("as YAML, names are `- cat` or `0: cat`, with quotes if one has a colon")
+    return [(int(index), name) for index, name in pairs if name]
 
 
 def _evaluate(text: str) -> object:

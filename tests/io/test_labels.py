@@ -53,6 +53,10 @@ def read(tmp_path):
         "nc: 3\nnames:\n  0: café\n  1: dog, wild  # rare\n  2: 7 up\n\ntrain: images",
         "names:\n- café\n- 'dog, wild'\n- 7 up\n",
         "names: ['café', 'dog, wild', 7 up]\nnc: 3\n",
+        'names:\n- "caf\\xE9"\n- dog,\n  wild\n- 7 up\nnc: 3\n',
+        "names: {0: café, 1: 'dog, wild', 2: 7 up}\n",
+        'path: "C:\\Users"\nnames:  # all\n\t0: café\n\t1: dog, wild\n\t2: 7 up\n',
+        "names:\n0: café\n1: dog, wild\n2: 7 up",
     ],
 )
 def test_label_files_as_people_and_programs_write_them(read, text, encoding):
@@ -122,12 +126,19 @@ def test_classes_without_a_name(read, text, count, labels):
         ("id,name\n0,a\n1,b\n2,c, d", "line 4 has 3 cells"),
         ("a,b,name\n0,1,x\n1,0,y\n2,2,z", "could be column 1 or 2"),
         ("{0: 'a',\n1: 'b',\n2: 'c'", "is neither"),
+        ("names:\n  0: a\n  1: b\n  1: c\n  2: d", "class 1 has two names"),
+        ("names: [a, b, 'c]", "not YAML"),
+        ("names:\n- a\n- b: big\n- c", "as YAML"),
         ('{"n01": "a", "n02": "b", "n03": "c"}', "as JSON"),
     ],
 )
 def test_labels_that_could_name_classes_wrongly_are_refused(read, text, message):
     with pytest.raises(InputError, match=f"names.txt.*{message}"):
         read(text, 3)
+
+
+def test_names_in_yaml_stay_text(read):
+    assert read("names: [no, 007, 'it''s']", 3) == {0: "no", 1: "007", 2: "it's"}
 
 
 @pytest.mark.parametrize(
