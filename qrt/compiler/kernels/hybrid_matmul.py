@@ -10,13 +10,15 @@ import functools
 import itertools
 import math
 import operator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from qrt.cker.arithmetic.hybrid import INT8_MIN
 from qrt.cker.arithmetic.products import HybridArithmetic
 from qrt.compiler.ir import assume
 from qrt.compiler.ir import expression as expressions
-from qrt.compiler.ir.builder import F32, I32, Index, Pointer, Value, minimum
+from qrt.compiler.ir.builder import F32, I8, I32, Index, Pointer, Value, minimum
 from qrt.compiler.ir.kernel import Kernel, Op, start_within
 from qrt.compiler.ir.tile import Destination, Piece, Tile
 from qrt.compiler.kernels.elementwise import Writer, write_registers
@@ -38,7 +40,6 @@ _TASKS_PER_THREAD = 4  # so that uneven shares matter little
 # The processor's own prefetcher stops at each page, so a stream needs hints this many bytes ahead.
 _PREFETCH_DISTANCE = 2048
 _MEMORY_BYTES_PER_CYCLE = 8
-_INSTRUCTIONS_PER_CYCLE = 2
 _UNPACK_COST = 1.5  # in instructions for each register of weights, where they need any
 _LOAD_COST = 0.25  # Loads run beside the arithmetic, but are not free.
 
@@ -67,6 +68,7 @@ class HybridMatmul(Writer):
     bias: View | None
     arithmetic: HybridArithmetic
     layout: PanelLayout | None = None
+    dot: Dot | None = None
 
     def accepts(self, place: Destination) -> bool:
         return isinstance(place, View) and super().accepts(place)
@@ -78,36 +80,60 @@ class HybridMatmul(Writer):
     def tiled(self, isa: Isa) -> list[Op]:
         layout = PanelLayout.of(isa, self.arithmetic, *self.weights.shape)
         pack = PackPanels(self.weights, self.arithmetic.weight_scales, layout)
-        return [pack, replace(self, weights=pack.target, layout=layout)]
+        dot = hybrid_dot(isa, self.arithmetic)
+        if dot.accumulate_paired and not self._may_square_lowest():
+            dot = replace(dot, accumulate=dot.accumulate_paired)
+        return [pack, replace(self, weights=pack.target, layout=layout, dot=dot)]
+
+    def _may_square_lowest(self) -> bool:
+        """Whether an input and a weight can both be -128. A symmetric input never is."""
+        if not self.arithmetic.asymmetric or self.arithmetic.weight_bits < 8:
+            return False
+        return self.weights.values().view(I8).min() == INT8_MIN
 
     def emit(self, k: Kernel) -> None:
-        assert self.layout
+        assert self.layout and self.dot
         sources = [view for view in self.source if view]
         assume.contiguous(*sources, *filter(None, [self.bias]))
         assume.dense(self.weights)  # One tile's panels follow the last's.
         assume.fit(*sources, *self.views())
-        _Emitter(k, self, self.layout).emit()
+        _Emitter(k, self, self.layout, self.dot).emit()
 
 
 @functools.lru_cache(maxsize=256)
 def _choose_tile(isa: Isa, dot: Dot, layout: PanelLayout, rows: int) -> HybridTile:
     """The one that covers the result in the fewest cycles, with all its sums in registers."""
-    needs_unpacking = layout.has_nibbles or dot.weight_type.itemsize > 1
-    # Beside the sums and the weights: an input, and the mask of nibbles.
-    reserved = 1 + dot.temporaries + layout.has_nibbles
-    most_panels = 1 if rows <= _MOST_STREAMING_ROWS else min(_MOST_PANELS, layout.panels)
+    # One panel is one stream. But Arm's have four channels, too few to repay a load of inputs.
+    is_one_panel = rows <= _MOST_STREAMING_ROWS and not dot.by_element
+    most_panels = 1 if is_one_panel else min(_MOST_PANELS, layout.panels)
     candidates = []
     for height, panels in itertools.product(
         range(1, min(rows, _MOST_ROWS) + 1), range(1, most_panels + 1)
     ):
-        if panels * (height + layout.dots_per_load) + reserved > isa.registers:
+        inputs, weights = height if dot.by_element else 1, panels * layout.dots_per_load
+        nibble_mask = layout.has_nibbles
+        if height * panels + inputs + weights + dot.temporaries + nibble_mask > isa.registers:
             continue
-        instructions: float = max(height * panels * (1 + dot.temporaries), 2 * _CHAINS)
-        instructions += panels * _UNPACK_COST * needs_unpacking + (height + panels) * _LOAD_COST
-        tile = HybridTile(height, panels, instructions / _INSTRUCTIONS_PER_CYCLE)
+        tile = HybridTile(height, panels, _cycles(isa, dot, layout, height, panels))
         count = ceil_div(rows, height) * ceil_div(layout.panels, panels)
         candidates.append((count * tile.cycles, tile))
     return min(candidates)[1]
+
+
+def _cycles(isa: Isa, dot: Dot, layout: PanelLayout, rows: int, panels: int) -> float:
+    """Of a tile, for each dot product along the depth."""
+    needs_unpacking = layout.has_nibbles or dot.weight_type.itemsize > 1
+    others = panels * (_UNPACK_COST * needs_unpacking + _LOAD_COST)
+    if dot.by_element:
+        product = isa.costs.dot(dot.weight_type.itemsize)
+        others += rows * (dot.halves - 1 + _LOAD_COST * dot.input_bytes / isa.vector_bytes)
+    else:
+        product = (1 + dot.temporaries) * isa.costs.instruction
+        others += rows * _LOAD_COST
+    if layout.block_size and layout.offset and isa.copies_cost_arithmetic:
+        # In each block, all the sums of a row start as copies of its correction.
+        others += rows * (panels - 1) * layout.terms / layout.block_size
+    return max(rows * panels * product, _CHAINS) + others * isa.costs.instruction
 
 
 class _Emitter:
@@ -118,9 +144,9 @@ class _Emitter:
     listed by row, then by panel.
     """
 
-    def __init__(self, k: Kernel, op: HybridMatmul, layout: PanelLayout) -> None:
+    def __init__(self, k: Kernel, op: HybridMatmul, layout: PanelLayout, dot: Dot) -> None:
         self.k, self.op, self.layout, self.lanes = k, op, layout, layout.lanes
-        self.dot = dot = hybrid_dot(k.isa, op.arithmetic)
+        self.dot = dot
         *self.batch, self.rows, _ = op.shape
         self.tile = tile = _choose_tile(k.isa, dot, layout, capacity(self.rows))
         self.width, self.tile_bytes = tile.panels * self.lanes, tile.panels * layout.panel_bytes
@@ -190,8 +216,10 @@ class _Emitter:
             bias = k.at(op.bias, [channel + start]).load(lanes) if op.bias else None
             result = _scaled(total.astype(F32), scales, bias)
             results.append((result, [Piece(0, min(lanes, channels - start), (row, start))]))
-        low, high = op.arithmetic.low, op.arithmetic.high
-        write_registers(Tile(k, [*corner, channel]), op, results, lambda x: x.clamp(low, high))
+        clamp = functools.partial(
+            k.isa.clamp_floats, low=op.arithmetic.low, high=op.arithmetic.high
+        )
+        write_registers(Tile(k, [*corner, channel]), op, results, clamp)
 
     def _rows(self, view: View, corner: list[Index]) -> list[Pointer]:
         first = self.k.at(view, corner)
@@ -281,14 +309,14 @@ class _Emitter:
         for iteration in k.range(0, iterations, 1, sums):
             number = run * iterations + iteration
             prefetch.emit(k, number, layout.padded_depth // terms)
-            inputs = moved(rows, number * terms)
+            inputs = [_broadcasts(k.isa, dot, row, terms) for row in moved(rows, number * terms)]
             weights = moved(panels, number * (self.unroll * layout.load_bytes) + layout.weights_at)
             for load in range(self.unroll):
                 loaded = [(x + load * layout.load_bytes).load(layout.load_bytes) for x in weights]
                 unpacked = zip(*(layout.unpack(x, dot.weight_type) for x in loaded))
                 for step, factors in enumerate(unpacked, load * layout.dots_per_load):
-                    for row, pointer in enumerate(inputs):
-                        x = self._broadcast(pointer + step * dot.depth)
+                    for row, own in enumerate(inputs):
+                        x = next(own)
                         first = step % chains * count + row * len(panels)
                         for at, factor in enumerate(factors, first):
                             sums[at] = dot.accumulate(sums[at], x, factor)
@@ -296,9 +324,19 @@ class _Emitter:
                             k.isa.settle(sums[first : first + len(panels)])
         return [functools.reduce(operator.add, sums[at::count]) for at in range(count)]
 
-    def _broadcast(self, pointer: Pointer) -> Value:
-        terms = pointer if self.dot.depth == 1 else pointer.view(I32)
-        return terms.load().splat(self.lanes).view(self.dot.input_type)
+
+def _broadcasts(isa: Isa, dot: Dot, first: Pointer, count: int) -> Iterator[Value]:
+    """For each dot product in turn, its share of `count` neighbouring inputs, in every lane."""
+    if not dot.by_element:
+        for at in range(0, count, dot.depth):
+            yield (first + at).view(I32).load().splat(isa.lanes).view(dot.input_type)
+        return
+    register = isa.vector_bytes // first.dtype.itemsize
+    for at in range(0, count, register):
+        loaded = (first + at).load(register)
+        for element in range(register // dot.depth):
+            loaded = isa.pinned(loaded)  # or LLVM would broadcast early, and spill
+            yield dot.broadcast(loaded, element, isa.lanes)
 
 
 def _scaled(x: Value, scales: list[Value], addend: Value | None) -> Value:

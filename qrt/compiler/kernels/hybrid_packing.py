@@ -8,7 +8,7 @@ import numpy as np
 
 from qrt.bundle.keys import key_of
 from qrt.cker.arithmetic.products import HybridArithmetic
-from qrt.compiler.ir.builder import F16, F32, I8, I16, I32, U8, Value
+from qrt.compiler.ir.builder import F16, F32, I8, I32, U8, Value
 from qrt.compiler.ir.kernel import Foldable, Kernel
 from qrt.compiler.memory.views import View, ceil_div
 from qrt.compiler.targets import Isa
@@ -37,8 +37,8 @@ def weight_offset(isa: Isa, arithmetic: HybridArithmetic) -> int:
 class PanelLayout:
     """[channel, depth] as panels, each for one register of channels.
 
-    A panel has its channels' totals, their scales, and then the weights as [load, lane, term]. A
-    load holds the weights of one dot product, or those of two in its low and its high nibbles.
+    A panel has its channels' totals, their scales, and the weights as [load, half, lane, term].
+    A load holds the weights of one dot product, or those of two in its low and its high nibbles.
     Zeros pad the depth, so it does not matter what the inputs are there.
 
     Nothing here depends on the number of rows, so all signatures of a model share one copy.
@@ -48,6 +48,7 @@ class PanelLayout:
     depth: int
     lanes: int
     terms: int  # of one dot product
+    halves: int  # as `Dot.halves`
     has_nibbles: bool
     offset: int  # added to each weight
     block_size: int  # If not 0, each block has its own scales, and the totals are scaled floats.
@@ -57,11 +58,13 @@ class PanelLayout:
     def of(cls, isa: Isa, arithmetic: HybridArithmetic, channels: int, depth: int) -> PanelLayout:
         block_size, scales = arithmetic.block_size, arithmetic.weight_scales
         are_halves = block_size and isa.converts_halves and (scales.astype(F16) == scales).all()
+        dot = hybrid_dot(isa, arithmetic)
         return cls(
             channels=channels,
             depth=depth,
             lanes=isa.lanes,
-            terms=hybrid_dot(isa, arithmetic).depth,
+            terms=dot.depth,
+            halves=dot.halves,
             has_nibbles=arithmetic.weight_bits <= _NIBBLE_BITS,
             offset=weight_offset(isa, arithmetic),
             block_size=block_size,
@@ -106,11 +109,8 @@ class PanelLayout:
         """The weights of each dot product in a load of int8."""
         if not self.has_nibbles:
             return [loaded.astype(dtype)]
-        if dtype.itemsize > 1:
-            widened = loaded.view(U8).astype(dtype)
-            return [widened & _NIBBLE_MASK, widened >> _NIBBLE_BITS]
-        high = (loaded.view(I16) >> _NIBBLE_BITS).view(dtype)  # x86 cannot shift bytes.
-        return [loaded.view(dtype) & _NIBBLE_MASK, high & _NIBBLE_MASK]
+        both = loaded.view(U8) if dtype.itemsize == 1 else loaded.view(U8).astype(dtype)
+        return [(both & _NIBBLE_MASK).view(dtype), (both >> _NIBBLE_BITS).view(dtype)]
 
 
 class PackPanels(Foldable):
@@ -150,12 +150,14 @@ class PackPanels(Foldable):
             panels[:, start : start + content.shape[1]] = content
 
     def _loads(self, weights: np.ndarray) -> np.ndarray:
-        """[channel, load], with the terms of each as one word."""
+        """[channel, load * half], with the terms of each as one word."""
         layout = self._panels
         stored = weights.view(U8) + np.uint8(layout.offset)
         stored = np.ascontiguousarray(_padded(stored, len(stored), layout.padded_depth))
         words = stored.view(f"u{layout.terms}")
-        return words[:, 0::2] | words[:, 1::2] << _NIBBLE_BITS if layout.has_nibbles else words
+        if layout.has_nibbles:
+            words = words[:, 0::2] | words[:, 1::2] << _NIBBLE_BITS
+        return words.view(f"u{layout.terms // layout.halves}")
 
 
 def _padded(matrix: np.ndarray, *shape: int) -> np.ndarray:

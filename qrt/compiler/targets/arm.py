@@ -108,10 +108,6 @@ class Neon(Portable):
             accumulate_paired=paired,
         )
 
-    @functools.cached_property
-    def hybrid_dot(self) -> Dot:
-        return self.word_dot
-
     def rescaler(
         self,
         constants: Constants,
@@ -177,10 +173,6 @@ class NeonDot(Neon):
             return total.code.call("llvm.aarch64.neon.sdot.v4i32.v16i8", total, total, weights, x)
 
         return Dot(4, I8, I8, sdot, by_element=True)
-
-    @functools.cached_property
-    def hybrid_dot(self) -> Dot:
-        return self.byte_dot
 
     def multiply_add_and_shift(self, x: Value, factor: Value, addend: Value, left: Value) -> Value:
         return _neon("sqshl", x, _neon("sqrdmlah", x, addend, x, factor), left)
