@@ -6,7 +6,7 @@ import functools
 from pathlib import Path
 
 from qrt.backend_cpu.custom import user_operators
-from qrt.backend_cpu.registry import ANY, INTERNAL, Registration, registrations
+from qrt.backend_cpu.registry import ANY, INTERNAL, Registration, Trait, registrations
 from qrt.format.schema import CIRCLE
 from tests.kit.examples import examples
 from tests.kit.planning import is_native
@@ -14,6 +14,7 @@ from tests.kit.planning import is_native
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
 COLUMNS = ("float32", "uint8", "int8", "int16", "int32", "int64", "bool", "complex64")
 NATIVE, NUMPY = "●", "○"
+RECIPES = {"int8": Trait.INT8, "int16": Trait.INT16, "weights": Trait.DYNAMIC_RANGE}
 
 INTRODUCTION = f"""\
 # Operators
@@ -28,11 +29,14 @@ names, counting from 0. The types of weights and outputs are checked when the mo
 | Mark | Meaning |
 | :-: | --- |
 | {NATIVE} | Runs as native code, or is computed once while the model is planned |
-| {NUMPY} | Runs in NumPy, as does arithmetic on the types in the last column |
+| {NUMPY} | Runs in NumPy, as does arithmetic on the types under "Other types" |
 
 The marks come from planning a small model of each operator and type, with constant sizes, axes and
 weights. Unusual cases of a native operator run in NumPy, with the same results: an FFT whose length
 is no power of two, for example. `qrt inspect MODEL --plan` shows the steps of your own model.
+
+"Quantizes" has the activations that [`qrt quantize`](quantizing.md) can give an operator, and
+"weights" if dynamic range applies to it. A few others, such as SQUARE, are rewritten as these.
 """
 
 
@@ -46,13 +50,14 @@ def row(name: str, registration: Registration) -> list[str]:
     typed = f" (input {registration.data_input})" if registration.data_input else ""
     marks = [mark(name, column) for column in COLUMNS]
     others = ANY if registration.types == ANY else sorted(set(registration.types) - set(COLUMNS))
-    return [f"`{name}`{typed}", *marks, ", ".join(others)]
+    recipes = [recipe for recipe, trait in RECIPES.items() if trait in registration.traits]
+    return [f"`{name}`{typed}", *marks, ", ".join(others), ", ".join(recipes)]
 
 
 def table(names: set[str]) -> str:
     rows = [
-        ["Operator", *COLUMNS, "Other types"],
-        ["---", *[":-:"] * len(COLUMNS), "---"],
+        ["Operator", *COLUMNS, "Other types", "Quantizes"],
+        ["---", *[":-:"] * len(COLUMNS), "---", "---"],
         *(row(name, registrations()[name]) for name in sorted(names, key=str.lower)),
     ]
     return "".join(f"| {' | '.join(cells)} |\n" for cells in rows)

@@ -17,7 +17,7 @@ from qrt.graph.extents import Condition, Extent, Size
 # A bound this large comes from an integer type, and not from any tensor's size. That of a value
 # which the run reads may have been divided since.
 _UNBOUNDED, _UNBOUNDED_IF_READ = 2**28, 2**20
-_LEAST_ROOM = 1024 + 16  # Rows that are a power of two apart would share cache sets.
+_LEAST_CAPACITY = 1024 + 16  # Rows that are a power of two apart would share cache sets.
 
 
 def valid_shape(node: Node, sizes: Iterable[int]) -> Shape:
@@ -38,9 +38,9 @@ def _live_size(node: Node, size: Extent) -> Size:
     unbounded = _UNBOUNDED_IF_READ if extents.is_read(size) else _UNBOUNDED
     if size.high < unbounded or node.planning is None:
         return extents.within(size, 0, size.high)
-    room = node.planning.guess_capacity(max(_LEAST_ROOM, size.low))
-    extents.guard(Condition(room - size, ">=", is_capacity=True))
-    return extents.within(size, 0, room)
+    capacity = node.planning.guess_capacity(max(_LEAST_CAPACITY, size.low))
+    extents.guard(Condition(capacity - size, ">=", is_capacity=True))
+    return extents.within(size, 0, capacity)
 
 
 def require_same_shape(node: Node, a: Shape, b: Shape, problem: str) -> None:

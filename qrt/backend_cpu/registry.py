@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from qrt.backend_cpu import operators  # noqa: F401
 
 Configure = Callable[[Node], Layer]
+Range = tuple[float, float]
 
 FLOAT = ("float32",)
 FLOATS = (*FLOAT, "float16", "bfloat16")
@@ -62,6 +63,7 @@ class Trait(Flag):
 
     QUANTIZES = INT8 | INT16
     MOVES_DATA = QUANTIZES | SAME_SCALE
+    RESAMPLES = QUANTIZES | SAME_SCALE | SCALE_EQUIVARIANT  # as a pool or a resize does
 
 
 MULTIPLYING = Trait.CONVOLUTION | Trait.MATMUL | Trait.RECURRENT
@@ -76,11 +78,6 @@ class Weights(NamedTuple):
     int4_with: tuple[str, ...] = ()  # the types of activations with which they may have 4 bits
 
 
-# For `fixed_output`: the scale and zero point by type, of values from 0 to 1 and from -1 to 1.
-UNIT_RANGE = {"int8": (2**-8, -128), "int16": (2**-15, 0)}
-SIGNED_UNIT_RANGE = {"int8": (2**-7, 0), "int16": (2**-15, 0)}
-
-
 @dataclass(frozen=True)
 class Registration:
     configure: Configure
@@ -88,8 +85,8 @@ class Registration:
     traits: Trait
     data_input: int = 0  # its position
     weights: Weights | None = None
-    fixed_output: Mapping[str, tuple[float, int]] | None = None  # scale and zero point, by type
-    saturation: tuple[float, float] | None = None  # the inputs past which an int8 result is flat
+    output_range: Range | None = None  # which fixes its output's scale and zero point
+    saturation: Range | None = None  # the inputs past which an int8 result is flat
 
     def accepts(self, type_name: str) -> bool:
         return self.types == ANY or type_name in self.types

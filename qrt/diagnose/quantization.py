@@ -15,11 +15,11 @@ from qrt.errors import InputError, naming
 from qrt.graph import Tensor, is_quantized
 from qrt.graph.passes.origins import EQUALIZED
 from qrt.io.sources import listed
+from qrt.predict.heads import CONVERSIONS
 from qrt.predict.loaded import LoadedModel
 from qrt.predict.scaling import with_twin
 from qrt.runtime.values import as_input, to_real
 
-_CONVERSIONS = ("QUANTIZE", "DEQUANTIZE")
 _FLOAT32_NOISE = float(np.finfo(np.float32).eps) ** 2
 
 
@@ -90,7 +90,7 @@ class _Study:
         self._original, self._quantized = original, quantized
         inputs = dict(zip(quantized.graph.inputs, (original.graph.inputs[n] for n in input_order)))
         self._twins = _pair_tensors(original, quantized, inputs)
-        if not any(self._name(at) not in ("input", *_CONVERSIONS) for at in self._twins):
+        if not any(self._name(at) not in ("input", *CONVERSIONS) for at in self._twins):
             raise InputError("the models have no layer in common: one must be made from the other")
         self._own: dict[int, _Power] = defaultdict(_Power)
         self._total: dict[int, _Power] = defaultdict(_Power)
@@ -107,7 +107,7 @@ class _Study:
                 exact[twins[source]].dtype
             )
             for at in twins
-            if self._name(at) not in ("input", *_CONVERSIONS)
+            if self._name(at) not in ("input", *CONVERSIONS)
             for source in self._sources(at)
             if source in twins
         }
@@ -187,7 +187,7 @@ def _pair_tensors(original: Layers, quantized: Layers, inputs: Mapping[int, int]
         ]
         if any(map(any, likeness)):
             twins[at] = candidates.pop(likeness.index(max(likeness)))
-        elif quantized.graph.operators[index].name in _CONVERSIONS:
+        elif quantized.graph.operators[index].name in CONVERSIONS:
             source = quantized.graph.operators[index].inputs[0]
             twins |= {at: twins[source]} if source in twins else {}
     return twins

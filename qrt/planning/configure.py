@@ -16,8 +16,8 @@ from qrt.errors import Error, InputError, LimitError, ModelError
 from qrt.format.tensors import check_size
 from qrt.graph import OMITTED, Graph, Model, Operator, Shape, Tensor, extents
 from qrt.graph.extents import Condition, Size, Undecided
-from qrt.graph.passes import run_passes
 from qrt.graph.passes.feedback import feed_back
+from qrt.graph.passes.inlining import inline_composites
 from qrt.graph.passes.origins import origin
 from qrt.graph.state import StateArray, state_layout
 from qrt.limits import limits, out_of_memory
@@ -159,7 +159,8 @@ class _Planner:
 
     def after_passes(self, index: int) -> Graph:
         if index not in self._graphs:
-            self._graphs[index] = run_passes(self.context.model, self.context.model.graphs[index])
+            model = self.context.model
+            self._graphs[index] = inline_composites(model, model.graphs[index])
         return self._graphs[index]
 
     def _configure(self, number: int, graph: Graph, inputs: Sequence[Tensor]) -> ConfiguredGraph:

@@ -11,13 +11,14 @@ from qrt.graph import OMITTED, Graph, Operator, is_quantized
 from qrt.graph.calls import called_graphs
 from qrt.io.picture_layout import Normalization, PictureLayout
 from qrt.io.pixel_scales import USUAL_SCALES, scales_of_type
+from qrt.predict.heads import KEEP_MEANING
 from qrt.runtime.values import to_real
 
 WEIGHTED = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED")
 _KEEP_VALUES = (
-    *("CAST", "DEQUANTIZE", "QUANTIZE", "EXPAND_DIMS", "RESHAPE", "SQUEEZE", "TRANSPOSE"),
+    *KEEP_MEANING,
     *("MIRROR_PAD", "PAD", "PADV2", "RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR"),
-    *("GATHER", "REVERSE_V2", "SLICE", "SPACE_TO_DEPTH", "STRIDED_SLICE"),
+    *("GATHER", "REVERSE_V2", "SLICE", "SPACE_TO_DEPTH", "STRIDED_SLICE", "TRANSPOSE"),
 )
 _KEEP_SCALE = (*_KEEP_VALUES, "AVERAGE_POOL_2D", "MAX_POOL_2D")
 _ARITHMETIC = ("ADD", "SUB", "MUL", "DIV")

@@ -15,7 +15,9 @@ from qrt.graph import Graph, Operator, Tensor
 from qrt.io.labels import class_count, embedded_labels, fit_labels, readings_of
 from qrt.predict.predictions import Labels
 
-_KEEP_MEANING = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS", "QUANTIZE", "DEQUANTIZE", "CAST")
+# What converters put around a model's ends. These are no traits: a warm run loads no registration.
+RESHAPES, CONVERSIONS = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS"), ("QUANTIZE", "DEQUANTIZE")
+KEEP_MEANING = (*RESHAPES, *CONVERSIONS, "CAST")
 _GIVE_LOGITS = ("FULLY_CONNECTED", "CONV_2D", "BATCH_MATMUL", "ADD")
 SSD_OPERATOR = "TFLite_Detection_PostProcess"
 _BOX_VALUES = 4
@@ -121,7 +123,7 @@ def producer(graph: Graph, index: int) -> tuple[str | None, int, int | None]:
 def _source(graph: Graph, index: int) -> tuple[Operator | None, int]:
     for operator in reversed(graph.operators):
         if index in operator.outputs:
-            if operator.name not in _KEEP_MEANING or not operator.inputs:
+            if operator.name not in KEEP_MEANING or not operator.inputs:
                 return operator, index
             index = operator.inputs[0]
     return None, index

@@ -69,9 +69,7 @@ def test_new_operators_quantize_save_and_run(new_operators, type, cummax_type, t
 def test_traits_name_only_types_that_the_operator_takes():
     for name, known in registrations().items():
         for type, trait in ("int8", Trait.INT8), ("int16", Trait.INT16):
-            if trait in known.traits:
-                assert known.accepts(type), name
-                assert known.fixed_output is None or type in known.fixed_output, name
+            assert known.accepts(type) or trait not in known.traits, name
 
 
 def test_the_quantizer_and_the_trainer_agree_on_what_a_layer_is():
@@ -105,3 +103,10 @@ def test_a_layer_before_the_root_of_a_normalization_trains():
     deviation = net.apply("SQRT", net.mean(net.apply("MUL", x, x), 1))
     (graph,) = load(net.model(net.dense(net.apply("DIV", x, deviation), 3))).graphs
     assert find_parameters(graph, None, False).layers == (0, 5)
+
+
+def test_a_filter_bank_that_ends_a_model_does_not_train():
+    net = Network(1, 4)
+    bands = net.dense(net.apply("TANH", net.dense(net.x, 4)), 4, matrix=np.eye(4))
+    with pytest.raises(qrt.InputError, match="no weights to train"):
+        qrt.Trainer(net.model(net.apply("LOG", bands)), trainable="all")

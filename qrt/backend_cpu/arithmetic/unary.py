@@ -3,23 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from qrt.backend_cpu.arithmetic.elementwise import elementwise, require_types
-from qrt.backend_cpu.arithmetic.output_stage import quantized_range
+from qrt.backend_cpu.arithmetic.output_stage import ACTIVATION_RANGES, quantized_range
 from qrt.backend_cpu.layer import Layer, Node
-from qrt.backend_cpu.registry import (
-    FLOATS,
-    INTEGERS,
-    QUANTIZED,
-    SIGNED_UNIT_RANGE,
-    UNIT_RANGE,
-    Trait,
-    operator,
-)
+from qrt.backend_cpu.registry import FLOATS, INTEGERS, QUANTIZED, Range, Trait, operator
 from qrt.backend_cpu.scales import (
     affine,
     checked_rescale,
@@ -96,8 +88,7 @@ class Tabulation:
 
 
 def _clipped(t: Tabulation) -> np.ndarray:
-    assert isinstance(t.params, EltwiseParams)
-    bounds = (t.params.alpha, t.params.beta) if t.params.alg == "clip" else (0, np.inf)
+    bounds = ACTIVATION_RANGES[t.node.name]
     return np.clip(t.stored(t.rescale()(t.steps)), *quantized_range(t.node, bounds))
 
 
@@ -134,10 +125,6 @@ _logistic = functools.partial(_sigmoid, fixed.int8_logistic, fixed.interpolated_
 _tanh = functools.partial(_sigmoid, fixed.int8_tanh, fixed.interpolated_tanh)
 
 
-def _abs(t: Tabulation) -> np.ndarray:
-    return t.stored(t.rescale()(np.abs(t.steps)))
-
-
 def _log(t: Tabulation) -> np.ndarray:
     return t.interpolated(at_most_zero=float(dequantize(t.target, np.array(t.target.low))))
 
@@ -164,12 +151,8 @@ class Row:
     table: Callable[[Tabulation], np.ndarray] = Tabulation.sampled
     traits: Trait = Trait.NONE
     types: tuple[str, ...] = (*FLOATS, *QUANTIZED)
-    fixed_output: Mapping[str, tuple[float, int]] | None = None
-    saturation: tuple[float, float] | None = None
-
-
-def _leaky(node: Node) -> Params:
-    return EltwiseParams("relu", node.options["alpha"])
+    output_range: Range | None = None
+    saturation: Range | None = None
 
 
 def _gelu(node: Node) -> Params:
@@ -188,7 +171,11 @@ ROWS = {
     "RELU6": Row(EltwiseParams("clip", 0, 6), _relu6, _CLAMP | Trait.INT16),
     "RELU_N1_TO_1": Row(EltwiseParams("clip", -1, 1), _clipped, _CLAMP),
     "RELU_0_TO_1": Row(EltwiseParams("clip", 0, 1), _clipped, _CLAMP),
-    "LEAKY_RELU": Row(_leaky, _leaky_relu, _WIDE_ACTIVATION | Trait.SCALE_EQUIVARIANT),
+    "LEAKY_RELU": Row(
+        lambda node: EltwiseParams("relu", node.options["alpha"]),
+        _leaky_relu,
+        _WIDE_ACTIVATION | Trait.SCALE_EQUIVARIANT,
+    ),
     "ELU": Row(EltwiseParams("elu", 1), traits=_ACTIVATION),
     "GELU": Row(_gelu, Tabulation.interpolated, _ACTIVATION),
     # They are flat below -3 and beyond 6.3. Half a unit more is for the end of a grid, which moves
@@ -200,10 +187,10 @@ ROWS = {
         EltwiseParams("logistic"),
         _logistic,
         _WIDE_ACTIVATION,
-        fixed_output=UNIT_RANGE,
+        output_range=(0, 1),
         saturation=(-7, 7),
     ),
-    "TANH": Row(EltwiseParams("tanh"), _tanh, _WIDE_ACTIVATION, fixed_output=SIGNED_UNIT_RANGE),
+    "TANH": Row(EltwiseParams("tanh"), _tanh, _WIDE_ACTIVATION, output_range=(-1, 1)),
     "EXP": Row(EltwiseParams("exp"), Tabulation.interpolated, _WIDE_ACTIVATION),
     "LOG": Row(EltwiseParams("log"), _log, Trait.COMPRESSES),
     "SQRT": Row(EltwiseParams("sqrt"), _sqrt, Trait.COMPRESSES),
@@ -214,7 +201,12 @@ ROWS = {
     "FLOOR": Row(UnaryParams("floor")),
     "SIN": Row(UnaryParams("sin")),
     "COS": Row(UnaryParams("cos")),
-    "ABS": Row(UnaryParams("abs"), _abs, Trait.QUANTIZES, _SIGNED),
+    "ABS": Row(
+        UnaryParams("abs"),
+        lambda t: t.stored(t.rescale()(np.abs(t.steps))),
+        Trait.QUANTIZES,
+        _SIGNED,
+    ),
     "NEG": Row(UnaryParams("negative"), types=_SIGNED),
     "SIGN": Row(UnaryParams("sign"), types=_SIGNED),
     "LOGICAL_NOT": Row(UnaryParams("logical_not"), types=("bool",)),
@@ -236,5 +228,5 @@ def _configure(row: Row, node: Node) -> Layer:
 
 
 for _name, _row in ROWS.items():
-    _details = {"fixed_output": _row.fixed_output, "saturation": _row.saturation}
+    _details = {"output_range": _row.output_range, "saturation": _row.saturation}
     operator(_name, _row.types, _row.traits, **_details)(functools.partial(_configure, _row))

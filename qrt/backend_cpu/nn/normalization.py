@@ -5,7 +5,7 @@ from __future__ import annotations
 from qrt.backend_cpu.arithmetic.output_stage import activation_range, require_output_quantization
 from qrt.backend_cpu.checks import moved_input
 from qrt.backend_cpu.layer import Layer, Node
-from qrt.backend_cpu.registry import FLOAT, QUANTIZED, SIGNED_UNIT_RANGE, Trait, operator
+from qrt.backend_cpu.registry import FLOAT, QUANTIZED, Trait, operator
 from qrt.backend_cpu.scales import affine
 from qrt.cker.lrn import LRNParams, lrn
 from qrt.cker.nn import normalization
@@ -25,10 +25,7 @@ def _require_per_channel(node: Node, position: int, channels: int) -> None:
 
 
 @operator(
-    "L2_NORMALIZATION",
-    FLOAT + QUANTIZED,
-    Trait.INT8 | Trait.NORMALIZES,
-    fixed_output=SIGNED_UNIT_RANGE,
+    "L2_NORMALIZATION", FLOAT + QUANTIZED, Trait.INT8 | Trait.NORMALIZES, output_range=(-1, 1)
 )
 def configure_l2_normalization(node: Node) -> Layer:
     x, shape = node.input(), _shape_with_channels(node)

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 
@@ -16,11 +14,14 @@ from qrt.backend_cpu.registry import FLOAT, QUANTIZED, Trait, operator
 from qrt.cker.nn import pool
 from qrt.graph.extents import minimum
 
-_TRAITS = Trait.QUANTIZES | Trait.SAME_SCALE | Trait.SCALE_EQUIVARIANT
+_KERNELS = {"AVERAGE": pool.average_pool, "MAX": pool.max_pool, "L2": pool.l2_pool}
 
 
-def configure_pool(kernel: Callable[..., np.ndarray], node: Node) -> Layer:
-    x = moved_input(node, rank=4)
+@operator("AVERAGE_POOL_2D", FLOAT + QUANTIZED, Trait.RESAMPLES)
+@operator("MAX_POOL_2D", FLOAT + QUANTIZED, Trait.RESAMPLES)
+@operator("L2_POOL_2D", FLOAT)
+def configure_pool(node: Node) -> Layer:
+    x, kernel = moved_input(node, rank=4), _KERNELS[node.name.removesuffix("_POOL_2D")]
     size = node.options.get("filter_height", 0), node.options.get("filter_width", 0)
     window = sliding_window(node, x.shape[1:3], size)
     shape = (x.shape[0], *window.output, x.shape[3])
@@ -37,8 +38,3 @@ def _bounds(node: Node) -> tuple[float, float]:
         limits = np.iinfo(node.output.dtype)
         return limits.min, limits.max
     return quantized_range(node)
-
-
-operator("AVERAGE_POOL_2D", FLOAT + QUANTIZED, _TRAITS)(partial(configure_pool, pool.average_pool))
-operator("MAX_POOL_2D", FLOAT + QUANTIZED, _TRAITS)(partial(configure_pool, pool.max_pool))
-operator("L2_POOL_2D", FLOAT)(partial(configure_pool, pool.l2_pool))

@@ -14,8 +14,6 @@ from qrt.cker.nn import resize
 LARGEST_SIDE = 2**24
 """Positions are float32, which counts no further."""
 
-_TRAITS = Trait.QUANTIZES | Trait.SAME_SCALE | Trait.SCALE_EQUIVARIANT
-
 
 def _resized(node: Node, kernel: Callable[..., np.ndarray]) -> Layer:
     (batch, *sides, channels), size = moved_input(node, rank=4).shape, sizes_of(node, 1, 2)
@@ -30,7 +28,7 @@ def _resized(node: Node, kernel: Callable[..., np.ndarray]) -> Layer:
     return Layer(kernel, [shape], resize.ResizeParams(rows, columns))
 
 
-@operator("RESIZE_BILINEAR", FLOAT + QUANTIZED, _TRAITS)
+@operator("RESIZE_BILINEAR", FLOAT + QUANTIZED, Trait.RESAMPLES)
 def configure_resize_bilinear(node: Node) -> Layer:
     node.require(
         not (node.options["align_corners"] and node.options["half_pixel_centers"]),
@@ -42,6 +40,6 @@ def configure_resize_bilinear(node: Node) -> Layer:
     )
 
 
-@operator("RESIZE_NEAREST_NEIGHBOR", (*FLOAT, "float16", *QUANTIZED, "int32"), _TRAITS)
+@operator("RESIZE_NEAREST_NEIGHBOR", (*FLOAT, "float16", *QUANTIZED, "int32"), Trait.RESAMPLES)
 def configure_resize_nearest_neighbor(node: Node) -> Layer:
     return _resized(node, resize.resize_nearest)

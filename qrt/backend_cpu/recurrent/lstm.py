@@ -18,11 +18,9 @@ from qrt.cker.recurrent.cells import Dense, Diagonal, LSTMCell
 from qrt.cker.recurrent.integer_lstm import integer_basic_lstm
 from qrt.graph import Tensor
 
-_TRAITS = Trait.RECURRENT | Trait.DYNAMIC_RANGE
 
-
-@operator("LSTM", ("float32", "uint8", "int8", "int16"), _TRAITS)
-@operator("UNIDIRECTIONAL_SEQUENCE_LSTM", ("float32", "int8", "int16"), _TRAITS | Trait.INT8)
+@operator("LSTM", ("float32", "uint8", "int8", "int16"), read.TRAITS)
+@operator("UNIDIRECTIONAL_SEQUENCE_LSTM", ("float32", "int8", "int16"), read.TRAITS | Trait.INT8)
 def configure_lstm(node: Node) -> Layer:
     if node.options.get("kernel_type") == "BASIC":
         return _basic(node)
@@ -42,7 +40,7 @@ def configure_lstm(node: Node) -> Layer:
     return Layer(kernel, [shape], params, (0, 18, 19), Role.STATEFUL, work)
 
 
-@operator("BIDIRECTIONAL_SEQUENCE_LSTM", FLOAT, _TRAITS)
+@operator("BIDIRECTIONAL_SEQUENCE_LSTM", FLOAT, read.TRAITS)
 def configure_bidirectional_lstm(node: Node) -> Layer:
     extent = read.extent_of(node, 3)
     forward = lstm_operands(node, extent.batch, first=1, state=35, layer_norm=None)

@@ -11,12 +11,14 @@ from numpy.typing import ArrayLike
 
 from qrt.backend_cpu.arithmetic.output_stage import ACTIVATION_RANGES
 from qrt.backend_cpu.layer import Node
+from qrt.backend_cpu.registry import Trait
 from qrt.cker.arithmetic.rescale import Rescale, Rounding
 from qrt.cker.eltwise import EltwiseParams
 from qrt.cker.recurrent.cells import TANH, Activation, Dense
 from qrt.errors import ModelError
 from qrt.graph import Shape, Tensor
 
+TRAITS = Trait.RECURRENT | Trait.DYNAMIC_RANGE
 REAL_WEIGHTS = ("float32", "int8", "uint8")  # beside float activations; bytes are dynamic-range
 
 

@@ -18,8 +18,6 @@ from qrt.cker.recurrent.cells import Dense, GRUCell, VanillaCell
 from qrt.cker.recurrent.integer_lstm import IntegerDense
 from qrt.cker.recurrent.sequences import BidirectionalParams, SequenceParams
 
-_TRAITS = Trait.RECURRENT | Trait.DYNAMIC_RANGE
-
 
 def _vanilla(node: Node, extent: Extent, first: int) -> SequenceParams:
     """From four inputs: weights, recurrent weights, bias and state."""
@@ -32,8 +30,8 @@ def _vanilla(node: Node, extent: Extent, first: int) -> SequenceParams:
     return SequenceParams(read.dense(node, [matrix], [bias]), cell, extent.time_major)
 
 
-@operator("RNN", FLOAT, _TRAITS)
-@operator("UNIDIRECTIONAL_SEQUENCE_RNN", FLOAT, _TRAITS)
+@operator("RNN", FLOAT, read.TRAITS)
+@operator("UNIDIRECTIONAL_SEQUENCE_RNN", FLOAT, read.TRAITS)
 def configure_rnn(node: Node) -> Layer:
     extent = read.extent_of(node, 2 if node.name == "RNN" else 3)
     params = _vanilla(node, extent, 1)
@@ -43,7 +41,7 @@ def configure_rnn(node: Node) -> Layer:
     return Layer(sequences.sequence, [shape], params, (0, 4), Role.STATEFUL, work)
 
 
-@operator("BIDIRECTIONAL_SEQUENCE_RNN", FLOAT, _TRAITS)
+@operator("BIDIRECTIONAL_SEQUENCE_RNN", FLOAT, read.TRAITS)
 def configure_bidirectional_rnn(node: Node) -> Layer:
     extent = read.extent_of(node, 3)
     forward, backward = _vanilla(node, extent, 1), _vanilla(node, extent, 5)
@@ -119,7 +117,7 @@ def configure_gru(node: Node) -> Layer:
     return Layer(kernel, [(*outer, units)], params, (0, 5), multiply_adds=work)
 
 
-@operator("SVDF", ("float32", "int8"), _TRAITS)
+@operator("SVDF", ("float32", "int8"), read.TRAITS)
 def configure_svdf(node: Node) -> Layer:
     source, extent, rank = node.input(), read.extent_of(node, 2), node.options["rank"]
     real = source.type == "float32"

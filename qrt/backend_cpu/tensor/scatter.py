@@ -54,8 +54,8 @@ def configure_sparse_to_dense(node: Node) -> Layer:
 def configure_dynamic_update_slice(node: Node) -> Layer:
     shape = moved_input(node).shape
     update = moved_input(node, 1, rank=len(shape)).shape
-    for size, room in zip(update, shape):
-        node.require(size <= room, "the update is larger than the input")
+    for size, whole in zip(update, shape):
+        node.require(size <= whole, "the update is larger than the input")
     index_input(node, 2)
     shaped_input(node, 2, (len(shape),))
     return Layer(scatter.update_slice, [shape], operands=(0, 1, 2))

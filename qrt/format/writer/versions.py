@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from qrt.backend_cpu.registry import data_input
+from qrt.backend_cpu.registry import Trait, data_input, has_trait
 from qrt.graph import OMITTED, Operator, Tensor
 
 
@@ -52,21 +52,10 @@ _HYBRID = {
     "EMBEDDING_LOOKUP": (1, 4),
     "FULLY_CONNECTED": (3, 12),
     "LSTM": (3, 3),
-    "RNN": (2, 2),
-    "SVDF": (2, 2),
-    "BIDIRECTIONAL_SEQUENCE_LSTM": (2, 2),
-    "BIDIRECTIONAL_SEQUENCE_RNN": (2, 2),
-    "UNIDIRECTIONAL_SEQUENCE_LSTM": (2, 2),
-    "UNIDIRECTIONAL_SEQUENCE_RNN": (2, 2),
 }
 # tflite-runtime 2.14 takes the usual versions of these and then computes them wrongly.
 _HYBRID_INT4 = {"CONV_2D": 8, "FULLY_CONNECTED": 12}
-_ASYMMETRIC_INPUTS = _table({
-    3: """RNN BIDIRECTIONAL_SEQUENCE_LSTM BIDIRECTIONAL_SEQUENCE_RNN UNIDIRECTIONAL_SEQUENCE_LSTM
-        UNIDIRECTIONAL_SEQUENCE_RNN""",
-    4: "BATCH_MATMUL LSTM SVDF",
-    9: "FULLY_CONNECTED",
-})  # fmt: skip
+_ASYMMETRIC_INPUTS = {"BATCH_MATMUL": 4, "FULLY_CONNECTED": 9, "LSTM": 4, "SVDF": 4}
 _ABOVE_RANK_4 = _table(
     {3: "MAXIMUM MINIMUM SUB", 4: "PAD PADV2 STRIDED_SLICE TRANSPOSE", 5: "SLICE"}
 )
@@ -104,11 +93,13 @@ def _versions(operator: Operator, inputs: Sequence[Tensor], output: Tensor) -> I
                 13 if (name, x.type) == ("FULLY_CONNECTED", "int16") else _INT4_WEIGHTS.get(name, 1)
             )
         if output.type == "float32":
-            yield _HYBRID.get(name, (1, 1))[not weights.quantization.per_tensor]
+            by_channel = not weights.quantization.per_tensor
+            is_recurrent = has_trait(operator, Trait.RECURRENT)
+            yield _HYBRID.get(name, (2, 2) if is_recurrent else (1, 1))[by_channel]
             if weights.type == "int4":
                 yield _HYBRID_INT4.get(name, 1)
             if options.get("asymmetric_quantize_inputs"):
-                yield _ASYMMETRIC_INPUTS.get(name, 1)
+                yield _ASYMMETRIC_INPUTS.get(name, 3 if is_recurrent else 1)
     match name:
         case "BROADCAST_TO":
             yield 2

@@ -135,12 +135,11 @@ class Calibration:
 
     def _pads_a_maximum(self, operator: Operator) -> bool:
         """PyTorch pads with minus infinity before a max pool. The grid's lowest value does too."""
-        if operator.name != "PADV2" or operator.outputs[0] in self._graph.outputs:
+        graph = self._graph
+        if operator.name != "PADV2" or operator.outputs[0] in graph.outputs:
             return False
-        value = self._graph.tensors[operator.inputs[2]].data
-        readers = {
-            self._graph.operators[index].name for index in self._readers[operator.outputs[0]]
-        }
+        value = graph.tensors[operator.inputs[2]].data
+        readers = {graph.operators[index].name for index in self._readers[operator.outputs[0]]}
         return value is not None and bool((value < 0).all()) and readers == {"MAX_POOL_2D"}
 
     def _tied_inputs(self, operator: Operator) -> list[int]:

@@ -129,6 +129,13 @@ def spanning(low: float, high: float, type: str) -> Quantization:
     return per_tensor(scale, ends.min + round(-low / scale))
 
 
+def fixed_grid(low: float, high: float, type: str) -> Quantization:
+    """For an operator's `output_range`. As in TFLite's specification, it stops a step short."""
+    if type == "int16":
+        return per_tensor(max(-low, high) / 2**15, 0)
+    return per_tensor((high - low) / 2**8, np.iinfo(type).min - round(2**8 * low / (high - low)))
+
+
 def per_tensor(scale: float, zero_point: int) -> Quantization:
     scales = np.array([max(scale, _SMALLEST_SCALE)], np.float32)
     return Quantization(scales, np.array([zero_point], np.int64))

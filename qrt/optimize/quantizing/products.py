@@ -28,10 +28,8 @@ def is_product(graph: Graph, operator: Operator) -> bool:
 
 def sharing_weights(graph: Graph) -> set[int]:
     """The products whose weights another has too, as the steps of an unrolled RNN do."""
-    keys = {}
-    for index, operator in enumerate(graph.operators):
-        if is_product(graph, operator):
-            keys[index] = content_key(Product(graph, operator).weights)
+    products = {n: op for n, op in enumerate(graph.operators) if is_product(graph, op)}
+    keys = {n: content_key(Product(graph, op).weights) for n, op in products.items()}
     counts = Counter(keys.values())
     return {index for index, key in keys.items() if counts[key] > 1}
 

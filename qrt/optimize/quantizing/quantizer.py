@@ -8,6 +8,7 @@ from functools import partial
 
 import numpy as np
 
+from qrt.backend_cpu.registry import Trait
 from qrt.graph import Graph, Model, Tensor
 from qrt.graph.builder import with_graph, without_unused_tensors
 from qrt.graph.calls import reachable_graphs
@@ -23,7 +24,7 @@ from qrt.optimize.quantizing.recipe import Recipe, find_layers
 from qrt.optimize.quantizing.rewrite import Rewriter, Rounder
 from qrt.optimize.quantizing.samples import Samples
 from qrt.optimize.quantizing.saturation import saturation_bounds
-from qrt.optimize.quantizing.structure import filter_banks, layers_of
+from qrt.optimize.quantizing.structure import filter_banks
 from qrt.optimize.quantizing.tidying import with_unreachable_graphs_emptied
 from qrt.optimize.quantizing.weights import Format, Rounded, round_weights
 
@@ -71,7 +72,7 @@ class Quantizer:
             n: "it is kept" for n, number in enumerate(self.layer_numbers) if number in kept
         }
         if recipe.is_dynamic:  # A row's one scale would drown the quiet frequencies.
-            banks = filter_banks(self.graph, layers_of(self.graph))
+            banks = filter_banks(self.graph, Trait.COMPRESSES)
             self.kept = dict.fromkeys(banks, "it is part of the front end") | self.kept
         self.model = with_unreachable_graphs_emptied(with_graph(source, index, self.graph))
         self.calibration: Calibration | None = None

@@ -10,7 +10,7 @@ from qrt.graph import OMITTED, Graph, Operator, Quantization, Tensor
 from qrt.graph.builder import GraphBuilder, Operand, activation, constant
 from qrt.optimize.quantizing import constants, kernels, recurrent
 from qrt.optimize.quantizing.calibration import Calibration
-from qrt.optimize.quantizing.histogram import per_tensor
+from qrt.optimize.quantizing.histogram import fixed_grid, per_tensor
 from qrt.optimize.quantizing.kernels import ALL_FLOAT, FLOAT, Precision
 from qrt.optimize.quantizing.placement import Placement
 from qrt.optimize.quantizing.products import Product
@@ -123,9 +123,9 @@ class Rewriter:
         self._emit(operator, [self._as(at, type, grid) for at in operator.inputs], type, grid)
 
     def _rescaling(self, operator: Operator, type: str) -> None:
-        fixed = registrations()[operator.name].fixed_output
+        fixed = registrations()[operator.name].output_range
         inputs = [self._as(at, type) for at in operator.inputs]
-        self._emit(operator, inputs, type, per_tensor(*fixed[type]) if fixed else None)
+        self._emit(operator, inputs, type, fixed_grid(*fixed, type) if fixed else None)
 
     def _emit(
         self,

@@ -20,6 +20,7 @@ from qrt.optimize.quantizing.products import Product
 from qrt.optimize.quantizing.quantizer import Candidate, Quantizer
 from qrt.optimize.quantizing.samples import Samples
 from qrt.optimize.quantizing.weights import Rounded
+from qrt.runtime.values import to_real
 
 _SAMPLES = 4  # enough to rank sources whose noise spans orders of magnitude
 
@@ -70,7 +71,8 @@ class _SwitchedGraph:
 
     def _switch_weights(self, index: int, product: Product, rounded: Rounded) -> None:
         operator, (x,) = product.operator, self._current((product.input,))
-        weights, bias = constant("", rounded.real_weights()), constant("", rounded.bias)
+        real = to_real(np.asarray(rounded.weights.data), rounded.weights)
+        weights, bias = constant("", real), constant("", rounded.bias)
         inputs = self._builder.add_all(product.operands(x, weights, bias))
         (at,) = operator.outputs
         noisy = self._builder.add(self._like(at))

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Set
 from typing import NamedTuple
 
-from qrt.backend_cpu.registry import MULTIPLYING, Trait, has_trait, registrations
+from qrt.backend_cpu.registry import MULTIPLYING, Trait, data_input, has_trait
 from qrt.graph import Graph, Operator
 from qrt.graph.builder import needed_operators
 from qrt.graph.calls import called_graphs
@@ -25,8 +25,7 @@ class Section(NamedTuple):
 
 def front_end(graph: Graph) -> Section:
     """What prepares the inputs for the first layers, such as a spectrogram or a normalization."""
-    layers = layers_of(graph)
-    layers -= filter_banks(graph, layers, Trait.COMPRESSES | Trait.NORMALIZES)
+    layers = layers_of(graph) - filter_banks(graph, Trait.COMPRESSES | Trait.NORMALIZES)
     if not layers:
         return Section(set(), set(), set())
     operators = _after(graph, graph.inputs) - layers - _after(graph, _outputs(graph, layers))
@@ -49,14 +48,15 @@ def head(graph: Graph) -> Section:
     return Section(last - layers, last & layers, _outputs(graph, last & layers))
 
 
-def filter_banks(graph: Graph, layers: Set[int], compressors: Trait = Trait.COMPRESSES) -> set[int]:
+def filter_banks(graph: Graph, compressors: Trait, among: Set[int] | None = None) -> set[int]:
     """The products, such as a DFT or a mel matrix, that feed a compressor before any activation.
 
-    A ReLU before a LOG is no activation: it keeps the energies from being negative.
+    A ReLU before a LOG is no activation: it keeps the energies from being negative. `among` has the
+    operators whose weights look like banks. Without it, a layer must follow the compressor.
     """
-    products = {
-        n for n in layers if has_trait(graph.operators[n], Trait.CONVOLUTION | Trait.MATMUL)
-    }
+    layers, kinds = layers_of(graph), Trait.CONVOLUTION | Trait.MATMUL
+    candidates = layers if among is None else among
+    products = {n for n in candidates if has_trait(graph.operators[n], kinds)}
     computing = products | _after(graph, _outputs(graph, products))
     activations = {n: _activation(graph.operators[n]) for n in computing}
     activating = {n for n, name in activations.items() if name}
@@ -69,7 +69,7 @@ def filter_banks(graph: Graph, layers: Set[int], compressors: Trait = Trait.COMP
         for index, operator in enumerate(graph.operators)
         if has_trait(operator, compressors)
         if index not in (past_curves if operator.name == "LOG" else network)
-        if not layers.isdisjoint(_after(graph, operator.outputs))
+        if among or not layers.isdisjoint(_after(graph, operator.outputs))
         for at in operator.inputs
     ]
     return products & _before(graph, compressed)
@@ -96,7 +96,7 @@ def selected_tensors(graph: Graph) -> set[int]:
 def has_weights(graph: Graph, operator: Operator) -> bool:
     constants = _constants(graph, operator)
     if has_trait(operator, Trait.LOOKUP):
-        return operator.inputs[registrations()[operator.name].data_input] in constants
+        return operator.inputs[data_input(operator)] in constants
     return has_trait(operator, MULTIPLYING) and bool(constants)
 
 

@@ -45,13 +45,6 @@ class Rounded:
     noise: float = 0  # the power of the error that rounding adds, as a share of the signal's
     deviation: float | None = None  # of the float layer's sums, where there was evidence
 
-    def real_weights(self) -> np.ndarray:
-        data, quantization = self.weights.data, self.weights.quantization
-        assert data is not None and quantization
-        if quantization.block_size:
-            return data * quantization.scales.repeat(quantization.block_size, axis=-1)
-        return data * quantization.scales.reshape(-1, *[1] * (data.ndim - 1 - quantization.axis))
-
 
 def round_weights(
     product: Product, format: Format, evidence: Evidence | None = None, *, corrects: bool = False

@@ -12,14 +12,14 @@ from qrt.format.schema import default_options
 from qrt.graph import OMITTED, Graph, Model, Operator, Quantization, Shape, Tensor, is_quantized
 from qrt.graph.builder import GraphBuilder, activation, constant, needed_operators, with_graph
 from qrt.optimize.quantizing.constants import integer_bias, symmetric
-from qrt.optimize.quantizing.histogram import per_tensor, spanning
+from qrt.optimize.quantizing.histogram import fixed_grid, per_tensor, spanning
 from qrt.optimize.quantizing.weights import BIAS_LIMITS
 from qrt.optimize.training.probe import FREE, Probe
+from qrt.predict.decoders.base import SCORERS
+from qrt.predict.heads import CONVERSIONS, RESHAPES
 from qrt.runtime.values import to_real
 
-CONVERSIONS = ("QUANTIZE", "DEQUANTIZE")
-_SCORERS = ("SOFTMAX", "LOG_SOFTMAX", "LOGISTIC", "ARG_MAX")
-_RESHAPES = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")
+_SCORERS = (*SCORERS, "ARG_MAX")
 _CHANNELS_FIRST = [0, 3, 1, 2], [0, 2, 1]  # as a TRANSPOSE from channels last
 _LOGIT_MARGIN = 1.25  # for samples that are scored more surely than those that set the range
 
@@ -62,7 +62,7 @@ def last_computation(graph: Graph) -> tuple[Operator | None, tuple[int, ...]]:
     """The operator before the output's softmax and reshapes, and the tensors with its values."""
     makers = {at: operator for operator in graph.operators for at in operator.outputs}
     chain = [graph.outputs[0]]
-    while (maker := makers.get(chain[0])) and maker.name in (*_SCORERS, *_RESHAPES, *CONVERSIONS):
+    while (maker := makers.get(chain[0])) and maker.name in (*_SCORERS, *RESHAPES, *CONVERSIONS):
         chain = [maker.inputs[0], *([] if maker.name in _SCORERS else chain)]
     return maker, tuple(chain)
 
@@ -220,6 +220,4 @@ def _covering(low: float, high: float, dtype: np.dtype) -> Quantization | None:
 
 def _of_probabilities(dtype: np.dtype) -> Quantization | None:
     """What the format fixes for a SOFTMAX's output."""
-    if dtype.kind == "f":
-        return None
-    return per_tensor(2**-15, 0) if dtype == np.int16 else per_tensor(2**-8, np.iinfo(dtype).min)
+    return None if dtype.kind == "f" else fixed_grid(0, 1, dtype.name)

@@ -22,12 +22,13 @@ from qrt.graph.builder import (
 from qrt.graph.calls import has_state
 from qrt.graph.passes.inlining import inline_composites
 from qrt.optimize.training.batching import Batch, NoGradient
-from qrt.optimize.training.head import CONVERSIONS, find_head, with_quantized_head
+from qrt.optimize.training.head import find_head, with_quantized_head
 from qrt.optimize.training.parameters import find_parameters
 from qrt.optimize.training.probe import Shapes, probe
 from qrt.optimize.training.trace import Symbol, Trace, split
 from qrt.planning.configure import configure_graph, configure_operator
 from qrt.planning.support import require_supported
+from qrt.predict.heads import CONVERSIONS
 from qrt.runtime.executor import Executor
 from qrt.runtime.values import to_real
 

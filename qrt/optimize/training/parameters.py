@@ -51,11 +51,9 @@ def find_parameters(graph: Graph, last_layers: int | None, trains_front_end: boo
         if operator in needed and not has_trait(operator, Trait.DECODES)
         if (own := _weights_of(operator, graph, makers))
     }
+    frozen = set() if trains_front_end else _sound_front_end(graph, weights)
+    weights = {at: own for at, own in weights.items() if graph.operators[at] not in frozen}
     layers = [at for at in weights if has_trait(graph.operators[at], MULTIPLYING | Trait.LOOKUP)]
-    if not trains_front_end:
-        frozen = _sound_front_end(graph, {at: weights[at] for at in layers})
-        weights = {at: own for at, own in weights.items() if graph.operators[at] not in frozen}
-        layers = [at for at in layers if at in weights]
     first = layers[-last_layers] if last_layers and last_layers <= len(layers) else 0
     builder = GraphBuilder.rewriting(graph)
     indices: dict[object, int] = {}
@@ -79,13 +77,13 @@ def find_parameters(graph: Graph, last_layers: int | None, trains_front_end: boo
     return Parameters(rewired, tuple(indices.values()), tuple(layers), were_integers)
 
 
-def _sound_front_end(graph: Graph, layers: Mapping[int, Mapping[int, Tensor]]) -> set[Operator]:
+def _sound_front_end(graph: Graph, weights: Mapping[int, Mapping[int, Tensor]]) -> set[Operator]:
     """The operators up to a spectrogram and its filter bank, whose constants nobody learned.
 
     A Fourier transform has no gradient, and a bank's LOG or root is NaN once a weight is negative.
     """
-    banks = filter_banks(graph, layers.keys())
-    ends = [graph.operators[at] for at in banks if any(map(_has_bands, layers[at].values()))]
+    banded = {at for at, own in weights.items() if any(map(_has_bands, own.values()))}
+    ends = [graph.operators[at] for at in filter_banks(graph, Trait.COMPRESSES, banded)]
     ends += [op for op in graph.operators if has_trait(op, Trait.FOURIER)]
     return set(needed_operators(graph.operators, [op.outputs[0] for op in ends], effects=False))
 

@@ -109,5 +109,5 @@ def test_the_peer_gives_nearly_the_float_result(name, type):
             real_peer_outputs(content, samples[0], reference=True)
         return
     for reference in (True, False):
-        for want, got in zip(exact, real_peer_outputs(content, samples[0], reference)):
+        for want, got in zip(exact, real_peer_outputs(content, samples[0], reference), strict=True):
             assert snr(want, got) > 28
