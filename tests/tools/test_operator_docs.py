@@ -6,4 +6,4 @@ def test_the_page_is_current():
 
 
 def test_a_row_shows_the_types_of_the_input_that_it_names():
-    assert "| `EMBEDDING_LOOKUP_SPARSE` (input 4) | ○ |  |  |  |  |  |  |  |  |\n" in page()
+    assert "| `EMBEDDING_LOOKUP_SPARSE` (input 4) | ○ |  |  |  |  |  |  |  |  |  |\n" in page()
