@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from qrt.backend_cpu.layer import Context, Layer, NeedsData
-from qrt.errors import UnsupportedError
+from qrt.errors import InputError, UnsupportedError
 from qrt.graph import OMITTED, Model, Operator, Tensor, is_quantized
 from qrt.graph.builder import (
     activation,
@@ -197,6 +197,9 @@ class Network:
             if is_quantized(tensors[at]):
                 tensors[at] = activation(tensors[at].name, tensors[at].shape)
         layers = [self._layer(operator, tensors) for operator in self._operators]
+        if not all(tensors[at].size for at in written):
+            sizes = ", ".join(str(list(shape)) for shape in shapes)
+            raise InputError(f"a sample of {sizes} leaves a layer no values: give longer ones")
         return TrainablePart(tensors, features, layers, tensors[self._graph.outputs[0]])
 
     def _layer(self, operator: Operator, tensors: list[Tensor]) -> tuple[Operator, Layer]:

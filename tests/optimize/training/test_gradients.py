@@ -238,8 +238,8 @@ class Case:
         """A model from the values and a gradient, to the result and the real inputs' gradients."""
         context = Context.of(self.model)
         trace = Trace("", context)
-        shapes = {at: self.graph.tensors[at].shape for at in self.graph.inputs}
-        tensors = configure_graph(self.graph, shapes, context).tensors
+        shapes = [self.graph.tensors[at].shape for at in self.graph.inputs]
+        tensors = configure_graph(context, self.graph, shapes).tensors
         given = {at: trace.input(f"x{at}", x.shape, x.dtype) for at, x in self.values.items()}
         batch = Batch(trace, tensors, given)
         batch.run(self.operator, configure_operator(self.operator, tensors, context))

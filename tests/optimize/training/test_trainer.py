@@ -418,3 +418,17 @@ def test_checkpoints_that_do_not_fit(tmp_path):
         path.write_bytes(damaged)
         with pytest.raises(qrt.InputError, match=message):
             trainer.load_checkpoint(path)
+
+
+def test_a_sample_that_is_too_short_for_the_layers_is_refused():
+    graph = GraphBuilder()
+    x = graph.input(tensor((1, 8, 4), signature=(1, -1, 4)))
+    rest = [constant([0, 2, 0]), constant([0, 0, 0]), constant([1, 1, 1])]
+    x = graph.operator("STRIDED_SLICE", [x, *rest], [tensor((1, 6, 4))], end_mask=7)
+    matrix = constant(np.eye(4, dtype="f4"))
+    x = graph.operator("FULLY_CONNECTED", [x, matrix], [tensor((1, 6, 4))], keep_num_dims=True)
+    model = graph.model(graph.operator("SUM", [x, constant([1])], [tensor((1, 4))]))
+    trainer = qrt.Trainer(model, trainable="all")
+    with pytest.raises(qrt.InputError, match=r"a sample of \[1, 2, 4\] leaves a layer no values"):
+        trainer.step(np.ones((1, 2, 4), "f4"), [0])
+    assert trainer.step(np.ones((1, 3, 4), "f4"), [0]) > 0
