@@ -163,7 +163,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 def _learner(arguments: argparse.Namespace, model: LoadedModel, classes: Classes) -> Learner:
     chosen = arguments.loss, arguments.optimizer, arguments.momentum, arguments.weight_decay
-    settings = Settings.of(*chosen, arguments.trainable, classes.new_names)
+    settings = Settings(*chosen, arguments.trainable, classes.new_names)
     rate, threads = arguments.learning_rate, arguments.threads
     learner = Learner(model.model, settings, rate, threads, classes.output)
     if arguments.keep_head and math.prod(learner.network.output_shape[:-1]) > 1:

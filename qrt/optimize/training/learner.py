@@ -23,11 +23,10 @@ from qrt.optimize.training.head import find_attachment, with_new_head
 from qrt.optimize.training.inputs import Inputs, as_samples, as_targets
 from qrt.optimize.training.losses import CROSSENTROPY
 from qrt.optimize.training.network import Network, TrainablePart
-from qrt.optimize.training.optimizers import OPTIMIZERS
 from qrt.optimize.training.probe import probe, with_probed_shapes
 from qrt.optimize.training.settings import Settings, number
 from qrt.optimize.training.signatures import with_first_output, without_outdated_signatures
-from qrt.optimize.training.step import Recipe, Result, TrainingStep, TrainingSteps
+from qrt.optimize.training.step import Result, TrainingStep, TrainingSteps
 from qrt.predict.heads import Head, producer
 
 _LARGEST = 1e30  # Sums saturate at the largest float32, so anything beyond this counts as infinite.
@@ -89,12 +88,9 @@ class Learner:
         if anatomy.new_head:
             model = with_new_head(model, probed, anatomy.new_head, len(labels))
         network = Network(model, settings.trainable, threads, anatomy.trains_front_end)
-        self.network = network
-        optimizer = OPTIMIZERS[settings.optimizer](settings.momentum, settings.weight_decay)
-        self._recipe = Recipe(settings.loss, optimizer, has_new_head=bool(labels))
+        self.network, self._steps = network, TrainingSteps(network, settings)
         self._updates = self._largest_batch = 0
         self._calibration = np.zeros((0, network.head_depth if network.head else 0), np.float32)
-        self._steps = TrainingSteps(network, self._recipe)
 
     def features(self, x: Inputs) -> Features:
         return self._features(as_samples(x, self.network.inputs, self.network.signatures))
@@ -133,7 +129,7 @@ class Learner:
         """One update. The metrics are from before it."""
         wanted, is_first = self._targets(features, targets), not self._largest_batch
         step = self._steps.select(features.part, max(self._largest_batch, len(features)))
-        if is_first and self._recipe.has_new_head:
+        if is_first and self._settings.has_new_head:
             self._standardize(step.forward(features.arrays, wanted))
         result = step.backward(features.arrays, wanted)
         self._require_finite(result, step, features, wanted)
@@ -214,7 +210,7 @@ class Learner:
 
     @functools.cached_property
     def _identity(self) -> dict[str, Any]:
-        return {"model": hashlib.sha256(self._source.content).hexdigest(), **asdict(self._settings)}
+        return {"model": hashlib.sha256(self._source.content).hexdigest(), **vars(self._settings)}
 
     def _features(self, inputs: Sequence[np.ndarray], *, keep_state: bool = False) -> Features:
         part = self.network.part(tuple(array.shape[1:] for array in inputs))
@@ -263,8 +259,7 @@ class Learner:
         spread = float(np.std(rows - mean) or np.abs(rows).mean() or 1)
         if _is_finite(spread):
             scale = np.array([min(_FEATURE_SUM / len(mean), _LARGEST_SPREAD) / spread], np.float32)
-            found = {"head_mean": mean.astype(np.float32), "head_scale": scale}
-            self._steps.assign(found)
+            self._steps.assign({"head_mean": mean.astype(np.float32), "head_scale": scale})
 
     def _require_finite(
         self, result: Result, step: TrainingStep, features: Features, targets: np.ndarray
@@ -287,7 +282,7 @@ class Learner:
     def _diverged(self, what: str) -> Diverged:
         """The optimizer starts afresh, since its moments led there."""
         zeros = np.zeros(self.network.size, np.float32)
-        self._steps.assign(dict.fromkeys(self._recipe.optimizer.moments, zeros))
+        self._steps.assign(dict.fromkeys(self._settings.update_rule.moments, zeros))
         self._updates = 0
         return Diverged(f"{what}: lower the learning rate from {self.learning_rate:g}")
 

@@ -6,6 +6,7 @@ import contextlib
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -63,6 +64,9 @@ class Network:
         self.output_shape = probed.graph.tensors[graph.outputs[0]].shape or (1,)
         self._parameters = found = find_parameters(graph, last_layers, trains_front_end)
         self._operators = found.varying_operators()
+        self._read = dict.fromkeys(
+            at for op in self._operators for at in op.inputs if at != OMITTED
+        )
         self._stored = [found.graph.tensors[at] for at in found.indices]
         self.size = sum(tensor.size for tensor in self._stored)
         results = (graph.tensors[at] for operator in self._operators for at in operator.outputs)
@@ -79,7 +83,10 @@ class Network:
         self._parts: dict[object, TrainablePart] = {}
         self._trunk = functools.cache(self._make_trunk)
         self.has_state = has_state(model)
-        self._check_gradients()
+        # Refuse what has no gradient. Without a size that the model takes, its first batch does.
+        if probed.shapes is not None:
+            weights = Trace("", self.context).input("", (self.size,))
+            self.forward(self.part(probed.shapes), 2, weights)
 
     def initial_weights(self) -> np.ndarray:
         """All the parameters as one vector. The head's come last."""
@@ -102,16 +109,22 @@ class Network:
     def forward(
         self,
         part: TrainablePart,
-        features: Sequence[Symbol],
+        samples: int,
         weights: Symbol,
         standardization: tuple[Symbol, Symbol] | None = None,
     ) -> Forward:
-        """With a `standardization`, the head reads (its features - the first) * the second."""
+        """The features of so many samples become inputs of the weights' trace.
+
+        With a `standardization`, the head reads (its features - the first) * the second.
+        """
+        trace, features = weights.trace, {at: part.tensors[at] for at in part.features}
+        given = {
+            at: trace.input(x.name, (samples, *x.shape), x.dtype) for at, x in features.items()
+        }
         parameters = split(weights, [tensor.size for tensor in self._stored])
-        given = dict(zip(part.features, features))
         for at, flat, tensor in zip(self._parameters.indices, parameters, self._stored):
             given[at] = flat.reshape(1, *tensor.shape)
-        batch, rows = Batch(weights.trace, part.tensors, given), None
+        batch, rows = Batch(trace, part.tensors, given), None
         for operator, layer in part.layers:
             if self.head and operator.outputs == self.head.layer.outputs:
                 x = batch.value(self.head.features)
@@ -172,10 +185,8 @@ class Network:
     def _shared_part(self, shapes: Shapes) -> TrainablePart:
         """One for all the inputs' shapes that the trunk makes alike, as a pool over time does."""
         part = self._configure(shapes)
-        read = dict.fromkeys(at for op in self._operators for at in op.inputs if at != OMITTED)
-        computed = [
-            part.tensors[at] for at in read if self._parameters.graph.tensors[at].data is None
-        ]
+        in_file = self._parameters.graph.tensors
+        computed = [part.tensors[at] for at in self._read if in_file[at].data is None]
         key = tuple((x.shape, None if x.data is None else x.data.tobytes()) for x in computed)
         return self._parts.setdefault(key, part)
 
@@ -183,9 +194,8 @@ class Network:
         whole = configure_graph(self.context, self._graph, shapes)
         count = len(self._graph.tensors)
         tensors = [*whole.tensors[:count], *self._parameters.graph.tensors[count:]]
-        read = dict.fromkeys(at for op in self._operators for at in op.inputs if at != OMITTED)
         written = {at for operator in self._operators for at in operator.outputs}
-        given = [at for at in read if at not in written and not tensors[at].is_variable]
+        given = [at for at in self._read if at not in written and not tensors[at].is_variable]
         features = [at for at in given if tensors[at].data is None]
         if not features:
             raise UnsupportedError("the model's first output does not depend on its inputs")
@@ -193,7 +203,7 @@ class Network:
             zeros = [np.zeros((1, *shape), x.dtype) for shape, x in zip(shapes, self.inputs)]
             for at, array in zip(features, self._run_trunk(features, zeros)):
                 tensors[at] = replace(tensors[at], shape=array.shape[1:])
-        for at in (*read, *written):
+        for at in (*self._read, *written):
             if is_quantized(tensors[at]):
                 tensors[at] = activation(tensors[at].name, tensors[at].shape)
         layers = [self._layer(operator, tensors) for operator in self._operators]
@@ -215,14 +225,6 @@ class Network:
                 return operator, layer
         raise self._refusal(operator, f"{operator.name} with shapes that depend on data")
 
-    def _check_gradients(self) -> None:
-        """If no size was found that the model takes, its first batch tells."""
-        if self._probe.shapes is not None:
-            part, trace = self.part(self._probe.shapes), Trace("", self.context)
-            given = [part.tensors[at] for at in part.features]
-            features = [trace.input(x.name, (2, *x.shape), x.dtype) for x in given]
-            self.forward(part, features, trace.input("", (self.size,)))
-
     def _refusal(self, operator: Operator, what: str) -> UnsupportedError:
         place = next(
             at for at, own in enumerate(self._graph.operators) if own.outputs == operator.outputs
@@ -234,8 +236,7 @@ class Network:
         )
 
 
-@dataclass(frozen=True, eq=False)
-class Forward:
+class Forward(NamedTuple):
     output: Symbol
     parameters: Sequence[Symbol]  # the pieces of the weights' vector
     head_features: Symbol | None  # as rows, before any standardization

@@ -4,54 +4,49 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
 from numbers import Integral, Real
 
 from qrt.cker.arguments import require_choice
 from qrt.errors import InputError
 from qrt.optimize.training.losses import LOSSES
-from qrt.optimize.training.optimizers import OPTIMIZERS
+from qrt.optimize.training.optimizers import OPTIMIZERS, Optimizer
 
 
-@dataclass(frozen=True)
 class Settings:
-    """What a run must share with a checkpoint in order to go on from it."""
+    """What a run must share with a checkpoint in order to go on from it, which stores them all."""
 
-    loss: str
-    optimizer: str
-    momentum: float
-    weight_decay: float
-    trainable: int | None  # how many of the last layers, or None for all
-    labels: list[str]  # of a new head, if there is one
-
-    @classmethod
-    def of(
-        cls,
+    def __init__(
+        self,
         loss: str,
         optimizer: str,
         momentum: float | None,
         weight_decay: float,
         trainable: str | int,
         labels: Iterable[object] | None,
-    ) -> Settings:
+    ) -> None:
         require_choice("loss", loss, LOSSES)
         require_choice("optimizer", optimizer, OPTIMIZERS)
         if momentum is None:
             momentum = 0.9 if optimizer == "adam" else 0.0
-        return cls(
-            loss,
-            optimizer,
-            number("momentum", momentum, below=1),
-            number("weight_decay", weight_decay),
-            _layer_count(trainable),
-            [] if labels is None else _names(labels),
-        )
+        self.loss, self.optimizer = loss, optimizer
+        self.momentum = number("momentum", momentum, below=1)
+        self.weight_decay = number("weight_decay", weight_decay)
+        self.trainable = _layer_count(trainable)  # how many of the last layers, or None for all
+        self.labels = [] if labels is None else _names(labels)  # of a new head, if there is one
+
+    @property
+    def has_new_head(self) -> bool:
+        return bool(self.labels)
+
+    @property
+    def update_rule(self) -> Optimizer:
+        return OPTIMIZERS[self.optimizer](self.momentum, self.weight_decay)
 
     @property
     def default_learning_rate(self) -> float:
         if self.trainable != 1:
             return 1e-4
-        return 1e-2 if self.labels else 1e-3
+        return 1e-2 if self.has_new_head else 1e-3
 
 
 def number(name: str, value: object, below: float = math.inf) -> float:

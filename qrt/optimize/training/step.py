@@ -22,7 +22,7 @@ from qrt.graph import Graph, Model, Signature
 from qrt.optimize.training.gradients import gradients
 from qrt.optimize.training.losses import LOSSES, Loss
 from qrt.optimize.training.network import Forward, Network, TrainablePart
-from qrt.optimize.training.optimizers import Optimizer
+from qrt.optimize.training.settings import Settings
 from qrt.optimize.training.trace import BOOL, F32, Symbol, Trace, concatenate
 from qrt.runtime.executor import Executor
 
@@ -35,13 +35,6 @@ _NEW_HEAD_SPEED = 10  # how much faster a new head learns than layers that were 
 _PREFIX = "variable/"
 
 
-@dataclass(frozen=True)
-class Recipe:
-    loss: str
-    optimizer: Optimizer
-    has_new_head: bool
-
-
 @dataclass(frozen=True, eq=False)
 class Result:
     """Of a batch."""
@@ -51,12 +44,12 @@ class Result:
     head_features: np.ndarray | None = None
 
 
-def _initial_variables(network: Network, recipe: Recipe) -> dict[str, np.ndarray]:
+def _initial_variables(network: Network, settings: Settings) -> dict[str, np.ndarray]:
     weights = network.initial_weights()
     weights[np.abs(weights) < _LEAST_WEIGHT] = 0
     variables = {"weights": weights, "previous_weights": weights}
-    variables |= dict.fromkeys(recipe.optimizer.moments, np.zeros_like(weights))
-    if recipe.has_new_head:
+    variables |= dict.fromkeys(settings.update_rule.moments, np.zeros_like(weights))
+    if settings.has_new_head:
         variables |= {"head_mean": np.zeros(network.head_depth, F32), "head_scale": np.ones(1, F32)}
     return variables
 
@@ -70,9 +63,11 @@ def _micro_batch(network: Network, part: TrainablePart, batch: int) -> int:
 
 
 class TrainingStep:
-    def __init__(self, network: Network, part: TrainablePart, recipe: Recipe, samples: int) -> None:
-        """`samples` is the size of a micro-batch."""
-        self._network, self._part, self._recipe, self._samples = network, part, recipe, samples
+    def __init__(
+        self, network: Network, part: TrainablePart, settings: Settings, size: int
+    ) -> None:
+        """`size` is that of a micro-batch."""
+        self._network, self._part, self._settings, self._samples = network, part, settings, size
         graphs = self._backward_graph(), self._forward_graph(), self._update_graph()
         signatures = {graph.name: Signature(at, {}, {}) for at, graph in enumerate(graphs)}
         model = Model(graphs, signatures, is_on_disk=network.model.is_on_disk)
@@ -102,7 +97,7 @@ class TrainingStep:
         return _joined(runs, len(targets))
 
     def update(self, learning_rate: float, step: int) -> float:
-        numbers = [learning_rate, *self._recipe.optimizer.corrections(step)]
+        numbers = [learning_rate, *self._settings.update_rule.corrections(step)]
         return self._update.run(*np.array(numbers, F32)[:, None])[0].item()
 
     def _micro_batches(
@@ -118,20 +113,18 @@ class TrainingStep:
     def _traced_loss(self, name: str) -> tuple[Forward, Loss, Symbol]:
         """The last is the micro-batch's part of the batch's mean loss."""
         network, part, trace = self._network, self._part, Trace(name, self._network.context)
-        given = [part.tensors[at] for at in part.features]
-        features = [trace.input(x.name, (self._samples, *x.shape), x.dtype) for x in given]
         standardization = None
-        if self._recipe.has_new_head:
+        if self._settings.has_new_head:
             mean = trace.read("head_mean", (network.head_depth,))
             standardization = mean, trace.read("head_scale", (1,))
         weights = trace.read("weights", (network.size,))
-        forward = network.forward(part, features, weights, standardization)
+        forward = network.forward(part, self._samples, weights, standardization)
         rows = forward.output.reshape(-1, *(part.output.shape[-1:] or (1,)))
         shape = (self._samples, rows.shape[0] // self._samples, rows.shape[1])
-        loss = LOSSES[self._recipe.loss](rows, trace.input("targets", shape).reshape(*rows.shape))
+        loss = LOSSES[self._settings.loss](rows, trace.input("targets", shape).reshape(*rows.shape))
         shares = trace.input("shares", shape[:1]).reshape(-1, 1)
         total = (loss.values.reshape(*shape[:2]) * shares).sum(0, 1)
-        return Forward(rows.reshape(*shape), forward.parameters, forward.head_features), loss, total
+        return forward._replace(output=rows.reshape(*shape)), loss, total
 
     def _forward_graph(self) -> Graph:
         forward, _, total = self._traced_loss("forward")
@@ -145,14 +138,13 @@ class TrainingStep:
         (diff,) = gradients(total, trace.constant(np.ones(total.shape, F32)), [loss.scores])
         diff = diff.flushed(_LEAST_GRADIENT)
         gradient = concatenate(gradients(loss.scores, diff, forward.parameters))
-        so_far = trace.input("is_first", (1,), BOOL).select(
-            0, trace.read("gradient", gradient.shape)
-        )
+        is_first = trace.input("is_first", (1,), BOOL)
+        so_far = is_first.select(0, trace.read("gradient", gradient.shape))
         trace.assign("gradient", so_far + gradient)
         return trace.build(total, forward.output)
 
     def _update_graph(self) -> Graph:
-        network, optimizer = self._network, self._recipe.optimizer
+        network, optimizer = self._network, self._settings.update_rule
         trace, shape = Trace("update", network.context), (network.size,)
         rate = trace.input("learning_rate", (1,))
         corrections = [
@@ -160,7 +152,7 @@ class TrainingStep:
         ]
         weights, gradient = trace.read("weights", shape), trace.read("gradient", shape)
         change = optimizer.direction(weights, gradient, *corrections) * rate
-        if self._recipe.has_new_head and not network.trains_the_head_only:
+        if self._settings.has_new_head and not network.trains_the_head_only:
             first = network.size - self._part.output.shape[-1] * (network.head_depth + 1)
             change = concatenate([change[:first], change[first:] * _NEW_HEAD_SPEED])
         updated = (weights - change).flushed(_LEAST_WEIGHT)
@@ -172,16 +164,16 @@ class TrainingStep:
 class TrainingSteps:
     """One for each trainable part and micro-batch. The variables move to the one that is used."""
 
-    def __init__(self, network: Network, recipe: Recipe) -> None:
-        self._network, self._recipe = network, recipe
+    def __init__(self, network: Network, settings: Settings) -> None:
+        self._network, self._settings = network, settings
         self._steps: dict[tuple[TrainablePart, int], TrainingStep] = {}
         self._current: TrainingStep | None = None
-        self._initial = _initial_variables(network, recipe)
+        self._initial = _initial_variables(network, settings)
 
     def select(self, part: TrainablePart, batch: int) -> TrainingStep:
         key = part, _micro_batch(self._network, part, batch)
         if key not in self._steps:
-            self._steps[key] = TrainingStep(self._network, part, self._recipe, key[1])
+            self._steps[key] = TrainingStep(self._network, part, self._settings, key[1])
         step = self._steps[key]
         if step is not self._current:
             step.load(self.variables())

@@ -47,7 +47,7 @@ class Trainer:
         labels: Sequence[str] | None = None,
         threads: int | None = None,
     ) -> None:
-        settings = Settings.of(loss, optimizer, momentum, weight_decay, trainable, labels)
+        settings = Settings(loss, optimizer, momentum, weight_decay, trainable, labels)
         self._source = source = load(model)
         self._learner = Learner(source, settings, learning_rate, threads)
         self._preprocessing = known_preprocessing(LoadedModel(source)) if settings.labels else {}
