@@ -102,7 +102,8 @@ def profile(model: LoadedModel, inputs: Sequence[np.ndarray], runs: int = RUNS) 
         )
         for index in calls
     }
-    groups = _add_times(layers, typical, timings)
+    steps = [step for step in typical if layers.keys() >= set(step.operators)]
+    groups = _add_times(layers, steps, timings)
     fused_products: dict[int, Counter[np.dtype]] = defaultdict(Counter)
     for index, group in groups.items():
         fused_products[group] += products[index]
@@ -123,7 +124,7 @@ def profile(model: LoadedModel, inputs: Sequence[np.ndarray], runs: int = RUNS) 
         sum(layer.floor_seconds or 0 for layer in layers.values()) if rates else None,
         rates.multiply_adds_per_second if rates else {},
         dict(sorted(rates.bytes_per_second.items())) if rates else {},
-        [step for step in typical if layers.keys() >= set(step.operators)],
+        steps,
     )
 
 
@@ -133,14 +134,13 @@ def _total(steps: Sequence[StepTiming]) -> float:
 
 def _add_times(
     layers: Mapping[int, LayerTime],
-    typical: Sequence[StepTiming],
+    steps: Sequence[StepTiming],
     timings: Sequence[Sequence[StepTiming]],
 ) -> dict[int, int]:
     """For each operator that takes time, it gives the one that this time counts for.
 
     An operator belongs with the first operator of its last step, which makes its result.
     """
-    steps = [step for step in typical if layers.keys() >= set(step.operators)]
     groups = {index: min(step.operators) for step in steps for index in step.operators}
     for index in sorted(groups):
         groups[index] = groups[groups[index]]

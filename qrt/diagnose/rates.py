@@ -32,11 +32,8 @@ class Rates:
     """Of all the threads together. Each is measured when it is first asked for."""
 
     def __init__(self, target: Target) -> None:
-        self._target, self._isa, self._threads = (
-            target,
-            INSTRUCTION_SETS[target.isa],
-            target.threads,
-        )
+        self._target, self._threads = target, target.threads
+        self._isa = INSTRUCTION_SETS[target.isa]
         self.multiply_adds_per_second: dict[str, float] = {}  # by the operands' type
         self.bytes_per_second: dict[int, float] = {}  # by the size of what is read repeatedly
 

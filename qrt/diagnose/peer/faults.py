@@ -8,9 +8,6 @@ from typing import Any
 
 from qrt.graph import OMITTED, Graph, Operator, Tensor, is_quantized
 
-_OLDER, _MICRO = ("tflite",), ("micro",)
-_DESKTOP = ("tflite", "litert")
-
 
 @dataclass(frozen=True)
 class _Use:
@@ -61,63 +58,64 @@ class _PeerFault:
     operators: str
     applies: Callable[[_Use], object]
     text: str
-    peers: tuple[str, ...] = _DESKTOP  # by their numerics profiles
     only_reference: bool = False
     crashes: bool = False  # as opposed to giving a wrong result
 
 
-_FAULTS = (
+_LONG_SOFTMAX = _PeerFault(
+    "SOFTMAX",
+    _Use.has_long_byte_rows,
+    "aborts in an 8-bit SOFTMAX whose exponentials add up to 512 or more",
+    only_reference=True,
+    crashes=True,
+)
+_OF_TFLITE_RUNTIME = (
     _PeerFault(
-        "SUM",
-        lambda op: op.output.type == "int8",
-        "is wrong on int8 SUM",
-        peers=_OLDER,
-        only_reference=True,
+        "SUM", lambda op: op.output.type == "int8", "is wrong on int8 SUM", only_reference=True
     ),
-    _PeerFault("SUM", lambda op: op.output.type == "int16", "is wrong on int16 SUM", peers=_OLDER),
+    _PeerFault("SUM", lambda op: op.output.type == "int16", "is wrong on int16 SUM"),
     _PeerFault(
         "FULLY_CONNECTED",
         lambda op: len(op.weight_scales()) > 1 and len(op.output.shape) != 2,
         "is wrong on per-channel FULLY_CONNECTED with an output of other rank than 2",
-        peers=_OLDER,
     ),
     _PeerFault(
         "FULLY_CONNECTED BATCH_MATMUL",
         lambda op: op.is_hybrid() and len(op.weight_scales()) > 1,
         "is wrong on dynamic-range products with per-channel scales",
-        peers=_OLDER,
     ),
     _PeerFault(
         "CONV_2D",
         lambda op: op.is_hybrid() and len(op.weight_scales()) > len({*op.weight_scales()}) == 1,
         "is wrong on dynamic-range CONV_2D whose per-channel scales are all equal",
-        peers=_OLDER,
     ),
     _PeerFault(
-        "BATCH_MATMUL",
-        lambda op: op.options.get("adj_x"),
-        "is wrong on BATCH_MATMUL with adj_x",
-        peers=_OLDER,
+        "BATCH_MATMUL", lambda op: op.options.get("adj_x"), "is wrong on BATCH_MATMUL with adj_x"
     ),
     _PeerFault(
         "CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED",
         lambda op: "int4" in op.types(),
         "is wrong on int4 weights",
-        peers=_OLDER,
     ),
     _PeerFault(
         "TFLite_Detection_PostProcess",
         lambda op: op.options.get("use_regular_nms"),
         "puts boxes with tied scores in another order",
-        peers=_OLDER,
     ),
     _PeerFault(
         "ADD SUB MUL DIV MAXIMUM MINIMUM SQUARED_DIFFERENCE BITWISE_XOR RIGHT_SHIFT",
         lambda op: op.rank() > 4 and len({tensor.shape for tensor in op.inputs}) > 1,
         "crashes on some broadcasts above rank 4",
-        peers=_OLDER,
         crashes=True,
     ),
+    _PeerFault(
+        "SOFTMAX",
+        _Use.has_long_byte_rows,
+        "is wrong on an 8-bit SOFTMAX whose exponentials add up to 512 or more",
+        only_reference=True,
+    ),
+)
+_OF_BOTH_DESKTOP_PEERS = (
     _PeerFault(
         "CONV_2D",
         lambda op: op.is_hybrid() and op.is_grouped() and len(op.weight_scales()) == 1,
@@ -145,62 +143,44 @@ _FAULTS = (
         only_reference=True,
     ),
     _PeerFault(
-        "SOFTMAX",
-        _Use.has_long_byte_rows,
-        "aborts in an 8-bit SOFTMAX whose exponentials add up to 512 or more",
-        peers=_DESKTOP + _MICRO,
-        only_reference=True,
-        crashes=True,
-    ),
-    _PeerFault(
-        "SOFTMAX",
-        _Use.has_long_byte_rows,
-        "is wrong on an 8-bit SOFTMAX whose exponentials add up to 512 or more",
-        peers=_OLDER,
-        only_reference=True,
-    ),
-    _PeerFault(
         "RANDOM_UNIFORM RANDOM_STANDARD_NORMAL MULTINOMIAL",
         lambda op: not (op.options.get("seed") or op.options.get("seed2")),
         "draws other random numbers, as it should, since the operator has no seed",
     ),
+)
+_OF_MICRO = (
     _PeerFault(
         "DEQUANTIZE EMBEDDING_LOOKUP UNIDIRECTIONAL_SEQUENCE_LSTM",
         _Use.has_channel_scales,
         "is wrong on DEQUANTIZE, EMBEDDING_LOOKUP and LSTM with per-channel scales",
-        peers=_MICRO,
     ),
     _PeerFault(
         "CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED",
         lambda op: any(tensor.sparsity for tensor in op.inputs),
         "reads sparse weights as if they were dense",
-        peers=_MICRO,
     ),
     _PeerFault(
         "DEPTHWISE_CONV_2D",
         lambda op: op.types()[0] == "int16" and op.input_type(2) == "int32",
         "is wrong on int16 DEPTHWISE_CONV_2D with an int32 bias",
-        peers=_MICRO,
     ),
     _PeerFault(
         "TRANSPOSE_CONV",
         lambda op: op.output.type == "int16" and op.input_type(3) == "int32",
         "is wrong on int16 TRANSPOSE_CONV with an int32 bias",
-        peers=_MICRO,
     ),
-    _PeerFault(
-        "RELU6",
-        _Use.requantizes,
-        "ignores the output's scale and zero point in RELU6",
-        peers=_MICRO,
-    ),
+    _PeerFault("RELU6", _Use.requantizes, "ignores the output's scale and zero point in RELU6"),
     _PeerFault(
         "SPACE_TO_BATCH_ND",
         _Use.pads_with_a_zero_point,
         "pads with 0 in SPACE_TO_BATCH_ND, and not with the zero point",
-        peers=_MICRO,
     ),
 )
+_FAULTS = {  # by the peer's numerics profile
+    "tflite": (*_OF_TFLITE_RUNTIME, *_OF_BOTH_DESKTOP_PEERS, _LONG_SOFTMAX),
+    "litert": (*_OF_BOTH_DESKTOP_PEERS, _LONG_SOFTMAX),
+    "micro": (*_OF_MICRO, _LONG_SOFTMAX),
+}
 
 
 def known_faults(
@@ -210,10 +190,9 @@ def known_faults(
     inputs = [graph.tensors[at] for at in operator.inputs if at != OMITTED]
     return [
         fault.text
-        for fault in _FAULTS
+        for fault in _FAULTS[numerics]
         if operator.name in fault.operators.split()
         and fault.crashes == crashes
-        and numerics in fault.peers
         and (kernels == "reference" or not fault.only_reference)
         and inputs
         and operator.outputs
