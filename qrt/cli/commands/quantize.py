@@ -6,10 +6,12 @@ Four fifths of the inputs calibrate, and the rest check the result. About 100 ar
 from __future__ import annotations
 
 import argparse
+import dataclasses
 from collections import defaultdict
 from pathlib import Path
 
 from qrt.cli import options, terminal
+from qrt.io.sources import some_of
 from qrt.optimize.quantizing.api import quantize_loaded
 from qrt.optimize.quantizing.recipe import ACTIVATIONS, IO_TYPES, WEIGHTS, Recipe
 from qrt.optimize.quantizing.report import LayerReport, Report
@@ -24,7 +26,6 @@ qrt quantize model.tflite -o blockwise.tflite --block-size 32
 """
 
 _WORST_LAYERS = 5
-_LISTED_NUMBERS = 6
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -83,17 +84,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    recipe = Recipe(
-        weights=arguments.weights,
-        activations=arguments.activations,
-        io=arguments.io,
-        block_size=arguments.block_size,
-        per_tensor_dense=arguments.per_tensor_dense,
-        equalize=arguments.equalize,
-        keep=arguments.keep,
-        min_snr=arguments.min_snr,
-        min_agreement=arguments.min_agreement,
-    )
+    fields = {field.name for field in dataclasses.fields(Recipe)}  # which the options are named for
+    recipe = Recipe(**{name: value for name, value in vars(arguments).items() if name in fields})
     model = LoadedModel(
         arguments.model, options.model_options(arguments), options.input_options(arguments)
     )
@@ -178,11 +170,8 @@ def _show_exceptions(layers: list[LayerReport]) -> None:
     if numbers:
         terminal.show()
     for (operator, types, reason), found in numbers.items():
-        more = f" and {len(found) - _LISTED_NUMBERS} more" if len(found) > _LISTED_NUMBERS else ""
         verb = "stays float" if types == "float32" else f"is {types}"
-        terminal.show(
-            f"layer {', '.join(found[:_LISTED_NUMBERS])}{more}: {operator} {verb}, as {reason}"
-        )
+        terminal.show(f"layer {some_of(found)}: {operator} {verb}, as {reason}")
 
 
 def _types(layer: LayerReport) -> str:
