@@ -16,7 +16,7 @@ from qrt.optimize.training.learner import Learner, Metrics
 from qrt.optimize.training.migration import migrated
 from qrt.optimize.training.preprocessing import known_preprocessing
 from qrt.optimize.training.settings import Settings, number
-from qrt.predict.loaded import LoadedModel
+from qrt.predict.loaded import LoadedModel, ModelOptions
 
 
 class Trainer:
@@ -50,7 +50,8 @@ class Trainer:
         settings = Settings(loss, optimizer, momentum, weight_decay, trainable, labels)
         self._source = source = load(model)
         self._learner = Learner(source, settings, learning_rate, threads)
-        self._preprocessing = known_preprocessing(LoadedModel(source)) if settings.labels else {}
+        loaded = LoadedModel(source, ModelOptions(threads))  # which checks `threads` before a step
+        self._preprocessing = known_preprocessing(loaded) if settings.has_new_head else {}
 
     @property
     def learning_rate(self) -> float:
