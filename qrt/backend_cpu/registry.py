@@ -12,7 +12,7 @@ from qrt.backend_cpu.layer import Layer, Node
 from qrt.graph import Operator
 
 if TYPE_CHECKING:
-    from qrt.backend_cpu import operators  # noqa: F401
+    from qrt.backend_cpu import common_operators, operators  # noqa: F401
 
 Configure = Callable[[Node], Layer]
 Range = tuple[float, float]
@@ -108,7 +108,8 @@ def operator(
 
 
 def registration(name: str) -> Registration | None:
-    return registrations().get(name)
+    on_demand.module("qrt.backend_cpu.common_operators")
+    return _registrations.get(name) or registrations().get(name)
 
 
 def registrations() -> Mapping[str, Registration]:

@@ -63,7 +63,7 @@ def _single_operators(type):
     boxes, volume = [x(9, 4), x(9), 3, 0.5, 0.1], WINDOW | {"stride_d": 1}
     gather_options = {"start_index_map": [0], "index_vector_dim": 1, "collapsed_slice_dims": [0]}
     scatter_options = {"scatter_dims_to_operand_dims": [0], "inserted_window_dims": [0]}
-    own = (name for name in registrations() if name not in user_operators)
+    own = (name for name in sorted(registrations()) if name not in user_operators)
     rows = {
         **{name: op([image]) for name in own if not name.startswith(INTERNAL)},
         **dict.fromkeys(
