@@ -18,21 +18,16 @@ _FULL_SYSTEM = 15  # the only option that `isb` has
 # What Armv7 calls the instructions that `Neon` uses.
 _ARMV7_NAMES = {
     "smull": "vmulls",
-    "saddlp": "vpaddls",
     "sqrdmulh": "vqrdmulh",
     "srshl": "vrshifts",
 }
 
 
-def _intrinsic(code: Builder, instruction: str) -> str:
-    if code.architecture.triple.startswith("armv7"):
-        return f"llvm.arm.neon.{_ARMV7_NAMES[instruction]}"
-    return f"llvm.aarch64.neon.{instruction}"
-
-
 def _neon(instruction: str, like: Value, *operands: Value) -> Value:
     """An intrinsic whose result has the type of `like`."""
-    return like.code.call(f"{_intrinsic(like.code, instruction)}.{like.suffix}", like, *operands)
+    is_armv7 = like.code.architecture.triple.startswith("armv7")
+    name = f"arm.neon.{_ARMV7_NAMES[instruction]}" if is_armv7 else f"aarch64.neon.{instruction}"
+    return like.code.call(f"llvm.{name}.{like.suffix}", like, *operands)
 
 
 def _pinned(value: Value) -> Value:
@@ -55,12 +50,6 @@ def _products_by_half(x: Value, weights: Value) -> list[Value]:
     """smull and smull2, of the first and the last eight inputs: two registers of int16."""
     like, inputs = weights.view(I16), x.split(8)
     return [_neon("smull", like, *both) for both in zip((inputs[0], inputs[-1]), weights.split(8))]
-
-
-def _add_neighbours(total: Value, words: Value) -> Value:
-    """LLVM fuses the saddlp and the add into sadalp."""
-    saddlp = f"{_intrinsic(total.code, 'saddlp')}.v4i32.v8i16"
-    return total + total.code.call(saddlp, total, words)
 
 
 class Neon(Portable):
@@ -91,11 +80,11 @@ class Neon(Portable):
         """
 
         def accumulate(total: Value, x: Value, weights: Value) -> Value:
-            return functools.reduce(_add_neighbours, _products_by_half(x, weights), total)
+            return functools.reduce(self._add_neighbours, _products_by_half(x, weights), total)
 
         def paired(total: Value, x: Value, weights: Value) -> Value:
             first, second = _products_by_half(x, weights)
-            return _add_neighbours(total, first + second)
+            return self._add_neighbours(total, first + second)
 
         return _DotInHalves(
             4,
@@ -107,6 +96,10 @@ class Neon(Portable):
             halves=2,
             accumulate_paired=paired,
         )
+
+    def _add_neighbours(self, total: Value, words: Value) -> Value:
+        """LLVM fuses the saddlp and the add into sadalp."""
+        return total + total.code.call("llvm.aarch64.neon.saddlp.v4i32.v8i16", total, words)
 
     def rescaler(
         self,

@@ -2,18 +2,58 @@
 
 from __future__ import annotations
 
-from qrt.compiler.ir.builder import U8, Builder, Pointer, Value, concatenate
+import functools
+
+import numpy as np
+
+from qrt.compiler.ir.builder import I8, I16, U8, Builder, Pointer, Value, concatenate
 from qrt.compiler.targets.arm import Neon
+from qrt.compiler.targets.portable import Dot, by_register
 
 _YIELD = 1  # among the hint instructions
 _HALF = 8  # bytes of a d register, which is half of a q register
 _ENTRIES_PER_LOOKUP = 4 * _HALF
 
 
+class _DotInHalves(Dot):
+    def broadcast(self, inputs: Value, number: int, lanes: int) -> Value:
+        """A vdup for each d register. Behind no `freeze`, LLVM would shuffle bytes by a table."""
+        pairs = inputs.code.value(f"freeze {inputs.view(I16)}", I16, inputs.lanes // 2)
+        return concatenate([pairs.shuffle([2 * number + at] * lanes).view(I8) for at in (0, 1)])
+
+
+def _narrowed(instruction: str, dtype: np.dtype, x: Value) -> Value:
+    """Each q register becomes a d register, with saturation. LLVM does not find these itself."""
+    lanes = 2 * _HALF // x.dtype.itemsize
+    like = x.code.constant(0, dtype, lanes)
+
+    def register(wide: Value) -> Value:
+        return x.code.call(f"llvm.arm.neon.{instruction}.{like.suffix}", like, wide)
+
+    return by_register(register, lanes, x.slice(0, max(x.lanes, lanes))).slice(0, x.lanes)
+
+
 class Armv7(Neon):
     name = "armv7"
     registers = 16
     converts_halves = False  # A Cortex-A8 cannot.
+
+    @functools.cached_property
+    def byte_dot(self) -> Dot:
+        """Both halves' inputs fit one register, so it needs fewer than on 64 bits."""
+        return _DotInHalves(**vars(super().byte_dot) | {"temporaries": 2})
+
+    def _add_neighbours(self, total: Value, words: Value) -> Value:
+        return total.code.call("llvm.arm.neon.vpadals.v4i32.v8i16", total, total, words)
+
+    def saturate_to_words(self, x: Value) -> Value:
+        return _narrowed("vqmovns", I16, x)
+
+    def saturate_to_bytes(self, x: Value, offset: int, dtype: np.dtype) -> Value:
+        words = self.saturate_to_words(x)
+        if offset:
+            words = words.apply("sadd.sat", offset)
+        return _narrowed("vqmovns" if dtype == I8 else "vqmovnsu", dtype, words)
 
     def lookup(self, table: Pointer, indices: Value) -> Value:
         """vtbx looks up 32 entries, and keeps the lanes whose index is out of range.
