@@ -49,30 +49,32 @@ on_windows() {
         wine "$root/python.exe" "$@" 2>&1 | cat
 }
 
-# install_debian_python FOLDER ARCHITECTURE LIBRARIES LOADER [EMULATOR]
+# install_debian_python FOLDER ARCHITECTURE LIBRARIES LOADER BLAS [EMULATOR]
 # The wrapper stands for the interpreter, also where a test starts `sys.executable`.
 install_debian_python() {
     local root=$1 libraries=$1/usr/lib/$3
-    unpack_debian_packages "$root" "$2" trixie \
+    unpack_debian_packages "$root" "$2" trixie "$5" \
         python3-{numpy,flatbuffers,platformdirs,pil,soundfile,rich,yaml,pytest}
     cat >"$root/usr/bin/python" <<WRAPPER
 #!/bin/sh
-exec ${5:-} "$libraries/$4" --argv0 "$root/usr/bin/python" \\
-    --library-path "$libraries:$libraries/blas:$libraries/lapack" "$root/usr/bin/python3" "\$@"
+exec ${6:-} "$libraries/$4" --argv0 "$root/usr/bin/python" \\
+    --library-path "$libraries:$libraries/openblas-serial:$libraries/blas:$libraries/lapack" \\
+    "$root/usr/bin/python3" "\$@"
 WRAPPER
     chmod +x "$root/usr/bin/python"
 }
 
 on_i386() {
     local root=$ROOT/i386
-    once "$root" install_debian_python "$root" i386 i386-linux-gnu ld-linux.so.2
+    once "$root" install_debian_python "$root" i386 i386-linux-gnu ld-linux.so.2 libblas3
     PYTHONPATH=$PWD "$root/usr/bin/python" "$@"
 }
 
 # By default it is a Cortex-A8, which has nothing beyond what the target asks for.
 on_armv7() {
     local root=$ROOT/armv7
-    once "$root" install_debian_python "$root" armhf arm-linux-gnueabihf ld-linux-armhf.so.3 qemu-arm
+    once "$root" install_debian_python "$root" armhf arm-linux-gnueabihf ld-linux-armhf.so.3 \
+        libopenblas0-serial qemu-arm
     QEMU_CPU=${QEMU_CPU:-cortex-a8} PYTHONPATH=$PWD "$root/usr/bin/python" "$@"
 }
 

@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import io
 import itertools
 import sys
 import warnings
@@ -23,11 +24,8 @@ from pathlib import Path
 import numpy as np
 
 import qrt
-from qrt.bundle import file as files
-from qrt.bundle.target import Target
+from qrt import cli
 from qrt.compiler.targets import INSTRUCTION_SETS
-from qrt.deploy.precompile import Coverage, precompile
-from qrt.deploy.shapes import Declared, Span
 from qrt.numerics import PROFILES
 from tests.compiler.harness import eager_threads
 from tests.kit.planning import compiled, target_of
@@ -71,17 +69,17 @@ def cross_compile(model: Path, names: list[str]) -> None:
 
 
 def save_compiled(model: Path, names: list[str], path: Path) -> None:
-    """As `qrt compile` does, for the case's shapes and profiles."""
+    """By `qrt compile`, for the case's shapes and profiles."""
     arrays = arrays_of(model)
-    shapes = [
-        Declared(str(position), tuple(Span(size, size) for size in x.shape))
-        for position, x in enumerate(series(arrays, "in"))
+    inputs = enumerate(series(arrays, "in"))
+    options = [
+        *(f"--target={target_of(INSTRUCTION_SETS[name]).name}" for name in names),
+        *(f"--numerics={profile}" for profile in PROFILES if f"{profile}_out0" in arrays),
+        *(f"--shape={at}={','.join(map(str, x.shape))}" for at, x in inputs),
     ]
-    coverage = Coverage([name for name in PROFILES if f"{name}_out0" in arrays], shapes)
-    targets = [Target.named(target_of(INSTRUCTION_SETS[name]).name) for name in names]
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("wb") as file:
-        file.writelines(files.pieces(precompile(model, targets, coverage)))
+    with contextlib.redirect_stdout(io.StringIO()):
+        assert cli.main(["compile", str(model), *options, "--json", "-o", str(path)]) == 0
 
 
 def run_case(model: Path, options: argparse.Namespace) -> None:

@@ -78,7 +78,8 @@ class Bundles:
                 if found.bundle.target
                 else "runs its slower NumPy kernels"
             )
-            message = f"qrt {instead}, since {lack.problem}. To remake it: {lack.way_out}"
+            remedy = f". To remake it: {lack.way_out}" if lack.path else ""
+            message = f"qrt {instead}, since {lack.problem}{remedy}"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
         return found
 

@@ -33,7 +33,7 @@ class Lack(NamedTuple):
     """Why a file does not serve, and the options of `qrt compile` that make one that does."""
 
     problem: str
-    path: str
+    path: str  # empty if no file would serve
     options: Sequence[str] = ()
 
     @property
@@ -145,6 +145,8 @@ def _for_this_processor(model: Model, own: dict[files.PrecompiledFile, list[str]
     if best:
         return Precompiled([*best.items()])
     listed = ", ".join(name for names in own.values() for name in names)
-    host = Target.host()
+    if (host := Target.host()) is None:
+        problem = f"{first.path} is for {listed}, and qrt has no code for this processor"
+        return Precompiled(lack=Lack(problem, path=""))
     problem = f"{first.path} is for {listed}, which this processor does not run"
-    return Precompiled(lack=_lack_of(first, problem, "--target", host.name if host else "NAME"))
+    return Precompiled(lack=_lack_of(first, problem, "--target", host.name))

@@ -1,6 +1,7 @@
 """Targets and the processor's features, held against LLVM's knowledge of both."""
 
 import re
+from types import SimpleNamespace
 
 import pytest
 
@@ -49,3 +50,28 @@ def test_features_are_those_that_llvm_finds():
 def test_the_manual_lists_every_name(pytestconfig):
     manual = (pytestconfig.rootpath / "docs/cli/compile.md").read_text("utf-8")
     assert set(names()) - set(re.findall(r"`([\w-]+)`", manual)) == {"aarch64-generic"}
+
+
+@pytest.mark.parametrize(
+    ("machine", "hardware_capabilities", "expected"),
+    [
+        ("armv7l", 0x3F_B0D6, "armv7-a"),
+        ("armv8l", 0x37_B0D6, "armv7-a"),
+        ("aarch64", 0x37_B0D6, "armv7-a"),
+        ("armv7l", 0x00_E8D6, None),  # with VFP alone
+        ("armv6l", 0x00_81D6, None),
+        ("x86_64", 0xFFFF_FFFF, None),
+    ],
+)
+def test_a_32_bit_python_on_each_kernel(machine, hardware_capabilities, expected, monkeypatch):
+    monkeypatch.delenv("QRT_ISA", raising=False)
+    library = SimpleNamespace(getauxval=lambda _: hardware_capabilities)
+    for name, value in {
+        "sys": SimpleNamespace(maxsize=2**31 - 1, platform="linux"),
+        "os": SimpleNamespace(uname=lambda: SimpleNamespace(machine=machine)),
+        "ctypes": SimpleNamespace(CDLL=lambda _: library, c_ulong=int),
+        "architecture": host.architecture.__wrapped__,
+        "features": host.features.__wrapped__,
+    }.items():
+        monkeypatch.setattr(host, name, value)
+    assert Target.host() == (expected and Target.named(expected))

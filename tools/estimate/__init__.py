@@ -51,13 +51,13 @@ def output_of(*command: object, **options) -> str:
     return done.stdout
 
 
-def emulate(core: Core, arguments: list[object], environment: dict[str, str]) -> list[Run]:
+def emulate(emulator: str, arguments: list[object], environment: dict[str, str]) -> list[Run]:
     """The runs that a program marks. Of each pair, the first only tells the sampler the length."""
     with tempfile.TemporaryDirectory() as folder:
         plugin, samples = Path(folder, "sampler.so"), Path(folder, "samples")
         output_of("gcc", "-O2", "-shared", "-fPIC", "-o", plugin, HERE / "sampler.c")
         environment = {**os.environ, **environment, "SAMPLES": str(samples)}
-        output_of(*core.emulator.split(), "-plugin", plugin, *arguments, env=environment)
+        output_of(*emulator.split(), "-plugin", plugin, *arguments, env=environment)
         lines = map(str.split, samples.read_text().splitlines()[1::2])
     return [Run(int(count), [*map(bytes.fromhex, windows)]) for *windows, count in lines]
 
@@ -99,9 +99,9 @@ def run_models(core: Core, root: Path, models: list[Path]) -> list[Run]:
         identity += f"CPU part : {core.part:#x}\nCPU revision : 0\nFeatures : fp asimd\n"
         processors = (f"processor : {n}\n{identity}\n" for n in range(os.cpu_count() or 1))
         (overlay / "proc/cpuinfo").write_text("".join(processors))
-        python = ["-L", overlay, root / "usr/bin/python3.11", HERE / "guest.py", *models]
+        python = ["-L", overlay, root / "usr/bin/python3.11", HERE / "guest.py", "litert", *models]
         paths = {"PYTHONHOME": f"{root}/usr", "PYTHONPATH": f"{root}/site:{PROJECT}"}
-        return emulate(core, python, {**paths, "OPENBLAS_NUM_THREADS": "1"})
+        return emulate(core.emulator, python, {**paths, "OPENBLAS_NUM_THREADS": "1"})
 
 
 def main() -> None:

@@ -1,11 +1,13 @@
-"""The emulated side: for each MODEL, it marks two runs of qrt, and then two of LiteRT."""
+"""The emulated side: for each MODEL, it marks two runs of qrt, and then two of its rival.
+
+python guest.py {litert,numpy} MODEL...
+"""
 
 import contextlib
 import os
 import sys
 
 import numpy as np
-from ai_edge_litert.interpreter import Interpreter as LiteRT
 
 from qrt.interpreter import Interpreter
 
@@ -25,8 +27,16 @@ def feed(runtime) -> None:
         runtime.set_tensor(detail["index"], values)
 
 
-for path in sys.argv[1:]:
-    for runtime in Interpreter(path, num_threads=1, numerics="litert"), LiteRT(path, num_threads=1):
+def rival(name: str, path: str):
+    if name == "numpy":
+        return Interpreter(path, numerics="litert", jit=False)
+    from ai_edge_litert.interpreter import Interpreter as LiteRT  # It has no 32-bit wheel.
+
+    return LiteRT(path, num_threads=1)
+
+
+for path in sys.argv[2:]:
+    for runtime in Interpreter(path, num_threads=1, numerics="litert"), rival(sys.argv[1], path):
         runtime.allocate_tensors()
         feed(runtime)
         runtime.invoke()  # to warm up
