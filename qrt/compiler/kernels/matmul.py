@@ -123,21 +123,11 @@ class Matmul(Writer):
         is_narrow = self.weights.dtype.itemsize < dot.weight_type.itemsize
         stays_bytes = is_read_once and is_narrow and self.weights.is_constant
         offset = weight_zero_point(self.arithmetic) + excess
-        if dot.accumulate_paired and self._can_pair(dot, offset):
-            dot = replace(dot, accumulate=dot.accumulate_paired)
+        if self.weights.is_constant:
+            dot = dot.for_weights(self.weights.without_repeats().values(), offset)
         return Microkernel(
             isa, dot, tile, walk, offset, self.weights.dtype if stays_bytes else None
         )
-
-    def _can_pair(self, dot: Dot, offset: int) -> bool:
-        """Whether no two weights half a dot apart are both -128, once `offset` is taken off."""
-        if not self.weights.is_constant:
-            return False
-        values, lowest = self.weights.without_repeats().values(), offset - 128
-        if int(values.min()) > lowest:
-            return True
-        is_lowest, apart = values == lowest, dot.depth // dot.halves
-        return not (is_lowest[..., apart:] & is_lowest[..., :-apart]).any()
 
     def _excess(self, dot: Dot) -> int:
         """What a byte dot product must leave out of each weight, for it to fit int8.

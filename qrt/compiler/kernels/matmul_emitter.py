@@ -27,7 +27,7 @@ from qrt.compiler.ir.kernel import Kernel, start_within
 from qrt.compiler.ir.tile import Piece, Tile
 from qrt.compiler.kernels.elementwise import write_registers
 from qrt.compiler.kernels.microkernel import Microkernel, Panels, moved
-from qrt.compiler.kernels.packing import Layout
+from qrt.compiler.kernels.packing import WeightLayout
 from qrt.compiler.kernels.products import Accumulation, ChannelTable, scale_count
 from qrt.compiler.memory.views import Frame, View, ceil_div, dense_strides
 from qrt.compiler.targets.portable import with_sign
@@ -40,7 +40,7 @@ if TYPE_CHECKING:
 class Tiling(NamedTuple):
     microkernel: Microkernel
     weights: View  # packed, or the Matmul's own where they need no packing
-    layout: Layout | None
+    layout: WeightLayout | None
     excess: int  # by which the true weights exceed those that the dot product sees
     frames: Sequence[Frame]  # whose borders the step draws
 

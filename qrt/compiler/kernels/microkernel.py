@@ -5,22 +5,20 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
 from qrt.compiler.ir.builder import I32, I64, U8, Index, Pointer, Value, concatenate
 from qrt.compiler.ir.kernel import Kernel
 from qrt.compiler.kernels.matmul_tiles import TileShape, Walk
-from qrt.compiler.kernels.packing import Layout
+from qrt.compiler.kernels.packing import WeightLayout
 from qrt.compiler.memory.views import ceil_div
 from qrt.compiler.targets import Isa
 from qrt.compiler.targets.portable import Dot, with_sign
 from qrt.graph.extents import capacity
 
 CACHE_LINE = 64  # bytes
-
-T = TypeVar("T")
 
 
 class Panels(NamedTuple):
@@ -73,9 +71,9 @@ class Microkernel:
         """The channels of a tile."""
         return self.tile.registers * self.isa.lanes
 
-    def layout(self, channels: int, runs: int, run: int) -> Layout:
+    def layout(self, channels: int, runs: int, run: int) -> WeightLayout:
         widens_on_load = self.byte_type is not None
-        return Layout(
+        return WeightLayout(
             channels=channels,
             lanes=self.isa.lanes,
             terms=self.dot.depth,
@@ -89,7 +87,7 @@ class Microkernel:
             padding=self.offset if widens_on_load else 0,
         )
 
-    def panels(self, packed: Pointer, layout: Layout, channel: Index) -> Panels:
+    def panels(self, packed: Pointer, layout: WeightLayout, channel: Index) -> Panels:
         """Those of the tile that starts at `channel`."""
         _, dots, width = layout.shape
         first = layout.first_panel(channel, self.tile.registers)
@@ -101,7 +99,7 @@ class Microkernel:
         numbers = np.minimum(starts[:, None] + np.arange(self.block), channels - 1)
         return numbers.reshape(len(starts), self.tile.registers, self.isa.lanes)
 
-    def blocks_per_part(self, layout: Layout, pixels: int, threads: int) -> int:
+    def blocks_per_part(self, layout: WeightLayout, pixels: int, threads: int) -> int:
         """Channels are split into parts, each of which goes through all the pixels.
 
         A part's weights must stay in cache. Where the weights outweigh the pixels, threads should
@@ -149,7 +147,8 @@ class Microkernel:
         prefetch: Prefetch | None,
     ) -> list[Value]:
         """`count` iterations of the walk. An input that several pixels need is loaded once."""
-        dot, walk, sums = self.dot, self.walk, self._joined(initial)
+        dot, walk, registers = self.dot, self.walk, self.tile.registers
+        sums = dot.joined(initial, registers)
         offsets = None if walk.is_even else k.table_for(walk, lambda: walk.offsets)
         for iteration in [first] if count == 1 else k.range(first, first + count, 1, sums):
             inputs = moved(
@@ -166,34 +165,14 @@ class Microkernel:
                     sums[at] = dot.accumulate(sums[at], x, load_weights(factor))
                 if self.tile.is_tight:  # LLVM would load early, and spill a sum to make room.
                     k.isa.settle([part for at, _ in uses for part in sums[at].split(k.isa.lanes)])
-        return self._apart(sums)[: len(initial)]
-
-    def _together(self, by_pixel: Sequence[T]) -> list[tuple[T, ...]]:
-        """In the groups that one dot product takes. The last pixel repeats to fill its group."""
-        count = self.dot.pixels
-        filled = [*by_pixel, *[by_pixel[-1]] * (-len(by_pixel) % count)]
-        return [tuple(filled[at : at + count]) for at in range(0, len(filled), count)]
-
-    def _joined(self, sums: list[Value]) -> list[Value]:
-        """From a sum for each pixel and panel, to one for each group of pixels and panel."""
-        groups = self._together(self._rows_of(sums))
-        return [self.dot.reorder(concatenate(own)) for group in groups for own in zip(*group)]
-
-    def _apart(self, sums: list[Value]) -> list[Value]:
-        """Undoes `_joined`."""
-        groups = self._rows_of([self.dot.reorder(total).split(self.isa.lanes) for total in sums])
-        return [total for group in groups for of_pixel in zip(*group) for total in of_pixel]
-
-    def _rows_of(self, by_panel: list[T]) -> list[list[T]]:
-        size = self.tile.registers
-        return [by_panel[at : at + size] for at in range(0, len(by_panel), size)]
+        return dot.apart(sums, registers)[: len(initial)]
 
     def _products(
         self, inputs: Sequence[Pointer], weights: Panels
     ) -> dict[_Input, list[tuple[int, Pointer]]]:
         """For each of an iteration's inputs, its sums and the weights that it meets."""
         products: dict[_Input, list[tuple[int, Pointer]]] = {}
-        registers, groups = self.tile.registers, self._together(inputs)
+        registers, groups = self.tile.registers, self.dot.together(inputs)
         for number, delta in enumerate(self.walk.deltas):
             start = weights.first + number * weights.dot_stride
             factors = [start + panel * weights.panel_stride for panel in range(registers)]

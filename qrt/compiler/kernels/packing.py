@@ -18,7 +18,7 @@ MOST_PANELS_PER_TILE = 8
 
 
 @dataclass(frozen=True)
-class Layout:
+class WeightLayout:
     """[channel, patch] as [panel, dot, lane, term].
 
     A panel is one register of channels, and a dot is the `terms` neighbours of a patch that one
@@ -81,12 +81,12 @@ class Layout:
 class Pack(Foldable):
     """[*batch, channel, patch] to [*batch, *layout.shape]."""
 
-    layout: Layout
+    layout: WeightLayout
     source: View
     target: View
 
     @classmethod
-    def of(cls, source: View, layout: Layout) -> Pack:
+    def of(cls, source: View, layout: WeightLayout) -> Pack:
         """A matrix that a batch repeats is packed once."""
         batch = source.without_repeats().shape[:-2]
         matrices = View(

@@ -27,7 +27,7 @@ from qrt.compiler.kernels.elementwise import Writer, write_registers
 from qrt.compiler.kernels.matmul import RowQuantization
 from qrt.compiler.kernels.matmul_tiles import Walk, choose_tile
 from qrt.compiler.kernels.microkernel import CACHE_LINE, Microkernel, Panels, Prefetch
-from qrt.compiler.kernels.packing import Layout
+from qrt.compiler.kernels.packing import WeightLayout
 from qrt.compiler.kernels.products import Accumulation, ChannelTable, weight_zero_point
 from qrt.compiler.kernels.winograd_filters import TransformFilters
 from qrt.compiler.kernels.winograd_transforms import Transform, gain, multiply
@@ -74,7 +74,7 @@ def _odd_and_shift(scale: int) -> tuple[int, int]:
 class Tiling(NamedTuple):
     microkernel: Microkernel  # Its pixels are this kernel's tiles.
     weights: View  # [point, *layout.shape]
-    layout: Layout
+    layout: WeightLayout
 
 
 @dataclass(eq=False, kw_only=True)

@@ -10,7 +10,7 @@ import numpy as np
 
 from qrt.compiler.ir.builder import F32
 from qrt.compiler.ir.kernel import Foldable, Kernel
-from qrt.compiler.kernels.packing import Layout, Pack
+from qrt.compiler.kernels.packing import Pack, WeightLayout
 from qrt.compiler.kernels.winograd_transforms import Transform, multiply
 from qrt.compiler.memory.views import View
 
@@ -25,13 +25,15 @@ class TransformFilters(Foldable):
     The transform is linear, so it can follow the packing, and work on whole registers.
     """
 
-    layout: tuple[Layout, Transform, Transform]  # the panels, and the transforms down and across
+    layout: tuple[
+        WeightLayout, Transform, Transform
+    ]  # the panels, and the transforms down and across
     source: View
     target: View
 
     @classmethod
     def of(
-        cls, source: View, panels: Layout, down: Transform, across: Transform
+        cls, source: View, panels: WeightLayout, down: Transform, across: Transform
     ) -> TransformFilters:
         target = View.new(panels.dtype, (down.points * across.points, *panels.shape))
         return cls((panels, down, across), source, target)

@@ -61,8 +61,8 @@ def _plain_conv(lower: Lowering, params: ConvParams, x: View, filters: Filters) 
     if not transforms:
         convolve(lower, window, filters, images, rows, result)
         return result
-    reach, room = capacities(padded_extent(window)), capacities(images.shape[1:3])
-    require(images.fits and all(map(operator.le, reach, room)))
+    reach, available = capacities(padded_extent(window)), capacities(images.shape[1:3])
+    require(images.fits and all(map(operator.le, reach, available)))
     lower.add(
         Winograd(
             expression=Computed(result.dtype),

@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import numpy as np
 
@@ -17,6 +18,8 @@ Constants = Callable[[np.ndarray], Value]
 channels, and the kernel indexes them at run time."""
 
 SIGN_BIT = 0x80  # of a byte
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,33 @@ class Dot:
     def input_bytes(self) -> int:
         return self.depth * self.input_type.itemsize
 
+    def for_weights(self, weights: np.ndarray, offset: int = 0) -> Dot:
+        """The quickest form that is exact for [..., term], with `offset` taken from each."""
+        if not self.accumulate_paired:
+            return self
+        lowest, apart = offset - 128, self.depth // self.halves
+        if int(weights.min()) <= lowest:
+            is_lowest = weights == lowest
+            if (is_lowest[..., apart:] & is_lowest[..., :-apart]).any():
+                return self
+        return replace(self, accumulate=self.accumulate_paired)
+
+    def together(self, by_pixel: Sequence[T]) -> list[tuple[T, ...]]:
+        """In the groups that it takes at once. The last pixel repeats to fill its group."""
+        return _in_groups(
+            [*by_pixel, *[by_pixel[-1]] * (-len(by_pixel) % self.pixels)], self.pixels
+        )
+
+    def joined(self, sums: Sequence[Value], panels: int) -> list[Value]:
+        """From sums by pixel and then by panel, to its own: by group of pixels, then by panel."""
+        groups = self.together(_in_groups(sums, panels))
+        return [self.reorder(concatenate(own)) for group in groups for own in zip(*group)]
+
+    def apart(self, sums: Sequence[Value], panels: int) -> list[Value]:
+        """Undoes `joined`, but keeps a repeated last pixel."""
+        split = [self.reorder(total).split(total.lanes // self.pixels) for total in sums]
+        return [x for group in _in_groups(split, panels) for pixel in zip(*group) for x in pixel]
+
     def reorder(self, sums: Value) -> Value:
         """From its pixels' registers side by side to the order that it keeps, or back."""
         return sums
@@ -54,6 +84,10 @@ class Dot:
         """Of neighbouring inputs, those of the dot product with this number, in every lane."""
         element = self.input_type if self.depth == 1 else np.dtype(f"i{self.input_bytes}")
         return inputs.view(element).shuffle([number] * lanes).view(inputs.dtype)
+
+
+def _in_groups(items: Sequence[T], size: int) -> list[tuple[T, ...]]:
+    return [tuple(items[at : at + size]) for at in range(0, len(items), size)]
 
 
 def by_register(function: Callable[..., Value], lanes: int, *values: Value) -> Value:
