@@ -25,9 +25,7 @@ class TransformFilters(Foldable):
     The transform is linear, so it can follow the packing, and work on whole registers.
     """
 
-    layout: tuple[
-        WeightLayout, Transform, Transform
-    ]  # the panels, and the transforms down and across
+    layout: tuple[WeightLayout, Transform, Transform]  # the panels; down; and across
     source: View
     target: View
 
