@@ -99,12 +99,13 @@ def test_a_frozen_program_is_its_own_key(tmp_path, monkeypatch):
 def test_only_modules_that_plan_tell_a_release(tmp_path, monkeypatch):
     monkeypatch.setattr(release, "_PACKAGE", str(tmp_path))
 
-    def checksum_with(name):
+    def checksum_with(name, content=b"pass\n"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_bytes(b"pass")
+        (tmp_path / name).write_bytes(content)
         return release._checksum.__wrapped__()
 
     first = checksum_with("limits.py")
+    assert checksum_with("limits.py", b"pass\r\n") == first
     for name in "._limits.py", ".ipynb_checkpoints/limits.py", "cli/options.py":
         assert checksum_with(name) == first
     assert checksum_with("compiler/new.py") != first

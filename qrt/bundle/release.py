@@ -37,7 +37,7 @@ def _checksum() -> int:
     checksum = 0
     for name, content in _code(".py") or _code(".pyc") or _program():
         checksum = zlib.crc32(name.encode(), checksum)
-        checksum = zlib.crc32(content.replace(b"\r\n", b"\n"), checksum)
+        checksum = zlib.crc32(content.replace(b"\r", b""), checksum)  # as Git adds on Windows
     return checksum
 
 
