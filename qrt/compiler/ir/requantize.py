@@ -10,7 +10,7 @@ from qrt.cker.arithmetic.fixed_point import INT32_MAX, INT32_MIN, short_multipli
 from qrt.cker.arithmetic.rescale import OutputStage, Rescale, Rounding
 from qrt.compiler.ir.builder import F64, I16, I32, I64, Value
 from qrt.compiler.ir.kernel import Kernel
-from qrt.compiler.targets.portable import by_register, sign_offset
+from qrt.compiler.targets.portable import by_register, sign_offset, with_half_added
 
 ANY_INT32 = 2**31
 """The bound on an accumulator's magnitude when nothing tighter is known."""
@@ -46,9 +46,8 @@ class Columns:
 
 
 def round_half_away(x: Value) -> Value:
-    """C's round(). Adding 0.5 itself would carry the float just below 0.5 up to 1."""
-    almost_half = x.code.constant(np.nextafter(x.dtype.type(0.5), x.dtype.type(0)), x.dtype)
-    return (x + almost_half.apply("copysign", x)).apply("trunc")
+    """C's round()."""
+    return with_half_added(x).apply("trunc")
 
 
 def rescaler(

@@ -49,7 +49,7 @@ class QuantizedRows(NamedTuple):
 
     levels: View  # [depth], signed, in the type that the dot product takes
     scales: View  # [1], or [block] if the arithmetic has an `input_block_size`
-    zero_points: View | None  # [1], if it is asymmetric
+    zero_points: View | None  # [1] of int32, if it is asymmetric
     corrections: View | None  # [block]: minus its levels' total, times the weights' offset
 
 
@@ -122,18 +122,15 @@ def _choose_tile(isa: Isa, dot: Dot, layout: PanelLayout, rows: int) -> HybridTi
 
 def _cycles(isa: Isa, dot: Dot, layout: PanelLayout, rows: int, panels: int) -> float:
     """Of a tile, for each dot product along the depth."""
-    needs_unpacking = layout.has_nibbles or dot.weight_type.itemsize > 1
-    others = panels * (_UNPACK_COST * needs_unpacking + _LOAD_COST)
+    costs, needs_unpacking = isa.costs, layout.has_nibbles or dot.weight_type.itemsize > 1
     if dot.by_element:
-        product = isa.costs.dot(dot.weight_type.itemsize)
-        others += rows * (dot.halves - 1 + _LOAD_COST * dot.input_bytes / isa.vector_bytes)
+        product = costs.dot(dot.weight_type.itemsize)
     else:
-        product = (1 + dot.temporaries) * isa.costs.instruction
-        others += rows * _LOAD_COST
-    if layout.block_size and layout.offset and isa.copies_cost_arithmetic:
-        # In each block, all the sums of a row start as copies of its correction.
-        others += rows * (panels - 1) * layout.terms / layout.block_size
-    return max(rows * panels * product, _CHAINS) + others * isa.costs.instruction
+        product = (1 + dot.temporaries) * costs.instruction
+    per_panel = _LOAD_COST + _UNPACK_COST * needs_unpacking
+    per_row = _LOAD_COST + (dot.halves > 1)  # Each half's inputs take a broadcast.
+    others = (panels * per_panel + rows * per_row) * costs.instruction
+    return max(rows * panels * product, _CHAINS) + others
 
 
 class _Emitter:
@@ -235,7 +232,7 @@ class _Emitter:
         if zero_points is None:
             return [self.k.constant(0, dtype, self.lanes)] * (self.tile.rows * len(panels))
         totals = [panel.view(dtype).load(self.lanes) for panel in panels]
-        factors = [(-at.load()).astype(dtype) for at in self._rows(zero_points, corner)]
+        factors = [at.load().astype(dtype) for at in self._rows(zero_points, corner)]
         return [total * factor for factor in factors for total in totals]
 
     def _corrected(self, sums: list[Value], corner: list[Index], block: Index) -> list[Value]:

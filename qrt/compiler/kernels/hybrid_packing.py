@@ -37,9 +37,9 @@ def weight_offset(isa: Isa, arithmetic: HybridArithmetic) -> int:
 class PanelLayout:
     """[channel, depth] as panels, each for one register of channels.
 
-    A panel has its channels' totals, their scales, and the weights as [load, half, lane, term].
-    A load holds the weights of one dot product, or those of two in its low and its high nibbles.
-    Zeros pad the depth, so it does not matter what the inputs are there.
+    A panel has its channels' negated totals, their scales, and then the weights, which lie as
+    [load, half, lane, term]. A load holds the weights of one dot product, or those of two in its
+    low and its high nibbles. Zeros pad the depth, so the inputs there do not matter.
 
     Nothing here depends on the number of rows, so all signatures of a model share one copy.
     """
@@ -140,7 +140,7 @@ class PackPanels(Foldable):
         if layout.block_size:
             totals = (totals * scales.astype(np.float64)).sum(axis=1, keepdims=True).astype(F32)
         for start, by_channel in (
-            (0, totals),
+            (0, -totals),
             (layout.scales_at, scales.astype(layout.scale_type)),
             (layout.weights_at, self._loads(weights)),
         ):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -32,7 +33,7 @@ _ROW_FORMULA_COST, _QUANTIZE_COST = 30, 7
 class _Quantized(NamedTuple):
     levels: Expression  # int8
     scales: View
-    zero_points: View  # float32
+    zero_points: View  # int32
 
 
 def _most_positive(a: Value, b: Value) -> Value:
@@ -51,20 +52,22 @@ def _quantized(lower: Lowering, x: View, asymmetric: bool, zero_point_last: bool
     # As bits, -0.0 is above every positive float, so a row without negatives has a `low` of zero.
     low, high = fold(lower, x, _most_negative, -0.0), fold(lower, x, _most_positive, 0)
 
-    def for_each_row(formula: Callable[[Value, Value], Value]) -> View:
+    def for_each_row(formula: Callable[[Value, Value], Value], dtype: np.dtype = F32) -> View:
         def of_ends(k: Kernel, low: Value, high: Value) -> Value:
             """int8 holds no NaN, so a row's NaN reaches its products by `high` and the scale."""
-            return formula(low, low.differs(low).select(low, high))
+            return formula(low, low.differs(low).select(low, high)).astype(dtype)
 
-        return lower.map(of_ends, F32, low, high, cost=_ROW_FORMULA_COST)
+        return lower.map(of_ends, dtype, low, high, cost=_ROW_FORMULA_COST)
 
     def quantize(k: Kernel, x: Value, inverse_scale: Value, zero_point: Value) -> Value:
-        whole = quantizer.quantize(x, inverse_scale, zero_point).astype(I32)
+        to_integers = replace(quantizer, round=k.isa.round_to_int32)
+        addend = zero_point if zero_point_last else zero_point.astype(F32)
+        whole = to_integers.quantize(x, inverse_scale, addend)
         return requantize.narrow(k, whole, 0, quantizer.lowest, INT8_MAX, I8)
 
     scales = for_each_row(quantizer.scale)
     inverse_scales = for_each_row(quantizer.inverse_scale)
-    zero_points = for_each_row(quantizer.zero_point)
+    zero_points = for_each_row(quantizer.zero_point, I32)
     operands = lower.broadcast(x, inverse_scales, zero_points)
     return _Quantized(apply(quantize, I8, *operands, cost=_QUANTIZE_COST), scales, zero_points)
 
@@ -75,7 +78,7 @@ def quantize_rows(
     """Of [row, depth, 1]: the int8 values, and each row's scale and stored zero point."""
     levels, scales, zero_points = _quantized(lower, x, asymmetric, zero_point_last)
     offset = sign_offset(I8, lower.stored_type(I8))
-    stored_zero_points = lower.map(lambda k, zero: zero.astype(I32) + offset, I32, zero_points)
+    stored_zero_points = lower.map(lambda k, zero: zero + offset, I32, zero_points)
     return lower.compute(levels), scales, stored_zero_points
 
 

@@ -55,6 +55,7 @@ def _products_by_half(x: Value, weights: Value) -> list[Value]:
 class Neon(Portable):
     name = "neon"
     registers = 32
+    map_registers = 4
     byte_type = I8
     converts_halves = True
     copies_cost_arithmetic = True
@@ -128,6 +129,13 @@ class Neon(Portable):
         """fmax and fmin, which are half as many instructions as comparing and selecting."""
         above = x.apply("maximum", low) if low > -np.inf else x
         return above.apply("minimum", high) if high < np.inf else above
+
+    def larger_floats(self, a: Value, b: Value) -> Value:
+        return a.apply("maximum", b)
+
+    def round_to_int32(self, x: Value) -> Value:
+        """LLVM fuses the two into fcvtas."""
+        return x.apply("round").astype(I32)
 
     def lookup(self, table: Pointer, indices: Value) -> Value:
         """tbl and tbx look up 64 entries each. tbx keeps the lanes whose index is out of range."""

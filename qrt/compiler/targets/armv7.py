@@ -8,7 +8,7 @@ import numpy as np
 
 from qrt.compiler.ir.builder import I8, I16, U8, Builder, Pointer, Value, concatenate
 from qrt.compiler.targets.arm import Neon
-from qrt.compiler.targets.portable import Dot, by_register
+from qrt.compiler.targets.portable import Dot, Portable, by_register
 
 _YIELD = 1  # among the hint instructions
 _HALF = 8  # bytes of a d register, which is half of a q register
@@ -37,6 +37,7 @@ class Armv7(Neon):
     name = "armv7"
     registers = 16
     converts_halves = False  # A Cortex-A8 cannot.
+    round_to_int32 = Portable.round_to_int32  # vcvta came with Armv8.
 
     @functools.cached_property
     def byte_dot(self) -> Dot:

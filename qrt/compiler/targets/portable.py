@@ -111,6 +111,12 @@ def with_sign(value: Value, dtype: np.dtype) -> Value:
     return (value ^ SIGN_BIT).view(dtype)
 
 
+def with_half_added(x: Value) -> Value:
+    """Truncating this is C's round(). A whole 0.5 would carry the float just below 0.5 up to 1."""
+    almost_half = x.code.constant(np.nextafter(x.dtype.type(0.5), x.dtype.type(0)), x.dtype)
+    return x + almost_half.apply("copysign", x)
+
+
 def sign_offset(source: np.dtype, target: np.dtype) -> int:
     """What `with_sign` adds to a value."""
     return {(I8, U8): 128, (U8, I8): -128}.get((source, target), 0)
@@ -123,6 +129,7 @@ class Portable:
     vector_bytes = 16
     registers = 16
     weight_cache_bytes = 384 * 1024  # the block of weights that all pixels reuse: well within an L2
+    map_registers = 1  # of floats, that a turn of an elementwise loop takes to repay its indexing
     byte_type = U8  # how 8-bit tensors are held between native kernels
     converts_halves = False  # whether one instruction turns float16 into float32
     # Whether multiply-adds under `rounding_toward_zero` are shorter than its integer `rescaler`.
@@ -255,6 +262,14 @@ class Portable:
     def clamp_floats(self, x: Value, low: float, high: float) -> Value:
         """A NaN passes through. A zero at a bound of zero may have either sign."""
         return x.clamp(low, high)
+
+    def larger_floats(self, a: Value, b: Value) -> Value:
+        """Where `b` is NaN, the result is either of them."""
+        return a.maximum(b)
+
+    def round_to_int32(self, x: Value) -> Value:
+        """C's lround(), of floats within the range of int32."""
+        return with_half_added(x).astype(I32)
 
     def saturate_to_words(self, x: Value) -> Value:
         """Pack int32 values into int16."""
