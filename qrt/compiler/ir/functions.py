@@ -13,6 +13,7 @@ import numpy as np
 
 from qrt.cker.arithmetic.fixed_point_math import Word
 from qrt.compiler.ir.builder import F32, F64, I32, I64, Value
+from qrt.compiler.ir.kernel import Kernel
 
 _MANTISSA_BITS, _EXPONENT_BIAS = 23, 127  # of float32
 _ALL_INTEGERS_FROM = 2**_MANTISSA_BITS  # a float32 this large has no fraction
@@ -48,28 +49,49 @@ def round_half_even(x: Value) -> Value:
     return (abs(x) < _ALL_INTEGERS_FROM).select(rounded, x)
 
 
+def _kernel_of(x: Value) -> Kernel:
+    assert isinstance(x.code, Kernel)
+    return x.code
+
+
+def clamp(x: Value, low: float = -math.inf, high: float = math.inf) -> Value:
+    """`Value.clamp`, where it does not matter which sign a zero at a bound of zero has."""
+    return _kernel_of(x).isa.clamp_floats(x, low, high) if x.dtype == F32 else x.clamp(low, high)
+
+
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     """By Horner's rule. The highest power comes first."""
-    result = x.multiply_add(*coefficients[:2])
-    for coefficient in coefficients[2:]:
-        result = result.multiply_add(x, coefficient)
+    highest, *lower = coefficients
+    first, *others = _addends(x, lower)
+    result = x.multiply_add(highest, first)
+    for addend in others:
+        result = result.multiply_add(x, addend)
     return result
 
 
+def _addends(like: Value, numbers: Sequence[float]) -> Sequence[Value | float]:
+    """Arm's multiply-add overwrites its addend. Loading that anew is cheaper than copying it."""
+    k, lanes, dtype = _kernel_of(like), like.lanes, like.dtype
+    if not k.isa.copies_cost_arithmetic:
+        return numbers
+    table = k.table_for((*numbers, dtype, lanes), lambda: np.array(numbers, dtype).repeat(lanes))
+    return [(table + at * lanes).load(lanes) for at in range(len(numbers))]
+
+
 def _nearest_power_of_two(x: Value, factor: float, halvings: int = 0) -> tuple[Value, Value]:
-    """(n, 2^(n - halvings)) for the integer n that is nearest to x * factor.
+    """(-n, 2^(n - halvings)) for the integer n that is nearest to x * factor.
 
     The sum's lowest bits hold n plus the bias, and a shift makes them a float's exponent.
     """
     rounder = _ROUNDER + _EXPONENT_BIAS - halvings
-    rounded = x.multiply_add(factor, rounder)
-    return rounded - rounder, (rounded.view(I32) << _MANTISSA_BITS).view(F32)
+    rounded = x + rounder if factor == 1 else polynomial(x, (factor, rounder))
+    return rounder - rounded, (rounded.view(I32) << _MANTISSA_BITS).view(F32)
 
 
 def _exp_parts(x: Value, halvings: int = 0) -> tuple[Value, Value]:
     """With x = n ln 2 + r, this gives (2^(n - halvings), e^r - 1)."""
-    n, scale = _nearest_power_of_two(x, math.log2(math.e), halvings)
-    r = n.multiply_add(-_LN2_LOW, n.multiply_add(-_LN2_HIGH, x))
+    minus_n, scale = _nearest_power_of_two(x, math.log2(math.e), halvings)
+    r = minus_n.multiply_add(_LN2_LOW, minus_n.multiply_add(_LN2_HIGH, x))
     return scale, polynomial(r, _EXPM1_TAIL).multiply_add(r * r, r)
 
 
@@ -85,20 +107,20 @@ def attention_weight(x: Value, beta: float) -> Value:
     A negligible weight is zero, or its products with the values would be denormal, which is slow.
     """
     factor = beta * math.log2(math.e)
-    n, scale = _nearest_power_of_two(x, factor)
-    weight = polynomial(x.multiply_add(factor, -n), _EXP2) * scale
+    minus_n, scale = _nearest_power_of_two(x, factor)
+    weight = polynomial(x.multiply_add(factor, minus_n), _EXP2) * scale
     return (x < _LOG2_NEGLIGIBLE_WEIGHT / factor).select(0, weight)
 
 
 def exp(x: Value) -> Value:
     """The largest results need n = 128, and 2^128 is no float32, so the scale is halved."""
-    half_scale, expm1_r = _exp_parts(x.minimum(_EXP_OVERFLOWS), halvings=1)
+    half_scale, expm1_r = _exp_parts(clamp(x, high=_EXP_OVERFLOWS), halvings=1)
     return (x < _HALF_EXP_UNDERFLOWS).select(0, half_scale * expm1_r.multiply_add(2, 2))
 
 
 def expm1(x: Value) -> Value:
     """e^x - 1, for x up to 88."""
-    scale, expm1_r = _exp_parts(x.maximum(-_EXP_DWARFS_ONE))
+    scale, expm1_r = _exp_parts(clamp(x, low=-_EXP_DWARFS_ONE))
     return scale.multiply_add(expm1_r, scale - 1)
 
 
@@ -108,7 +130,7 @@ def logistic(x: Value) -> Value:
 
 def tanh(x: Value) -> Value:
     """As (e^2x - 1) / (e^2x + 1), with expm1 to stay accurate near zero."""
-    numerator = expm1((x + x).minimum(_EXP_DWARFS_ONE))
+    numerator = expm1(clamp(x + x, high=_EXP_DWARFS_ONE))
     return numerator / (numerator + 2)
 
 
@@ -116,9 +138,9 @@ def gelu_erf(x: Value) -> Value:
     """x P(X < x) for a standard normal X. By symmetry, that is max(x, 0) - |x| P(X > |x|)."""
     magnitude = abs(x)
     log2_tail = polynomial(magnitude, _LOG2_NORMAL_TAIL)
-    n, scale = _nearest_power_of_two(log2_tail, 1)
-    correction = polynomial(log2_tail - n, _EXP2) * (scale * magnitude)
-    return x.maximum(0) - (magnitude < _NORMAL_TAIL_VANISHES).select(correction, 0)
+    minus_n, scale = _nearest_power_of_two(log2_tail, 1)
+    correction = polynomial(log2_tail + minus_n, _EXP2) * (scale * magnitude)
+    return clamp(x, low=0) - (magnitude < _NORMAL_TAIL_VANISHES).select(correction, 0)
 
 
 def gelu_tanh(x: Value) -> Value:

@@ -5,7 +5,6 @@ Neither form packs the keys or the values, so a KV cache is read where it lies, 
 
 from __future__ import annotations
 
-import functools
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +15,17 @@ import numpy as np
 
 from qrt.compiler.ir import assume, costs, functions
 from qrt.compiler.ir import expression as expressions
-from qrt.compiler.ir.builder import F32, I32, I64, Index, Pointer, Value, reduce_each
+from qrt.compiler.ir.builder import (
+    F32,
+    I32,
+    I64,
+    Index,
+    Pointer,
+    Value,
+    concatenate,
+    next_power_of_two,
+    reduce_each,
+)
 from qrt.compiler.ir.expression import Expression
 from qrt.compiler.ir.kernel import Kernel, start_within
 from qrt.compiler.ir.tile import Destination, Piece, Tile
@@ -27,7 +36,8 @@ from qrt.graph.extents import capacity
 _LOWEST = float(np.finfo(F32).min)  # the first peak: finite, so that -inf less the peak is -inf
 _SCORES_PER_CHUNK = 3072  # which share the L1 cache with a strip's queries and results
 _MOST_BROADCASTS = 8  # in a tile, each of which needs a general register for its address
-_MOST_REGISTERS = 4  # of results that a single row accumulates at once
+# A single row accumulates so many registers of results at once, or so many floats if that is more.
+_MOST_REGISTERS, _MOST_FLOATS = 4, 32
 _INSTRUCTIONS_PER_CYCLE = 2
 
 
@@ -216,17 +226,23 @@ class _Strips(_Emitter):
                     for lane, x in zip(self.offsets, scores)
                 ]
                 self._store(self.scores, at + n, logits)
-                peaks = list(map(Value.maximum, peaks, logits))
+                peaks = list(map(k.isa.larger_floats, peaks, logits))
             self._store(self.peaks, 0, peaks)
+
+    def _exponentials(self, logits: list[Value], peaks: list[Value]) -> list[Value]:
+        """As one wide vector, so that its registers take each step together."""
+        spare = next_power_of_two(self.registers) - self.registers
+        wide = self.exponential(*(concatenate(x + x[:spare]) for x in (logits, peaks)))
+        return wide.split(self.lanes)[: self.registers]
 
     def _exponentiate(self, count: Value) -> None:
         peaks = self._load(self.peaks)
-        corrections = list(map(self.exponential, self._load(self.earlier_peaks), peaks))
+        corrections = self._exponentials(self._load(self.earlier_peaks), peaks)
         self._store(self.earlier_peaks, 0, peaks)
         self._store(self.corrections, 0, corrections)
         totals = self.zeros(self.registers)
         for at in self.k.range(0, count, 1, totals):
-            exponentials = list(map(self.exponential, self._load(self.scores, at), peaks))
+            exponentials = self._exponentials(self._load(self.scores, at), peaks)
             self._store(self.scores, at, exponentials)
             totals[:] = map(operator.add, totals, exponentials)
         earlier = self._load(self.totals)
@@ -258,23 +274,37 @@ class _Strips(_Emitter):
                 write_registers(Tile(k, (*batch, row + lane, column)), self.op, results, _as_is)
 
 
+class _Product(NamedTuple):
+    """A matrix of [height, terms] times a vector. Garbage follows the results."""
+
+    vector: Pointer
+    terms: Index
+    matrix: Pointer
+    height: Index
+    results: Pointer
+
+
 class _SingleRows(_Emitter):
     """For decoding: one row at a time, with the lanes along whichever axis is contiguous."""
+
+    def __init__(self, k: Kernel, op: Attention) -> None:
+        super().__init__(k, op)
+        self.most_registers = max(_MOST_REGISTERS, _MOST_FLOATS // self.lanes)
 
     def emit(self) -> None:
         k, op, lanes = self.k, self.op, self.lanes
         query, sums = (k.scratch(F32, self.padded(n)) for n in (self.depth, self.columns))
-        scores = k.scratch(F32, self.padded(self.count) + _MOST_REGISTERS * lanes)
+        scores = k.scratch(F32, self.padded(self.count) + self.most_registers * lanes)
         for *batch, row in k.share(*self.batch, self.rows, cycles=self.cycles_per_register / lanes):
             for at in k.range(0, self.depth, lanes):
                 (query + at).store(self.load_query(k.at(op.queries, (*batch, row, at))))
             first, last = self.span(batch, row, 1)
             count = last + 1 - first
             keys = k.at(op.keys, (*batch, first))
-            self._product_with(op.keys)(query, self.depth, keys, count, scores)
+            self._multiply(op.keys, _Product(query, self.depth, keys, count, scores))
             inverse = 1 / self._exponentiate(scores, count, (*batch, row), first)
             values = k.at(op.values, (*batch, 0, first))
-            self._product_with(op.values)(scores, count, values, self.columns, sums)
+            self._multiply(op.values, _Product(scores, count, values, self.columns, sums))
             width = min(lanes, self.columns)
             for column in k.cover(self.columns, width):
                 result = (sums + column).load(lanes) * inverse, [Piece(0, width, (0,))]
@@ -306,24 +336,17 @@ class _SingleRows(_Emitter):
             totals[0] += exponentials
         return self._across_lanes(totals[0], operator.add)
 
-    def _product_with(self, matrices: View) -> Callable[..., None]:
-        """For a matrix of [count, terms] times a vector. Garbage follows the results."""
+    def _multiply(self, matrices: View, product: _Product) -> None:
+        """`matrices` is the view that the product's matrix lies in."""
         if matrices.is_contiguous_along(-1):
-            return functools.partial(self._dot_rows, matrices.strides[-2])
-        return functools.partial(self._add_columns, matrices.strides[-1])
+            self._dot_rows(product, matrices.strides[-2])
+        else:
+            self._add_columns(product, matrices.strides[-1])
 
-    def _add_columns(
-        self,
-        stride: int,
-        vector: Pointer,
-        terms: Index,
-        matrix: Pointer,
-        count: Index,
-        results: Pointer,
-    ) -> None:
-        """A load may overhang by four registers, which is within a buffer's slack."""
-        k, lanes = self.k, self.lanes
-        registers = _MOST_REGISTERS
+    def _add_columns(self, product: _Product, stride: int) -> None:
+        """A load may overhang by `most_registers`, which is within a buffer's slack."""
+        k, lanes, registers = self.k, self.lanes, self.most_registers
+        vector, terms, matrix, count, results = product
         if isinstance(count, int):
             registers = math.gcd(registers, ceil_div(count, lanes))
         for first in k.range(0, count, registers * lanes):
@@ -335,28 +358,26 @@ class _SingleRows(_Emitter):
             for n, total in enumerate(sums):
                 (results + (first + n * lanes)).store(total)
 
-    def _dot_rows(
-        self,
-        stride: int,
-        vector: Pointer,
-        terms: Index,
-        matrix: Pointer,
-        count: Index,
-        results: Pointer,
-    ) -> None:
+    def _dot_rows(self, product: _Product, stride: int) -> None:
         """A group that overhangs the matrix repeats its last row."""
         k, lanes, group = self.k, self.lanes, min(self.lanes, _MOST_BROADCASTS)
+        vector, terms, matrix, count, results = product
         (last,), is_whole = k.alike(count - 1), isinstance(terms, int) and terms % lanes == 0
+        # The last register may be partly garbage, and only that one pays for a mask.
+        end = terms if is_whole else (k.alike(terms)[0] - 1).maximum(0) & -lanes
+
+        def added(sums: list[Value], rows: list[Pointer], at: Index) -> list[Value]:
+            factor = (vector + at).load(lanes)
+            return [(row + at).load(lanes).multiply_add(factor, x) for row, x in zip(rows, sums)]
+
         for first in k.range(0, count, group):
             rows = [matrix + last.minimum(first + n) * stride for n in range(group)]
             sums = self.zeros(group)
-            for at in k.range(0, terms, lanes, sums):
-                factor = (vector + at).load(lanes)
-                added = [
-                    (row + at).load(lanes).multiply_add(factor, x) for row, x in zip(rows, sums)
-                ]
-                keep = functools.partial(Value.select, self._inside(at, terms))
-                sums[:] = added if is_whole else map(keep, added, sums)
+            with k.when(k.alike(end)[0] > 0, sums):
+                for at in k.range(0, end, lanes, sums):
+                    sums[:] = added(sums, rows, at)
+            if not is_whole:
+                sums = list(map(self._inside(end, terms).select, added(sums, rows, end), sums))
             (results + first).store(reduce_each(sums, operator.add), group)
 
 

@@ -21,6 +21,7 @@ from qrt.graph.extents import capacities, capacity
 
 _NEAR = 4  # the largest stride at which a whole vector's elements are still worth a shuffle
 _SCATTERED_LANES = 4  # Each takes a load or a store of its own, so more would only be more code.
+_MOST_UNROLLED_COST = 24  # Beside a longer expression, the loop's own instructions are few.
 _INSTRUCTIONS_PER_CYCLE = 3
 
 
@@ -109,7 +110,8 @@ class Map(Writer):
     def emit(self, k: Kernel) -> None:
         assume.fit(*self.views())
         self.fill_borders(k)
-        self._in_fewest_axes()._emit_tiles(k)
+        inside = replace(self, destinations=[*map(_as_view, self.destinations)])
+        inside._in_fewest_axes()._emit_tiles(k)
 
     def _in_fewest_axes(self) -> Map:
         sizes, _ = merge_axes(self.shape, [view.strides for view in self.views()])
@@ -120,7 +122,10 @@ class Map(Writer):
         """A tile is a block of one row, or as many short rows as fit in a block."""
         *outer, height, width = capacities(self.shape)
         block = expressions.block_lanes(k, self.expression)
-        if width % (wider := block * expressions.chains(self.expression)) == 0:
+        wider = block * expressions.chains(self.expression)
+        if expressions.cost(self.expression) <= _MOST_UNROLLED_COST:
+            wider = max(wider, k.isa.map_registers * k.isa.lanes)
+        if width % wider == 0:
             block = wider
         if any(map(_is_scattered, self.views())):
             block = _SCATTERED_LANES
@@ -136,6 +141,13 @@ class Map(Writer):
         )
         for corner in k.tiles(self.shape, (*[1] * len(outer), rows, columns), cycles):
             Tile(k, corner).write(self.expression, self.destinations, pieces, lanes)
+
+
+def _as_view(place: Destination) -> Destination:
+    """A frame's images as a view where one can say it, since only a view's axes merge."""
+    if isinstance(place, Frame) and place.phases == 1 and not place.is_live:
+        return place.interior()
+    return place
 
 
 def _is_scattered(view: View) -> bool:

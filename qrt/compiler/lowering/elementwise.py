@@ -22,11 +22,11 @@ from qrt.compiler.memory.views import View
 
 # (x, alpha, beta) -> y, by the names of cker's eltwise algorithms.
 ELTWISE: dict[str, Callable[[Value, float, float], Value]] = {
-    "relu": lambda x, a, b: (x > 0).select(x, a * x) if a else x.maximum(0),
+    "relu": lambda x, a, b: (x > 0).select(x, a * x) if a else vector.clamp(x, low=0),
     "linear": lambda x, a, b: x if (a, b) == (1, 0) else a * x + b,
-    "clip": lambda x, a, b: x.clamp(a, b),
+    "clip": lambda x, a, b: vector.clamp(x, a, b),
     "elu": lambda x, a, b: (x > 0).select(x, a * vector.expm1(x.minimum(0))),
-    "hardswish": lambda x, a, b: x * (x + 3).clamp(0, 6) * (1 / 6),
+    "hardswish": lambda x, a, b: x * vector.clamp(x + 3, 0, 6) * (1 / 6),
     "logistic": lambda x, a, b: vector.logistic(x),
     "tanh": lambda x, a, b: vector.tanh(x),
     "gelu_erf": lambda x, a, b: vector.gelu_erf(x),
@@ -137,7 +137,7 @@ def _binary(lower: Lowering, params: functions.BinaryParams, a: View, b: View) -
 
     def compute(k: Kernel, a: Value, b: Value) -> Value:
         result = function(a, b)
-        return result if params.clamp is None else result.clamp(*params.clamp.tolist())
+        return result if params.clamp is None else vector.clamp(result, *params.clamp.tolist())
 
     return lower.map(compute, lower.output.dtype, a, b, cost=cost)
 
