@@ -22,7 +22,7 @@ from qrt.graph.builder import (
 )
 from qrt.graph.calls import has_state
 from qrt.graph.passes.inlining import inline_composites
-from qrt.optimize.training.batching import Batch, NoGradient
+from qrt.optimize.training.batching import Batch
 from qrt.optimize.training.head import find_head, with_quantized_head
 from qrt.optimize.training.parameters import find_parameters
 from qrt.optimize.training.probe import Shapes, probe
@@ -134,8 +134,8 @@ class Network:
                     batch.values[self.head.features] = centred.reshape(*x.shape)
             try:
                 batch.run(operator, layer)
-            except NoGradient as error:
-                raise self._refusal(operator, str(error)) from error
+            except UnsupportedError as error:
+                raise self._refusal(operator, f"{operator.name} {error}".strip()) from error
         return Forward(batch.value(self._graph.outputs[0]), parameters, rows)
 
     @property

@@ -10,19 +10,13 @@ import math
 from collections.abc import Mapping, Sequence
 
 from qrt.backend_cpu.layer import Layer, Role
-from qrt.errors import UnsupportedError
 from qrt.graph import Operator, Tensor
 from qrt.optimize.training import gradients
 from qrt.optimize.training.batching import movement, nn, recurrent
-from qrt.optimize.training.batching.rules import RULES, Call, stacked, with_rank
+from qrt.optimize.training.batching.rules import RULES, Call, require, stacked, with_rank
 from qrt.optimize.training.trace import F32, Symbol, Trace
 
-__all__ = ["Batch", "NoGradient", "movement", "nn", "recurrent"]
-
-
-class NoGradient(UnsupportedError):
-    def __init__(self, operator: Operator, detail: str = "") -> None:
-        super().__init__(f"{operator.name} {detail}".strip())
+__all__ = ["Batch", "movement", "nn", "recurrent"]
 
 
 class Batch:
@@ -42,19 +36,16 @@ class Batch:
         return self.values[index]
 
     def run(self, operator: Operator, layer: Layer) -> None:
+        """If it has no gradient, an UnsupportedError has any words that go after its name."""
         call, outputs = Call(operator, layer, self.value), operator.outputs
         results: Symbol | Sequence[Symbol]
         if layer.role is Role.ELEMENTWISE:
             results = self._elementwise(call)
-        elif layer.kernel not in RULES:
-            raise NoGradient(operator)
         else:
+            require(layer.kernel in RULES)
             # A recurrent operator starts from zeros, so its state is no operand here.
             operands = [call.input(0)] if layer.role is Role.STATEFUL else call.operands()
-            try:
-                results = RULES[layer.kernel](call, *operands)
-            except UnsupportedError as error:
-                raise NoGradient(operator, str(error)) from error
+            results = RULES[layer.kernel](call, *operands)
         for at, result in zip(outputs, [results] if isinstance(results, Symbol) else results):
             shape = self._tensors[at].shape
             self.values[at] = result.reshape(result.size // math.prod(shape), *shape)
@@ -62,10 +53,10 @@ class Batch:
     def _elementwise(self, call: Call) -> Symbol:
         operator = call.operator
         dtype = self._tensors[operator.outputs[0]].dtype
-        if operator.is_custom or (dtype.kind == "f" and operator.name not in gradients.RULES):
-            raise NoGradient(operator)
-        if dtype.kind == "f" and dtype != F32:
-            raise NoGradient(operator, f"in {dtype}")
+        require(not operator.is_custom)
+        if dtype.kind == "f":
+            require(operator.name in gradients.RULES)
+            require(dtype == F32, f"in {dtype}")
         operands = [with_rank(self.value(at), len(call.shape)) for at in operator.inputs]
         if call.shape[:1] == (1,):  # The shapes of the convolutions around it let it fuse.
             operands = [*map(stacked, operands)]

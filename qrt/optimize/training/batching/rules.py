@@ -64,7 +64,7 @@ def batches(*kernels: Callable[..., Any]) -> Callable[[Rule], Rule]:
     return register
 
 
-def require(condition: object, what: str) -> None:
+def require(condition: object, what: str = "") -> None:
     """`what` goes after the operator's name."""
     if not condition:
         raise UnsupportedError(what)
