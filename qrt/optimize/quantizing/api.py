@@ -162,7 +162,7 @@ def _quantized(model: LoadedModel, recipe: Recipe, samples: Samples, reading: Re
     def to_file(candidate: Candidate) -> bytes:
         return _content(recipe.runtime.finished(candidate.model, model.model), model, reading)
 
-    choice = Chooser(model, recipe, calibrating, reading.pixel_ranges, trial, to_file).choose()
+    choice = Chooser(model, recipe, calibrating, trial, to_file).choose()
     quality = None
     seconds: Sequence[float | None] = None, None
     if judge:

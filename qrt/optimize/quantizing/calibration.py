@@ -26,21 +26,15 @@ _WIDEST_VARIANCE, _NEGLIGIBLE_SHARE = 32, 0.01
 
 class Calibration:
     def __init__(
-        self,
-        model: Model,
-        index: int,
-        samples: Samples,
-        ranges: Mapping[int, np.ndarray],
-        bounds: Mapping[int, Bounds],
+        self, model: Model, index: int, samples: Samples, bounds: Mapping[int, Bounds]
     ) -> None:
-        """`ranges` has the ends of the inputs' ranges, by position, where they are known."""
         self._graph = graph = model.graphs[index]
         self._bounds = bounds
         self._readers = kernels.readers_of(graph)
         self._histograms: dict[int, Histogram] = {}
         self.least_peaks: dict[int, float] = {}  # of any row of a softmax's output
         self._observe(model, samples)
-        for position, values in ranges.items():
+        for position, values in samples.input_ranges.items():
             if graph.inputs[position] in self._histograms:
                 self._histograms[graph.inputs[position]].bound(values)
         self.unbounded = self._unbounded()

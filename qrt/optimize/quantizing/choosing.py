@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from qrt.errors import InputError, UnsupportedError
 from qrt.optimize.quantizing import structure
 from qrt.optimize.quantizing.float_ends import FloatEnds
@@ -42,7 +40,6 @@ class Chooser:
     model: LoadedModel
     recipe: Recipe  # as it was asked for
     samples: Samples  # to calibrate on
-    input_ranges: Mapping[int, np.ndarray]
     judge: Judge | None  # None without samples
     to_file: Callable[[Candidate], bytes]
     _ends: FloatEnds | None = None  # of the last recipe with integer activations
@@ -88,10 +85,7 @@ class Chooser:
 
     def _quantizer(self, recipe: Recipe) -> tuple[Quantizer, list[str]]:
         """With the ends that must stay float, and a sentence about each."""
-        model = self.model
-        quantizer = Quantizer(
-            model.model, model.graph_index, recipe, self.samples, self.input_ranges
-        )
+        quantizer = Quantizer(self.model.model, self.model.graph_index, recipe, self.samples)
         if self.recipe.names_activations or not self.judge:
             return quantizer, []
         if not recipe.is_dynamic:
@@ -125,7 +119,7 @@ class Chooser:
     def _mended(self, last: Choice, first: Choice) -> Choice:
         assert self.judge
         quantizer = last.quantizer
-        candidate = mend(quantizer, self.samples, self.judge, lambda x: not self._shortfall(x))
+        candidate = mend(quantizer, self.judge, lambda x: not self._shortfall(x))
         reason = (
             f"with {_described(quantizer.recipe)} alone, {self._shortfall(last.quality)}, "
             "so some layers have more bits"

@@ -17,7 +17,6 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from qrt.backend_cpu.registry import Trait, has_trait
-from qrt.format.schema import default_options
 from qrt.graph import Graph, Model, Operator
 from qrt.graph.builder import GraphBuilder, constant
 from qrt.graph.passes.origins import EQUALIZED, standing_for
@@ -25,6 +24,7 @@ from qrt.optimize.quantizing.kernels import FLOAT, readers_of
 from qrt.optimize.quantizing.products import Product, is_product
 from qrt.optimize.quantizing.samples import Samples
 from qrt.optimize.quantizing.saturation import UNBOUNDED, Bounds, is_swish_gate, saturation_bounds
+from qrt.optimize.quantizing.substitution import Substitution
 
 _SAMPLES = 100
 _FEWEST_VALUES = 1000  # of a channel over all samples: fewer say little about its range
@@ -188,7 +188,9 @@ class _Rewrite:
     def graph(self) -> Graph:
         for index, operator in enumerate(self._graph.operators):
             if index in self._gate_factors:
-                self._add_gate(operator, self._gate_factors[index])
+                change = Substitution(self._builder, operator)
+                _restore_gate(change, self._gate_factors[index])
+                self._builder.operators += change.operators
             elif index in self._row_factors or index in self._column_factors:
                 self._add_product(index, operator)
             else:
@@ -207,22 +209,18 @@ class _Rewrite:
         inputs = self._builder.add_all(product.operands(product.input, weights, bias))
         self._builder.operators.append(standing_for(operator, replace(operator, inputs=inputs)))
 
-    def _add_gate(self, operator: Operator, factors: np.ndarray) -> None:
-        builder, (x,), is_hard = self._builder, operator.inputs, operator.name == "HARD_SWISH"
 
-        def add(name: str, inputs: Sequence[int], output: int, **options: object) -> None:
-            new = Operator(name, tuple(inputs), (output,), default_options(name) | options)
-            builder.operators.append(standing_for(operator, new))
-
-        name = f"{self._graph.tensors[x].name}/gate"
-        offsets = np.full_like(factors, _HARD_GATE_OFFSET if is_hard else 0)
-        weights = builder.add(constant(f"{name}/factors", factors.reshape(1, 1, 1, -1)))
-        bias = builder.add(constant(f"{name}/offsets", offsets))
-        gate = builder.add(replace(builder.tensors[x], name=name))
-        options = {"padding": "VALID", "stride_h": 1, "stride_w": 1, "depth_multiplier": 1}
-        options["fused_activation_function"] = "RELU6" if is_hard else "NONE"
-        add("DEPTHWISE_CONV_2D", [x, weights, bias], gate, **options)
-        if is_hard:
-            add("MUL", [x, gate], operator.outputs[0])
-        else:
-            add("LOGISTIC", [gate], operator.outputs[0])
+def _restore_gate(change: Substitution, factors: np.ndarray) -> None:
+    """The gate reads the true x, from a depthwise convolution that multiplies by the factors."""
+    (x,), is_hard = change.operator.inputs, change.operator.name == "HARD_SWISH"
+    name = f"{change.tensor(x).name.removesuffix(EQUALIZED)}/gate"
+    weights = constant(f"{name}/factors", factors.reshape(1, 1, 1, -1))
+    bias = constant(f"{name}/offsets", np.full_like(factors, _HARD_GATE_OFFSET if is_hard else 0))
+    options = {"padding": "VALID", "stride_h": 1, "stride_w": 1, "depth_multiplier": 1}
+    options["fused_activation_function"] = "RELU6" if is_hard else "NONE"
+    restored = replace(change.tensor(x), name=name)
+    gate = change.step("DEPTHWISE_CONV_2D", [x, weights, bias], restored, **options)
+    if is_hard:
+        change.last_step("MUL", [x, gate])
+    else:
+        change.last_step("LOGISTIC", [gate])

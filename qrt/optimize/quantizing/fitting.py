@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Iterator
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import numpy as np
 
@@ -134,7 +134,7 @@ class Fitter:
             arrays = [self._spool[kept[at][position]] for at in stretch.inputs]
             shapes = tuple(array.shape for array in arrays)
             if shapes not in executors:
-                jit = self._samples.jit and not executors
+                jit = self._samples.options.jit and not executors
                 executors = {shapes: self._executor(stretch, shapes, jit)}
             elif not self._samples.is_stream:
                 executors[shapes].reset_state()
@@ -148,5 +148,5 @@ class Fitter:
             for at, shape in zip(graph.inputs, shapes)
         }
         graph = without_unused_tensors(with_changed_tensors(graph, declared))
-        threads, numerics = self._samples.threads, self._samples.numerics
-        return Executor(Model((graph,)), threads=threads, numerics=numerics, jit=jit)
+        options = replace(self._samples.options, signature=None, jit=jit)
+        return Executor(Model((graph,)), **asdict(options))

@@ -12,7 +12,6 @@ from qrt.optimize.quantizing.kernels import ALL_FLOAT, BITS, Precision, readers_
 from qrt.optimize.quantizing.placement import follows_its_input
 from qrt.optimize.quantizing.quality import Quality
 from qrt.optimize.quantizing.quantizer import Candidate, Quantizer
-from qrt.optimize.quantizing.samples import Samples
 from qrt.optimize.quantizing.sensitivity import NoiseSource, output_noise
 
 _MOST_RETRACTIONS = 12  # each builds and runs a model
@@ -24,23 +23,21 @@ class Move(NamedTuple):
     precision: Precision  # the least that they then have
 
 
-def mend(
-    quantizer: Quantizer, samples: Samples, judge: Judge, is_met_by: Callable[[Quality], bool]
-) -> Candidate:
+def mend(quantizer: Quantizer, judge: Judge, is_met_by: Callable[[Quality], bool]) -> Candidate:
     """Rank the moves by their gain for each layer, and take the shortest run that is enough.
 
     If none is, the result has every move.
     """
     # Weights that make up for a layer's error would be wrong once that layer has moved.
     base = quantizer.fitted({}, corrects=False)
-    noises = output_noise(quantizer, base, samples, judge)
+    noises = output_noise(quantizer, base, judge)
     moves = sorted(_moves(quantizer, base, noises), key=lambda move: -move.gain / len(move.layers))
 
     def varied(chosen: Iterable[Move]) -> Candidate:
         return quantizer.varied(base, _overrides(base, chosen))
 
     def passes(candidate: Candidate) -> bool:
-        return is_met_by(judge(samples.executor(candidate.model)))
+        return is_met_by(judge(quantizer.samples.executor(candidate.model)))
 
     def is_enough(chosen: Iterable[Move]) -> bool:
         return passes(varied(chosen))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -11,7 +10,7 @@ from qrt.backend_cpu.registry import Trait, has_trait
 from qrt.diagnose.shapes import configured, with_true_shapes
 from qrt.errors import Error
 from qrt.graph import OMITTED, Graph, Model, Operator
-from qrt.graph.builder import GraphBuilder, constant, with_graph
+from qrt.graph.builder import GraphBuilder, constant, with_graph, without_unused_tensors
 from qrt.graph.passes.inlining import inline_composites
 from qrt.optimize.quantizing.kernels import FLOAT
 from qrt.optimize.quantizing.runtimes import DESKTOP, Runtime
@@ -69,13 +68,8 @@ def _is_foldable(builder: GraphBuilder, operator: Operator) -> bool:
 
 
 def _fold(builder: GraphBuilder, operator: Operator) -> None:
-    alone = GraphBuilder()
-    inputs, outputs = (
-        alone.add_all(builder.tensors[at] for at in side)
-        for side in (operator.inputs, operator.outputs)
-    )
-    alone.operators.append(replace(operator, inputs=inputs, outputs=outputs))
-    values = Executor(Model((alone.build(*outputs),)), jit=False).run()
+    alone = Graph("", tuple(builder.tensors), (operator,), (), operator.outputs)
+    values = Executor(Model((without_unused_tensors(alone),)), jit=False).run()
     for at, data in zip(operator.outputs, values):
         if not builder.tensors[at].is_variable:
             builder.tensors[at] = constant(builder.tensors[at].name, data)

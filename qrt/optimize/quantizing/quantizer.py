@@ -6,8 +6,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 
-import numpy as np
-
 from qrt.backend_cpu.registry import Trait
 from qrt.graph import Graph, Model, Tensor
 from qrt.graph.builder import with_graph, without_unused_tensors
@@ -41,16 +39,9 @@ class Candidate:
 
 
 class Quantizer:
-    def __init__(
-        self,
-        source: Model,
-        index: int,
-        recipe: Recipe,
-        samples: Samples,
-        input_ranges: Mapping[int, np.ndarray],
-    ) -> None:
+    def __init__(self, source: Model, index: int, recipe: Recipe, samples: Samples) -> None:
         """Graph `index` is the one that the samples are for."""
-        self.recipe, self.index, self._samples = recipe, index, samples
+        self.recipe, self.index, self.samples = recipe, index, samples
         numbers = {operator: n for n, operator in enumerate(source.graphs[index].operators)}
         kept = find_layers(source.graphs[index], recipe.keep)
         self.graph = prepared(source, index, recipe.runtime, samples)
@@ -77,7 +68,7 @@ class Quantizer:
         self.model = with_unreachable_graphs_emptied(with_graph(source, index, self.graph))
         self.calibration: Calibration | None = None
         if not recipe.is_dynamic:
-            self.calibration = Calibration(self.model, index, samples, input_ranges, bounds)
+            self.calibration = Calibration(self.model, index, samples, bounds)
         self.ends = self._integer_ends({})
         self.other_graphs = self._other_graphs()
         self._plainly_rounded: dict[tuple[int, str], Rounded] = {}
@@ -94,12 +85,11 @@ class Quantizer:
 
     def fitted(self, overrides: Mapping[int, Precision], *, corrects: bool = True) -> Candidate:
         """Fitted to the samples, if any. If it `corrects`, layers make up for earlier ones."""
-        placement, rewriter = self._rewriter(overrides)
-        if not len(self._samples):
-            return self._built(placement, overrides, rewriter, _plainly)
-        fitter = Fitter(self.model, self.index, placement, rewriter.builder, self._samples)
-        rounder = partial(fitter.round, corrects=corrects)
-        return self._built(placement, overrides, rewriter, rounder)
+        rewriter = self._rewriter(overrides)
+        if not len(self.samples):
+            return self._built(rewriter, _plainly, overrides)
+        fitter = Fitter(self.model, self.index, rewriter.placement, rewriter.builder, self.samples)
+        return self._built(rewriter, partial(fitter.round, corrects=corrects), overrides)
 
     def varied(self, base: Candidate, overrides: Mapping[int, Precision]) -> Candidate:
         """Quickly: with the weights of `base` wherever their type stays."""
@@ -111,35 +101,24 @@ class Quantizer:
                 self._plainly_rounded[index, format.type] = round_weights(product, format)
             return self._plainly_rounded[index, format.type]
 
-        placement, rewriter = self._rewriter(overrides)
-        return self._built(placement, overrides, rewriter, rounder)
+        return self._built(self._rewriter(overrides), rounder, overrides)
 
-    def _rewriter(self, overrides: Mapping[int, Precision]) -> tuple[Placement, Rewriter]:
+    def _rewriter(self, overrides: Mapping[int, Precision]) -> Rewriter:
         placement = self.placement(overrides)
-        return placement, Rewriter(self.graph, placement, self.recipe, self.calibration, self.ends)
+        return Rewriter(self.graph, placement, self.recipe, self.calibration, self.ends)
 
     def _built(
-        self,
-        placement: Placement,
-        overrides: Mapping[int, Precision],
-        rewriter: Rewriter,
-        rounder: Rounder,
+        self, rewriter: Rewriter, rounder: Rounder, overrides: Mapping[int, Precision]
     ) -> Candidate:
-        weights: dict[int, Rounded] = {}
-
-        def remembered(index: int, product: Product, format: Format, x: int) -> Rounded:
-            weights[index] = rounder(index, product, format, x)
-            return weights[index]
-
         count = len(self.graph.operators)
-        with self._samples.progress(range(count), count, "quantizing") as indices:
-            graph = rewriter.rewrite(remembered, indices)
+        with self.samples.progress(range(count), count, "quantizing") as indices:
+            graph = rewriter.rewrite(rounder, indices)
         model = self.model
         for index, one in {**self.other_graphs, self.index: graph}.items():
             model = with_graph(model, index, without_unused_tensors(one))
-        made = {at: rewriter.made(at) for at in placement.types}
+        made = {at: rewriter.made(at) for at in rewriter.placement.types}
         activations = {at: tensor for at, tensor in made.items() if tensor.type != FLOAT}
-        return Candidate(model, placement, overrides, weights, activations)
+        return Candidate(model, rewriter.placement, overrides, rewriter.weights, activations)
 
     def _integer_ends(self, overrides: Mapping[int, Precision]) -> dict[int, str]:
         """An end that belongs to an operator with no integer kernel stays float.

@@ -34,7 +34,7 @@ from qrt.predict.loaded import LoadedModel
 from qrt.predict.scaling import narrowed_by_labels, require_agreement
 from qrt.runtime.values import as_array
 
-_MOST_COMPILED_SHAPES = 2
+_MOST_COMPILED_SHAPES = 2  # compiling does not pay where the shapes keep changing
 
 
 @dataclass
@@ -47,10 +47,6 @@ class Reading:
     warnings: dict[str, None] = field(default_factory=dict)
     pictured: dict[int, Normalization] = field(default_factory=dict)  # by an input's position
     learnt: dict[int, Preprocessing] = field(default_factory=dict)  # what the model did not say
-
-    @property
-    def pixel_ranges(self) -> dict[int, np.ndarray]:
-        return {at: scale.ends for at, scale in self.pictured.items()}
 
 
 def gather(model: LoadedModel, inputs: Any, reading: Reading, progress: Progress) -> Samples:
@@ -66,18 +62,10 @@ def gather(model: LoadedModel, inputs: Any, reading: Reading, progress: Progress
             spool.append(arrays)
             shapes.add(tuple(array.shape for array in arrays))
     options = model.options
-    jit = options.jit and len(shapes) <= _MOST_COMPILED_SHAPES
-    is_stream = _is_stream(model)
-    return Samples(
-        spool,
-        range(len(spool)),
-        options.signature,
-        options.threads,
-        options.numerics,
-        jit,
-        is_stream,
-        progress,
-    )
+    if len(shapes) > _MOST_COMPILED_SHAPES:
+        options = replace(options, jit=False)
+    ranges = {at: scale.ends for at, scale in reading.pictured.items()}
+    return Samples(spool, range(len(spool)), options, _is_stream(model), ranges, progress)
 
 
 def _is_paths(inputs: Any) -> bool:

@@ -36,9 +36,10 @@ class Rewriter:
         ends: Mapping[int, str] | None = None,
     ) -> None:
         """`ends` has the types of the inputs and outputs that are to be integers."""
-        self._graph, self._placement, self._ends = graph, placement, ends or {}
+        self._graph, self.placement, self._ends = graph, placement, ends or {}
         self._calibration, self._recipe = calibration, recipe
         self.builder = GraphBuilder.rewriting(graph)
+        self.weights: dict[int, Rounded] = {}  # by operator
         self._made: dict[int, int] = {}  # the version that is computed, where it is not float
         self._conversions: dict[tuple[object, ...], int] = {}
         self.builder.inputs = [self._input(at) for at in graph.inputs]
@@ -46,7 +47,7 @@ class Rewriter:
     def rewrite(self, rounder: Rounder, indices: Iterable[int] | None = None) -> Graph:
         """`indices` counts through the operators, for a progress bar."""
         for index in range(len(self._graph.operators)) if indices is None else indices:
-            operator, precision = self._graph.operators[index], self._placement.precisions[index]
+            operator, precision = self._graph.operators[index], self.placement.precisions[index]
             if precision == ALL_FLOAT:
                 inputs = tuple(self._as(at, FLOAT) for at in operator.inputs)
                 self.builder.operators.append(replace(operator, inputs=inputs))
@@ -73,6 +74,7 @@ class Rewriter:
         x = self._as(product.input, type)
         source = self.builder.tensors[x]
         rounded = rounder(index, product, self._format(product, precision.weights, source), x)
+        self.weights[index] = rounded
         if source.quantization:
             bias = constants.integer_bias(product.bias_name, rounded.bias, source, rounded.weights)
         else:

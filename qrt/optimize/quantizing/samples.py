@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from qrt.graph import Model
 from qrt.io.spool import Spool
+from qrt.predict.loaded import ModelOptions
 from qrt.predict.scaling import spread
 from qrt.runtime.executor import Executor
 from qrt.runtime.values import Outputs
@@ -35,11 +36,9 @@ class Samples:
 
     spool: Spool[Arrays]
     positions: Sequence[int]
-    signature: str | None
-    threads: int | None
-    numerics: str
-    jit: bool  # compiling does not pay where the shapes keep changing
+    options: ModelOptions
     is_stream: bool  # the state that one run leaves goes on to the next
+    input_ranges: Mapping[int, np.ndarray]  # their ends, by position, where those are known
     progress: Progress
 
     def __len__(self) -> int:
@@ -67,14 +66,7 @@ class Samples:
         return replace(self, positions=rest), replace(self, positions=sorted(held_out))
 
     def executor(self, model: Model | bytes, outputs: Sequence[int] | None = None) -> Executor:
-        return Executor(
-            model,
-            threads=self.threads,
-            numerics=self.numerics,
-            jit=self.jit,
-            signature=self.signature,
-            outputs=outputs,
-        )
+        return Executor(model, outputs=outputs, **asdict(self.options))
 
     def run(
         self, executor: Executor, description: str, extra: Sequence[np.ndarray] = ()

@@ -18,7 +18,6 @@ from qrt.optimize.quantizing.judging import Judge
 from qrt.optimize.quantizing.placement import follows_its_input
 from qrt.optimize.quantizing.products import Product
 from qrt.optimize.quantizing.quantizer import Candidate, Quantizer
-from qrt.optimize.quantizing.samples import Samples
 from qrt.optimize.quantizing.weights import Rounded
 from qrt.runtime.values import to_real
 
@@ -31,10 +30,10 @@ class NoiseSource(NamedTuple):
 
 
 def output_noise(
-    quantizer: Quantizer, candidate: Candidate, samples: Samples, judge: Judge
+    quantizer: Quantizer, candidate: Candidate, judge: Judge
 ) -> dict[NoiseSource, float]:
     """As a share of the signal's power. For outputs that are classes, the share that changes."""
-    graph = _SwitchedGraph(quantizer, candidate)
+    graph, samples = _SwitchedGraph(quantizer, candidate), quantizer.samples
     few = samples.at_most(_SAMPLES).quietly()
     judge, executor = judge.on(few), few.executor(graph.model)
     noise = {}
@@ -57,20 +56,20 @@ class _SwitchedGraph:
         for at in graph.inputs:
             self._switch_activation(at)
         for index, operator in enumerate(graph.operators):
-            inputs = self._current(operator.inputs)
+            inputs = tuple(map(self._current, operator.inputs))
             self._builder.operators.append(replace(operator, inputs=inputs))
             if index in candidate.weights:
                 self._switch_weights(index, Product(graph, operator), candidate.weights[index])
             for at in () if follows_its_input(operator) else operator.outputs:
                 self._switch_activation(at)
-        switched = self._builder.build(*self._current(graph.outputs))
+        switched = self._builder.build(*map(self._current, graph.outputs))
         self.model = with_graph(quantizer.model, quantizer.index, switched)
 
-    def _current(self, indices: tuple[int, ...]) -> tuple[int, ...]:
-        return tuple(self._switched.get(at, at) for at in indices)
+    def _current(self, at: int) -> int:
+        return self._switched.get(at, at)
 
     def _switch_weights(self, index: int, product: Product, rounded: Rounded) -> None:
-        operator, (x,) = product.operator, self._current((product.input,))
+        operator, x = product.operator, self._current(product.input)
         real = to_real(np.asarray(rounded.weights.data), rounded.weights)
         weights, bias = constant("", real), constant("", rounded.bias)
         inputs = self._builder.add_all(product.operands(x, weights, bias))
@@ -82,12 +81,9 @@ class _SwitchedGraph:
     def _switch_activation(self, at: int) -> None:
         if at in self._activations:
             builder = self._builder
-            stored = builder.operator("QUANTIZE", self._current((at,)), [self._activations[at]])
-            self._switch(
-                NoiseSource(False, at),
-                at,
-                builder.operator("DEQUANTIZE", [stored], [self._like(at)]),
-            )
+            stored = builder.operator("QUANTIZE", [self._current(at)], [self._activations[at]])
+            noisy = builder.operator("DEQUANTIZE", [stored], [self._like(at)])
+            self._switch(NoiseSource(False, at), at, noisy)
 
     def _switch(self, source: NoiseSource, at: int, noisy: int) -> None:
         """From here on, tensor `at` is exact + switch * (noisy - exact)."""
@@ -97,7 +93,7 @@ class _SwitchedGraph:
             return self._builder.operator(name, inputs, [output], **default_options(name))
 
         self.sources.append(source)
-        (exact,), switch = self._current((at,)), self._builder.input(activation("", ()))
+        exact, switch = self._current(at), self._builder.input(activation("", ()))
         self._switched[at] = binary(
             "ADD", exact, binary("MUL", binary("SUB", noisy, exact), switch)
         )
