@@ -121,12 +121,11 @@ def _require_fine_steps(tensor: Tensor) -> None:
 
 def _require_likely_rate(sound: Sound, length: int) -> None:
     """For a model that states no rate. Recorders choose theirs with no model in mind."""
+    if sound.frames == length:  # It fills the window.
+        return
     seconds = length / sound.rate
-    fills_window = sound.frames == length
     is_whole_seconds = seconds > 0.5 and abs(seconds - round(seconds)) < _SPARE_SECONDS
     is_second_at_other_rate = length != sound.rate and length in _SPEECH_RATES
-    if fills_window:
-        return
     if is_second_at_other_rate or not (sound.rate in _SPEECH_RATES or is_whole_seconds):
         usual = length if is_second_at_other_rate else max(_SPEECH_RATES)
         raise InputError(

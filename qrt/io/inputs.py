@@ -86,15 +86,15 @@ def _open(
     file: File | Row, position: int, ports: Sequence[Port], sample: Sample
 ) -> Iterator[tuple[int, np.ndarray | Stream]]:
     """What the file gives to each input that it feeds."""
-    suffix = file.path.suffix.lower()
+    port = ports[position]
     if isinstance(file, File) and audio.is_sound(file.path):
-        yield position, _sound(file, ports[position], position, sample)
+        yield position, _sound(file, port, position, sample)
         return
-    if isinstance(file, File) and suffix in picture_files.FORMATS:
-        yield position, _pictures(file, ports[position], position, sample)
+    if pictures := _pictures_in(file, port):
+        yield position, _picture_values(*pictures, port, position, sample)
         return
-    content = _read(file, ports[position], position, sample)
-    from_text = suffix in (*sources.TABLE_SUFFIXES, ".json")
+    content = dict(file.arrays) if isinstance(file, Row) else _parse(file, port.tensor)
+    from_text = file.path.suffix.lower() in (*sources.TABLE_SUFFIXES, ".json")
     tensors = [port.tensor for port in ports]
     given = assign(content, position, tensors) if isinstance(content, dict) else {position: content}
     for at, array in given.items():
@@ -109,9 +109,8 @@ def _open(
                 f"its last {spare} values make no whole frame of {port.tensor}: "
                 f"cut it to {frames.size} values, or pad it to {frames.size + port.tensor.size}"
             )
-        steps = (TimeStep(n, n == len(frames) - 1) for n in range(len(frames)))
         stored = _fit(frames.reshape(-1, *port.tensor.shape[1:]), port, sample, from_text)
-        yield at, zip(stored.reshape(frames.shape), steps)
+        yield at, zip(stored.reshape(frames.shape), _steps(len(frames)))
 
 
 def _named(stream: Stream, file: File | Row) -> Stream:
@@ -119,56 +118,54 @@ def _named(stream: Stream, file: File | Row) -> Stream:
         yield from stream
 
 
-def _pictures(file: File, port: Port, position: int, sample: Sample) -> np.ndarray | Stream:
-    def values(picture: Image) -> np.ndarray:
-        return _fit(from_picture(picture, port, position, sample), port, sample, from_text=False)
+def _pictures_in(file: File | Row, port: Port) -> tuple[int, Iterator[Image]] | None:
+    """Their number, and each one. A dataset's uint8 array counts as the same picture in a file."""
+    if isinstance(file, File):
+        is_picture = file.path.suffix.lower() in picture_files.FORMATS
+        return picture_files.open_frames(file.data) if is_picture else None
+    array, *others = file.arrays.values()
+    is_picture = array.dtype == np.uint8 and array.ndim > 1 and array.shape[2:] in ((), (1,), (3,))
+    if others or not is_picture or port.stored or not PictureLayout.of(port.tensor):
+        return None
+    from PIL import Image
 
-    count, frames = picture_files.open_frames(file.data)
-    if count == 1:
-        return values(next(frames))
-    return ((values(frame), TimeStep(n, n == count - 1)) for n, frame in enumerate(frames))
+    pixels = array[..., 0] if array.shape[2:] == (1,) else array
+    return 1, iter([Image.fromarray(pixels).convert("RGB")])
+
+
+def _picture_values(
+    count: int, frames: Iterator[Image], port: Port, position: int, sample: Sample
+) -> np.ndarray | Stream:
+    values = (_fit(from_picture(frame, port, position, sample), port, sample) for frame in frames)
+    return next(values) if count == 1 else zip(values, _steps(count))
+
+
+def _steps(count: int) -> Iterator[TimeStep]:
+    return (TimeStep(n, n == count - 1) for n in range(count))
 
 
 def _sound(file: File, port: Port, position: int, sample: Sample) -> Stream:
     for waveform, step in audio.windows(file, port, position, sample):
         fitted = arrays.fit_shape(waveform, port.tensor)
         # A sound's scale is not in doubt, so a loud one clips just as it would on a device.
-        yield _fit(fitted, port, sample, from_text=False, may_clip=True), step
+        yield _fit(fitted, port, sample, may_clip=True), step
 
 
-def _read(
-    file: File | Row, port: Port, position: int, sample: Sample
-) -> np.ndarray | dict[str, np.ndarray]:
-    if isinstance(file, Row):
-        return _read_row(file, port, position, sample)
+def _parse(file: File, tensor: Tensor) -> np.ndarray | dict[str, np.ndarray]:
     suffix, data = file.path.suffix.lower(), file.data
     if not data:
         raise InputError("the file is empty")
     if suffix in sources.NUMPY_SUFFIXES:
         return arrays.parse_numpy(data)
     if suffix in sources.TABLE_SUFFIXES:
-        return numbers.parse_table(data, lambda x: arrays.fits(x, port.tensor))
+        return numbers.parse_table(data, lambda x: arrays.fits(x, tensor))
     if suffix == ".json":
         return numbers.parse_json(data)
     if suffix in arrays.RAW_SUFFIXES:
-        return arrays.parse_raw(data, port.tensor)
+        return arrays.parse_raw(data, tensor)
     if suffix in audio.FOREIGN_SUFFIXES:
         raise InputError(f"qrt reads no {suffix}: convert it with `ffmpeg -i FILE sound.wav`")
     raise InputError(f"its name must end in one of {' '.join(sources.SUFFIXES)}")
-
-
-def _read_row(
-    row: Row, port: Port, position: int, sample: Sample
-) -> np.ndarray | dict[str, np.ndarray]:
-    """Datasets keep pictures as uint8, and these give what the same pictures in files would."""
-    (array, *others), tensor = row.arrays.values(), port.tensor
-    is_picture = array.dtype == np.uint8 and array.ndim > 1 and array.shape[2:] in ((), (1,), (3,))
-    if others or not is_picture or port.stored or not PictureLayout.of(tensor):
-        return dict(row.arrays)
-    from PIL import Image
-
-    pixels = array[..., 0] if array.shape[2:] == (1,) else array
-    return from_picture(Image.fromarray(pixels).convert("RGB"), port, position, sample)
 
 
 def assign(content: dict[str, T], position: int, tensors: Sequence[Tensor]) -> dict[int, T]:
@@ -184,7 +181,7 @@ def assign(content: dict[str, T], position: int, tensors: Sequence[Tensor]) -> d
 
 
 def _fit(
-    array: np.ndarray, port: Port, sample: Sample, from_text: bool, may_clip: bool = False
+    array: np.ndarray, port: Port, sample: Sample, from_text: bool = False, may_clip: bool = False
 ) -> np.ndarray:
     """To the type that the input stores."""
     tensor = port.tensor

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
 
 from qrt.errors import InputError
 from qrt.io.files import decode
@@ -23,19 +22,13 @@ _FLAGS: dict[str, tuple[Split, Split]] = {
 _TRUTHS = {"false": 0, "0": 0, "no": 0, "true": 1, "1": 1, "yes": 1}
 
 
-class Entry(NamedTuple):
-    file: Path
-    label: str
-    split: Split | None
-
-
 def is_manifest(path: Path) -> bool:
     table = read_table(decode(path.read_bytes(), errors="replace"), _lists_a_file)
     return 2 * sum(_lists_a_file(cells) for _, cells in table.rows) > len(table.rows)
 
 
-def read_manifest(path: Path, notes: list[str]) -> list[Entry]:
-    """Without the rows of a split that has no labels at all, as a contest's test split."""
+def read_manifest(path: Path, notes: list[str]) -> list[tuple[Path, str, Split | None]]:
+    """Each file, label and split. A split that has no labels, as a contest's, is left out."""
     table = read_table(decode(path.read_bytes()), _lists_a_file)
     if not table.rows:
         raise InputError("it must have a file's name, with its suffix, and a label on each line")
@@ -56,7 +49,7 @@ def read_manifest(path: Path, notes: list[str]) -> list[Entry]:
         if not is_input(name):
             raise InputError(f"line {line} has no file that qrt reads: mend or remove the line")
         if label:
-            entries.append(Entry(folder / name, label, split))
+            entries.append((folder / name, label, split))
         elif split in labelled or not labelled:
             raise InputError(f"line {line} has no label: fill it in, or remove the line")
     return entries
