@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from qrt.cli import terminal
 from qrt.io.samples import TimeStep
-from qrt.predict.predictions import Box, Class, Keypoint, Prediction, Summary
+from qrt.predict.predictions import Box, Class, Keypoint, Prediction, Summary, name_of
 from qrt.predict.run import Result
 
 Found = Sequence[Class | Box | Keypoint]
@@ -78,7 +78,7 @@ def _show_step(step: TimeStep, result: Result) -> None:
     if step.step == 0:
         terminal.show(f"{title}  {'top classes' if classes else 'values'}")
     if classes:
-        cells = [f"{one.score:.3f} {one.label or f'class {one.index}'}" for one in classes]
+        cells = [f"{one.score:.3f} {name_of(one)}" for one in classes]
     else:
         cells = [_first_values(summary) for summary in result.summaries]
     terminal.show(f"{place}  {' | '.join(cells)}")

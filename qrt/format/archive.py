@@ -1,4 +1,4 @@
-"""Read a zip in memory. Nothing is ever extracted to disk."""
+"""Read and write a zip in memory. Nothing is ever extracted to disk."""
 
 from __future__ import annotations
 
@@ -73,6 +73,13 @@ class Archive(Mapping[str, bytes]):
 
     def __len__(self) -> int:
         return len(self._members)
+
+
+def write_zip(file: io.BytesIO, files: Mapping[str, bytes | memoryview]) -> None:
+    """With a fixed date, so that the same files give the same bytes."""
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, content in files.items():
+            archive.writestr(zipfile.ZipInfo(name), content)
 
 
 class _ViewFile(io.RawIOBase):

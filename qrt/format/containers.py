@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import io
 import json
-import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from qrt.errors import InputError, ModelError, UnsupportedError
 from qrt.format import c_array, litertlm
-from qrt.format.archive import Archive
+from qrt.format.archive import Archive, write_zip
 from qrt.graph import Model
 from qrt.limits import limits
 
@@ -75,9 +74,7 @@ def open_container(content: memoryview) -> Container | None:
 
 def zipped_with_weights(model: Model) -> bytes:
     file = io.BytesIO()
-    with zipfile.ZipFile(file, "w") as archive:
-        for name, content in {litertlm.DECODER: model.content, **model.weights}.items():
-            archive.writestr(zipfile.ZipInfo(name), content)  # with no date, so that it repeats
+    write_zip(file, {litertlm.DECODER: model.content, **model.weights})
     return file.getvalue()
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from qrt.predict.decoders.base import Run
-from qrt.predict.predictions import Box, Class, Keypoint, Prediction
+from qrt.predict.predictions import Box, Keypoint, Prediction, name_of
 
 LEAST_OVERLAP = 0.5  # of two boxes around one object, as in the usual scoring of detectors
 FARTHEST_KEYPOINT = 0.05  # of the picture's side
@@ -47,22 +47,18 @@ class Answer:
     def __str__(self) -> str:
         found = self.predictions[0] if self.predictions else Prediction()
         if found.boxes is not None:
-            counts = Counter(map(_name, found.boxes)).most_common(_MOST_NAMED)
+            counts = Counter(map(name_of, found.boxes)).most_common(_MOST_NAMED)
             listed = ", ".join(f"{count} of {name}" for name, count in counts)
             return f"{listed} (best {found.boxes[0].score:.3g})" if found.boxes else "no boxes"
         if found.segments:
-            return ", ".join(f"{x.score:.0%} {_name(x)}" for x in found.segments[:_MOST_NAMED])
+            return ", ".join(f"{x.score:.0%} {name_of(x)}" for x in found.segments[:_MOST_NAMED])
         if found.poses:
             seen = sum(point.score >= self.run.threshold for point in found.poses[0])
             return f"{seen} keypoints"
         if found.classes:
-            return f"{_name(found.classes[0])} ({found.classes[0].score:.3g})"
+            return f"{name_of(found.classes[0])} ({found.classes[0].score:.3g})"
         numeric = self.run.numeric()[:_MOST_NAMED]
         return ", ".join(f"values from {x.min():.3g} to {x.max():.3g}" for _, x in numeric)
-
-
-def _name(found: Class | Box) -> str:
-    return found.label or f"class {found.index}"
 
 
 def _is_same(a: Prediction, b: Prediction, threshold: float) -> bool:

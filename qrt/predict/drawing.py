@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from qrt.errors import InputError
 from qrt.io.picture_files import WRITTEN_FORMATS as FORMATS
-from qrt.predict.predictions import Box, Class, Keypoint, Prediction
+from qrt.predict.predictions import Box, Class, Keypoint, Prediction, name_of
 from qrt.writing import writing
 
 Colour = tuple[int, int, int]
@@ -51,16 +51,12 @@ def draw(picture: Image.Image, prediction: Prediction, threshold: float) -> Imag
     return canvas
 
 
-def picture_format(path: Path) -> str:
+def save_picture(path: Path, picture: Image.Image) -> None:
     if path.suffix.lower() not in FORMATS:
         raise InputError(f"cannot write {path}: its name must end in one of {' '.join(FORMATS)}")
-    return FORMATS[path.suffix.lower()]
-
-
-def save_picture(path: Path, picture: Image.Image) -> None:
     picture.info.clear()  # the source's colour profile and transparency no longer apply
     with writing(path) as file:
-        picture.save(file, picture_format(path))
+        picture.save(file, FORMATS[path.suffix.lower()])
 
 
 def _colour(index: int) -> Colour:
@@ -113,7 +109,7 @@ class _Pen:
 
     def caption(self, found: Box | Class, left: float, top: float) -> float:
         """Returns the caption's lower edge."""
-        text = f" {found.label or f'class {found.index}'} {found.score:.2f} "
+        text = f" {name_of(found)} {found.score:.2f} "
         width = self._font.getlength(text)
         left = max(0, min(left, self._size[0] - width))
         bottom = top + self._caption_height

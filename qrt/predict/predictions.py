@@ -82,6 +82,10 @@ class Prediction:
     mask: np.ndarray | None = field(default=None, repr=False)  # each pixel's class
 
 
+def name_of(found: Class | Box) -> str:
+    return found.label or f"class {found.index}"
+
+
 def summarize(tensor: Tensor, stored: np.ndarray, *, all_values: bool) -> Summary:
     real = to_real(stored, tensor)
     low = high = mean = None

@@ -7,6 +7,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import combinations
 
 import numpy as np
@@ -116,7 +117,7 @@ class Classifier:
             self.notes.append("its one score stands for class 1")
         self.numbers = class_numbers(dataset, labels, count, self.notes)
         scaled = narrowed_by_labels(model, dataset.examples, self.numbers)
-        self.job = Job(scaled.with_likeliest_scales(), _Rank(self.output))
+        self.job = Job(scaled.with_likeliest_scales(), partial(_rank, output=self.output))
         self._names = _unique_names(labels, self.numbers, count)
         self._is_by_number = all(whole_number(str(x)) == n for x, n in self.numbers.items())
         self._is_by_order = not (labels or self._is_by_number)
@@ -249,27 +250,22 @@ def _class_output(heads: Sequence[Head], shapes: Sequence[Shape]) -> int:
     raise InputError("it is no classifier: none of its outputs has a score for each class")
 
 
-@dataclass(frozen=True)
-class _Rank:
+def _rank(model: LoadedModel, files: Files, output: int) -> Record:
     """The job's task: the best classes for one example.
 
     Of a long sound or a sequence, a model with state has the last word. Without state, the
     windows' scores are averaged.
     """
-
-    output: int
-
-    def __call__(self, model: LoadedModel, files: Files) -> Record:
-        head, total, steps = model.heads[self.output], np.zeros(()), 0
-        for sample, outputs in run_steps(model, files):
-            rows = score_rows(head, to_real(outputs[self.output], head.tensor))
-            if len(rows) != 1:
-                raise InputError(f"it holds {len(rows)} samples, but has one label")
-            if sample.step and model.has_state:
-                total, steps = np.zeros(()), 0
-            total, steps = total + rows[0], steps + 1
-        scores = total / steps
-        if np.isnan(scores).any():
-            raise InputError("the model's scores for it are NaN")
-        best = best_first(class_scores(head, scores), TOP)
-        return {"best": best, "assumptions": sample.assumptions, "warnings": sample.warnings}
+    head, total, steps = model.heads[output], np.zeros(()), 0
+    for sample, outputs in run_steps(model, files):
+        rows = score_rows(head, to_real(outputs[output], head.tensor))
+        if len(rows) != 1:
+            raise InputError(f"it holds {len(rows)} samples, but has one label")
+        if sample.step and model.has_state:
+            total, steps = np.zeros(()), 0
+        total, steps = total + rows[0], steps + 1
+    scores = total / steps
+    if np.isnan(scores).any():
+        raise InputError("the model's scores for it are NaN")
+    best = best_first(class_scores(head, scores), TOP)
+    return {"best": best, "assumptions": sample.assumptions, "warnings": sample.warnings}

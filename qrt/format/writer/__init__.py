@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import io
-import zipfile
 from collections.abc import Mapping
+from pathlib import Path
 
-from qrt.format.archive import Archive
+from qrt.format import c_array
+from qrt.format.archive import Archive, write_zip
 from qrt.format.flatbuffer import Record
 from qrt.format.operator_table import CIRCLE_BUILTINS
 from qrt.format.schema import CIRCLE, TFLITE, Dialect
 from qrt.format.writer.flatbuffer import ALIGNMENT, write_flatbuffer
 from qrt.format.writer.records import model_record
-from qrt.format.writer.saving import save_model
 from qrt.graph import Model
+from qrt.writing import writing
 
 __all__ = ["model_record", "save_model", "write_flatbuffer", "write_model"]
 
@@ -36,10 +37,17 @@ def write_model(model: Model, *, files: Mapping[str, bytes] | None = None) -> by
     else:
         file.write(write_flatbuffer(dialect.schema, "Model", root, dialect.identifier, size))
     if files := Archive(model.content) if files is None else files:
-        with zipfile.ZipFile(file, "w") as archive:
-            for name, data in files.items():
-                archive.writestr(zipfile.ZipInfo(name), data)  # with a fixed date
+        write_zip(file, files)
     return file.getvalue()
+
+
+def save_model(path: Path, content: bytes) -> None:
+    """A C or C++ file gets the model's bytes as an array, and any other as they are."""
+    with writing(path) as file:
+        if c_array.names_c_source(path):
+            file.writelines(f"{line}\n".encode() for line in c_array.source_lines(path, content))
+        else:
+            file.write(content)
 
 
 def _dialect(model: Model) -> Dialect:

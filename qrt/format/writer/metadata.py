@@ -189,7 +189,7 @@ def _editable(record: Record) -> Editable:
 
     def plain(value: Any) -> Any:
         if isinstance(value, Tables):
-            return [_editable(value[at]) for at in range(len(value))]
+            return list(map(_editable, value))
         if isinstance(value, tuple) and isinstance(value[-1], dict):  # a union's member
             return value[0], _editable(value[1])
         return _editable(value) if isinstance(value, dict) else value
