@@ -13,6 +13,7 @@ from qrt.backend_cpu.nn.convolution import transposed_layer
 from qrt.backend_cpu.nn.window import sliding_window
 from qrt.backend_cpu.registry import FLOAT, Trait, operator
 from qrt.cker.nn import convolution, pool
+from qrt.cker.nn.backward import BackwardParams
 from qrt.cker.nn.window import Window
 from qrt.graph import Shape
 
@@ -66,7 +67,7 @@ def configure_max_unpool(node: Node) -> Layer:
         max((length - 1) * (step - cells), 0) // 2
         for length, cells, step in zip(x.shape[1:3], size, stride)
     )
-    params = pool.UnpoolParams(Window(size, stride, (1, 1), before, x.shape[1:3]), space)
+    params = BackwardParams(Window(size, stride, (1, 1), before, x.shape[1:3]), space)
     shape = valid_shape(node, (x.shape[0], *space, x.shape[3]))
     return Layer(pool.max_unpool, [shape], params, (0, 1), window_reads=math.prod(shape))
 

@@ -49,6 +49,11 @@ def shift_right_ties_away(x: ArrayLike, exponent: ArrayLike) -> np.ndarray:
     return nudged
 
 
+def divide_towards_zero(x: np.ndarray, divisor: int) -> np.ndarray:
+    """C's integer division, by a positive divisor."""
+    return (x - np.fmod(x, divisor)) // divisor
+
+
 def power_of_two(scale: float) -> int | None:
     """The exponent of a scale that is as near to a power of two as the reference kernels ask."""
     exponent = math.log2(scale)

@@ -13,6 +13,7 @@ from collections.abc import Callable
 import numpy as np
 
 from qrt.cker.arithmetic.fixed_point import (
+    divide_towards_zero,
     multiply_by_quantized_multiplier,
     power_of_two,
     saturate,
@@ -46,8 +47,7 @@ def hard_swish(x: np.ndarray, to_gate: Rescale, to_output: Rescale) -> np.ndarra
     else:
         ramp = shift_right_ties_away(times_fraction(x, to_gate), -shift)
     product = ((ramp + 2**15) >> 1) * times_fraction(x, to_output)
-    truncated = np.sign(product) * (np.abs(product) >> 15)
-    return shift_right_ties_away(truncated, -to_output.shift)
+    return shift_right_ties_away(divide_towards_zero(product, 2**15), -to_output.shift)
 
 
 def rsqrt(x: np.ndarray, rescale: Rescale) -> np.ndarray:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from qrt.cker.bands import Band, in_bands
+from qrt.cker.nn.backward import BackwardParams
 from qrt.cker.nn.window import Tap, Window
 from qrt.on_demand import dataclass
 
@@ -17,14 +18,6 @@ class PoolParams:
     window: Window
     low: float  # the bounds are ints for an integer tensor
     high: float
-
-
-@dataclass(frozen=True, eq=False)
-class UnpoolParams:
-    """The inverse of the pool that slides `window` over `space`."""
-
-    window: Window
-    space: tuple[int, ...]
 
 
 def max_pool(params: PoolParams, x: np.ndarray) -> np.ndarray:
@@ -67,7 +60,7 @@ def max_pool_with_argmax(params: PoolParams, x: np.ndarray) -> tuple[np.ndarray,
     return np.clip(largest, params.low, params.high), cells + CELL_OFFSET
 
 
-def max_unpool(params: UnpoolParams, x: np.ndarray, cells: np.ndarray) -> np.ndarray:
+def max_unpool(params: BackwardParams, x: np.ndarray, cells: np.ndarray) -> np.ndarray:
     """Zeros, with each value of x at its cell of its window. Of two in one place, the later."""
     result = np.zeros((len(x), *params.space, x.shape[-1]), x.dtype)
     cells = np.trunc(cells)

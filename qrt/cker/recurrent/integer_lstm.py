@@ -12,6 +12,7 @@ from collections.abc import Callable
 import numpy as np
 
 from qrt.cker.arithmetic.fixed_point import (
+    divide_towards_zero,
     multiply_by_quantized_multiplier,
     round_half_away,
     saturate,
@@ -103,17 +104,13 @@ class IntegerLayerNorm:
 
     def __call__(self, totals: np.ndarray) -> np.ndarray:
         x, count, bits = totals.astype(np.int64), totals.shape[-1], NORM_FRACTION_BITS
-        mean = _divide_towards_zero(x.sum(-1, keepdims=True) << bits, count)
+        mean = divide_towards_zero(x.sum(-1, keepdims=True) << bits, count)
         mean_square = np.square(x).sum(-1, keepdims=True) * (4**bits // count)
         variance = (mean_square - mean * mean) >> 2 * bits
         inverse = inverse_sqrt_multiplier(np.where(variance < 1, self.fallback_variance, variance))
         normal = multiply_by_quantized_multiplier((x << bits) - mean, *inverse)
         weighted = shift_right_ties_away(wrap_to_int32(normal * self.weights + self.bias), bits)
         return saturate(self.rescale(weighted), np.int16)
-
-
-def _divide_towards_zero(x: np.ndarray, divisor: int) -> np.ndarray:
-    return np.sign(x) * (np.abs(x) // divisor)
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from qrt.cker.arithmetic.fixed_point import quantize_multiplier
+from qrt.cker.arithmetic.fixed_point import divide_towards_zero, quantize_multiplier
 from qrt.cker.arithmetic.rescale import OutputStage, Rescale
 from qrt.on_demand import dataclass
 
@@ -56,8 +56,7 @@ def mean(params: MeanParams, x: np.ndarray) -> np.ndarray:
     if x.dtype.kind == "f":
         return x.sum(params.axes, keepdims=True) / x.dtype.type(params.count)
     total = x.sum(params.axes, np.int64, keepdims=True)
-    quotient, remainder = np.divmod(total, max(params.count, 1))
-    return (quotient + ((total < 0) & (remainder != 0))).astype(x.dtype)
+    return divide_towards_zero(total, max(params.count, 1)).astype(x.dtype)
 
 
 def most_headroom(shift: int) -> int:

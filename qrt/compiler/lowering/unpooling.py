@@ -8,6 +8,7 @@ import math
 import numpy as np
 
 from qrt.cker.nn import pool
+from qrt.cker.nn.backward import BackwardParams
 from qrt.cker.nn.window import Window
 from qrt.compiler.ir.builder import F32, Value
 from qrt.compiler.ir.kernel import Kernel
@@ -55,7 +56,7 @@ def _cell_views(lower: Lowering, window: Window, x: View) -> list[View]:
 
 
 @lowers(pool.max_unpool)
-def _max_unpool(lower: Lowering, params: pool.UnpoolParams, x: View, cells: View) -> View:
+def _max_unpool(lower: Lowering, params: BackwardParams, x: View, cells: View) -> View:
     """Where the windows tile it, the output is [batch, y, cell's y, x, cell's x, channel]."""
     window = params.window
     require(window.size == window.stride)
