@@ -6,6 +6,7 @@ import contextlib
 import io
 import itertools
 import math
+import threading
 import tokenize
 import zipfile
 import zlib
@@ -24,12 +25,14 @@ RAW_SUFFIXES = (".bin", ".raw")
 # NumPy allocates what a header promises before it reads, hence MemoryError.
 _NUMPY_FAULTS = (ValueError, EOFError, MemoryError, OverflowError, SyntaxError, tokenize.TokenError)
 _ZIP_FAULTS = (zipfile.BadZipFile, zlib.error, RuntimeError, OSError)
+# NumPy reads a header with `ast`, which fails at random if threads share it in Python 3.11.
+_parsing = threading.Lock()
 
 
 def parse_numpy(data: bytes) -> np.ndarray | dict[str, np.ndarray]:
     """A .npy or a .npz. Pickled objects are never loaded."""
     require_numpy_file(data)
-    with reading_numpy():
+    with _parsing, reading_numpy():
         loaded = np.load(io.BytesIO(data), allow_pickle=False)
         if isinstance(loaded, np.ndarray):
             return loaded

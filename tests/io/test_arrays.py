@@ -1,5 +1,8 @@
+import gc
 import io
 import json
+import threading
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
@@ -190,3 +193,23 @@ def test_frames_are_quantized_like_any_input(tmp_path, shape):
     samples = read_steps([port], [(0, File(tmp_path / "x.npy"))])
     expected = 2 * np.arange(12).reshape(2, 1, 2, 3) - 1
     assert [sample.arrays[0].tolist() for sample in samples] == expected.tolist()
+
+
+def test_threads_read_numpy_files_side_by_side():
+    """In Python 3.11 the parser of a header fails if a collection lets another thread into it."""
+    data, thresholds, others = npy(np.ones(2)), gc.get_threshold(), []
+
+    def read_meanwhile(phase, info):
+        if threading.current_thread() is threading.main_thread():
+            others.append(pool.submit(parse_numpy, data))
+            wait(others[-1:], timeout=0.002)
+
+    with ThreadPoolExecutor(1) as pool:
+        gc.callbacks.append(read_meanwhile)
+        gc.set_threshold(1, 10**6)
+        try:
+            array = parse_numpy(data)
+        finally:
+            gc.callbacks.remove(read_meanwhile)
+            gc.set_threshold(*thresholds)
+    assert array.tolist() == others[-1].result().tolist() == [1, 1]
