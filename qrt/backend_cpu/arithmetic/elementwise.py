@@ -9,20 +9,15 @@ from typing import Any
 from qrt.backend_cpu.checks import common_shape
 from qrt.backend_cpu.layer import Layer, Node, Role
 from qrt.cker.arithmetic.functions import in_bfloat16
-from qrt.graph import Shape
 
 
 def elementwise(node: Node, kernel: Callable[..., Any], params: Any = None) -> Layer:
     """A Layer that reads all the inputs, and broadcasts them."""
     if node.output.type == "bfloat16":
         kernel = functools.partial(in_bfloat16, kernel)
-    positions = range(len(node.inputs))
-    return Layer(kernel, [broadcast_shape(node)], params, positions, Role.ELEMENTWISE)
-
-
-def broadcast_shape(node: Node) -> Shape:
     shapes = [node.input(at).shape for at in range(len(node.inputs))]
-    return common_shape(node, shapes, "the inputs' shapes do not broadcast")
+    shape = common_shape(node, shapes, "the inputs' shapes do not broadcast")
+    return Layer(kernel, [shape], params, range(len(shapes)), Role.ELEMENTWISE)
 
 
 def require_types(node: Node, *inputs: str, output: str) -> None:

@@ -5,13 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from qrt.backend_cpu.arithmetic.products import product_arithmetic
 from qrt.backend_cpu.checks import moved_input, require_same_shape, valid_shape
-from qrt.backend_cpu.layer import Layer, Node, Role
+from qrt.backend_cpu.layer import Layer, Node
 from qrt.backend_cpu.nn.window import sliding_window
 from qrt.backend_cpu.registry import FLOAT, QUANTIZED, Trait, Weights, operator
 from qrt.cker.arithmetic.products import Arithmetic, HybridArithmetic
@@ -84,11 +83,8 @@ def _forward(
         params = _with_finer_input(params, depth)
     shape = (x.shape[0], *window.output, filters)
     taps = math.prod(shape[:-1]) * math.prod(size)
-    work: dict[str, Any] = {
-        "multiply_adds": taps * depth * filters,
-        "window_reads": taps * x.shape[-1],
-    }
-    return Layer(kernel, [shape], params, (0, 1, 2), Role.PURE, **work)
+    work, reads = taps * depth * filters, taps * x.shape[-1]
+    return Layer(kernel, [shape], params, (0, 1, 2), multiply_adds=work, window_reads=reads)
 
 
 def _with_finer_input(params: ConvParams, depth: int) -> ConvParams:
@@ -125,12 +121,9 @@ def transposed_layer(
     )
     params = TransposeConvParams(window, space, _arithmetic(node, operands, filters))
     taps = math.prod(x.shape[:-1]) * math.prod(window.size)
-    work: dict[str, Any] = {
-        "multiply_adds": taps * x.shape[-1] * filters,
-        "window_reads": taps * filters,
-    }
+    work, reads = taps * x.shape[-1] * filters, taps * filters
     shape = valid_shape(node, (x.shape[0], *space, filters))
-    return Layer(kernel, [shape], params, operands, Role.PURE, **work)
+    return Layer(kernel, [shape], params, operands, multiply_adds=work, window_reads=reads)
 
 
 def _arithmetic(node: Node, operands: Shape, filters: int, asymmetric: bool = True) -> Arithmetic:

@@ -87,15 +87,11 @@ def _from_operators(node: Node, extent: Extent, lstm: LSTMOperands) -> cker.Inte
     return cker.IntegerLSTMParams(
         input=_product(node, node.input(), lstm.input, by_row, lstm.biases, rounding),
         recurrent=_product(node, hidden, lstm.recurrent, by_row, (), rounding),
-        coupled=False,
-        peephole=None,
-        layer_norms=None,
         logistic=cker.interpolated_table(interpolated_logistic, cker.GATE_INTEGER_BITS),
         tanh=cker.interpolated_table(interpolated_tanh, cker.GATE_INTEGER_BITS),
         cell_update=replace(update, double_rounding=True),
         cell_tanh=cker.interpolated_table(interpolated_tanh, update.integer_bits),
         gated=OutputStage(to_hidden, zero_point, *integer_limits(hidden), hidden.dtype),
-        projection=None,
         time_major=extent.time_major,
         recurrent_bounds=(-(2**15), 2**15 - 1),
     )

@@ -153,17 +153,17 @@ class Projection:
 class IntegerLSTMParams:
     input: IntegerDense  # with the gates' bias, unless a layer norm adds it
     recurrent: IntegerDense
-    coupled: bool
-    peephole: Peephole | None
-    layer_norms: tuple[IntegerLayerNorm, ...] | None  # by gate
     logistic: LookupParams
     tanh: LookupParams
     cell_update: CellUpdate
     cell_tanh: LookupParams
     gated: OutputStage  # takes the output gate times the cell's tanh to the hidden state's type
-    projection: Projection | None
     time_major: bool
-    recurrent_bounds: tuple[int, int]  # of that product, before the input's is added to it
+    recurrent_bounds: tuple[int, int]  # of the recurrent product, before the input's is added
+    coupled: bool = False
+    peephole: Peephole | None = None
+    layer_norms: tuple[IntegerLayerNorm, ...] | None = None  # by gate
+    projection: Projection | None = None
 
 
 def integer_lstm(
