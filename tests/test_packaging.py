@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from qrt.compiler.targets import LLVMLITE_RELEASE
+from qrt.runtime.jit import LLVMLITE_RELEASE
 
 tomllib = pytest.importorskip("tomllib")
 
