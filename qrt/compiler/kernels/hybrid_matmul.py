@@ -10,15 +10,14 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from qrt.cker.arithmetic.hybrid import INT8_MIN
 from qrt.cker.arithmetic.products import HybridArithmetic
 from qrt.compiler.ir import assume
 from qrt.compiler.ir import expression as expressions
-from qrt.compiler.ir.builder import F32, I8, I32, Index, Pointer, Value, minimum
+from qrt.compiler.ir.builder import F32, I8, I32, Index, Pointer, Value, concatenate, minimum
 from qrt.compiler.ir.kernel import Kernel, Op, start_within
 from qrt.compiler.ir.tile import Destination, Piece, Tile
 from qrt.compiler.kernels.elementwise import Writer, write_registers
@@ -80,16 +79,8 @@ class HybridMatmul(Writer):
     def tiled(self, isa: Isa) -> list[Op]:
         layout = PanelLayout.of(isa, self.arithmetic, *self.weights.shape)
         pack = PackPanels(self.weights, self.arithmetic.weight_scales, layout)
-        dot = hybrid_dot(isa, self.arithmetic)
-        if dot.accumulate_paired and not self._may_square_lowest():
-            dot = replace(dot, accumulate=dot.accumulate_paired)
+        dot = hybrid_dot(isa, self.arithmetic).for_weights(self.weights.values().view(I8))
         return [pack, replace(self, weights=pack.target, layout=layout, dot=dot)]
-
-    def _may_square_lowest(self) -> bool:
-        """Whether an input and a weight can both be -128. A symmetric input never is."""
-        if not self.arithmetic.asymmetric or self.arithmetic.weight_bits < 8:
-            return False
-        return self.weights.values().view(I8).min() == INT8_MIN
 
     def emit(self, k: Kernel) -> None:
         assert self.layout and self.dot
@@ -110,14 +101,20 @@ def _choose_tile(isa: Isa, dot: Dot, layout: PanelLayout, rows: int) -> HybridTi
     for height, panels in itertools.product(
         range(1, min(rows, _MOST_ROWS) + 1), range(1, most_panels + 1)
     ):
-        inputs, weights = height if dot.by_element else 1, panels * layout.dots_per_load
-        nibble_mask = layout.has_nibbles
-        if height * panels + inputs + weights + dot.temporaries + nibble_mask > isa.registers:
+        filled = height + -height % dot.pixels
+        if _registers(dot, layout, filled, panels) > isa.registers:
             continue
-        tile = HybridTile(height, panels, _cycles(isa, dot, layout, height, panels))
+        tile = HybridTile(height, panels, _cycles(isa, dot, layout, filled, panels))
         count = ceil_div(rows, height) * ceil_div(layout.panels, panels)
         candidates.append((count * tile.cycles, tile))
     return min(candidates)[1]
+
+
+def _registers(dot: Dot, layout: PanelLayout, rows: int, panels: int) -> int:
+    """Those that a tile needs."""
+    inputs = (rows if dot.by_element else 1) + (dot.pixels > 1)  # Two rows' are zipped into one.
+    weights, nibble_mask = panels * dot.pixels * layout.dots_per_load, layout.has_nibbles
+    return rows * panels + inputs + weights + dot.temporaries + nibble_mask
 
 
 def _cycles(isa: Isa, dot: Dot, layout: PanelLayout, rows: int, panels: int) -> float:
@@ -127,8 +124,9 @@ def _cycles(isa: Isa, dot: Dot, layout: PanelLayout, rows: int, panels: int) -> 
         product = costs.dot(dot.weight_type.itemsize)
     else:
         product = (1 + dot.temporaries) * costs.instruction
-    per_panel = _LOAD_COST + _UNPACK_COST * needs_unpacking
-    per_row = _LOAD_COST + (dot.halves > 1)  # Each half's inputs take a broadcast.
+    per_panel = dot.pixels * (_LOAD_COST + _UNPACK_COST * needs_unpacking)
+    shuffles_inputs = dot.halves > 1 or dot.pixels > 1
+    per_row = _LOAD_COST + shuffles_inputs / dot.pixels
     others = (panels * per_panel + rows * per_row) * costs.instruction
     return max(rows * panels * product, _CHAINS) + others
 
@@ -298,42 +296,48 @@ class _Emitter:
         prefetch: Prefetch,
     ) -> list[Value]:
         """Short runs overlap in the processor. A long one takes turns among several sums."""
-        k, layout, dot, count = self.k, self.layout, self.dot, len(initial)
+        k, layout, dot = self.k, self.layout, self.dot
+        sums = dot.joined(initial, len(panels))
+        count = len(sums)
         terms = self.unroll * layout.terms_per_load
         iterations = self.run // terms
         chains = ceil_div(_CHAINS, count) if self.run > _LONGEST_OVERLAPPING_RUN else 1
-        sums = initial + [k.constant(0, I32, self.lanes)] * (count * (chains - 1))
+        sums += [k.constant(0, I32, sums[0].lanes)] * (count * (chains - 1))
         for iteration in k.range(0, iterations, 1, sums):
             number = run * iterations + iteration
             prefetch.emit(k, number, layout.padded_depth // terms)
-            inputs = [_broadcasts(k.isa, dot, row, terms) for row in moved(rows, number * terms)]
+            groups = dot.together(moved(rows, number * terms))
+            inputs = [_broadcasts(k.isa, dot, group, terms) for group in groups]
             weights = moved(panels, number * (self.unroll * layout.load_bytes) + layout.weights_at)
             for load in range(self.unroll):
                 loaded = [(x + load * layout.load_bytes).load(layout.load_bytes) for x in weights]
                 unpacked = zip(*(layout.unpack(x, dot.weight_type) for x in loaded))
                 for step, factors in enumerate(unpacked, load * layout.dots_per_load):
-                    for row, own in enumerate(inputs):
+                    for group, own in enumerate(inputs):
                         x = next(own)
-                        first = step % chains * count + row * len(panels)
+                        first = step % chains * count + group * len(panels)
                         for at, factor in enumerate(factors, first):
                             sums[at] = dot.accumulate(sums[at], x, factor)
                         if count > _CHAINS:  # LLVM would load early, and spill sums to make room.
-                            k.isa.settle(sums[first : first + len(panels)])
-        return [functools.reduce(operator.add, sums[at::count]) for at in range(count)]
+                            updated = sums[first : first + len(panels)]
+                            k.isa.settle([x for total in updated for x in total.split(self.lanes)])
+        totals = [functools.reduce(operator.add, sums[at::count]) for at in range(count)]
+        return dot.apart(totals, len(panels))[: len(initial)]
 
 
-def _broadcasts(isa: Isa, dot: Dot, first: Pointer, count: int) -> Iterator[Value]:
-    """For each dot product in turn, its share of `count` neighbouring inputs, in every lane."""
+def _broadcasts(isa: Isa, dot: Dot, rows: Sequence[Pointer], count: int) -> Iterator[Value]:
+    """The inputs of each dot product in turn, from `count` terms of the rows that it takes."""
     if not dot.by_element:
         for at in range(0, count, dot.depth):
-            yield (first + at).view(I32).load().splat(isa.lanes).view(dot.input_type)
+            yield (rows[0] + at).view(I32).load().splat(isa.lanes).view(dot.input_type)
         return
-    register = isa.vector_bytes // first.dtype.itemsize
+    register = isa.vector_bytes // dot.input_type.itemsize
     for at in range(0, count, register):
-        loaded = (first + at).load(register)
+        loaded = {row: (row + at).load(register) for row in rows}
         for element in range(register // dot.depth):
-            loaded = isa.pinned(loaded)  # or LLVM would broadcast early, and spill
-            yield dot.broadcast(loaded, element, isa.lanes)
+            # Unless they are pinned, LLVM broadcasts early, and spills.
+            loaded = {row: isa.pinned(x) for row, x in loaded.items()}
+            yield dot.broadcast(concatenate([loaded[row] for row in rows]), element, isa.lanes)
 
 
 def _scaled(x: Value, scales: list[Value], addend: Value | None) -> Value:

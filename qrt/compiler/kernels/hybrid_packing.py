@@ -15,7 +15,7 @@ from qrt.compiler.targets import Isa
 from qrt.compiler.targets.portable import Dot
 
 TERMS_PER_LOAD = 8
-"""The most that one load holds of a channel, on any instruction set. Blocks are multiples of it."""
+"""The most that one load holds of a channel that has blocks. Those are multiples of it."""
 
 _NIBBLE_BITS, _NIBBLE_MASK = 4, 0xF
 _DEPTH_MULTIPLE = 32  # so that a loop over the depth can be unrolled
@@ -23,6 +23,9 @@ _BYTES_PER_BAND = 1 << 18  # Packing makes several passes, which are quicker wit
 
 
 def hybrid_dot(isa: Isa, arithmetic: HybridArithmetic) -> Dot:
+    """Blocks of weights are too short to repay turning a matrix product's sums around."""
+    if isa.matrix_dot and not arithmetic.block_size:
+        return isa.matrix_dot
     return isa.nibble_dot if arithmetic.weight_bits <= _NIBBLE_BITS else isa.hybrid_dot
 
 
