@@ -118,8 +118,10 @@ def precompiled_for(model: Model, named: Sequence[str]) -> Precompiled:
     own = {file: names for file in opened if file not in stale and (names := file.targets(model))}
     if own:
         return _for_this_processor(model, own)
-    if stale:
-        file = next((x for x in stale if len(model.content) in x.model_sizes), stale[0])
+    # Of another release's file, only a size hints at which model it is for.
+    likely = [file for file in stale if len(model.content) in file.model_sizes]
+    if suspects := likely or (stale if named else []):
+        file = suspects[0]
         releases = f"{file.release}, and this is {release()}"
         problem = f"{file.path} was made by another release of qrt ({releases})"
         return Precompiled(lack=_lack_of(file, problem))

@@ -120,6 +120,8 @@ def test_the_way_out_keeps_all_that_the_file_was_made_for(precompiled, monkeypat
         patch.setattr(qrt, "__version__", "0.0.1")
         _, other = precompiled(models.accumulator(), name="other")
         model, file = precompiled(NEGATE, *options, name="my model")
+    monkeypatch.setenv("QRT_COMPILED", other)
+    assert warnings_of(model)[0].endswith("-o FILE")  # and not over another model's file
     monkeypatch.setenv("QRT_COMPILED", os.pathsep.join([other, file]))
     for x, numerics in (X, "default"), (X.T, "default"), (X, "micro"):
         (message,) = warnings_of(model, x, numerics=numerics)
