@@ -85,6 +85,8 @@ def window(rows, keys, first, width):
         (16, 48, 3, 5, (True, True)),
         (67, 97, 17, 19, (False, False)),
         (17, 388, 5, 7, (False, False)),
+        (1, 37, 16, 64, (True, False)),
+        (2, 35, 4, 9, (False, True)),
     ],
 )
 def test_edges_of_tiles_in_every_layout(vector_width, rows, keys, depth, columns, turned):

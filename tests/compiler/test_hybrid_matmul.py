@@ -1,5 +1,7 @@
 """Dynamic-range products with constant weights, which stay as narrow as the file has them."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -9,6 +11,7 @@ from qrt.graph.deferred import Deferred
 from qrt.numerics import GENERATING
 from qrt.runtime.executor import plan_for
 from tests.compiler.harness import assert_native, assert_native_on, kinds_of_steps
+from tests.compiler.test_targets import inner_loop
 from tests.kit import GraphBuilder, blockwise, constant, one_operator, random_array, tensor
 from tests.kit.platforms import needs_jit
 
@@ -46,6 +49,49 @@ def test_scales_for_each_channel(isa):
 def test_zero_points(isa):
     cases = [(5, 35, 96, "int8", 0), (7, 16, 65, "int4", 0), (1, 1, 1, "int2", 0)]
     assert_native(*products(cases, asymmetric_quantize_inputs=True))
+
+
+def test_a_few_rows_and_a_last_panel_that_is_not_full(isa):
+    """Arm takes several panels for so few rows, and smmla takes the rows in pairs."""
+    cases = [(1, 23, 33, "int8", 0), (2, 18, 8, "int4", 0), (3, 35, 47, "int8", 0)]
+    assert_native(*products(cases, asymmetric_quantize_inputs=True))
+
+
+@pytest.mark.parametrize("lowest_at", [[], [5], [4, 5], [5, 7]], ids=str)
+def test_two_products_of_the_lowest_bytes_do_not_overflow(isa, lowest_at):
+    """Without sdot, Arm adds two products in 16 bits, which cannot hold 2 * -128 * -128."""
+    values = np.full((5, 16), -127, np.int8)
+    values[3, lowest_at] = -128
+    operands = [tensor((2, 16)), constant(values, 0.01), None]
+    model = one_operator("FULLY_CONNECTED", operands, [tensor(())], asymmetric_quantize_inputs=True)
+    assert_native(model, np.full((2, 16), -1, np.float32))
+
+
+@pytest.mark.parametrize("numerics", ["tflite", "default"])
+def test_inputs_round_with_ties_away_from_zero(isa, numerics):
+    """The row's ends make its scale 1, and its zero point -28."""
+    halves = np.float32([0.5, 1.5, 2.5, np.nextafter(np.float32(0.5), np.float32(0)), 30.5, 99.5])
+    x = np.float32([[-100, 155, *halves, *-halves, 0, 1]])
+    operands = [tensor(x.shape), constant(np.eye(16, dtype=np.int8), 1.0), None]
+    model = one_operator("FULLY_CONNECTED", operands, [tensor(())], asymmetric_quantize_inputs=True)
+    assert_native(model, x, tolerance=0, numerics=numerics)
+
+
+@pytest.mark.parametrize(
+    ("processor", "rows", "dot", "most_per_dot"),
+    [
+        ("cortex-a72", 100, "sadalp", 4.1),  # with its smull and its smlal2
+        ("cortex-a76", 100, "sdot", 1.4),
+        ("cortex-a76", 1, "sdot", 2.6),
+        ("neoverse-v1", 100, "smmla", 1.9),
+    ],
+)
+def test_arm_tiles_neither_spill_nor_load_inputs_apart(
+    processor, rows, dot, most_per_dot, monkeypatch
+):
+    loop = inner_loop(processor, "hybrid", rows, 48, dot, monkeypatch)
+    assert "[sp" not in loop and "ld1r" not in loop
+    assert 16 <= len(re.findall(r"^\t\w", loop, re.MULTILINE)) <= most_per_dot * loop.count(dot)
 
 
 @pytest.mark.parametrize("numerics", ["tflite", "default", GENERATING.name])
