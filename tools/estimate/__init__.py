@@ -99,9 +99,11 @@ def run_models(core: Core, root: Path, models: list[Path]) -> list[Run]:
         identity += f"CPU part : {core.part:#x}\nCPU revision : 0\nFeatures : fp asimd\n"
         processors = (f"processor : {n}\n{identity}\n" for n in range(os.cpu_count() or 1))
         (overlay / "proc/cpuinfo").write_text("".join(processors))
-        python = ["-L", overlay, root / "usr/bin/python3.11", HERE / "guest.py", "litert", *models]
+        # If the JIT fails, qrt warns, and NumPy would be measured in its place.
+        python = ["-L", overlay, root / "usr/bin/python3.11", "-W", "error::RuntimeWarning"]
+        guest = [*python, HERE / "guest.py", "litert", *models]
         paths = {"PYTHONHOME": f"{root}/usr", "PYTHONPATH": f"{root}/site:{PROJECT}"}
-        return emulate(core.emulator, python, {**paths, "OPENBLAS_NUM_THREADS": "1"})
+        return emulate(core.emulator, guest, {**paths, "OPENBLAS_NUM_THREADS": "1"})
 
 
 def main() -> None:
