@@ -124,7 +124,8 @@ def _unroll_factors(dot: Dot, tile: TileShape) -> list[int]:
     """A loop's own instructions count most in a small tile, and where hyperthreads share a core."""
     factors = range(1, _MOST_UNROLLED + 1)
     if dot.by_element:
-        return [n for n in factors if n * dot.input_bytes <= _BYTES_BY_ELEMENT]
+        # One in halves is three instructions, so more of them would only take longer to compile.
+        return [n for n in factors if n * dot.input_bytes * dot.halves <= _BYTES_BY_ELEMENT]
     is_small_float = (
         dot.weight_type == F32 and tile.registers > 1 and tile.accumulators <= _SMALL_FLOAT_TILE
     )
