@@ -17,6 +17,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from qrt.bundle.target import Architecture
+from qrt.compiler.ir.loaded import Loaded
 from qrt.graph.extents import Extent
 
 BOOL, U8, I8, I16, U32, I32, U64, I64, F16, F32, F64 = map(
@@ -44,6 +45,12 @@ def type_name(dtype: np.dtype, lanes: int = 1) -> str:
     return scalar if lanes == 1 else f"<{lanes} x {scalar}>"
 
 
+@functools.cache
+def _suffix(dtype: np.dtype, lanes: int) -> str:
+    scalar = "i1" if dtype == BOOL else f"{'f' if dtype.kind == 'f' else 'i'}{8 * dtype.itemsize}"
+    return scalar if lanes == 1 else f"v{lanes}{scalar}"
+
+
 def next_power_of_two(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()
 
@@ -63,7 +70,9 @@ def _binary(signed: str, unsigned: str = "", real: str = "", *, compares: bool =
 
     def forward(self: Value, other: Operand) -> Value:
         a, b = self, other
-        if not isinstance(b, Value) or b.type != a.type:
+        if type(b) is int:  # the usual case, which `alike` would take much longer over
+            b = a.code.constant(b, a.dtype, a.lanes)
+        elif not isinstance(b, Value) or b.type != a.type:
             a, b = self.code.alike(a, b)
         opcode = opcodes[a.dtype.kind]
         if opcode in a.code.expansions and (expanded := a.code.expansions[opcode](a, b)):
@@ -142,9 +151,7 @@ class Value:
     @property
     def suffix(self) -> str:
         """How the names of overloaded intrinsics spell this type."""
-        scalar = f"{'f' if self.dtype.kind == 'f' else 'i'}{8 * self.dtype.itemsize}"
-        scalar = "i1" if self.dtype == BOOL else scalar
-        return scalar if self.lanes == 1 else f"v{self.lanes}{scalar}"
+        return _suffix(self.dtype, self.lanes)
 
     def minimum(self, other: Operand) -> Value:
         """A NaN in self passes through."""
@@ -355,6 +362,8 @@ class Pointer:
     offset: int = 0  # in bytes
 
     def __add__(self, elements: Index) -> Pointer:
+        if isinstance(elements, Loaded) and elements:
+            elements = self.code.constant(elements, self.code.index_type)
         elements = self.code.index(elements)
         if not isinstance(elements, Value):
             offset = self.offset + int(elements) * self.dtype.itemsize
@@ -489,11 +498,15 @@ class Builder:
                 has_int64 |= operand.type == "i64"
         if has_int64 and any(isinstance(x, Value) and x.type == "i32" for x in operands):
             return self.alike(*(x.astype(I64) if isinstance(x, Value) else x for x in operands))
-        known = (self.extent(x).astype(dtype) if isinstance(x, Extent) else x for x in operands)
         return [
-            x.splat(lanes) if isinstance(x, Value) else self.constant(x, dtype, lanes)
-            for x in known
+            x.splat(lanes) if isinstance(x, Value) else self._number(x, dtype, lanes)
+            for x in operands
         ]
+
+    def _number(self, number: Operand, dtype: np.dtype, lanes: int) -> Value:
+        if isinstance(number, Extent):
+            return self.extent(number).astype(dtype).splat(lanes)
+        return self.constant(number, dtype, lanes)
 
     def extent(self, extent: Extent) -> Value:
         """Its value in this run. Only a Kernel has live extents."""
@@ -509,8 +522,8 @@ class Builder:
         if function not in self.declarations:
             parameters = ", ".join(argument.type for argument in arguments)
             self.declare(function, like.type, parameters)
-        text = f"call {like.type} @{function}({', '.join(map(str, arguments))})"
-        return self.value(text, like.dtype, like.lanes)
+        operands = ", ".join([f"{x.type} {x.name}" for x in arguments])
+        return self.value(f"call {like.type} @{function}({operands})", like.dtype, like.lanes)
 
     def declare(self, function: str, result: str, parameters: str) -> None:
         self.declarations[function] = f"declare {result} @{function}({parameters})"

@@ -37,6 +37,7 @@ class Apply:
     operands: tuple[Expression, ...]
     operand_types: tuple[np.dtype, ...]  # as `function` expects them, whatever sign is stored
     cost: int  # see `costs`
+    is_integer: bool = False  # whether it is known to do no float arithmetic
 
 
 @dataclass(frozen=True, eq=False)

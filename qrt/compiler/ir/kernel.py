@@ -7,15 +7,27 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from qrt.bundle.spaces import aligned
 from qrt.bundle.table import SHARE_BITS
 from qrt.bundle.target import ARCHITECTURES, Target
-from qrt.compiler.ir.builder import I64, Builder, Index, Pointer, Value, minimum, offset_of, unravel
+from qrt.compiler.ir.builder import (
+    I64,
+    Builder,
+    Index,
+    Pointer,
+    Value,
+    concatenate,
+    minimum,
+    offset_of,
+    unravel,
+)
 from qrt.compiler.ir.expansions import expansions_for
+from qrt.compiler.ir.loaded import Loaded
 from qrt.compiler.memory.views import Buffer, View, ceil_div
 from qrt.compiler.steps import Step
 from qrt.compiler.targets import INSTRUCTION_SETS, Isa
@@ -48,6 +60,8 @@ class Kernel(Builder):
         self._finishers: list[Callable[[], None]] = []
         self._pointers: dict[Buffer, Pointer] = {}
         self._tables: dict[Hashable, Pointer] = {}
+        self._loaded: dict[tuple[int, np.dtype, int], Value] = {}
+        self._loaded_table = Buffer.of(np.zeros(0, I64))
         self._atoms: dict[Atom, Value] = {}
 
     def pointer(self, buffer: Buffer) -> Pointer:
@@ -95,6 +109,33 @@ class Kernel(Builder):
         variable = as_variable(extent)
         assert variable
         self.slot(variable).store(self.alike(value)[0].astype(I64))
+
+    def constant(self, numbers: Any, dtype: np.dtype, lanes: int = 1) -> Value:
+        if not isinstance(numbers, Loaded) or dtype.kind not in "iu":
+            return super().constant(numbers, dtype, lanes)
+        if lanes == 1:
+            return self._load_at_entry(numbers, dtype, 1)
+        register = self._load_at_entry(numbers, dtype, self.isa.vector_bytes // dtype.itemsize)
+        return concatenate([register] * ceil_div(lanes, register.lanes)).slice(0, lanes)
+
+    def _load_at_entry(self, number: int, dtype: np.dtype, lanes: int) -> Value:
+        if (key := (number, dtype, lanes)) not in self._loaded:
+            entry = (self.pointer(self._loaded_table) + len(self._loaded)).view(dtype)
+            with self.at_entry():
+                self._loaded[key] = entry.load().splat(lanes)
+            table = np.array([number for number, _, _ in self._loaded], I64)
+            self._loaded_table.data, self._loaded_table.size = table, len(table)
+        return self._loaded[key]
+
+    def with_loaded_sizes(self, view: View) -> View:
+        """Its shape and strides become Loaded, unless they are live or in a larger Op's loop."""
+        if self._is_unshared or view.is_live:
+            return view
+
+        def loaded(numbers: Sequence[int]) -> tuple[int, ...]:
+            return tuple(Loaded(n) if n > 1 else n for n in numbers)
+
+        return replace(view, shape=loaded(view.shape), strides=loaded(view.strides))
 
     def table(self, constants: np.ndarray) -> Pointer:
         return self.pointer(Buffer.of(constants))
@@ -185,7 +226,8 @@ def start_within(start: Index, step: int, size: int) -> Index:
     A piece may overhang a live extent, since the buffer reaches to its capacity.
     """
     size = capacity(size)
-    return minimum(start, max(size - step, 0)) if size % step else start
+    may_overhang = size % step or isinstance(size, Loaded)
+    return minimum(start, max(size - step, 0)) if may_overhang else start
 
 
 class Op(Step):

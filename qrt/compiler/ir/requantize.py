@@ -10,6 +10,7 @@ from qrt.cker.arithmetic.fixed_point import INT32_MAX, INT32_MIN, short_multipli
 from qrt.cker.arithmetic.rescale import OutputStage, Rescale, Rounding
 from qrt.compiler.ir.builder import F64, I16, I32, I64, Value
 from qrt.compiler.ir.kernel import Kernel
+from qrt.compiler.ir.loaded import Loaded
 from qrt.compiler.targets.portable import by_register, sign_offset, with_half_added
 
 ANY_INT32 = 2**31
@@ -85,8 +86,8 @@ def narrow(k: Kernel, x: Value, zero_point: int, low: int, high: int, dtype: np.
     """Add a zero point to int32 values, clamp them, and pack them. Bytes get the target's sign."""
     if dtype.itemsize == 1:
         offset = sign_offset(dtype, k.isa.byte_type)
-        packed = k.isa.saturate_to_bytes(x, zero_point + offset, k.isa.byte_type)
-        return packed.clamp(low + offset, high + offset)
+        packed = k.isa.saturate_to_bytes(x, Loaded(zero_point + offset), k.isa.byte_type)
+        return packed.clamp(Loaded(low + offset), Loaded(high + offset))
     inside = x.clamp(low - zero_point, high - zero_point) + zero_point
     return k.isa.saturate_to_words(inside) if dtype == I16 else inside.astype(dtype)
 

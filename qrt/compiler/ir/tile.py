@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
+
 from qrt.compiler.ir.builder import UNUSED, Index, Pointer, Value, next_power_of_two
 from qrt.compiler.ir.expression import Expression, evaluate
 from qrt.compiler.ir.kernel import Kernel
@@ -14,7 +16,7 @@ from qrt.graph.extents import is_live
 
 Destination: TypeAlias = View | Frame
 
-_CYCLES_PER_BORDER_ROW = 8
+_CYCLES_PER_BORDER_ROW, _CYCLES_PER_BORDER_STORE = 8, 1
 
 
 class Piece(NamedTuple):
@@ -126,8 +128,38 @@ def fill(k: Kernel, pointer: Pointer, count: int, number: float) -> None:
 
 def fill_border(k: Kernel, frame: Frame) -> None:
     """The border shares the arena with other tensors, so every run draws it anew."""
-    batch, height, width, channels = frame.shape
-    planes, number = frame.planes, frame.fill + sign_offset(frame.dtype, frame.buffer.dtype)
+    number = frame.fill + sign_offset(frame.dtype, frame.buffer.dtype)
+    if frame.is_live:
+        _fill_live_border(k, frame, number)
+        return
+    starts, stops = _border_runs(frame)
+    if not len(starts):
+        return
+    # A table says where each store goes, since LLVM takes long over a loop for each edge.
+    lanes = min(k.isa.vector_bytes // frame.dtype.itemsize, int((stops - starts).min()))
+    offsets = [
+        min(at, stop - lanes)
+        for start, stop in zip(starts.tolist(), stops.tolist())
+        for at in range(start, stop, lanes)
+    ]
+    table, planes = k.table(np.array(offsets, k.index_type)), frame.planes
+    for image, at in k.share(frame.shape[0], len(offsets), cycles=_CYCLES_PER_BORDER_STORE):
+        (k.at(planes, (image,)) + (table + at).load()).store(number, lanes)
+
+
+def _border_runs(frame: Frame) -> tuple[np.ndarray, np.ndarray]:
+    """Where the stretches of an image's border start and stop: around each plane's own pixels."""
+    _, height, width, channels = frame.shape
+    phases, rows = np.arange(frame.phases), np.arange(frame.top, frame.top + height)
+    planes = np.add.outer(rows * frame.phases, phases) * frame.plane_pixels
+    first, end = (planes - (phases - x) // frame.phases for x in (frame.left, frame.left + width))
+    starts = np.append(0, end) * channels
+    stops = np.append(first, frame.rows * frame.phases * frame.plane_pixels) * channels
+    return starts[starts < stops], stops[starts < stops]
+
+
+def _fill_live_border(k: Kernel, frame: Frame, number: float) -> None:
+    (batch, height, width, channels), planes = frame.shape, frame.planes
 
     def fill_pixels(first: Pointer, count: int) -> None:
         if is_live([count]):

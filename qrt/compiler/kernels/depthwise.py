@@ -19,6 +19,7 @@ from qrt.compiler.ir import assume
 from qrt.compiler.ir import expression as expressions
 from qrt.compiler.ir.builder import F32, I8, I16, I32, I64, Pointer, Value
 from qrt.compiler.ir.kernel import Kernel
+from qrt.compiler.ir.loaded import Loaded
 from qrt.compiler.ir.tile import Destination, Piece, Tile
 from qrt.compiler.kernels.elementwise import Writer, write_registers
 from qrt.compiler.kernels.products import Accumulation, ChannelTable, dot_for, weight_zero_point
@@ -54,11 +55,24 @@ class Depthwise(Writer):
         assume.dense(self.source, first_axis=3)
         assume.fit(self.source, *self.views())
         self.fill_borders(k)
-        expression = expressions.substitute(self.expression, _flat)
+        dot = dot_for(k.isa, self.source.dtype)
+        # A model's layers differ in little but their sizes. A tile of floats is too short to hide
+        # the arithmetic on those.
+        loads_sizes = k.isa.hides_index_arithmetic and dot.depth > 1
+        sized = k.with_loaded_sizes if loads_sizes else lambda view: view
+
+        def flat(place: Destination) -> View:
+            view = _flat(place)
+            assert view
+            return sized(view)
+
+        expression = expressions.substitute(self.expression, flat)
         assert expression is not None
-        destinations = [flat for flat in map(_flat, self.destinations) if flat]
-        emitter = _emitter_for(k.isa, dot_for(k.isa, self.source.dtype))
-        emitter(k, replace(self, expression=expression, destinations=destinations)).emit()
+        destinations = [*map(flat, self.destinations)]
+        op = replace(
+            self, source=sized(self.source), expression=expression, destinations=destinations
+        )
+        _emitter_for(k.isa, dot)(k, op).emit()
 
 
 def _flat(place: Destination) -> View | None:
@@ -129,6 +143,7 @@ class _Emitter(abc.ABC):
         kinds = first_channels.searchsorted(starts % self.channels)
         channels = (first_channels[:, None] + self.order) % self.channels
         kind_of_block = k.table(kinds.astype(I64))
+        has_kinds = len(first_channels) > 1 or isinstance(self.run, Loaded)
         cycles = (
             self.rows
             * dot.depth
@@ -138,7 +153,7 @@ class _Emitter(abc.ABC):
 
         for image, y, start in k.tiles(op.shape, (1, self.rows, self.block), cycles):
             block, _ = divmod(start + (self.block - 1), self.block)
-            kind = (kind_of_block + block).load() if len(first_channels) > 1 else 0
+            kind = (kind_of_block + block).load() if has_kinds else 0
             table = ChannelTable(k, channels.reshape(-1, dot.depth, self.lanes), kind)
             corner = k.at(op.source, (image, y * op.window.stride[0])) + start
             sums = self._sum(table, corner)
@@ -153,7 +168,7 @@ class _Emitter(abc.ABC):
         """A block of an input row, as this column of the window sees it."""
         window, dot = self.op.window, self.dot
         pixel, phase = divmod(cell * window.dilation[1], window.stride[1])
-        place = row + (phase * self.op.source.strides[2] + pixel * self.channels)
+        place = row + (phase * self.op.source.strides[2] + pixel * self.op.source.strides[3])
         stored = place.load(self.block)
         widens = dot.input_type.itemsize > stored.dtype.itemsize
         return stored.astype(dot.input_type) if widens else with_sign(stored, dot.input_type)
@@ -224,7 +239,7 @@ class _ByDots(_Emitter):
                             total = sums[row][register]
                             sums[row][register] = dot.accumulate(total, inputs[register], factor)
                 # LLVM would reorder the additions or load early, and spill to make room.
-                if dot.temporaries or dot.by_element:
+                if dot.temporaries or dot.by_element or dot.depth == 4:
                     self.k.isa.settle([total for row, _ in uses for total in sums[row]])
         return sums
 
@@ -306,9 +321,14 @@ def _unpack(a: Value, b: Value, unit: int) -> list[Value]:
     """Zip units of a and b: those in the low half of each 128 bits, then those in the high."""
     dtype = np.dtype(f"u{a.dtype.itemsize * unit}")
     x, y = a.view(dtype), b.view(dtype)
-    halves = np.arange(x.lanes).reshape(-1, 2, 8 // dtype.itemsize)
-    zips = (np.stack([halves[:, at], halves[:, at] + x.lanes], axis=-1) for at in (0, 1))
-    return [x.shuffle(picks.ravel().tolist(), y).view(a.dtype) for picks in zips]
+    return [x.shuffle(picks, y).view(a.dtype) for picks in _zips(x.lanes, dtype.itemsize)]
+
+
+@functools.cache
+def _zips(lanes: int, itemsize: int) -> list[tuple[int, ...]]:
+    halves = np.arange(lanes).reshape(-1, 2, 8 // itemsize)
+    zips = (np.stack([halves[:, at], halves[:, at] + lanes], axis=-1) for at in (0, 1))
+    return [tuple(picks.ravel().tolist()) for picks in zips]
 
 
 def _transpose(pair: list[Value], unit: int) -> list[Value]:

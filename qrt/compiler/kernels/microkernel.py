@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -221,4 +221,4 @@ def moved(pointers: Sequence[Pointer], by: Index) -> list[Pointer]:
     """Pointers that share a base, moved with one addition."""
     first = pointers[0] + by
     shift = first.offset - pointers[0].offset
-    return [replace(first, offset=pointer.offset + shift) for pointer in pointers]
+    return [Pointer(first.code, first.base, first.dtype, x.offset + shift) for x in pointers]

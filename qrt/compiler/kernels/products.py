@@ -107,10 +107,11 @@ def weight_zero_point(arithmetic: Arithmetic) -> int:
 
 
 def _may_round_toward_zero(k: Kernel, op: Writer) -> bool:
-    """A fused function may compute in floats, so it keeps the usual mode. A table does not care."""
-    has_functions = any(isinstance(n, expressions.Apply) for n in expressions.nodes(op.expression))
+    """A fused function that may compute in floats needs the usual mode."""
+    nodes = expressions.nodes(op.expression)
+    needs_usual_mode = any(isinstance(n, expressions.Apply) and not n.is_integer for n in nodes)
     is_large = math.prod(capacities(op.shape)) >= _RESULTS_PER_MODE_CHANGE
-    return k.isa.rescales_in_floats and is_large and not has_functions
+    return k.isa.rescales_in_floats and is_large and not needs_usual_mode
 
 
 @dataclass(frozen=True, eq=False)

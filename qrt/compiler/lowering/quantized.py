@@ -6,16 +6,18 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from qrt.cker.arithmetic import quantized_arithmetic as cker
-from qrt.cker.arithmetic.rescale import OutputStage
+from qrt.cker.arithmetic.rescale import OutputStage, Rounding
 from qrt.compiler.ir import costs, requantize
 from qrt.compiler.ir.builder import BOOL, F32, I32, U8, Value
-from qrt.compiler.ir.expression import values_of
+from qrt.compiler.ir.expression import apply, values_of
 from qrt.compiler.ir.kernel import Kernel
+from qrt.compiler.ir.loaded import Loaded
 from qrt.compiler.lowering.context import Lowering
 from qrt.compiler.lowering.elementwise import dequantized, function_named, quantized
 from qrt.compiler.lowering.rules import RULES, lowers
@@ -29,7 +31,7 @@ _MOST_SLOPE_CHANGE = 3  # how far from its rounded value `fit_affine` looks for 
 _LAST_BYTE = 255
 
 
-def _span(x: View) -> int:
+def _span(x: View | Value) -> int:
     """The most by which a value and a zero point of its type can differ."""
     return 256**x.dtype.itemsize - 1
 
@@ -47,33 +49,49 @@ def _on_common_scale(
     a: View,
     b: View,
 ) -> View:
+    compute = functools.partial(_combined, combine, params)
+    return lower.map(compute, params.output.dtype, a, b, cost=2 * costs.RESCALE + costs.REQUANTIZE)
+
+
+def _combined(
+    combine: Callable[[Value, Value], Value], params: cker.AddParams, k: Kernel, a: Value, b: Value
+) -> Value:
     """The reference's way: rescale both operands to one scale, combine them, and requantize."""
     # The input stages multiply by at most one half, apart from their shift and their rounding.
     operand_bound = _span(a) << params.a.left_shift
     is_linear = combine in (operator.add, operator.sub)
     bound = 2 * operand_bound if is_linear else (operand_bound + 2) ** 2
-
-    def compute(k: Kernel, a: Value, b: Value) -> Value:
-        total = combine(_input_stage(k, params.a, a), _input_stage(k, params.b, b))
-        return requantize.requantize(k, params.output, total, bound)
-
-    return lower.map(compute, params.output.dtype, a, b, cost=2 * costs.RESCALE + costs.REQUANTIZE)
+    total = combine(_input_stage(k, params.a, a), _input_stage(k, params.b, b))
+    return requantize.requantize(k, params.output, total, bound)
 
 
 def _add_or_sub(sign: int, lower: Lowering, params: cker.AddParams, a: View, b: View) -> View:
     """`sign` is that of b. On bytes, one affine function usually replaces the three rescales."""
-    stage = params.output
-    if a.dtype.itemsize == 1 and capacity(lower.output.size) >= _LEAST_SIZE_TO_FIT:
-        values = values_of(a.dtype)
-        results = stage(np.add.outer(params.a(values), sign * params.b(values)).astype(I32))
-        a_slope, b_slope = (
-            float(operand.rescale.real * stage.rescale.real * 2**operand.left_shift)
-            for operand in (params.a, params.b)
-        )
-        if affine := fit_affine(results, (a_slope, sign * b_slope), stage):
-            compute = functools.partial(_evaluate_affine, affine, stage)
-            return lower.map(compute, stage.dtype, a, b, cost=2 * costs.ARITHMETIC + costs.NARROW)
-    return _on_common_scale(operator.add if sign > 0 else operator.sub, lower, params, a, b)
+    combine, stage = operator.add if sign > 0 else operator.sub, params.output
+    if a.dtype.itemsize > 1 or capacity(lower.output.size) < _LEAST_SIZE_TO_FIT:
+        return _on_common_scale(combine, lower, params, a, b)
+    # It is fitted while kernels are emitted, when the other cores have work too.
+    affine = functools.cache(functools.partial(_affine_for, sign, params, a.dtype))
+
+    def compute(k: Kernel, a: Value, b: Value) -> Value:
+        if fitted := affine():
+            return _evaluate_affine(fitted, stage, k, a, b)
+        return _combined(combine, params, k, a, b)
+
+    cost = 2 * costs.ARITHMETIC + costs.NARROW
+    total = apply(compute, stage.dtype, *lower.broadcast(a, b), cost=cost)
+    is_integer = Rounding.FLOAT64 not in (x.rescale.rounding for x in (params.a, params.b, stage))
+    return lower.compute(replace(total, is_integer=is_integer))
+
+
+def _affine_for(sign: int, params: cker.AddParams, dtype: np.dtype) -> Affine | None:
+    stage, values = params.output, values_of(dtype)
+    results = stage(np.add.outer(params.a(values), sign * params.b(values)).astype(I32))
+    a_slope, b_slope = (
+        float(operand.rescale.real * stage.rescale.real * 2**operand.left_shift)
+        for operand in (params.a, params.b)
+    )
+    return fit_affine(results, (a_slope, sign * b_slope), stage)
 
 
 class Affine(NamedTuple):
@@ -132,7 +150,7 @@ def _centred(a: int, b: int, c: int, shift: int) -> Affine | None:
 
 def _evaluate_affine(affine: Affine, stage: OutputStage, k: Kernel, a: Value, b: Value) -> Value:
     i, j = (with_sign(x, U8).astype(I32) for x in (a, b))
-    centred = (i * affine.a + j * affine.b + affine.c) >> affine.shift
+    centred = (i * Loaded(affine.a) + j * Loaded(affine.b) + Loaded(affine.c)) >> affine.shift
     return requantize.narrow(k, centred, affine.offset, stage.low, stage.high, stage.dtype)
 
 

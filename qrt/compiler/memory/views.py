@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -280,7 +281,7 @@ class Frame:
     def is_live(self) -> bool:
         return is_live(self.shape[1:])
 
-    @property
+    @functools.cached_property
     def planes(self) -> View:
         """Everything, as [batch, row, phase, pixel, channel]."""
         shape = (self.shape[0], self.rows, self.phases, self.plane_pixels, self.shape[3])

@@ -134,6 +134,8 @@ class Portable:
     converts_halves = False  # whether one instruction turns float16 into float32
     # Whether multiply-adds under `rounding_toward_zero` are shorter than its integer `rescaler`.
     rescales_in_floats = False
+    # Whether a long tile runs as fast on Loaded sizes, by scalar work beside its vectors.
+    hides_index_arithmetic = False
     rescales_to_top_byte = False  # whether it has `multiply_add_and_shift` and `top_bytes`
     copies_cost_arithmetic = False  # whether to copy a register takes a dot product's turn
     transposes_neighbours = False  # whether one shuffle zips the even lanes of two registers

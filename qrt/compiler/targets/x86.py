@@ -24,6 +24,16 @@ _NIBBLE_TERMS = 32  # Two int16 hold 16 products each, of up to 15 * 128.
 _MXCSR_TOWARD_ZERO = 0b11 << 13  # the rounding control field
 
 
+@functools.cache
+def _packed_order(lanes: int, parts: int) -> tuple[int, ...]:
+    """The shuffle of 32-bit groups that restores the order after packing `parts` registers.
+
+    A pack instruction works on each 128 bits apart, so it interleaves its operands.
+    """
+    groups = np.arange(lanes).reshape(-1, parts, 4 // parts)
+    return tuple(groups.transpose(1, 0, 2).ravel().tolist())
+
+
 class Avx2(Portable):
     """Bytes are widened for vpmaddwd, because vpmaddubsw saturates."""
 
@@ -32,6 +42,7 @@ class Avx2(Portable):
     weight_cache_bytes = 128 * 1024  # Many of these processors have an L2 of 256 KiB.
     converts_halves = True
     rescales_in_floats = True
+    hides_index_arithmetic = True
 
     def _call(self, instruction: str, dtype: np.dtype, *operands: Value) -> Value:
         """The intrinsic for this vector width, whose result is a register of `dtype`."""
@@ -96,18 +107,10 @@ class Avx2(Portable):
         scratch.store(callers)
         mxcsr("ldmxcsr")
 
-    def _packed_order(self, parts: int) -> list[int]:
-        """The shuffle of 32-bit groups that restores the order after packing `parts` registers.
-
-        A pack instruction works on each 128 bits apart, so it interleaves its operands.
-        """
-        groups = np.arange(self.lanes).reshape(-1, parts, 4 // parts)
-        return groups.transpose(1, 0, 2).ravel().tolist()
-
     def saturate_to_words(self, x: Value) -> Value:
         def pack(pair: Value) -> Value:
             words = self._call("packssdw", I16, *pair.split(self.lanes))
-            return words.view(I32).shuffle(self._packed_order(2)).view(I16)
+            return words.view(I32).shuffle(_packed_order(self.lanes, 2)).view(I16)
 
         if x.lanes <= self.lanes:
             return super().saturate_to_words(x)
@@ -120,7 +123,7 @@ class Avx2(Portable):
             if offset:
                 words = [half.apply("sadd.sat", offset) for half in words]
             packed = self._call("packuswb" if dtype == U8 else "packsswb", dtype, *words)
-            return packed.view(I32).shuffle(self._packed_order(4)).view(dtype)
+            return packed.view(I32).shuffle(_packed_order(self.lanes, 4)).view(dtype)
 
         return by_register(pack, 4 * self.lanes, x)
 

@@ -1,0 +1,26 @@
+"""Numbers that a kernel loads from a table, so that layers which differ only in them share it.
+
+Each Op has its own table. So a Loaded number acts as any int does: only the code differs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+
+def _staying_loaded(operation: Callable[..., int]) -> Any:
+    def method(*operands: object) -> object:
+        result = operation(*operands)
+        return result if result is NotImplemented else Loaded(result)
+
+    return method
+
+
+class Loaded(int):
+    """What is computed from it is loaded too, such as a count of tiles from a size."""
+
+    __add__ = __radd__ = _staying_loaded(int.__add__)
+    __mul__ = __rmul__ = _staying_loaded(int.__mul__)
+    __sub__ = _staying_loaded(int.__sub__)
+    __floordiv__ = _staying_loaded(int.__floordiv__)
