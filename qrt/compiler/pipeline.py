@@ -12,7 +12,7 @@ from qrt.bundle.bundle import NO_DRIVER, Bundle
 from qrt.bundle.image import Code, Image, LoopRecord, Manifest
 from qrt.bundle.request import Request
 from qrt.bundle.store import Store
-from qrt.bundle.target import Target
+from qrt.bundle.target import ARCHITECTURES, Target
 from qrt.compiler import llvm
 from qrt.compiler.driver_code import driver_module
 from qrt.compiler.emit import Emitted, emit
@@ -28,7 +28,7 @@ from qrt.compiler.regions import place
 from qrt.compiler.rows import BufferNumbers, StepTable
 from qrt.compiler.schedule import Schedule, schedule
 from qrt.compiler.targets import INSTRUCTION_SETS
-from qrt.errors import UnsupportedError
+from qrt.errors import LimitError, UnsupportedError
 from qrt.graph import Model, extents
 from qrt.planning.configure import Configuration, configure
 
@@ -89,6 +89,8 @@ def _image(
     rows = StepTable(steps, kernels, buffers)
     manifest = _manifest(configuration, scheduled, rows, buffers, kernels)
     placement = place(list(buffers.numbers), arena, pool, configuration.context.model)
+    if target:
+        _require_addressable(max((x.nbytes for x in placement.regions), default=0), target)
     return Image(
         manifest._replace(regions=placement.regions),
         code,
@@ -97,6 +99,15 @@ def _image(
         placement.buffers,
         placement.literals,
     )
+
+
+def _require_addressable(nbytes: int, target: Target) -> None:
+    bits = ARCHITECTURES[target.architecture].index_bits
+    if nbytes >= 1 << (bits - 1):
+        raise LimitError(
+            f"the model needs {nbytes:,} bytes in one piece, which {target.name}'s {bits}-bit "
+            "addresses cannot reach: give it smaller inputs, or use a 64-bit system"
+        )
 
 
 def _manifest(

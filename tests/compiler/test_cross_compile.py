@@ -7,6 +7,7 @@ import functools
 
 import pytest
 
+import qrt
 from qrt.backend_cpu.layer import Context
 from qrt.cker.nn.backward import BackwardParams
 from qrt.cker.nn.window import Window
@@ -87,3 +88,12 @@ def test_computed_weights_compile_in_both_layouts(isa, type):
     weights = net.graph.input(tensor((2, 9, 9), "int8", 0.1))
     products = (net.matmul(net.input(2, 5, 9), weights, adj_y=adj_y) for adj_y in (False, True))
     assert not compiled(net.model(*products), isa).manifest.numpy_steps
+
+
+def test_a_plan_past_32_bit_addresses_is_refused():
+    net = Network("float32")
+    wide = net.elementwise("ADD", net.input(2**14, 1), net.input(1, 2**14))
+    model = net.model(wide, net.elementwise("NEG", wide), net.elementwise("ABS", wide))
+    compiled(model, INSTRUCTION_SETS["neon"])
+    with pytest.raises(qrt.LimitError, match="32-bit addresses"):
+        compiled(model, INSTRUCTION_SETS["armv7"])

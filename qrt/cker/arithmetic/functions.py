@@ -65,7 +65,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "floor_mod": lambda a, b: np.mod(a, nonzero_divisor(b)),
     "greater": np.greater,
     "greater_equal": np.greater_equal,
-    "left_shift": np.left_shift,
+    # On 32 bits, NumPy would look at only the low half of an int64 count.
+    "left_shift": lambda a, b: (a << b) * (b == b.clip(0, 63)),
     "less": np.less,
     "less_equal": np.less_equal,
     "maximum": lambda a, b: np.where(a > b, a, b),  # b if either is NaN
