@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from qrt.bundle.cache import MEMORY, Cache
@@ -11,9 +11,11 @@ from qrt.compiler import llvm
 from qrt.compiler.ir.kernel import PARAMETERS, Kernel, Op
 from qrt.compiler.memory.views import Buffer
 
-LINES_PER_MODULE = 800
-"""Of IR, which takes LLVM some 25 ms. Modules compile side by side while later kernels are emitted,
+LINES_PER_MODULE = 1500
+"""Of IR, which takes LLVM some 40 ms. Modules compile side by side while later kernels are emitted,
 with Ctrl-C between them."""
+
+_LINES_PER_FUNCTION = 150  # which take LLVM as long as a function's own overhead
 
 
 class Emitted(NamedTuple):
@@ -26,48 +28,32 @@ class Emitted(NamedTuple):
     tasks: int  # into how many shares the work can be split
 
 
-class _Function(NamedTuple):
-    header: str
-    body: str
-    declarations: Iterable[str]
-
-
 def emit(
     ops: Sequence[Op], target: Target, extents: Buffer, cache: Cache = MEMORY
 ) -> tuple[bytes, dict[Op, Emitted]]:
     kernels = {op: Kernel(target, extents) for op in ops}
+    names: dict[str, str] = {}  # by body
     name_of: dict[Op, str] = {}
 
-    def distinct_functions() -> Iterator[_Function]:
-        names: dict[str, str] = {}  # by body
-        for op, kernel in kernels.items():
+    def modules() -> Iterator[str]:
+        functions, declarations, lines = {}, set[str](), 0
+        for done, (op, kernel) in enumerate(kernels.items(), 1):
             op.emit(kernel)
             if (body := kernel.finish()) not in names:
                 names[body] = f"k{len(names)}"
-                header = f"void @{names[body]}{PARAMETERS}"
-                yield _Function(header, body, kernel.declarations.values())
+                functions[f"void @{names[body]}{PARAMETERS}"] = body
+                declarations.update(kernel.declarations.values())
+                lines += body.count("\n") + _LINES_PER_FUNCTION
             name_of[op] = names[body]
+            # Modules shrink towards the end, so that the cores finish together.
+            if functions and lines >= min(
+                LINES_PER_MODULE, (len(ops) - done) * _LINES_PER_FUNCTION
+            ):
+                yield llvm.module_text(functions, declarations)
+                functions, declarations, lines = {}, set(), 0
 
-    modules = map(_module_text, _in_modules(distinct_functions()))
-    code = llvm.compile(modules, target.architecture, target.features, cache)
+    code = llvm.compile(modules(), target.architecture, target.features, cache)
     return code.text, {
         op: Emitted(code.symbols[name_of[op]], k.arguments, k.scratch_bytes, k.cycles, k.tasks)
         for op, k in kernels.items()
     }
-
-
-def _in_modules(functions: Iterable[_Function]) -> Iterator[list[_Function]]:
-    module, lines = [], 0
-    for function in functions:
-        module.append(function)
-        lines += function.body.count("\n")
-        if lines >= LINES_PER_MODULE:
-            yield module
-            module, lines = [], 0
-    if module:
-        yield module
-
-
-def _module_text(functions: Sequence[_Function]) -> str:
-    declarations = {text for function in functions for text in function.declarations}
-    return llvm.module_text({header: body for header, body, _ in functions}, declarations)

@@ -6,7 +6,7 @@ import contextlib
 import math
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from qrt.errors import ModelError
 from qrt.graph import Shape, Tensor, extents
 from qrt.graph.extents import Size
 from qrt.limits import limits
+from qrt.on_demand import dataclass
 
 FREE_ITERATIONS = 1000
 """A loop may take any time for this many iterations, and one for each entry of its longest axis."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from qrt.compiler.ir.builder import I64, offset_of
 from qrt.compiler.ir.kernel import Kernel, Op, start_within
@@ -11,6 +11,7 @@ from qrt.compiler.kernels.scan import tiled_body
 from qrt.compiler.memory.views import Buffer, View, ceil_div, dense_strides
 from qrt.compiler.targets import Isa
 from qrt.graph import Shape
+from qrt.on_demand import dataclass
 
 
 @dataclass(eq=False)

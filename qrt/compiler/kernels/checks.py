@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 from qrt.compiler.ir.builder import I64, Index, Value
 from qrt.compiler.ir.kernel import Kernel, Op, Routine
 from qrt.compiler.memory.views import Buffer, View
 from qrt.compiler.targets.portable import with_sign
 from qrt.graph.extents import Condition, Size, Variable
+from qrt.on_demand import dataclass
 
 
 @dataclass(frozen=True)

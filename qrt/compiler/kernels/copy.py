@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from qrt.compiler.ir.builder import I64, Index, Pointer, next_power_of_two, offset_of
 from qrt.compiler.ir.kernel import Kernel, Op
 from qrt.compiler.memory.views import Buffer, View, merge_axes
 from qrt.compiler.targets.portable import with_sign
 from qrt.graph.extents import capacity, is_live
+from qrt.on_demand import dataclass
 
 _CYCLES_PER_ROW = 4  # of loop and address arithmetic
 

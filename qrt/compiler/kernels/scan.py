@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from qrt.compiler.ir.kernel import Foldable, Kernel, Op
 from qrt.compiler.memory.views import Buffer, View
 from qrt.compiler.targets import Isa
+from qrt.on_demand import dataclass
 
 
 @dataclass(eq=False)

@@ -7,14 +7,13 @@ sums and no branches. Units are grouped by their number of blocks, so few need p
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from qrt.compiler.ir import assume
 from qrt.compiler.ir.builder import F32, I64
 from qrt.compiler.ir.kernel import Kernel
 from qrt.compiler.memory.views import View
+from qrt.on_demand import dataclass
 
 _COLUMN = np.dtype(np.uint16)
 MOST_BLOCK_COLUMNS = 2**16
