@@ -206,7 +206,7 @@ class _Strips(_Emitter):
         for at in k.range(0, count, 1, sums):
             line, offset = self._load(lines, at), at * stride
             for first, row in zip(range(0, len(sums), n), rows):
-                factor = (row + offset).load().splat(self.lanes)
+                factor = self.k.isa.broadcast_float(row + offset)
                 own = sums[first : first + n]
                 sums[first : first + n] = [x.multiply_add(factor, y) for x, y in zip(line, own)]
         return [sums[first : first + n] for first in range(0, len(sums), n)]

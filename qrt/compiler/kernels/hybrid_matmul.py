@@ -318,7 +318,8 @@ class _Emitter:
                         first = step % chains * count + group * len(panels)
                         for at, factor in enumerate(factors, first):
                             sums[at] = dot.accumulate(sums[at], x, factor)
-                        if count > _CHAINS:  # LLVM would load early, and spill sums to make room.
+                        # LLVM would load early, and spill sums to make room.
+                        if count > _CHAINS or k.isa.spills_small_tiles:
                             updated = sums[first : first + len(panels)]
                             k.isa.settle([x for total in updated for x in total.split(self.lanes)])
         totals = [functools.reduce(operator.add, sums[at::count]) for at in range(count)]

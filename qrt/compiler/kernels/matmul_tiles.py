@@ -23,7 +23,6 @@ _MOST_PIXELS = 16
 _INT16_TERMS = 256  # products of int16 and int8 that an int32 is sure to hold
 
 _MOST_UNROLLED = 4
-_BYTES_BY_ELEMENT = 16  # of the register that a dot product picks its inputs from
 _SMALL_FLOAT_TILE, _MOST_ADDED_DOTS = 12, 6  # in accumulators, and in dot products
 
 
@@ -124,8 +123,7 @@ def _unroll_factors(dot: Dot, tile: TileShape) -> list[int]:
     """A loop's own instructions count most in a small tile, and where hyperthreads share a core."""
     factors = range(1, _MOST_UNROLLED + 1)
     if dot.by_element:
-        # One in halves is three instructions, so more of them would only take longer to compile.
-        return [n for n in factors if n * dot.input_bytes * dot.halves <= _BYTES_BY_ELEMENT]
+        return list(factors[: dot.most_unrolled])
     is_small_float = (
         dot.weight_type == F32 and tile.registers > 1 and tile.accumulators <= _SMALL_FLOAT_TILE
     )

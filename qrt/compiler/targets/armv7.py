@@ -6,7 +6,7 @@ import functools
 
 import numpy as np
 
-from qrt.compiler.ir.builder import I8, I16, U8, Builder, Pointer, Value, concatenate
+from qrt.compiler.ir.builder import F32, I8, I16, I32, U8, Builder, Pointer, Value, concatenate
 from qrt.compiler.targets.arm import Neon
 from qrt.compiler.targets.portable import Dot, Portable, by_register
 
@@ -16,8 +16,10 @@ _ENTRIES_PER_LOOKUP = 4 * _HALF
 
 
 class _DotInHalves(Dot):
+    most_unrolled = 4  # No load takes an offset, so each turn of a loop computes many addresses.
+
     def broadcast(self, inputs: Value, number: int, lanes: int) -> Value:
-        """A vdup for each d register. Behind no `freeze`, LLVM would shuffle bytes by a table."""
+        """A vdup for each d register. Without the `freeze`, LLVM would shuffle bytes by a table."""
         pairs = inputs.code.value(f"freeze {inputs.view(I16)}", I16, inputs.lanes // 2)
         return concatenate([pairs.shuffle([2 * number + at] * lanes).view(I8) for at in (0, 1)])
 
@@ -36,6 +38,7 @@ def _narrowed(instruction: str, dtype: np.dtype, x: Value) -> Value:
 class Armv7(Neon):
     name = "armv7"
     registers = 16
+    spills_small_tiles = True
     converts_halves = False  # A Cortex-A8 cannot.
     round_to_int32 = Portable.round_to_int32  # vcvta came with Armv8.
 
@@ -46,6 +49,10 @@ class Armv7(Neon):
 
     def _add_neighbours(self, total: Value, words: Value) -> Value:
         return total.code.call("llvm.arm.neon.vpadals.v4i32.v8i16", total, total, words)
+
+    def broadcast_float(self, pointer: Pointer) -> Value:
+        """As an integer, since LLVM takes a float that may be unaligned through a core register."""
+        return pointer.view(I32).load().splat(self.lanes).view(F32)
 
     def saturate_to_words(self, x: Value) -> Value:
         return _narrowed("vqmovns", I16, x)

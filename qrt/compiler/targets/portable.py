@@ -18,6 +18,7 @@ Constants = Callable[[np.ndarray], Value]
 channels, and the kernel indexes them at run time."""
 
 SIGN_BIT = 0x80  # of a byte
+_BYTES_BY_ELEMENT = 16  # of the register that a dot product picks its inputs from
 
 T = TypeVar("T")
 
@@ -48,6 +49,11 @@ class Dot:
     @property
     def input_bytes(self) -> int:
         return self.depth * self.input_type.itemsize
+
+    @property
+    def most_unrolled(self) -> int:
+        """By element: as many as a register has inputs for. In halves, more only cost code."""
+        return _BYTES_BY_ELEMENT // (self.input_bytes * self.halves)
 
     def for_weights(self, weights: np.ndarray, offset: int = 0) -> Dot:
         """The quickest form that is exact for [..., term], with `offset` taken from each."""
@@ -137,6 +143,7 @@ class Portable:
     # Whether a long tile runs as fast on Loaded sizes, by scalar work beside its vectors.
     hides_index_arithmetic = False
     rescales_to_top_byte = False  # whether it has `multiply_add_and_shift` and `top_bytes`
+    spills_small_tiles = False  # whether even a few sums need `settle`
     copies_cost_arithmetic = False  # whether to copy a register takes a dot product's turn
     transposes_neighbours = False  # whether one shuffle zips the even lanes of two registers
     costs = SKYLAKE
@@ -264,6 +271,10 @@ class Portable:
     def clamp_floats(self, x: Value, low: float, high: float) -> Value:
         """A NaN passes through. A zero at a bound of zero may have either sign."""
         return x.clamp(low, high)
+
+    def broadcast_float(self, pointer: Pointer) -> Value:
+        """Load one into every lane of a register."""
+        return pointer.load().splat(self.lanes)
 
     def larger_floats(self, a: Value, b: Value) -> Value:
         """Where `b` is NaN, the result is either of them."""
