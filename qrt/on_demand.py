@@ -6,6 +6,7 @@ PyInstaller sees only import statements. So each name also has one, under `if TY
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import importlib
@@ -14,14 +15,23 @@ import threading
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-planning = threading.RLock()
-"""Held to import, to plan and to compile. A fork waits for it: the child would otherwise inherit
-Python's lock on a half-imported module, or LLVM's, from a thread that it does not have."""
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=planning.acquire, after_in_parent=planning.release, after_in_child=planning.release
-    )
+def lock_that_forks_wait_for() -> threading.RLock:
+    """A child must not inherit work that is half done, from a thread that it does not have."""
+    lock = threading.RLock()
+
+    def release() -> None:
+        with contextlib.suppress(RuntimeError):  # Ctrl-C may have ended the wait.
+            lock.release()
+
+    if hasattr(os, "register_at_fork"):
+        renew = lock._at_fork_reinit  # type: ignore[attr-defined]
+        os.register_at_fork(before=lock.acquire, after_in_parent=release, after_in_child=renew)
+    return lock
+
+
+planning = lock_that_forks_wait_for()
+"""Held to import and to plan."""
 
 
 @functools.cache

@@ -88,6 +88,11 @@ class Manifest(NamedTuple):
     extents: int
     scratch_bytes: int  # for each thread
 
+    @property
+    def arena_bytes(self) -> int:
+        """With the inputs, which no other tensor overwrites."""
+        return sum(x.nbytes for x in self.regions if x.space in (Space.ARENA, Space.EXTERNAL))
+
     def may_fail(self, *guards: str) -> bool:
         """Whether it has guards of these kinds."""
         return any(fault.kind in guards for fault in self.faults)

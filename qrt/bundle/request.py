@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from qrt.graph import Shape
+from qrt.graph import Model, Shape, Tensor
 from qrt.graph.state import Resized
 from qrt.graph.variables import Feedback
 
@@ -39,6 +39,11 @@ class Request(NamedTuple):
     @property
     def is_bucket(self) -> bool:
         return any(type(size) is Varying for shape in self.shapes for size in shape)
+
+    def inputs(self, model: Model) -> list[Tensor]:
+        """Those that `shapes` are for: the graph's, but for any that an output feeds."""
+        graph, fed = model.graphs[self.graph], {pair.input for pair in self.feedback}
+        return [graph.tensors[at] for at in graph.inputs if at not in fed]
 
     @classmethod
     def from_json(cls, fields: list[Any]) -> Request:

@@ -18,7 +18,7 @@ from qrt.graph import Model
 
 _POOLED_FROM = 16 << 10  # bytes; smaller constants are the Image's own literals
 
-Location = tuple[Region, int]
+InRegion = tuple[Region, int]  # with an offset
 
 
 class Placement(NamedTuple):
@@ -29,7 +29,7 @@ class Placement(NamedTuple):
 
 def place(buffers: Sequence[Buffer], arena: Arena, pool: Pool | None, model: Model) -> Placement:
     """A constant stays in the model's file if it can. Others go to the pool, or are literals."""
-    locations: dict[Buffer, Location] = {}
+    locations: dict[Buffer, InRegion] = {}
     for buffer in buffers:
         if buffer.space is Space.ARENA:
             locations[buffer] = Region(Space.ARENA, "", arena.nbytes), arena.offsets[buffer]
@@ -47,7 +47,7 @@ def place(buffers: Sequence[Buffer], arena: Arena, pool: Pool | None, model: Mod
     return Placement([*regions], np.array(entries, BUFFER), literals)
 
 
-def _in_file(buffer: Buffer, model: Model) -> Location | None:
+def _in_file(buffer: Buffer, model: Model) -> InRegion | None:
     """None if its values were decoded or computed, and so are not the file's own bytes."""
     assert buffer.data is not None
     for name, content in {"": model.content, **model.weights}.items():
@@ -57,7 +57,7 @@ def _in_file(buffer: Buffer, model: Model) -> Location | None:
     return None
 
 
-def _in_pool(constants: Sequence[Buffer], pool: Pool) -> dict[Buffer, Location]:
+def _in_pool(constants: Sequence[Buffer], pool: Pool) -> dict[Buffer, InRegion]:
     # Folded constants are in the pool already, and have their keys for names.
     keys = {
         x: x.name if x.data is None else pool.add(x.data)
@@ -72,7 +72,7 @@ def _in_pool(constants: Sequence[Buffer], pool: Pool) -> dict[Buffer, Location]:
     return locations
 
 
-def _as_literals(constants: Sequence[Buffer]) -> tuple[np.ndarray, dict[Buffer, Location]]:
+def _as_literals(constants: Sequence[Buffer]) -> tuple[np.ndarray, dict[Buffer, InRegion]]:
     """Equal ones stand once."""
     contents = {x: x.data.tobytes() for x in constants if x.data is not None}
     distinct = [*dict.fromkeys(contents.values())]

@@ -13,6 +13,7 @@ from qrt.language.config import read_config
 from qrt.language.decoder import Decoder
 from qrt.language.signatures import decoder_spec
 from qrt.numerics import GENERATING
+from qrt.planning.support import require_supported, unsupported_operators
 from qrt.runtime.executor import Executor, dispatcher_of
 
 
@@ -23,8 +24,24 @@ class Entry(NamedTuple):
     names: Sequence[set[str]]  # by which a user may know each input
 
 
-def plain_entries(model: Model, numerics: str) -> Iterator[Entry]:
-    for key in None, *model.signatures:
+Keys = Sequence[str | None]
+"""Of signatures. None stands for the first graph."""
+
+
+def supported_signatures(model: Model, notes: list[str]) -> Keys:
+    """A model may have others that nobody runs here, as for saving a checkpoint through Flex."""
+    keys = [*model.signatures, None]
+    lacking = {key: unsupported_operators(model, model.signature(key).graph) for key in keys}
+    if all(lacking.values()):
+        require_supported(model, 0)
+    for key in model.signatures:
+        if lacking[key]:
+            notes.append(f"signature {key!r} is left out: qrt lacks {', '.join(lacking[key])}")
+    return [key for key in keys if not lacking[key]]
+
+
+def plain_entries(model: Model, keys: Keys, numerics: str) -> Iterator[Entry]:
+    for key in keys:
         entry = _entry_of(Executor(model, jit=False, numerics=numerics, signature=key))
         yield entry
         # The drop-in returns all of the graph's outputs, which a signature may not.
@@ -33,12 +50,16 @@ def plain_entries(model: Model, numerics: str) -> Iterator[Entry]:
 
 
 def entries_with(
-    model: Model, numerics: str, outputs: Sequence[str | int], feedback: Mapping[str, str]
+    model: Model,
+    keys: Keys,
+    numerics: str,
+    outputs: Sequence[str | int],
+    feedback: Mapping[str, str],
 ) -> list[Entry]:
     """Of each signature that has these tensors."""
     options: dict[str, Any] = {"outputs": outputs or None, "feedback": feedback or None}
     entries, errors = [], []
-    for key in *model.signatures, None:
+    for key in keys:
         try:
             entries.append(
                 _entry_of(Executor(model, jit=False, numerics=numerics, signature=key, **options))

@@ -14,21 +14,24 @@ from qrt.bundle.store import Store
 from qrt.bundle.target import BEST_FIRST, Target
 from qrt.compiler.pipeline import compile
 from qrt.deploy import shapes as declaring
-from qrt.deploy.entries import Entry, entries_with, generator_entries, plain_entries
+from qrt.deploy.entries import (
+    Entry,
+    entries_with,
+    generator_entries,
+    plain_entries,
+    supported_signatures,
+)
 from qrt.deploy.shapes import Declared, Span, Spans
 from qrt.errors import Error, InputError, LimitError, ModelError, UnsupportedError
 from qrt.format import Source, load
 from qrt.format.files import find_model
 from qrt.graph import Model
 from qrt.graph.batches import find_batch
-from qrt.graph.calls import initializing_graphs
+from qrt.graph.calls import reachable_initializers
 from qrt.planning.configure import configure
-from qrt.runtime.dispatch import is_free
+from qrt.runtime.dispatch import is_free, require_no_state
 from qrt.runtime.misfits import blaming_inputs
-from qrt.runtime.replanning import with_larger_capacities
-
-MOST_CAPACITY_SCALE = 256
-"""Sizes that only a run settles have plans for up to this many times their first guess."""
+from qrt.runtime.replanning import enlarged_requests
 
 
 @dataclass(frozen=True)
@@ -42,29 +45,37 @@ class Coverage:
 
 
 def precompile(
-    source: Source, targets: Sequence[Target], coverage: Coverage
+    source: Source, targets: Sequence[Target], coverage: Coverage, notes: list[str]
 ) -> dict[Model, list[Bundle]]:
-    """For each model of the source that a run needs, a Bundle for each target."""
+    """For each model of the source that a run needs, a Bundle for each target.
+
+    What is left out, and may be missed, is added to `notes`.
+    """
     in_order = [x for best in BEST_FIRST for x in dict.fromkeys(targets) if x.name == best.name]
     bundles = {}
-    for model, requests in _requests(source, coverage).items():
+    for model, requests in _requests(source, coverage, notes).items():
         store = Store()  # Targets that pack a constant alike share it.
         bundles[model] = [_bundle(model, requests, target, store) for target in in_order]
     return bundles
 
 
-def _requests(source: Source, coverage: Coverage) -> dict[Model, list[Request]]:
+def _requests(source: Source, coverage: Coverage, notes: list[str]) -> dict[Model, list[Request]]:
     model = load(source)
-    entries = generator_entries(find_model(source), model)
+    keys, entries = supported_signatures(model, notes), generator_entries(find_model(source), model)
     for numerics in sorted(set(coverage.numerics)):
-        entries += plain_entries(model, numerics)
+        entries += plain_entries(model, keys, numerics)
         if coverage.outputs or coverage.feedback:
-            entries += entries_with(model, numerics, coverage.outputs, coverage.feedback)
+            entries += entries_with(model, keys, numerics, coverage.outputs, coverage.feedback)
+    if not coverage.shapes:
+        free = (x for entry in entries for x in entry.inputs if -1 in (x.shape_signature or ())[1:])
+        for name, shape in {x.name: list(x.shape) for x in free}.items():
+            notes.append(
+                f"input {name!r} has free sizes, and with no --shape only {shape} is covered"
+            )
     models = {model_key(entry.model): entry.model for entry in entries}
     requests: dict[Model, list[Request]] = {model: [] for model in models.values()}
     for entry, request in _at_shapes(entries, coverage.shapes):
-        # What CALL_ONCE names makes the initial state.
-        graphs = (at for graph in entry.model.graphs for at in initializing_graphs(graph))
+        graphs = reachable_initializers(entry.model, request.graph)
         initializers = (initializing_request(at, request.numerics) for at in graphs)
         requests[models[model_key(entry.model)]] += [*initializers, request]
     return {model: [*dict.fromkeys(own)] for model, own in requests.items()}
@@ -82,7 +93,7 @@ def _at_shapes(
             try:
                 found += declaring.buckets(_as_planned(entry, spans))
                 used.update(sources)
-            except InputError as error:
+            except (InputError, ModelError) as error:
                 errors |= dict.fromkeys(sources, error)
         # The file's own shapes may be mere placeholders.
         if not found or _takes(entry, entry.request.shapes):
@@ -100,12 +111,13 @@ def _as_planned(entry: Entry, spans: Spans) -> Spans:
     """Those of one sample, where a run would take a batch sample by sample."""
     batch = find_batch(declaring.highest(spans), entry.inputs)
     if batch and not (is_free(batch, entry.inputs) and _takes(entry, declaring.highest(spans))):
+        require_no_state(entry.model, entry.request, batch)
         spans = tuple(
             (Span(1, 1), *x[1:]) if at in batch.positions else x for at, x in enumerate(spans)
         )
     # A plan for a range that the graph cannot take would only fail its guards.
-    if not _takes(entry, declaring.lowest(spans)):
-        with blaming_inputs(entry.inputs, shapes := declaring.highest(spans)):
+    for shapes in dict.fromkeys([declaring.highest(spans), declaring.lowest(spans)]):
+        with blaming_inputs(entry.inputs, shapes):
             configure(entry.model, entry.request._replace(shapes=shapes, capacity_scale=0))
     return spans
 
@@ -151,10 +163,8 @@ def _with_fallbacks(
         yield compile(model, [unguarded], target, store)
         return
     manifest = bundle.images[request].manifest
-    larger = with_larger_capacities(request) if manifest.may_fail(OVER_CAPACITY) else None
-    with contextlib.suppress(LimitError):
-        while larger and larger.capacity_scale <= MOST_CAPACITY_SCALE:
-            yield compile(model, [larger], target, store)
-            larger = with_larger_capacities(larger)
+    if manifest.may_fail(OVER_CAPACITY):
+        with contextlib.suppress(LimitError):
+            yield from (compile(model, [x], target, store) for x in enlarged_requests(request))
     if manifest.may_fail(WRONG_GUESS, OVER_CAPACITY) and not request.is_bucket:
         yield compile(model, [unguarded], target, store)

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+import itertools
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from qrt.bundle.request import Bucket, Shapes, Varying
 from qrt.errors import InputError
-from qrt.graph import Tensor
+from qrt.graph import Shape, Tensor
+
+MOST_COMBINATIONS = 1024
 
 
 class Span(NamedTuple):
@@ -46,33 +50,31 @@ def parse(text: str) -> Declared:
 
 def combined(
     declared: Sequence[Declared], inputs: Sequence[Tensor], names: Sequence[Collection[str]]
-) -> list[tuple[Spans, list[Declared]]]:
-    """Each set of shapes for these inputs, with the declarations that it comes from.
-
-    An input's n-th declaration goes with the n-th of each other. One alone goes with them all.
-    """
+) -> Iterator[tuple[Spans, list[Declared]]]:
+    """Each combination of shapes for these inputs, with the declarations that it comes from."""
     given = [
         [x for x in declared if x.input in own and len(x.spans) == len(tensor.shape)]
         for tensor, own in zip(inputs, names)
     ]
-    count = max(map(len, given), default=0)
-    if uneven := [own for own in given if len(own) not in (0, 1, count)]:
+    if not any(given):
+        return
+    if (count := math.prod(len(own) or 1 for own in given)) > MOST_COMBINATIONS:
         raise InputError(
-            f"input {uneven[0][0].input} has {len(uneven[0])} shapes, and another has {count}: "
-            "they are taken in pairs, so give each input as many, or just one"
+            f"the inputs' shapes have {count:,} combinations, and the most is "
+            f"{MOST_COMBINATIONS:,}: give ranges in place of many shapes"
         )
-    sets = []
-    for n in range(count):
-        chosen = [own[n % len(own)] if own else None for own in given]
-        spans = (
-            x.spans if x else tuple(Span(n, n) for n in t.shape) for x, t in zip(chosen, inputs)
-        )
-        sets.append((tuple(spans), [x for x in chosen if x]))
-    return sets
+    for chosen in itertools.product(*(own or [None] for own in given)):
+        spans = (x.spans if x else _fixed(tensor.shape) for x, tensor in zip(chosen, inputs))
+        yield tuple(spans), [x for x in chosen if x]
+
+
+def _fixed(shape: Shape) -> tuple[Span, ...]:
+    return tuple(Span(size, size) for size in shape)
 
 
 def lowest(spans: Spans) -> Shapes:
-    return tuple(tuple(span.low for span in own) for own in spans)
+    """But a range from 1 is taken to mean "up to", so it keeps its highest size."""
+    return tuple(tuple(x.high if x.low == 1 else x.low for x in own) for own in spans)
 
 
 def highest(spans: Spans) -> Shapes:

@@ -111,7 +111,7 @@ def inspect_model(model: Model, options: ModelOptions) -> Inspection:
         description=model.description,
         file_bytes=len(model.content),
         weight_bytes=_weight_bytes(model),
-        arena_bytes=plan.arena_bytes if plan else None,
+        arena_bytes=plan.manifest.arena_bytes if plan else None,
         multiply_adds=sum(work.values()) if plan else None,
         has_state=has_state(model, entry),
         graphs=len(model.graphs),

@@ -119,7 +119,7 @@ def profile(model: LoadedModel, inputs: Sequence[np.ndarray], runs: int = RUNS) 
         total,
         whole_seconds,
         sum(layer.multiply_adds for layer in layers.values()),
-        plan.arena_bytes,
+        plan.manifest.arena_bytes,
         len(operators) - len(layers),
         sum(layer.floor_seconds or 0 for layer in layers.values()) if rates else None,
         rates.multiply_adds_per_second if rates else {},

@@ -62,6 +62,12 @@ def initializing_graphs(graph: Graph) -> list[int]:
     return [at for op in graph.operators if op.name == "CALL_ONCE" for at in called_graphs(op)]
 
 
+def reachable_initializers(model: Model, entry: int) -> list[int]:
+    """The graphs that make the initial state for a run of that one."""
+    operators = (x for _, x in reachable_operators(model, entry) if x.name == "CALL_ONCE")
+    return [at for operator in operators for at in called_graphs(operator)]
+
+
 def readable_tensors(graph: Graph) -> set[int]:
     """The tensors that hold values. Files also list unused ones, and mere carriers of scales."""
     stored = (at for at, t in enumerate(graph.tensors) if t.has_data or t.is_variable)

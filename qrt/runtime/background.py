@@ -9,16 +9,16 @@ import threading
 from collections.abc import Callable
 
 from qrt.errors import Error
-from qrt.runtime.bundles import Compiled
+from qrt.runtime.bundles import Unlinked
 
 
 class BackgroundCompile(threading.Thread):
     """Once it is no longer alive, it has a result unless it failed or a fork left it behind."""
 
-    def __init__(self, compile: Callable[[], Compiled]) -> None:
+    def __init__(self, compile: Callable[[], Unlinked]) -> None:
         super().__init__(name="qrt-background", daemon=True)
         self._compile = compile
-        self.result: Compiled | None = None
+        self.result: Unlinked | None = None
 
     def run(self) -> None:
         with contextlib.suppress(Error, MemoryError):  # The plan that serves goes on serving.

@@ -32,7 +32,7 @@ else:
     support = on_demand.Module("qrt.planning.support")
 
 
-class Compiled(NamedTuple):
+class Unlinked(NamedTuple):
     """A plan that only waits to be linked."""
 
     bundle: Bundle
@@ -40,7 +40,7 @@ class Compiled(NamedTuple):
     configuration: Callable[[], planning.Configuration]  # which only NumPy steps need
 
 
-class Bundles:
+class BundleSource:
     """It knows no state, so any thread may ask it."""
 
     def __init__(self, model: Model, target: Target | None, precompiled: Precompiled) -> None:
@@ -67,41 +67,39 @@ class Bundles:
         with on_demand.planning:
             return planning.configure(self._model, request)
 
-    def get(self, request: Request, *, is_awaited: bool = True) -> Compiled:
+    def get(self, request: Request, *, is_awaited: bool = True) -> Unlinked:
         if bundle := self.precompiled.bundles.get(request):
-            return Compiled(bundle, request, functools.partial(self.configure, request))
+            # Planning held it to the limits of the machine that compiled it.
+            limits.check("arena_bytes", bundle.images[request].manifest.arena_bytes, "its memory")
+            return Unlinked(bundle, request, functools.partial(self.configure, request))
         found = self._from_jit(request, is_awaited) or self.in_numpy(request)
         if not self._has_warned and (lack := self.precompiled.lacking(request)):
             self._has_warned = True
-            instead = (
-                "compiles the model here"
-                if found.bundle.target
-                else "runs its slower NumPy kernels"
-            )
+            instead = "compiles here" if found.bundle.target else "runs its slower NumPy kernels"
             remedy = f". To remake it: {lack.way_out}" if lack.path else ""
             message = f"qrt {instead}, since {lack.problem}{remedy}"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
         return found
 
-    def in_numpy(self, request: Request) -> Compiled:
+    def in_numpy(self, request: Request) -> Unlinked:
         if request.is_bucket:
             raise UnsupportedError("only native code takes inputs of varying shapes")
         configuration = self.configure(request._replace(capacity_scale=0))
         with on_demand.planning:
             bundle = pipeline.compile_configured([configuration], None)
-        return Compiled(bundle, configuration.request, lambda: configuration)
+        return Unlinked(bundle, configuration.request, lambda: configuration)
 
-    def _from_jit(self, request: Request, is_awaited: bool) -> Compiled | None:
+    def _from_jit(self, request: Request, is_awaited: bool) -> Unlinked | None:
         if self._target is None:
             return None
         key = self._key_of("bundle", request, self._target)
         configure = functools.partial(self.configure, request)
         if key and (bundle := self._store.bundle(key)):
-            return Compiled(bundle, request, configure)
+            return Unlinked(bundle, request, configure)
         with jit.compiling, self._store.lock(key):
             # Another thread or process may have compiled it during the wait.
             if key and (bundle := self._store.bundle(key)):
-                return Compiled(bundle, request, configure)
+                return Unlinked(bundle, request, configure)
             configuration = configure()
             if not jit.llvm_serves():
                 self._target = None
@@ -115,7 +113,7 @@ class Bundles:
             release_pages(content)
         # A Configuration holds every folded constant, so it is kept only if it is needed.
         has_numpy_steps = bundle.images[request].manifest.numpy_steps
-        return Compiled(bundle, request, (lambda: configuration) if has_numpy_steps else configure)
+        return Unlinked(bundle, request, (lambda: configuration) if has_numpy_steps else configure)
 
     @functools.cached_property
     def _store(self) -> Store:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Sequence
 
-from qrt.bundle.request import Shapes
+from qrt.bundle.request import Request, Shapes
 from qrt.errors import InputError, ModelError
-from qrt.graph import Tensor
+from qrt.graph import Model, Tensor
 from qrt.graph.batches import Batch, find_batch
 from qrt.graph.calls import has_state
 from qrt.graph.variables import Feedback
@@ -28,8 +28,7 @@ class Dispatcher:
         feedback: tuple[Feedback, ...] = (),
     ) -> None:
         self.model, self.request = session.model, session.request(index, (), outputs, feedback)
-        self.graph, fed = session.model.graphs[index], {pair.input for pair in feedback}
-        self.inputs = [self.graph.tensors[at] for at in self.graph.inputs if at not in fed]
+        self.graph, self.inputs = self.model.graphs[index], self.request.inputs(self.model)
         self._whole = Replanner(session, self.request)
         self._takes_batches: bool | None = None  # whole, once a plan has shown whether it does
 
@@ -59,16 +58,21 @@ class Dispatcher:
         return None
 
     def _in_turn(self, batch: Batch, shapes: Shapes, exact: bool) -> Program | None:
-        if self.request.feedback or has_state(self.model, self.request.graph):
-            raise InputError(
-                f"the model keeps state for one sample, so a batch of {batch.size} has no clear "
-                "meaning: run the steps of a stream in turn, and give each stream its own executor"
-            )
+        require_no_state(self.model, self.request, batch)
         with contextlib.suppress(ModelError):
             one = self._whole.get(batch.sample_shapes(shapes), exact=exact)
             self._takes_batches = self._takes_batches or False
             return SampleBySample(one, batch, self.graph.tensors)
         return None
+
+
+def require_no_state(model: Model, request: Request, batch: Batch) -> None:
+    """For a batch that would go sample by sample."""
+    if request.feedback or has_state(model, request.graph):
+        raise InputError(
+            f"the model keeps state for one sample, so a batch of {batch.size} has no clear "
+            "meaning: run the steps of a stream in turn, and give each stream its own executor"
+        )
 
 
 def is_free(batch: Batch, inputs: Sequence[Tensor]) -> bool:

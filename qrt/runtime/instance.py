@@ -75,15 +75,13 @@ class Instance:
     def configured(self) -> ConfiguredGraph:
         return self._configure().main
 
-    @property
-    def arena_bytes(self) -> int:
-        """With the inputs, which no other tensor overwrites."""
-        ours = (Space.ARENA, Space.EXTERNAL)
-        return sum(region.nbytes for region in self.manifest.regions if region.space in ours)
-
     @functools.cached_property
     def has_guards(self) -> bool:
         return self.manifest.may_fail(WRONG_GUESS, OVER_CAPACITY)
+
+    @functools.cached_property
+    def guesses_capacities(self) -> bool:
+        return self.manifest.may_fail(OVER_CAPACITY)
 
     @property
     def output_spaces(self) -> set[Space]:

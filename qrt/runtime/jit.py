@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import functools
 import importlib.util
-import os
-import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -21,19 +19,11 @@ else:
 LLVMLITE_RELEASE = "0.50"
 """The one that pyproject.toml asks for. With another, an unknown intrinsic may end the process."""
 
-compiling = threading.RLock()
-"""Apart from `on_demand.planning`, so that a compile in the background holds up no planning.
-A fork waits for it, or the child would inherit LLVM's locks from a thread that it does not have."""
+compiling = on_demand.lock_that_forks_wait_for()
+"""Apart from `on_demand.planning`, so that a compile in the background holds up no planning."""
 
 on_compile: list[Callable[[], None]] = []
 """Each is called before a compile that a run has to wait for."""
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=compiling.acquire,
-        after_in_parent=compiling.release,
-        after_in_child=compiling.release,
-    )
 
 
 def jit_target() -> Target | None:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple, cast
 
 from qrt import on_demand
 from qrt.backend_cpu.user_operators import uses_user_operators
 from qrt.bundle.bundle import Bundle
 from qrt.bundle.release import release
-from qrt.bundle.request import Request, Shapes, holds
+from qrt.bundle.request import Bucket, Request, Shapes, holds
 from qrt.bundle.target import Target, runnable
 from qrt.errors import InputError
 from qrt.graph import Model
@@ -89,13 +89,27 @@ class Precompiled:
         if all(x.numerics != wanted.numerics for x in alike):
             problem = f"{file.path} has no plan for the numerics {wanted.numerics!r}"
             return _lack_of(file, problem, "--numerics", wanted.numerics)
-        if wanted.is_bucket or self.serving(wanted):
-            problem = f"these inputs do not fit what the plans in {file.path} assume"
-        else:
-            shapes = [list(shape) for shape in wanted.shapes]
-            problem = f"{file.path} has no plan for inputs of shapes {shapes}"
-        declared = (f"{at}={','.join(map(str, shape))}" for at, shape in enumerate(wanted.shapes))
-        return _lack_of(file, problem, *(word for x in declared for word in ("--shape", x)))
+        if wanted.resized:
+            return Lack(f"{file.path} cannot serve a model whose state is resized", path="")
+        if wanted.is_bucket or wanted.capacity_scale != 1:
+            return Lack(f"these inputs outgrow every plan in {file.path}", path="")
+        shapes = [list(shape) for shape in wanted.shapes]
+        problem = f"{file.path} has no plan for inputs of shapes {shapes}"
+        return _lack_of(file, problem, *_shape_options(wanted.shapes, alike[0].shapes))
+
+    def after_a_change(self) -> Precompiled:
+        """For the same model with other constants."""
+        if not self._files:
+            return self
+        return Precompiled(lack=Lack(f"{self._files[0].path} has the weights from before", path=""))
+
+
+def _shape_options(wanted: Bucket, first: Bucket) -> Iterator[str]:
+    """An input's first shape may have gone without saying, and must still go with the others'."""
+    for position, (shape, own) in enumerate(zip(wanted, first)):
+        if shape != own:
+            for sizes in [own, shape] if len(wanted) > 1 else [shape]:
+                yield from ("--shape", f"{position}={','.join(map(str, sizes))}")
 
 
 def paths_of(named: Paths | None) -> tuple[str, ...]:
@@ -126,8 +140,7 @@ def precompiled_for(model: Model, named: Sequence[str]) -> Precompiled:
         problem = f"{file.path} was made by another release of qrt ({releases})"
         return Precompiled(lack=_lack_of(file, problem))
     if named:
-        lack = _lack_of(opened[0], f"{paths[0]} was made from another model")
-        raise InputError(f"{lack.problem}. To remake it: {lack.way_out}")
+        raise InputError(f"{paths[0]} was made from another model: `qrt compile` this one")
     # The size tells which it is, of the models in someone else's package.
     problem = f"no file in {VARIABLE} was made from this model of {len(model.content):,} bytes"
     return Precompiled(lack=Lack(problem, "FILE"))

@@ -9,10 +9,9 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -24,6 +23,7 @@ from qrt.graph.extents import capacity
 from qrt.runtime.background import BackgroundCompile
 from qrt.runtime.buckets import Buckets
 from qrt.runtime.instance import Instance, Results
+from qrt.runtime.misfits import blaming_inputs
 from qrt.runtime.program import Guarded, Program
 from qrt.runtime.recent import Recent
 
@@ -34,12 +34,14 @@ SHAPES_BEFORE_A_BUCKET = 2
 RUNS_BEFORE_AN_EXACT_PLAN = 100  # Tiles chosen for exact shapes are only a little faster.
 _RUNS_WITH_NUMPY_STEPS = 2  # Those are much slower, which an exact plan soon repays.
 _CAPACITY_STEP, _MOST_CAPACITY_SCALE = 4, 1 << 16
+_NEVER = math.inf  # runs
 _SHAPES_REMEMBERED = 1024
 
 
-def with_larger_capacities(request: Request) -> Request | None:
-    scale = request.capacity_scale * _CAPACITY_STEP
-    return request._replace(capacity_scale=scale) if scale <= _MOST_CAPACITY_SCALE else None
+def enlarged_requests(request: Request) -> Iterator[Request]:
+    """Those that runs turn to, one after another, as they outgrow a guessed capacity."""
+    while (scale := request.capacity_scale * _CAPACITY_STEP) and scale <= _MOST_CAPACITY_SCALE:
+        yield (request := request._replace(capacity_scale=scale))
 
 
 class Replanner:
@@ -50,7 +52,8 @@ class Replanner:
         self._session, self._request = session, request
         self._exact: Recent[Program] = Recent()
         self._unguarded: Recent[Program] = Recent()
-        self._general: Recent[Program] = Recent()  # a file's buckets, or a callee's NumPy plans
+        self._in_numpy: Recent[Program] = Recent()
+        self._precompiled_buckets: Recent[Program] = Recent()
         self._buckets = Buckets(self._plan_bucket, self._largest_tensor_bytes)
         self._in_bucket: dict[Shapes, Program] = {}
         self._pending: tuple[Shapes, BackgroundCompile] | None = None
@@ -70,7 +73,7 @@ class Replanner:
             compiled = self._session.bundles.in_numpy(self._for(shapes))
             return self.provisional(Program(self._session.link(compiled)), shapes)
 
-        return self._general.get(shapes, in_numpy)
+        return self._in_numpy.get(shapes, in_numpy)
 
     def known_bucket(self, shapes: Shapes) -> Program | None:
         """The one that `get` has chosen for these shapes, and would again. It is quick."""
@@ -80,13 +83,14 @@ class Replanner:
         return self._session.bundles.precompiled.serving(self._for(shapes)) is not None
 
     def provisional(self, general: Program, shapes: Shapes) -> Program:
-        bundles, instance = self._session.bundles, general.instance
+        bundles, manifest = self._session.bundles, general.instance.manifest
         # Who names a precompiled file wants no compiler in the process.
-        if not bundles.has_jit or instance.request in bundles.precompiled.bundles:
-            return Provisional(general, self, shapes, math.inf)
-        runs = (
-            _RUNS_WITH_NUMPY_STEPS if instance.manifest.numpy_steps else RUNS_BEFORE_AN_EXACT_PLAN
-        )
+        if not bundles.has_jit or general.instance.request in bundles.precompiled.bundles:
+            runs = _NEVER
+        elif manifest.numpy_steps:
+            runs = _RUNS_WITH_NUMPY_STEPS
+        else:  # An exact plan would guess smaller capacities, and a run would wait for larger ones.
+            runs = _NEVER if general.instance.guesses_capacities else RUNS_BEFORE_AN_EXACT_PLAN
         return Provisional(general, self, shapes, runs)
 
     def successor(self, general: Program, shapes: Shapes) -> Program | None:
@@ -101,7 +105,8 @@ class Replanner:
         if shapes in self._exact:
             return self.get(shapes)
         if self._pending is None:
-            bundles, request = self._session.bundles, self._for(shapes)
+            bundles, scale = self._session.bundles, general.instance.request.capacity_scale
+            request = self._for(shapes)._replace(capacity_scale=scale)
             compile = BackgroundCompile(lambda: bundles.get(request, is_awaited=False))
             try:
                 compile.start()
@@ -121,11 +126,9 @@ class Replanner:
     def _bucket_for(self, shapes: Shapes) -> Program | None:
         bundles = self._session.bundles
         if request := bundles.precompiled.serving(self._for(shapes)):
-            return (
-                self._general.get(request, lambda: self._plan(request))
-                if request.is_bucket
-                else None
-            )
+            if not request.is_bucket:
+                return None
+            return self._precompiled_buckets.get(request, lambda: self._plan(request))
         if not bundles.has_jit or self._buckets.shapes_noted < SHAPES_BEFORE_A_BUCKET:
             return None
         if (program := self._buckets.find(shapes)) is None:
@@ -153,13 +156,16 @@ class Replanner:
         return self._guarded(self._session.plan(request))
 
     def _guarded(self, instance: Instance) -> Program:
-        exactly = functools.partial(self.get, exact=True)
-        otherwise = exactly if instance.request.is_bucket else self._without_guards
+        otherwise = self._outside_a_bucket if instance.request.is_bucket else self._without_guards
         return Guarded(instance, self._session.state, self._enlarged, otherwise)
+
+    def _outside_a_bucket(self, shapes: Shapes) -> Program:
+        with blaming_inputs(self._request.inputs(self._session.model), shapes):
+            return self.get(shapes, exact=True)
 
     def _enlarged(self, request: Request) -> Instance | None:
         with contextlib.suppress(LimitError, UnsupportedError):
-            if larger := with_larger_capacities(request):
+            if larger := next(enlarged_requests(request), None):
                 return self._session.plan(larger)
         return None
 
@@ -214,5 +220,5 @@ class Provisional(Program):
             self._runs_left -= 1
         elif successor := self._replanner.successor(self._general, self._shapes):
             self._compute = successor.fastest_compute()
-            self._has_successor, self._runs_left = True, math.inf
+            self._has_successor, self._runs_left = True, _NEVER
         return self._compute(inputs)

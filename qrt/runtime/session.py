@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,12 +14,12 @@ from qrt.bundle.request import Bucket, Request, initializing_request
 from qrt.bundle.spaces import Space
 from qrt.errors import InputError
 from qrt.graph import Model
-from qrt.graph.calls import initializing_graphs, reachable_operators
+from qrt.graph.calls import initializing_graphs, reachable_initializers
 from qrt.graph.variables import Feedback
 from qrt.limits import out_of_memory
 from qrt.numerics import profile_named
 from qrt.runtime import pickles
-from qrt.runtime.bundles import Bundles, Compiled
+from qrt.runtime.bundles import BundleSource, Unlinked
 from qrt.runtime.instance import Instance
 from qrt.runtime.jit import jit_target
 from qrt.runtime.linker import Linked, most_threads
@@ -51,17 +51,20 @@ class Session:
         except MemoryError as error:
             raise out_of_memory(error) from error
         self.arrays, self.resources = self.state.arrays, self.state.resources
-        self.use_model(model, precompiled)
+        if precompiled is None:
+            precompiled = precompiled_for(model, options.compiled) if options.jit else Precompiled()
+        self._use(model, precompiled)
         self.lock = threading.RLock()
         _sessions.add(self)
 
-    def use_model(self, model: Model, precompiled: Precompiled | None = None) -> None:
+    def use_model(self, model: Model) -> None:
         """From here on, plan this one. It may differ from the last only in its constants."""
-        _, jit, threads, compiled = self.options
-        precompiled = precompiled or (precompiled_for(model, compiled) if jit else Precompiled())
-        target = jit_target() if jit else None
-        target = target and target._replace(threads=most_threads(threads))
-        self.model, self.bundles = model, Bundles(model, target, precompiled)
+        self._use(model, self.bundles.precompiled.after_a_change())
+
+    def _use(self, model: Model, precompiled: Precompiled) -> None:
+        target = jit_target() if self.options.jit else None
+        target = target and target._replace(threads=most_threads(self.options.threads))
+        self.model, self.bundles = model, BundleSource(model, target, precompiled)
         self._callees: dict[int, Replanner] = {}
         self._initializers: dict[int, Instance] = {}
 
@@ -82,7 +85,7 @@ class Session:
         except MemoryError as error:
             raise out_of_memory(error) from error
 
-    def link(self, compiled: Compiled) -> Instance:
+    def link(self, compiled: Unlinked) -> Instance:
         bundle, request, configuration = compiled
         files = {"": self.model.content, **self.model.weights}
         lent = {(Space.MODEL, name): np.frombuffer(x, np.uint8) for name, x in files.items()}
@@ -103,12 +106,12 @@ class Session:
         With an entry, that is only what its graph reaches.
         """
         self.state.seed_streams()
-        graphs: Iterable[Any] = self.model.graphs
-        if entry is not None:
-            graphs = dict.fromkeys(graph for graph, _ in reachable_operators(self.model, entry))
-        for graph in graphs:
-            for index in initializing_graphs(graph):
-                self._initialize(index)
+        if entry is None:
+            graphs = [at for graph in self.model.graphs for at in initializing_graphs(graph)]
+        else:
+            graphs = reachable_initializers(self.model, entry)
+        for index in graphs:
+            self._initialize(index)
 
     def reset(self) -> None:
         """Plans do not look whether the state is set up, so what was set up is set up anew."""

@@ -26,7 +26,7 @@ _INITIALIZED = "initialized"  # with a graph's number, the key in `resources` th
 
 @dataclass(frozen=True, eq=False)
 class Snapshot:
-    """Pickled Executors hold one, so its fields and their keys are a stored format."""
+    """Pickled Executors hold its fields, so these and their keys are a stored format."""
 
     variables: list[np.ndarray]  # the variable tensors, then the random streams
     resources: dict[Any, Any]  # with the fixed variables that are assigned

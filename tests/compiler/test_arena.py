@@ -46,7 +46,7 @@ def residual_model():
 def test_the_arena_is_near_the_peak_of_live_tensors(jit):
     model = residual_model()
     plan, _ = plan_for(qrt.Executor(model, jit=jit), random_inputs(model))
-    assert plan.arena_bytes <= 1.2 * 3 * 32 * 32 * 16
+    assert plan.manifest.arena_bytes <= 1.2 * 3 * 32 * 32 * 16
 
 
 def test_an_arena_past_the_limit_is_refused(monkeypatch):

@@ -15,7 +15,15 @@ from qrt.cli import main
 from qrt.interpreter import Interpreter
 from tests.compiler.harness import eager_threads
 from tests.compiler.networks import Network
-from tests.kit import GraphBuilder, constant, language, random_array, random_inputs, tensor
+from tests.kit import (
+    GraphBuilder,
+    constant,
+    language,
+    model_of,
+    random_array,
+    random_inputs,
+    tensor,
+)
 from tests.kit.containers import litertlm_file
 from tests.runtime import models
 from tests.runtime.models import floats
@@ -176,7 +184,8 @@ def test_the_same_inputs_give_the_same_bytes(precompiled):
         ("--shape c=2,3", r"--shape c=2,3: no input.*'a' \(float32\[2, 3\]\)"),
         ("--shape a=2,3,1", "that rank"),
         ("--shape a=2,4:9", r"--shape a=2,4:9: input 'a' is built for"),
-        ("--shape a=2,1 --shape a=2,3 --shape a=1,3 --shape b=1,1 --shape b=1,3", "in pairs"),
+        ("--shape a=2,2:3", r"cannot take \[2, 2\]"),
+        (" ".join(f"--shape {x}=2,{n}" for x in "ab" for n in range(40)), "1,600 combinations"),
         ("--tensor missing", "no tensor 'missing'"),
         ("--feedback product", "an output and an input"),
         ("--feedback product=c", "no such input"),
@@ -205,3 +214,23 @@ def test_placeholder_shapes_need_a_shape(agrees, capsys):
     Path("model").write_bytes(model)
     assert main(["compile", "model", "-o", "file"]) == 1 and "--shape" in capsys.readouterr().err
     assert agrees(model, "--shape 0=1,2:64", [[random_array((1, size))] for size in (2, 10, 64)])
+
+
+def test_a_signature_that_cannot_run_is_left_out(agrees, capsys):
+    graphs = [models.one_step(name, [tensor((2,))], [tensor((2,))]) for name in ("NEG", "FlexSave")]
+    model = model_of(*graphs, signatures={"infer": 0, "save": 1})
+    assert agrees(model, "", [[np.float32([1, 2])]], signature="infer")
+    assert "signature 'save' is left out" in capsys.readouterr().err
+
+
+def test_a_batch_for_a_model_with_state_is_refused(precompiled, capsys):
+    model, file = precompiled(models.recurrent())
+    assert main(["compile", model, "--shape", "0=1:4,2", "-o", file]) == 1
+    assert "keeps state for one sample" in capsys.readouterr().err
+
+
+def test_the_limit_on_memory_holds_where_it_runs(precompiled, monkeypatch):
+    model, file = precompiled(convolutions())
+    monkeypatch.setattr(qrt.limits, "arena_bytes", 1000)
+    with pytest.raises(qrt.LimitError, match="arena bytes"):
+        qrt.Executor(model, compiled=file).run(*random_inputs(convolutions()))

@@ -16,8 +16,9 @@ from qrt.bundle.file import open_precompiled
 from qrt.bundle.target import Target, runnable
 from qrt.cli import main
 from qrt.format import load
+from qrt.interpreter import Interpreter
 from qrt.runtime.executor import plan_for
-from tests.kit import one_operator, tensor
+from tests.kit import constant, one_operator, tensor
 from tests.kit.platforms import needs_posix
 from tests.runtime import models
 
@@ -162,3 +163,34 @@ def test_a_pickle_keeps_the_file_and_opens_without_it(precompiled, no_llvm, monk
     os.remove(file)
     with pytest.warns(RuntimeWarning, match="no such file"):
         assert_array_equal(pickle.loads(pickled).run(zeros)[0], [[11, 12]])
+
+
+@needs_posix
+def test_following_the_way_out_again_and_again_loses_no_plan(precompiled):
+    content, options = models.difference_and_product(), ["--shape", "b=1,3", "--shape", "b=2,1"]
+    runs = [
+        [np.ones(shape, "f") for shape in both]
+        for both in [((2, 3), (1, 3)), ((5, 3), (1, 1)), ((4, 4), (4, 4))]
+    ]
+    for inputs in runs[1:]:
+        model, file = precompiled(content, *options)
+        with pytest.warns(RuntimeWarning) as caught:
+            qrt.Executor(model, compiled=file).run(*inputs)
+        options = shlex.split(str(caught[0].message).partition("qrt compile MODEL")[2])[:-2]
+    executor = qrt.Executor(model, compiled=precompiled(content, *options)[1])
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert [executor.run(*inputs)[0].shape for inputs in runs] == [(2, 3), (5, 3), (4, 4)]
+
+
+def test_a_constant_that_is_set_is_not_passed_over(precompiled, monkeypatch):
+    model, file = precompiled(
+        one_operator("ADD", [tensor((2,)), constant([1.0, 2.0])], [tensor((2,))])
+    )
+    monkeypatch.setenv("QRT_COMPILED", file)
+    interpreter = Interpreter(model)
+    interpreter.allocate_tensors()
+    interpreter.set_tensor(1, np.float32([5, 6]))
+    with pytest.warns(RuntimeWarning, match="weights from before$"):
+        interpreter.invoke()
+    assert interpreter.get_tensor(2).tolist() == [5, 6]

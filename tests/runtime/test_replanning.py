@@ -18,6 +18,7 @@ from qrt.runtime.replanning import RUNS_BEFORE_AN_EXACT_PLAN
 from qrt.runtime.session import Options, Session
 from tests.kit import one_operator, tensor
 from tests.kit.platforms import needs_jit, needs_posix
+from tests.runtime.models import counted_loop, grown
 
 pytestmark = needs_jit
 
@@ -85,6 +86,17 @@ def test_a_compile_that_fails_is_not_tried_on_each_run(compiles, ran, monkeypatc
     with jit.compiling:
         run(executor, 5, 5)
         assert ran[-1].is_bucket and not background.running()
+
+
+def test_a_bucket_that_guesses_capacities_is_not_replaced(compiles):
+    executor = qrt.Executor(counted_loop(grown, shape=(2, 2)))
+    for rows in 1, 2, 3:
+        executor.run(np.int32(100), np.ones((rows, 2), "f"))
+    compiles.clear()
+    for _ in range(2 * RUNS_BEFORE_AN_EXACT_PLAN):
+        assert len(executor.run(np.int32(100), np.ones((3, 2), "f"))[0]) == 103
+        finish_compiling()
+    assert not compiles
 
 
 def test_a_graph_that_numpy_calls_is_compiled_only_for_shapes_that_repeat(compiles, ran):

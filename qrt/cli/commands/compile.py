@@ -13,6 +13,7 @@ from pathlib import Path
 
 from qrt.bundle import file, sections
 from qrt.bundle.bundle import Bundle
+from qrt.bundle.keys import hash_names
 from qrt.bundle.request import Request
 from qrt.bundle.target import BEST_FIRST, DEFAULT_MOST_THREADS, Target
 from qrt.cli import options, terminal
@@ -71,19 +72,23 @@ def main(arguments: argparse.Namespace) -> int:
     targets = [_target(name, arguments.threads) for name in arguments.target or ["native"]]
     coverage = Coverage(
         arguments.numerics or Coverage.numerics,
-        [*map(shapes.parse, arguments.shape)],
+        [*dict.fromkeys(map(shapes.parse, arguments.shape))],
         [int(name) if name.isdecimal() else name for name in arguments.tensor],
         dict(map(_feedback_pair, arguments.feedback)),
     )
     check_destination(arguments.output, [file_at(arguments.model), *arguments.model.rglob("*")])
     if problem := llvm_problem():
         raise UnsupportedError(problem)
+    if "blake3" not in hash_names():  # The file would differ from one that another machine makes.
+        raise UnsupportedError("compiling needs blake3: pip install blake3")
+    notes: list[str] = []
     with writing(arguments.output) as output:
         terminal.tell_of_compiling()
-        bundles = precompile(arguments.model, targets, coverage)
+        bundles = precompile(arguments.model, targets, coverage, notes)
         names = [bundle.target.name for bundle in next(iter(bundles.values())) if bundle.target]
         pieces = file.pieces(bundles, _options(names, arguments.threads, coverage))
         output.writelines(pieces)
+    terminal.tell_all(notes, ())
     plans = [plan for model, own in bundles.items() for plan in _plans(model, own[0])]
     size = sections.size_of(pieces)
     if arguments.json:
@@ -133,15 +138,19 @@ def _plans(model: Model, bundle: Bundle) -> list[_Plan]:
     """Without those that only take over when a guard fails."""
     plans: dict[Request, _Plan] = {}
     for request, image in bundle.images.items():
-        keys = [key for key, x in model.signatures.items() if x.graph == request.graph]
         plan = _Plan(
-            keys[0] if keys else f"graph {request.graph}",
+            _name_of(model, request.graph),
             [",".join(map(str, shape)) for shape in request.shapes],
             request.numerics,
             len(image.manifest.numpy_steps),
         )
         plans.setdefault(request._replace(capacity_scale=1), plan)
     return [*plans.values()]
+
+
+def _name_of(model: Model, graph: int) -> str:
+    keys = [key for key, signature in model.signatures.items() if signature.graph == graph]
+    return keys[0] if keys else "(initial state)" if graph else "(first graph)"
 
 
 def _listed(shapes: list[str]) -> str:
