@@ -10,7 +10,7 @@ import contextlib
 import ctypes
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from ctypes import c_bool, c_char_p, c_int, c_size_t, c_uint, c_void_p
 from typing import Any
 
@@ -49,7 +49,7 @@ _OPTIMIZATION_LEVEL = 2  # of code generation. No passes over the IR run.
 
 
 @functools.cache
-def functions() -> dict[str, Callable[..., Any]]:
+def functions() -> Mapping[str, Callable[..., Any]]:
     """Loads the library, which raises if it is damaged."""
     with on_demand.planning:
         from llvmlite import utils

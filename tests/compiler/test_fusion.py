@@ -93,3 +93,10 @@ def test_a_long_epilogue_loops_over_its_tile_and_into_a_frame(type, function, wi
     operands = [net.conv(x, channels), x][: 2 if function == "ADD" else 1]
     strided = net.depthwise(net.elementwise(function, *operands), stride=2)
     assert (0, 1) in operators_by_step(net.model(strided))
+
+
+@pytest.mark.parametrize("shape", [(2, 6, 5, 3), (1, 1, 300, 1), (1, 4, 4, 70)])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_border_is_drawn_however_its_edges_differ_in_length(shape, stride):
+    net = Network("int8")
+    assert_native(net.model(net.depthwise(net.input(*shape), stride=stride)))

@@ -262,13 +262,14 @@ class _Shuffle(Value):
     def __init__(self, first: Value, second: Value | None, picks: tuple[int, ...]) -> None:
         self.code, self.dtype, self.lanes = first.code, first.dtype, len(picks)
         self.type, self.number = type_name(self.dtype, self.lanes), None
-        self._sources = (first, second) if second else (first,)
+        self._sources = [first, second] if second else [first]
         self._picks, self._name, self._line = picks, f"%{self.code.fresh()}", self.code.reserve()
 
     @property
     def name(self) -> str:  # type: ignore[override]
         if not self._line.text:
-            first, second, *_ = *self._sources, f"{self._sources[0].type} poison"
+            first, *others = self._sources
+            second = others[0] if others else f"{first.type} poison"
             mask = _shuffle_mask(self._picks)
             self._line.text = f"{self._name} = shufflevector {first}, {second}, {mask}"
         return self._name

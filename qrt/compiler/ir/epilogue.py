@@ -24,10 +24,10 @@ class Vector(NamedTuple):
 
 
 class _Repetition(NamedTuple):
-    """The first `period` vectors come `count` times, each time `shift` further in the tile."""
+    """Each turn writes vectors like the first `period`, but `shift` further in the tile."""
 
     period: int
-    count: int
+    turns: int
     shift: tuple[int, ...]
 
 
@@ -47,20 +47,18 @@ def write_vectors(
         return
     k, rest = tile.k, list(vectors)
     while rest:
-        period, count, shift = _best_repetition(rest)
-        if count == 1:
+        period, turns, shift = _best_repetition(rest)
+        if turns == 1:
             write(tile, rest.pop(0))
             continue
-        looped, rest = rest[: period * count], rest[period * count :]
+        looped, rest = rest[: period * turns], rest[period * turns :]
         pitch = max(vector.computed.lanes for vector in looped)
         scratch = k.scratch(looped[0].computed.dtype, len(looped) * pitch)
         for at, vector in enumerate(looped):
             (scratch + at * pitch).store(vector.computed)
-        for turn in k.range(0, count):
-            moved, first = (
-                Tile(k, _shifted(tile.corner, turn, shift)),
-                scratch + turn * (period * pitch),
-            )
+        for turn in k.range(0, turns):
+            moved = Tile(k, _shifted(tile.corner, turn, shift))
+            first = scratch + turn * (period * pitch)
             for at, (computed, pieces) in enumerate(looped[:period]):
                 write(moved, Vector((first + at * pitch).load(computed.lanes), pieces))
 
@@ -79,7 +77,7 @@ def _best_repetition(vectors: Sequence[Vector]) -> _Repetition:
         while length < len(vectors) and _follows(vectors[length - period], vectors[length], shift):
             length += 1
         found.append(_Repetition(period, length // period, shift))
-    return max(found, key=lambda repetition: repetition.period * (repetition.count - 1))
+    return max(found, key=lambda repetition: repetition.period * (repetition.turns - 1))
 
 
 def _follows(earlier: Vector, later: Vector, shift: Sequence[int]) -> bool:

@@ -47,11 +47,8 @@ class Kernel(Builder):
         """`extents` is the run's table of live extents."""
         architecture = ARCHITECTURES[target.architecture]
         super().__init__(architecture, expansions_for(architecture))
-        self.isa, self.threads, self._extents = (
-            INSTRUCTION_SETS[target.isa],
-            target.threads,
-            extents,
-        )
+        self.isa, self.threads = INSTRUCTION_SETS[target.isa], target.threads
+        self._extents = extents
         self.arguments: list[Buffer] = []
         self.scratch_bytes = 0
         self.cycles = 0.0  # a rough cost, which decides what is worth a second thread

@@ -17,6 +17,7 @@ from qrt.graph.extents import is_live
 Destination: TypeAlias = View | Frame
 
 _CYCLES_PER_BORDER_ROW, _CYCLES_PER_BORDER_STORE = 8, 1
+_MOST_NARROW_STORES = 4  # for each stretch of a border, on average
 
 
 class Piece(NamedTuple):
@@ -129,25 +130,32 @@ def fill(k: Kernel, pointer: Pointer, count: int, number: float) -> None:
 def fill_border(k: Kernel, frame: Frame) -> None:
     """The border shares the arena with other tensors, so every run draws it anew."""
     number = frame.fill + sign_offset(frame.dtype, frame.buffer.dtype)
-    if frame.is_live:
-        _fill_live_border(k, frame, number)
-        return
-    starts, stops = _border_runs(frame)
+    if frame.is_live or not _fill_border_from_table(k, frame, number):
+        _fill_border_by_rows(k, frame, number)
+
+
+def _fill_border_from_table(k: Kernel, frame: Frame, number: float) -> bool:
+    """One loop, which compiles faster than one for each edge. Its stores all have one width, so it
+    declines where a short stretch would make too many of them."""
+    starts, stops = _border_stretches(frame)
     if not len(starts):
-        return
-    # A table says where each store goes, since LLVM takes long over a loop for each edge.
-    lanes = min(k.isa.vector_bytes // frame.dtype.itemsize, int((stops - starts).min()))
+        return True
+    register, lengths = k.isa.vector_bytes // frame.dtype.itemsize, stops - starts
+    lanes = min(register, int(lengths.min()))
+    if lanes < register and lengths.mean() > _MOST_NARROW_STORES * lanes:
+        return False
     offsets = [
         min(at, stop - lanes)
         for start, stop in zip(starts.tolist(), stops.tolist())
         for at in range(start, stop, lanes)
     ]
-    table, planes = k.table(np.array(offsets, k.index_type)), frame.planes
+    table = k.table(np.array(offsets, k.index_type))
     for image, at in k.share(frame.shape[0], len(offsets), cycles=_CYCLES_PER_BORDER_STORE):
-        (k.at(planes, (image,)) + (table + at).load()).store(number, lanes)
+        (k.at(frame.planes, (image,)) + (table + at).load()).store(number, lanes)
+    return True
 
 
-def _border_runs(frame: Frame) -> tuple[np.ndarray, np.ndarray]:
+def _border_stretches(frame: Frame) -> tuple[np.ndarray, np.ndarray]:
     """Where the stretches of an image's border start and stop: around each plane's own pixels."""
     _, height, width, channels = frame.shape
     phases, rows = np.arange(frame.phases), np.arange(frame.top, frame.top + height)
@@ -158,7 +166,7 @@ def _border_runs(frame: Frame) -> tuple[np.ndarray, np.ndarray]:
     return starts[starts < stops], stops[starts < stops]
 
 
-def _fill_live_border(k: Kernel, frame: Frame, number: float) -> None:
+def _fill_border_by_rows(k: Kernel, frame: Frame, number: float) -> None:
     (batch, height, width, channels), planes = frame.shape, frame.planes
 
     def fill_pixels(first: Pointer, count: int) -> None:
