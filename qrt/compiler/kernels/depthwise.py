@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import abc
 import functools
+import itertools
 import operator
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -30,6 +32,8 @@ from qrt.graph.extents import capacities
 
 MOST_TAPS = 128  # every tap is unrolled
 _MOST_ROWS = 8
+_SHUFFLING_REGISTERS = 4  # for an input row's taps, while they are transposed
+_RELOADING_REGISTERS = 8  # for weights that do not stay in registers, since LLVM loads them early
 
 # Costs, fitted to timings of MobileNet's layers.
 _SETUP_IN_ROWS, _INPUT_ROW_IN_ROWS = 0.5, 0.25  # as shares of the work for one output row
@@ -119,9 +123,12 @@ class _Emitter(abc.ABC):
     @abc.abstractmethod
     def _sum(self, table: ChannelTable, corner: Pointer) -> list[list[Value]]: ...
 
+    def _registers_for_sums(self) -> int:
+        return self.k.isa.registers // 2
+
     def _rows_per_tile(self) -> int:
         """More rows share more of their inputs, as long as their sums stay in registers."""
-        most = min(self.k.isa.registers // 2 // self.dot.depth, _MOST_ROWS, self.height)
+        most = min(self._registers_for_sums() // self.dot.depth, _MOST_ROWS, self.height)
         overlap = max(self.op.window.size[0] - self.op.window.stride[0], 0)
 
         def cost(rows: int) -> float:
@@ -156,13 +163,9 @@ class _Emitter(abc.ABC):
             kind = (kind_of_block + block).load() if has_kinds else 0
             table = ChannelTable(k, channels.reshape(-1, dot.depth, self.lanes), kind)
             corner = k.at(op.source, (image, y * op.window.stride[0])) + start
-            sums = self._sum(table, corner)
-            for register in range(dot.depth):
-                finish = accumulation.epilogue(table.register(register))
-                for row in sums:
-                    row[register] = finish(row[register], None)
-                accumulation.settle(k, [row[register] for row in sums])
-            self._write(accumulation, Tile(k, (image, y, start)), sums)
+            sums = [total for row in self._sum(table, corner) for total in row]
+            results = accumulation.finish_tile(table, sums)
+            self._write(accumulation, Tile(k, (image, y, start)), results)
 
     def _tap(self, row: Pointer, cell: int) -> Value:
         """A block of an input row, as this column of the window sees it."""
@@ -173,24 +176,24 @@ class _Emitter(abc.ABC):
         widens = dot.input_type.itemsize > stored.dtype.itemsize
         return stored.astype(dot.input_type) if widens else with_sign(stored, dot.input_type)
 
-    def _write(self, accumulation: Accumulation, tile: Tile, sums: list[list[Value]]) -> None:
+    def _write(self, accumulation: Accumulation, tile: Tile, results: Iterable[Value]) -> None:
         """Registers go out in their dealt order, and one shuffle after narrowing undoes that."""
         k, depth = self.k, self.dot.depth
         natural = np.empty_like(self.order)
         natural[self.order] = np.arange(self.block)
 
-        def narrow(results: Value) -> Value:
-            narrowed = accumulation.narrow(k, results)
+        def narrow(wide: Value) -> Value:
+            narrowed = accumulation.narrow(k, wide)
             rows = np.arange(0, narrowed.lanes, self.block)
             return narrowed.shuffle((rows[:, None] + natural).ravel().tolist())
 
         count = min(self.block, self.run)
-        registers = [
-            (row[at], [Piece(0, count, (y, 0))] if at == 0 else [])
-            for y, row in enumerate(sums)
+        pieces = [
+            [Piece(0, count, (y, 0))] if at == 0 else []
+            for y in range(self.rows)
             for at in range(depth)
         ]
-        write_registers(tile, self.op, registers, narrow)
+        write_registers(tile, self.op, zip(results, pieces), narrow)
 
 
 class _ByDots(_Emitter):
@@ -218,30 +221,34 @@ class _ByDots(_Emitter):
                 source_row = row * window.stride[0] + cell * window.dilation[0]
                 reach.setdefault(source_row, []).append((row, cell))
 
+        @functools.cache
+        def place(group: int, addend: int, cell: int, register: int) -> Pointer | None:
+            """Of weights. None where a further addend is all zeros, as most are."""
+            arranged = self.addends[addend][cell, group][table.channels[:, register]]
+            if addend and not arranged.any():
+                return None
+            by_term = arranged[..., self._taps_in_lane(group, register)]
+            return table.place(by_term.reshape(len(arranged), -1))
+
+        load = operator.methodcaller("load", self.block)
+        weights = functools.cache(load) if self._keeps_weights() else load
         for group in range(self.addends[0].shape[1]):
-
-            @functools.cache
-            def weights(term: int, cell: int, register: int, group: int = group) -> Value | None:
-                """None where a further addend is all zeros, as most are."""
-                arranged = self.addends[term][cell, group][table.channels[:, register]]
-                if term and not arranged.any():
-                    return None
-                by_term = arranged[..., self._taps_in_lane(group, register)]
-                return table.add(by_term.reshape(len(arranged), -1))
-
             for source_row, uses in sorted(reach.items()):
                 first = corner + source_row * self.op.source.strides[1]
                 inputs = self._interleave([self._tap(first, cell) for cell in self._cells(group)])
-                for register in registers:
-                    for row, cell in uses:
-                        factors = (weights(n, cell, register) for n in range(len(self.addends)))
-                        for factor in filter(None, factors):
+                for register, x in enumerate(inputs):
+                    for (row, cell), addend in itertools.product(uses, range(len(self.addends))):
+                        if at := place(group, addend, cell, register):
                             total = sums[row][register]
-                            sums[row][register] = dot.accumulate(total, inputs[register], factor)
+                            sums[row][register] = dot.accumulate(total, x, weights(at))
                 # LLVM would reorder the additions or load early, and spill to make room.
-                if dot.temporaries or dot.by_element or dot.depth == 4:
+                if dot.temporaries or dot.depth == 4:
                     self.k.isa.settle([total for row, _ in uses for total in sums[row]])
         return sums
+
+    def _keeps_weights(self) -> bool:
+        """Whether they stay in registers, or are loaded again for each input row."""
+        return True
 
     def _cells(self, group: int) -> range:
         """The columns of the window that one dot product takes."""
@@ -270,6 +277,13 @@ class _ByTransposedDots(_ByDots):
     def __init__(self, k: Kernel, op: Depthwise) -> None:
         super().__init__(k, op)
         self.order = np.arange(self.block).reshape(self.lanes, 4).T.ravel()
+
+    def _registers_for_sums(self) -> int:
+        return self.k.isa.registers - _SHUFFLING_REGISTERS - _RELOADING_REGISTERS
+
+    def _keeps_weights(self) -> bool:
+        needed = (self.rows + self.op.window.size[0] * len(self.addends)) * self.dot.depth
+        return needed + _SHUFFLING_REGISTERS <= self.k.isa.registers
 
     def _taps_in_lane(self, group: int, register: int) -> list[int]:
         count = len(self._cells(group))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -85,7 +86,7 @@ def reshaped(place: Destination, shape: Sequence[int]) -> Destination | None:
 def write_registers(
     tile: Tile,
     op: Writer,
-    registers: Sequence[tuple[Value, Sequence[Piece]]],
+    registers: Iterable[tuple[Value, Sequence[Piece]]],
     narrow: Callable[[Value], Value],
 ) -> None:
     """Finish a tile of 32-bit results, as many registers at once as fill one when narrowed."""
@@ -101,7 +102,8 @@ def write_registers(
         ]
         return Vector(narrow(concatenate([value for value, _ in group])), pieces)
 
-    groups = (registers[at : at + together] for at in range(0, len(registers), together))
+    remaining = iter(registers)
+    groups = iter(lambda: list(itertools.islice(remaining, together)), [])
     write_vectors(tile, op.expression, op.destinations, map(narrowed, groups))
 
 

@@ -200,25 +200,19 @@ class MatmulEmitter:
         patches: list[Pointer],
         corrections: list[Pointer] | None,
     ) -> None:
-        k, op, batch, registers = self.k, self.op, corner[:-2], range(self.tile.registers)
+        k, op, batch = self.k, self.op, corner[:-2]
         channel = start_within(block * self.block, self.block, self.channels)
         table = ChannelTable(k, self.table_channels, offset_of(batch, self.table_strides) + block)
         sums = self._initial_sums(accumulation, table, corner, channel, corrections)
         sums = self.microkernel.accumulate(k, sums, patches, self._panels(batch, channel))
 
         scales = self._at_pixels(op.rows.scales, corner) if op.rows else None
-        biases = self.loaded_bias and self._per_channel(self.loaded_bias, batch, channel)
-        for register in registers:
-            finish = accumulation.epilogue(
-                table.register(register), biases[register] if biases else None
-            )
-            for pixel, at in enumerate(range(register, len(sums), len(registers))):
-                sums[at] = finish(sums[at], scales[pixel].load() if scales else None)
-            accumulation.settle(k, sums[register :: len(registers)])
+        biases = self._per_channel(self.loaded_bias, batch, channel) if self.loaded_bias else None
+        results = accumulation.finish_tile(table, sums, biases, scales)
         pieces = [
             [Piece(0, min(self.lanes, capacity(self.channels) - first), (y, x, first))]
             for y, x in self.pixels
             for first in range(0, self.block, self.lanes)
         ]
         narrow = functools.partial(accumulation.narrow, k)
-        write_registers(Tile(k, [*corner, channel]), op, list(zip(sums, pieces)), narrow)
+        write_registers(Tile(k, [*corner, channel]), op, zip(results, pieces), narrow)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -215,10 +216,25 @@ class Accumulation:
         rescale = requantize.rescaler(channels, stage.rescale, self.bound, signed)
         return lambda sums, _: rescale(sums if addend is None else sums.astype(I64) + addend)
 
-    def settle(self, k: Kernel, results: list[Value]) -> None:
-        """After the epilogue of one register of channels, or LLVM loads every addend at once."""
+    def finish_tile(
+        self,
+        table: ChannelTable,
+        sums: Sequence[Value],
+        biases: Sequence[Value] | None = None,
+        scales: Sequence[Pointer] | None = None,
+    ) -> Iterable[Value]:
+        """The epilogue of sums that are listed by pixel, then by register of channels."""
+        registers = range(table.channels.shape[1])
         if isinstance(self.shortcut, TopByteRescale):
-            k.isa.settle(results)
+            # Each is computed only as it is stored, or LLVM loads all addends first, and spills.
+            rescalers = [self.shortcut.rescaler(table.register(at)) for at in registers]
+            return (rescale(x) for rescale, x in zip(itertools.cycle(rescalers), sums))
+        results = list(sums)
+        for register in registers:  # One at a time, few of their constants take up registers.
+            finish = self.epilogue(table.register(register), biases[register] if biases else None)
+            for pixel, at in enumerate(range(register, len(sums), len(registers))):
+                results[at] = finish(sums[at], scales[pixel].load() if scales else None)
+        return results
 
     def narrow(self, k: Kernel, results: Value) -> Value:
         if isinstance(self.shortcut, TopByteRescale):

@@ -68,9 +68,8 @@ class Dot:
 
     def together(self, by_pixel: Sequence[T]) -> list[tuple[T, ...]]:
         """In the groups that it takes at once. The last pixel repeats to fill its group."""
-        return _in_groups(
-            [*by_pixel, *[by_pixel[-1]] * (-len(by_pixel) % self.pixels)], self.pixels
-        )
+        repeats = [by_pixel[-1]] * (-len(by_pixel) % self.pixels)
+        return _in_groups([*by_pixel, *repeats], self.pixels)
 
     def joined(self, sums: Sequence[Value], panels: int) -> list[Value]:
         """From sums by pixel and then by panel, to its own: by group of pixels, then by panel."""
