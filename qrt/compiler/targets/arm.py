@@ -134,8 +134,10 @@ class Neon(Portable):
         return a.apply("maximum", b)
 
     def round_to_int32(self, x: Value) -> Value:
-        """LLVM fuses the two into fcvtas."""
-        return x.apply("round").astype(I32)
+        def fcvtas(x: Value) -> Value:
+            return x.code.call("llvm.aarch64.neon.fcvtas.v4i32.v4f32", x.view(I32), x)
+
+        return by_register(fcvtas, self.lanes, x)
 
     def lookup(self, table: Pointer, indices: Value) -> Value:
         """tbl and tbx look up 64 entries each. tbx keeps the lanes whose index is out of range."""
