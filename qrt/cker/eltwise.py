@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from qrt.cker.arguments import as_array, floats, require_choice, require_numbers
-from qrt.cker.arithmetic.libm import erfc, exp, expm1, log, log1p, power, tanh
+from qrt.cker.arithmetic.libm import erfc, exp, expm1, log, log1p, power, sqrt, tanh
 from qrt.cker.arithmetic.lookup import LookupParams, lookup, sampled_table
 from qrt.cker.arithmetic.quantize import QuantizeParams
 from qrt.errors import InputError
@@ -78,9 +78,7 @@ KINDS = {
     ),
     "square": Kind(lambda s, a, b: s * s, lambda s, a, b: 2 * s),
     "abs": Kind(lambda s, a, b: np.abs(s), lambda s, a, b: np.sign(s)),
-    "sqrt": Kind(
-        lambda s, a, b: np.sqrt(s), lambda s, a, b: 0.5 / np.sqrt(s), lambda d, a, b: 0.5 / d
-    ),
+    "sqrt": Kind(lambda s, a, b: sqrt(s), lambda s, a, b: 0.5 / sqrt(s), lambda d, a, b: 0.5 / d),
     "linear": Kind(lambda s, a, b: a * s + b, lambda s, a, b: np.full_like(s, a)),
     "bounded_relu": Kind(lambda s, a, b: np.clip(s, 0, a), lambda s, a, b: (s > 0) & (s <= a)),
     "soft_relu": Kind(lambda s, a, b: _soft_relu(s), lambda s, a, b: _logistic(s)),

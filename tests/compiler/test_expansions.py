@@ -79,6 +79,7 @@ CASES = {
     "compare": case([(name, "bool") for name in COMPARISONS], FLOATS[:, None], FLOATS),
     "compare_with_zero": case([(name, "bool", constant([0.0])) for name in COMPARISONS], FLOATS),
     "arg_max": case([("ARG_MAX", "int64", constant([1]))], DENORMALS.astype(np.float32)),
+    "square_root": case([("SQRT", "float32"), ("RSQRT", "float32")], FLOATS),
     "log": case([("LOG", "float32")], FLOATS, tolerance=1e-6),
 }
 

@@ -20,6 +20,7 @@ from qrt.backend_cpu.scales import (
     scale_ratio,
     unwrapped,
 )
+from qrt.cker.arithmetic import libm
 from qrt.cker.arithmetic import quantized_activations as fixed
 from qrt.cker.arithmetic.fixed_point import power_of_two
 from qrt.cker.arithmetic.functions import UnaryParams, unary
@@ -139,7 +140,7 @@ def _rsqrt(t: Tabulation) -> np.ndarray:
     """An input that is not positive gives the highest value."""
     if t.is_int16 and not t.node.numerics.int16_like_int8:
         return t.interpolated(at_most_zero=float(dequantize(t.target, np.array(t.target.high))))
-    root_scale = np.sqrt(t.source.scale, dtype=ratio_precision(t.node))
+    root_scale = libm.sqrt(np.asarray(t.source.scale, ratio_precision(t.node)))
     rescale = checked_rescale(t.node, 1 / np.float64(root_scale * t.target.scale))
     roots = fixed.rsqrt(t.steps, unwrapped(t.node, rescale))
     return t.stored(np.where(t.steps > 0, roots, t.target.high - t.target.low))

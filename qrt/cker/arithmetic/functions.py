@@ -51,7 +51,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "logical_not": np.logical_not,
     "negative": np.negative,
     "real": lambda x: x.real.copy(),
-    "rsqrt": lambda x: np.reciprocal(np.sqrt(x)),
+    "rsqrt": lambda x: np.reciprocal(libm.sqrt(x)),
     "sign": np.sign,
     "sin": libm.sin,
     "add": np.add,

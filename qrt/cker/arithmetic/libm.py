@@ -53,4 +53,5 @@ log = _rounded_once(np.log)
 log1p = _rounded_once(np.log1p)
 power = _rounded_once(np.power)
 sin = _rounded_once(np.sin)
+sqrt = _rounded_once(np.sqrt)  # On 32-bit Arm, NumPy's float32 one only refines an estimate.
 tanh = _rounded_once(np.tanh)

@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from qrt.cker.arithmetic import libm
 from qrt.cker.arithmetic.fixed_point import (
     divide_towards_zero,
     multiply_by_quantized_multiplier,
@@ -237,7 +238,7 @@ def narrow_lstm(
 
     mean = mean_in_order(totals)
     variance = mean_in_order(totals * totals) - mean * mean
-    normal = (totals - mean) * (1 / np.sqrt(np.where(variance == 0, np.float32(1e-8), variance)))
+    normal = (totals - mean) * (1 / libm.sqrt(np.where(variance == 0, np.float32(1e-8), variance)))
     real = normal * params.norm_weights * params.norm_scales + params.norm_bias
     forget, candidate, output = saturate(np.nan_to_num(round_half_away(real * 2**12)), np.int16)
 

@@ -86,7 +86,7 @@ def standard_normal(params: SampleParams, stream: Stream) -> tuple[np.ndarray, S
     """The Box-Muller transform of pairs of uniform values."""
     words, stream = philox(stream, params.count + params.count % 2)
     first, second = _fractions(words).reshape(-1, 2).T
-    radius = np.sqrt(-2 * libm.log(np.maximum(first, np.float32(LEAST_FRACTION))))
+    radius = libm.sqrt(-2 * libm.log(np.maximum(first, np.float32(LEAST_FRACTION))))
     angle = (2 * np.pi * second.astype(np.float64)).astype(np.float32)
     pairs = np.stack([libm.sin(angle) * radius, libm.cos(angle) * radius], 1)
     return pairs.ravel()[: params.count], stream
