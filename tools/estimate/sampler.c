@@ -12,6 +12,7 @@
 #include <string.h>
 
 enum { BEGIN = 0x71727401, END = 0x71727402, WINDOWS = 200, WINDOW_LENGTH = 1000 };
+enum { LONGEST_INSTRUCTION = 8 }; /* Arm's have 4 bytes, but qemu reads ahead in Thumb code. */
 
 /* The part of qemu-plugin.h that is needed, since Debian does not package that header. */
 int qemu_plugin_version = 1;
@@ -46,7 +47,7 @@ static void on_execution(unsigned cpu, Block *block) {
 
 static void on_translation(uint64_t plugin, void *translated) {
     size_t count = qemu_plugin_tb_n_insns(translated);
-    Block *block = calloc(1, sizeof(Block) + count * sizeof(uint32_t)); /* Arm has no longer ones. */
+    Block *block = calloc(1, sizeof(Block) + count * LONGEST_INSTRUCTION);
     for (; block->instructions < count; block->instructions++) {
         void *instruction = qemu_plugin_tb_get_insn(translated, block->instructions);
         size_t size = qemu_plugin_insn_size(instruction);
