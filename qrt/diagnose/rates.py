@@ -40,9 +40,11 @@ class Rates:
     def arithmetic(self, dtype: np.dtype) -> float:
         if dtype.name not in self.multiply_adds_per_second:
             dot, dots = dot_for(self._isa, dtype), _TILE_ROWS * _TILE_REGISTERS
+            if self._isa.matrix_dot and dtype.itemsize == 1:
+                dot = self._isa.matrix_dot
             count = _DOTS_PER_TRIAL // dots
             seconds = self._time(functools.partial(_multiply, self._isa, dot), _LEAST_BYTES, count)
-            work = self._threads * count * dots * self._isa.lanes * dot.depth
+            work = self._threads * count * dots * self._isa.lanes * dot.depth * dot.pixels
             self.multiply_adds_per_second[dtype.name] = work / seconds
         return self.multiply_adds_per_second[dtype.name]
 
@@ -89,7 +91,7 @@ def _multiply(isa: Isa, dot: Dot, code: Builder, data: Pointer, count: Value) ->
     """A product's tile. Its operands' addresses vary, or LLVM would take work out of the loop."""
     width, stride = isa.lanes * dot.depth, isa.vector_bytes
     sums = [
-        (data + at * stride).view(dot.accumulator_type).load(isa.lanes)
+        (data + at * stride).view(dot.accumulator_type).load(isa.lanes * dot.pixels)
         for at in range(_TILE_ROWS * _TILE_REGISTERS)
     ]
     for iteration in code.range(0, count, 1, sums):
@@ -98,7 +100,11 @@ def _multiply(isa: Isa, dot: Dot, code: Builder, data: Pointer, count: Value) ->
             (first + at * stride).view(dot.weight_type).load(width) for at in range(_TILE_REGISTERS)
         ]
         for row in range(_TILE_ROWS):
-            x = (first + (_TILE_REGISTERS + row) * stride).view(dot.input_type).load(width)
+            x = (
+                (first + (_TILE_REGISTERS + row) * stride)
+                .view(dot.input_type)
+                .load(width // dot.pixels)
+            )
             for at, factor in enumerate(weights, row * _TILE_REGISTERS):
                 sums[at] = dot.accumulate(sums[at], x, factor)
     data.view(dot.accumulator_type).store(functools.reduce(operator.add, sums))
