@@ -63,7 +63,8 @@ def combined(
             f"the inputs' shapes have {count:,} combinations, and the most is "
             f"{MOST_COMBINATIONS:,}: give ranges in place of many shapes"
         )
-    for chosen in itertools.product(*(own or [None] for own in given)):
+    choices: list[Sequence[Declared | None]] = [own or (None,) for own in given]
+    for chosen in itertools.product(*choices):
         spans = (x.spans if x else _fixed(tensor.shape) for x, tensor in zip(chosen, inputs))
         yield tuple(spans), [x for x in chosen if x]
 
