@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from dataclasses import replace
 
 import numpy as np
 
@@ -45,7 +46,7 @@ class Armv7(Neon):
     @functools.cached_property
     def byte_dot(self) -> Dot:
         """Both halves' inputs fit one register, so it needs fewer than on 64 bits."""
-        return _DotInHalves(**vars(super().byte_dot) | {"temporaries": 2})
+        return replace(_DotInHalves(**vars(super().byte_dot)), temporaries=2)
 
     def _add_neighbours(self, total: Value, words: Value) -> Value:
         return total.code.call("llvm.arm.neon.vpadals.v4i32.v8i16", total, total, words)
