@@ -19,7 +19,7 @@ from qrt.compiler.ir.kernel import Kernel
 from qrt.compiler.ir.requantize import Columns, shows_negatives
 from qrt.compiler.targets.portable import sign_offset
 
-_BITS_BELOW_TOP_BYTE = 24
+BITS_BELOW_TOP_BYTE = 24
 
 
 class TopByteRescale(NamedTuple):
@@ -42,7 +42,7 @@ class TopByteRescale(NamedTuple):
         if multiplier.min() < 0 or right[multiplier > 0].min(initial=1) < 1:
             return None
         level, is_constant = np.zeros(1, I64), multiplier == 0
-        if right.max() > _BITS_BELOW_TOP_BYTE:
+        if right.max() > BITS_BELOW_TOP_BYTE:
             # Trained models have dead channels, whose tiny scales leave them with only one level.
             ends = sum_range()
             channels = math.lcm(ends[0].size, multiplier.size)
@@ -51,16 +51,16 @@ class TopByteRescale(NamedTuple):
             is_constant = least == most
             level = np.where(is_constant, least, 0)
         multiplier, right = np.where(is_constant, 0, multiplier), np.where(is_constant, 1, right)
-        if right.max() > _BITS_BELOW_TOP_BYTE:
+        if right.max() > BITS_BELOW_TOP_BYTE:
             return None
         start = (level + stage.zero_point + sign_offset(stage.dtype, I8)).clip(-128, 127)
         addend = (start << right) + (1 << right - 1)
         return cls(
-            stage, *(x.astype(I32) for x in (multiplier, addend, _BITS_BELOW_TOP_BYTE - right))
+            stage, *(x.astype(I32) for x in (multiplier, addend, BITS_BELOW_TOP_BYTE - right))
         )
 
     def rescaler(self, columns: Columns) -> Callable[[Value], Value]:
-        """Its results are for `narrow`."""
+        """Its results are for `narrow_top_bytes`."""
         isa, addends = columns.k.isa, columns.copies(self.addend)
         multiplier, left_shift = columns[self.multiplier], columns[self.left_shift]
 
@@ -68,10 +68,13 @@ class TopByteRescale(NamedTuple):
             addend = addends()
             if shows_negatives(self.stage):  # One less makes their ties go away from zero.
                 addend += sums >> 31
-            return isa.multiply_add_and_shift(sums, multiplier, addend, left_shift)
+            return isa.saturating_shift_left(
+                isa.multiply_add_high(sums, multiplier, addend), left_shift
+            )
 
         return rescale
 
-    def narrow(self, k: Kernel, results: Value) -> Value:
-        offset = sign_offset(self.stage.dtype, I8)
-        return k.isa.top_bytes(results).clamp(self.stage.low + offset, self.stage.high + offset)
+
+def narrow_top_bytes(k: Kernel, stage: OutputStage, results: Value) -> Value:
+    offset = sign_offset(stage.dtype, I8)
+    return k.isa.top_bytes(results).clamp(stage.low + offset, stage.high + offset)

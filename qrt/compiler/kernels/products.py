@@ -18,14 +18,14 @@ from qrt.cker.arithmetic.products import (
 )
 from qrt.compiler.ir import expression as expressions
 from qrt.compiler.ir import requantize
-from qrt.compiler.ir.builder import F32, I32, I64, U8, Index, Pointer, Value, type_name
+from qrt.compiler.ir.builder import F32, I32, I64, U8, Index, Pointer, Value
 from qrt.compiler.ir.float_rescale import FloatRescale
 from qrt.compiler.ir.kernel import Kernel
-from qrt.compiler.ir.top_byte_rescale import TopByteRescale
+from qrt.compiler.ir.top_byte_rescale import TopByteRescale, narrow_top_bytes
 from qrt.compiler.kernels.elementwise import Writer
 from qrt.compiler.memory.views import Buffer, View
 from qrt.compiler.targets import Isa
-from qrt.compiler.targets.portable import Dot, sign_offset
+from qrt.compiler.targets.portable import Dot, load_anew, sign_offset
 from qrt.graph.extents import capacities
 
 _LARGEST_BYTE_PRODUCT = 255 * 255  # of an input and a weight, each less its zero point
@@ -78,13 +78,10 @@ class TableColumns(requantize.Columns):
         return self._table.add(arranged)
 
     def copies(self, per_channel: np.ndarray) -> Callable[[], Value]:
-        k, dtype = self.k, per_channel.dtype
-        if not k.isa.copies_cost_arithmetic:
+        if not self.k.isa.copies_cost_arithmetic:
             return super().copies(per_channel)
         pointer = self._table.place(self.arrange(per_channel))
-        # LLVM would merge plain loads into one, and copy that.
-        load = f"load volatile {type_name(dtype, k.isa.lanes)}, {pointer}, align 1"
-        return lambda: k.value(load, dtype, k.isa.lanes)
+        return lambda: load_anew(pointer, self.k.isa.lanes)
 
 
 def dot_for(isa: Isa, dtype: np.dtype) -> Dot:
@@ -238,7 +235,7 @@ class Accumulation:
 
     def narrow(self, k: Kernel, results: Value) -> Value:
         if isinstance(self.shortcut, TopByteRescale):
-            return self.shortcut.narrow(k, results)
+            return narrow_top_bytes(k, self.shortcut.stage, results)
         if isinstance(self.arithmetic, IntegerArithmetic):
             return requantize.narrow_for(k, self.arithmetic.stage, results)
         return k.isa.clamp_floats(results, self.arithmetic.low, self.arithmetic.high)

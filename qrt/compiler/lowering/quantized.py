@@ -15,6 +15,7 @@ from qrt.cker.arithmetic import quantized_arithmetic as cker
 from qrt.cker.arithmetic.rescale import OutputStage, Rounding
 from qrt.compiler.ir import costs, requantize
 from qrt.compiler.ir.builder import BOOL, F32, I32, U8, Value
+from qrt.compiler.ir.byte_affine import ByteAffine
 from qrt.compiler.ir.expression import apply, values_of
 from qrt.compiler.ir.kernel import Kernel
 from qrt.compiler.ir.loaded import Loaded
@@ -149,6 +150,10 @@ def _centred(a: int, b: int, c: int, shift: int) -> Affine | None:
 
 
 def _evaluate_affine(affine: Affine, stage: OutputStage, k: Kernel, a: Value, b: Value) -> Value:
+    if k.isa.rescales_to_top_byte:
+        c = affine.c + (affine.offset << affine.shift)
+        if by_dots := ByteAffine.of(affine.a, affine.b, c, affine.shift, stage):
+            return by_dots.evaluate(k, a, b)
     i, j = (with_sign(x, U8).astype(I32) for x in (a, b))
     centred = (i * Loaded(affine.a) + j * Loaded(affine.b) + Loaded(affine.c)) >> affine.shift
     return requantize.narrow(k, centred, affine.offset, stage.low, stage.high, stage.dtype)

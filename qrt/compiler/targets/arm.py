@@ -177,8 +177,11 @@ class NeonDot(Neon):
 
         return Dot(4, I8, I8, sdot, by_element=True)
 
-    def multiply_add_and_shift(self, x: Value, factor: Value, addend: Value, left: Value) -> Value:
-        return _neon("sqshl", x, _neon("sqrdmlah", x, addend, x, factor), left)
+    def multiply_add_high(self, x: Value, factor: Value, addend: Value) -> Value:
+        return _neon("sqrdmlah", x, addend, x, factor)
+
+    def saturating_shift_left(self, x: Value, count: Value) -> Value:
+        return _neon("sqshl", x, x, count)
 
     def top_bytes(self, x: Value) -> Value:
         """Two rounds of uzp2. Unless the first is pinned, LLVM makes a slower tbl of both."""

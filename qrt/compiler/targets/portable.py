@@ -10,7 +10,19 @@ from typing import TypeVar
 
 import numpy as np
 
-from qrt.compiler.ir.builder import F32, I8, I16, I32, I64, U8, Builder, Pointer, Value, concatenate
+from qrt.compiler.ir.builder import (
+    F32,
+    I8,
+    I16,
+    I32,
+    I64,
+    U8,
+    Builder,
+    Pointer,
+    Value,
+    concatenate,
+    type_name,
+)
 from qrt.compiler.targets.cost_model import SKYLAKE
 
 Constants = Callable[[np.ndarray], Value]
@@ -109,6 +121,12 @@ def settle_in_registers(constraint: str, values: Sequence[Value]) -> None:
     values[0].code.line(f'call void asm sideeffect "", "{constraints}"({operands})')
 
 
+def load_anew(pointer: Pointer, lanes: int) -> Value:
+    """A register of its own. LLVM would merge plain loads into one, and copy that."""
+    load = f"load volatile {type_name(pointer.dtype, lanes)}, {pointer}, align 1"
+    return pointer.code.value(load, pointer.dtype, lanes)
+
+
 def with_sign(value: Value, dtype: np.dtype) -> Value:
     """Convert between uint8 and int8 by an offset of 128, which keeps the values' order."""
     if value.dtype == dtype:
@@ -141,7 +159,8 @@ class Portable:
     rescales_in_floats = False
     # Whether a long tile runs as fast on Loaded sizes, by scalar work beside its vectors.
     hides_index_arithmetic = False
-    rescales_to_top_byte = False  # whether it has `multiply_add_and_shift` and `top_bytes`
+    # Whether it has `multiply_add_high`, `saturating_shift_left`, `top_bytes`, and sdot.
+    rescales_to_top_byte = False
     spills_small_tiles = False  # whether even a few sums need `settle`
     copies_cost_arithmetic = False  # whether to copy a register takes a dot product's turn
     transposes_neighbours = False  # whether one shuffle zips the even lanes of two registers
@@ -259,8 +278,11 @@ class Portable:
         """Float instructions in this block round toward zero. `scratch` has room for one int32."""
         raise NotImplementedError
 
-    def multiply_add_and_shift(self, x: Value, factor: Value, addend: Value, left: Value) -> Value:
-        """(((x * factor + 2^30) >> 31) + addend) << left. The sum and the shift saturate."""
+    def multiply_add_high(self, x: Value, factor: Value, addend: Value) -> Value:
+        """((x * factor + 2^30) >> 31) + addend, with saturation."""
+        raise NotImplementedError
+
+    def saturating_shift_left(self, x: Value, count: Value) -> Value:
         raise NotImplementedError
 
     def top_bytes(self, x: Value) -> Value:
