@@ -68,9 +68,8 @@ class TopByteRescale(NamedTuple):
             addend = addends()
             if shows_negatives(self.stage):  # One less makes their ties go away from zero.
                 addend += sums >> 31
-            return isa.saturating_shift_left(
-                isa.multiply_add_high(sums, multiplier, addend), left_shift
-            )
+            high = isa.multiply_add_high(sums, multiplier, addend)
+            return isa.saturating_shift_left(high, left_shift)
 
         return rescale
 
