@@ -23,10 +23,11 @@ def test_arithmetic_stays_loaded():
 
 
 @pytest.mark.parametrize("name", ["avx2", "avx512vnni", "neondot"])
-def test_additions_on_other_scales_share_a_kernel(name):
+@pytest.mark.parametrize("function", ["ADD", "MUL"])
+def test_layers_on_other_scales_share_a_kernel(function, name):
     net = Network("int8")
-    sums = [net.elementwise("ADD", net.input(2048), net.input(2048)) for _ in range(6)]
-    assert distinct_kernels(net.model(*sums), name) <= 3
+    results = [net.elementwise(function, net.input(2048), net.input(2048)) for _ in range(6)]
+    assert distinct_kernels(net.model(*results), name) <= 3
 
 
 def depthwise_layers(sizes):

@@ -108,7 +108,8 @@ class Kernel(Builder):
         self.slot(variable).store(self.alike(value)[0].astype(I64))
 
     def constant(self, numbers: Any, dtype: np.dtype, lanes: int = 1) -> Value:
-        if not isinstance(numbers, Loaded) or dtype.kind not in "iu":
+        """A Loaded zero stays a constant, since LLVM drops the instructions that it makes idle."""
+        if not isinstance(numbers, Loaded) or not numbers or dtype.kind not in "iu":
             return super().constant(numbers, dtype, lanes)
         if lanes == 1:
             return self._load_at_entry(numbers, dtype, 1)

@@ -35,7 +35,8 @@ class Columns:
 
     def constants(self, arranged: np.ndarray) -> Value:
         """A register of parameters that `arrange` has laid out."""
-        return self.k.constant(arranged.flat[0], arranged.dtype, arranged.size)
+        number = Loaded(arranged.flat[0]) if arranged.dtype.kind == "i" else arranged.flat[0]
+        return self.k.constant(number, arranged.dtype, arranged.size)
 
     def __getitem__(self, per_channel: np.ndarray) -> Value:
         return self.constants(self.arrange(per_channel))

@@ -23,6 +23,7 @@ from qrt.cker.nn.window import Window
 from qrt.compiler.ir import assume
 from qrt.compiler.ir.builder import I8, I16, I32
 from qrt.compiler.ir.expression import Computed
+from qrt.compiler.ir.loaded import Loaded
 from qrt.compiler.kernels.matmul import Matmul, RowQuantization
 from qrt.compiler.kernels.products import dot_for, weight_zero_point, zero_point_as_seen
 from qrt.compiler.lowering.context import Lowering
@@ -124,7 +125,7 @@ def _initial(lower: Lowering, arithmetic: Arithmetic, source: View, weights: Vie
         terms * weight_zero_point(arithmetic),
     )
     return lower.map(
-        lambda k, total: (total - zeros) * -factor, I32, totals.regrouped(*batch, channels)
+        lambda k, total: (total - zeros) * Loaded(-factor), I32, totals.regrouped(*batch, channels)
     )
 
 

@@ -38,7 +38,7 @@ def _span(x: View | Value) -> int:
 
 
 def _input_stage(k: Kernel, stage: cker.InputStage, x: Value) -> Value:
-    shifted = (x.astype(I32) - stage.zero_point) << stage.left_shift
+    shifted = (x.astype(I32) - Loaded(stage.zero_point)) << stage.left_shift
     bound = 256**x.dtype.itemsize << stage.left_shift
     return requantize.rescale(k, stage.rescale, shifted, bound)
 
@@ -192,7 +192,8 @@ def _mul(lower: Lowering, params: cker.MulParams, a: View, b: View) -> View:
     bound = _span(a) * _span(b)
 
     def compute(k: Kernel, a: Value, b: Value) -> Value:
-        product = (a.astype(I32) - params.a_zero_point) * (b.astype(I32) - params.b_zero_point)
+        a_zero, b_zero = Loaded(params.a_zero_point), Loaded(params.b_zero_point)
+        product = (a.astype(I32) - a_zero) * (b.astype(I32) - b_zero)
         return requantize.requantize(k, params.output, product, bound)
 
     return lower.map(compute, params.output.dtype, a, b, cost=costs.REQUANTIZE)
