@@ -97,6 +97,8 @@ def test_edges_of_tiles_in_every_layout(vector_width, rows, keys, depth, columns
 
 LOGITS = {
     "scaled": lambda g, x: g.each("MUL", 0.3, x),
+    "negated": lambda g, x: g.each("MUL", x, -2.0),
+    "masked and scaled": lambda g, x: g.each("MUL", masked(g, x), 0.3),
     "capped": lambda g, x: g.each("MUL", g.each("TANH", g.each("DIV", x, 2.0)), 2.0),
     "biased and masked": lambda g, x: masked(g, g.each("ADD", x, g.fed(*g.shape(x)))),
     "padded": lambda g, x: g.each("ADD", g.fed(1, g.shape(x)[-1]), x),

@@ -66,7 +66,7 @@ def _add_bands(lower: Lowering, pattern: Pattern, second: Arithmetic) -> None:
     others = [*logits.others(), *weights.others()]
     require(not any(x.is_live for x in (pattern.queries, pattern.keys, pattern.values, *others)))
     require(not isinstance(first, HybridArithmetic) and not isinstance(second, HybridArithmetic))
-    require(pattern.key_scale == 1 and logits.leaf.size >= _LEAST_BANDED_SCORES)
+    require(pattern.scale == 1 and logits.leaf.size >= _LEAST_BANDED_SCORES)
     lanes = lower.isa.lanes
     height = min(max(_SCORES_PER_BAND // (count * lanes), 1) * lanes, rows)
     windows = Windows(height)
@@ -110,7 +110,7 @@ def _add_kernel(lower: Lowering, pattern: Pattern, second: Arithmetic) -> None:
         result = lower.new(F32, result.shape)
     attention = Attention(
         queries=queries,
-        query_scale=pattern.key_scale,
+        query_scale=pattern.scale,
         keys=keys,
         logits=logits,
         beta=beta,

@@ -59,7 +59,7 @@ class Pattern(NamedTuple):
 
     queries: View  # [*batch, row, depth]
     keys: View  # [*batch, key, depth]
-    key_scale: float
+    scale: float  # of the keys or of the scores, which the queries can take at less cost
     logits: Chain  # from the first product: [*batch, row, key]
     mask: Mask | None
     weights: Chain  # from the softmax, likewise
@@ -123,13 +123,14 @@ class _Matcher:
     def match(self, x: View, values: View, result: View) -> Pattern:
         weights = self._chain(x, _SOFTMAXES)
         inputs = self._softmax_inputs(weights.origin, weights.leaf)
+        inputs, score_scale = self._unscaled_scores(inputs, weights)
         logits = self._chain(inputs, _PRODUCTS)
         queries, keys = self._factors(logits.origin, logits.leaf)
         keys, key_scale = self._unscaled(self._source(keys))
         return Pattern(
             self._source(queries),
             keys,
-            key_scale,
+            key_scale * score_scale,
             logits,
             self._mask(inputs, logits),
             weights,
@@ -167,24 +168,30 @@ class _Matcher:
                 raise
         return best
 
-    def _unscaled(self, keys: View) -> tuple[View, float]:
-        """Some exporters scale the whole cache of keys. The queries can take that factor."""
-        origin = self._origin(keys.buffer, functions.binary)
-        if not (origin and keys.dtype == F32 and _is_plain(origin.layer, "multiply")):
-            return keys, 1.0
+    def _unscaled(self, scaled: View) -> tuple[View, float]:
+        """The other operand and the constant, if the view comes from a MUL by one."""
+        origin = self._origin(scaled.buffer, functions.binary)
+        if not (origin and scaled.dtype == F32 and _is_plain(origin.layer, "multiply")):
+            return scaled, 1.0
         scale, unscaled = sorted(origin.operands, key=lambda x: _scalar(x) is None)
         if (factor := _scalar(scale)) is None:
-            return keys, 1.0
+            return scaled, 1.0
         try:
-            source = compose(keys, origin.result, unscaled.broadcast_to(origin.result.shape))
+            source = compose(scaled, origin.result, unscaled.broadcast_to(origin.result.shape))
         except NeedsSplit as needed:
-            if needed.axis < len(keys.shape) - 2:
+            if needed.axis < len(scaled.shape) - 2:
                 raise
             source = None
         if source is None:
-            return keys, 1.0
+            return scaled, 1.0
         self._operators.add(origin.operator)
         return self._source(source), factor
+
+    def _unscaled_scores(self, inputs: View, weights: Chain) -> tuple[View, float]:
+        """If a scale is all that lies between the products and the softmax, it is taken out."""
+        scores, factor = self._unscaled(inputs)
+        is_all = self._origin(scores.buffer, *_PRODUCTS) and isinstance(weights.expression, View)
+        return (scores, factor) if is_all else (inputs, 1.0)
 
     def _softmax_inputs(self, origin: Origin, probabilities: View) -> View:
         """The softmax must run along the keys, and along all of them."""
