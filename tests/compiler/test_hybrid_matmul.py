@@ -57,6 +57,13 @@ def test_a_few_rows_and_a_last_panel_that_is_not_full(isa):
     assert_native(*products(cases, asymmetric_quantize_inputs=True))
 
 
+def test_the_largest_sums_that_need_no_conversion_and_the_next(isa):
+    """With sdot, sums below 2^22 are kept in a float's bits."""
+    cases = [(3, 4, depth, "int8", 0) for depth in (128, 160)]
+    cases += [(3, 4, depth, "int4", 0) for depth in (2048, 2080)]
+    assert_native(*products(cases, asymmetric_quantize_inputs=True))
+
+
 @pytest.mark.parametrize("lowest_at", [[], [5], [4, 5], [5, 7]], ids=str)
 def test_two_products_of_the_lowest_bytes_do_not_overflow(isa, lowest_at):
     """Without sdot, Arm adds two products in 16 bits, which cannot hold 2 * -128 * -128."""

@@ -14,23 +14,24 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
+
+from qrt.cker.arithmetic.hybrid import INT8_SPAN
 from qrt.cker.arithmetic.products import HybridArithmetic
 from qrt.compiler.ir import assume
 from qrt.compiler.ir import expression as expressions
-from qrt.compiler.ir.builder import F32, I8, I32, Index, Pointer, Value, concatenate, minimum
+from qrt.compiler.ir.builder import F32, I8, I16, I32, Index, Pointer, Value, concatenate, minimum
 from qrt.compiler.ir.kernel import Kernel, Op, start_within
 from qrt.compiler.ir.tile import Destination, Piece, Tile
 from qrt.compiler.kernels.elementwise import Writer, write_registers
 from qrt.compiler.kernels.hybrid_packing import PackPanels, PanelLayout, hybrid_dot
+from qrt.compiler.kernels.hybrid_tiles import CHAINS, choose_tile
 from qrt.compiler.kernels.microkernel import Prefetch, moved
 from qrt.compiler.memory.views import Buffer, View, ceil_div
 from qrt.compiler.targets import Isa
 from qrt.compiler.targets.portable import Dot
 from qrt.graph.extents import capacity
 
-_MOST_STREAMING_ROWS = 4
-_MOST_ROWS, _MOST_PANELS = 12, 4  # of a tile
-_CHAINS = 4  # independent sums, to cover a dot product's latency
 _LONGEST_OVERLAPPING_RUN = 64  # terms
 _MOST_UNROLLED_TERMS = 32
 _MOST_UNROLLED_DOTS = 96  # Beyond that, unrolling only makes more code to compile.
@@ -39,8 +40,11 @@ _TASKS_PER_THREAD = 4  # so that uneven shares matter little
 # The processor's own prefetcher stops at each page, so a stream needs hints this many bytes ahead.
 _PREFETCH_DISTANCE = 2048
 _MEMORY_BYTES_PER_CYCLE = 8
-_UNPACK_COST = 1.5  # in instructions for each register of weights, where they need any
-_LOAD_COST = 0.25  # Loads run beside the arithmetic, but are not free.
+
+# Adding a small integer to this float's bits adds it to the float. So a sum that starts from those
+# bits is converted by one subtraction.
+_BIAS, _LARGEST_BIASED = 1.5 * 2**23, 2**22
+_BIAS_BITS = int(np.float32(_BIAS).view(I32))
 
 
 class QuantizedRows(NamedTuple):
@@ -50,12 +54,6 @@ class QuantizedRows(NamedTuple):
     scales: View  # [1], or [block] if the arithmetic has an `input_block_size`
     zero_points: View | None  # [1] of int32, if it is asymmetric
     corrections: View | None  # [block]: minus its levels' total, times the weights' offset
-
-
-class HybridTile(NamedTuple):
-    rows: int
-    panels: int
-    cycles: float  # for each dot product along the depth
 
 
 @dataclass(eq=False, kw_only=True)
@@ -91,46 +89,6 @@ class HybridMatmul(Writer):
         _Emitter(k, self, self.layout, self.dot).emit()
 
 
-@functools.lru_cache(maxsize=256)
-def _choose_tile(isa: Isa, dot: Dot, layout: PanelLayout, rows: int) -> HybridTile:
-    """The one that covers the result in the fewest cycles, with all its sums in registers."""
-    # One panel is one stream. But Arm's have four channels, too few to repay a load of inputs.
-    is_one_panel = rows <= _MOST_STREAMING_ROWS and not dot.by_element
-    most_panels = 1 if is_one_panel else min(_MOST_PANELS, layout.panels)
-    candidates = []
-    for height, panels in itertools.product(
-        range(1, min(rows, _MOST_ROWS) + 1), range(1, most_panels + 1)
-    ):
-        filled = height + -height % dot.pixels
-        if _registers(dot, layout, filled, panels) > isa.registers:
-            continue
-        tile = HybridTile(height, panels, _cycles(isa, dot, layout, filled, panels))
-        count = ceil_div(rows, height) * ceil_div(layout.panels, panels)
-        candidates.append((count * tile.cycles, tile))
-    return min(candidates)[1]
-
-
-def _registers(dot: Dot, layout: PanelLayout, rows: int, panels: int) -> int:
-    """Those that a tile needs."""
-    inputs = (rows if dot.by_element else 1) + (dot.pixels > 1)  # Two rows' are zipped into one.
-    weights, nibble_mask = panels * dot.pixels * layout.dots_per_load, layout.has_nibbles
-    return rows * panels + inputs + weights + dot.temporaries + nibble_mask
-
-
-def _cycles(isa: Isa, dot: Dot, layout: PanelLayout, rows: int, panels: int) -> float:
-    """Of a tile, for each dot product along the depth."""
-    costs, needs_unpacking = isa.costs, layout.has_nibbles or dot.weight_type.itemsize > 1
-    if dot.by_element:
-        product = costs.dot(dot.weight_type.itemsize)
-    else:
-        product = (1 + dot.temporaries) * costs.instruction
-    per_panel = dot.pixels * (_LOAD_COST + _UNPACK_COST * needs_unpacking)
-    shuffles_inputs = dot.halves > 1 or dot.pixels > 1
-    per_row = _LOAD_COST + shuffles_inputs / dot.pixels
-    others = (panels * per_panel + rows * per_row) * costs.instruction
-    return max(rows * panels * product, _CHAINS) + others
-
-
 class _Emitter:
     """A run is a stretch of the depth that is summed in registers.
 
@@ -143,7 +101,7 @@ class _Emitter:
         self.k, self.op, self.layout, self.lanes = k, op, layout, layout.lanes
         self.dot = dot
         *self.batch, self.rows, _ = op.shape
-        self.tile = tile = _choose_tile(k.isa, dot, layout, capacity(self.rows))
+        self.tile = tile = choose_tile(k.isa, dot, layout, capacity(self.rows))
         self.width, self.tile_bytes = tile.panels * self.lanes, tile.panels * layout.panel_bytes
         self.band = self._tiles_per_band()
 
@@ -154,6 +112,9 @@ class _Emitter:
         dots_per_load = tile.rows * tile.panels * layout.dots_per_load
         while self.unroll > 1 and self.unroll * dots_per_load > _MOST_UNROLLED_DOTS:
             self.unroll //= 2
+        largest_sum = self.block_size * INT8_SPAN * 2 ** (op.arithmetic.weight_bits - 1)
+        is_biased = k.isa.converts_slowly and largest_sum < _LARGEST_BIASED
+        self.zero = _BIAS_BITS if is_biased else 0  # what the sums start from
         self.totals = k.scratch(F32 if self.scales_blocks else I32, tile.rows * self.width)
 
     def _tiles_per_band(self) -> int:
@@ -209,7 +170,7 @@ class _Emitter:
             scales = [] if layout.block_size else [self._scales(panel, 0)]
             scales += [at.load() for at in row_scales[row : row + 1]]
             bias = k.at(op.bias, [channel + start]).load(lanes) if op.bias else None
-            result = _scaled(total.astype(F32), scales, bias)
+            result = _scaled(self._as_floats(total), scales, bias)
             results.append((result, [Piece(0, min(lanes, channels - start), (row, start))]))
         clamp = functools.partial(
             k.isa.clamp_floats, low=op.arithmetic.low, high=op.arithmetic.high
@@ -227,11 +188,27 @@ class _Emitter:
     def _initial(self, corner: list[Index], panels: list[Pointer]) -> list[Value]:
         """The totals before the first run: what the zero points take away."""
         zero_points, dtype = self.op.source.zero_points, self.totals.dtype
+        zero = 0 if self.scales_blocks else self.zero
         if zero_points is None:
-            return [self.k.constant(0, dtype, self.lanes)] * (self.tile.rows * len(panels))
+            return [self.k.constant(zero, dtype, self.lanes)] * (self.tile.rows * len(panels))
         totals = [panel.view(dtype).load(self.lanes) for panel in panels]
+        if zero:
+            return self._biased_products(self._rows(zero_points, corner), totals)
         factors = [at.load().astype(dtype) for at in self._rows(zero_points, corner)]
         return [total * factor for factor in factors for total in totals]
+
+    def _biased_products(self, zero_points: list[Pointer], totals: list[Value]) -> list[Value]:
+        """Where sums are biased, the totals fit 16 bits, which Arm multiplies twice as fast."""
+        k, lanes, dot = self.k, self.lanes, self.k.isa.word_dot
+        factors = [dot.broadcast(at.view(I16).load(lanes), 0, lanes) for at in zero_points]
+        pairs = list(itertools.product(factors, [total.astype(I16) for total in totals]))
+        # Each sum loads its own bias, which is cheaper than to copy one.
+        size = len(pairs) * lanes
+        biases = k.table_for((_BIAS, size), lambda: np.full(size, _BIAS_BITS, I32))
+        return [dot.accumulate((biases + n * lanes).load(lanes), *x) for n, x in enumerate(pairs)]
+
+    def _as_floats(self, sums: Value) -> Value:
+        return sums.view(F32) - _BIAS if self.zero and sums.dtype == I32 else sums.astype(F32)
 
     def _corrected(self, sums: list[Value], corner: list[Index], block: Index) -> list[Value]:
         """Less what the weights' offset adds to a block."""
@@ -254,7 +231,7 @@ class _Emitter:
             place.store(total)
         for run in k.range(0, depth // self.run):
             block, part = divmod(run, self.block_size // self.run)
-            sums = [k.constant(0, I32, lanes)] * len(totals)
+            sums = [k.constant(self.zero, I32, lanes)] * len(totals)
             if not dot.word_terms:
                 sums = self._corrected(sums, corner, block)
             sums = self._sum_run(sums, run, rows, panels, prefetch)
@@ -285,7 +262,7 @@ class _Emitter:
             row, panel = divmod(at, len(panels))
             of_row = [of_rows[row].load()] if self.op.arithmetic.input_block_size else []
             scales = of_weights[panel] + of_row
-            place.store(_scaled(total.astype(F32), scales, place.load(self.lanes)))
+            place.store(_scaled(self._as_floats(total), scales, place.load(self.lanes)))
 
     def _sum_run(
         self,
@@ -301,7 +278,7 @@ class _Emitter:
         count = len(sums)
         terms = self.unroll * layout.terms_per_load
         iterations = self.run // terms
-        chains = ceil_div(_CHAINS, count) if self.run > _LONGEST_OVERLAPPING_RUN else 1
+        chains = ceil_div(CHAINS, count) if self.run > _LONGEST_OVERLAPPING_RUN else 1
         sums += [k.constant(0, I32, sums[0].lanes)] * (count * (chains - 1))
         for iteration in k.range(0, iterations, 1, sums):
             number = run * iterations + iteration
@@ -319,7 +296,7 @@ class _Emitter:
                         for at, factor in enumerate(factors, first):
                             sums[at] = dot.accumulate(sums[at], x, factor)
                         # LLVM would load early, and spill sums to make room.
-                        if count > _CHAINS or k.isa.spills_small_tiles:
+                        if count > CHAINS or k.isa.spills_small_tiles:
                             updated = sums[first : first + len(panels)]
                             k.isa.settle([x for total in updated for x in total.split(self.lanes)])
         totals = [functools.reduce(operator.add, sums[at::count]) for at in range(count)]

@@ -165,6 +165,7 @@ class Neon(Portable):
 
 class NeonDot(Neon):
     name = "neondot"
+    converts_slowly = True
     rescales_to_top_byte = True
     costs = CORTEX_A76
 

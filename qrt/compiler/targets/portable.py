@@ -153,6 +153,7 @@ class Portable:
     registers = 16
     weight_cache_bytes = 384 * 1024  # the block of weights that all pixels reuse: well within an L2
     map_registers = 1  # of floats, that a turn of an elementwise loop takes to repay its indexing
+    converts_slowly = False  # whether an int32 takes longer to become a float than to be added
     byte_type = U8  # how 8-bit tensors are held between native kernels
     converts_halves = False  # whether one instruction turns float16 into float32
     # Whether multiply-adds under `rounding_toward_zero` are shorter than its integer `rescaler`.
