@@ -29,8 +29,8 @@ def inner_loop(processor, type, rows, channels, dot, monkeypatch):
     target, net = Target.named(processor), Network(type)
     with mock.patch.object(libllvm, "generate", wraps=libllvm.generate) as generate:
         compiled(net.model(net.dense(net.input(rows, 240), channels)), INSTRUCTION_SETS[target.isa])
-    (module,) = (call.args[0] for call in generate.call_args_list if "@k0(" in call.args[0])
-    assembly = llvm.assembly(module, target.architecture, target.features)
+    modules = [call.args[0] for call in generate.call_args_list if "void @k" in call.args[0]]
+    assembly = "".join(llvm.assembly(x, target.architecture, target.features) for x in modules)
     blocks = re.split(r"^\.LBB\w+:|^\t(?:j|b\.)\w+\t.*", assembly, flags=re.MULTILINE)
     return max(blocks, key=lambda block: block.count(dot))
 
