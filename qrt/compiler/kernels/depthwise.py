@@ -214,7 +214,7 @@ class _ByDots(_Emitter):
         window, dot = self.op.window, self.dot
         registers = range(dot.depth)
         starts = [table.register(at).copies(self.accumulation.initial) for at in registers]
-        sums = [[start() for start in starts] for _ in range(self.rows)]
+        sums: list[list[Value]] = []
         reach: dict[int, list[tuple[int, int]]] = {}
         for row in range(self.rows):
             for cell in range(window.size[0]):
@@ -236,6 +236,8 @@ class _ByDots(_Emitter):
             for source_row, uses in sorted(reach.items()):
                 first = corner + source_row * self.op.source.strides[1]
                 inputs = self._interleave([self._tap(first, cell) for cell in self._cells(group)])
+                if uses[-1][0] == len(sums):  # A row's sums start as late as they can.
+                    sums.append([start() for start in starts])
                 for register, x in enumerate(inputs):
                     for (row, cell), addend in itertools.product(uses, range(len(self.addends))):
                         if at := place(group, addend, cell, register):
