@@ -93,16 +93,13 @@ class Matmul(Writer):
     def _dot(self, isa: Isa) -> Dot:
         """The choice ignores the pixels, so that all of a model's shapes share packed weights."""
         dot, matrix = dot_for(isa, self.source.dtype), isa.matrix_dot
-        if (
-            not matrix
-            or dot.input_type != matrix.input_type
-            or capacity(self.shape[-1]) <= isa.lanes
-        ):
+        has_panels = capacity(self.shape[-1]) > isa.lanes
+        if not (matrix and has_panels and matrix.input_type == dot.input_type):
             return dot
-        saved = len(self.runs) * (
-            ceil_div(capacity(self.run), dot.depth) - ceil_div(capacity(self.run), matrix.depth)
+        dots, fewer = (
+            len(self.runs) * ceil_div(capacity(self.run), x.depth) for x in (dot, matrix)
         )
-        return matrix if saved > _DOTS_TO_REORDER else dot
+        return matrix if fewer + _DOTS_TO_REORDER < dots else dot
 
     def _microkernel(
         self, isa: Isa, dot: Dot, runs: Sequence[int], run: int, excess: int

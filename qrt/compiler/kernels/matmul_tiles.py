@@ -32,7 +32,7 @@ class TileShape(NamedTuple):
     registers: int  # of channels
     shared_rows: int  # rows of the window that one iteration takes, so that pixels share inputs
     cycles: float
-    is_tight: bool  # it needs every register
+    is_tight: bool  # LLVM would spill, since it needs every register or takes inputs by element
 
     @property
     def accumulators(self) -> int:
@@ -43,8 +43,7 @@ class TileShape(NamedTuple):
 def choose_tile(isa: Isa, dot: Dot, output: Shape, dots: int, shared_rows: int) -> TileShape:
     """The tile that covers [height, width, channel] in the fewest cycles, for sums of `dots`."""
     height, width, channels = output
-    panels, candidates = ceil_div(channels, isa.lanes), []
-    costs = isa.costs
+    panels, costs, candidates = ceil_div(channels, isa.lanes), isa.costs, []
     fits_l1 = panels * dots * dot.pixels * isa.vector_bytes <= costs.l1_bytes
     cycles_per_weight_register = 0 if fits_l1 else isa.vector_bytes / costs.l2_bytes_per_cycle
     for registers in range(1, min(panels, MOST_PANELS_PER_TILE) + 1):
@@ -53,7 +52,8 @@ def choose_tile(isa: Isa, dot: Dot, output: Shape, dots: int, shared_rows: int) 
         spare = isa.registers - 1 - dot.temporaries - weights * shared_rows
         # Each pixel has its accumulators, and keeps its inputs if it takes them by element.
         per_pixel = registers + (dot.by_element and shared_rows == 1)
-        most = min(max(spare // per_pixel // dot.pixels * dot.pixels, 1), _MOST_PIXELS)
+        groups = spare // (per_pixel * dot.pixels)
+        most = min(max(groups * dot.pixels, 1), _MOST_PIXELS)
         for rows, columns in itertools.product(
             *(range(1, min(n, most) + 1) for n in (height, width))
         ):
