@@ -41,6 +41,6 @@ def test_a_loop_is_bound_by_latency_or_by_throughput(sums, cycles, tmp_path):
     program = tmp_path / "loop"
     program.write_bytes(marked_loop(additions))
     program.chmod(0o755)
-    (run,) = estimate.emulate(CORE, [program], {})
+    (run,) = estimate.emulate(CORE.emulator, [program], {})
     assert run.instructions == 10 * ITERATIONS + 5
     assert estimate.cycles(CORE, run) == pytest.approx(cycles * ITERATIONS, rel=0.05)
