@@ -5,8 +5,10 @@ from typing import TYPE_CHECKING, Any
 from qrt import on_demand
 from qrt.errors import Error, InputError, LimitError, ModelError, UnsupportedError
 from qrt.limits import limits
-from qrt.runtime.executor import Executor
-from qrt.runtime.values import Outputs
+
+with on_demand.collector_paused():
+    from qrt.runtime.executor import Executor
+    from qrt.runtime.values import Outputs
 
 if TYPE_CHECKING:
     from qrt import cker  # noqa: F401

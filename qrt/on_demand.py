@@ -9,9 +9,11 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import gc
 import importlib
 import os
 import threading
+from collections.abc import Iterator
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -34,9 +36,21 @@ planning = lock_that_forks_wait_for()
 """Held to import and to plan."""
 
 
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """For imports, which keep what they make. Searching that for garbage is a tenth of their time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 @functools.cache
 def module(name: str) -> ModuleType:
-    with planning:
+    with planning, collector_paused():
         return importlib.import_module(name)
 
 

@@ -16,10 +16,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from qrt import on_demand
 from qrt.bundle.request import Bucket, Request, Shapes
 from qrt.errors import Error, LimitError, UnsupportedError
 from qrt.graph import Shape, Tensor
-from qrt.graph.extents import capacity
 from qrt.runtime.background import BackgroundCompile
 from qrt.runtime.buckets import Buckets
 from qrt.runtime.instance import Instance, Results
@@ -28,7 +28,10 @@ from qrt.runtime.program import Guarded, Program
 from qrt.runtime.recent import Recent
 
 if TYPE_CHECKING:
+    from qrt.graph import extents
     from qrt.runtime.session import Session
+else:
+    extents = on_demand.Module("qrt.graph.extents")
 
 SHAPES_BEFORE_A_BUCKET = 2
 RUNS_BEFORE_AN_EXACT_PLAN = 100  # Tiles chosen for exact shapes are only a little faster.
@@ -179,7 +182,7 @@ class Replanner:
         except LimitError:
             return sys.maxsize
         results = (call.tensors[at] for call in calls for at in call.results)
-        return max((capacity(tensor.nbytes) for tensor in results), default=0)
+        return max((extents.capacity(tensor.nbytes) for tensor in results), default=0)
 
 
 class Provisional(Program):
