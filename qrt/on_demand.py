@@ -32,6 +32,10 @@ def lock_that_forks_wait_for() -> threading.RLock:
     return lock
 
 
+# Not `planning`: an import may finish a class while a thread that plans waits for that import.
+# It comes first, because a fork takes the latest locks first, and planning takes this one.
+_finishing_class = lock_that_forks_wait_for()
+
 planning = lock_that_forks_wait_for()
 """Held to import and to plan."""
 
@@ -72,6 +76,8 @@ else:
         """`dataclasses.dataclass`, put off until the class has its first instance.
 
         Generating the methods takes half a millisecond, and a model uses few of the many Params.
+        It is not for public classes: until then it has no fields, which a plain dataclass would
+        fail to inherit, and `inspect.signature` never shows them.
         """
 
         def put_off(cls):
@@ -86,8 +92,8 @@ _unfinished: dict[type, dict[str, bool]] = {}
 
 
 def _new_instance(cls: type, /, *_args: object, **_kwargs: object) -> object:
-    if cls in _unfinished:
-        with planning:
+    if not _unfinished.keys().isdisjoint(cls.__mro__):
+        with _finishing_class:
             for base in filter(_unfinished.__contains__, reversed(cls.__mro__)):
                 # An attempt that Ctrl-C ended may have left these, and dataclass would refuse them.
                 for name in {"__setattr__", "__delattr__"} & vars(base).keys():

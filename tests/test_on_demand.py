@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import threading
 from unittest import mock
 
 import pytest
@@ -40,3 +41,19 @@ def test_a_class_that_ctrl_c_left_half_finished_is_finished_later():
     ):
         base(1)
     assert base(1).size == 1
+
+
+def test_a_plain_subclass_finishes_its_base():
+    class Plain(classes()[0]):
+        pass
+
+    assert Plain(1).size == 1
+
+
+def test_a_first_instance_does_not_wait_for_planning():
+    """A module may make one as it is imported, while a thread that plans waits for that module."""
+    thread = threading.Thread(target=classes()[0], args=[1])
+    with on_demand.planning:
+        thread.start()
+        thread.join(timeout=10)
+        assert not thread.is_alive()
