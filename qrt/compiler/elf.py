@@ -111,7 +111,8 @@ def _relocate(text: bytearray, place: int, kind: int, target: int) -> None:
     elif kind in _ARM_WITHIN_PAGE:
         word |= target % PAGE >> _ARM_WITHIN_PAGE[kind] << 10
     elif kind == _ARM32_CALL:
-        word = word & ~_ARM32_DISTANCE | word + (target - place) // 4 & _ARM32_DISTANCE
+        distance = word + (target - place) // 4  # The instruction holds the addend.
+        word = (word & ~_ARM32_DISTANCE) | (distance & _ARM32_DISTANCE)
     else:
         raise LinkError(f"the generated code has a relocation of type {kind}")
     struct.pack_into("<I", text, place, word & 0xFFFFFFFF)

@@ -44,3 +44,11 @@ def test_a_loop_is_bound_by_latency_or_by_throughput(sums, cycles, tmp_path):
     (run,) = estimate.emulate(CORE.emulator, [program], {})
     assert run.instructions == 10 * ITERATIONS + 5
     assert estimate.cycles(CORE, run) == pytest.approx(cycles * ITERATIONS, rel=0.05)
+
+
+def test_a_missing_program_is_named_before_any_emulation(monkeypatch, tmp_path):
+    (tmp_path / "ready").touch()
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr("sys.argv", ["estimate", "cortex-a76", "x.tflite", f"--root={tmp_path}"])
+    with pytest.raises(SystemExit, match="install gcc, qemu-aarch64, llvm-mc-19"):
+        estimate.main()

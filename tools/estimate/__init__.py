@@ -10,6 +10,7 @@ from __future__ import annotations
 import argparse
 import os
 import re
+import shutil
 import statistics
 import subprocess
 import sys
@@ -42,6 +43,12 @@ CORES = {
 class Run(NamedTuple):
     instructions: int
     windows: list[bytes]  # samples of its machine code, in the order of execution
+
+
+def require(*programs: str) -> None:
+    """Before the emulation, which takes minutes."""
+    if missing := [program for program in programs if not shutil.which(program)]:
+        sys.exit(f"install {', '.join(missing)}: Debian's packages are gcc, qemu-user and llvm-19")
 
 
 def output_of(*command: object, **options) -> str:
@@ -115,6 +122,7 @@ def main() -> None:
     if not (options.root / "ready").exists():
         parser.error(f"{options.root} has no Arm Python: tools/emulate.sh neon unpacks one")
     core, ratios = CORES[options.core], []
+    require("gcc", "qemu-aarch64", DISASSEMBLER, SIMULATOR)
     runs = run_models(core, options.root.resolve(), options.models)
     print(f"{'':32}{'million instructions':>22}{'million cycles':>22}")
     print(f"{'':32}" + f"{'qrt':>11}{'XNNPACK':>11}" * 2 + f"{'ratio':>8}")

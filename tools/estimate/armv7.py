@@ -13,7 +13,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tools.estimate import HERE, PROJECT, Run, emulate, output_of
+from tools.estimate import HERE, PROJECT, Run, emulate, output_of, require
 
 EMULATOR = "qemu-arm -cpu cortex-a7"  # a Raspberry Pi 2
 
@@ -44,6 +44,7 @@ def main() -> None:
     options = parser.parse_args()
     if not (options.root / "ready").exists():
         parser.error(f"{options.root} has no Arm Python: tools/platforms.sh armv7 unpacks one")
+    require("gcc", "qemu-arm")
     print(f"{'million instructions':32}{'native':>11}{'NumPy':>11}{'ratio':>8}")
     for model in options.models:
         native, numpy = (run.instructions / 1e6 for run in run_model(options.root.resolve(), model))

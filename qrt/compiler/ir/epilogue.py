@@ -37,6 +37,8 @@ def write_vectors(
     destinations: Sequence[Destination],
     vectors: Iterable[Vector],
 ) -> None:
+    """Vectors that repeat at a fixed shift go to scratch, and one loop takes them from there."""
+
     def write(tile: Tile, vector: Vector) -> None:
         computed = vector.computed
         tile.write(expression, destinations, vector.pieces, computed.lanes, computed)

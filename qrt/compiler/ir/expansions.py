@@ -114,7 +114,8 @@ def _float_of_long(x: Value, dtype: np.dtype) -> Value | None:
         # Two roundings could differ from one. So bits that float64 would lose become a sticky bit.
         lost = (1 << 64 - _FLOAT64_DIGITS) - 1
         is_long = ((x >> _FLOAT64_DIGITS) + 1).view(U64) > 1
-        x = is_long.select((x | (x & lost) + lost) & ~lost, x)
+        sticky = (x & lost) + lost  # which carries into the next bit if any of them is set
+        x = is_long.select((x | sticky) & ~lost, x)
     high, low = (x >> 32).astype(I32 if x.dtype == I64 else U32), x.astype(U32)
     return (high.astype(F64) * _WORD + low.astype(F64)).astype(dtype)
 

@@ -117,6 +117,7 @@ class Kernel(Builder):
         return concatenate([register] * ceil_div(lanes, register.lanes)).slice(0, lanes)
 
     def _load_at_entry(self, number: int, dtype: np.dtype, lanes: int) -> Value:
+        """Each entry is an int64. Every Target is little-endian, so a narrower load serves too."""
         if (key := (number, dtype, lanes)) not in self._loaded:
             entry = (self.pointer(self._loaded_table) + len(self._loaded)).view(dtype)
             with self.at_entry():

@@ -1,6 +1,7 @@
 """Numbers that a kernel loads from a table, so that layers which differ only in them share it.
 
-Each Op has its own table. So a Loaded number acts as any int does: only the code differs.
+Each Op has its own table and emits its own text, and Ops share a kernel only where the texts are
+equal. So Python may branch on a Loaded number, or prove a shortcut for it, as for any int.
 """
 
 from __future__ import annotations
@@ -18,7 +19,10 @@ def _staying_loaded(operation: Callable[..., int]) -> Any:
 
 
 class Loaded(int):
-    """What is computed from it is loaded too, such as a count of tiles from a size."""
+    """These operators give a Loaded too, such as a count of tiles from a size.
+
+    Any other gives a plain int, which goes into the code: still right, but less often shared.
+    """
 
     __add__ = __radd__ = _staying_loaded(int.__add__)
     __mul__ = __rmul__ = _staying_loaded(int.__mul__)
