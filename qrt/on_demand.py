@@ -42,7 +42,7 @@ planning = lock_that_forks_wait_for()
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """For imports, which keep what they make. Searching that for garbage is a tenth of their time."""
+    """For imports, which keep what they make. Searching it for garbage is a tenth of the time."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
