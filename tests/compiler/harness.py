@@ -119,16 +119,19 @@ def assert_native_on(model, runs, tolerance=1e-5, falls_back=False):
 
 @contextlib.contextmanager
 def recorded_plans():
-    plans, plan = [], session.Session.plan
+    plans, plan, link = [], session.Session.plan, session.Session.link
 
-    def record(self, request):
+    def checked(self, request):
         try:
-            plans.append(plan(self, request))
+            return plan(self, request)
         except BrokenAssumption as error:  # The runtime would try another plan, and hide it.
             raise AssertionError(str(error)) from error
+
+    def record(self, unlinked):
+        plans.append(link(self, unlinked))
         return plans[-1]
 
-    with mock.patch.object(session.Session, "plan", record):
+    with mock.patch.multiple(session.Session, plan=checked, link=record):
         yield plans
 
 

@@ -59,7 +59,7 @@ def test_an_arena_past_the_limit_is_refused(monkeypatch):
 def test_a_dropped_executor_frees_its_plan_and_its_code():
     model = residual_model()
     plan, _ = plan_for(qrt.Executor(model), random_inputs(model))
-    held = [weakref.ref(x) for x in (plan, plan.linked, plan.linked.image)]
+    held = [weakref.ref(x) for x in (plan, plan.linked, plan.linked.bundle)]
     del plan
     gc.collect()
     assert [reference() for reference in held] == [None] * 3

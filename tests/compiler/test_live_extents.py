@@ -5,6 +5,7 @@ import pytest
 
 import qrt
 from qrt.bundle.spaces import Space
+from qrt.runtime import background
 from tests.compiler.harness import assert_native_on, guard_pages, recorded_plans
 from tests.compiler.networks import ACTIVATIONS, Network
 from tests.kit import GraphBuilder, constant, random_array, tensor
@@ -196,6 +197,8 @@ def test_buckets_double_and_a_steady_shape_gets_an_exact_plan():
         growing = len(plans)
         for _ in range(200):
             executor.run(np.ones((1, 77, 4), "f"))
+            for compile in background.running():
+                compile.join()
     assert growing <= EXACT_PLANS + 9
     assert [plan.manifest.inputs[0].slots for plan in plans[growing:]] == [()]
 
