@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from qrt.errors import InputError
 
 
-@dataclass(frozen=True)
-class Numerics:
+class Numerics(NamedTuple):
     """Read where Params are built. A profile is never a second set of kernels."""
 
     name: str
@@ -72,7 +71,7 @@ PROFILES = {
     )
 }
 
-GENERATING = replace(DEFAULT, name="generating", hybrid_input_blocks=True)
+GENERATING = DEFAULT._replace(name="generating", hybrid_input_blocks=True)
 """The Generator's. An outlier among the activations of a language model then coarsens only its
 block. That is nearly free for one row at a time, where memory sets the pace, but not for many."""
 

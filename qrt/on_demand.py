@@ -48,6 +48,10 @@ def collector_paused() -> Iterator[None]:
     try:
         yield
     finally:
+        if not gc.get_freeze_count():  # A program's own frozen objects must stay so.
+            # This makes them old at once. Otherwise the next collections would search them all.
+            gc.freeze()
+            gc.unfreeze()
         if was_enabled:
             gc.enable()
 

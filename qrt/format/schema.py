@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from qrt.format.flatbuffer import Record, Schema, enum
 from qrt.format.operator_table import BUILTINS, CIRCLE_BUILTINS, OPTIONS, OPTIONS_2
@@ -113,8 +113,7 @@ OPTIONS_OF = {
 }
 
 
-@dataclass(frozen=True, eq=False)
-class Dialect:
+class Dialect(NamedTuple):
     """TFLite or Circle, which differ in their schemas and their operators."""
 
     identifier: bytes

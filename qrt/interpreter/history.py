@@ -5,8 +5,7 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -27,8 +26,7 @@ RecordedRun = tuple[list[np.ndarray], Snapshot, Runs, int]
 """A run's inputs, a snapshot, the runs since that, and how many of them came before this one."""
 
 
-@dataclass(frozen=True)
-class StateUse:
+class StateUse(NamedTuple):
     """How one graph's runs bear on the model's state, random streams included."""
 
     is_recorded: bool  # Repeating a run takes the state that it started from.

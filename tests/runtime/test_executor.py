@@ -260,3 +260,18 @@ def test_chosen_outputs_may_come_from_any_iterable():
 def test_outputs_that_name_no_tensors_are_refused(outputs):
     with pytest.raises(qrt.InputError, match=r"must be a list|has no tensor"):
         qrt.Executor(classifier(), outputs=outputs)
+
+
+@pytest.mark.parametrize("setting", ["pass", "gc.disable()", "gc.freeze()"])
+def test_importing_leaves_the_collector_as_it_was(setting):
+    script = f"""if True:
+        import gc
+        {setting}
+        def state():
+            return gc.isenabled(), gc.get_freeze_count() > 0
+        before = state()
+        import qrt
+        qrt.cker
+        assert state() == before
+    """
+    subprocess.run([sys.executable, "-c", script], check=True)
