@@ -13,8 +13,9 @@ from qrt.bundle import table
 from qrt.bundle.table import BOARD_CONTEXT, BOARD_LINE, BOARD_YIELD, CONTEXT_FIELDS, ROW, ROW_FIELDS
 from qrt.bundle.target import ARCHITECTURES
 from qrt.compiler import llvm
-from qrt.compiler.ir.builder import BOOL, I64, Builder, Index, Pointer, Value, type_name
+from qrt.compiler.ir.builder import Builder
 from qrt.compiler.ir.expansions import expansions_for
+from qrt.compiler.ir.values import BOOL, I64, Index, Pointer, Value, type_name
 from qrt.compiler.targets import INSTRUCTION_SETS, Isa
 
 _TAKEN = 1  # set in a posted address while its worker is at it

@@ -14,7 +14,8 @@ import numpy as np
 from qrt.bundle.spaces import allocate
 from qrt.bundle.target import ARCHITECTURES, Target
 from qrt.compiler import llvm
-from qrt.compiler.ir.builder import I32, I64, U8, Builder, Pointer, Value
+from qrt.compiler.ir.builder import Builder
+from qrt.compiler.ir.values import I32, I64, U8, Pointer, Value
 from qrt.compiler.kernels.products import dot_for
 from qrt.compiler.targets import INSTRUCTION_SETS, Isa
 from qrt.compiler.targets.portable import Dot

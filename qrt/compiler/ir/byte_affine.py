@@ -13,9 +13,9 @@ from typing import NamedTuple
 import numpy as np
 
 from qrt.cker.arithmetic.rescale import OutputStage
-from qrt.compiler.ir.builder import I8, I32, Value, concatenate
 from qrt.compiler.ir.kernel import Kernel
 from qrt.compiler.ir.top_byte_rescale import BITS_BELOW_TOP_BYTE, narrow_top_bytes
+from qrt.compiler.ir.values import I8, I32, Value, concatenate
 from qrt.compiler.targets.portable import by_register, load_anew, sign_offset, with_sign
 
 _DIGIT_BITS, _LOW_DIGITS = 8, 2

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from qrt.compiler.ir.builder import F32, F64, I32, I64, Value
 from qrt.compiler.ir.scalar import pack_pair
+from qrt.compiler.ir.values import F32, F64, I32, I64, Value
 
 C64 = np.dtype(np.complex64)
 

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from qrt.compiler.ir import costs
 from qrt.compiler.ir import expression as expressions
-from qrt.compiler.ir.builder import Index, Value
 from qrt.compiler.ir.expression import Expression
 from qrt.compiler.ir.tile import Destination, Piece, Tile
+from qrt.compiler.ir.values import Index, Value
 
 _LEAST_COST_TO_LOOP = costs.QUANTIZE  # of an epilogue that hides a trip through memory
 _LONGEST_PERIOD = 4  # in vectors; a tile has no more registers of channels than that

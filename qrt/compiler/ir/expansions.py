@@ -12,7 +12,8 @@ from collections.abc import Callable
 import numpy as np
 
 from qrt.bundle.target import Architecture
-from qrt.compiler.ir.builder import (
+from qrt.compiler.ir.builder import Builder, Expansion
+from qrt.compiler.ir.values import (
     BOOL,
     F32,
     F64,
@@ -20,8 +21,6 @@ from qrt.compiler.ir.builder import (
     I64,
     U32,
     U64,
-    Builder,
-    Expansion,
     Value,
     concatenate,
     next_power_of_two,

@@ -12,8 +12,8 @@ from typing import TypeAlias
 import numpy as np
 
 from qrt.compiler.ir import costs
-from qrt.compiler.ir.builder import BOOL, F32, I8, U8, Value
 from qrt.compiler.ir.kernel import Kernel
+from qrt.compiler.ir.values import BOOL, F32, I8, U8, Value
 from qrt.compiler.memory.views import View
 from qrt.compiler.targets.portable import SIGN_BIT, with_sign
 

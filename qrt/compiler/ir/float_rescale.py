@@ -22,8 +22,8 @@ import numpy as np
 
 from qrt.cker.arithmetic.fixed_point import multiply_by_quantized_multiplier
 from qrt.cker.arithmetic.rescale import OutputStage, Rounding
-from qrt.compiler.ir.builder import F32, I32, I64, Value
 from qrt.compiler.ir.requantize import Columns, shows_negatives
+from qrt.compiler.ir.values import F32, I32, I64, Value
 
 # `fine` has 10 + right bits, and an x that does not saturate is at most 2^(9 + right). So both are
 # exact in float32, and the inner result is below 8, where a float32's step is 2^-21 or less.

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from qrt.cker.arithmetic.fixed_point_math import Word
-from qrt.compiler.ir.builder import F32, F64, I32, I64, Value
 from qrt.compiler.ir.kernel import Kernel
+from qrt.compiler.ir.values import F32, F64, I32, I64, Value
 
 _MANTISSA_BITS, _EXPONENT_BIAS = 23, 127  # of float32
 _ALL_INTEGERS_FROM = 2**_MANTISSA_BITS  # a float32 this large has no fraction

@@ -15,9 +15,11 @@ import numpy as np
 from qrt.bundle.spaces import aligned
 from qrt.bundle.table import SHARE_BITS
 from qrt.bundle.target import ARCHITECTURES, Target
-from qrt.compiler.ir.builder import (
+from qrt.compiler.ir.builder import Builder
+from qrt.compiler.ir.expansions import expansions_for
+from qrt.compiler.ir.loaded import Loaded
+from qrt.compiler.ir.values import (
     I64,
-    Builder,
     Index,
     Pointer,
     Value,
@@ -26,8 +28,6 @@ from qrt.compiler.ir.builder import (
     offset_of,
     unravel,
 )
-from qrt.compiler.ir.expansions import expansions_for
-from qrt.compiler.ir.loaded import Loaded
 from qrt.compiler.memory.views import Buffer, View, ceil_div
 from qrt.compiler.steps import Step
 from qrt.compiler.targets import INSTRUCTION_SETS, Isa

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import math
 
-from qrt.compiler.ir.builder import F32, F64, I32, I64, Value
 from qrt.compiler.ir.functions import polynomial, unrounded_log
+from qrt.compiler.ir.values import F32, F64, I32, I64, Value
 
 _MANTISSA_BITS, _EXPONENT_BIAS = 52, 1023
 _ROUNDER = 1.5 * 2**_MANTISSA_BITS  # adding this leaves the nearest integer in the lowest bits

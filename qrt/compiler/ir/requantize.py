@@ -8,9 +8,9 @@ import numpy as np
 
 from qrt.cker.arithmetic.fixed_point import INT32_MAX, INT32_MIN, short_multiplier
 from qrt.cker.arithmetic.rescale import OutputStage, Rescale, Rounding
-from qrt.compiler.ir.builder import F64, I16, I32, I64, Value
 from qrt.compiler.ir.kernel import Kernel
 from qrt.compiler.ir.loaded import Loaded
+from qrt.compiler.ir.values import F64, I16, I32, I64, Value
 from qrt.compiler.targets.portable import by_register, sign_offset, with_half_added
 
 ANY_INT32 = 2**31

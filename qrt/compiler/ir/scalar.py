@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from qrt.compiler.ir.builder import BOOL, I64, Index, Operand, Value
 from qrt.compiler.ir.kernel import Kernel
+from qrt.compiler.ir.values import BOOL, I64, Index, Operand, Value
 from qrt.compiler.memory.views import View
 from qrt.compiler.targets.portable import with_sign
 

@@ -7,9 +7,9 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from qrt.compiler.ir.builder import UNUSED, Index, Pointer, Value, next_power_of_two
 from qrt.compiler.ir.expression import Expression, evaluate
 from qrt.compiler.ir.kernel import Kernel
+from qrt.compiler.ir.values import UNUSED, Index, Pointer, Value, next_power_of_two
 from qrt.compiler.memory.views import Frame, View, ceil_div
 from qrt.compiler.targets.portable import sign_offset, with_sign
 from qrt.graph.extents import is_live

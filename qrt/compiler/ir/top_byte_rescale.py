@@ -14,9 +14,9 @@ import numpy as np
 
 from qrt.cker.arithmetic.fixed_point import multiply_by_quantized_multiplier
 from qrt.cker.arithmetic.rescale import OutputStage, Rounding
-from qrt.compiler.ir.builder import I8, I32, I64, Value
 from qrt.compiler.ir.kernel import Kernel
 from qrt.compiler.ir.requantize import Columns, shows_negatives
+from qrt.compiler.ir.values import I8, I32, I64, Value
 from qrt.compiler.targets.portable import sign_offset
 
 BITS_BELOW_TOP_BYTE = 24

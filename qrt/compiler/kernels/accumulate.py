@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from qrt.compiler.ir import assume
-from qrt.compiler.ir.builder import I64, Value, next_power_of_two
 from qrt.compiler.ir.kernel import Kernel
 from qrt.compiler.ir.scalar import load, store
+from qrt.compiler.ir.values import I64, Value, next_power_of_two
 from qrt.compiler.kernels.checks import Fault
 from qrt.compiler.memory.views import View
 from qrt.graph.extents import capacity

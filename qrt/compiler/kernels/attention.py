@@ -15,7 +15,10 @@ import numpy as np
 
 from qrt.compiler.ir import assume, costs, functions
 from qrt.compiler.ir import expression as expressions
-from qrt.compiler.ir.builder import (
+from qrt.compiler.ir.expression import Expression
+from qrt.compiler.ir.kernel import Kernel, start_within
+from qrt.compiler.ir.tile import Destination, Piece, Tile
+from qrt.compiler.ir.values import (
     F32,
     I32,
     I64,
@@ -26,9 +29,6 @@ from qrt.compiler.ir.builder import (
     next_power_of_two,
     reduce_each,
 )
-from qrt.compiler.ir.expression import Expression
-from qrt.compiler.ir.kernel import Kernel, start_within
-from qrt.compiler.ir.tile import Destination, Piece, Tile
 from qrt.compiler.kernels.elementwise import Writer, write_registers
 from qrt.compiler.memory.views import Buffer, View, ceil_div
 from qrt.graph.extents import capacity

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from qrt.compiler.ir.builder import I64, offset_of
 from qrt.compiler.ir.kernel import Kernel, Op, start_within
+from qrt.compiler.ir.values import I64, offset_of
 from qrt.compiler.kernels.scan import tiled_body
 from qrt.compiler.memory.views import Buffer, View, ceil_div, dense_strides
 from qrt.compiler.targets import Isa

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from qrt.compiler.ir.builder import I64, Index, Value
 from qrt.compiler.ir.kernel import Kernel, Op, Routine
+from qrt.compiler.ir.values import I64, Index, Value
 from qrt.compiler.memory.views import Buffer, View
 from qrt.compiler.targets.portable import with_sign
 from qrt.graph.extents import Condition, Size, Variable

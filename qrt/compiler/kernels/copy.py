@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from qrt.compiler.ir.builder import I64, Index, Pointer, next_power_of_two, offset_of
 from qrt.compiler.ir.kernel import Kernel, Op
+from qrt.compiler.ir.values import I64, Index, Pointer, next_power_of_two, offset_of
 from qrt.compiler.memory.views import Buffer, View, merge_axes
 from qrt.compiler.targets.portable import with_sign
 from qrt.graph.extents import capacity, is_live

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from qrt.compiler.ir import expression as expressions
-from qrt.compiler.ir.builder import F32, I8, I16, I32, I64, Pointer, Value
 from qrt.compiler.ir.kernel import Kernel
 from qrt.compiler.ir.loaded import Loaded
 from qrt.compiler.ir.tile import Piece, Tile
+from qrt.compiler.ir.values import F32, I8, I16, I32, I64, Pointer, Value
 from qrt.compiler.kernels.elementwise import write_registers
 from qrt.compiler.kernels.products import Accumulation, ChannelTable, dot_for, weight_zero_point
 from qrt.compiler.memory.views import ceil_div

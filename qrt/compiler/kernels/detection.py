@@ -11,7 +11,6 @@ from collections.abc import Iterator, Sequence
 from qrt.cker.arithmetic.quantize import QuantizeParams
 from qrt.cker.nn.detection import DetectionParams
 from qrt.compiler.ir import assume, libm
-from qrt.compiler.ir.builder import BOOL, F32, F64, I32, I64, Index, Value
 from qrt.compiler.ir.kernel import Kernel
 from qrt.compiler.ir.scalar import (
     Local,
@@ -24,6 +23,7 @@ from qrt.compiler.ir.scalar import (
     while_loop,
 )
 from qrt.compiler.ir.tile import fill
+from qrt.compiler.ir.values import BOOL, F32, F64, I32, I64, Index, Value
 from qrt.compiler.kernels.sorting import Heap, order_key
 from qrt.compiler.memory.views import View
 

@@ -10,11 +10,11 @@ import numpy as np
 
 from qrt.compiler.ir import assume
 from qrt.compiler.ir import expression as expressions
-from qrt.compiler.ir.builder import Value, concatenate, next_power_of_two
 from qrt.compiler.ir.epilogue import Vector, write_vectors
 from qrt.compiler.ir.expression import Expression
 from qrt.compiler.ir.kernel import Kernel, Op
 from qrt.compiler.ir.tile import Destination, Piece, Tile, fill_border
+from qrt.compiler.ir.values import Value, concatenate, next_power_of_two
 from qrt.compiler.memory.views import Buffer, Frame, View, merge_axes
 from qrt.compiler.targets.portable import with_sign
 from qrt.graph import Shape

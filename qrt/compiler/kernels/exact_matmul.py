@@ -8,8 +8,8 @@ from __future__ import annotations
 import itertools
 
 from qrt.compiler.ir import assume
-from qrt.compiler.ir.builder import F64, next_power_of_two
 from qrt.compiler.ir.kernel import Kernel
+from qrt.compiler.ir.values import F64, next_power_of_two
 from qrt.compiler.memory.views import View
 
 _TILE_ROWS, _TILE_REGISTERS = 4, 2  # Eight accumulators keep two multiply-add units busy.

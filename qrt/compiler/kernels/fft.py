@@ -14,9 +14,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from qrt.compiler.ir import assume, complex_numbers
-from qrt.compiler.ir.builder import F32, F64, I64, Index, Pointer, Value, next_power_of_two
 from qrt.compiler.ir.complex_numbers import C64
 from qrt.compiler.ir.kernel import Kernel
+from qrt.compiler.ir.values import F32, F64, I64, Index, Pointer, Value, next_power_of_two
 from qrt.compiler.memory.views import View, ceil_div
 from qrt.graph.extents import capacity
 

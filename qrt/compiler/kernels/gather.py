@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from qrt.compiler.ir import assume
-from qrt.compiler.ir.builder import I64, U64, offset_of
 from qrt.compiler.ir.kernel import Kernel
+from qrt.compiler.ir.values import I64, U64, offset_of
 from qrt.compiler.kernels.checks import Fault
 from qrt.compiler.kernels.copy import copy_row, row_cycles
 from qrt.compiler.memory.views import View

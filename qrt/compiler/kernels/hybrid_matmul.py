@@ -20,9 +20,9 @@ from qrt.cker.arithmetic.hybrid import INT8_SPAN
 from qrt.cker.arithmetic.products import HybridArithmetic
 from qrt.compiler.ir import assume
 from qrt.compiler.ir import expression as expressions
-from qrt.compiler.ir.builder import F32, I8, I16, I32, Index, Pointer, Value, concatenate, minimum
 from qrt.compiler.ir.kernel import Kernel, Op, start_within
 from qrt.compiler.ir.tile import Destination, Piece, Tile
+from qrt.compiler.ir.values import F32, I8, I16, I32, Index, Pointer, Value, concatenate, minimum
 from qrt.compiler.kernels.elementwise import Writer, write_registers
 from qrt.compiler.kernels.hybrid_packing import PackPanels, PanelLayout, hybrid_dot
 from qrt.compiler.kernels.hybrid_tiles import CHAINS, choose_tile

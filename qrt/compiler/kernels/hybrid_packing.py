@@ -8,8 +8,8 @@ import numpy as np
 
 from qrt.bundle.keys import key_of
 from qrt.cker.arithmetic.products import HybridArithmetic
-from qrt.compiler.ir.builder import F16, F32, I8, I32, U8, Value
 from qrt.compiler.ir.kernel import Foldable, Kernel
+from qrt.compiler.ir.values import F16, F32, I8, I32, U8, Value
 from qrt.compiler.memory.views import View, ceil_div
 from qrt.compiler.targets import Isa
 from qrt.compiler.targets.portable import Dot

@@ -15,8 +15,8 @@ import numpy as np
 
 from qrt.cker.arithmetic.products import Arithmetic
 from qrt.compiler.ir import assume
-from qrt.compiler.ir.builder import F32, I8
 from qrt.compiler.ir.kernel import Kernel, Op
+from qrt.compiler.ir.values import F32, I8
 from qrt.compiler.kernels.elementwise import Writer
 from qrt.compiler.kernels.matmul_emitter import MatmulEmitter, Tiling
 from qrt.compiler.kernels.matmul_tiles import MOST_SHARED_ROWS, Walk, choose_tile

@@ -11,7 +11,9 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from qrt.compiler.ir import expression as expressions
-from qrt.compiler.ir.builder import (
+from qrt.compiler.ir.kernel import Kernel, start_within
+from qrt.compiler.ir.tile import Piece, Tile
+from qrt.compiler.ir.values import (
     I8,
     I32,
     I64,
@@ -23,8 +25,6 @@ from qrt.compiler.ir.builder import (
     offset_of,
     reduce_each,
 )
-from qrt.compiler.ir.kernel import Kernel, start_within
-from qrt.compiler.ir.tile import Piece, Tile
 from qrt.compiler.kernels.elementwise import write_registers
 from qrt.compiler.kernels.microkernel import Microkernel, Panels, moved
 from qrt.compiler.kernels.packing import WeightLayout

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qrt.compiler.ir.builder import F32, I64
+from qrt.compiler.ir.values import F32, I64
 from qrt.compiler.kernels.packing import MOST_PANELS_PER_TILE
 from qrt.compiler.memory.views import ceil_div
 from qrt.compiler.targets import Isa

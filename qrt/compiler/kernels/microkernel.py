@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qrt.compiler.ir.builder import I32, I64, U8, Index, Pointer, Value, concatenate
 from qrt.compiler.ir.kernel import Kernel
+from qrt.compiler.ir.values import I32, I64, U8, Index, Pointer, Value, concatenate
 from qrt.compiler.kernels.matmul_tiles import TileShape, Walk
 from qrt.compiler.kernels.packing import WeightLayout
 from qrt.compiler.memory.views import ceil_div

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from qrt.compiler.ir import assume
-from qrt.compiler.ir.builder import I64, Index, Pointer, Value, concatenate, minimum, offset_of
 from qrt.compiler.ir.kernel import Foldable, Kernel
 from qrt.compiler.ir.scalar import lanes_below
+from qrt.compiler.ir.values import I64, Index, Pointer, Value, concatenate, minimum, offset_of
 from qrt.compiler.memory.views import View, ceil_div
 from qrt.compiler.targets.portable import with_sign
 from qrt.graph.extents import capacity, same

@@ -18,10 +18,10 @@ from qrt.cker.arithmetic.products import (
 )
 from qrt.compiler.ir import expression as expressions
 from qrt.compiler.ir import requantize
-from qrt.compiler.ir.builder import F32, I32, I64, U8, Index, Pointer, Value
 from qrt.compiler.ir.float_rescale import FloatRescale
 from qrt.compiler.ir.kernel import Kernel
 from qrt.compiler.ir.top_byte_rescale import TopByteRescale, narrow_top_bytes
+from qrt.compiler.ir.values import F32, I32, I64, U8, Index, Pointer, Value
 from qrt.compiler.kernels.elementwise import Writer
 from qrt.compiler.memory.views import Buffer, View
 from qrt.compiler.targets import Isa

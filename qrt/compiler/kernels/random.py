@@ -6,8 +6,8 @@ import numpy as np
 
 from qrt.cker.tensor.random import Stream, philox_rounds
 from qrt.compiler.ir import assume
-from qrt.compiler.ir.builder import U64
 from qrt.compiler.ir.kernel import Kernel
+from qrt.compiler.ir.values import U64
 from qrt.compiler.memory.views import View
 from qrt.graph.extents import capacity
 

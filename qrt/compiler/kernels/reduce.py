@@ -9,10 +9,10 @@ import numpy as np
 
 from qrt.compiler.ir import assume
 from qrt.compiler.ir import expression as expressions
-from qrt.compiler.ir.builder import BOOL, I32, Index, Value, next_power_of_two, reduce_each
 from qrt.compiler.ir.expression import Expression
 from qrt.compiler.ir.kernel import Kernel
 from qrt.compiler.ir.tile import Destination, Piece, Tile
+from qrt.compiler.ir.values import BOOL, I32, Index, Value, next_power_of_two, reduce_each
 from qrt.compiler.kernels.elementwise import Writer
 from qrt.compiler.memory.views import Buffer, View
 from qrt.graph.extents import capacity, is_live

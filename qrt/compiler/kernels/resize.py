@@ -8,9 +8,9 @@ import numpy as np
 
 from qrt.cker.nn.resize import WEIGHT_BITS
 from qrt.compiler.ir import assume, requantize
-from qrt.compiler.ir.builder import F32, I32, I64, Index, Value, next_power_of_two
 from qrt.compiler.ir.functions import sign_mask
 from qrt.compiler.ir.kernel import Kernel
+from qrt.compiler.ir.values import F32, I32, I64, Index, Value, next_power_of_two
 from qrt.compiler.memory.views import View
 from qrt.compiler.targets.portable import with_sign
 from qrt.graph.extents import capacity

@@ -6,9 +6,9 @@ import math
 
 from qrt.cker.nn.window import Window
 from qrt.compiler.ir import assume
-from qrt.compiler.ir.builder import F32, I32, Index, Pointer, next_power_of_two, offset_of, unravel
 from qrt.compiler.ir.kernel import Kernel
 from qrt.compiler.ir.tile import fill
+from qrt.compiler.ir.values import F32, I32, Index, Pointer, next_power_of_two, offset_of, unravel
 from qrt.compiler.memory.views import View
 
 

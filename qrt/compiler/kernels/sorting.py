@@ -9,7 +9,6 @@ import operator
 import numpy as np
 
 from qrt.compiler.ir import assume
-from qrt.compiler.ir.builder import F32, I32, I64, Index, Pointer, Value, next_power_of_two
 from qrt.compiler.ir.functions import sign_mask
 from qrt.compiler.ir.kernel import Kernel
 from qrt.compiler.ir.scalar import (
@@ -22,6 +21,7 @@ from qrt.compiler.ir.scalar import (
     store,
     while_loop,
 )
+from qrt.compiler.ir.values import F32, I32, I64, Index, Pointer, Value, next_power_of_two
 from qrt.compiler.memory.views import View
 from qrt.graph.extents import capacity
 

@@ -10,8 +10,8 @@ from __future__ import annotations
 import numpy as np
 
 from qrt.compiler.ir import assume
-from qrt.compiler.ir.builder import F32, I64
 from qrt.compiler.ir.kernel import Kernel
+from qrt.compiler.ir.values import F32, I64
 from qrt.compiler.memory.views import View
 from qrt.on_demand import dataclass
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from qrt.compiler.ir.builder import F32, I32, I64, U64, Value, next_power_of_two
 from qrt.compiler.ir.kernel import Kernel
 from qrt.compiler.ir.scalar import Local, each, load, store, while_loop
 from qrt.compiler.ir.tile import fill
+from qrt.compiler.ir.values import F32, I32, I64, U64, Value, next_power_of_two
 from qrt.compiler.memory.views import View
 from qrt.graph.extents import capacity
 

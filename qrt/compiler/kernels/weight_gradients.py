@@ -14,8 +14,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from qrt.compiler.ir import assume
-from qrt.compiler.ir.builder import F32, I64, Index, Pointer, Value, unravel
 from qrt.compiler.ir.kernel import Kernel
+from qrt.compiler.ir.values import F32, I64, Index, Pointer, Value, unravel
 from qrt.compiler.memory.views import View, ceil_div
 from qrt.compiler.targets import Isa
 

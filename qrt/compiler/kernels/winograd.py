@@ -20,9 +20,9 @@ import numpy as np
 from qrt.cker.arithmetic.products import Arithmetic
 from qrt.compiler.ir import assume
 from qrt.compiler.ir import expression as expressions
-from qrt.compiler.ir.builder import F32, Index, Pointer, Value, minimum, next_power_of_two, unravel
 from qrt.compiler.ir.kernel import Kernel, Op, start_within
 from qrt.compiler.ir.tile import Piece, Tile
+from qrt.compiler.ir.values import F32, Index, Pointer, Value, minimum, next_power_of_two, unravel
 from qrt.compiler.kernels.elementwise import Writer, write_registers
 from qrt.compiler.kernels.matmul import RowQuantization
 from qrt.compiler.kernels.matmul_tiles import Walk, choose_tile

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qrt.compiler.ir.builder import F32
 from qrt.compiler.ir.kernel import Foldable, Kernel
+from qrt.compiler.ir.values import F32
 from qrt.compiler.kernels.packing import Pack, WeightLayout
 from qrt.compiler.kernels.winograd_transforms import Transform, multiply
 from qrt.compiler.memory.views import View

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from qrt.compiler.ir.builder import Value
+from qrt.compiler.ir.values import Value
 
 # Infinity is always one more point. Beyond six, floats lose too much and integers outgrow int16.
 _MOST_POINTS = 6

@@ -15,9 +15,9 @@ from qrt.cker.arithmetic.products import Arithmetic, FloatArithmetic, HybridArit
 from qrt.cker.nn.matmul import BatchMatMulParams
 from qrt.cker.softmax import softmax
 from qrt.compiler.ir import expression as expressions
-from qrt.compiler.ir.builder import F32, I32, Value
 from qrt.compiler.ir.expression import Computed, apply
 from qrt.compiler.ir.kernel import Kernel, Op
+from qrt.compiler.ir.values import F32, I32, Value
 from qrt.compiler.kernels.attention import Attention, Spans
 from qrt.compiler.kernels.bands import Bands, Windows
 from qrt.compiler.lowering.attention_pattern import Chain, Mask, Pattern, factors, match

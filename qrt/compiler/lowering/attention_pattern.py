@@ -19,8 +19,8 @@ from qrt.cker.arithmetic.products import FloatArithmetic
 from qrt.cker.nn import matmul
 from qrt.cker.softmax import fixed_point_softmax, softmax, table_softmax
 from qrt.compiler.ir import expression as expressions
-from qrt.compiler.ir.builder import F32
 from qrt.compiler.ir.expression import Apply, Expression, apply
+from qrt.compiler.ir.values import F32
 from qrt.compiler.lowering.context import Lowering
 from qrt.compiler.lowering.reusable import Origin
 from qrt.compiler.lowering.rules import Declined, require

@@ -17,9 +17,9 @@ from qrt.cker.nn.window import Window
 from qrt.cker.softmax import SoftmaxParams, log_softmax_backward, softmax_backward
 from qrt.compiler.ir import assume, costs
 from qrt.compiler.ir import functions as vector
-from qrt.compiler.ir.builder import F32, Value
 from qrt.compiler.ir.expression import apply
 from qrt.compiler.ir.kernel import Kernel
+from qrt.compiler.ir.values import F32, Value
 from qrt.compiler.kernels import scatter, weight_gradients
 from qrt.compiler.kernels.weight_gradients import DenseTile
 from qrt.compiler.lowering.context import Lowering

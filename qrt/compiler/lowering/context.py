@@ -11,10 +11,10 @@ from dataclasses import replace
 import numpy as np
 
 from qrt.compiler.ir import expression as expressions
-from qrt.compiler.ir.builder import I8, I32, I64, U8, Value
 from qrt.compiler.ir.expression import Expression, apply
 from qrt.compiler.ir.kernel import Kernel, Routine
 from qrt.compiler.ir.tile import fill_border
+from qrt.compiler.ir.values import I8, I32, I64, U8, Value
 from qrt.compiler.kernels import elementwise
 from qrt.compiler.kernels.copy import Copy
 from qrt.compiler.kernels.elementwise import Map

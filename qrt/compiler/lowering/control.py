@@ -8,8 +8,8 @@ from dataclasses import replace
 
 from qrt.backend_cpu.control import flow, resources
 from qrt.bundle.spaces import Space
-from qrt.compiler.ir.builder import BOOL, I32, I64
 from qrt.compiler.ir.kernel import Kernel
+from qrt.compiler.ir.values import BOOL, I32, I64
 from qrt.compiler.kernels import checks
 from qrt.compiler.kernels.copy import Copy
 from qrt.compiler.lowering.context import Lowering

@@ -15,9 +15,9 @@ from qrt.cker.nn import convolution
 from qrt.cker.nn.convolution import ConvParams
 from qrt.cker.nn.window import Window
 from qrt.compiler.ir import costs, functions, requantize
-from qrt.compiler.ir.builder import F32, I8, I32, Value
 from qrt.compiler.ir.expression import Computed
 from qrt.compiler.ir.kernel import Kernel
+from qrt.compiler.ir.values import F32, I8, I32, Value
 from qrt.compiler.kernels.depthwise import MOST_TAPS, Depthwise
 from qrt.compiler.kernels.winograd import Winograd
 from qrt.compiler.lowering.context import Lowering

@@ -6,8 +6,8 @@ import functools
 from collections.abc import Iterator, Sequence
 
 from qrt.cker.tensor import creation, search
-from qrt.compiler.ir.builder import BOOL, I32, I64, Index, Value
 from qrt.compiler.ir.kernel import Kernel
+from qrt.compiler.ir.values import BOOL, I32, I64, Index, Value
 from qrt.compiler.lowering.context import Lowering
 from qrt.compiler.lowering.reductions import positions_up_to
 from qrt.compiler.lowering.rules import lowers, require

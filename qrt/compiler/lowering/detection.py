@@ -7,7 +7,7 @@ import functools
 import numpy as np
 
 from qrt.cker.nn import detection
-from qrt.compiler.ir.builder import F32, I32, I64
+from qrt.compiler.ir.values import F32, I32, I64
 from qrt.compiler.kernels.detection import detect, non_max_suppression
 from qrt.compiler.lowering.context import Lowering
 from qrt.compiler.lowering.reductions import extreme, fold, largest_or_nan

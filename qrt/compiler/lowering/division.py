@@ -10,10 +10,10 @@ from qrt.cker.arithmetic import quantized_arithmetic
 from qrt.cker.arithmetic.fixed_point_math import reciprocal
 from qrt.cker.arithmetic.functions import ZERO_DIVISOR
 from qrt.compiler.ir import costs, requantize
-from qrt.compiler.ir.builder import F32, I32, I64, Value
 from qrt.compiler.ir.expression import Expression, apply, look_up, values_of
 from qrt.compiler.ir.functions import INT32_WORD, shift_right_ties_away
 from qrt.compiler.ir.kernel import Kernel
+from qrt.compiler.ir.values import F32, I32, I64, Value
 from qrt.compiler.kernels.checks import Fault
 from qrt.compiler.lowering.context import Lowering
 from qrt.compiler.lowering.reductions import fold, largest

@@ -12,9 +12,9 @@ from qrt.cker.arithmetic import functions, lookup, quantize
 from qrt.cker.eltwise import EltwiseParams, eltwise
 from qrt.compiler.ir import complex_numbers, costs, libm, requantize
 from qrt.compiler.ir import functions as vector
-from qrt.compiler.ir.builder import BOOL, F32, F64, I32, I64, Value, concatenate
 from qrt.compiler.ir.complex_numbers import C64
 from qrt.compiler.ir.kernel import Kernel
+from qrt.compiler.ir.values import BOOL, F32, F64, I32, I64, Value, concatenate
 from qrt.compiler.lowering.context import Lowering
 from qrt.compiler.lowering.division import DIVISIONS, check_divisor, divide_integers
 from qrt.compiler.lowering.rules import constant, is_constant, lowers, require

@@ -10,8 +10,8 @@ import numpy as np
 from qrt.bundle.spaces import Space
 from qrt.cker.nn import embedding
 from qrt.cker.tensor import gather
-from qrt.compiler.ir.builder import F32, I32, Value
 from qrt.compiler.ir.kernel import Kernel
+from qrt.compiler.ir.values import F32, I32, Value
 from qrt.compiler.kernels.gather import take
 from qrt.compiler.lowering.context import Lowering
 from qrt.compiler.lowering.rules import constant, lowers, require

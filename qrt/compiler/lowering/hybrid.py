@@ -12,9 +12,9 @@ import numpy as np
 from qrt.cker.arithmetic.hybrid import INT8_MAX, RowQuantizer
 from qrt.cker.arithmetic.products import Arithmetic, HybridArithmetic
 from qrt.compiler.ir import requantize
-from qrt.compiler.ir.builder import F32, I8, I32, U32, Value
 from qrt.compiler.ir.expression import Computed, Expression, apply
 from qrt.compiler.ir.kernel import Kernel
+from qrt.compiler.ir.values import F32, I8, I32, U32, Value
 from qrt.compiler.kernels.hybrid_matmul import HybridMatmul, QuantizedRows
 from qrt.compiler.kernels.hybrid_packing import TERMS_PER_LOAD, hybrid_dot, weight_offset
 from qrt.compiler.lowering.context import Lowering

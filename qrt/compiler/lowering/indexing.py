@@ -10,8 +10,8 @@ import numpy as np
 
 from qrt.cker.arithmetic import functions
 from qrt.cker.tensor import creation, gather, padding, reduce, scatter
-from qrt.compiler.ir.builder import BOOL, I32, I64, Value
 from qrt.compiler.ir.kernel import Kernel
+from qrt.compiler.ir.values import BOOL, I32, I64, Value
 from qrt.compiler.kernels import accumulate
 from qrt.compiler.lowering.context import Lowering
 from qrt.compiler.lowering.gather import lower_gather

@@ -6,8 +6,8 @@ import numpy as np
 
 from qrt.cker.arithmetic.products import IntegerArithmetic
 from qrt.compiler.ir import costs, requantize
-from qrt.compiler.ir.builder import F64, I64, Value
 from qrt.compiler.ir.kernel import Kernel
+from qrt.compiler.ir.values import F64, I64, Value
 from qrt.compiler.kernels.exact_matmul import float64_matmul
 from qrt.compiler.lowering.context import Lowering
 from qrt.compiler.lowering.rules import require

@@ -9,9 +9,9 @@ import numpy as np
 from qrt.cker.arithmetic.lookup import SEGMENT_BITS
 from qrt.cker.softmax import INT16_ONE, Int16SoftmaxParams, int16_softmax, normalized_total
 from qrt.compiler.ir import costs, requantize
-from qrt.compiler.ir.builder import I16, I32, I64, Value, concatenate
 from qrt.compiler.ir.functions import INT32_WORD, shift_right_ties_away
 from qrt.compiler.ir.kernel import Kernel
+from qrt.compiler.ir.values import I16, I32, I64, Value, concatenate
 from qrt.compiler.lowering.context import Lowering
 from qrt.compiler.lowering.reductions import around_axes, extreme, fold, widened
 from qrt.compiler.lowering.rules import lowers

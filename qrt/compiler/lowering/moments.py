@@ -11,9 +11,9 @@ import numpy as np
 from qrt.cker.lrn import LRNParams, lrn
 from qrt.cker.nn import normalization
 from qrt.compiler.ir import costs, functions
-from qrt.compiler.ir.builder import F32, F64, Value
 from qrt.compiler.ir.expression import apply
 from qrt.compiler.ir.kernel import Kernel
+from qrt.compiler.ir.values import F32, F64, Value
 from qrt.compiler.lowering.context import Lowering
 from qrt.compiler.lowering.reductions import around_axes, fold
 from qrt.compiler.lowering.rules import lowers, require

@@ -8,8 +8,8 @@ from dataclasses import replace
 import numpy as np
 
 from qrt.cker.tensor import concatenation, padding, scatter, views
-from qrt.compiler.ir.builder import U8
 from qrt.compiler.ir.expression import look_up, values_of
+from qrt.compiler.ir.values import U8
 from qrt.compiler.kernels.copy import Copy, write_window
 from qrt.compiler.lowering.context import Lowering
 from qrt.compiler.lowering.rules import lowers

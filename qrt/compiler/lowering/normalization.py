@@ -9,9 +9,9 @@ import numpy as np
 from qrt.cker.arithmetic import fixed_point_math
 from qrt.cker.nn import normalization
 from qrt.compiler.ir import costs, functions, requantize
-from qrt.compiler.ir.builder import F32, I32, I64, Value
 from qrt.compiler.ir.expression import apply
 from qrt.compiler.ir.kernel import Kernel
+from qrt.compiler.ir.values import F32, I32, I64, Value
 from qrt.compiler.lowering.context import Lowering
 from qrt.compiler.lowering.reductions import around_axes, fold
 from qrt.compiler.lowering.rules import lowers

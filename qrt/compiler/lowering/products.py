@@ -21,9 +21,9 @@ from qrt.cker.nn import convolution, matmul
 from qrt.cker.nn.convolution import TransposeConvParams
 from qrt.cker.nn.window import Window
 from qrt.compiler.ir import assume
-from qrt.compiler.ir.builder import I8, I16, I32
 from qrt.compiler.ir.expression import Computed
 from qrt.compiler.ir.loaded import Loaded
+from qrt.compiler.ir.values import I8, I16, I32
 from qrt.compiler.kernels.matmul import Matmul, RowQuantization
 from qrt.compiler.kernels.products import dot_for, weight_zero_point, zero_point_as_seen
 from qrt.compiler.lowering.context import Lowering

@@ -14,11 +14,11 @@ import numpy as np
 from qrt.cker.arithmetic import quantized_arithmetic as cker
 from qrt.cker.arithmetic.rescale import OutputStage, Rounding
 from qrt.compiler.ir import costs, requantize
-from qrt.compiler.ir.builder import BOOL, F32, I32, U8, Value
 from qrt.compiler.ir.byte_affine import ByteAffine
 from qrt.compiler.ir.expression import apply, values_of
 from qrt.compiler.ir.kernel import Kernel
 from qrt.compiler.ir.loaded import Loaded
+from qrt.compiler.ir.values import BOOL, F32, I32, U8, Value
 from qrt.compiler.lowering.context import Lowering
 from qrt.compiler.lowering.elementwise import dequantized, function_named, quantized
 from qrt.compiler.lowering.rules import RULES, lowers

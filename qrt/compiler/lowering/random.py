@@ -10,9 +10,9 @@ import numpy as np
 from qrt.backend_cpu.tensor.random import DrawParams, draw
 from qrt.cker.tensor import random
 from qrt.compiler.ir import costs, functions, libm
-from qrt.compiler.ir.builder import F32, F64, I32, I64, Value
 from qrt.compiler.ir.expression import apply
 from qrt.compiler.ir.kernel import Kernel
+from qrt.compiler.ir.values import F32, F64, I32, I64, Value
 from qrt.compiler.kernels.random import advance, philox
 from qrt.compiler.lowering.context import Lowering
 from qrt.compiler.lowering.indexing import running_sums

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from qrt.bundle.image import OVER_CAPACITY, WRONG_GUESS, FaultRecord
 from qrt.bundle.spaces import Space
 from qrt.bundle.table import STATUS_WORDS
-from qrt.compiler.ir.builder import I64
+from qrt.compiler.ir.values import I64
 from qrt.compiler.kernels.checks import Counting, Fault, Guard, StoreExtents
 from qrt.compiler.kernels.elementwise import Writer
 from qrt.compiler.lowering.reusable import Reusable

@@ -18,9 +18,9 @@ from qrt.cker.recurrent import training
 from qrt.cker.recurrent.training import RecurrenceParams
 from qrt.compiler.ir import costs
 from qrt.compiler.ir import functions as vector
-from qrt.compiler.ir.builder import F32, Value
 from qrt.compiler.ir.expression import apply
 from qrt.compiler.ir.kernel import Op
+from qrt.compiler.ir.values import F32, Value
 from qrt.compiler.kernels.scan import Scan
 from qrt.compiler.lowering.backward import ELTWISE_BACKWARD
 from qrt.compiler.lowering.context import Lowering

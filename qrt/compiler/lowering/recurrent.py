@@ -39,10 +39,10 @@ from qrt.cker.recurrent.integer_lstm import (
     IntegerLSTMParams,
 )
 from qrt.compiler.ir import costs, functions, requantize
-from qrt.compiler.ir.builder import F32, I8, I16, I32, I64, Value
 from qrt.compiler.ir.expression import Expression, apply
 from qrt.compiler.ir.functions import INT32_WORD, shift_right_ties_away
 from qrt.compiler.ir.kernel import Kernel, Op
+from qrt.compiler.ir.values import F32, I8, I16, I32, I64, Value
 from qrt.compiler.kernels.scan import Scan
 from qrt.compiler.lowering.context import Lowering
 from qrt.compiler.lowering.elementwise import activation, look_up_words

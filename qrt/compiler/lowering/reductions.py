@@ -14,9 +14,9 @@ from qrt.cker.nn.window import Window
 from qrt.cker.tensor import reduce
 from qrt.compiler.ir import costs, functions, requantize
 from qrt.compiler.ir import expression as expressions
-from qrt.compiler.ir.builder import F32, F64, I32, I64, Value
 from qrt.compiler.ir.expression import Computed, Expression, apply
 from qrt.compiler.ir.kernel import Kernel
+from qrt.compiler.ir.values import F32, F64, I32, I64, Value
 from qrt.compiler.kernels.reduce import Reduce
 from qrt.compiler.lowering.context import Lowering
 from qrt.compiler.lowering.rules import lowers, require

@@ -8,8 +8,8 @@ import numpy as np
 
 from qrt.cker.nn import resize
 from qrt.cker.nn.resize import WEIGHT_BITS, ResizeParams, Sampling
-from qrt.compiler.ir.builder import F32, I32, I64, Value
 from qrt.compiler.ir.kernel import Kernel
+from qrt.compiler.ir.values import F32, I32, I64, Value
 from qrt.compiler.kernels.resize import bilinear
 from qrt.compiler.lowering.context import Lowering
 from qrt.compiler.lowering.gather import take_rows

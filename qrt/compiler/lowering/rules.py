@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from qrt.compiler.ir.builder import BOOL, F32, I8, I16, I32, I64, U8
+from qrt.compiler.ir.values import BOOL, F32, I8, I16, I32, I64, U8
 from qrt.compiler.memory.views import View
 
 NATIVE_TYPES = (BOOL, U8, I8, I16, I32, I64, F32, np.dtype(np.complex64))

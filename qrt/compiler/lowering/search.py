@@ -8,7 +8,7 @@ import numpy as np
 
 from qrt.cker.nn import embedding
 from qrt.cker.tensor import search
-from qrt.compiler.ir.builder import F32, I32, I64, U8
+from qrt.compiler.ir.values import F32, I32, I64, U8
 from qrt.compiler.kernels.sorting import search_sorted, top_k
 from qrt.compiler.kernels.unique import unique
 from qrt.compiler.lowering.context import Lowering

@@ -24,11 +24,11 @@ from qrt.cker.softmax import (
     table_softmax,
 )
 from qrt.compiler.ir import costs, functions, requantize
-from qrt.compiler.ir.builder import F32, F64, I32, I64, U8, Value
 from qrt.compiler.ir.expression import Expression, apply, look_up
 from qrt.compiler.ir.functions import INT32_WORD
 from qrt.compiler.ir.kernel import Kernel
 from qrt.compiler.ir.requantize import saturate
+from qrt.compiler.ir.values import F32, F64, I32, I64, U8, Value
 from qrt.compiler.lowering.context import Lowering
 from qrt.compiler.lowering.reductions import around_axes, extreme, fold
 from qrt.compiler.lowering.rules import lowers, require

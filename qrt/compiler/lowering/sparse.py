@@ -11,8 +11,8 @@ import math
 import numpy as np
 
 from qrt.cker.arithmetic.products import Arithmetic, FloatArithmetic
-from qrt.compiler.ir.builder import F32, Value, next_power_of_two
 from qrt.compiler.ir.kernel import Kernel
+from qrt.compiler.ir.values import F32, Value, next_power_of_two
 from qrt.compiler.kernels.sparse import (
     MOST_BLOCK_COLUMNS,
     SparseMatrix,

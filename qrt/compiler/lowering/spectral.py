@@ -11,9 +11,9 @@ import numpy as np
 from qrt.cker.arithmetic.products import FloatArithmetic
 from qrt.cker.nn import spectral
 from qrt.compiler.ir import complex_numbers, costs, functions
-from qrt.compiler.ir.builder import F32, Value
 from qrt.compiler.ir.complex_numbers import C64
 from qrt.compiler.ir.kernel import Kernel
+from qrt.compiler.ir.values import F32, Value
 from qrt.compiler.kernels.fft import fft
 from qrt.compiler.lowering.context import Lowering
 from qrt.compiler.lowering.indexing import contiguous_rows

@@ -8,9 +8,9 @@ import numpy as np
 
 from qrt.cker.recurrent import svdf
 from qrt.compiler.ir import costs, requantize
-from qrt.compiler.ir.builder import F32, I32, Value
 from qrt.compiler.ir.expression import apply
 from qrt.compiler.ir.kernel import Kernel
+from qrt.compiler.ir.values import F32, I32, Value
 from qrt.compiler.lowering.context import Lowering
 from qrt.compiler.lowering.recurrent import activated, float_product, integer_product
 from qrt.compiler.lowering.reductions import fold

@@ -14,8 +14,8 @@ import numpy as np
 
 from qrt.backend_cpu.layer import Layer
 from qrt.cker.arithmetic import functions, lookup, quantize
-from qrt.compiler.ir.builder import F32, I8, I16, U8
 from qrt.compiler.ir.expression import look_up, values_of
+from qrt.compiler.ir.values import F32, I8, I16, U8
 from qrt.compiler.lowering.context import Lowering
 from qrt.compiler.lowering.rules import RULES, constant, is_constant
 from qrt.compiler.memory.views import View

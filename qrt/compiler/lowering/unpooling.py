@@ -10,8 +10,8 @@ import numpy as np
 from qrt.cker.nn import pool
 from qrt.cker.nn.backward import BackwardParams
 from qrt.cker.nn.window import Window
-from qrt.compiler.ir.builder import F32, Value
 from qrt.compiler.ir.kernel import Kernel
+from qrt.compiler.ir.values import F32, Value
 from qrt.compiler.lowering.context import Lowering
 from qrt.compiler.lowering.rules import lowers, require
 from qrt.compiler.memory.views import View

@@ -8,7 +8,7 @@ import math
 import numpy as np
 
 from qrt.cker.nn.window import Window
-from qrt.compiler.ir.builder import F32
+from qrt.compiler.ir.values import F32
 from qrt.compiler.kernels.products import dot_for, weight_zero_point
 from qrt.compiler.kernels.winograd import FilterBounds, dot_for_points
 from qrt.compiler.kernels.winograd_transforms import Transform, transform

@@ -8,7 +8,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from qrt.compiler.ir.builder import I8, I16, I32, I64, U8, Builder, Pointer, Value, concatenate
+from qrt.compiler.ir.builder import Builder
+from qrt.compiler.ir.values import I8, I16, I32, I64, U8, Pointer, Value, concatenate
 from qrt.compiler.targets.cost_model import CORTEX_A72, CORTEX_A76
 from qrt.compiler.targets.portable import Constants, Dot, Portable, by_register, settle_in_registers
 

@@ -7,7 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from qrt.compiler.ir.builder import F32, I8, I16, I32, U8, Builder, Pointer, Value, concatenate
+from qrt.compiler.ir.builder import Builder
+from qrt.compiler.ir.values import F32, I8, I16, I32, U8, Pointer, Value, concatenate
 from qrt.compiler.targets.arm import Neon
 from qrt.compiler.targets.portable import Dot, Portable, by_register
 

@@ -10,14 +10,14 @@ from typing import TypeVar
 
 import numpy as np
 
-from qrt.compiler.ir.builder import (
+from qrt.compiler.ir.builder import Builder
+from qrt.compiler.ir.values import (
     F32,
     I8,
     I16,
     I32,
     I64,
     U8,
-    Builder,
     Pointer,
     Value,
     concatenate,

@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from qrt.compiler.ir.builder import I8, I16, I32, I64, U8, Builder, Pointer, Value
+from qrt.compiler.ir.builder import Builder
+from qrt.compiler.ir.values import I8, I16, I32, I64, U8, Pointer, Value
 from qrt.compiler.targets.portable import (
     SIGN_BIT,
     Constants,
