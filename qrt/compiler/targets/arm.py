@@ -16,19 +16,9 @@ from qrt.compiler.targets.portable import Constants, Dot, Portable, by_register,
 _FULL_SYSTEM = 15  # the only option that `isb` has
 
 
-# What Armv7 calls the instructions that `Neon` uses.
-_ARMV7_NAMES = {
-    "smull": "vmulls",
-    "sqrdmulh": "vqrdmulh",
-    "srshl": "vrshifts",
-}
-
-
 def _neon(instruction: str, like: Value, *operands: Value) -> Value:
     """An intrinsic whose result has the type of `like`."""
-    is_armv7 = like.code.architecture.triple.startswith("armv7")
-    name = f"arm.neon.{_ARMV7_NAMES[instruction]}" if is_armv7 else f"aarch64.neon.{instruction}"
-    return like.code.call(f"llvm.{name}.{like.suffix}", like, *operands)
+    return like.code.call(f"llvm.aarch64.neon.{instruction}.{like.suffix}", like, *operands)
 
 
 def _pinned(value: Value) -> Value:
@@ -45,12 +35,6 @@ class _DotInHalves(Dot):
         pairs = inputs.view(I16)
         low, high = (pairs.shuffle([2 * number + half] * 8).view(I8) for half in (0, 1))
         return concatenate([low, _pinned(high)])
-
-
-def _products_by_half(x: Value, weights: Value) -> list[Value]:
-    """smull and smull2, of the first and the last eight inputs: two registers of int16."""
-    like, inputs = weights.view(I16), x.split(8)
-    return [_neon("smull", like, *both) for both in zip((inputs[0], inputs[-1]), weights.split(8))]
 
 
 class Neon(Portable):
@@ -70,7 +54,7 @@ class Neon(Portable):
         """LLVM fuses the smull and the add into smlal."""
 
         def smlal(total: Value, x: Value, weights: Value) -> Value:
-            return total + _neon("smull", total, weights, x)
+            return total + self._shared("smull", total, weights, x)
 
         return Dot(1, I16, I16, smlal, by_element=True)
 
@@ -82,10 +66,10 @@ class Neon(Portable):
         """
 
         def accumulate(total: Value, x: Value, weights: Value) -> Value:
-            return functools.reduce(self._add_neighbours, _products_by_half(x, weights), total)
+            return functools.reduce(self._add_neighbours, self._products_by_half(x, weights), total)
 
         def paired(total: Value, x: Value, weights: Value) -> Value:
-            first, second = _products_by_half(x, weights)
+            first, second = self._products_by_half(x, weights)
             return self._add_neighbours(total, first + second)
 
         return _DotInHalves(
@@ -98,6 +82,16 @@ class Neon(Portable):
             halves=2,
             accumulate_paired=paired,
         )
+
+    def _shared(self, instruction: str, like: Value, *operands: Value) -> Value:
+        """As `_neon`, for an instruction that Armv7 has under another name."""
+        return _neon(instruction, like, *operands)
+
+    def _products_by_half(self, x: Value, weights: Value) -> list[Value]:
+        """smull and smull2, of the first and the last eight inputs: two registers of int16."""
+        like, inputs = weights.view(I16), x.split(8)
+        halves = zip((inputs[0], inputs[-1]), weights.split(8))
+        return [self._shared("smull", like, *both) for both in halves]
 
     def _add_neighbours(self, total: Value, words: Value) -> Value:
         """LLVM fuses the saddlp and the add into sadalp."""
@@ -117,12 +111,12 @@ class Neon(Portable):
         left = constants(np.maximum(shift, 0).astype(I32)) if shift.max() > 0 else None
 
         def rescale(x: Value) -> Value:
-            high = _neon("sqrdmulh", x, x if left is None else x << left, factor)
+            high = self._shared("sqrdmulh", x, x if left is None else x << left, factor)
             if negatives_matter:
                 # srshl rounds ties upwards. To round them away from zero, subtract one where the
                 # value is negative and is shifted at all: there, both have their sign bit set.
                 high += (high if shift.max() < 0 else high & minus_right) >> 31
-            return _neon("srshl", high, high, minus_right)
+            return self._shared("srshl", high, high, minus_right)
 
         return rescale
 

@@ -15,9 +15,10 @@ from qrt.compiler.targets.portable import Dot, Portable, by_register
 _YIELD = 1  # among the hint instructions
 _HALF = 8  # bytes of a d register, which is half of a q register
 _ENTRIES_PER_LOOKUP = 4 * _HALF
+_NAMES = {"smull": "vmulls", "sqrdmulh": "vqrdmulh", "srshl": "vrshifts"}  # by those of 64-bit Arm
 
 
-class _DotInHalves(Dot):
+class _DotInDRegisters(Dot):
     most_unrolled = 4  # No load takes an offset, so each turn of a loop computes many addresses.
 
     def broadcast(self, inputs: Value, number: int, lanes: int) -> Value:
@@ -47,7 +48,10 @@ class Armv7(Neon):
     @functools.cached_property
     def byte_dot(self) -> Dot:
         """Both halves' inputs fit one register, so it needs fewer than on 64 bits."""
-        return replace(_DotInHalves(**vars(super().byte_dot)), temporaries=2)
+        return replace(_DotInDRegisters(**vars(super().byte_dot)), temporaries=2)
+
+    def _shared(self, instruction: str, like: Value, *operands: Value) -> Value:
+        return like.code.call(f"llvm.arm.neon.{_NAMES[instruction]}.{like.suffix}", like, *operands)
 
     def _add_neighbours(self, total: Value, words: Value) -> Value:
         return total.code.call("llvm.arm.neon.vpadals.v4i32.v8i16", total, total, words)
