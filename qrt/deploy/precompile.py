@@ -87,7 +87,8 @@ def _at_shapes(
     """A declared shape is for each entry that can take it, and at least one must."""
     used: set[Declared] = set()
     errors: dict[Declared, Error] = {}
-    for entry in entries:
+    # A graph comes under its signature, as the first graph, and as the drop-in runs it.
+    for entry in {(x.model, x.request): x for x in entries}.values():
         found = []
         for spans, sources in declaring.combined(declared, entry.inputs, entry.names):
             try:
@@ -118,13 +119,17 @@ def _as_planned(entry: Entry, spans: Spans) -> Spans:
     # A plan for a range that the graph cannot take would only fail its guards.
     for shapes in dict.fromkeys([declaring.highest(spans), declaring.lowest(spans)]):
         with blaming_inputs(entry.inputs, shapes):
-            configure(entry.model, entry.request._replace(shapes=shapes, capacity_scale=0))
+            _try_shapes(entry, shapes)
     return spans
+
+
+def _try_shapes(entry: Entry, shapes: Bucket) -> None:
+    configure(entry.model, entry.request._replace(shapes=shapes, capacity_scale=0))
 
 
 def _takes(entry: Entry, shapes: Bucket) -> bool:
     with contextlib.suppress(ModelError):
-        configure(entry.model, entry.request._replace(shapes=shapes, capacity_scale=0))
+        _try_shapes(entry, shapes)
         return True
     return False
 
