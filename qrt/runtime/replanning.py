@@ -83,7 +83,7 @@ class Replanner:
         return None if shapes in self._exact else self._in_bucket.get(shapes)
 
     def is_precompiled(self, shapes: Shapes) -> bool:
-        return self._session.bundles.precompiled.serving(self._for(shapes)) is not None
+        return self._precompiled_request(shapes) is not None
 
     def provisional(self, general: Program, shapes: Shapes) -> Program:
         bundles, manifest = self._session.bundles, general.instance.manifest
@@ -126,9 +126,14 @@ class Replanner:
     def _for(self, shapes: Bucket) -> Request:
         return self._request._replace(shapes=shapes)
 
+    def _precompiled_request(self, shapes: Shapes) -> Request | None:
+        """Each new shape comes by here, so without a file it makes no Request."""
+        precompiled = self._session.bundles.precompiled
+        return precompiled.serving(self._for(shapes)) if precompiled.bundles else None
+
     def _bucket_for(self, shapes: Shapes) -> Program | None:
         bundles = self._session.bundles
-        if request := bundles.precompiled.serving(self._for(shapes)):
+        if request := self._precompiled_request(shapes):
             if not request.is_bucket:
                 return None
             return self._precompiled_buckets.get(request, lambda: self._plan(request))
@@ -141,7 +146,7 @@ class Replanner:
         return program
 
     def _plan_exactly(self, shapes: Shapes) -> Program:
-        request = self._session.bundles.precompiled.serving(self._for(shapes))
+        request = self._precompiled_request(shapes)
         try:
             program = self._plan(
                 request if request and not request.is_bucket else self._for(shapes)
