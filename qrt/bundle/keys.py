@@ -57,7 +57,7 @@ def model_key(model: Model, hash_name: str | None = None) -> str:
     known, hash_name = _model_keys.setdefault(model, {}), hash_name or hash_names()[0]
     if hash_name not in known:
         digest = hasher(name=hash_name)
-        for name, content in [("", model.content), *model.weights.items()]:
+        for name, content in model.contents.items():
             digest.update(repr((name, len(content))).encode())
             for chunk in chunks(content):
                 digest.update(chunk)

@@ -50,7 +50,7 @@ def place(buffers: Sequence[Buffer], arena: Arena, pool: Pool | None, model: Mod
 def _in_file(buffer: Buffer, model: Model) -> InRegion | None:
     """None if its values were decoded or computed, and so are not the file's own bytes."""
     assert buffer.data is not None
-    for name, content in {"": model.content, **model.weights}.items():
+    for name, content in model.contents.items():
         offset = buffer.data.ctypes.data - np.frombuffer(content, np.uint8).ctypes.data
         if buffer.data.flags.c_contiguous and 0 <= offset <= len(content) - buffer.nbytes:
             return Region(Space.MODEL, name, len(content)), offset

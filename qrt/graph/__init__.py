@@ -153,6 +153,11 @@ class Model:
     is_as_read: bool = field(default=False, init=False, repr=False)
     """Whether it is what `content` and `weights` say. `load` sets it, and `replace` drops it."""
 
+    @property
+    def contents(self) -> dict[str, memoryview]:
+        """All its bytes: the file's own under the empty name, then `weights`."""
+        return {"": self.content, **self.weights}
+
     def signature(self, key: str | None) -> Signature:
         """Without a key, the first graph under its tensors' own names."""
         if key is None:

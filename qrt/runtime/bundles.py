@@ -109,7 +109,7 @@ class BundleSource:
             bundle = pipeline.compile_configured([configuration], self._target, self._store)
             if key:
                 self._store.add_bundle(key, bundle)
-        for content in self._model.content, *self._model.weights.values():
+        for content in self._model.contents.values():
             release_pages(content)
         # A Configuration holds every folded constant, so it is kept only if it is needed.
         has_numpy_steps = bundle.images[request].manifest.numpy_steps

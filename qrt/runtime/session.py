@@ -87,7 +87,7 @@ class Session:
 
     def link(self, compiled: Unlinked) -> Instance:
         bundle, request, configuration = compiled
-        files = {"": self.model.content, **self.model.weights}
+        files = self.model.contents
         lent = {(Space.MODEL, name): np.frombuffer(x, np.uint8) for name, x in files.items()}
         lent |= {(Space.CONSTANT, name): segment for name, segment in bundle.segments.items()}
         lent |= {(Space.STATE, name): array for name, array in self.arrays.items()}
