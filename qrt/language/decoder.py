@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Mapping
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 
+from qrt.errors import InputError
 from qrt.format import load
 from qrt.format.files import ModelFile
 from qrt.language.inputs import Inputs
@@ -21,9 +23,16 @@ _PADDING = 0
 
 
 class Decoder:
-    def __init__(self, file: ModelFile, sliding_window: int, options: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        file: ModelFile,
+        sliding_window: int,
+        options: Mapping[str, Any],
+        context: int | None = None,
+    ) -> None:
         model = load(file)
         self.spec = spec = decoder_spec(model)
+        self.capacity = _checked_context(context, spec.capacity)
         self._inputs = Inputs(spec, file, sliding_window, options)
         feedback = {name: name for name in spec.decode.cache}
         decode = Executor(model, signature=spec.decode.key, feedback=feedback, **options)
@@ -82,3 +91,16 @@ class Decoder:
 
     def _run(self, forward: Forward, inputs: Mapping[str, np.ndarray]) -> Outputs:
         return self._executors[forward].run(**inputs)
+
+
+def _checked_context(context: int | None, most: int) -> int:
+    if context is None:
+        return most
+    if isinstance(context, bool) or not isinstance(context, Integral) or context < 1:
+        raise InputError(f"context must be a whole number from 1 up, not {context!r}")
+    if context > most:
+        raise InputError(
+            f"a context of {context:,} tokens is more than the model's KV cache holds: give "
+            f"{most:,} at most, or export the model with a longer cache"
+        )
+    return int(context)

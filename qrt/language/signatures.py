@@ -21,6 +21,8 @@ ROLES = {
     "attn_mask": "mask",
     "local_mask": "local_mask",
     "mask_local": "local_mask",
+    "attn_mask_local": "local_mask",
+    "local_attn_mask": "local_mask",
     "param_tensor": "span",
 }
 
