@@ -22,7 +22,7 @@ qrt.Executor.reset_state(self)
 qrt.Executor.run(self, /, *inputs, **named)
 qrt.Executor.save_state(self)
 qrt.Executor.with_signature(self, signature, *, feedback=None)
-qrt.Generator(model, *, tokenizer=None, threads=None, jit=True, compiled=None)
+qrt.Generator(model, *, tokenizer=None, context=None, threads=None, jit=True, compiled=None)
 qrt.Generator.stream(self, prompt, *, raw=False, max_tokens=None, temperature=None, top_k=None, \
 top_p=None, seed=None, stop=None)
 qrt.Generator.tokens(self, ids, *, max_tokens=None, temperature=None, top_k=None, top_p=None, \
@@ -129,8 +129,8 @@ FLAGS = {
     "run": f"{RUN_FLAGS} --compiled --labels --top --threshold --values --output --dequantize "
     "--draw --resume --scheduler --decoder --hop --window",
     "eval": f"{RUN_FLAGS} --compiled --labels --plot --scheduler",
-    "generate": "--help --json --no-jit --threads --tokenizer --system --raw --max-tokens "
-    "--compiled --temperature --top-k --top-p --seed",
+    "generate": "--help --json --no-jit --threads --tokenizer --context --system --raw "
+    "--max-tokens --compiled --temperature --top-k --top-p --seed",
     "quantize": f"{RUN_FLAGS} --output --weights --activations --io --block-size "
     "--per-tensor-dense --no-equalize --min-snr --min-agreement --keep",
     "train": "--help --json --threads --pixels --mean --std --sample-rate --stored --zeros "

@@ -51,6 +51,7 @@ class Generator:
     Args:
         tokenizer: a tokenizer.json, a SentencePiece model, or a Hugging Face folder with one.
             It takes the place of the container's.
+        context: the most tokens that the KV cache holds. None is as many as the model's can.
         threads: how many cores to use. None uses as many as pay off.
         jit: False runs the NumPy kernels.
         compiled: a file that `qrt compile` made from this model, to run in place of the JIT.
@@ -67,6 +68,7 @@ class Generator:
         model: Source,
         *,
         tokenizer: str | os.PathLike[str] | None = None,
+        context: int | None = None,
         threads: int | None = None,
         jit: bool = True,
         compiled: Paths | None = None,
@@ -80,12 +82,12 @@ class Generator:
                 "numerics": GENERATING.name,
                 "compiled": compiled,
             }
-            self._decoder = Decoder(file, config.sliding_window, options)
+            self._decoder = Decoder(file, config.sliding_window, options, context)
         self._config = config if tokenizer is None else with_tokenizer(config, Path(tokenizer))
         self._tokenizer_name = "the model's tokenizer" if tokenizer is None else tokenizer
         self._vocabulary = self._decoder.spec.vocabulary
         self._suppressed = [id for id in config.suppressed if 0 <= id < self._vocabulary]
-        self.capacity = self._decoder.spec.capacity
+        self.capacity = self._decoder.capacity
         self.has_template = bool(self._config.template or self._config.affixes)
 
     def tokens(

@@ -47,6 +47,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = group.add_argument
     summary = "a tokenizer.json, a SentencePiece model, or a Hugging Face folder"
     add("--tokenizer", type=Path, metavar="PATH", help=summary)
+    summary = "the most tokens that the KV cache holds (default: all that the model's can)"
+    add("--context", type=options.positive, metavar="N", help=summary)
     summary = "cores to use (default: as many as pay)"
     add("--threads", type=options.positive, metavar="N", help=summary)
     add("--no-jit", action="store_true", help="run the NumPy kernels only")
@@ -59,6 +61,7 @@ def main(arguments: argparse.Namespace) -> int:
     generator = Generator(
         arguments.model,
         tokenizer=arguments.tokenizer,
+        context=arguments.context,
         threads=arguments.threads,
         jit=not arguments.no_jit,
         compiled=arguments.compiled,
