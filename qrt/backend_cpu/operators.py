@@ -17,7 +17,7 @@ from qrt.backend_cpu.nn import (
     softmax,
     spectral,
 )
-from qrt.backend_cpu.recurrent import lstm, sequences
+from qrt.backend_cpu.recurrent import gated_delta, lstm, sequences
 from qrt.backend_cpu.tensor import (
     concatenation,
     creation,

@@ -198,6 +198,17 @@ def attention(case):
     return case.loaded(case.matmul(case.softmax(scores, beta=0.3), v, adj_y=values_last))
 
 
+def gated_delta(case):
+    batch, tokens, key_heads = case.size(), case.size(), case.choose(1, 2)
+    heads, key_size, value_size = key_heads * case.choose(1, 3), *(case.choose(*WIDE) for _ in "kv")
+    keys, gates = (batch, key_heads, tokens, key_size), (batch, heads, tokens)
+    shapes = keys, keys, (*gates, value_size), gates, gates, (batch, heads, key_size, value_size)
+    inputs = [case.input(*shape) for shape in shapes]
+    inputs[1] = case.graph.operator("L2_NORMALIZATION", [inputs[1]], tensor(keys))
+    outputs = case.graph.operator("gated_delta_update", inputs, [tensor(()), tensor(())])
+    return case.loaded(*case.choose(outputs, outputs, outputs[:1], outputs[1:]))
+
+
 def concatenation(case):
     shape = case.any_shape()
     axis = int(case.rng.integers(len(shape)))
@@ -302,6 +313,7 @@ FAMILIES = {
     transposed_convolution: _PRODUCTS,
     attention: ("float32", "float32", "int8"),
     backward: ("float32",),
+    gated_delta: ("float32",),
     pruned_fully_connected: ("float32",),
     scatter: ("float32", "int8"),
     **dict.fromkeys(

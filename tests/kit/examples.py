@@ -159,6 +159,7 @@ def _single_operators(type):
         "UNPACK": op([image], [x(), x()], num=2),
         "WHERE": op([image], [LONG]),
         "aeq.hadamard_rotation": op([image], hadamard_size=4),
+        "gated_delta_update": op([image] * 3 + [x(2, 4, 4)] * 2 + [image], [x(), x()]),
         "AudioSpectrogram": op([x(64, 1)], window_size=16, stride=8),
         "Convolution2DTransposeBias": op(
             [image, weights(4, 2, 2, 4), bias], custom_options=np.int32([SAME, 2, 2]).tobytes()

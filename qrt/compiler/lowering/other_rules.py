@@ -8,6 +8,7 @@ from qrt.compiler.lowering import (
     conv3d,
     creation,
     detection,
+    gated_delta,
     gather,
     indexing,
     int16_softmax,
