@@ -15,7 +15,9 @@ from qrt.compiler.ir.expression import Expression
 from qrt.compiler.ir.kernel import Kernel, Op
 from qrt.compiler.ir.tile import Destination, Piece, Tile, fill_border
 from qrt.compiler.ir.values import Value, concatenate, next_power_of_two
+from qrt.compiler.memory.overlap import Sweep
 from qrt.compiler.memory.views import Buffer, Frame, View, merge_axes
+from qrt.compiler.targets import Isa
 from qrt.compiler.targets.portable import with_sign
 from qrt.graph import Shape
 from qrt.graph.extents import capacities, capacity
@@ -56,6 +58,10 @@ class Writer(Op):
 
     def writes(self) -> list[Buffer]:
         return [destination.buffer for destination in self.destinations]
+
+    def sweep(self, isa: Isa) -> Sweep | None:
+        """Of a tiled Op. Without one, its results never lie over what it reads."""
+        return None
 
     def reshaped(self, shape: Sequence[int]) -> tuple[Expression, list[Destination]] | None:
         """The expression and the destinations in another shape, if all of them allow it."""
