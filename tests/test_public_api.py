@@ -137,6 +137,8 @@ FLAGS = {
     "--output --trainable --window "
     "--keep-head --plot --checkpoint --resume --epochs --batch-size --validation --seed --loss "
     "--optimizer --learning-rate --momentum --weight-decay",
+    "export": "--help --json --output --name --target --list-targets --numerics --signature "
+    "--shape --tensor --feedback --capacity-scale",
     "compile": "--help --json --output --target --shape --numerics --tensor --feedback --threads",
     "compare": f"{RUN_FLAGS} --compiled "
     "--kernels --layers --random --seed --tolerance --peer-python --plot",

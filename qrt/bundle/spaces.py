@@ -51,5 +51,5 @@ def read_or_map(file: BinaryIO) -> memoryview:
     return content
 
 
-def aligned(nbytes: int) -> int:
-    return nbytes + -nbytes % ALIGNMENT
+def aligned(nbytes: int, alignment: int = ALIGNMENT) -> int:
+    return nbytes + -nbytes % alignment

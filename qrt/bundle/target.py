@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from qrt import host
@@ -33,6 +34,15 @@ ARCHITECTURES = {
         rounds_floats=False,
         flushes_denormals=True,
     ),
+    "armv7e-m": Architecture(
+        "thumbv7em-unknown-none-eabihf", index_bits=32, division_bits=32, rounds_floats=False
+    ),
+    "armv8.1-m": Architecture(
+        "thumbv8.1m.main-unknown-none-eabihf",
+        index_bits=32,
+        division_bits=32,
+        flushes_denormals=True,
+    ),
 }
 
 
@@ -49,11 +59,17 @@ class Target(NamedTuple):
         return next(iter(runnable()), None)
 
     @staticmethod
-    def named(name: str) -> Target:
-        for target in BEST_FIRST:
-            if name == target.name or name in _SAME_CODE.get(target.name, ()):
-                return target
-        raise InputError(f"there is no target {name!r}: choose from {', '.join(names())}")
+    def named(name: str, among: Sequence[Target] | None = None) -> Target:
+        """By default, among those that run under Python."""
+        by_name = {own: x for x in among or BEST_FIRST for own in (x.name, *x.aliases)}
+        if name not in by_name:
+            raise InputError(f"there is no target {name!r}: choose from {', '.join(by_name)}")
+        return by_name[name]
+
+    @property
+    def aliases(self) -> tuple[str, ...]:
+        """Other processors that take the same code."""
+        return _SAME_CODE.get(self.name, ())
 
 
 _AVX2 = ("avx2", "fma", "bmi2", "f16c")
@@ -74,7 +90,14 @@ BEST_FIRST = (
     Target("armv7-a", "armv7", "armv7", ("neon",)),
 )
 
-_SAME_CODE = {
+EXPORTED = (
+    *BEST_FIRST,
+    Target("cortex-m4", "armv7e-m", "dsp", ("dsp", "vfp4d16sp")),
+    Target("cortex-m55", "armv8.1-m", "helium", ("dsp", "mve.fp", "fp-armv8d16", "fp64", "lob")),
+)
+"""Those that an object file can be made for."""
+
+_SAME_CODE: dict[str, tuple[str, ...]] = {
     "icelake-server": ("icelake-client", "tigerlake", "sapphirerapids", "znver4", "znver5"),
     "cascadelake": ("cooperlake",),
     "x86-64-v4": ("skylake-avx512",),
@@ -93,10 +116,6 @@ _SAME_CODE = {
     "cortex-a72": ("armv8-a", "cortex-a35", "cortex-a53", "cortex-a57", "cortex-a73"),
     "armv7-a": ("armv7", "cortex-a7", "cortex-a8", "cortex-a9", "cortex-a15", "cortex-a17"),
 }
-
-
-def names() -> list[str]:
-    return [name for x in BEST_FIRST for name in (x.name, *_SAME_CODE.get(x.name, ()))]
 
 
 def runnable() -> list[Target]:

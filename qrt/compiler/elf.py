@@ -77,6 +77,11 @@ class _Object:
                 yield offset, info & 0xFF, info >> 8, 0
 
 
+def allocated_bytes(elf: bytes) -> int:
+    """What a program that links it grows by."""
+    return sum(x.size for x in _Object(elf).sections if x.flags & _ALLOCATED)
+
+
 def link(elf: bytes) -> Code:
     file, text, starts = _Object(elf), bytearray(), {}
     for number, section in enumerate(file.sections):

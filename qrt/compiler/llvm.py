@@ -30,11 +30,19 @@ _ATTRIBUTES = (
 )
 
 
-def module_text(functions: Mapping[str, str], declarations: Iterable[str]) -> str:
+def standalone_attributes(prefers_size: bool) -> Sequence[str]:
+    return ("nounwind",) if prefers_size else _ATTRIBUTES
+
+
+def module_text(
+    functions: Mapping[str, str],
+    declarations: Iterable[str],
+    attributes: Sequence[str] = _ATTRIBUTES,
+) -> str:
     """`functions` maps each header, such as "void @f(i64 %x)", to its body."""
     definitions = (f"define {header} #0 {{\n{body}\n}}" for header, body in functions.items())
-    attributes = f"attributes #0 = {{ {' '.join(_ATTRIBUTES)} }}"
-    return "\n".join([*sorted(declarations), *definitions, attributes])
+    group = f"attributes #0 = {{ {' '.join(attributes)} }}"
+    return "\n".join([*sorted(declarations), *definitions, group])
 
 
 def compile(
@@ -110,6 +118,11 @@ class Compilation(contextlib.AbstractContextManager["Compilation"]):
             self._finished.put((key, libllvm.generate(text, *self._machine)))
         except Exception as error:
             self._finished.put((key, error))
+
+
+def object_file(text: str, architecture: str, features: Sequence[str]) -> bytes:
+    libllvm.initialize(architecture)
+    return libllvm.generate(text, *_triple_and_features(architecture, features))
 
 
 def assembly(text: str, architecture: str, features: Sequence[str]) -> str:

@@ -27,7 +27,8 @@ from qrt.compiler.pool import Pool
 from qrt.compiler.regions import place
 from qrt.compiler.rows import BufferNumbers, StepTable
 from qrt.compiler.schedule import Schedule, schedule
-from qrt.compiler.targets import INSTRUCTION_SETS
+from qrt.compiler.steps import Step
+from qrt.compiler.targets import INSTRUCTION_SETS, Isa
 from qrt.errors import LimitError, UnsupportedError
 from qrt.graph import Model, extents
 from qrt.planning.configure import Configuration, configure
@@ -50,13 +51,19 @@ def compile_configured(
     with _compiling_driver(target, store) as driver:
         for configuration in configurations:
             pool = target and Pool(store)
-            try:
-                with np.errstate(all="ignore"):  # Weights may hold anything.
-                    images[configuration.request] = _image(configuration, target, pool, store)
-            except extents.Undecided as error:  # A request without live extents will do.
-                raise UnsupportedError("a kernel needs a size that only a run settles") from error
+            with compiling():
+                images[configuration.request] = _image(configuration, target, pool, store)
             segments |= pool.segments if pool else {}
         return Bundle(target, images, segments, driver())
+
+
+@contextlib.contextmanager
+def compiling() -> Iterator[None]:
+    try:
+        with np.errstate(all="ignore"):  # Weights may hold anything.
+            yield
+    except extents.Undecided as error:  # A request without live extents will do.
+        raise UnsupportedError("a kernel needs a size that only a run settles") from error
 
 
 @contextlib.contextmanager
@@ -76,11 +83,8 @@ def _image(
     """Lower, fuse, pack, place and emit."""
     isa = target and INSTRUCTION_SETS[target.isa]
     scheduled = schedule(configuration, isa)
-    lowering, returned = scheduled.lowering, [view.buffer for view in scheduled.outputs if view]
-    steps = fuse(hoist_invariants(lowering.steps), returned)
-    if isa and pool:
-        steps = hoist_invariants(pack(band_rows(steps, returned, isa), isa, pool))
-    steps, homes = coalesce(steps, returned)
+    lowering, returned = scheduled.lowering, scheduled.returned
+    steps, homes = coalesce(optimize(scheduled, isa, pool), returned)
     arena = Arena(steps, returned, homes)
     ops = [step for step in steps if isinstance(step, Op)]
     code, kernels = emit(ops, target, lowering.extents, store.cache) if target else (b"", {})
@@ -90,7 +94,7 @@ def _image(
     manifest = _manifest(configuration, scheduled, rows, buffers, kernels)
     placement = place(list(buffers.numbers), arena, pool, configuration.context.model)
     if target:
-        _require_addressable(max((x.nbytes for x in placement.regions), default=0), target)
+        require_addressable(max((x.nbytes for x in placement.regions), default=0), target)
     return Image(
         manifest._replace(regions=placement.regions),
         code,
@@ -101,7 +105,14 @@ def _image(
     )
 
 
-def _require_addressable(nbytes: int, target: Target) -> None:
+def optimize(scheduled: Schedule, isa: Isa | None, pool: Pool | None) -> list[Step]:
+    steps = fuse(hoist_invariants(scheduled.lowering.steps), scheduled.returned)
+    if isa and pool:
+        steps = hoist_invariants(pack(band_rows(steps, scheduled.returned, isa), isa, pool))
+    return steps
+
+
+def require_addressable(nbytes: int, target: Target) -> None:
     bits = ARCHITECTURES[target.architecture].index_bits
     if nbytes >= 1 << (bits - 1):
         raise LimitError(

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from qrt.backend_cpu.layer import Layer
 from qrt.bundle.spaces import Space
 from qrt.compiler.lowering import Lowering, lower_layer
-from qrt.compiler.memory.views import View
+from qrt.compiler.memory.views import Buffer, View
 from qrt.compiler.steps import NumpyStep
 from qrt.compiler.targets import Isa
 from qrt.graph import OMITTED, Tensor, extents
@@ -21,6 +21,10 @@ class Schedule(NamedTuple):
     inputs: list[View | None]
     outputs: list[View | None]
     lowering: Lowering  # with the steps, and their faults and loops
+
+    @property
+    def returned(self) -> list[Buffer]:
+        return [view.buffer for view in self.outputs if view]
 
 
 def schedule(configuration: Configuration, isa: Isa | None) -> Schedule:

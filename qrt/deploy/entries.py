@@ -42,7 +42,7 @@ def supported_signatures(model: Model, notes: list[str]) -> Keys:
 
 def plain_entries(model: Model, keys: Keys, numerics: str) -> Iterator[Entry]:
     for key in keys:
-        entry = _entry_of(Executor(model, jit=False, numerics=numerics, signature=key))
+        entry = entry_of(Executor(model, jit=False, numerics=numerics, signature=key))
         yield entry
         # The drop-in returns all of the graph's outputs, which a signature may not.
         outputs = model.graphs[entry.request.graph].outputs
@@ -62,7 +62,7 @@ def entries_with(
     for key in keys:
         try:
             entries.append(
-                _entry_of(Executor(model, jit=False, numerics=numerics, signature=key, **options))
+                entry_of(Executor(model, jit=False, numerics=numerics, signature=key, **options))
             )
         except InputError as error:
             errors.append(error)
@@ -80,12 +80,12 @@ def generator_entries(file: ModelFile, model: Model) -> list[Entry]:
     options = {"jit": False, "numerics": GENERATING.name}
     sliding_window = read_config(file.parts).sliding_window
     try:
-        return [*map(_entry_of, Decoder(file, sliding_window, options).executors)]
+        return [*map(entry_of, Decoder(file, sliding_window, options).executors)]
     except (ModelError, UnsupportedError):  # No Generator would take it.
         return []
 
 
-def _entry_of(executor: Executor) -> Entry:
+def entry_of(executor: Executor) -> Entry:
     dispatcher = dispatcher_of(executor)
     model, request = dispatcher.model, dispatcher.request
     aliases = [

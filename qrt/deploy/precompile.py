@@ -101,10 +101,7 @@ def _at_shapes(
             yield entry, entry.request
         yield from ((entry, entry.request._replace(shapes=bucket)) for bucket in found)
     for unused in (x for x in declared if x not in used):
-        inputs = {f"{tensor.name!r} ({tensor})": None for x in entries for tensor in x.inputs}
-        lacking = (
-            f"no input has that name or position, and that rank. There are {', '.join(inputs)}"
-        )
+        lacking = declaring.no_such_input([tensor for x in entries for tensor in x.inputs])
         raise InputError(f"--shape {unused}: {errors.get(unused, lacking)}")
 
 

@@ -69,6 +69,11 @@ def combined(
         yield tuple(spans), [x for x in chosen if x]
 
 
+def no_such_input(inputs: Sequence[Tensor]) -> str:
+    listed = ", ".join(dict.fromkeys(f"{tensor.name!r} ({tensor})" for tensor in inputs))
+    return f"no input has that name or position, and that rank. There are {listed}"
+
+
 def _fixed(shape: Shape) -> tuple[Span, ...]:
     return tuple(Span(size, size) for size in shape)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,18 +11,13 @@ from pathlib import Path
 import numpy as np
 
 from qrt.errors import InputError
-from qrt.graph import Tensor, is_quantized
+from qrt.graph import Tensor
 from qrt.graph.batches import find_batch
+from qrt.io.c_text import C_TYPES, comment, literal, quantization_macros
 from qrt.io.spool import Spool
 from qrt.writing import writing
 
 _LINE_WIDTH = 100
-_C_TYPES = {
-    **{f"{sign}int{bits}": f"{sign}int{bits}_t" for sign in ("", "u") for bits in (8, 16, 32, 64)},
-    "float32": "float",
-    "float64": "double",
-    "bool": "uint8_t",
-}
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +36,7 @@ def save_golden(
 ) -> int:
     """Returns the number of runs. Names start with the file's, so a program can include several."""
     for tensor in (*inputs, *outputs):
-        if tensor.type not in _C_TYPES:
+        if tensor.type not in C_TYPES:
             raise InputError(f"C has no type for {tensor.name!r}, which is {tensor}: use .npz")
     prefix = re.sub(r"^(?![a-z])", "golden_", re.sub(r"[^a-z0-9]", "_", path.stem.lower()))
     kept = Spool(one for run in runs for one in _by_sample(run, inputs))
@@ -91,33 +85,19 @@ def _declaration(
 ) -> Iterator[str]:
     name, first = f"{prefix}_{role}", next(arrays)
     yield ""
-    # A name must not end the comment, or start a trigraph.
-    harmless = re.sub(r"[^A-Za-z0-9_:;./ -]", "_", tensor.name)
-    yield f"/* {harmless}: {tensor.type}{list(first.shape)} */"
+    yield comment(f"{tensor.name}: {tensor.type}{list(first.shape)}")
     yield f"#define {name.upper()}_SIZE {first.size}"
-    if is_quantized(tensor) and tensor.quantization and tensor.quantization.per_tensor:
-        yield f"#define {name.upper()}_SCALE {_literal(tensor.quantization.scale, 'float32')}"
-        yield f"#define {name.upper()}_ZERO_POINT ({tensor.quantization.zero_point})"
+    yield from quantization_macros(name.upper(), tensor)
     sizes = f"[{prefix.upper()}_RUNS][{name.upper()}_SIZE]"
-    yield f"static const {_C_TYPES[tensor.type]} {name}{sizes} = {{"
+    yield f"static const {C_TYPES[tensor.type]} {name}{sizes} = {{"
     for array in itertools.chain([first], arrays):
         if array.shape != first.shape or not array.size:
             raise InputError(
                 f"{tensor.name!r} is empty or changes its shape, so it makes no C array"
             )
-        values = [_literal(value, tensor.type) for value in array.ravel().tolist()]
+        values = [literal(value, tensor.type) for value in array.ravel().tolist()]
         yield from ("  {", _wrapped(values, "    "), "  },")
     yield "};"
-
-
-def _literal(value: float, type: str) -> str:
-    if type == "float32" or type == "float64":
-        if not math.isfinite(value):
-            return {math.inf: "INFINITY", -math.inf: "-INFINITY"}.get(value, "NAN")
-        return f"{value:.8e}f" if type == "float32" else repr(value)  # enough digits to be exact
-    if value == -(1 << 63):
-        return "INT64_MIN"  # C would negate a positive literal that does not fit
-    return f"{int(value)}{'u' if type == 'uint64' else ''}"
 
 
 def _wrapped(values: list[str], indent: str) -> str:

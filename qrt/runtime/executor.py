@@ -203,6 +203,12 @@ def dispatcher_of(executor: Executor) -> Dispatcher:
     return executor._dispatcher
 
 
+def initial_state(executor: Executor) -> Mapping[str, np.ndarray]:
+    """The arrays that plans name, as the first run finds them. There must have been none."""
+    executor._session.initialize(executor._dispatcher.request.graph)
+    return executor._session.arrays
+
+
 def plan_for(
     executor: Executor, inputs: Sequence[ArrayLike], *, exact: bool = True
 ) -> tuple[Instance, list[np.ndarray]]:

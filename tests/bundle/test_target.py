@@ -7,7 +7,7 @@ import pytest
 
 import qrt
 from qrt import host
-from qrt.bundle.target import BEST_FIRST, Target, names
+from qrt.bundle.target import BEST_FIRST, Target
 
 NEEDED = {feature for target in BEST_FIRST for feature in target.features}
 
@@ -49,7 +49,8 @@ def test_features_are_those_that_llvm_finds():
 
 def test_the_manual_lists_every_name(pytestconfig):
     manual = (pytestconfig.rootpath / "docs/cli/compile.md").read_text("utf-8")
-    assert set(names()) - set(re.findall(r"`([\w-]+)`", manual)) == {"aarch64-generic"}
+    names = {name for x in BEST_FIRST for name in (x.name, *x.aliases)}
+    assert names - set(re.findall(r"`([\w-]+)`", manual)) == {"aarch64-generic"}
 
 
 @pytest.mark.parametrize(

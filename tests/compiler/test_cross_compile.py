@@ -63,7 +63,7 @@ def models():
 # The other tests compile, and also run, those that this processor has.
 for_other_processors = pytest.mark.parametrize(
     "isa",
-    [isa for isa in INSTRUCTION_SETS.values() if isa not in AVAILABLE],
+    [isa for isa in INSTRUCTION_SETS.values() if isa not in AVAILABLE and not isa.prefers_size],
     ids=lambda isa: isa.name,
 )
 

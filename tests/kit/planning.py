@@ -2,7 +2,7 @@
 
 from qrt.backend_cpu.layer import Context
 from qrt.bundle.request import Request
-from qrt.bundle.target import BEST_FIRST, runnable
+from qrt.bundle.target import EXPORTED, runnable
 from qrt.compiler.pipeline import compile
 from qrt.compiler.schedule import schedule
 from qrt.compiler.steps import NumpyStep
@@ -17,7 +17,7 @@ AVAILABLE = [INSTRUCTION_SETS[target.isa] for target in runnable()] if jit_targe
 
 
 def target_of(isa):
-    return next(x for x in (*runnable(), *BEST_FIRST) if x.isa == isa.name)._replace(threads=1)
+    return next(x for x in (*runnable(), *EXPORTED) if x.isa == isa.name)._replace(threads=1)
 
 
 def _request(model, shapes=None, numerics="tflite", capacity_scale=1):

@@ -15,16 +15,14 @@ from qrt.bundle import file, sections
 from qrt.bundle.bundle import Bundle
 from qrt.bundle.keys import hash_names
 from qrt.bundle.request import Request
-from qrt.bundle.target import BEST_FIRST, DEFAULT_MOST_THREADS, Target
-from qrt.cli import options, terminal
-from qrt.deploy import shapes
+from qrt.bundle.target import BEST_FIRST, DEFAULT_MOST_THREADS
+from qrt.cli import deploying, options, terminal
 from qrt.deploy.precompile import Coverage, precompile
-from qrt.errors import InputError, UnsupportedError
+from qrt.errors import UnsupportedError
 from qrt.format.files import file_at
 from qrt.graph import Model
 from qrt.io.files import check_destination
 from qrt.numerics import PROFILES
-from qrt.runtime.jit import llvm_problem
 from qrt.writing import writing
 
 EXAMPLES = """
@@ -69,16 +67,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    targets = [_target(name, arguments.threads) for name in arguments.target or ["native"]]
+    named = (deploying.target(name, BEST_FIRST) for name in arguments.target or ["native"])
+    targets = [target._replace(threads=arguments.threads) for target in named]
     coverage = Coverage(
         arguments.numerics or Coverage.numerics,
-        [*dict.fromkeys(map(shapes.parse, arguments.shape))],
-        [int(name) if name.isdecimal() else name for name in arguments.tensor],
-        dict(map(_feedback_pair, arguments.feedback)),
+        deploying.shapes(arguments),
+        deploying.tensors(arguments),
+        deploying.feedback(arguments),
     )
     check_destination(arguments.output, [file_at(arguments.model), *arguments.model.rglob("*")])
-    if problem := llvm_problem():
-        raise UnsupportedError(problem)
+    deploying.require_llvm()
     if "blake3" not in hash_names():  # The file would differ from one that another machine makes.
         raise UnsupportedError("compiling needs blake3: pip install blake3")
     notes: list[str] = []
@@ -103,22 +101,6 @@ def main(arguments: argparse.Namespace) -> int:
         header = ["signature", "shapes", "numerics", "NumPy steps"]
         terminal.show_table(header, rows, right=header[-1:])
     return 0
-
-
-def _target(name: str, threads: int) -> Target:
-    target = Target.host() if name == "native" else Target.named(name)
-    if target is None:
-        raise UnsupportedError("qrt has no code for this processor: name another with --target")
-    return target._replace(threads=threads)
-
-
-def _feedback_pair(text: str) -> tuple[str, str]:
-    output, _, input = text.partition("=")
-    if not (output and input):
-        raise InputError(
-            f"--feedback {text} must name an output and an input, as in state_out=state"
-        )
-    return output, input
 
 
 def _options(targets: list[str], threads: int, coverage: Coverage) -> list[str]:

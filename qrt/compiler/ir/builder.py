@@ -224,6 +224,6 @@ class Builder:
         self.line(f"{block}:")
         self._block = block
 
-    def body(self, result: Value | None = None) -> str:
+    def body(self, result: Value | str | None = None) -> str:
         lines = ["entry:", *self.entry, *self.lines, f"ret {result or 'void'}"]
         return "\n".join(filter(None, [x if isinstance(x, str) else x.text for x in lines]))

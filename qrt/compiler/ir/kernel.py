@@ -63,12 +63,14 @@ class Kernel(Builder):
 
     def pointer(self, buffer: Buffer) -> Pointer:
         if buffer not in self._pointers:
-            with self.at_entry():
-                number = (Pointer(self, "%arguments", I64) + len(self.arguments)).load()
-                address = self.name(f"load ptr, {Pointer(self, '%addresses', I64) + number}")
+            self.alias(buffer, Pointer(self, self._address(len(self.arguments)), buffer.dtype))
             self.arguments.append(buffer)
-            self.alias(buffer, Pointer(self, address, buffer.dtype))
         return self._pointers[buffer]
+
+    def _address(self, argument: int) -> str:
+        with self.at_entry():
+            number = (Pointer(self, "%arguments", I64) + argument).load()
+            return self.name(f"load ptr, {Pointer(self, '%addresses', I64) + number}")
 
     def at(self, view: View, coordinates: Sequence[Index] = ()) -> Pointer:
         """Where an element is, given its leading coordinates."""
@@ -148,7 +150,7 @@ class Kernel(Builder):
     def scratch(self, dtype: np.dtype, count: int) -> Pointer:
         """Memory of the running thread's own."""
         pointer = Pointer(self, "%scratch", dtype, self.scratch_bytes)
-        self.scratch_bytes += aligned(capacity(count) * dtype.itemsize)
+        self.scratch_bytes += aligned(capacity(count) * dtype.itemsize, self.isa.alignment)
         return pointer
 
     def share(self, *shape: int, cycles: float) -> Iterator[list[Index]]:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from qrt.bundle.spaces import Space, aligned
+from qrt.bundle.spaces import ALIGNMENT, Space, aligned
 from qrt.compiler.memory.coalescing import Homes
 from qrt.compiler.memory.views import Buffer
 from qrt.compiler.steps import Step, loops
@@ -19,19 +19,23 @@ _MOST_FOR_SEARCH = 1000  # lifetimes; the search by size is quadratic
 
 @dataclass(frozen=True, eq=False)
 class Lifetime:
-    nbytes: int
+    nbytes: int  # with its padding
     first: int  # the step that writes it first
     last: int  # the step that reads it last
-
-    @property
-    def footprint(self) -> int:
-        return aligned(self.nbytes)
 
 
 class Arena:
     """The offset of every arena buffer that is the home of its own memory."""
 
-    def __init__(self, steps: Sequence[Step], outputs: Sequence[Buffer], homes: Homes) -> None:
+    def __init__(
+        self,
+        steps: Sequence[Step],
+        outputs: Sequence[Buffer],
+        homes: Homes,
+        alignment: int = ALIGNMENT,
+        scratch: Mapping[Step, Buffer] | None = None,
+    ) -> None:
+        """`scratch` has the buffers that live for one step, where no thread has its own."""
         touched = [*([*step.reads(), *step.writes()] for step in steps), outputs]
         spans: dict[Buffer, tuple[int, int]] = {}
         for time, buffers in enumerate(touched):
@@ -43,7 +47,9 @@ class Arena:
             spans |= {
                 b: (first, end) for b, (first, last) in spans.items() if first < start <= last < end
             }
-        lifetimes = {buffer: Lifetime(buffer.nbytes, *span) for buffer, span in spans.items()}
+        if scratch:
+            spans |= {scratch[x]: (time, time) for time, x in enumerate(steps) if x in scratch}
+        lifetimes = {x: Lifetime(aligned(x.nbytes, alignment), *span) for x, span in spans.items()}
         offsets, self.nbytes = place(list(lifetimes.values()))
         limits.check("arena_bytes", self.nbytes, "the memory for the model's tensors")
         self.offsets = {buffer: offsets[life] for buffer, life in lifetimes.items()}
@@ -54,7 +60,7 @@ def place(lifetimes: Sequence[Lifetime]) -> tuple[dict[Lifetime, int], int]:
     plans = [_in_order_of_birth(lifetimes)]
     if len(lifetimes) <= _MOST_FOR_SEARCH:
         plans.append(_largest_first(lifetimes))
-    sizes = [max((at + life.footprint for life, at in plan.items()), default=0) for plan in plans]
+    sizes = [max((at + life.nbytes for life, at in plan.items()), default=0) for plan in plans]
     return plans[sizes.index(min(sizes))], min(sizes)
 
 
@@ -72,11 +78,11 @@ def _largest_first(lifetimes: Sequence[Lifetime]) -> dict[Lifetime, int]:
     offsets: dict[Lifetime, int] = {}
     for life in sorted(lifetimes, key=lambda life: -life.nbytes):
         neighbours = [
-            (at, at + other.footprint)
+            (at, at + other.nbytes)
             for other, at in offsets.items()
             if other.first <= life.last and life.first <= other.last
         ]
-        offsets[life] = _lowest_gap(life.footprint, sorted(neighbours))
+        offsets[life] = _lowest_gap(life.nbytes, sorted(neighbours))
     return offsets
 
 
@@ -87,21 +93,21 @@ def _in_order_of_birth(lifetimes: Sequence[Lifetime]) -> dict[Lifetime, int]:
         for n, life in enumerate(lifetimes)
         for dies, time in enumerate((life.first, life.last))
     )
-    changes = (lifetimes[n].footprint * (-1 if dies else 1) for _, dies, n in events)
+    changes = (lifetimes[n].nbytes * (-1 if dies else 1) for _, dies, n in events)
     peak = max(itertools.accumulate(changes), default=0)
     offsets: dict[Lifetime, int] = {}
     gaps = [(0, _ENDLESS)]
     for _, dies, n in events:
         life = lifetimes[n]
         if not dies:
-            at = next(at for at, (start, end) in enumerate(gaps) if end - start >= life.footprint)
+            at = next(at for at, (start, end) in enumerate(gaps) if end - start >= life.nbytes)
             start, end = gaps[at]
-            offset = max(start, peak - life.footprint) if start and end == _ENDLESS else start
+            offset = max(start, peak - life.nbytes) if start and end == _ENDLESS else start
             offsets[life] = offset
-            rests = (start, offset), (offset + life.footprint, end)
+            rests = (start, offset), (offset + life.nbytes, end)
             gaps[at : at + 1] = [(start, end) for start, end in rests if start < end]
-        elif life.footprint:
-            start, end = offsets[life], offsets[life] + life.footprint
+        elif life.nbytes:
+            start, end = offsets[life], offsets[life] + life.nbytes
             at = bisect.bisect(gaps, (start, end))
             if gaps[at][0] == end:
                 end = gaps.pop(at)[1]

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from qrt.compiler.targets.arm import Neon, NeonDot, NeonI8mm
 from qrt.compiler.targets.armv7 import Armv7
+from qrt.compiler.targets.dsp import Dsp
+from qrt.compiler.targets.helium import Helium
 from qrt.compiler.targets.portable import Portable
+from qrt.compiler.targets.scalar import Scalar
 from qrt.compiler.targets.x86 import Avx2, Avx512, Avx512Vbmi, Avx512Vnni, AvxVnni
 
 Isa = Portable
@@ -22,5 +25,8 @@ INSTRUCTION_SETS = {
         Neon,
         Portable,
         Armv7,
+        Scalar,
+        Dsp,
+        Helium,
     )
 }

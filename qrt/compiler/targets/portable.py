@@ -10,6 +10,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from qrt.bundle.spaces import ALIGNMENT, SLACK
 from qrt.compiler.ir.builder import Builder
 from qrt.compiler.ir.values import (
     F32,
@@ -151,6 +152,9 @@ class Portable:
     name = "generic"
     vector_bytes = 16
     registers = 16
+    prefers_size = False  # whether flash and RAM come first, where speed would cost much of them
+    alignment = ALIGNMENT  # of buffers
+    slack_bytes = SLACK  # how far a kernel may read past a buffer
     weight_cache_bytes = 384 * 1024  # the block of weights that all pixels reuse: well within an L2
     map_registers = 1  # of floats, that a turn of an elementwise loop takes to repay its indexing
     converts_slowly = False  # whether an int32 takes longer to become a float than to be added

@@ -1,0 +1,86 @@
+"""`qrt export` as a function: a model as an object file and its C header."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from qrt.bundle.request import Shapes
+from qrt.bundle.target import Target
+from qrt.compiler.standalone import ObjectFile, compile_object
+from qrt.compiler.targets import INSTRUCTION_SETS
+from qrt.deploy import shapes as declaring
+from qrt.deploy.entries import Entry, entry_of
+from qrt.deploy.header import header
+from qrt.deploy.shapes import Declared
+from qrt.errors import InputError, UnsupportedError
+from qrt.format import Source
+from qrt.graph import Model, Tensor
+from qrt.io.c_text import C_TYPES
+from qrt.planning.configure import configure
+from qrt.runtime.executor import Executor, initial_state
+from qrt.runtime.misfits import blaming_inputs
+
+
+@dataclass(frozen=True)
+class Choices:
+    """Those of an Executor, and the sizes that it would learn from its runs."""
+
+    numerics: str | None = None  # by default TFLite Micro's on a microcontroller
+    signature: str | None = None
+    outputs: Sequence[str | int] = ()
+    feedback: Mapping[str, str] = field(default_factory=dict)
+    shapes: Sequence[Declared] = ()
+    capacity_scale: int = 1
+
+
+class Export(NamedTuple):
+    code: ObjectFile
+    header: str
+    numerics: str
+    inputs: Sequence[Tensor]
+    outputs: Sequence[Tensor]
+
+
+def export(source: Source | Model, target: Target, name: str, choices: Choices) -> Export:
+    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name):
+        raise InputError(
+            f"the name {name!r} cannot start a C identifier: use letters, digits and _, as in net"
+        )
+    is_microcontroller = INSTRUCTION_SETS[target.isa].prefers_size
+    numerics = choices.numerics or ("micro" if is_microcontroller else "default")
+    executor = Executor(
+        source,
+        jit=False,
+        numerics=numerics,
+        signature=choices.signature,
+        outputs=choices.outputs or None,
+        feedback=choices.feedback or None,
+    )
+    entry = entry_of(executor)
+    shapes = _shapes(entry, choices.shapes)
+    with blaming_inputs(entry.inputs, shapes):
+        request = entry.request._replace(shapes=shapes, capacity_scale=choices.capacity_scale)
+        configuration = configure(entry.model, request)
+    code = compile_object(configuration, initial_state(executor), target, name)
+    for tensor in (*executor.inputs, *executor.outputs):
+        if tensor.type not in C_TYPES:
+            raise UnsupportedError(f"C has no type for {tensor.name!r}, which is {tensor}")
+    about = f"A model for {target.name}, from qrt export with {numerics} numerics."
+    text = header(name, about, code, executor.inputs, executor.outputs)
+    return Export(code, text, numerics, executor.inputs, executor.outputs)
+
+
+def _shapes(entry: Entry, declared: Sequence[Declared]) -> Shapes:
+    for shape in declared:
+        if any(span.low != span.high for span in shape.spans):
+            raise InputError(f"--shape {shape} has a range, and an export takes fixed shapes")
+    found = [*declaring.combined(declared, entry.inputs, entry.names)]
+    if len(found) > 1:
+        raise InputError("an export takes one --shape for each input: make an export for each")
+    spans, used = found[0] if found else (None, [])
+    for unused in (x for x in declared if x not in used):
+        raise InputError(f"--shape {unused}: {declaring.no_such_input(entry.inputs)}")
+    return declaring.highest(spans) if spans else tuple(x.shape for x in entry.inputs)
