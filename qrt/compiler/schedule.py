@@ -15,6 +15,12 @@ from qrt.compiler.targets import Isa
 from qrt.graph import OMITTED, Tensor, extents
 from qrt.graph.extents import Extent, Size, Variable
 from qrt.planning.configure import Call, Configuration, ConfiguredGraph
+from qrt.planning.constant_channels import (
+    seems_to_have_constant_channels,
+    without_constant_channels,
+)
+
+_BYTES_PER_WORD = 4
 
 
 class Schedule(NamedTuple):
@@ -29,19 +35,31 @@ class Schedule(NamedTuple):
 
 def schedule(configuration: Configuration, isa: Isa | None) -> Schedule:
     """Without an instruction set nothing is lowered, and every View stays as NumPy reads it."""
-    return _Scheduler(configuration, isa).schedule(
-        configuration.main, configuration.request.outputs
-    )
+    if isa and (narrowed := _narrowed(configuration, isa)) is not configuration:
+        scheduled = _Scheduler(narrowed, isa).schedule()
+        # A NumPy step runs the Layer that the file has, with all its channels.
+        if not any(isinstance(step, NumpyStep) for step in scheduled.lowering.steps):
+            return scheduled
+    return _Scheduler(configuration, isa).schedule()
+
+
+def _narrowed(configuration: Configuration, isa: Isa) -> Configuration:
+    """The search reads every weight, which a first run should wait for only if it pays."""
+    multiple = max(isa.lanes, _BYTES_PER_WORD)
+    if isa.prefers_size or seems_to_have_constant_channels(configuration, multiple):
+        return without_constant_channels(configuration, multiple)
+    return configuration
 
 
 class _Scheduler:
     def __init__(self, configuration: Configuration, isa: Isa | None) -> None:
         self._variables, self._tracer = configuration.context.state.tensors, configuration.tracer
-        self._is_native = isa is not None
+        self._configuration, self._is_native = configuration, isa is not None
         self.lowering = Lowering(isa or Isa(), self._add_graph)
         self._views: dict[Tensor, View | None] = {}
 
-    def schedule(self, main: ConfiguredGraph, returned: Sequence[int]) -> Schedule:
+    def schedule(self) -> Schedule:
+        main, returned = self._configuration.main, self._configuration.request.outputs
         inputs = [self._input(main.tensors[at], n) for n, at in enumerate(main.graph.inputs)]
         self._add_calls(main)
         outputs = [self._for_numpy(main, at) for at in returned]

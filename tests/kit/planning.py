@@ -32,9 +32,13 @@ def configured(model):
     return configure_graph(Context.of(model), model.graphs[0], request.shapes)
 
 
+def configuration_of(model, numerics="tflite"):
+    return configure(*_request(model, None, numerics))
+
+
 def is_native(model, numerics="tflite"):
     """Whether no step runs in NumPy. Nothing is compiled."""
-    steps = schedule(configure(*_request(model, None, numerics)), Portable()).lowering.steps
+    steps = schedule(configuration_of(model, numerics), Portable()).lowering.steps
     return not any(isinstance(step, NumpyStep) for step in steps)
 
 

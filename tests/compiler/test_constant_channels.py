@@ -1,0 +1,112 @@
+"""Channels that no result depends on are removed, and the bytes stay NumPy's."""
+
+from dataclasses import replace
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import qrt
+from qrt.compiler import schedule
+from qrt.planning.constant_channels import without_constant_channels
+from tests.compiler.harness import assert_native, kinds_of_steps
+from tests.compiler.networks import Network
+from tests.compiler.test_random_graphs import grow
+from tests.kit import assert_same, random_inputs
+from tests.kit.planning import configuration_of
+
+
+class Pruned(Network):
+    """Most filters are zero or tiny, as weight decay leaves them. Their biases are not."""
+
+    def __init__(self, type, seed=0, dead=lambda rng, count: rng.random(count) < 0.8):
+        super().__init__(type, seed)
+        self.dead = dead
+
+    def weights_and_bias(self, x, shape, axis):
+        weights, bias = super().weights_and_bias(x, shape, axis)
+        is_dead, quantization = self.dead(self.rng, shape[axis]), weights.quantization
+        values = np.moveaxis(weights.data.copy(), axis, 0)
+        if quantization.per_tensor or self.choose(True, False):
+            values[is_dead] = quantization.zero_point
+        else:
+            factor = np.where(is_dead, np.float32(1e-5), np.float32(1))
+            quantization = replace(quantization, scales=quantization.scales * factor)
+            bias = replace(bias, data=(bias.data / factor).clip(-(2**30), 2**30).astype("i4"))
+        return replace(weights, data=np.moveaxis(values, 0, axis), quantization=quantization), bias
+
+
+def first_twelve_live(rng, count):
+    return np.arange(count) >= 12
+
+
+def channels_left(model):
+    main = without_constant_channels(configuration_of(model), 4).main
+    return [main.tensors[call.results[0]].shape[-1] for call in main.calls]
+
+
+@pytest.fixture
+def always_searching():
+    with mock.patch.object(schedule, "seems_to_have_constant_channels", return_value=True):
+        yield
+
+
+@pytest.mark.usefixtures("always_searching")
+@pytest.mark.parametrize("numerics", ["tflite", "litert"])
+@pytest.mark.parametrize("type", ["int8", "uint8"])
+def test_they_go_from_every_tensor_between_two_products(type, numerics):
+    net = Pruned(type, dead=first_twelve_live)
+    x = net.conv(net.input(1, 6, 6, 3), 48, 3, activation="RELU")
+    x = net.depthwise(net.pad(x, (0, 0), (1, 1), (1, 1), (0, 0)), padding="VALID")
+    x = net.conv(net.elementwise("HARD_SWISH", x), 64)
+    x = net.reduce("MEAN", net.pool("MAX_POOL_2D", x, 2, 2), 1, 2)
+    model = net.model(net.dense(net.reshape(x, 1, 64), 40))
+    assert channels_left(model) == [12] * 8 + [40]
+    assert_native(model, numerics=numerics)
+
+
+@pytest.mark.parametrize(("padding", "is_removed"), [("VALID", True), ("SAME", False)])
+def test_padding_makes_a_constant_channel_matter(padding, is_removed):
+    net = Pruned("int8", dead=first_twelve_live)
+    model = net.model(net.conv(net.conv(net.input(1, 6, 6, 3), 48), 8, 3, padding=padding))
+    assert (channels_left(model)[0] == 12) == is_removed
+
+
+def test_a_sum_that_wraps_is_not_taken_for_saturated():
+    net = Network("int8")
+    x = net.dense(net.input(4, 8), 48)
+    at = net.graph.operators[0].inputs[2]
+    net.graph.tensors[at] = replace(net.graph.tensors[at], data=np.full(48, 2**31 - 5, np.int32))
+    assert channels_left(net.model(net.dense(x, 8))) == [48, 8]
+
+
+@pytest.mark.usefixtures("always_searching")
+def test_a_tensor_that_is_asked_for_is_whole():
+    net = Pruned("int8", dead=first_twelve_live)
+    inner = net.conv(net.input(1, 4, 4, 3), 48)
+    outputs = [inner, net.conv(net.conv(inner, 48), 8)]
+    inputs = random_inputs(model := net.model(outputs[1]))
+    ours, plain = (qrt.Executor(model, outputs=outputs, jit=x).run(*inputs) for x in (True, False))
+    for got, want in zip(ours, plain, strict=True):
+        assert_same(got, want, 0)
+
+
+@pytest.mark.usefixtures("always_searching")
+def test_a_numpy_step_gets_all_the_channels():
+    net = Pruned("int8", dead=first_twelve_live)
+    x = net.depthwise(net.conv(net.input(1, 12, 12, 3), 48), size=12, padding="VALID")
+    model = net.model(net.conv(x, 8))
+    assert channels_left(model)[0] == 12 and "NumPy" in kinds_of_steps(model)
+    (x,) = random_inputs(model)
+    assert_same(qrt.Executor(model).run(x)[0], qrt.Executor(model, jit=False).run(x)[0], 0)
+
+
+@pytest.mark.usefixtures("always_searching")
+@pytest.mark.parametrize("seed", range(6))
+def test_random_network(seed):
+    net = Pruned(("int8", "uint8")[seed % 2], seed)
+    tensors = [net.conv(net.input(1, 7, 6, 3), 64)]
+    for _ in range(3):
+        tensors.append(grow(net, tensors[-1], tensors))
+        tensors.append(net.conv(tensors[-1], 64, net.choose(1, 1, 3), activation="RELU"))
+    assert_native(net.model(tensors[-1]))
