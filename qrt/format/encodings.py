@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import math
-from functools import reduce
 from itertools import pairwise
 
 import numpy as np
 
 from qrt.errors import ModelError
 from qrt.format.schema import DTYPES
-from qrt.graph import Shape, Sparsity
+from qrt.graph import Shape, Sparsity, bit_fields
 
 # The types that are stored narrower than their arrays.
 NARROW_BITS = {
@@ -33,7 +32,7 @@ def decode(raw: memoryview, type: str, count: int) -> np.ndarray:
         raise ModelError(f"a {type} cannot be a constant")
     stored = stored_bytes(raw, type, count)
     if type in PACKED_TYPES:
-        return _unpacked(stored, NARROW_BITS[type], dtype)[:count]
+        return bit_fields.unpacked(stored, NARROW_BITS[type], dtype)[:count]
     if type == "bfloat16":
         return (stored.view("<u2").astype("<u4") << 16).view(dtype)
     if type in NARROW_BITS:
@@ -71,22 +70,8 @@ def encode(values: np.ndarray, type: str) -> bytes | memoryview:
         return order[np.searchsorted(patterns[order], values.view("<u4"))].tobytes()
     stored = values.view(np.uint8)
     if bits := NARROW_BITS.get(type):
-        fields = np.pad(stored & (2**bits - 1), (0, -len(stored) % (8 // bits)))
-        shifted = (fields[n :: 8 // bits] << n * bits for n in range(8 // bits))
-        return reduce(np.bitwise_or, shifted).tobytes()
+        return bit_fields.packed(np.pad(stored, (0, -len(stored) % (8 // bits))), bits).tobytes()
     return stored.data
-
-
-def _unpacked(stored: np.ndarray, bits: int, dtype: np.dtype) -> np.ndarray:
-    """Lowest bits first. Each value goes to the top of a byte, and comes down with its sign."""
-    per_byte, spare = 8 // bits, 8 - bits
-    words = stored.astype(f"<u{per_byte}")
-    spread = words << spare
-    for at in range(2, per_byte + 1):
-        spread |= words << (at * spare)
-    values = spread.view(dtype)
-    values >>= spare
-    return values
 
 
 def float8_values(type: str) -> np.ndarray:

@@ -34,8 +34,14 @@ class Quantization:
     annotations: Annotations = field(default_factory=dict, repr=False)
 
     @property
+    def stored_scales(self) -> np.ndarray:
+        """As the file has them, which for blocks is usually float16."""
+        given = vars(self)["scales"]
+        return given.stored if isinstance(given, Deferred) else given
+
+    @property
     def per_tensor(self) -> bool:
-        return self.scales.size == 1
+        return self.stored_scales.size == 1
 
     @property
     def scale(self) -> float:
