@@ -23,6 +23,10 @@ _DAMAGE = (
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # its magic, and the lengths of the two fields after it
 _ENCRYPTED = 1  # a bit of a member's flags
+_EXTRA_HEADER = struct.Struct("<HH")  # an extra field's id and length
+_PADDING_FIELD = 0xD935  # the id that Android's zipalign uses
+_ALIGNMENT = 64
+_ZIP64_MARGIN = 1.05  # zipfile's, for a member that grows when it is compressed
 
 
 class Archive(Mapping[str, bytes]):
@@ -75,11 +79,27 @@ class Archive(Mapping[str, bytes]):
         return len(self._members)
 
 
-def write_zip(file: io.BytesIO, files: Mapping[str, bytes | memoryview]) -> None:
-    """With a fixed date, so that the same files give the same bytes."""
+def write_zip(
+    file: io.BytesIO, files: Mapping[str, bytes | memoryview], *, aligned: bool = False
+) -> None:
+    """With a fixed date, so that the same files give the same bytes.
+
+    Runtimes use the models of a zip in place, and so need them `aligned`.
+    """
     with zipfile.ZipFile(file, "w") as archive:
         for name, content in files.items():
-            archive.writestr(zipfile.ZipInfo(name), content)
+            member = zipfile.ZipInfo(name)
+            if aligned:
+                member.extra = _padding(member, file.tell(), len(content))
+            archive.writestr(member, content)
+
+
+def _padding(member: zipfile.ZipInfo, offset: int, size: int) -> bytes:
+    """An extra field that aligns the content of a member whose header starts at `offset`."""
+    member.CRC, member.file_size = 0, size
+    is_zip64 = size * _ZIP64_MARGIN > zipfile.ZIP64_LIMIT
+    spare = -(offset + len(member.FileHeader(is_zip64)) + _EXTRA_HEADER.size) % _ALIGNMENT
+    return _EXTRA_HEADER.pack(_PADDING_FIELD, spare) + bytes(spare)
 
 
 class _ViewFile(io.RawIOBase):

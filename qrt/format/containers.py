@@ -25,7 +25,7 @@ class Container(NamedTuple):
     parts: Mapping[str, memoryview]
     models: Sequence[str]  # the parts that are models, or containers themselves
 
-    def choose(self, wanted: str, path: str) -> str:
+    def choose(self, wanted: str, path: str, or_largest: bool) -> str:
         """The model that `wanted` names or leads into. Without one, the only or the main model."""
         if not self.models:
             raise ModelError(f"it holds no .tflite or .circle model, and no {MANIFEST}")
@@ -37,6 +37,8 @@ class Container(NamedTuple):
             return self.models[0]
         elif litertlm.DECODER in self.models:
             return litertlm.DECODER
+        elif or_largest:
+            return max(self.models, key=lambda name: len(self.parts[name]))
         problem = f"it has no {wanted}, but holds" if wanted else "it holds several models:"
         raise InputError(
             f"{problem} {', '.join(self.models)}. "
@@ -45,21 +47,21 @@ class Container(NamedTuple):
 
 
 def is_container(head: memoryview) -> bool:
-    return _is_litertlm(head) or _is_zip(head) or c_array.is_c_source(head)
+    return is_litertlm(head) or is_zip(head) or c_array.is_c_source(head)
 
 
-def _is_litertlm(head: memoryview) -> bool:
+def is_litertlm(head: memoryview) -> bool:
     return head[: len(litertlm.MAGIC)] == litertlm.MAGIC
 
 
-def _is_zip(head: memoryview) -> bool:
+def is_zip(head: memoryview) -> bool:
     return bytes(head[:_MAX_PADDING]).lstrip(b"\0").startswith(_ZIP_MAGIC)
 
 
 def open_container(content: memoryview) -> Container | None:
-    if _is_litertlm(content):
+    if is_litertlm(content):
         return Container(*litertlm.read_sections(content))
-    if _is_zip(content):
+    if is_zip(content):
         return _from_zip(_Members(Archive(content)))
     if c_array.is_c_source(content):
         arrays = c_array.read_arrays(content)
@@ -75,6 +77,16 @@ def open_container(content: memoryview) -> Container | None:
 def zipped_with_weights(model: Model) -> bytes:
     file = io.BytesIO()
     write_zip(file, {litertlm.DECODER: model.content, **model.weights})
+    return file.getvalue()
+
+
+def with_parts(content: memoryview, changes: Mapping[str, bytes | None]) -> bytes:
+    """A .litertlm or a zip, with other content for some parts. None removes one."""
+    if is_litertlm(content):
+        return litertlm.with_sections(content, changes)
+    members = {**_Members(Archive(content)), **changes}
+    file = io.BytesIO()
+    write_zip(file, {name: x for name, x in members.items() if x is not None}, aligned=True)
     return file.getvalue()
 
 
@@ -98,7 +110,7 @@ class _Members(Mapping[str, memoryview]):
 
     def __init__(self, archive: Archive) -> None:
         self._archive = archive
-        self._names = {str(PurePosixPath(name)): name for name in archive}
+        self._names = {str(PurePosixPath(name)): name for name in archive if name[-1:] != "/"}
 
     def __getitem__(self, name: str) -> memoryview:
         return self._archive.view(self._names[str(PurePosixPath(name))])

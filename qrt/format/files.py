@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import posixpath
 import stat
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from qrt import on_demand
@@ -28,6 +28,7 @@ PRECOMPILED = b"\x89qrtcode"
 """How a file of `qrt compile` starts. It is machine code, and so never taken for a model."""
 
 _MAX_NESTING = 4  # MediaPipe puts containers into containers, and a zip can hold itself
+_TOO_DEEP = f"it has containers within containers, {_MAX_NESTING} deep: unpack it"
 _HEAD_BYTES = 1 << 16  # enough to tell what a file is, even C source under a licence
 
 
@@ -39,10 +40,22 @@ class ModelFile(NamedTuple):
     name: str = ""  # within its container
     parts: Mapping[str, memoryview] = {}  # of its container
     is_on_disk: bool = False  # Otherwise it may be a secret, and none of it may go to a disk.
+    container: ModelFile | None = None
+    is_chosen: bool = False  # by a path that leads into its container
 
     def part(self, name: str) -> ModelFile:
         """Another model of its container."""
         return self._replace(content=self.parts[name], folder=None, name=name)
+
+    @property
+    def outermost(self) -> ModelFile:
+        """The whole file that it is, or lies in."""
+        return self.container.outermost if self.container else self
+
+    @property
+    def place(self) -> tuple[str, ...]:
+        """The names that lead to it from the outermost container."""
+        return (*self.container.place, self.name) if self.container else ()
 
     def weights(self, group: str) -> memoryview:
         """A group of external buffers: the model's weight section, or a file of that name."""
@@ -55,10 +68,13 @@ class ModelFile(NamedTuple):
         return _read(path).content
 
 
-def find_model(source: Source) -> ModelFile:
-    """A path may lead into a container, as into a folder: `hands.task/landmarks.tflite`."""
+def find_model(source: Source, *, or_largest: bool = False) -> ModelFile:
+    """A path may lead into a container, as into a folder: `hands.task/landmarks.tflite`.
+
+    Of several models with no main one, it must name one, unless the largest will do.
+    """
     if not isinstance(source, (str, os.PathLike)):
-        return _unpack(ModelFile(_frozen(source)), "FILE", "")
+        return _unpack(ModelFile(_frozen(source)), "FILE", "", or_largest)
     path = os.fsdecode(source)
     if os.path.isdir(path):
         return _read(_in_nnpackage(pathlib.Path(path)))._replace(folder=path)
@@ -67,7 +83,20 @@ def find_model(source: Source) -> ModelFile:
         on_disk = file_at(whole := pathlib.Path(path))
         file, wanted = str(on_disk), "/".join(whole.relative_to(on_disk).parts)
     found = _read(file, _may_hold_a_model)
-    return _unpack(found._replace(folder=os.path.dirname(file)), file, wanted)
+    found = found._replace(folder=os.path.dirname(file), is_chosen=bool(wanted))
+    return _unpack(found, file, wanted, or_largest)
+
+
+def models_in(file: ModelFile) -> Iterator[ModelFile]:
+    """The file itself, or else each model that it holds, at any depth."""
+    container = None if _is_model(file.content) else containers.open_container(file.content)
+    if container is None:
+        yield file
+    elif len(file.place) == _MAX_NESTING:
+        raise ModelError(_TOO_DEEP)
+    else:
+        for name in container.models:
+            yield from models_in(_member(file, container, name))
 
 
 def file_at(path: pathlib.Path) -> pathlib.Path:
@@ -88,7 +117,7 @@ def _may_hold_a_model(head: memoryview) -> bool:
     return _is_model(head) or containers.is_container(head)
 
 
-def _unpack(found: ModelFile, path: str, wanted: str) -> ModelFile:
+def _unpack(found: ModelFile, path: str, wanted: str, or_largest: bool) -> ModelFile:
     for _ in range(_MAX_NESTING):
         content = found.content
         if content[: len(PRECOMPILED)] == PRECOMPILED:
@@ -101,10 +130,14 @@ def _unpack(found: ModelFile, path: str, wanted: str) -> ModelFile:
             if wanted:
                 raise ModelError(f"{path} is no folder or container, so it cannot hold {wanted}")
             return found
-        name = container.choose(wanted, path)
-        found = found._replace(parts=container.parts).part(name)
+        name = container.choose(wanted, path, or_largest)
+        found = _member(found, container, name)
         path, wanted = f"{path}/{name}", wanted[len(name) + 1 :]
-    raise ModelError(f"it has containers within containers, {_MAX_NESTING} deep: unpack it")
+    raise ModelError(_TOO_DEEP)
+
+
+def _member(file: ModelFile, container: containers.Container, name: str) -> ModelFile:
+    return file._replace(parts=container.parts, container=file).part(name)
 
 
 def _frozen(source: bytes | bytearray | memoryview) -> memoryview:

@@ -26,10 +26,19 @@ _LOOKALIKES = {
 
 def load(source: Source | ModelFile) -> Model:
     """Load a .tflite or .circle model, or a container with one, from a path or from bytes."""
+    return load_with_file(source)[0]
+
+
+def load_with_file(
+    source: Source | ModelFile, *, or_largest: bool = False
+) -> tuple[Model, ModelFile]:
+    """And where the model lies, as `find_model` tells."""
     path = os.fspath(source) if isinstance(source, (str, os.PathLike)) else None
     try:
         with naming(path) if path else nullcontext():
-            return _File(source if isinstance(source, ModelFile) else find_model(source)).model()
+            if not isinstance(source, ModelFile):
+                source = find_model(source, or_largest=or_largest)
+            return _File(source).model(), source
     except MemoryError as error:
         raise out_of_memory(error) from error
 

@@ -10,10 +10,10 @@ from functools import cached_property
 from pathlib import Path
 
 from qrt.errors import ModelError
-from qrt.format import load
 from qrt.format.archive import Archive
-from qrt.format.files import file_at
+from qrt.format.files import ModelFile, file_at
 from qrt.format.metadata import Fit, Metadata, TensorMetadata, read_metadata
+from qrt.format.model import load_with_file
 from qrt.format.ultralytics import Export, read_export
 from qrt.graph import Model, Signature, Tensor, is_quantized
 from qrt.graph.calls import has_state
@@ -80,17 +80,22 @@ class LoadedModel:
 
     def __init__(
         self,
-        source: str | os.PathLike[str] | bytes | Model,
+        source: str | os.PathLike[str] | bytes | Model | ModelFile,
         options: ModelOptions | None = None,
         input_options: InputOptions | None = None,
+        *,
+        or_largest: bool = False,
     ) -> None:
         self.options = options or ModelOptions()
         self.input_options = input_options or InputOptions()
-        self.model = source if isinstance(source, Model) else load(source)
+        if isinstance(source, Model):
+            self.model, self.file = source, ModelFile(source.content)
+        else:
+            self.model, self.file = load_with_file(source, or_largest=or_largest)
         self.executor = Executor(self.model, **asdict(self.options))
         self.inputs, self.outputs = self.executor.inputs, self.executor.outputs
         self.warnings: list[str] = []  # about metadata that could not be used, once it is asked for
-        self._path = None if isinstance(source, (bytes, Model)) else Path(source)
+        self._path = Path(source) if isinstance(source, (str, os.PathLike)) else None
         self._signature = self.model.signature(self.options.signature)
         self.graph_index = self._signature.graph
         self.graph = self.model.graphs[self.graph_index]

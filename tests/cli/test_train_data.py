@@ -161,13 +161,13 @@ def test_a_model_that_training_only_harmed_is_not_written(qrt, train, folder):
 
 
 def test_a_failed_write_loses_no_training(train, folder, monkeypatch):
-    def fail(path, content):
-        raise OSError(28, "No space left on device", str(path))
+    def fail(destination, content):
+        raise OSError(28, "No space left on device", str(destination.path))
 
     np.savez("data.npz", *pictures(12))
     arguments = classifier("float32"), "data.npz", "--epochs", 2
     with monkeypatch.context() as patch:
-        patch.setattr(learner, "save_model", fail)
+        patch.setattr(learner.Destination, "save", fail)
         assert "--resume goes on from" in train(*arguments).err
     assert "add --resume" in train(*arguments).err
     resumed = train(*arguments, "--resume")

@@ -6,7 +6,8 @@ import subprocess
 import pytest
 
 from qrt.format import load
-from qrt.format.writer import save_model
+from qrt.format.model import load_with_file
+from qrt.format.writer.destination import Destination
 from tests.kit import one_operator, tensor
 
 MODEL = one_operator("ABS", [tensor((4,))], [tensor((4,))])
@@ -19,6 +20,10 @@ int main(void) {
 }
 """
 DECLARATIONS = "extern const unsigned char int_tflite[];\nextern const unsigned int int_tflite_len;"
+
+
+def save_model(path, content):
+    Destination(path, *load_with_file(content)).save(content)
 
 
 @pytest.mark.parametrize(

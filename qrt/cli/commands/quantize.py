@@ -11,6 +11,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from qrt.cli import options, terminal
+from qrt.format.writer.destination import names_a_container
 from qrt.io.sources import some_of
 from qrt.optimize.quantizing.api import quantize_loaded
 from qrt.optimize.quantizing.recipe import ACTIVATIONS, IO_TYPES, WEIGHTS, Recipe
@@ -23,6 +24,7 @@ qrt quantize model.tflite samples.npy -o int4.tflite --weights int4 --min-snr 20
 qrt quantize model.tflite photos/ -o mixed.tflite --io float --keep 0 --keep SOFTMAX
 qrt quantize model.tflite -o dynamic.tflite --activations float
 qrt quantize model.tflite -o blockwise.tflite --block-size 32
+qrt quantize chat.litertlm -o small.litertlm --activations float
 """
 
 _WORST_LAYERS = 5
@@ -87,7 +89,10 @@ def main(arguments: argparse.Namespace) -> int:
     fields = {field.name for field in dataclasses.fields(Recipe)}  # which the options are named for
     recipe = Recipe(**{name: value for name, value in vars(arguments).items() if name in fields})
     model = LoadedModel(
-        arguments.model, options.model_options(arguments), options.input_options(arguments)
+        arguments.model,
+        options.model_options(arguments),
+        options.input_options(arguments),
+        or_largest=not arguments.inputs and names_a_container(arguments.output),
     )
     report = quantize_loaded(model, arguments.inputs, arguments.output, recipe, terminal.progress)
     if arguments.json:

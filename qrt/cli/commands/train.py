@@ -17,6 +17,7 @@ from pathlib import Path
 from qrt.cli import options, terminal
 from qrt.cli.jobs import Monitor
 from qrt.errors import InputError, naming
+from qrt.format.writer.destination import Destination
 from qrt.io.charts import check_chart
 from qrt.io.datasets import Dataset, Example, read_dataset
 from qrt.io.files import check_destination
@@ -49,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", type=Path, metavar="MODEL", help="a classifier or an embedding model")
     add("data", type=Path, metavar="DATA", help="a folder, .csv or .npz")
-    add("-o", "--output", type=Path, required=True, metavar="OUT", help="the .tflite to write")
+    add("-o", "--output", type=Path, required=True, metavar="OUT", help="the trained model")
     summary = "head, all, or how many of the last layers (default: head)"
     add("--trainable", type=_layers, default="head", metavar="LAYERS", help=summary)
     add("--keep-head", action="store_true", help="train on the model's own classes")
@@ -88,7 +89,8 @@ def main(arguments: argparse.Namespace) -> int:
     _check_destinations([output, checkpoint, arguments.plot], [*model.files, *dataset.files])
     if arguments.plot:
         check_chart(arguments.plot)
-    notes = [*dataset.notes]
+    destination = Destination(output, model.model, model.file)
+    notes = [*dataset.notes, *destination.notes]
     earlier = _earlier_run(checkpoint, arguments.resume, notes)
     earlier = earlier and migrated(earlier, model.model)
     if earlier and not earlier.header.get("has_validation_split"):  # It holds out what it did.
@@ -120,7 +122,7 @@ def main(arguments: argparse.Namespace) -> int:
     preprocessing = known_preprocessing(model) | examples.preprocessing
 
     def save() -> list[str]:
-        return learner.save(output, fitting.weights, preprocessing, classes.missing_names)
+        return learner.save(destination, fitting.weights, preprocessing, classes.missing_names)
 
     is_comparable = arguments.keep_head and examples.validation
     accuracy_before = fitting.measure(examples.validation).accuracy if is_comparable else 0

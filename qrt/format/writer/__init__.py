@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import io
 from collections.abc import Mapping
-from pathlib import Path
 
-from qrt.format import c_array
 from qrt.format.archive import Archive, write_zip
 from qrt.format.flatbuffer import Record
 from qrt.format.operator_table import CIRCLE_BUILTINS
@@ -14,21 +12,22 @@ from qrt.format.schema import CIRCLE, TFLITE, Dialect
 from qrt.format.writer.flatbuffer import ALIGNMENT, write_flatbuffer
 from qrt.format.writer.records import model_record
 from qrt.graph import Model
-from qrt.writing import writing
 
-__all__ = ["model_record", "save_model", "write_flatbuffer", "write_model"]
+__all__ = ["model_record", "write_flatbuffer", "write_model"]
 
 # A flatbuffer's offsets end at 2 GiB. The rest is for the tables.
 MAX_INLINE_BYTES = 2**31 - 2**27
 
 
-def write_model(model: Model, *, files: Mapping[str, bytes] | None = None) -> bytes:
-    """A .tflite file, or a .circle file if the model came from one or an operator needs one.
+def write_model(
+    model: Model, *, files: Mapping[str, bytes] | None = None, dialect: Dialect | None = None
+) -> bytes:
+    """By default a .tflite file, or a .circle if the model came from one or an operator needs one.
 
     `files` replaces the associated files, such as labels, that the model was loaded with.
     Constants go past the flatbuffer if they are too large for it.
     """
-    dialect = _dialect(model)
+    dialect = dialect or _dialect(model)
     root = model_record(model, dialect)
     size = sum(len(record[field]) for record, field, _ in _payloads(root))
     file = io.BytesIO()
@@ -41,19 +40,14 @@ def write_model(model: Model, *, files: Mapping[str, bytes] | None = None) -> by
     return file.getvalue()
 
 
-def save_model(path: Path, content: bytes) -> None:
-    """A C or C++ file gets the model's bytes as an array, and any other as they are."""
-    with writing(path) as file:
-        if c_array.names_c_source(path):
-            file.writelines(f"{line}\n".encode() for line in c_array.source_lines(path, content))
-        else:
-            file.write(content)
+def circle_operators(model: Model) -> list[str]:
+    """Those that TFLite lacks."""
+    names = {op.name for graph in model.graphs for op in graph.operators if not op.is_custom}
+    return sorted(names.intersection(CIRCLE_BUILTINS.values()))
 
 
 def _dialect(model: Model) -> Dialect:
-    names = {op.name for graph in model.graphs for op in graph.operators if not op.is_custom}
-    needs_circle = not names.isdisjoint(CIRCLE_BUILTINS.values())
-    return CIRCLE if needs_circle or model.content[4:8] == CIRCLE.identifier else TFLITE
+    return CIRCLE if circle_operators(model) or model.content[4:8] == CIRCLE.identifier else TFLITE
 
 
 def _payloads(root: Record) -> list[tuple[Record, str, str]]:

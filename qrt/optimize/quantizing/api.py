@@ -13,9 +13,10 @@ from typing import Any
 import numpy as np
 
 from qrt.diagnose.micro import graph_faults
-from qrt.errors import InputError
+from qrt.errors import Error, InputError
 from qrt.format import c_array, load
-from qrt.format.writer import save_model, write_model
+from qrt.format.files import models_in
+from qrt.format.writer.destination import Destination, Place, names_a_container
 from qrt.format.writer.metadata import with_preprocessing
 from qrt.graph import Model, is_quantized
 from qrt.io.files import check_destination
@@ -58,6 +59,8 @@ def quantize(
 ) -> Report:
     """Quantize a float model. The report's `content` is the new file, which `output` also gets.
 
+    Of a container, that is the whole container, unless the name of `output` asks for the model.
+
     Args:
         inputs: files or folders as for `qrt run`, or an array or any other iterable of samples.
             For a model with several inputs, a sample is a tuple or a dict. A fifth is held out.
@@ -86,12 +89,16 @@ def quantize(
         min_agreement,
     )
     means, stds = (None if x is None else tuple(np.ravel(x).tolist()) for x in (mean, std))
-    loaded = LoadedModel(
-        model, ModelOptions(threads, numerics, signature=signature), InputOptions(means, stds)
-    )
     if isinstance(inputs, (str, os.PathLike)):
         inputs = [inputs]
-    return quantize_loaded(loaded, inputs, None if output is None else Path(output), recipe)
+    path = None if output is None else Path(output)
+    loaded = LoadedModel(
+        model,
+        ModelOptions(threads, numerics, signature=signature),
+        InputOptions(means, stds),
+        or_largest=inputs is None and names_a_container(path),
+    )
+    return quantize_loaded(loaded, inputs, path, recipe)
 
 
 def quantize_loaded(
@@ -105,6 +112,9 @@ def quantize_loaded(
     _require_float(model.model)
     if output:
         check_destination(output, model.files)
+    destination = Destination(output, model.model, model.file)
+    if destination.is_container and recipe.io is None:  # Its runtime feeds the types that it had.
+        recipe = replace(recipe, io="float")
     reading = Reading()
     samples = gather(model, () if inputs is None else inputs, reading, progress)
     if output:
@@ -116,17 +126,52 @@ def quantize_loaded(
         raise InputError(f"integer activations need sample inputs to calibrate on: {way_out}")
     if not len(samples) and recipe.has_goal:
         raise InputError("a least signal-to-noise ratio or agreement needs inputs to measure on")
-    report = _quantized(model, recipe, samples, reading)
+    report = _quantized(model, recipe, samples, reading, destination)
     if (
         output
         and _is_for_firmware(output, model, recipe)
         and _needs_remaking(report, model, samples)
     ):
-        report = _quantized(model, replace(recipe, runtime=MICRO), samples, reading)
+        report = _quantized(model, replace(recipe, runtime=MICRO), samples, reading, destination)
         report.notes.append(f"{output.name} is C, so the model was made for TFLite Micro")
+    if destination.is_container:
+        report = _in_container(report, model, recipe, destination)
+    report.notes.extend(destination.notes)
     if output:
-        save_model(output, report.content)
+        destination.save(report.content)
     return report
+
+
+def _in_container(
+    report: Report, model: LoadedModel, recipe: Recipe, destination: Destination
+) -> Report:
+    """Unless one model was chosen, the others get dynamic range, which needs no samples."""
+    whole = model.file.outermost
+    others: dict[Place, bytes] = {}
+    weights_only = Recipe(activations="float", per_tensor_dense=recipe.per_tensor_dense)
+    if recipe.is_dynamic:
+        weights_only = replace(weights_only, weights=recipe.weights, block_size=recipe.block_size)
+    for file in () if whole.is_chosen else models_in(whole):
+        if file.place == model.file.place:
+            continue
+        name = "/".join(file.place)
+        try:
+            other = LoadedModel(
+                file._replace(is_chosen=True), replace(model.options, signature=None)
+            )
+            done = quantize_loaded(other, None, None, weights_only)
+        except Error as error:
+            report.notes.append(f"{name} is copied as it is: {error}")
+            continue
+        others[file.place] = done.content
+        report.notes.append(
+            f"{name} has {done.weights} weights too: "
+            f"{done.bytes_after:,} bytes, from {done.bytes_before:,}"
+        )
+    content = destination.content(report.content, others)
+    return replace(
+        report, content=content, bytes_before=len(whole.content), bytes_after=len(content)
+    )
 
 
 def _is_for_firmware(output: Path, model: LoadedModel, recipe: Recipe) -> bool:
@@ -149,7 +194,9 @@ def _require_float(model: Model) -> None:
             )
 
 
-def _quantized(model: LoadedModel, recipe: Recipe, samples: Samples, reading: Reading) -> Report:
+def _quantized(
+    model: LoadedModel, recipe: Recipe, samples: Samples, reading: Reading, destination: Destination
+) -> Report:
     warnings = [*model.warnings, *reading.warnings, *advice.about_scale(model, samples)]
     calibrating, held_out = samples.split()
     judge = Judge(model, held_out) if len(samples) else None
@@ -160,7 +207,11 @@ def _quantized(model: LoadedModel, recipe: Recipe, samples: Samples, reading: Re
         trial = judge.on(samples.at_most(_TRIAL_SAMPLES))
 
     def to_file(candidate: Candidate) -> bytes:
-        return _content(recipe.runtime.finished(candidate.model, model.model), model, reading)
+        quantized, files = recipe.runtime.finished(candidate.model, model.model), None
+        # The ranges hold for inputs that are made as the samples were, so the file says how.
+        if reading.learnt and model.graph_index == 0:
+            quantized, files = with_preprocessing(quantized, reading.learnt)
+        return destination.model_bytes(quantized, files)
 
     choice = Chooser(model, recipe, calibrating, trial, to_file).choose()
     quality = None
@@ -196,14 +247,6 @@ def _quantized(model: LoadedModel, recipe: Recipe, samples: Samples, reading: Re
         notes=[*reading.notes, *advice.notes(choice.quantizer)],
         warnings=warnings,
     )
-
-
-def _content(quantized: Model, source: LoadedModel, reading: Reading) -> bytes:
-    """The ranges hold for inputs that are made as the samples were, so the file says how."""
-    files = None
-    if reading.learnt and source.graph_index == 0:
-        quantized, files = with_preprocessing(quantized, reading.learnt)
-    return write_model(quantized, files=files)
 
 
 def _seconds(executors: Sequence[Executor], inputs: Sequence[np.ndarray]) -> list[float]:

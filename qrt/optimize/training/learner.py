@@ -6,7 +6,6 @@ import functools
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from qrt.errors import Error, InputError, UnsupportedError
 from qrt.format.metadata import Preprocessing
-from qrt.format.writer import save_model, write_model
+from qrt.format.writer.destination import Destination
 from qrt.format.writer.metadata import MetadataEditor
 from qrt.graph import Model
 from qrt.optimize.training.anatomy import Anatomy
@@ -173,7 +172,7 @@ class Learner:
 
     def save(
         self,
-        path: Path,
+        destination: Destination,
         arrays: Mapping[str, np.ndarray],
         preprocessing: Mapping[int, Preprocessing],
         class_names: Sequence[str] = (),
@@ -198,7 +197,7 @@ class Learner:
         if labels or class_names:
             description.set_labels(labels or class_names, self._anatomy.output)
         model, files = description.finished()
-        save_model(path, write_model(model, files=files))
+        destination.save(destination.content(destination.model_bytes(model, files)))
         return [key for key in self._source.signatures if key not in model.signatures]
 
     @functools.cached_property

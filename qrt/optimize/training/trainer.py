@@ -9,7 +9,9 @@ from pathlib import Path
 from numpy.typing import ArrayLike
 
 from qrt.errors import naming
-from qrt.format import Source, load
+from qrt.format import Source
+from qrt.format.model import load_with_file
+from qrt.format.writer.destination import Destination
 from qrt.optimize.training.checkpoint import Checkpoint
 from qrt.optimize.training.inputs import Inputs
 from qrt.optimize.training.learner import Learner, Metrics
@@ -48,7 +50,8 @@ class Trainer:
         threads: int | None = None,
     ) -> None:
         settings = Settings(loss, optimizer, momentum, weight_decay, trainable, labels)
-        self._source = source = load(model)
+        source, self._file = load_with_file(model)
+        self._source = source
         self._learner = Learner(source, settings, learning_rate, threads)
         loaded = LoadedModel(source, ModelOptions(threads))  # which checks `threads` before a step
         self._preprocessing = known_preprocessing(loaded) if settings.has_new_head else {}
@@ -76,8 +79,12 @@ class Trainer:
         return self._learner.evaluate(self._learner.features(x), targets)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the trained model. The file gets all of it, or stays as it was."""
-        self._learner.save(Path(path), self._learner.snapshot().arrays, self._preprocessing)
+        """Write the trained model, within its container unless the name asks for the model alone.
+
+        The file gets all of it, or stays as it was.
+        """
+        destination = Destination(Path(path), self._source, self._file)
+        self._learner.save(destination, self._learner.snapshot().arrays, self._preprocessing)
 
     def save_checkpoint(self, path: str | os.PathLike[str]) -> None:
         """Write the weights and the optimizer's state, likewise."""
