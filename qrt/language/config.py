@@ -11,9 +11,9 @@ from typing import Any
 
 from qrt.errors import InputError, ModelError, naming
 from qrt.io.files import decode, describe
-from qrt.language import protos
 from qrt.language.sampling import Sampling
 from qrt.limits import limits
+from qrt.tokenizing import protos
 
 Token = str | tuple[int, ...]
 """One or more tokens, as text or as ids."""

@@ -21,9 +21,9 @@ from qrt.language.decoder import Decoder
 from qrt.language.prompt import Message, encode_chat, encode_text
 from qrt.language.sampling import Sampling
 from qrt.language.stops import resolve_stops, until_text
-from qrt.language.tokenizer import Tokenizer, open_tokenizer
 from qrt.numerics import GENERATING
 from qrt.runtime.precompiled import Paths
+from qrt.tokenizing.tokenizer import Tokenizer, open_tokenizer
 
 
 @dataclass

@@ -9,9 +9,9 @@ from typing import Any
 
 from qrt.errors import InputError, ModelError
 from qrt.language.config import Config, Token
-from qrt.language.extra import library
 from qrt.language.isolation import ask_sandbox
-from qrt.language.tokenizer import Piece, Tokenizer
+from qrt.tokenizing.extra import library
+from qrt.tokenizing.tokenizer import Piece, Tokenizer
 
 Message = Mapping[str, str]
 

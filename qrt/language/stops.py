@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Generator, Iterable, Sequence
 
 from qrt.language.config import Token
-from qrt.language.tokenizer import Tokenizer
+from qrt.tokenizing.tokenizer import Tokenizer
 
 
 def resolve_stops(stops: Sequence[Token], tokenizer: Tokenizer) -> tuple[set[int], list[str]]:

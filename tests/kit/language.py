@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from qrt.graph import Signature
-from qrt.language import protos
-from qrt.language.tokenizer import _byte_characters
+from qrt.tokenizing import protos
+from qrt.tokenizing.tokenizer import _byte_characters
 from tests.kit.builder import GraphBuilder, constant, model_of, tensor
 from tests.kit.containers import litertlm_file
 

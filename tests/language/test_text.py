@@ -10,7 +10,7 @@ from qrt.language.config import Config, read_config, with_tokenizer
 from qrt.language.prompt import encode_chat, encode_text
 from qrt.language.sampling import Sampling
 from qrt.language.stops import until_text
-from qrt.language.tokenizer import open_tokenizer
+from qrt.tokenizing.tokenizer import open_tokenizer
 from tests.kit.containers import task_file
 from tests.kit.language import (
     BEGIN,

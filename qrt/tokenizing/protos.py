@@ -6,7 +6,7 @@ import functools
 from typing import Any
 
 from qrt.errors import ModelError
-from qrt.language.extra import library
+from qrt.tokenizing.extra import library
 
 # Each field is number:name:type. A repeated one has its type in brackets.
 MESSAGES = {

@@ -10,21 +10,32 @@ from __future__ import annotations
 import abc
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from qrt.errors import InputError, ModelError
-from qrt.language import protos
-from qrt.language.extra import library
+from qrt.tokenizing import protos
+from qrt.tokenizing.extra import library
 
 Piece = str | int
 """Plain text, or the id of a control token."""
 
 _MARKER = re.compile(r"<.+>|\[.+\]")
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+_PAD_TOKENS = ("[PAD]", "<pad>", "<PAD>", "<|pad|>", "<|padding|>", "<|endoftext|>")
+
+
+class Frame(NamedTuple):
+    """The ids around a text that a model takes whole, and the one that fills up its input."""
+
+    start: tuple[int, ...]
+    end: tuple[int, ...]
+    pad: int
 
 
 class Tokenizer(abc.ABC):
+    frame: Frame
+
     def __init__(self, controls: dict[str, int], special: Iterable[int], start: Sequence[int]):
         self.controls = controls
         self.special = frozenset(special)  # these are never shown
@@ -98,6 +109,7 @@ class _HuggingFace(Tokenizer):
                 is_unknown |= token["id"] == description["model"].get("unk_id")
                 if token["special"] and not is_unknown:
                     controls[token["content"]] = token["id"]
+            stated_pad = (description.get("padding") or {}).get("pad_token", _PAD_TOKENS[0])
             description |= {"padding": None, "truncation": None}
             loaded = tokenizers.Tokenizer.from_str(json.dumps(description))
             self._is_compiled = hasattr(loaded, "compile")  # from version 1.0
@@ -106,9 +118,12 @@ class _HuggingFace(Tokenizer):
                 self._library.encode("a", add_special_tokens=b).ids for b in (False, True)
             )
             start = list(framed[: list(framed).index(bare[0])]) if len(bare) else []
+            end = list(framed[len(start) + len(bare) :])
+            pad = _pad_id(self._library.token_to_id, [stated_pad, *_PAD_TOKENS])
         except Exception as error:  # the library raises no narrower type
             raise ModelError(f"it is JSON, but no tokenizer.json: {error!r}") from error
         super().__init__(controls, special, start)
+        self.frame = Frame(tuple(map(int, start)), tuple(map(int, end)), pad)
 
     def encode(self, pieces: Iterable[Piece]) -> list[int]:
         # How a text is split can depend on its neighbours, so first try it all at once.
@@ -164,6 +179,11 @@ class _SentencePiece(Tokenizer):
         self._characters = _byte_characters() if bytes_as_characters else ""
         start = self._decoder.bos_id()
         super().__init__(controls, special, [start] if start >= 0 else [])
+        if "[CLS]" in controls and "[SEP]" in controls:
+            ends = [controls["[CLS]"]], [controls["[SEP]"]]
+        else:
+            ends = list(self.start), [id for id in [self._decoder.eos_id()] if id >= 0]
+        self.frame = Frame(tuple(ends[0]), tuple(ends[1]), _pad_id(controls.get, _PAD_TOKENS))
 
     def decode(self, ids: Sequence[int]) -> str:
         text = self._decoder.decode([id for id in ids if 0 <= id < self._size])
@@ -177,6 +197,10 @@ class _SentencePiece(Tokenizer):
         if self._characters:
             text = "".join(self._characters[byte] for byte in text.encode())
         return self._encoder.encode(text)
+
+
+def _pad_id(id_of: Callable[[str], int | None], tokens: Iterable[str]) -> int:
+    return next((id for id in map(id_of, tokens) if id is not None), 0)
 
 
 def _byte_characters() -> str:
