@@ -194,6 +194,7 @@ def _metadata(model: Model, warnings: list[str]) -> tuple[dict[str, Any], Mappin
     else:
         labels = labels_in(metadata, warnings)
         found = {**vars(metadata), **found, "files": list(metadata.files)}
+        found["tokenizer"] = metadata.tokenizer and metadata.tokenizer.kind
         for side in ("inputs", "outputs"):
             for at, tensor in enumerate(found.pop(side)):
                 found |= {f"{side}.{at}.{key}": value for key, value in asdict(tensor).items()}

@@ -91,6 +91,13 @@ class TensorMetadata(Preprocessing):
 
 
 @dataclass(frozen=True)
+class TokenizerMetadata:
+    kind: Literal["wordpiece", "sentencepiece", "words"]
+    file: str  # a key of Metadata.files
+    delimiter: str = ""  # the regular expression between "words"
+
+
+@dataclass(frozen=True)
 class Metadata:
     inputs: tuple[TensorMetadata, ...]  # one for each input of the first graph, in its order
     outputs: tuple[TensorMetadata, ...]
@@ -100,6 +107,7 @@ class Metadata:
     version: str = ""
     author: str = ""
     license: str = ""
+    tokenizer: TokenizerMetadata | None = None
 
 
 def read_metadata(model: Model) -> Metadata:
@@ -111,12 +119,13 @@ def read_metadata(model: Model) -> Metadata:
         described = subgraphs[0] if subgraphs else SCHEMA.defaults("SubGraph")
         inputs = _tensors(described["inputs"], len(graph.inputs))
         outputs = _tensors(described["outputs"], len(graph.outputs))
+        tokenizer = _tokenizer(described)
     except ModelError as error:
         raise ModelError(f"the model's {BUFFER_NAME} cannot be read: {error}") from error
     extras = extra_preprocessing(model)
     inputs = tuple(replace(x, fit=own.fit, window=own.window) for x, own in zip(inputs, extras))
     about = (root[name] for name in ("name", "description", "version", "author", "license"))
-    return Metadata(inputs, outputs, files, *about)
+    return Metadata(inputs, outputs, files, *about, tokenizer=tokenizer)
 
 
 def root_record(model: Model) -> Record:
@@ -145,6 +154,20 @@ def extra_preprocessing(model: Model) -> list[Preprocessing]:
 def _is_valid(extra: Preprocessing) -> bool:
     is_length = extra.window is None or 0 < extra.window < math.inf
     return is_length and extra.fit in (None, *get_args(Fit))
+
+
+def _tokenizer(subgraph: Record) -> TokenizerMetadata | None:
+    """BERT's serves the graph's three inputs, and that of a model of words its only one."""
+    units = [*subgraph["input_process_units"]]
+    units += (unit for tensor in subgraph["inputs"] for unit in tensor["process_units"])
+    for options in (union_member(unit, "options") for unit in units):
+        if files := options.get("model"):
+            return TokenizerMetadata("sentencepiece", files[0]["name"])
+        if (files := options.get("vocabulary")) and "delimiter" in options:
+            return TokenizerMetadata("words", files[0]["name"], options["delimiter"])
+        if files and "model" not in options:
+            return TokenizerMetadata("wordpiece", files[0]["name"])
+    return None
 
 
 def _tensors(records: Tables, count: int) -> tuple[TensorMetadata, ...]:

@@ -1,4 +1,6 @@
+import io
 import json
+import re
 import shutil
 import struct
 import zipfile
@@ -67,7 +69,7 @@ def is_quantized(path):
 
 def test_litert_lm_reads_a_quantized_container_whole(qrt, saved, folder):
     builder = pytest.importorskip("litert_lm_builder.litertlm_builder")
-    schema = pytest.importorskip("litert_lm_builder.litertlm_header_schema_py_generated")
+    peek = pytest.importorskip("litert_lm_builder.litertlm_peek")
     decoder, weights = externalized(LARGE)
     kinds, made = builder.TfLiteModelType, builder.LitertLmFileBuilder()
     made.add_system_metadata(builder.Metadata("year", 2026, builder.DType.INT32))
@@ -81,23 +83,19 @@ def test_litert_lm_reads_a_quantized_container_whole(qrt, saved, folder):
     report = qrt("quantize", "in.litertlm", "-o", "out.litertlm", *WEIGHTS_ONLY, "--json").json
 
     def read(name):
-        content = (folder / name).read_bytes()
-        header = schema.LiteRTLMMetaDataT.InitFromPackedBuf(content[32:])
-        sections = [
-            (x.dataType, values(x.items or ()), content[x.beginOffset : x.endOffset])
-            for x in header.sectionMetadata.objects
-        ]
-        assert all(x.beginOffset % 16384 == 0 for x in header.sectionMetadata.objects)
-        return values(header.systemMetadata.entries), sections
+        content, listing = (folder / name).read_bytes(), io.StringIO()
+        peek.peek_litertlm_file(name, None, listing)
+        system, *sections = re.split(r"Section \d+:", listing.getvalue())
+        spans = [[*map(int, re.findall(r"Offset: +(\d+)", section))] for section in sections]
+        assert all(begin % 16384 == 0 for begin, _ in spans)
+        facts = [re.findall(r"(?:Key|Data Type):.*", part) for part in (system, *sections)]
+        return facts, [content[begin:end] for begin, end in spans]
 
-    def values(items):
-        return {item.key: item.value.value for item in items}
-
-    (old_system, old), (new_system, new) = read("in.litertlm"), read("out.litertlm")
-    assert old_system.pop(b"uuid") != new_system.pop(b"uuid") and old_system == new_system
-    del old[1]  # the weights, which the model holds itself
-    assert [x[:2] for x in new] == [x[:2] for x in old] and new[1:3] == old[1:3]
-    assert is_quantized(new[0][2]) and is_quantized(new[3][2])
+    (old_facts, old), (new_facts, new) = read("in.litertlm"), read("out.litertlm")
+    (changed,) = set(new_facts[0]) - set(old_facts[0])
+    assert "uuid" in changed and len(new_facts[0]) == len(old_facts[0])
+    assert new_facts[1:] == [old_facts[1], *old_facts[3:]]  # The model holds its weights itself.
+    assert new[1:3] == old[2:4] and is_quantized(new[0]) and is_quantized(new[3])
     assert report["bytes_after"] == (folder / "out.litertlm").stat().st_size
 
 
