@@ -66,14 +66,22 @@ def rescaler(
             round_half_away(x.astype(F64) * real).clamp(INT32_MIN, INT32_MAX).astype(I32)
         )
     if rescale.rounding is Rounding.WIDE:
-        exponent = _SHORT_MULTIPLIER_BITS - rescale.shift
-        factor, right_shift = columns[short_multiplier(rescale.multiplier)], columns[exponent]
-        half = columns[(1 << exponent) >> 1]
+        factor, right_shift, half = _wide_constants(columns, rescale)
         return lambda x: ((x.astype(I64) * factor + half) >> right_shift).astype(I32)
     multiplier, shift = columns.arrange(rescale.multiplier), columns.arrange(rescale.shift)
     isa = columns.k.isa
     double_rounding = isa.rescaler(columns.constants, multiplier, shift, bound, negatives_matter)
     return lambda x: double_rounding(x.astype(I32))
+
+
+def _wide_constants(columns: Columns, rescale: Rescale) -> tuple[Value, Value, Value]:
+    """The factor, the shift and half its unit, as int64. For size, they are stored in less."""
+    factor, exponent = short_multiplier(rescale.multiplier), _SHORT_MULTIPLIER_BITS - rescale.shift
+    isa = columns.k.isa
+    if not isa.prefers_size:
+        return columns[factor], columns[exponent], columns[(1 << exponent) >> 1]
+    right_shift = isa.shift_counts(columns.constants, columns.arrange(exponent)).astype(I64)
+    return columns[factor.astype(I32)].astype(I64), right_shift, (1 << right_shift) >> 1
 
 
 def rescale(
@@ -87,8 +95,7 @@ def narrow(k: Kernel, x: Value, zero_point: int, low: int, high: int, dtype: np.
     """Add a zero point to int32 values, clamp them, and pack them. Bytes get the target's sign."""
     if dtype.itemsize == 1:
         offset = sign_offset(dtype, k.isa.byte_type)
-        packed = k.isa.saturate_to_bytes(x, Loaded(zero_point + offset), k.isa.byte_type)
-        return packed.clamp(Loaded(low + offset), Loaded(high + offset))
+        return k.isa.narrow_to_bytes(x, *(Loaded(n + offset) for n in (zero_point, low, high)))
     inside = x.clamp(low - zero_point, high - zero_point) + zero_point
     return k.isa.saturate_to_words(inside) if dtype == I16 else inside.astype(dtype)
 

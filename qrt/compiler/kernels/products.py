@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from qrt.bundle.spaces import aligned
 from qrt.cker.arithmetic.products import (
     Arithmetic,
     FloatArithmetic,
@@ -19,6 +20,7 @@ from qrt.cker.arithmetic.products import (
 from qrt.compiler.ir import expression as expressions
 from qrt.compiler.ir import requantize
 from qrt.compiler.ir.float_rescale import FloatRescale
+from qrt.compiler.ir.halves_rescale import HalvesRescale
 from qrt.compiler.ir.kernel import Kernel
 from qrt.compiler.ir.top_byte_rescale import TopByteRescale, narrow_top_bytes
 from qrt.compiler.ir.values import F32, I32, I64, U8, Index, Pointer, Value
@@ -38,8 +40,9 @@ class ChannelTable:
     def __init__(self, k: Kernel, channels: np.ndarray, block: Index) -> None:
         """`channels` is [blocks, registers, lanes]; `block` is the one that the code is at."""
         self.k, self.channels = k, channels
-        self._entries: list[np.ndarray] = []
-        self._bytes = 0
+        self._entries: dict[int, np.ndarray] = {}  # by offset
+        self._bytes = 0  # in whole words, so that words stay aligned
+        self._gap = 0  # where the unused bytes of a word start, if there are any
         self._buffer = Buffer.of(np.zeros(0, U8))
         self._stride = Value(k, f"%{k.fresh()}", I64)
         self._start = k.pointer(self._buffer) + block * self._stride
@@ -55,14 +58,19 @@ class ChannelTable:
     def place(self, arranged: np.ndarray) -> Pointer:
         """Append [blocks, lanes] to the table. The result points at the current block."""
         entry = np.ascontiguousarray(arranged).view(U8)
-        pointer = (self._start + self._bytes).view(arranged.dtype)
-        self._entries.append(entry)
-        self._bytes += entry.shape[1]
-        return pointer
+        size = entry.shape[1]
+        offset = self._gap if size <= -self._gap % I32.itemsize else self._bytes
+        self._entries[offset] = entry
+        self._bytes = max(self._bytes, aligned(offset + size, I32.itemsize))
+        if size % I32.itemsize:
+            self._gap = offset + size
+        return (self._start + offset).view(arranged.dtype)
 
     def _lay_out(self) -> None:
-        self._buffer.data = np.concatenate(self._entries or [np.zeros((1, 1), U8)], axis=1)
-        self._buffer.size = self._buffer.data.size
+        table = np.zeros((len(self.channels), self._bytes) if self._entries else (1, 1), U8)
+        for offset, entry in self._entries.items():
+            table[:, offset : offset + entry.shape[1]] = entry
+        self._buffer.data, self._buffer.size = table, table.size
         self.k.entry.append(f"{self._stride.name} = add i64 0, {self._bytes}")
 
 
@@ -72,10 +80,13 @@ class TableColumns(requantize.Columns):
         self._table, self._channels = table, channels
 
     def arrange(self, per_channel: np.ndarray) -> np.ndarray:
-        return per_channel.take(self._channels, mode="wrap")  # One number may serve them all.
+        """One number may serve all the channels. Where size comes first, it then stands once."""
+        if per_channel.size == 1 and self.k.isa.prefers_size:
+            return super().arrange(per_channel.ravel())
+        return per_channel.take(self._channels, mode="wrap")
 
     def constants(self, arranged: np.ndarray) -> Value:
-        return self._table.add(arranged)
+        return self._table.add(arranged) if arranged.ndim > 1 else super().constants(arranged)
 
     def copies(self, per_channel: np.ndarray) -> Callable[[], Value]:
         if not self.k.isa.copies_cost_arithmetic:
@@ -125,7 +136,8 @@ class Accumulation:
     addend: np.ndarray | None  # for each channel, where it cannot be part of the start
     bound: int = requantize.ANY_INT32  # on the magnitude of a finished sum
     sum_range: Callable[[], tuple[np.ndarray, np.ndarray]] | None = None  # of each channel
-    shortcut: FloatRescale | TopByteRescale | None = None  # in place of the general output stage
+    # In place of the general output stage.
+    shortcut: FloatRescale | TopByteRescale | HalvesRescale | None = None
 
     @classmethod
     def of(
@@ -184,7 +196,7 @@ class Accumulation:
             with k.isa.rounding_toward_zero(k.scratch(I32, 1)):
                 yield replace(self, shortcut=floats)
         else:
-            yield self
+            yield replace(self, shortcut=HalvesRescale.of(k.isa, stage, self.bound))
 
     def epilogue(
         self, channels: requantize.Columns, bias: Value | None = None
@@ -236,6 +248,8 @@ class Accumulation:
     def narrow(self, k: Kernel, results: Value) -> Value:
         if isinstance(self.shortcut, TopByteRescale):
             return narrow_top_bytes(k, self.shortcut.stage, results)
+        if isinstance(self.shortcut, HalvesRescale):
+            return self.shortcut.narrow(k, results)
         if isinstance(self.arithmetic, IntegerArithmetic):
             return requantize.narrow_for(k, self.arithmetic.stage, results)
         return k.isa.clamp_floats(results, self.arithmetic.low, self.arithmetic.high)

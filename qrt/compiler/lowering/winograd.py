@@ -33,6 +33,8 @@ def choose_transforms(
     isa: Isa, window: Window, filters: Filters, images: View, output: Shape
 ) -> tuple[Transform, Transform] | None:
     """Those for down and across. The choice does not depend on threads, so neither do results."""
+    if isa.prefers_size:  # Transformed filters are several times as large.
+        return None
     weights, is_integer = filters.weights, images.dtype != F32
     is_plain = window.dilation == (1, 1) and max(window.stride) <= _MOST_STRIDE
     if not is_plain or not 1 < max(window.size) <= _MOST_TAPS or is_live(weights.shape):

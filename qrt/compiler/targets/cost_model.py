@@ -103,3 +103,24 @@ CORTEX_A76 = CostModel(
     memory_bytes_per_cycle=4,
     cached_bytes=512 * 1024,
 )
+
+# One instruction at a time, with no cache. Code takes flash, so a larger tile has much to earn.
+CORTEX_M4 = CostModel(
+    byte_dot=1,
+    word_dot=1,
+    float_dot=1,
+    separate_add=1,
+    dot_latency=1,
+    load=0,
+    instruction=1,
+    hidden_input=2,
+    hidden_weights=2,
+    epilogue_per_four=24,
+    setup=24,
+    setup_per_register=4,
+    costly_accumulators=12,
+    l1_bytes=2**31,
+    l2_bytes_per_cycle=4,
+    memory_bytes_per_cycle=4,
+    cached_bytes=2**31,
+)

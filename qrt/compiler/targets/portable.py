@@ -279,6 +279,25 @@ class Portable:
 
         return rescale
 
+    @staticmethod
+    def rescales_to_halves(multiplier: np.ndarray, shift: np.ndarray) -> bool:
+        """Whether it has `rescaler_to_halves` for these."""
+        return False
+
+    def rescaler_to_halves(
+        self,
+        constants: Constants,
+        multiplier: np.ndarray,
+        shift: np.ndarray,
+        negatives_matter: bool,
+    ) -> Callable[[Value], Value]:
+        """`rescaler` but for its last step, which is to add one and halve."""
+        raise NotImplementedError
+
+    def shift_counts(self, constants: Constants, counts: np.ndarray) -> Value:
+        """A register of int32."""
+        return constants(counts.astype(I32))
+
     def rounding_toward_zero(self, scratch: Pointer) -> contextlib.AbstractContextManager[None]:
         """Float instructions in this block round toward zero. `scratch` has room for one int32."""
         raise NotImplementedError
@@ -320,6 +339,10 @@ class Portable:
         if offset:
             words = words.apply("sadd.sat", offset)
         return words.clamp(limits.min, limits.max).astype(dtype)
+
+    def narrow_to_bytes(self, x: Value, offset: int, low: int, high: int) -> Value:
+        """Pack int32 values plus an offset into `byte_type`, and clamp them."""
+        return self.saturate_to_bytes(x, offset, self.byte_type).clamp(low, high)
 
     def lookup(self, table: Pointer, indices: Value) -> Value:
         """Look bytes up in a table of 256 bytes. The indices are read as unsigned."""
