@@ -138,7 +138,7 @@ class Lowering(Recorder):
             return reshaped
         if _differ_in_one_live_size(shape, view.shape):
             return self.fitted(replace(view, shape=shape))
-        if not (view.is_live or is_live(shape)):
+        if not (view.is_live or is_live(shape)) or View.new(view.dtype, view.shape).reshape(shape):
             return self.dense(view).regrouped(*shape)
         return self.once((view, shape, capacities(shape)), lambda: self._regrouped(view, shape))
 
