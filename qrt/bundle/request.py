@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from qrt.graph import Model, Shape, Tensor
+from qrt.graph.kv_cache import KeyAxis
 from qrt.graph.state import Resized
 from qrt.graph.variables import Feedback
 
@@ -35,6 +36,8 @@ class Request(NamedTuple):
     capacity_scale: int = 1
     """Multiplies the capacities that have to be guessed. With 0, the plan has no live extents or
     guards, and whatever depends on a shape that only a run settles is configured then, in NumPy."""
+    key_axis: KeyAxis | None = None
+    """With it, attention reads only as many slots of a KV cache as one more input is long."""
 
     @property
     def is_bucket(self) -> bool:
@@ -55,6 +58,7 @@ class Request(NamedTuple):
             outputs=tuple(raw.outputs),
             feedback=tuple(Feedback(*pair) for pair in raw.feedback),
             resized=tuple(Resized(graph, at, tuple(shape)) for graph, at, shape in raw.resized),
+            key_axis=raw.key_axis and KeyAxis(raw.key_axis[0], *map(tuple, raw.key_axis[1:])),
         )
 
 

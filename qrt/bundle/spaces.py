@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import math
+import mmap
 import os
+import sys
 from typing import BinaryIO
 
 import numpy as np
@@ -32,6 +35,26 @@ def allocate(nbytes: int) -> np.ndarray:
     block = np.zeros(nbytes + ALIGNMENT + SLACK, np.uint8)
     start = -block.ctypes.data % ALIGNMENT
     return block[start : start + nbytes]
+
+
+def reserve(nbytes: int) -> np.ndarray:
+    """As `allocate`, for memory of which little may be used. Only touched pages become resident.
+
+    NumPy asks for huge pages, or clears memory that was in use.
+    """
+    if nbytes < _MAPPED_FROM:
+        return allocate(nbytes)
+    try:
+        if sys.platform == "win32":
+            pages = mmap.mmap(-1, nbytes + SLACK)
+        else:
+            pages = mmap.mmap(-1, nbytes + SLACK, mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise MemoryError(f"no room for {nbytes:,} bytes") from error
+    if hasattr(mmap, "MADV_NOHUGEPAGE"):
+        with contextlib.suppress(OSError):  # The kernel has no huge pages.
+            pages.madvise(mmap.MADV_NOHUGEPAGE)
+    return np.frombuffer(pages, np.uint8, nbytes)
 
 
 def zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

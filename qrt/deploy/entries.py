@@ -80,9 +80,11 @@ def generator_entries(file: ModelFile, model: Model) -> list[Entry]:
     options = {"jit": False, "numerics": GENERATING.name}
     sliding_window = read_config(file.parts).sliding_window
     try:
-        return [*map(entry_of, Decoder(file, sliding_window, options).executors)]
+        decoder = Decoder(file, sliding_window, options)
     except (ModelError, UnsupportedError):  # No Generator would take it.
         return []
+    forwards = [Entry(own, request, (), ()) for own, request in decoder.requests]
+    return [*forwards, *map(entry_of, decoder.embedders)]
 
 
 def entry_of(executor: Executor) -> Entry:

@@ -3,23 +3,40 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Mapping
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 
+from qrt.bundle.request import Request
 from qrt.errors import InputError
 from qrt.format import load
 from qrt.format.files import ModelFile
+from qrt.graph import Model
+from qrt.language.cache import Cache, Contents
 from qrt.language.inputs import Inputs
-from qrt.language.signatures import LOGITS, Forward, decoder_spec
+from qrt.language.plans import ForwardPlans
+from qrt.language.signatures import decoder_spec
+from qrt.language.steps import Step, prompt_steps
 from qrt.runtime.executor import Executor
-from qrt.runtime.values import Outputs
 
-# A forward pass reads all the weights once, which takes about as long as this many tokens do.
-_TOKENS_PER_WEIGHT_READ = 8
-_PADDING = 0
+
+class TokenSequence:
+    """A prompt, and the tokens that have been chosen after it."""
+
+    def __init__(self, prompt: list[int], steps: list[Step]) -> None:
+        self.tokens, self.steps = list(prompt), steps
+        self.turns = 0  # how often it has taken the cache
+        self.saved: Contents | None = None  # the cache as it left it, while another has it
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def append(self, token: int) -> None:
+        self.steps.append(Step(self.steps[-1].forward, len(self), (token,)))
+        self.tokens.append(token)
 
 
 class Decoder:
@@ -30,67 +47,51 @@ class Decoder:
         options: Mapping[str, Any],
         context: int | None = None,
     ) -> None:
-        model = load(file)
-        self.spec = spec = decoder_spec(model)
+        self._model = load(file)
+        self.spec = spec = decoder_spec(self._model)
         self.capacity = _checked_context(context, spec.capacity)
         self._inputs = Inputs(spec, file, sliding_window, options)
-        feedback = {name: name for name in spec.decode.cache}
-        decode = Executor(model, signature=spec.decode.key, feedback=feedback, **options)
-        self._executors = {
-            forward: decode.with_signature(forward.key, feedback=feedback)
-            for forward in spec.prefills
-        }
-        self._executors[spec.decode] = decode
+        self._plans = ForwardPlans(self._model, spec, options)
+        self._cache = Cache(self._plans.cache_arrays, spec)
         self._lock = threading.Lock()
-        self._cached: list[int] = []  # the tokens whose keys and values the cache holds
+        self._last_served: Callable[[], TokenSequence | None] = lambda: None
 
     @property
-    def executors(self) -> list[Executor]:
-        """All that it may run."""
-        return [*self._executors.values(), *self._inputs.executors]
+    def embedders(self) -> list[Executor]:
+        return self._inputs.executors
 
-    def logits(self, tokens: list[int]) -> np.ndarray:
-        """Only what the cache lacks is computed, whichever sequence it last served."""
+    @property
+    def requests(self) -> list[tuple[Model, Request]]:
+        """For its forward passes, with any context."""
+        return [(self._model, request) for request in self._plans.requests.values()]
+
+    def begin(self, prompt: list[int]) -> TokenSequence:
+        return TokenSequence(prompt, prompt_steps(self.spec, prompt))
+
+    def logits(self, sequence: TokenSequence) -> np.ndarray:
+        """Only the steps that the cache lacks are run, whichever sequence it last served."""
         with self._lock:
-            self._keep_prefix(tokens[:-1])
-            # Prefill gives no logits, so the last token is always decoded.
-            while (missing := len(tokens) - 1 - len(self._cached)) > 0:
-                self._append(self._cheapest(missing), tokens[:-1])
-            outputs = self._append(self.spec.decode, tokens)
-        return outputs.real(LOGITS).reshape(-1, self.spec.vocabulary)[0]
+            if self._last_served() is not sequence:
+                self._switch_to(sequence)
+            self._cache.rewind(len(sequence.steps) - 1)
+            *earlier, last = sequence.steps[len(self._cache.steps) :]
+            for step in earlier:
+                self._cache.append(step, self._run)
+            return self._cache.append(last, self._run).reshape(-1, self.spec.vocabulary)[0]
 
-    def _keep_prefix(self, tokens: list[int]) -> None:
-        cached = self._cached
-        if tokens[: len(cached)] != cached:
-            differing = (at for at, (a, b) in enumerate(zip(cached, tokens)) if a != b)
-            del cached[next(differing, len(tokens)) if self.spec.can_rewind else 0 :]
-        if not cached and not self.spec.can_rewind:
-            self._executors[self.spec.decode].reset_state()
+    def _switch_to(self, sequence: TokenSequence) -> None:
+        displaced, self._last_served = self._last_served(), lambda: None
+        # Most answers that are interrupted never go on, so only one that has is worth a copy.
+        if displaced is not None and displaced.turns > 1:
+            displaced.saved = self._cache.save()
+        if sequence.saved:
+            self._cache.load(sequence.saved)
+        self._cache.keep_common(sequence.steps)
+        sequence.turns, sequence.saved = sequence.turns + 1, None
+        self._last_served = weakref.ref(sequence)
 
-    def _cheapest(self, missing: int) -> Forward:
-        """The forward pass that costs least for each token that it adds."""
-        # Padding would stay in a cache that cannot be overwritten.
-        forwards = [f for f in self.spec.prefills if self.spec.can_rewind or f.length <= missing]
-        return min(
-            [self.spec.decode, *forwards],
-            key=lambda f: (_TOKENS_PER_WEIGHT_READ + f.length) / min(f.length, missing),
-        )
-
-    def _append(self, forward: Forward, tokens: list[int]) -> Outputs:
-        """Add as many of the tokens that the cache lacks as the forward pass takes."""
-        # Where padding would pass the end of the cache, it starts earlier and repeats some tokens.
-        start = min(len(self._cached), self.spec.capacity - forward.length)
-        chunk = tokens[start : start + forward.length]
-        padded = np.array(chunk + [_PADDING] * (forward.length - len(chunk)))
-        inputs = self._inputs.of(forward, padded, start)
-        # If the run is interrupted, whatever it may have written counts as lost.
-        self._cached = tokens[: start if self.spec.can_rewind else 0]
-        outputs = self._run(forward, inputs)
-        self._cached = tokens[: start + len(chunk)]
-        return outputs
-
-    def _run(self, forward: Forward, inputs: Mapping[str, np.ndarray]) -> Outputs:
-        return self._executors[forward].run(**inputs)
+    def _run(self, step: Step) -> np.ndarray:
+        return self._plans.run(step, self._inputs.of)
 
 
 def _checked_context(context: int | None, most: int) -> int:

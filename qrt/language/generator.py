@@ -204,7 +204,7 @@ class Generator:
         seed: int | None,
         stops: Collection[int],
     ) -> Iterator[int]:
-        random, sequence = np.random.default_rng(seed), list(prompt)
+        random, sequence = np.random.default_rng(seed), self._decoder.begin(prompt)
         while len(answer.tokens) != max_tokens:
             if len(sequence) > self.capacity:
                 answer.finish_reason = "cache_full"

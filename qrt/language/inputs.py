@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,10 @@ from qrt.errors import ModelError, UnsupportedError
 from qrt.format import load
 from qrt.format.files import ModelFile
 from qrt.graph import Tensor
-from qrt.language.signatures import ROLES, DecoderSpec, Forward
+from qrt.graph.kv_cache import masked_value
+from qrt.language.dataflow import Padding
+from qrt.language.signatures import ROLES, DecoderSpec
+from qrt.language.steps import Step
 from qrt.runtime.executor import Executor
 
 # The model in the container that makes each kind of embedding.
@@ -19,18 +23,13 @@ _EMBEDDERS = {
     "embeddings": "TF_LITE_EMBEDDER",
     "per_layer_embeddings": "TF_LITE_PER_LAYER_EMBEDDER",
 }
-# A masked score, as a share of the type's lowest value. It is finite, as LiteRT-LM's is, since
-# a graph may multiply its mask.
-_MASKED = 0.7
 
 
 class Inputs:
     def __init__(
         self, spec: DecoderSpec, file: ModelFile, sliding_window: int, options: Mapping[str, Any]
     ) -> None:
-        roles = {
-            ROLES[name] for forward in (spec.decode, *spec.prefills) for name in forward.inputs
-        }
+        roles = {ROLES[name] for forward in spec.forwards for name in forward.inputs}
         self._embedders = {}
         for role in sorted(roles & _EMBEDDERS.keys()):
             name = _EMBEDDERS[role]
@@ -45,30 +44,37 @@ class Inputs:
     def executors(self) -> list[Executor]:
         return [x for embedder in self._embedders.values() for x in embedder.by_length.values()]
 
-    def of(self, forward: Forward, tokens: np.ndarray, start: int) -> dict[str, np.ndarray]:
-        """For `forward.length` tokens from position `start` on."""
-        positions = np.arange(start, start + forward.length)
-        return {
-            name: self._input(ROLES[name], tensor, tokens, positions)
-            for name, tensor in forward.inputs.items()
-        }
+    def of(self, step: Step, slots: int) -> dict[str, np.ndarray]:
+        """Masks with a column for each position get the first `slots` of them."""
+        forward, padding = step.forward, step.forward.padding or Padding()
+        tokens = np.full(forward.length, padding.token)
+        tokens[: len(step.tokens)] = step.tokens
+        return {name: self._input(name, step, tokens, slots) for name in forward.inputs}
 
-    def _input(
-        self, role: str, tensor: Tensor, tokens: np.ndarray, positions: np.ndarray
-    ) -> np.ndarray:
+    def _input(self, name: str, step: Step, tokens: np.ndarray, slots: int) -> np.ndarray:
+        role, tensor, padding = ROLES[name], step.forward.inputs[name], step.forward.padding
+        positions = np.arange(step.start, step.end)
         if role == "tokens":
             return _fitted(tokens.astype(tensor.dtype), tensor)
         if role == "positions":
+            if padding and padding.is_told_by_position:
+                positions[len(step.tokens) :] = 0
             return _fitted(positions.astype(tensor.dtype), tensor)
-        if role == "mask":
-            return _mask(np.arange(tensor.shape[-1]) <= positions[:, None], tensor)
-        if role == "local_mask":
-            return _mask(ring_mask(positions, tensor.shape[-1], self._sliding_window), tensor)
         if role == "span":  # where the cache's update starts and ends, and where its keys end
-            span = np.zeros(tensor.shape, tensor.dtype)
-            span.flat[:3] = positions[0], positions[-1] + 1, positions[-1] + 1
+            span, end = np.zeros(tensor.shape, tensor.dtype), step.start + len(step.tokens)
+            span.flat[:3] = step.start, end, end
             return span
-        return _fitted(self._embedders[role].embed(tokens), tensor)
+        if role in _EMBEDDERS:
+            return _fitted(self._embedders[role].embed(tokens), tensor)
+        if name in step.forward.slot_masks:
+            tensor = replace(tensor, shape=(*tensor.shape[:-1], slots))
+        elif role == "local_mask":
+            return _mask(ring_mask(positions, tensor.shape[-1], self._sliding_window), tensor)
+        keys = np.arange(tensor.shape[-1])
+        visible = keys <= positions[:, None]
+        if role == "local_mask":
+            visible &= keys > positions[:, None] - self._sliding_window
+        return _mask(visible, tensor)
 
 
 class _Embedder:
@@ -106,8 +112,8 @@ def ring_mask(positions: np.ndarray, width: int, window: int) -> np.ndarray:
 def _mask(visible: np.ndarray, tensor: Tensor) -> np.ndarray:
     if tensor.dtype == bool:
         return _fitted(visible, tensor)
-    real = tensor.dtype.type if tensor.dtype.kind == "f" else np.float32
-    return _fitted(np.where(visible, real(0), real(_MASKED * np.finfo(real).min)), tensor)
+    real = tensor.dtype if tensor.dtype.kind == "f" else np.dtype(np.float32)
+    return _fitted(np.where(visible, real.type(0), masked_value(real)), tensor)
 
 
 def _fitted(values: np.ndarray, tensor: Tensor) -> np.ndarray:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from qrt.errors import ModelError, UnsupportedError
-from qrt.graph import OMITTED, Model, Tensor
+from qrt.graph import Model, Tensor
+from qrt.language.dataflow import Dataflow, Padding
 from qrt.limits import limits
 
 LOGITS = "logits"
@@ -25,6 +26,8 @@ ROLES = {
     "local_attn_mask": "local_mask",
     "param_tensor": "span",
 }
+# A longer prefill is hardly faster for each token, and a chat's next turn would repeat more of it.
+_LONG_ENOUGH_PREFILL = 128
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,8 +36,13 @@ class Forward:
 
     key: str
     length: int
-    inputs: dict[str, Tensor]  # those in ROLES
+    inputs: dict[str, Tensor]  # those in ROLES, in the graph's order
     cache: dict[str, Tensor]  # the inputs that come back as outputs of the same name
+    slot_masks: tuple[str, ...] = ()  # the masks with a column for each position, unlike a ring's
+    padding: Padding | None = None  # None if padding would stay in the state
+
+    def named(self, role: str) -> str | None:
+        return next((name for name in self.inputs if ROLES[name] == role), None)
 
 
 @dataclass(frozen=True)
@@ -42,10 +50,18 @@ class DecoderSpec:
     decode: Forward
     prefills: list[Forward]
     capacity: int  # of the cache, in tokens
-    vocabulary: int
-    # Whether the cache is a slot for each position, so that a later token can overwrite one.
-    # A ring buffer and a recurrent layer's state are not.
-    can_rewind: bool
+    logits: Tensor
+    # For each tensor of the cache that has a slot for each position, the axis of those.
+    # A ring buffer and a recurrent layer's state have none.
+    slot_axes: dict[str, int]
+
+    @property
+    def forwards(self) -> list[Forward]:
+        return [*self.prefills, self.decode]
+
+    @property
+    def vocabulary(self) -> int:
+        return self.logits.shape[-1]
 
 
 def decoder_spec(model: Model) -> DecoderSpec:
@@ -61,26 +77,37 @@ def decoder_spec(model: Model) -> DecoderSpec:
             f"one token, its position and a KV cache to logits and that cache, but {found}. "
             "`qrt run` runs other models"
         )
-    decode = max(decodes, key=lambda forward: (_capacity(model, forward), "decode" in forward.key))
-    prefills = [
-        f for f in forwards if f.key.startswith("prefill") and _shapes(f) == _shapes(decode)
-    ]
+    flows = {forward: Dataflow(model, forward.key) for forward in decodes}
+    decode = max(decodes, key=lambda f: (_capacity(f, flows[f]), "decode" in f.key))
+    capacity = _capacity(decode, flows[decode])
+    prefills = _prefills(forwards, decode, capacity)
     for forward in (decode, *prefills):
         _check_inputs(model, forward)
-    signature, capacity = model.signatures[decode.key], _capacity(model, decode)
+    signature = model.signatures[decode.key]
     logits = model.graphs[signature.graph].tensors[signature.outputs[LOGITS]]
     if not (logits.shape and logits.size and capacity):
         raise ModelError("its logits or its KV cache are empty")
-    can_rewind = all(_slots(model, decode, name) == capacity for name in decode.cache)
-    prefills = [forward for forward in prefills if forward.length <= capacity]
-    return DecoderSpec(decode, prefills, capacity, logits.shape[-1], can_rewind)
+    flows |= {forward: Dataflow(model, forward.key) for forward in prefills}
+    slot_axes = {
+        name: axis
+        for name, axis in _written_axes(decode, flows[decode]).items()
+        if decode.cache[name].shape[axis] == capacity
+    }
+    rolling = decode.cache.keys() - slot_axes.keys()
+    prefills = [
+        replace(
+            f, slot_masks=_slot_masks(f, decode, capacity), padding=_padding(f, flows[f], rolling)
+        )
+        for f in prefills
+    ]
+    decode = replace(decode, slot_masks=_slot_masks(decode, decode, capacity))
+    return DecoderSpec(decode, prefills, capacity, logits, slot_axes)
 
 
 def _forward(model: Model, key: str) -> Forward | None:
     signature = model.signatures[key]
-    tensors = {
-        name: model.graphs[signature.graph].tensors[at] for name, at in signature.inputs.items()
-    }
+    graph, names = model.graphs[signature.graph], {at: x for x, at in signature.inputs.items()}
+    tensors = {names[at]: graph.tensors[at] for at in graph.inputs if at in names}
     inputs = {name: tensor for name, tensor in tensors.items() if name in ROLES}
     cache = {name: tensors[name] for name in signature.outputs if name in tensors.keys() - inputs}
     by_role = {ROLES[name]: tensor for name, tensor in inputs.items()}
@@ -88,6 +115,18 @@ def _forward(model: Model, key: str) -> Forward | None:
     if not (cache and positions and positions.size and by_role.keys() & {"tokens", "embeddings"}):
         return None
     return Forward(key, positions.shape[-1] if positions.shape else 1, inputs, cache)
+
+
+def _prefills(forwards: list[Forward], decode: Forward, capacity: int) -> list[Forward]:
+    """Those that are worth compiling."""
+    fitting = [
+        f
+        for f in forwards
+        if f.key.startswith("prefill") and 1 < f.length <= capacity
+        if _shapes(f) == _shapes(decode)
+    ]
+    longest = min((f.length for f in fitting if f.length >= _LONG_ENOUGH_PREFILL), default=capacity)
+    return [forward for forward in fitting if forward.length <= longest]
 
 
 def _check_inputs(model: Model, forward: Forward) -> None:
@@ -106,26 +145,39 @@ def _shapes(forward: Forward) -> dict[str, tuple[int, ...]]:
     return {name: tensor.shape for name, tensor in forward.cache.items()}
 
 
-def _capacity(model: Model, decode: Forward) -> int:
-    for name, tensor in decode.inputs.items():
-        if ROLES[name] == "mask" and tensor.shape:
-            return tensor.shape[-1]
-    slots = max(_slots(model, decode, name) for name in decode.cache)
-    return slots or max(max(tensor.shape, default=0) for tensor in decode.cache.values())
+def _written_axes(decode: Forward, flow: Dataflow) -> dict[str, int]:
+    return {name: axis for name in decode.cache if (axis := flow.slot_axis(name)) is not None}
 
 
-def _slots(model: Model, decode: Forward, name: str) -> int:
-    """How many tokens a tensor of the cache holds, or 0 if no slot of it is seen to be written.
+def _capacity(decode: Forward, flow: Dataflow) -> int:
+    if slots := _mask_width(decode, "mask"):
+        return slots
+    sizes = [decode.cache[name].shape[axis] for name, axis in _written_axes(decode, flow).items()]
+    return max(sizes or [max(tensor.shape, default=0) for tensor in decode.cache.values()])
 
-    The operator that writes one also takes the token's slice: the same shape but for a 1.
-    """
-    signature = model.signatures[decode.key]
-    graph, cache = model.graphs[signature.graph], decode.cache[name]
-    old, new = signature.inputs[name], signature.outputs[name]
-    writer = next((op for op in graph.operators if new in op.outputs and old in op.inputs), None)
-    for at in writer.inputs if writer else ():
-        shape = graph.tensors[at].shape if at != OMITTED else ()
-        differences = [(whole, part) for whole, part in zip(cache.shape, shape) if whole != part]
-        if len(shape) == len(cache.shape) and [part for _, part in differences] == [1]:
-            return differences[0][0]
-    return 0
+
+def _mask_width(forward: Forward, role: str) -> int:
+    """It is 0 if the forward pass takes no such mask."""
+    name = forward.named(role)
+    return forward.inputs[name].shape[-1] if name and forward.inputs[name].shape else 0
+
+
+def _slot_masks(forward: Forward, decode: Forward, capacity: int) -> tuple[str, ...]:
+    """A local mask is one of them where sliding layers keep every position too."""
+    return tuple(
+        name
+        for name, tensor in forward.inputs.items()
+        if "mask" in ROLES[name] and tensor.shape[-1] == capacity
+        if _mask_width(decode, ROLES[name]) in (0, capacity)
+    )
+
+
+def _padding(prefill: Forward, flow: Dataflow, rolling: set[str]) -> Padding | None:
+    if not rolling:  # Later tokens overwrite it.
+        return Padding()
+    ring_slots = _mask_width(prefill, "local_mask") - prefill.length
+    if 0 < ring_slots < prefill.length:  # The ring gets the end of the prefill, whatever that is.
+        return None
+    positions = prefill.named("positions")
+    assert positions
+    return flow.padding(rolling, prefill.named("tokens"), positions, prefill.named("span"))

@@ -18,6 +18,7 @@ from qrt.graph import OMITTED, Graph, Model, Operator, Shape, Tensor, extents
 from qrt.graph.extents import Condition, Size, Undecided
 from qrt.graph.passes.feedback import feed_back
 from qrt.graph.passes.inlining import inline_composites
+from qrt.graph.passes.narrowing import narrow_attention
 from qrt.graph.passes.origins import origin
 from qrt.graph.state import StateArray, state_layout
 from qrt.limits import limits, out_of_memory
@@ -96,6 +97,9 @@ def configure(model: Model, request: Request) -> Configuration:
     context = Context(model, profile_named(request.numerics), layout)
     planner = _Planner(context, request.capacity_scale)
     graph = planner.after_passes(request.graph)
+    if request.key_axis:
+        outputs = (*request.outputs, *(pair.output for pair in request.feedback))
+        graph = narrow_attention(replace(graph, outputs=outputs), request.key_axis)
     graph = feed_back(graph, request.feedback) if request.feedback else graph
     main = planner.configure_entry(request.graph, graph, request.shapes)
     return Configuration(request, context, main, planner.calls, planner.tracer)

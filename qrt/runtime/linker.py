@@ -35,7 +35,11 @@ def most_threads(asked: int | None) -> int:
 class Linked:
     """An Image with an arena of its own, so it serves one run at a time."""
 
-    def __init__(self, bundle: Bundle, image: Image, lent: Lent, threads: int | None) -> None:
+    def __init__(
+        self, bundle: Bundle, image: Image, lent: Lent, threads: int | None, *, sparse: bool = False
+    ) -> None:
+        """`sparse` says that runs use little of their capacities."""
+        self._allocate = spaces.reserve if sparse else spaces.allocate
         self.image, manifest = image, image.manifest
         self.bundle = bundle  # A Store keeps it only while somebody holds it.
         self._regions = [self._memory(region, lent) for region in manifest.regions]
@@ -60,7 +64,7 @@ class Linked:
 
     def _memory(self, region: Region, lent: Lent) -> np.ndarray:
         if region.space in (Space.ARENA, Space.EXTERNAL):
-            return spaces.allocate(region.nbytes)
+            return self._allocate(region.nbytes)
         if (region.space, region.name) == (Space.CONSTANT, LITERALS):
             return self.image.literals
         memory = lent[region.space, region.name].reshape(-1).view(np.uint8)
@@ -76,7 +80,7 @@ class Linked:
         rows["parts"] = np.minimum(rows["parts"], rows["cycles"] // CYCLES_PER_PART).clip(1, most)
         threads = int(rows["parts"].max())
         pitch = manifest.scratch_bytes and manifest.scratch_bytes + SLACK
-        self._scratch = spaces.allocate(pitch * threads)
+        self._scratch = self._allocate(pitch * threads)
         shared = driver(self.bundle.driver)
         for name, value in {
             "rows": rows.ctypes.data,

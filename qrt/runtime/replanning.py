@@ -57,7 +57,7 @@ class Replanner:
         self._unguarded: Recent[Program] = Recent()
         self._in_numpy: Recent[Program] = Recent()
         self._precompiled_buckets: Recent[Program] = Recent()
-        self._buckets = Buckets(self._plan_bucket, self._largest_tensor_bytes)
+        self._buckets = Buckets(self.plan_bucket, self._largest_tensor_bytes)
         self._in_bucket: dict[Shapes, Program] = {}
         self._pending: tuple[Shapes, BackgroundCompile] | None = None
 
@@ -68,6 +68,9 @@ class Replanner:
             self._in_bucket[shapes] = bucket
             return self.provisional(bucket, shapes)
         return self._exact.get(shapes, lambda: self._plan_exactly(shapes))
+
+    def plan_bucket(self, bucket: Bucket) -> Program:
+        return self._plan(self._for(bucket))
 
     def for_callee(self, shapes: Shapes) -> Program:
         """For a graph that a NumPy step calls. Its shapes may never come again."""
@@ -155,9 +158,6 @@ class Replanner:
             program = self._without_guards(shapes)
         self._buckets.note(shapes)
         return program
-
-    def _plan_bucket(self, bucket: Bucket) -> Program:
-        return self._plan(self._for(bucket))
 
     def _plan(self, request: Request) -> Program:
         self._session.initialize(request.graph)

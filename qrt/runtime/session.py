@@ -91,7 +91,8 @@ class Session:
         lent = {(Space.MODEL, name): np.frombuffer(x, np.uint8) for name, x in files.items()}
         lent |= {(Space.CONSTANT, name): segment for name, segment in bundle.segments.items()}
         lent |= {(Space.STATE, name): array for name, array in self.arrays.items()}
-        linked = Linked(bundle, bundle.images[request], lent, self.options.threads)
+        image, sparse = bundle.images[request], request.key_axis is not None
+        linked = Linked(bundle, image, lent, self.options.threads, sparse=sparse)
         return Instance(linked, request, configuration, self)
 
     def call(self, graph: int, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:

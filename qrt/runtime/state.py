@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from qrt.bundle.spaces import zeros
+from qrt.bundle.spaces import reserve, zeros
 from qrt.errors import InputError
 from qrt.graph import Model, Shape, Tensor
 from qrt.graph.state import FixedVariable, Resized, StateArray, initialized_variables, state_layout
@@ -60,7 +60,7 @@ class State:
             limits.check("arena_bytes", tensor.nbytes, "the model's state")
             variable = FixedVariable(StateArray(name, tensor.shape, tensor.dtype), True)
             self._layout.variables[name] = variable
-            self.arrays[name] = zeros(tensor.shape, tensor.dtype)
+            self.arrays[name] = reserve(tensor.nbytes).view(tensor.dtype).reshape(tensor.shape)
             self.arrays[variable.is_assigned.name] = np.ones(1, bool)
             if name in self.resources:  # from a pickle
                 self.arrays[name][...] = self.resources.pop(name)

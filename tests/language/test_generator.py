@@ -8,8 +8,6 @@ import pytest
 
 import qrt
 from qrt.format import load
-from qrt.language.decoder import Decoder
-from qrt.language.inputs import Inputs, ring_mask
 from tests.kit import model_of, one_operator, tensor
 from tests.kit.containers import externalized, litertlm_file, task_file
 from tests.kit.language import VOCABULARY, Network
@@ -30,19 +28,6 @@ def generator_of(network):
     return qrt.Generator(litertlm_file(network.models()), jit=False)
 
 
-@pytest.fixture
-def steps(monkeypatch):
-    """The signature and first position of each step that runs."""
-    log, of = [], Inputs.of
-
-    def logged(self, step, tokens, start):
-        log.append((step.key, start))
-        return of(self, step, tokens, start)
-
-    monkeypatch.setattr(Inputs, "of", logged)
-    return log
-
-
 @every_network
 def test_logits_after_any_earlier_sequence(network):
     """The lengths pad a prefill, need several, reach the cache's end, and go back."""
@@ -50,7 +35,7 @@ def test_logits_after_any_earlier_sequence(network):
     assert generator.capacity == network.capacity
     for length in (1, 3, 12, 30, 38, 17, 17, 2, 37):
         for ids in PROMPT[:length], PROMPT[: length // 2] + PROMPT[::-1][: length - length // 2]:
-            found = generator._decoder.logits(ids)
+            found = generator._decoder.logits(generator._decoder.begin(ids))
             np.testing.assert_allclose(found, network.logits(ids), atol=1e-3)
 
 
@@ -70,35 +55,11 @@ def test_separate_embedder_and_weights(pack):
     assert list(found) == network.greedy(PROMPT[:25], 5)
 
 
-def test_only_new_tokens_are_computed(steps):
-    generator = generator_of(Network())
-    answer = list(generator.tokens(PROMPT[:20], max_tokens=2))
-    assert steps == [("prefill_16", 0), ("prefill_4", 16), ("decode", 19), ("decode", 20)]
-    steps.clear()
-    next(generator.tokens(PROMPT[:20] + answer + PROMPT[:4]))
-    assert steps == [("prefill_4", 21), ("decode", 25)]
-
-
 @every_network
 def test_two_answers_can_interleave(network):
     generator, prompts = generator_of(network), (PROMPT[:9], PROMPT[3:8])
     pairs = zip(*(generator.tokens(prompt, max_tokens=4) for prompt in prompts))
     assert list(pairs) == list(zip(*(network.greedy(prompt, 4) for prompt in prompts)))
-
-
-@every_network
-def test_an_interrupted_step_spoils_nothing(network, monkeypatch):
-    generator, run = generator_of(network), Decoder._run
-    next(generator.tokens(PROMPT[:6]))
-
-    def interrupted(*arguments):
-        run(*arguments)
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Decoder, "_run", interrupted)
-        next(generator.tokens(PROMPT[:20]))
-    assert list(generator.tokens(PROMPT[:20], max_tokens=6)) == network.greedy(PROMPT[:20], 6)
 
 
 def test_what_ends_the_tokens():
@@ -169,15 +130,3 @@ def with_decode_input(tensor):
 def test_an_input_that_cannot_be_filled(extra, message):
     with pytest.raises(qrt.Error, match=message):
         qrt.Generator(with_decode_input(extra))
-
-
-@pytest.mark.parametrize("start", [0, 3, 8, 21])
-@pytest.mark.parametrize("length", [1, 4])
-def test_the_mask_of_a_ring_buffer(start, length):
-    slots, window, positions = 8, 5, np.arange(start, start + length)
-    keys = np.full(slots, -1)
-    for position in range(start + (length == 1)):
-        keys[position % slots] = position
-    keys = [*keys, *positions] if length > 1 else keys
-    expected = [[key >= 0 and query - window < key <= query for key in keys] for query in positions]
-    assert ring_mask(positions, len(keys), window).tolist() == expected

@@ -1,0 +1,103 @@
+"""The plans of a decoder's forward passes, in which only the used part of the cache costs time."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from qrt.bundle.request import Bucket, Request, Shapes, Varying
+from qrt.errors import UnsupportedError
+from qrt.graph import Model
+from qrt.graph.kv_cache import KeyAxis
+from qrt.language.signatures import LOGITS, DecoderSpec, Forward
+from qrt.language.steps import Step
+from qrt.limits import out_of_memory
+from qrt.runtime.feedback import Ends, feedback_pairs
+from qrt.runtime.precompiled import paths_of
+from qrt.runtime.program import Program
+from qrt.runtime.replanning import Replanner
+from qrt.runtime.session import Options, Session
+from qrt.runtime.values import as_input, to_real
+
+InputsOf = Callable[[Step, int], Mapping[str, np.ndarray]]
+"""A step's inputs by name, with masks for that many slots of the cache."""
+
+_FEWEST_SLOTS = 64  # that a plan with fixed shapes is made for
+
+
+class ForwardPlans:
+    """One plan serves a forward pass at any position, with the used slots as a live extent.
+
+    NumPy has no live extents. There, each plan serves twice as many slots as the last.
+    """
+
+    def __init__(self, model: Model, spec: DecoderSpec, options: Mapping[str, Any]) -> None:
+        self._model, self._spec = model, spec
+        compiled = paths_of(options.get("compiled"))
+        self._session = Session(model, Options(**{**options, "compiled": compiled}))
+        self.cache_arrays: dict[str, np.ndarray] = {}
+        self.requests = {forward: self._request(forward) for forward in spec.forwards}
+        self._planners = {f: Replanner(self._session, x) for f, x in self.requests.items()}
+        self._live: dict[Forward, Program | None] = {}
+
+    def run(self, step: Step, inputs_of: InputsOf) -> np.ndarray:
+        """The logits, which are empty unless it decodes."""
+        forward = step.forward
+        try:
+            program, slots = self._program(step)
+            given = inputs_of(step, slots)
+            inputs = [as_input(given[name], tensor) for name, tensor in forward.inputs.items()]
+            results = program.run([*inputs, np.zeros(slots, bool)])
+        except MemoryError as error:
+            raise out_of_memory(error) from error
+        return to_real(results[0], self._spec.logits) if results else np.zeros(0)
+
+    def _program(self, step: Step) -> tuple[Program, int]:
+        """With the number of slots that it must be given."""
+        forward, planner = step.forward, self._planners[step.forward]
+        if forward not in self._live:
+            program = None
+            with contextlib.suppress(UnsupportedError):
+                program = planner.plan_bucket(self.requests[forward].shapes)
+            self._live[forward] = program
+        if program := self._live[forward]:
+            return program, step.end
+        slots = min(max(1 << (step.end - 1).bit_length(), _FEWEST_SLOTS), self._spec.capacity)
+        shapes: Shapes = _shapes(forward, slots)  # type: ignore[assignment]
+        return planner.get(shapes, exact=True), slots
+
+    def _request(self, forward: Forward) -> Request:
+        session, spec, signature = self._session, self._spec, self._model.signatures[forward.key]
+        session.bundles.require_supported(signature.graph)
+        tensors = self._model.graphs[signature.graph].tensors
+
+        def ends(indices: Mapping[str, int]) -> Ends:
+            return [(indices[x], replace(tensors[indices[x]], name=x)) for x in forward.cache]
+
+        names = {name: name for name in forward.cache}
+        pairs = feedback_pairs(
+            names, ends(signature.inputs), ends(signature.outputs), session.state
+        )
+        variables = {pair.input: session.arrays[pair.variable] for pair in pairs}
+        self.cache_arrays |= {name: variables[signature.inputs[name]] for name in forward.cache}
+        outputs = (signature.outputs[LOGITS],) if forward is spec.decode else ()
+        shapes = _shapes(forward, Varying(0, spec.capacity))
+        key_axis = KeyAxis(
+            spec.capacity,
+            tuple(signature.outputs[name] for name in spec.slot_axes),
+            tuple(signature.inputs[name] for name in forward.slot_masks),
+        )
+        return session.request(signature.graph, shapes, outputs, pairs)._replace(key_axis=key_axis)
+
+
+def _shapes(forward: Forward, slots: int | Varying) -> Bucket:
+    """Of the inputs of the narrowed graph."""
+    own = (
+        (*tensor.shape[:-1], slots) if name in forward.slot_masks else tensor.shape
+        for name, tensor in forward.inputs.items()
+    )
+    return (*own, (slots,))
