@@ -45,7 +45,7 @@ def guard_pages(at_front):
         surroundings.extend(around)
         return array
 
-    def link(bundle, image, lent, threads):
+    def link(bundle, image, lent, threads, sparse):
         whole, regions, apart = linker.Linked(bundle, image, lent, threads), [], {}
         for number, (region, _, nbytes) in enumerate(image.buffers.tolist()):
             space, name, _ = image.manifest.regions[region]
