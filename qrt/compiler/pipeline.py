@@ -106,9 +106,11 @@ def _image(
 
 
 def optimize(scheduled: Schedule, isa: Isa | None, pool: Pool | None) -> list[Step]:
-    steps = fuse(hoist_invariants(scheduled.lowering.steps), scheduled.returned)
+    # What is hoisted stays in memory all through its loop.
+    hoist = list if isa and isa.prefers_size else hoist_invariants
+    steps = fuse(hoist(scheduled.lowering.steps), scheduled.returned)
     if isa and pool:
-        steps = hoist_invariants(pack(band_rows(steps, scheduled.returned, isa), isa, pool))
+        steps = hoist(pack(band_rows(steps, scheduled.returned, isa), isa, pool))
     return steps
 
 

@@ -15,6 +15,7 @@ from qrt.compiler.ir import costs
 from qrt.compiler.ir.kernel import Kernel
 from qrt.compiler.ir.values import BOOL, F32, I8, U8, Value
 from qrt.compiler.memory.views import View
+from qrt.compiler.targets import Isa
 from qrt.compiler.targets.portable import SIGN_BIT, with_sign
 
 _INTERLEAVED_REGISTERS = 4  # enough independent work to cover a multiply-add's latency
@@ -123,12 +124,12 @@ def substitute(
     return new[root]
 
 
-def block_lanes(k: Kernel, root: Expression) -> int:
+def block_lanes(isa: Isa, root: Expression) -> int:
     """How many elements to take at once: enough for the narrowest type to fill a register."""
-    return k.isa.vector_bytes // min(4, *(node.dtype.itemsize for node in nodes(root)))
+    return isa.vector_bytes // min(4, *(node.dtype.itemsize for node in nodes(root)))
 
 
-def chains(root: Expression) -> int:
+def chains(isa: Isa, root: Expression) -> int:
     """How many registers to evaluate side by side.
 
     Each instruction of a long float function waits for the one before, so one register alone would
@@ -136,7 +137,7 @@ def chains(root: Expression) -> int:
     """
     is_long = any(isinstance(n, Apply) and n.cost >= costs.LATENCY_BOUND for n in nodes(root))
     is_all_float = all(node.dtype == F32 for node in nodes(root))
-    return _INTERLEAVED_REGISTERS if is_long and is_all_float else 1
+    return _INTERLEAVED_REGISTERS if is_long and is_all_float and not isa.prefers_size else 1
 
 
 def evaluate(

@@ -6,7 +6,7 @@ import abc
 import functools
 import math
 import operator
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,6 +19,7 @@ from qrt.compiler.ir.builder import Builder
 from qrt.compiler.ir.expansions import expansions_for
 from qrt.compiler.ir.loaded import Loaded
 from qrt.compiler.ir.values import (
+    I32,
     I64,
     Index,
     Pointer,
@@ -28,6 +29,7 @@ from qrt.compiler.ir.values import (
     offset_of,
     unravel,
 )
+from qrt.compiler.memory.overlap import Overlap
 from qrt.compiler.memory.views import Buffer, View, ceil_div
 from qrt.compiler.steps import Step
 from qrt.compiler.targets import INSTRUCTION_SETS, Isa
@@ -58,6 +60,7 @@ class Kernel(Builder):
         self._pointers: dict[Buffer, Pointer] = {}
         self._tables: dict[Hashable, Pointer] = {}
         self._loaded: dict[tuple[int, np.dtype, int], Value] = {}
+        self._entries: dict[tuple[int, np.dtype], tuple[Loaded, Value]] = {}
         self._loaded_table = Buffer.of(np.zeros(0, I64))
         self._atoms: dict[Atom, Value] = {}
 
@@ -110,8 +113,12 @@ class Kernel(Builder):
         self.slot(variable).store(self.alike(value)[0].astype(I64))
 
     def constant(self, numbers: Any, dtype: np.dtype, lanes: int = 1) -> Value:
-        """A Loaded zero stays a constant, since LLVM drops the instructions that it makes idle."""
-        if not isinstance(numbers, Loaded) or not numbers or dtype.kind not in "iu":
+        """For speed, a Loaded zero stays a constant, since LLVM drops what it makes idle."""
+        if not isinstance(numbers, Loaded) or dtype.kind not in "iu":
+            return super().constant(numbers, dtype, lanes)
+        if self.isa.prefers_size:
+            return self._load_alone(numbers, dtype).splat(lanes)
+        if not numbers:
             return super().constant(numbers, dtype, lanes)
         if lanes == 1:
             return self._load_at_entry(numbers, dtype, 1)
@@ -127,6 +134,23 @@ class Kernel(Builder):
             table = np.array([number for number, _, _ in self._loaded], I64)
             self._loaded_table.data, self._loaded_table.size = table, len(table)
         return self._loaded[key]
+
+    def _load_alone(self, number: Loaded, dtype: np.dtype) -> Value:
+        """Each Loaded object has its own entry, so that numbers which are equal by chance do not
+        change the text. An entry is an int32, or two for 64 bits."""
+        if (key := (id(number), dtype)) not in self._entries:
+            table = self._loaded_table
+            words = np.array([number], I64).view(I32)[: ceil_div(dtype.itemsize, I32.itemsize)]
+            entry = self.pointer(table).view(I32) + table.size
+            with self.at_entry():
+                halves = [(entry + at).load() for at in range(len(words))]
+                value = (
+                    concatenate(halves).view(dtype) if len(words) > 1 else halves[0].astype(dtype)
+                )
+            self._entries[key] = number, value  # The object is kept, so that its id stays its own.
+            table.data = np.append(table.data if table.size else words[:0], words)
+            table.dtype, table.size = I32, len(table.data)
+        return self._entries[key][1]
 
     def with_loaded_sizes(self, view: View) -> View:
         """Its shape and strides become Loaded, unless they are live or in a larger Op's loop."""
@@ -240,6 +264,10 @@ class Op(Step):
     def tiled(self, isa: Isa) -> list[Op]:
         """The Ops that replace it after fusion: those that pack its operands, then itself."""
         return [self]
+
+    def overlaps(self, isa: Isa) -> Iterable[Overlap]:
+        """Of a tiled Op: how its results may lie over what it reads. Otherwise they lie apart."""
+        return ()
 
 
 class Foldable(Op):

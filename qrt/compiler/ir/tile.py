@@ -9,8 +9,10 @@ import numpy as np
 
 from qrt.compiler.ir.expression import Expression, evaluate
 from qrt.compiler.ir.kernel import Kernel
-from qrt.compiler.ir.values import UNUSED, Index, Pointer, Value, next_power_of_two
+from qrt.compiler.ir.loaded import Loaded
+from qrt.compiler.ir.values import U8, UNUSED, Index, Pointer, Value, next_power_of_two
 from qrt.compiler.memory.views import Frame, View, ceil_div
+from qrt.compiler.targets import Isa
 from qrt.compiler.targets.portable import sign_offset, with_sign
 from qrt.graph.extents import is_live
 
@@ -122,16 +124,54 @@ def _distance(delta: tuple[int, ...], view: View) -> int:
 def fill(k: Kernel, pointer: Pointer, count: int, number: float) -> None:
     """Exactly `count` elements."""
     if count:
-        lanes = min(k.isa.vector_bytes // pointer.dtype.itemsize, count)
+        lanes = min(max(k.isa.vector_bytes // pointer.dtype.itemsize, 1), count)
         for start in k.cover(count, lanes):
             (pointer + start).store(number, lanes)
+
+
+def has_border_step(frame: Frame, isa: Isa) -> bool:
+    """Whether a step of its own draws the border, after the Op that writes the images.
+
+    Tiles overhang the edge of live images. And where size comes first, that Op's source may lie
+    where the border goes.
+    """
+    return frame.is_live or isa.prefers_size
 
 
 def fill_border(k: Kernel, frame: Frame) -> None:
     """The border shares the arena with other tensors, so every run draws it anew."""
     number = frame.fill + sign_offset(frame.dtype, frame.buffer.dtype)
-    if frame.is_live or not _fill_border_from_table(k, frame, number):
+    if frame.is_live:
         _fill_border_by_rows(k, frame, number)
+    elif k.isa.prefers_size:
+        _fill_border_by_series(k, frame, number)
+    elif not _fill_border_from_table(k, frame, number):
+        _fill_border_by_rows(k, frame, number)
+
+
+def _fill_border_by_series(k: Kernel, frame: Frame, number: float) -> None:
+    """The same code for every frame. A table has the series of equal stretches, a row apart."""
+    starts, stops = (ends * frame.dtype.itemsize for ends in _border_stretches(frame))
+    image_bytes, row_bytes = (n * frame.dtype.itemsize for n in frame.planes.strides[:2])
+    following: dict[tuple[int, int], list[int]] = {}  # by the stretch that would continue it
+    for start, length in zip(starts.tolist(), (stops - starts).tolist()):
+        first, _, end = following.pop((start, length), [start, length, start])
+        following[end + row_bytes, length] = [first, length, end + row_bytes]
+    if not following:
+        return
+    width = min(k.isa.vector_bytes, next_power_of_two(int((stops - starts).min()) + 1) // 2)
+    pattern = np.full(width // frame.dtype.itemsize, number, frame.buffer.dtype).view(U8)
+    series = np.array([*following.values()], k.index_type)
+    table, value = k.table(series), k.table(pattern).load(width)
+    for image in k.range(0, frame.shape[0]):
+        origin = k.pointer(frame.buffer).view(U8) + image * image_bytes
+        for at in k.range(0, k.constant(Loaded(series.size), k.index_type), series.shape[1]):
+            first, length, end = ((table + at + field).load() for field in range(3))
+            for start in k.range(first, end, Loaded(row_bytes)):
+                last = start + length - width
+                for offset in k.range(start, last, width):
+                    (origin + offset).store(value)
+                (origin + last).store(value)
 
 
 def _fill_border_from_table(k: Kernel, frame: Frame, number: float) -> bool:

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
+from qrt.bundle.spaces import aligned
 from qrt.compiler.ir.kernel import Kernel, Op
-from qrt.compiler.ir.values import I64, Index, Pointer, next_power_of_two, offset_of
+from qrt.compiler.ir.loaded import Loaded
+from qrt.compiler.ir.values import I64, U8, Index, Pointer, next_power_of_two, offset_of
 from qrt.compiler.memory.views import Buffer, View, merge_axes
 from qrt.compiler.targets.portable import with_sign
 from qrt.graph.extents import capacity, is_live
 from qrt.on_demand import dataclass
 
 _CYCLES_PER_ROW = 4  # of loop and address arithmetic
+_REGISTERS_PER_TURN, _LEAST_TURNS_TO_UNROLL = 4, 32  # where size comes first
 
 
 @dataclass(eq=False)
@@ -71,11 +75,14 @@ def row_cycles(k: Kernel, source: View, length: int) -> float:
 
 def copy_row(k: Kernel, source: Pointer, target: Pointer, length: int) -> None:
     """The last vector steps back. A live length may be less than one vector."""
-    lanes = k.isa.vector_bytes // source.dtype.itemsize
+    lanes = max(k.isa.vector_bytes // source.dtype.itemsize, 1)
 
     def move(at: Index, lanes: int) -> None:
         (target + at).store(with_sign((source + at).load(lanes), target.dtype))
 
+    if k.isa.prefers_size and not is_live([length]):
+        _copy_in_order(k, move, length, lanes)
+        return
     if not is_live([length]):
         lanes = min(lanes, next_power_of_two(length + 1) // 2)
         for at in k.cover(length, lanes):
@@ -88,3 +95,33 @@ def copy_row(k: Kernel, source: Pointer, target: Pointer, length: int) -> None:
     with k.when(count < lanes):
         for at in k.range(0, length):
             move(at, 1)
+
+
+def _copy_in_order(k: Kernel, move: Callable[[Index, int], None], length: int, lanes: int) -> None:
+    """Nothing steps back, so the target may overlap the source from below."""
+    turn = lanes * (_REGISTERS_PER_TURN if length >= _LEAST_TURNS_TO_UNROLL * lanes else 1)
+    for start in k.range(0, length - length % turn, turn):
+        for at in range(0, turn, lanes):
+            move(k.index(start) + at, lanes)
+    rest = length % turn
+    while rest:
+        size = min(lanes, next_power_of_two(rest + 1) // 2)
+        move(length - rest, size)
+        rest -= size
+
+
+def move_up(k: Kernel, source: View, target: View) -> None:
+    """Copy a whole buffer to a higher place that may overlap it, from its end down.
+
+    It takes the padding along, so that it needs no remainder, and one kernel serves every size.
+    """
+    padded, width = aligned(source.buffer.nbytes, k.isa.alignment), k.isa.vector_bytes
+    first, result = (k.at(view).view(U8) for view in (source, target))
+    left = [k.constant(Loaded(padded), k.index_type)]
+    for step in 2 * _REGISTERS_PER_TURN * width, k.isa.alignment:
+        with k.when(left[0] >= step, left), k.repeat(left) as again:
+            left[0] -= step
+            size = min(width, step)
+            for at in reversed(range(0, step, size)):
+                (result + left[0] + at).store((first + left[0] + at).load(size))
+            again(left[0] >= step)

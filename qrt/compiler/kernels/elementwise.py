@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
@@ -13,9 +14,10 @@ from qrt.compiler.ir import expression as expressions
 from qrt.compiler.ir.epilogue import Vector, write_vectors
 from qrt.compiler.ir.expression import Expression
 from qrt.compiler.ir.kernel import Kernel, Op
-from qrt.compiler.ir.tile import Destination, Piece, Tile, fill_border
+from qrt.compiler.ir.tile import Destination, Piece, Tile, fill_border, has_border_step
 from qrt.compiler.ir.values import Value, concatenate, next_power_of_two
-from qrt.compiler.memory.overlap import Sweep
+from qrt.compiler.kernels.copy import Copy
+from qrt.compiler.memory.overlap import Overlap, Stretches, Sweep, overlaps
 from qrt.compiler.memory.views import Buffer, Frame, View, merge_axes
 from qrt.compiler.targets import Isa
 from qrt.compiler.targets.portable import with_sign
@@ -63,6 +65,31 @@ class Writer(Op):
         """Of a tiled Op. Without one, its results never lie over what it reads."""
         return None
 
+    def overlaps(self, isa: Isa) -> Iterable[Overlap]:
+        sweep = None if self._is_live else self.sweep(isa)
+        if sweep is None or sweep.source.is_live:
+            return ()
+        operands = expressions.views(self.expression)
+        places = [*map(Stretches.by_pixel, [*self.destinations, *operands])]
+        count, source = len(self.destinations), Stretches.by_element(sweep.source)
+        assert len(source.starts) == len(places[0].starts)
+        period = self.shape[-1] * sweep.source.dtype.itemsize if sweep.by_channels else 1
+        # Each channel must then keep its place within the period, in every buffer.
+        if sweep.by_channels and not (
+            all((x.ends - x.starts == period).all() for x in places)
+            and not any((x.starts % period).any() for x in (*places, source))
+        ):
+            return ()
+        loads = [*places[count:], source]
+        # Such as computed weights, a buffer may also be read in a way that the sweep leaves out.
+        others = Counter(self.reads()) - Counter(load.buffer for load in loads)
+        loads = [load for load in loads if load.buffer not in others]
+        return overlaps(places[:count], loads, sweep.lag, period)
+
+    @property
+    def _is_live(self) -> bool:
+        return self.uses_extents or any(place.is_live for place in self.places())
+
     def reshaped(self, shape: Sequence[int]) -> tuple[Expression, list[Destination]] | None:
         """The expression and the destinations in another shape, if all of them allow it."""
         expression = expressions.substitute(self.expression, lambda view: view.reshape(shape))
@@ -77,8 +104,7 @@ class Writer(Op):
                 self.fill_border(k, destination)
 
     def fill_border(self, k: Kernel, frame: Frame) -> None:
-        """Tiles overhang the edge of live images, so a later step draws their border."""
-        if not frame.is_live:
+        if not has_border_step(frame, k.isa):
             fill_border(k, frame)
 
 
@@ -97,8 +123,8 @@ def write_registers(
 ) -> None:
     """Finish a tile of 32-bit results, as many registers at once as fill one when narrowed."""
     k = tile.k
-    together = expressions.block_lanes(k, op.expression) // k.isa.lanes
-    together *= expressions.chains(op.expression)
+    together = expressions.block_lanes(k.isa, op.expression) // k.isa.lanes
+    together *= expressions.chains(k.isa, op.expression)
 
     def narrowed(group: Sequence[tuple[Value, Sequence[Piece]]]) -> Vector:
         pieces = [
@@ -119,7 +145,36 @@ class Map(Writer):
         assume.fit(*self.views())
         self.fill_borders(k)
         inside = replace(self, destinations=[*map(_as_view, self.destinations)])
-        inside._in_fewest_axes()._emit_tiles(k)
+        if k.isa.prefers_size and (copy := inside._as_copy()):
+            copy.emit(k)
+        else:
+            inside._in_fewest_axes()._emit_tiles(k)
+
+    def _as_copy(self) -> Copy | None:
+        """A Copy moves whole registers of bytes."""
+        source, (target, *others) = self.expression, self.destinations
+        if others or not (isinstance(source, View) and isinstance(target, View)) or self._is_live:
+            return None
+        is_plain = source.buffer.dtype == target.buffer.dtype and not source.repeats_from(-1)
+        return Copy(source, target) if is_plain else None
+
+    def overlaps(self, isa: Isa) -> Iterable[Overlap]:
+        """It goes through its elements in order, and loads a whole tile before it stores any."""
+        if self._is_live or not isa.prefers_size:
+            return ()
+        stores, loads = self.destinations, expressions.views(self.expression)
+        stretches = ([*map(Stretches.by_element, places)] for places in (stores, loads))
+        return overlaps(*stretches, lag=isa.lanes - 1)
+
+    def _block(self, isa: Isa, width: int) -> int:
+        """The most elements of a tile, in rows of that width."""
+        if isa.prefers_size:  # one register of 32-bit lanes, which loads widen and stores narrow
+            return isa.lanes
+        block = expressions.block_lanes(isa, self.expression)
+        wider = block * expressions.chains(isa, self.expression)
+        if expressions.cost(self.expression) <= _MOST_UNROLLED_COST:
+            wider = max(wider, isa.map_registers * isa.lanes)
+        return block if width % wider else wider
 
     def _in_fewest_axes(self) -> Map:
         sizes, _ = merge_axes(self.shape, [view.strides for view in self.views()])
@@ -129,14 +184,9 @@ class Map(Writer):
     def _emit_tiles(self, k: Kernel) -> None:
         """A tile is a block of one row, or as many short rows as fit in a block."""
         *outer, height, width = capacities(self.shape)
-        block = expressions.block_lanes(k, self.expression)
-        wider = block * expressions.chains(self.expression)
-        if expressions.cost(self.expression) <= _MOST_UNROLLED_COST:
-            wider = max(wider, k.isa.map_registers * k.isa.lanes)
-        if width % wider == 0:
-            block = wider
+        block = self._block(k.isa, width)
         if any(map(_is_scattered, self.views())):
-            block = _SCATTERED_LANES
+            block = min(block, _SCATTERED_LANES)
         columns = min(block, width)
         rows = min(block // columns, height)
         pieces = [Piece(row * columns, columns, (0, row, 0)) for row in range(rows)]

@@ -13,7 +13,7 @@ import numpy as np
 from qrt.compiler.ir import expression as expressions
 from qrt.compiler.ir.expression import Expression, apply
 from qrt.compiler.ir.kernel import Kernel, Routine
-from qrt.compiler.ir.tile import fill_border
+from qrt.compiler.ir.tile import fill_border, has_border_step
 from qrt.compiler.ir.values import I8, I32, I64, U8, Value
 from qrt.compiler.kernels import elementwise
 from qrt.compiler.kernels.copy import Copy
@@ -178,7 +178,7 @@ class Lowering(Recorder):
             return
         sizes, (reading, writing) = merge_axes(source.shape, [source.strides, target.strides])
         is_transpose = len(sizes) > 1 and writing[-1] == 1 and 1 in reading[:-1]
-        if is_transpose:
+        if is_transpose and not self.isa.prefers_size:
             along, last = reading.index(1), len(sizes) - 1
             tile = elementwise.transpose_tile(source.dtype, self.isa.vector_bytes)
             if min(capacities((sizes[along], sizes[last]))) >= tile:
@@ -244,9 +244,9 @@ class Lowering(Recorder):
             frame.buffer.dtype = self.stored_type(x.dtype)
             require(frame.buffer.size <= _MOST_FRAME_GROWTH * x.capacity + _ANY_FRAME_ELEMENTS)
             self.write(self.streamable(x), frame)
-            if frame.is_live:
+            if has_border_step(frame, self.isa):
                 self.routine(functools.partial(_border, frame), [], [frame.planes])
-            elif phases == 1 and not x.is_constant:
+            if phases == 1 and not (frame.is_live or x.is_constant):
                 self.reusable.in_frames.setdefault(x, frame.interior())
             return frame.planes
 

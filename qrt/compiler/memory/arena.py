@@ -50,9 +50,12 @@ class Arena:
         if scratch:
             spans |= {scratch[x]: (time, time) for time, x in enumerate(steps) if x in scratch}
         lifetimes = {x: Lifetime(aligned(x.nbytes, alignment), *span) for x, span in spans.items()}
-        offsets, self.nbytes = place(list(lifetimes.values()))
+        self.offsets, self.nbytes = self._place(lifetimes)
         limits.check("arena_bytes", self.nbytes, "the memory for the model's tensors")
-        self.offsets = {buffer: offsets[life] for buffer, life in lifetimes.items()}
+
+    def _place(self, lifetimes: Mapping[Buffer, Lifetime]) -> tuple[dict[Buffer, int], int]:
+        offsets, nbytes = place(list(lifetimes.values()))
+        return {buffer: offsets[life] for buffer, life in lifetimes.items()}, nbytes
 
 
 def place(lifetimes: Sequence[Lifetime]) -> tuple[dict[Lifetime, int], int]:

@@ -94,7 +94,8 @@ def _stays_in_its_row(view: View) -> bool:
 def _as_bands(run: Sequence[Writer], users: Counter[Buffer], isa: Isa) -> Bands | None:
     rows = run[0].shape[0]
     widest = max(x.shape[1] * x.dtype.itemsize for op in run for x in _views(op))
-    height = max(_BAND_BYTES // (widest * isa.lanes), 1) * isa.lanes  # a Reduce's tile is so high
+    tiles = 1 if isa.prefers_size else max(_BAND_BYTES // (widest * isa.lanes), 1)
+    height = tiles * isa.lanes  # A Reduce's tile is so high.
     if rows < _LEAST_BANDS * height:
         return None
     inside = Counter(buffer for op in run for buffer in _buffers(op))

@@ -17,10 +17,11 @@ from qrt.bundle.spaces import Space
 from qrt.bundle.store import Store
 from qrt.bundle.target import ARCHITECTURES, Target
 from qrt.compiler import elf, llvm, pipeline
-from qrt.compiler.ir.kernel import Op
+from qrt.compiler.ir.kernel import Op, Routine
 from qrt.compiler.ir.values import U8
-from qrt.compiler.memory.arena import Arena
-from qrt.compiler.memory.coalescing import coalesce
+from qrt.compiler.kernels.copy import move_up
+from qrt.compiler.memory.coalescing import Homes, coalesce
+from qrt.compiler.memory.tight_arena import TightArena
 from qrt.compiler.memory.views import Buffer, View
 from qrt.compiler.pool import Pool
 from qrt.compiler.schedule import Schedule, schedule
@@ -78,6 +79,7 @@ class _Compiler:
         self._inputs, self._outputs = _placed(scheduled.inputs), _placed(scheduled.outputs)
         self._functions: dict[str, str] = {}  # the body for each header
         self._declarations: set[str] = set()
+        self._names: dict[tuple[str, str], str] = {}  # so that equal kernels stand once
 
     def compile(self, state: Mapping[str, np.ndarray], name: str) -> ObjectFile:
         isa, lowering, pool = self._isa, self._scheduled.lowering, Pool(Store())
@@ -91,7 +93,8 @@ class _Compiler:
         (_, *steps), homes = coalesce([arrival, *steps], returned)
 
         calls, scratch = self._emit_kernels(steps)
-        arena = Arena([arrival, *steps], returned, homes, isa.alignment, scratch)
+        arena = TightArena([arrival, *steps], returned, homes, isa, scratch)
+        steps = self._with_detours(steps, calls, arena, homes)
         buffers = [x for step in steps if isinstance(step, Jump) for x in step.reads()]
         buffers += [x for call in calls.values() for x in call.arguments] + returned
         buffers += [lowering.extents] + ([lowering.status.buffer] if lowering.faults else [])
@@ -121,18 +124,36 @@ class _Compiler:
         self, steps: Sequence[Step]
     ) -> tuple[dict[Step, KernelCall], dict[Step, Buffer]]:
         """Each Op's call, and the scratch memory of those that need some."""
-        names: dict[tuple[str, str], str] = {}  # so that kernels that come out equal stand once
         calls, scratch = dict[Step, KernelCall](), dict[Step, Buffer]()
         for op in (step for step in steps if isinstance(step, Op)):
             op.emit(kernel := DirectKernel(self._target, self._scheduled.lowering.extents))
             body = kernel.finish()
-            name = names.setdefault((kernel.parameters, body), f"{op.kind}.{len(names)}")
+            name = self._names.setdefault(
+                (kernel.parameters, body), f"{op.kind}.{len(self._names)}"
+            )
             self._functions[f"internal void @{name}({kernel.parameters})"] = body
             self._declarations.update(kernel.declarations.values())
             if kernel.scratch_bytes:
                 scratch[op] = Buffer(U8, kernel.scratch_bytes)
             calls[op] = KernelCall(name, [*kernel.arguments, *filter(None, [scratch.get(op)])])
         return calls, scratch
+
+    def _with_detours(
+        self, steps: Sequence[Step], calls: dict[Step, KernelCall], arena: TightArena, homes: Homes
+    ) -> list[Step]:
+        """Point calls at where the arena has them write, and add the steps that move that up."""
+        extended: list[Step] = []
+        for step in steps:
+            extended.append(step)
+            for buffer, detour in arena.detours.get(step, {}).items():
+                arguments = [
+                    detour if homes.get(x, x) is buffer else x for x in calls[step].arguments
+                ]
+                calls[step] = calls[step]._replace(arguments=arguments)
+                source, target = (View.whole(x, (x.size,)) for x in (detour, buffer))
+                extended.append(move := Routine(move_up, [source], [target]))
+                calls |= self._emit_kernels([move])[0]
+        return extended
 
     def _emit_interface(
         self,

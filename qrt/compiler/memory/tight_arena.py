@@ -1,0 +1,178 @@
+"""An export's arena, in which results lie over the sources that die with them.
+
+Kernels sweep forward, so such a result starts below its source, and a chain of layers drifts down.
+Buffers are therefore placed as high as they fit under a ceiling, and the search is for the lowest
+ceiling. Where a chain reaches the floor, a result takes a detour: it is moved up once it is whole.
+"""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import math
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from qrt.bundle.spaces import aligned
+from qrt.compiler.ir.kernel import Op
+from qrt.compiler.memory.arena import Arena, Lifetime
+from qrt.compiler.memory.coalescing import Homes
+from qrt.compiler.memory.views import Buffer
+from qrt.compiler.steps import Step
+from qrt.compiler.targets import Isa
+
+_BYTES_MOVED_TO_SAVE_ONE = 32
+_MOST_DETOURS = 64  # each is found by placing the buffers anew
+_CEILING_PRECISION = 512  # the search ends within this fraction of the size
+
+
+class _Distance(NamedTuple):
+    """By how much a result may start below its source: an Overlap, in aligned bytes."""
+
+    least: int
+    period: int
+
+
+_Distances = Mapping[tuple[Lifetime, Lifetime], _Distance]  # by result and source
+
+
+class _Layout(NamedTuple):
+    offsets: dict[Lifetime, int]
+    written_at: dict[Lifetime, int]  # of those that take a detour
+    nbytes: int
+
+    @property
+    def cost(self) -> float:
+        return self.nbytes + sum(x.nbytes for x in self.written_at) / _BYTES_MOVED_TO_SAVE_ONE
+
+
+class TightArena(Arena):
+    def __init__(
+        self,
+        steps: Sequence[Step],
+        outputs: Sequence[Buffer],
+        homes: Homes,
+        isa: Isa,
+        scratch: Mapping[Step, Buffer],
+    ) -> None:
+        self._steps, self._homes, self._isa = steps, homes, isa
+        self.detours: dict[Step, dict[Buffer, Buffer]] = {}
+        """For each result that must be moved up after a step, where that step writes it."""
+        super().__init__(steps, outputs, homes, isa.alignment, scratch)
+
+    def _place(self, lifetimes: Mapping[Buffer, Lifetime]) -> tuple[dict[Buffer, int], int]:
+        apart, nbytes = super()._place(lifetimes)
+        distances = self._distances(lifetimes)
+        movable = {life for pair in distances for life in pair if self._is_movable(life)}
+        search = _Search([*lifetimes.values()], distances, movable, self._isa.alignment)
+        layout = search.best_under(nbytes)
+        if layout is None:
+            return apart, nbytes
+        offsets = {buffer: layout.offsets[life] for buffer, life in lifetimes.items()}
+        for buffer, life in lifetimes.items():
+            if life in layout.written_at:
+                detour = Buffer(buffer.dtype, buffer.size)
+                offsets[detour] = layout.written_at[life]
+                self.detours.setdefault(self._steps[life.first], {})[buffer] = detour
+        return offsets, layout.nbytes
+
+    def _distances(self, lifetimes: Mapping[Buffer, Lifetime]) -> _Distances:
+        def life_of(buffer: Buffer) -> Lifetime | None:
+            return lifetimes.get(self._homes.get(buffer, buffer))
+
+        distances, alignment = {}, self._isa.alignment
+        for time, step in enumerate(self._steps):
+            if not (self._isa.prefers_size and isinstance(step, Op)):
+                continue
+            # An Overlap speaks of one buffer, and not of the others that coalesced with it.
+            names = Counter(map(life_of, {*step.reads(), *step.writes()}))
+            for overlap in step.overlaps(self._isa):
+                result, source = life_of(overlap.result), life_of(overlap.source)
+                if not (result and source) or names[result] + names[source] > 2:
+                    continue
+                if source.first < source.last == time == result.first:
+                    period = math.lcm(overlap.period, alignment)
+                    distances[result, source] = _Distance(aligned(overlap.lead, period), period)
+        return distances
+
+    def _is_movable(self, life: Lifetime) -> bool:
+        return isinstance(self._steps[life.first], Op) and life.first < life.last
+
+
+class _Search:
+    def __init__(
+        self,
+        lifetimes: Sequence[Lifetime],
+        distances: _Distances,
+        movable: Collection[Lifetime],
+        alignment: int,
+    ) -> None:
+        self._by_birth = sorted(lifetimes, key=lambda life: (life.first, -life.last, -life.nbytes))
+        self._distances, self._movable, self._alignment = distances, movable, alignment
+
+    def best_under(self, nbytes: int) -> _Layout | None:
+        """None unless there is a layout that costs less than so many bytes."""
+        found = []
+
+        def fits(movable: Collection[Lifetime], ceiling: int) -> bool:
+            layout = self._under(ceiling, movable)
+            found.extend([layout] if layout else [])
+            return layout is not None
+
+        step = aligned(nbytes // _CEILING_PRECISION + 1, self._alignment)
+        for movable in (), self._movable:
+            bisect.bisect_left(range(0, nbytes, step), True, key=partial(fits, movable))
+        cheaper = (layout for layout in found if layout.cost < nbytes)
+        return min(cheaper, key=lambda layout: layout.cost, default=None)
+
+    def _under(self, ceiling: int, movable: Collection[Lifetime]) -> _Layout | None:
+        """Where a buffer finds no room, the youngest of its neighbours is moved out of the way."""
+        moved: set[Lifetime] = set()
+        while len(moved) <= _MOST_DETOURS:
+            outcome = self._in_order_of_birth(ceiling, moved)
+            if isinstance(outcome, _Layout):
+                return outcome
+            in_the_way = [life for life in outcome if life in movable and life not in moved]
+            if not in_the_way:
+                break
+            moved.add(in_the_way[-1])
+        return None
+
+    def _in_order_of_birth(self, ceiling: int, moved: set[Lifetime]) -> _Layout | list[Lifetime]:
+        """A layout, or else the older neighbours of the first buffer that found no room."""
+        offsets: dict[Lifetime, int] = {}
+        written_at: dict[Lifetime, int] = {}
+        live: dict[Lifetime, int] = {}
+        for time, born in itertools.groupby(self._by_birth, key=lambda life: life.first):
+            older = [life for life in live if life.last >= time]
+            live = {life: live[life] for life in older}
+            for life in born:
+                live[life] = offsets[life] = self._highest(life, ceiling, live)
+                if offsets[life] < 0:
+                    return older
+            for life in [life for life in live if life.first == time and life in moved]:
+                others = {x: at for x, at in live.items() if x.last > time and x is not life}
+                if (higher := self._highest(life, ceiling, others)) > offsets[life]:
+                    written_at[life] = offsets[life]
+                    live[life] = offsets[life] = higher
+        floor = min([*offsets.values(), *written_at.values()], default=ceiling)
+        offsets, written_at = (
+            {x: at - floor for x, at in own.items()} for own in (offsets, written_at)
+        )
+        return _Layout(offsets, written_at, ceiling - floor)
+
+    def _highest(self, life: Lifetime, ceiling: int, neighbours: Mapping[Lifetime, int]) -> int:
+        """The highest offset that all its neighbours allow, which may be negative."""
+        offset, before = ceiling - life.nbytes, None
+        while offset != before:
+            before = offset
+            for other, start in neighbours.items():
+                if start - life.nbytes < offset < start + other.nbytes:
+                    below = life.nbytes
+                    if distance := self._distances.get((life, other)):
+                        enough = aligned(max(start - offset, distance.least), distance.period)
+                        below = min(below, enough)
+                    offset = start - below
+        return offset
