@@ -118,7 +118,7 @@ class Tile:
 
 
 def _distance(delta: tuple[int, ...], view: View) -> int:
-    return sum(at * stride for at, stride in zip(reversed(delta), reversed(view.strides)))
+    return sum(at * stride for at, stride in zip(reversed(delta), reversed(view.strides)) if at)
 
 
 def fill(k: Kernel, pointer: Pointer, count: int, number: float) -> None:
