@@ -13,13 +13,39 @@ DEFAULT_MOST_THREADS = 4
 
 
 class Architecture(NamedTuple):
-    """What all its processors share. Code writes out what they lack, and calls no library."""
+    """What all its processors share. Code writes out what they lack, and calls no library.
+
+    Only an object file may call the compiler's own helpers, such as those for soft floats.
+    """
 
     triple: str
     index_bits: int = 64  # of addresses, and so of loop counters
-    division_bits: int = 64  # of the widest integers that an instruction divides
+    division_bits: int = 64  # of the widest integers that an instruction or a helper divides
+    float_bits: int = 64  # of the widest floats that it has instructions for
     rounds_floats: bool = True  # whether it has instructions for floor, ceil and trunc
     flushes_denormals: bool = False  # whether its vectors take denormal floats for zeros
+    useful_alignment: int = 1  # below which loads and stores take more instructions
+
+    @property
+    def is_linux(self) -> bool:
+        return "linux" in self.triple
+
+    @property
+    def is_wasm(self) -> bool:
+        return self.triple.startswith("wasm")
+
+
+def _microcontroller(processor: str, float_bits: int = 0) -> Architecture:
+    # Under gnueabi, LLVM calls memcpy by that name, where it would otherwise call __aeabi_memcpy.
+    system = "none-gnueabihf" if processor.startswith("thumb") else "none-elf"
+    return Architecture(
+        f"{processor}-unknown-{system}",
+        index_bits=32,
+        division_bits=32,
+        float_bits=float_bits,
+        rounds_floats=False,
+        useful_alignment=4,
+    )
 
 
 # The code is ELF for Linux on every system, since qrt does the linking. For a Windows triple, LLVM
@@ -34,15 +60,20 @@ ARCHITECTURES = {
         rounds_floats=False,
         flushes_denormals=True,
     ),
-    "armv7e-m": Architecture(
-        "thumbv7em-unknown-none-eabihf", index_bits=32, division_bits=32, rounds_floats=False
+    # These have no Python, and serve only for object files.
+    "armv6-m": _microcontroller("thumbv6m"),
+    "armv7-m": _microcontroller("thumbv7m"),
+    "armv7e-m": _microcontroller("thumbv7em"),
+    "armv7e-m+fp": _microcontroller("thumbv7em", 32),
+    "armv8-m.main": _microcontroller("thumbv8m.main"),
+    "armv8-m.main+fp": _microcontroller("thumbv8m.main", 32),
+    "armv8.1-m.main": _microcontroller("thumbv8.1m.main"),
+    "armv8.1-m.main+fp.dp": _microcontroller("thumbv8.1m.main", 64)._replace(
+        flushes_denormals=True
     ),
-    "armv8.1-m": Architecture(
-        "thumbv8.1m.main-unknown-none-eabihf",
-        index_bits=32,
-        division_bits=32,
-        flushes_denormals=True,
-    ),
+    "rv32": _microcontroller("riscv32"),
+    "rv32f": _microcontroller("riscv32", 32),
+    "wasm32": Architecture("wasm32-unknown-unknown", index_bits=32),
 }
 
 
@@ -92,8 +123,22 @@ BEST_FIRST = (
 
 EXPORTED = (
     *BEST_FIRST,
-    Target("cortex-m4", "armv7e-m", "dsp", ("dsp", "vfp4d16sp")),
-    Target("cortex-m55", "armv8.1-m", "helium", ("dsp", "mve.fp", "fp-armv8d16", "fp64", "lob")),
+    Target("cortex-m0plus", "armv6-m", "scalar", ("strict-align",)),
+    Target("cortex-m3", "armv7-m", "scalar", ()),
+    Target("cortex-m4", "armv7e-m+fp", "dsp", ("dsp", "vfp4d16sp")),
+    Target("cortex-m4+nofp", "armv7e-m", "dsp", ("dsp",)),
+    # Some have no double precision, which few kernels would use.
+    Target("cortex-m7", "armv7e-m+fp", "dsp", ("dsp", "fp-armv8d16sp")),
+    Target("cortex-m7+nofp", "armv7e-m", "dsp", ("dsp",)),
+    Target("cortex-m33", "armv8-m.main+fp", "dsp", ("dsp", "fp-armv8d16sp")),
+    Target("cortex-m33+nofp", "armv8-m.main", "dsp", ("dsp",)),
+    Target("cortex-m33+nodsp", "armv8-m.main+fp", "scalar", ("fp-armv8d16sp",)),
+    Target("cortex-m33+nodsp+nofp", "armv8-m.main", "scalar", ()),
+    Target("cortex-m55", "armv8.1-m.main+fp.dp", "helium", ("mve.fp", "fp-armv8d16", "lob")),
+    Target("cortex-m55+nofp", "armv8.1-m.main", "helium", ("mve", "lob")),
+    Target("rv32imc", "rv32", "scalar", ("m", "c")),
+    Target("rv32imafc", "rv32f", "scalar", ("m", "f", "c")),
+    Target("wasm32", "wasm32", "generic", ("simd128",)),
 )
 """Those that an object file can be made for."""
 
@@ -115,6 +160,11 @@ _SAME_CODE: dict[str, tuple[str, ...]] = {
     "cortex-a76": ("cortex-a55", "cortex-a78", "cortex-x1", "neoverse-n1", "apple-m1"),
     "cortex-a72": ("armv8-a", "cortex-a35", "cortex-a53", "cortex-a57", "cortex-a73"),
     "armv7-a": ("armv7", "cortex-a7", "cortex-a8", "cortex-a9", "cortex-a15", "cortex-a17"),
+    "cortex-m0plus": ("cortex-m0", "cortex-m23"),
+    "cortex-m7": ("cortex-m7+nofp.dp",),
+    "cortex-m33": ("cortex-m55+nomve",),
+    "cortex-m55": ("cortex-m85",),
+    "rv32imc": ("rv32imac",),
 }
 
 

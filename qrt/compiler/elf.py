@@ -1,4 +1,4 @@
-"""From LLVM's ELF object file to one block of code that runs at any page's start.
+"""From LLVM's ELF object file to one block of code that runs at any page's start, or to firmware.
 
 Generated code calls nothing outside itself and has no writable data. So all that is left to
 relocate are references to its own constants and functions, and they are relative.
@@ -26,6 +26,15 @@ _ARM_WITHIN_PAGE = {277: 0, 278: 0, 284: 1, 285: 2, 286: 3, 299: 4}
 _ARM32_CALL = 28  # R_ARM_CALL, whose lowest 24 bits are a distance in instructions
 _ARM32_DISTANCE = 0xFF_FFFF
 
+_UNWANTED_ON_BARE_METAL = (
+    ".note.GNU-stack",  # If one object has it, GNU ld warns of the others.
+    ".ARM.exidx",  # C has no unwind tables, so a linker script may have no place for them.
+    ".rel.ARM.exidx",
+    ".riscv.attributes",  # Older linkers do not know its names, such as zca.
+)
+# Tag_ABI_VFP_args. No float passes the interface, so one object links under each -mfloat-abi.
+_FLOATS_IN_VFP_REGISTERS, _NO_FLOAT_ARGUMENTS = bytes([28, 1]), bytes([28, 3])
+
 
 class LinkError(Exception):
     """LLVM made code that needs more than this linker gives, such as the C library."""
@@ -49,12 +58,13 @@ class _Object:
 
     def __init__(self, elf: bytes) -> None:
         self._elf, self._is_32 = elf, elf[_CLASS_AT] == _CLASS_32
-        header, entry = ("<32xI10xHH", "<10I") if self._is_32 else ("<40xQ10xHH", "<IIQQQQIIQQ")
-        table_offset, entry_size, count = struct.unpack_from(header, elf)
-        self.sections = [
-            _Section(*struct.unpack_from(entry, elf, table_offset + number * entry_size))
-            for number in range(count)
-        ]
+        header, entry = ("<32xI10xHHH", "<10I") if self._is_32 else ("<40xQ10xHHH", "<IIQQQQIIQQ")
+        start, size, count, self._names = struct.unpack_from(header, elf)
+        self.headers = [slice(at, at + size) for at in range(start, start + count * size, size)]
+        self.sections = [_Section(*struct.unpack(entry, elf[place])) for place in self.headers]
+
+    def name(self, section: _Section) -> str:
+        return self.content(self.sections[self._names])[section.name :].split(b"\0")[0].decode()
 
     def content(self, section: _Section) -> bytes:
         return self._elf[section.offset : section.offset + section.size]
@@ -80,6 +90,20 @@ class _Object:
 def allocated_bytes(elf: bytes) -> int:
     """What a program that links it grows by."""
     return sum(x.size for x in _Object(elf).sections if x.flags & _ALLOCATED)
+
+
+def for_bare_metal(elf: bytes) -> bytes:
+    """With nothing in it that a firmware's toolchain or linker script may object to."""
+    file, edited = _Object(elf), bytearray(elf)
+    for section, header in zip(file.sections, file.headers):
+        if file.name(section) in _UNWANTED_ON_BARE_METAL:
+            edited[header] = bytes(len(elf[header]))  # which makes it a null section
+        elif file.name(section) == ".ARM.attributes":
+            attributes = file.content(section).replace(
+                _FLOATS_IN_VFP_REGISTERS, _NO_FLOAT_ARGUMENTS
+            )
+            edited[section.offset : section.offset + section.size] = attributes
+    return bytes(edited)
 
 
 def link(elf: bytes) -> Code:

@@ -19,10 +19,12 @@ _FOR_EVERY_SYSTEM = {"aarch64": ("reserve-x18",)}
 
 _MOST_THREADS = 8
 
+# Without the widths, LLVM may split 512-bit vectors in two.
+_WHOLE_VECTORS = '"min-legal-vector-width"="512" "prefer-vector-width"="512"'
+
 _ATTRIBUTES = (
     "nounwind",
-    # Without the widths, LLVM may split 512-bit vectors in two.
-    '"min-legal-vector-width"="512" "prefer-vector-width"="512"',
+    _WHOLE_VECTORS,
     # Windows wants each page of a large frame touched in turn, and nothing kept below the stack.
     '"probe-stack"="inline-asm" noredzone',
     '"no-jump-tables"="true"',
@@ -30,8 +32,12 @@ _ATTRIBUTES = (
 )
 
 
-def standalone_attributes(prefers_size: bool) -> Sequence[str]:
-    return ("nounwind",) if prefers_size else _ATTRIBUTES
+def standalone_attributes(architecture: str) -> Sequence[str]:
+    """With these, an object's assembly shows each of its calls, and all the stack that it takes."""
+    evident = '"disable-tail-calls"="true" noredzone'
+    if architecture == "x86_64":  # It aligns the stack for wide vectors, by a plain `and`.
+        return "nounwind", evident, _WHOLE_VECTORS
+    return "nounwind", evident, '"no-realign-stack"'
 
 
 def module_text(
@@ -121,8 +127,11 @@ class Compilation(contextlib.AbstractContextManager["Compilation"]):
 
 
 def object_file(text: str, architecture: str, features: Sequence[str]) -> bytes:
+    """For the linker of a C program."""
     libllvm.initialize(architecture)
-    return libllvm.generate(text, *_triple_and_features(architecture, features))
+    content = libllvm.generate(text, *_triple_and_features(architecture, features))
+    system = ARCHITECTURES[architecture]
+    return content if system.is_linux or system.is_wasm else elf.for_bare_metal(content)
 
 
 def assembly(text: str, architecture: str, features: Sequence[str]) -> str:

@@ -25,7 +25,7 @@ RESET = "reset"
 """Among runs, a call of `net_init`."""
 
 _CALLER = Path(__file__).with_name("firmware.c")
-_STRICT = "-O1", "-Wall", "-Wextra", "-Werror", "-Wl,--fatal-warnings,-z,noexecstack"
+_STRICT = "-O1", "-Wall", "-Wextra", "-Werror", "-Wl,--fatal-warnings"
 _ENDINGS = {3: "it wrote outside its arena", 4: "the core took a hard fault"}  # by exit status
 _SECONDS = 600  # after which a program is taken to hang
 
@@ -129,6 +129,7 @@ def assert_exports(model, target, *inputs, runs=None, tolerance=TOLERANCE, flags
             reference = fresh()
             continue
         number, report = next(reports)
+        assert report.stack_bytes <= firmware.code.stack_bytes, "its stack passed the bound"
         try:
             expected = reference.run(*run)
         except qrt.Error as error:

@@ -56,6 +56,7 @@ enum { FOR_READING = 1, FOR_WRITING = 5, APPLICATION_EXIT = 0x20026, FAULTED = 4
 
 #define REGISTER(address) (*(volatile uint32_t *)(address))
 #define CPACR REGISTER(0xE000ED88)
+#define MPU_TYPE REGISTER(0xE000ED90)
 #define MPU_CTRL REGISTER(0xE000ED94)
 #define MPU_RNR REGISTER(0xE000ED98)
 #define MPU_RBAR REGISTER(0xE000ED9C)
@@ -74,9 +75,10 @@ static long host(long operation, long a, long b, long c) {
 #define read(file, start, count) ((count) - host(READ, files[file], (long)(start), count))
 #define write(file, start, count) ((count) - host(WRITE, files[file], (long)(start), count))
 
-/* `count` is a power of two that divides `start`. qemu's Cortex-M0 has no MPU, and ignores this. */
+/* `count` is a power of two that divides `start`. */
 static int mprotect(void *start, size_t count, int protection) {
     static int regions;
+    if (!MPU_TYPE) return 0; /* qemu's Cortex-M0 has none. */
     for (int twice = 0; twice < 2; twice++) { /* On Armv8-M, regions that overlap give no access. */
         MPU_RNR = regions++;
         MPU_RBAR = (uint32_t)start;

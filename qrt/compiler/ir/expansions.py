@@ -39,6 +39,8 @@ def expansions_for(architecture: Architecture) -> dict[str, Expansion]:
         found |= {"udiv": _unsigned_quotient, "sdiv": _signed_quotient}
     if architecture.index_bits < 64:
         found |= {"sitofp": _float_of_long, "uitofp": _float_of_long, "fptosi": _long_of_float}
+    if architecture.float_bits < 64:
+        found |= {"sqrt": _square_root}
     if not architecture.rounds_floats:
         found |= {"trunc": _truncated, "floor": _floor, "ceil": lambda x: -_floor(-x)}
     if architecture.flushes_denormals:
@@ -77,16 +79,24 @@ def _quotient(
 
 
 def _long_division(a: Value, b: Value) -> Value:
-    """Of two scalars, read as unsigned. It calls a function that the module then holds."""
-    name = f"divide_{a.suffix}"
-    if name not in a.code.declarations:
-        callee, dtype = Builder(a.code.architecture), np.dtype(f"u{a.dtype.itemsize}")
-        body = callee.body(
-            _shift_and_subtract(Value(callee, "%a", dtype), Value(callee, "%b", dtype))
+    """Of two scalars, read as unsigned."""
+    return _call("divide", _shift_and_subtract, a, b)
+
+
+def _call(name: str, function: Callable[..., Value], *operands: Value) -> Value:
+    """Call a function of the operands' bits as unsigned scalars, which the module then holds."""
+    first, code = operands[0], operands[0].code
+    name, dtype = f"{name}_{first.suffix}", np.dtype(f"u{first.dtype.itemsize}")
+    if name not in code.declarations:
+        callee = Builder(code.architecture)
+        parameters = [Value(callee, f"%{own}", dtype) for own, _ in zip("ab", operands)]
+        body = callee.body(result := function(*parameters))
+        header = (
+            f"define internal {result.type} @{name}({', '.join(map(str, parameters))}) nounwind"
         )
-        header = f"define internal {a.type} @{name}({a.type} %a, {a.type} %b) nounwind"
-        a.code.declarations |= {**callee.declarations, name: f"{header} {{\n{body}\n}}"}
-    return a.code.call(name, a, a, b)
+        code.declarations |= {**callee.declarations, name: f"{header} {{\n{body}\n}}"}
+    bits = [x.view(dtype) for x in operands]
+    return code.call(name, bits[0], *bits).view(first.dtype)
 
 
 def _shift_and_subtract(a: Value, b: Value) -> Value:
@@ -103,6 +113,35 @@ def _shift_and_subtract(a: Value, b: Value) -> Value:
             state[:] = fits.select(rest - divisor, rest), divisor >> 1, turns_left - 1
             again(turns_left > 0)
     return result[0]
+
+
+def _square_root(x: Value) -> Value | None:
+    if 8 * x.dtype.itemsize <= x.code.architecture.float_bits:
+        return None
+    return concatenate([_call("square_root", _root_bit_by_bit, lane) for lane in x.split(1)])
+
+
+def _root_bit_by_bit(x: Value) -> Value:
+    """From and to the bits of a float, correctly rounded."""
+    code, real = x.code, np.dtype(f"f{x.dtype.itemsize}")
+    info = np.finfo(real)
+    one, bias = 1 << info.nmant, info.maxexp - 1
+    infinity, nan = (int(np.array(number, real).view(x.dtype)) for number in (np.inf, np.nan))
+
+    denormal_shift = x.leading_zeros().maximum(info.nexp) - info.nexp
+    twice_exponent = (x >> info.nmant).maximum(1) - denormal_shift + bias  # the root's, biased
+    significand = (x << denormal_shift) & (one - 1) | one
+    rest = significand << (twice_exponent & 1) + 1
+    state = [rest, code.constant(0, x.dtype), code.constant(2 * one, x.dtype)]
+    with code.repeat(state) as again:
+        rest, root, bit = state
+        fits = rest >= (step := root + root + bit)
+        state[:] = fits.select(rest - step, rest) << 1, fits.select(root + bit, root), bit >> 1
+        again(bit > 1)
+    # The root has a bit more to round by, and is never halfway. Its leading 1 joins the exponent.
+    rounded = ((twice_exponent >> 1) - 1 << info.nmant) + (state[1] + 1 >> 1)
+    is_own_root = (x << 1).equals(0) | x.equals(infinity)
+    return is_own_root.select(x, (x < infinity).select(rounded, nan))
 
 
 def _float_of_long(x: Value, dtype: np.dtype) -> Value | None:

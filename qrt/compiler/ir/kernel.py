@@ -66,7 +66,8 @@ class Kernel(Builder):
 
     def pointer(self, buffer: Buffer) -> Pointer:
         if buffer not in self._pointers:
-            self.alias(buffer, Pointer(self, self._address(len(self.arguments)), buffer.dtype))
+            address, dtype = self._address(len(self.arguments)), buffer.dtype
+            self.alias(buffer, Pointer(self, address, dtype, alignment=dtype.itemsize))
             self.arguments.append(buffer)
         return self._pointers[buffer]
 
@@ -173,7 +174,7 @@ class Kernel(Builder):
 
     def scratch(self, dtype: np.dtype, count: int) -> Pointer:
         """Memory of the running thread's own."""
-        pointer = Pointer(self, "%scratch", dtype, self.scratch_bytes)
+        pointer = Pointer(self, "%scratch", dtype, self.scratch_bytes, dtype.itemsize)
         self.scratch_bytes += aligned(capacity(count) * dtype.itemsize, self.isa.alignment)
         return pointer
 

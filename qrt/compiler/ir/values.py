@@ -8,9 +8,10 @@ and LLVM then splits it.
 from __future__ import annotations
 
 import functools
+import math
 import struct
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -354,6 +355,7 @@ class Pointer:
     base: str
     dtype: np.dtype
     offset: int = 0  # in bytes
+    alignment: int = field(default=1, compare=False)  # that `base` is known to have
 
     def __add__(self, elements: Index) -> Pointer:
         if isinstance(elements, Loaded) and elements:
@@ -361,12 +363,26 @@ class Pointer:
         elements = self.code.index(elements)
         if not isinstance(elements, Value):
             offset = self.offset + int(elements) * self.dtype.itemsize
-            return Pointer(self.code, self.base, self.dtype, offset)
+            return Pointer(self.code, self.base, self.dtype, offset, self.alignment)
         base = self.code.moved(self.base, elements, self.dtype.itemsize)
-        return Pointer(self.code, base, self.dtype, self.offset)
+        alignment = min(self.alignment, self.dtype.itemsize)
+        return Pointer(self.code, base, self.dtype, self.offset, alignment)
 
     def view(self, dtype: np.dtype) -> Pointer:
-        return Pointer(self.code, self.base, dtype, self.offset)
+        return Pointer(self.code, self.base, dtype, self.offset, self.alignment)
+
+    def aligned(self, alignment: int) -> Pointer:
+        """The caller knows this address to be a multiple of a power of two."""
+        if self.offset % alignment:
+            base = self.code.displaced(self.base, self.offset)
+            return Pointer(self.code, base, self.dtype, 0, alignment)
+        return Pointer(self.code, self.base, self.dtype, self.offset, alignment)
+
+    @property
+    def align(self) -> str:
+        """The last operand of a load or a store."""
+        useful = self.code.architecture.useful_alignment
+        return f"align {math.gcd(self.alignment, self.offset, useful)}"
 
     def __str__(self) -> str:
         if not self.offset:
@@ -376,7 +392,7 @@ class Pointer:
     def load(self, lanes: int = 1) -> Value:
         if self.dtype == BOOL:
             return self.view(U8).load(lanes).astype(BOOL)
-        text = f"load {type_name(self.dtype, lanes)}, {self}, align 1"
+        text = f"load {type_name(self.dtype, lanes)}, {self}, {self.align}"
         return self.code.value(text, self.dtype, lanes)
 
     def store(self, value: Operand, count: int | None = None) -> None:
@@ -389,7 +405,7 @@ class Pointer:
             value = value.astype(I64)
         count = count or value.lanes
         head = next_power_of_two(count + 1) // 2
-        self.code.line(f"store {value.slice(0, head)}, {self}, align 1")
+        self.code.line(f"store {value.slice(0, head)}, {self}, {self.align}")
         if count > head:  # a second store, which may overlap the first
             tail = next_power_of_two(count - head)
             (self + (count - tail)).store(value.slice(count - tail, tail))

@@ -28,6 +28,7 @@ from qrt.compiler.schedule import Schedule, schedule
 from qrt.compiler.standalone import interface
 from qrt.compiler.standalone.interface import CONSTANTS, Function, KernelCall
 from qrt.compiler.standalone.kernel import DirectKernel
+from qrt.compiler.standalone.listing import Listing
 from qrt.compiler.standalone.memory import Memory
 from qrt.compiler.steps import Jump, NumpyStep, Step
 from qrt.compiler.targets import INSTRUCTION_SETS
@@ -48,6 +49,7 @@ class ObjectFile(NamedTuple):
     arena_bytes: int
     arena_alignment: int
     stack_bytes: int
+    needs_cortex_m_fpu: bool
 
 
 @dataclass(eq=False)
@@ -80,6 +82,7 @@ class _Compiler:
         self._functions: dict[str, str] = {}  # the body for each header
         self._declarations: set[str] = set()
         self._names: dict[tuple[str, str], str] = {}  # so that equal kernels stand once
+        self._interface: set[str] = set()  # the global symbols
 
     def compile(self, state: Mapping[str, np.ndarray], name: str) -> ObjectFile:
         isa, lowering, pool = self._isa, self._scheduled.lowering, Pool(Store())
@@ -104,21 +107,30 @@ class _Compiler:
         constants = memory.constants()
         pipeline.require_addressable(max(memory.arena_bytes, len(constants)), self._target)
         self._declarations.add(_constants_text(constants, isa.alignment))
-        text = llvm.module_text(
-            self._functions, self._declarations, llvm.standalone_attributes(isa.prefers_size)
-        )
-        content = llvm.object_file(text, self._target.architecture, self._target.features)
+        content, listing = self._generate()
+        is_wasm = ARCHITECTURES[self._target.architecture].is_wasm  # whose whole file is loaded
+        nbytes = len(content) if is_wasm else elf.allocated_bytes(content)
         return ObjectFile(
             content,
             self._inputs,
             self._outputs,
             list(lowering.faults),
-            code_bytes=elf.allocated_bytes(content) - len(constants),
+            code_bytes=nbytes - len(constants),
             constant_bytes=len(constants),
             arena_bytes=memory.arena_bytes,
             arena_alignment=isa.alignment,
-            stack_bytes=0,
+            stack_bytes=listing.stack_bytes,
+            needs_cortex_m_fpu=listing.needs_cortex_m_fpu,
         )
+
+    def _generate(self) -> tuple[bytes, Listing]:
+        """LLVM gives an object file or its assembly, so it compiles the module twice."""
+        architecture, features = self._target.architecture, self._target.features
+        attributes = llvm.standalone_attributes(architecture)
+        text = llvm.module_text(self._functions, self._declarations, attributes)
+        listing = Listing(llvm.assembly(text, architecture, features), ARCHITECTURES[architecture])
+        listing.require_freestanding(self._interface)
+        return llvm.object_file(text, architecture, features), listing
 
     def _emit_kernels(
         self, steps: Sequence[Step]
@@ -168,6 +180,7 @@ class _Compiler:
         def define(header: str, write: functools.partial[str]) -> None:
             function = Function(ARCHITECTURES[self._target.architecture], memory)
             self._functions[header] = write(function)
+            self._interface.add(header[header.index("@") + 1 : header.index("(")])
             self._declarations.update(function.declarations.values())
 
         define(f"void @{name}_init(ptr %arena)", functools.partial(interface.init, state=state))

@@ -124,7 +124,7 @@ def settle_in_registers(constraint: str, values: Sequence[Value]) -> None:
 
 def load_anew(pointer: Pointer, lanes: int) -> Value:
     """A register of its own. LLVM would merge plain loads into one, and copy that."""
-    load = f"load volatile {type_name(pointer.dtype, lanes)}, {pointer}, align 1"
+    load = f"load volatile {type_name(pointer.dtype, lanes)}, {pointer}, {pointer.align}"
     return pointer.code.value(load, pointer.dtype, lanes)
 
 
