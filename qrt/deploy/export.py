@@ -42,6 +42,7 @@ class Export(NamedTuple):
     numerics: str
     inputs: Sequence[Tensor]
     outputs: Sequence[Tensor]
+    notes: Sequence[str]
 
 
 def export(source: Source | Model, target: Target, name: str, choices: Choices) -> Export:
@@ -61,7 +62,7 @@ def export(source: Source | Model, target: Target, name: str, choices: Choices) 
     )
     entry = entry_of(executor)
     shapes = _shapes(entry, choices.shapes)
-    with blaming_inputs(entry.inputs, shapes):
+    with declaring.suggesting_a_shape(), blaming_inputs(entry.inputs, shapes):
         request = entry.request._replace(shapes=shapes, capacity_scale=choices.capacity_scale)
         configuration = configure(entry.model, request)
     code = compile_object(configuration, initial_state(executor), target, name)
@@ -70,7 +71,9 @@ def export(source: Source | Model, target: Target, name: str, choices: Choices) 
             raise UnsupportedError(f"C has no type for {tensor.name!r}, which is {tensor}")
     about = f"A model for {target.name}, from qrt export with {numerics} numerics."
     text = header(name, about, code, executor.inputs, executor.outputs)
-    return Export(code, text, numerics, executor.inputs, executor.outputs)
+    unshaped = (x for x, shape in zip(entry.inputs, shapes) if x.shape == shape)
+    notes = declaring.placeholder_notes(unshaped)
+    return Export(code, text, numerics, executor.inputs, executor.outputs, notes)
 
 
 def _shapes(entry: Entry, declared: Sequence[Declared]) -> Shapes:

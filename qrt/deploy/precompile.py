@@ -67,11 +67,7 @@ def _requests(source: Source, coverage: Coverage, notes: list[str]) -> dict[Mode
         if coverage.outputs or coverage.feedback:
             entries += entries_with(model, keys, numerics, coverage.outputs, coverage.feedback)
     if not coverage.shapes:
-        free = (x for entry in entries for x in entry.inputs if -1 in (x.shape_signature or ())[1:])
-        for name, shape in {x.name: list(x.shape) for x in free}.items():
-            notes.append(
-                f"input {name!r} has free sizes, and with no --shape only {shape} is covered"
-            )
+        notes += declaring.placeholder_notes(x for entry in entries for x in entry.inputs)
     models = {model_key(entry.model): entry.model for entry in entries}
     requests: dict[Model, list[Request]] = {model: [] for model in models.values()}
     for entry, request in _at_shapes(entries, coverage.shapes):
@@ -137,15 +133,14 @@ def _bundle(model: Model, requests: Sequence[Request], target: Target, store: St
     for request in requests:
         at_largest = request._replace(shapes=largest(request.shapes)), request.is_bucket
         try:
-            parts += _with_fallbacks(model, request, target, store)
+            with declaring.suggesting_a_shape():
+                parts += _with_fallbacks(model, request, target, store)
         except (LimitError, UnsupportedError) as error:
             if not request.is_bucket:
                 raise
             if at_largest not in covered:  # Otherwise a bucket that assumes more has to do.
                 advice = "Give smaller ranges, or a --shape for each size"
                 raise type(error)(f"{error}. {advice}") from error
-        except ModelError as error:
-            raise ModelError(f"{error}. If an input is to be resized, give its --shape") from error
         covered.add(at_largest)
     images = {request: image for part in parts for request, image in part.images.items()}
     segments = {name: segment for part in parts for name, segment in part.segments.items()}

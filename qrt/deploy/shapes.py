@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from qrt.bundle.request import Bucket, Shapes, Varying
-from qrt.errors import InputError
+from qrt.errors import InputError, ModelError
 from qrt.graph import Shape, Tensor
 
 MOST_COMBINATIONS = 1024
@@ -67,6 +68,23 @@ def combined(
     for chosen in itertools.product(*choices):
         spans = (x.spans if x else _fixed(tensor.shape) for x, tensor in zip(chosen, inputs))
         yield tuple(spans), [x for x in chosen if x]
+
+
+def placeholder_notes(inputs: Iterable[Tensor]) -> list[str]:
+    """For when no shape is declared. Converters write a 1 for each free size."""
+    free = {x.name: list(x.shape) for x in inputs if -1 in (x.shape_signature or ())[1:]}
+    return [
+        f"input {name!r} has free sizes, and with no --shape only {shape} is covered"
+        for name, shape in free.items()
+    ]
+
+
+@contextlib.contextmanager
+def suggesting_a_shape() -> Iterator[None]:
+    try:
+        yield
+    except ModelError as error:
+        raise ModelError(f"{error}. If an input is to be resized, give its --shape") from error
 
 
 def no_such_input(inputs: Sequence[Tensor]) -> str:

@@ -23,9 +23,7 @@ class LongCache:
     # or by "span". With "blind" it does not.
     recurrent: str | None = None
     prefill_error: float = 0  # stands for a prefill that rounds otherwise than decode
-    counts_keys: bool = (
-        False  # adds the mask's total to the logits
-    )
+    counts_keys: bool = False  # adds the mask's total to the logits
 
     def __post_init__(self):
         random = np.random.default_rng(0)

@@ -15,10 +15,10 @@ from qrt.bundle import file, sections
 from qrt.bundle.bundle import Bundle
 from qrt.bundle.keys import hash_names
 from qrt.bundle.request import Request
-from qrt.bundle.target import BEST_FIRST, DEFAULT_MOST_THREADS
+from qrt.bundle.target import BEST_FIRST, DEFAULT_MOST_THREADS, EXPORTED
 from qrt.cli import deploying, options, terminal
 from qrt.deploy.precompile import Coverage, precompile
-from qrt.errors import UnsupportedError
+from qrt.errors import InputError, UnsupportedError
 from qrt.format.files import file_at
 from qrt.graph import Model
 from qrt.io.files import check_destination
@@ -67,6 +67,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
+    _refuse_targets_without_python(arguments.target)
     named = (deploying.target(name, BEST_FIRST) for name in arguments.target or ["native"])
     targets = [target._replace(threads=arguments.threads) for target in named]
     coverage = Coverage(
@@ -101,6 +102,12 @@ def main(arguments: argparse.Namespace) -> int:
         header = ["signature", "shapes", "numerics", "NumPy steps"]
         terminal.show_table(header, rows, right=header[-1:])
     return 0
+
+
+def _refuse_targets_without_python(names: Iterable[str]) -> None:
+    for target in (x for x in EXPORTED if x not in BEST_FIRST):
+        if not {target.name, *target.aliases}.isdisjoint(names):
+            raise InputError(f"{target.name} runs no Python: use qrt export for it")
 
 
 def _options(targets: list[str], threads: int, coverage: Coverage) -> list[str]:

@@ -7,6 +7,7 @@ stay in flash. It gives the bytes of `qrt run` under the same numerics.
 from __future__ import annotations
 
 import argparse
+import sys
 from pathlib import Path
 
 from qrt.bundle.target import EXPORTED, Target
@@ -55,6 +56,10 @@ def main(arguments: argparse.Namespace) -> int:
         return 0
     if not (arguments.model and arguments.name and arguments.output):
         raise InputError("give a model, --name and -o: qrt export model.tflite --name net -o build")
+    if arguments.output.exists() and not arguments.output.is_dir():
+        raise InputError(f"{arguments.output} is not a folder: -o names the one for both files")
+    if arguments.target == "native" and sys.platform != "linux":
+        raise InputError("this system's linker takes no ELF object: name a --target to export for")
     target = deploying.target(arguments.target, EXPORTED)
     choices = Choices(
         arguments.numerics,
@@ -73,6 +78,7 @@ def main(arguments: argparse.Namespace) -> int:
     with writing(paths[0]) as object_file, writing(paths[1]) as header_file:
         object_file.write(exported.code.content)
         header_file.write(exported.header.encode())
+    terminal.tell_all(exported.notes, ())
     _report(exported, target, paths, as_json=arguments.json)
     return 0
 
