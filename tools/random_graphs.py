@@ -1,9 +1,13 @@
 """Hold native code to NumPy on random graphs, for longer than the tests do.
 
     python -m tools.random_graphs [--minutes N] [--first-seed N] [--kinds NAME...]
+        [--export-for TARGET...]
 
 Each graph draws an instruction set. It runs if this processor has that, and is otherwise only
 compiled. A failure names its kind and its seed, which together repeat it.
+
+With `--export-for`, it draws one of those targets, and runs in a C program. A graph that
+`qrt export` refuses, or that passes a capacity, is counted apart.
 """
 
 from __future__ import annotations
@@ -18,18 +22,25 @@ import time
 from unittest import mock
 
 from qrt.compiler.targets import INSTRUCTION_SETS
-from tests.compiler.layouts import assert_compiles, assert_matches_numpy, random_sample
+from tests.compiler.layouts import (
+    assert_compiles,
+    assert_exported,
+    assert_matches_numpy,
+    random_sample,
+)
 from tests.compiler.sized_operators import FAMILIES, kinds
+from tests.kit.firmware import is_refused
 from tests.kit.planning import AVAILABLE
 
 _FAMILY_WEIGHT = 6  # They have far more cases than the other operators.
 
 
-def check(kind: str, seed: int) -> None:
-    sample, isa = (
-        random_sample(kind, seed),
-        random.Random(seed).choice([*INSTRUCTION_SETS.values()]),
-    )
+def check(kind: str, seed: int, targets: list[str] | None) -> None:
+    sample, draw = random_sample(kind, seed), random.Random(seed).choice
+    if targets:
+        assert_exported(sample, draw(targets))
+        return
+    isa = draw([isa for isa in INSTRUCTION_SETS.values() if not isa.prefers_size])
     if isa not in AVAILABLE:
         assert_compiles(sample, isa)
         return
@@ -42,21 +53,25 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--minutes", type=float, default=5, help="of processor time")
     parser.add_argument("--first-seed", type=int, default=100)
     parser.add_argument("--kinds", nargs="+", choices=kinds(), metavar="NAME")
+    parser.add_argument("--export-for", nargs="+", metavar="TARGET")
     options = parser.parse_args(arguments)
     families = [make.__name__ for make in FAMILIES]
     turns = options.kinds or [*kinds(), *families * _FAMILY_WEIGHT]
-    deadline, done, failed = time.process_time() + 60 * options.minutes, 0, 0
+    deadline, done, refused, failed = time.process_time() + 60 * options.minutes, 0, 0, 0
     for seed, kind in enumerate(itertools.cycle(turns), options.first_seed):
         print(f"{kind} {seed}".ljust(50), end="\r", file=sys.stderr)  # in case it crashes
         try:
-            check(kind, seed)
+            check(kind, seed, options.export_for)
         except Exception as error:
-            failed += 1
-            print(f"{kind} {seed}: {' '.join(repr(error).split())[:300]}", flush=True)
+            if options.export_for and is_refused(error):
+                refused += 1
+            else:
+                failed += 1
+                print(f"{kind} {seed}: {' '.join(repr(error).split())[:300]}", flush=True)
         done += 1
         if time.process_time() > deadline:
             break
-    print(f"{done - failed} passed, {failed} failed".ljust(50))
+    print(f"{done - refused - failed} passed, {refused} refused, {failed} failed".ljust(50))
     return 1 if failed else 0
 
 

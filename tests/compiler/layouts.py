@@ -22,6 +22,7 @@ from qrt.runtime import buckets
 from tests.compiler.harness import eager_threads, guard_pages, recorded_plans
 from tests.compiler.sized_operators import RUNS, Case, kinds
 from tests.kit import GraphBuilder, assert_same, constant, random_array, tensor
+from tests.kit.firmware import assert_exports, shapes_of
 from tests.kit.planning import compiled, is_native
 
 INDEX, FLAG = tensor((), "int32"), tensor((), "bool")
@@ -346,6 +347,17 @@ def assert_matches_numpy(sample):
                 assert_same(x, y, 1e-4, f"run {number}:")
     if sample.must_be_native:
         assert not any(plan.manifest.numpy_steps for plan in plans), "a view made it run in NumPy"
+
+
+def assert_exported(sample, target):
+    """An export takes fixed shapes, so this is of the first run, twice."""
+    inputs = sample.runs[0]
+    choices = {"numerics": sample.numerics, "shapes": shapes_of(inputs)}
+    try:
+        assert_exports(sample.model, target, *inputs, tolerance=1e-4, **choices)
+    except qrt.Error:
+        if in_numpy(sample)[0] is not None:
+            raise
 
 
 def assert_compiles(sample, isa):

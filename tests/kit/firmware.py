@@ -15,8 +15,10 @@ import numpy as np
 import pytest
 
 import qrt
+from qrt.bundle.image import OVER_CAPACITY, WRONG_GUESS
 from qrt.bundle.target import EXPORTED, Target
 from qrt.deploy.export import Choices, export
+from qrt.deploy.shapes import Declared, Span
 from qrt.graph.extents import capacities
 from tests.kit.oracle import TOLERANCE, assert_same, random_array
 from tests.kit.toolchains import toolchain_for
@@ -27,7 +29,12 @@ RESET = "reset"
 _CALLER = Path(__file__).with_name("firmware.c")
 _STRICT = "-O1", "-Wall", "-Wextra", "-Werror", "-Wl,--fatal-warnings"
 _ENDINGS = {3: "it wrote outside its arena", 4: "the core took a hard fault"}  # by exit status
+_GUARDS = OVER_CAPACITY, WRONG_GUESS
 _SECONDS = 600  # after which a program is taken to hang
+
+
+class StatedLimit(AssertionError):
+    """A run ended in a fault because a size was not among those that the header allows."""
 
 
 class Run(NamedTuple):
@@ -73,6 +80,11 @@ class Firmware:
             stream = io.BytesIO((folder / "reports").read_bytes())
         return [self._report(stream) for run in runs if run is not RESET]
 
+    def require_no_fault(self, run):
+        if run.status:
+            fault = self.code.faults[run.status - 1]
+            raise (StatedLimit if fault.kind in _GUARDS else AssertionError)(fault)
+
     def _build(self, folder):
         (folder / "net.o").write_bytes(self.code.content)
         (folder / "net.h").write_text(self.exported.header)
@@ -104,11 +116,24 @@ class Firmware:
             return np.frombuffer(content, dtype).reshape(shape)
 
         status, stack_bytes = read([2]).tolist()
+        assert stack_bytes <= self.code.stack_bytes, "its stack passed the bound"
         views = self.code.outputs
         shapes = [read([len(view.shape)]) if view.is_live else view.shape for view in views]
         wholes = [read(capacities(v.shape), x.dtype) for v, x in zip(views, self.exported.outputs)]
         outputs = [x[(*map(slice, shape), ...)] for x, shape in zip(wholes, shapes)]
         return Run(status, stack_bytes, outputs)
+
+
+def is_refused(error):
+    """Whether this is a limit that `qrt export` states, and no bug."""
+    is_stated = isinstance(error, StatedLimit | qrt.UnsupportedError | qrt.LimitError)
+    return is_stated and "a bug in qrt" not in str(error)
+
+
+def shapes_of(inputs):
+    """As `--shape` declares them."""
+    spans = (tuple(Span(size, size) for size in x.shape) for x in inputs)
+    return [Declared(str(at), own) for at, own in enumerate(spans)]
 
 
 def assert_exports(model, target, *inputs, runs=None, tolerance=TOLERANCE, flags=(), **choices):
@@ -129,13 +154,12 @@ def assert_exports(model, target, *inputs, runs=None, tolerance=TOLERANCE, flags
             reference = fresh()
             continue
         number, report = next(reports)
-        assert report.stack_bytes <= firmware.code.stack_bytes, "its stack passed the bound"
         try:
             expected = reference.run(*run)
         except qrt.Error as error:
             assert report.status, f"run {number} has no fault, where NumPy says: {error}"
             continue
-        assert not report.status, f"run {number}: {firmware.code.faults[report.status - 1]}"
+        firmware.require_no_fault(report)
         for at, (got, want) in enumerate(zip(report.outputs, expected, strict=True)):
             assert_same(got, want, tolerance, f"run {number}, output {at}:")
     return firmware.exported
