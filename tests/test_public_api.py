@@ -22,11 +22,12 @@ qrt.Executor.reset_state(self)
 qrt.Executor.run(self, /, *inputs, **named)
 qrt.Executor.save_state(self)
 qrt.Executor.with_signature(self, signature, *, feedback=None)
-qrt.Generator(model, *, tokenizer=None, context=None, threads=None, jit=True, compiled=None)
-qrt.Generator.stream(self, prompt, *, raw=False, max_tokens=None, temperature=None, top_k=None, \
-top_p=None, seed=None, stop=None)
+qrt.Generator(model, *, tokenizer=None, template=None, context=None, threads=None, jit=True, \
+compiled=None)
+qrt.Generator.stream(self, prompt, *, raw=False, thinking=None, json_schema=None, max_tokens=None, \
+temperature=None, top_k=None, top_p=None, repetition_penalty=None, seed=None, stop=None)
 qrt.Generator.tokens(self, ids, *, max_tokens=None, temperature=None, top_k=None, top_p=None, \
-seed=None, stop=None)
+repetition_penalty=None, seed=None, stop=None)
 qrt.InputError
 qrt.LimitError
 qrt.ModelError
@@ -130,7 +131,8 @@ FLAGS = {
     "--draw --resume --scheduler --decoder --hop --window",
     "eval": f"{RUN_FLAGS} --compiled --labels --plot --scheduler",
     "generate": "--help --json --no-jit --threads --tokenizer --context --system --raw "
-    "--max-tokens --compiled --temperature --top-k --top-p --seed",
+    "--max-tokens --compiled --temperature --top-k --top-p --seed --repetition-penalty --stop "
+    "--thinking --no-thinking --json-schema --template",
     "quantize": f"{RUN_FLAGS} --output --weights --activations --io --block-size "
     "--per-tensor-dense --no-equalize --min-snr --min-agreement --keep",
     "train": "--help --json --threads --pixels --mean --std --sample-rate --stored --zeros "

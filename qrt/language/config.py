@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import json
-import zlib
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -12,17 +13,28 @@ from typing import Any
 from qrt.errors import InputError, ModelError, naming
 from qrt.io.files import decode, describe
 from qrt.language.sampling import Sampling
-from qrt.limits import limits
 from qrt.tokenizing import protos
+from qrt.tokenizing.files import HUB_TOKENIZERS, decompressed, read_tokenizer
 
 Token = str | tuple[int, ...]
 """One or more tokens, as text or as ids."""
 
 _GREEDY = 3  # a type of LiteRT-LM's sampler
 _BYTES_TO_UNICODE = 1  # a normalization of MediaPipe's
-_SIZE_BYTES = 8  # a compressed tokenizer starts with its size
 _ROLES = ("system", "user", "assistant")
-_HUB_TOKENIZERS = ("tokenizer.json", "tokenizer.model")
+_REASONING_MARKERS = ("<think>", "</think>", "<|channel>", "<channel|>", "[THINK]", "[/THINK]")
+
+_GEMMA_OPEN, _GEMMA_CLOSE = "<start_of_turn>", "<end_of_turn>\n"
+_GEMMA_TURNS = {
+    "user": (f"{_GEMMA_OPEN}user\n", _GEMMA_CLOSE),
+    "assistant": (f"{_GEMMA_OPEN}model\n", _GEMMA_CLOSE),
+}
+# The model types for which LiteRT-LM has a template of its own, in place of the file's affixes.
+_BUILT_IN_TURNS = {
+    "gemma3": _GEMMA_TURNS,
+    "gemma3n": _GEMMA_TURNS,
+    "function_gemma": {**_GEMMA_TURNS, "system": (f"{_GEMMA_OPEN}developer\n", _GEMMA_CLOSE)},
+}
 
 
 @dataclass(frozen=True)
@@ -37,8 +49,15 @@ class Config:
     # What older files have in place of a template: text before and after each role's turn.
     affixes: Mapping[str, tuple[str, str]] = field(default_factory=dict)
     preamble: str = ""
+    trims: bool = False  # a turn's text is written without the whitespace around it
+    model_type: str | None = None  # "" in a .litertlm that names none
+    channels: tuple[tuple[str, str], ...] = ()  # what starts and ends an answer's reasoning
     sampling: Sampling = field(default_factory=Sampling)
     sliding_window: int = 0
+
+    @property
+    def reasoning_markers(self) -> list[str]:
+        return [*filter(None, itertools.chain(*self.channels)), *_REASONING_MARKERS]
 
 
 def read_config(parts: Mapping[str, memoryview]) -> Config:
@@ -48,37 +67,67 @@ def read_config(parts: Mapping[str, memoryview]) -> Config:
         if name in parts:
             with naming(name):
                 config = read(config, parts[name])
-    return config
+    return _with_built_in_turns(config)
 
 
 def with_tokenizer(config: Config, path: Path) -> Config:
     """`path` is a tokenizer's file, or a Hugging Face folder, which has the template too."""
-    if path.is_dir():
-        files = [path / name for name in _HUB_TOKENIZERS if (path / name).is_file()]
-        if not files:
-            raise InputError(f"{path} has no {' or '.join(_HUB_TOKENIZERS)}")
-        path = files[0]
+    file = read_tokenizer(path)
+    config, path = (
+        replace(config, tokenizer=file.content, bytes_as_characters=False),
+        Path(file.name),
+    )
     try:
-        config = replace(config, tokenizer=path.read_bytes(), bytes_as_characters=False)
-        if not config.tokenizer:
-            raise InputError(f"{path} is empty")
-        return _with_hub_files(config, path.parent) if path.name in _HUB_TOKENIZERS else config
+        return _with_hub_files(config, path.parent) if path.name in HUB_TOKENIZERS else config
     except OSError as error:
         raise InputError(f"cannot read the tokenizer: {describe(error)}") from error
+
+
+def with_template(config: Config, template: str | os.PathLike[str]) -> Config:
+    """`template` is Jinja, or the path of a file that has it."""
+    if not isinstance(template, (str, os.PathLike)):
+        raise InputError(f"a template is a text or a path, not {type(template).__name__}")
+    if isinstance(template, str) and "{" in template:
+        return replace(config, template=template)
+    try:
+        return replace(config, template=_read_template(Path(template)))
+    except OSError as error:
+        raise InputError(f"cannot read the template: {describe(error)}") from error
+
+
+def _read_template(path: Path) -> str:
+    """As in `transformers`, the newline that ends the file is not part of the prompt."""
+    with naming(os.fspath(path)):
+        template = decode(path.read_bytes()).replace("\r\n", "\n").removesuffix("\n")
+        if not template:
+            raise InputError("it is empty")
+    return template
+
+
+def _with_built_in_turns(config: Config) -> Config:
+    model_type = config.model_type
+    # Files from before there were types are known by their tokenizer.
+    if model_type == "" and not config.affixes and _GEMMA_OPEN.encode() in config.tokenizer:
+        model_type = "gemma3"
+    if config.template or model_type not in _BUILT_IN_TURNS:
+        return config
+    return replace(config, affixes=_BUILT_IN_TURNS[model_type], trims=True)
 
 
 def _with_hub_files(config: Config, folder: Path) -> Config:
     """They fill in what the container leaves out."""
     settings = _json_object(folder / "tokenizer_config.json")
     template = settings.get("chat_template")
-    if (file := folder / "chat_template.jinja").is_file():
-        template = decode(file.read_bytes()).replace("\r\n", "\n")
-    elif isinstance(template, list):  # of named templates
+    if isinstance(template, list):  # of named templates
         named = (entry for entry in template if isinstance(entry, dict))
         template = next((e.get("template") for e in named if e.get("name") == "default"), None)
+    if (file := folder / "chat_template.jinja").is_file():
+        template = _read_template(file)
+    elif isinstance(template, str):
+        template = template.removesuffix("\n")
     variables = {}
-    for name in ("bos_token", "eos_token"):
-        token = settings.get(name)
+    for name in (name for name in settings if name.endswith("_token")):
+        token = settings[name]
         if isinstance(text := token.get("content") if isinstance(token, dict) else token, str):
             variables[name] = text
     ends = _json_object(folder / "generation_config.json").get("eos_token_id")
@@ -86,8 +135,9 @@ def _with_hub_files(config: Config, folder: Path) -> Config:
     stops: list[Token] = [(id,) for id in ends if isinstance(id, int)]
     if stops and "eos_token" in variables:
         stops.append(variables["eos_token"])
-    if isinstance(template, str) and not (config.template or config.affixes):
+    if not (config.template or config.affixes):
         # Such a template writes the start token itself, if the model takes one.
+        template = template if isinstance(template, str) else ""
         config = replace(config, template=template, template_variables=variables)
     return replace(config, stops=config.stops or tuple(stops))
 
@@ -112,16 +162,23 @@ def _with_llm_metadata(config: Config, content: memoryview) -> Config:
         suppressed=tuple(metadata.suppressed.ids),
         template=_text(metadata.template),
         affixes=_affixes(metadata.affixes),
+        model_type=_model_type(metadata),
+        channels=tuple((_text(x.start), _text(x.end)) for x in metadata.channels if x.end),
         sampling=_sampling(metadata.sampler),
     )
 
 
+def _model_type(metadata: Any) -> str:
+    known = (field.name for field, _ in metadata.model_type.ListFields())
+    return next(known, "other") if metadata.HasField("model_type") else ""
+
+
 def _sampling(sampler: Any) -> Sampling:
-    """A field that is left out reads as zero."""
-    if not sampler.type or sampler.type == _GREEDY or sampler.top_k == 1:
+    """A field that is left out reads as zero, so a sampler with no temperature is greedy."""
+    if sampler.type == _GREEDY or sampler.top_k == 1:
         return Sampling()
     try:
-        return Sampling(sampler.temperature or 1.0, max(sampler.top_k, 0), sampler.top_p or 1.0)
+        return Sampling(sampler.temperature, max(sampler.top_k, 0), sampler.top_p or 1.0)
     except InputError as error:
         raise ModelError(str(error)) from error
 
@@ -173,13 +230,7 @@ def _with_sentencepiece(config: Config, content: memoryview) -> Config:
 
 
 def _with_compressed_json(config: Config, content: memoryview) -> Config:
-    size = int.from_bytes(content[:_SIZE_BYTES], "little")
-    limits.check("archive_bytes", size, "the unpacked tokenizer")
-    try:
-        tokenizer = zlib.decompressobj().decompress(content[_SIZE_BYTES:], max(size, 1))
-    except zlib.error as error:
-        raise ModelError(f"it is damaged: {error}") from error
-    return replace(config, tokenizer=tokenizer)
+    return replace(config, tokenizer=decompressed(content))
 
 
 _READERS = {

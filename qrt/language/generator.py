@@ -5,22 +5,25 @@ from __future__ import annotations
 import functools
 import os
 import time
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from numbers import Integral
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from qrt.errors import InputError, naming
 from qrt.format import Source
 from qrt.format.files import find_model
-from qrt.language.config import read_config, with_tokenizer
+from qrt.language.config import read_config, with_template, with_tokenizer
 from qrt.language.decoder import Decoder
-from qrt.language.prompt import Message, encode_chat, encode_text
+from qrt.language.messages import read_messages
+from qrt.language.prompt import encode_latest_turns, encode_text
 from qrt.language.sampling import Sampling
-from qrt.language.stops import resolve_stops, until_text
+from qrt.language.schema import JsonConstraint, Vocabulary
+from qrt.language.stops import marker_ids, resolve_stops, until_text
 from qrt.numerics import GENERATING
 from qrt.runtime.precompiled import Paths
 from qrt.tokenizing.tokenizer import Tokenizer, open_tokenizer
@@ -35,6 +38,7 @@ class Answer(Iterator[str]):
     tokens: list[int] = field(default_factory=list)
     finish_reason: str | None = None  # "stop", "max_tokens" or "cache_full"
     seconds: list[float] = field(default_factory=list, repr=False)  # that each token took
+    dropped_messages: int = 0  # the oldest ones, for which the context had no room
     _pieces: Iterator[str] = field(default=iter(()), repr=False, compare=False)
 
     def __next__(self) -> str:
@@ -51,6 +55,7 @@ class Generator:
     Args:
         tokenizer: a tokenizer.json, a SentencePiece model, or a Hugging Face folder with one.
             It takes the place of the container's.
+        template: a chat template in place of the model's: Jinja, or the path of a file with it.
         context: the most tokens that the KV cache holds. None is as many as the model's can.
         threads: how many cores to use. None uses as many as pay off.
         jit: False runs the NumPy kernels.
@@ -68,6 +73,7 @@ class Generator:
         model: Source,
         *,
         tokenizer: str | os.PathLike[str] | None = None,
+        template: str | os.PathLike[str] | None = None,
         context: int | None = None,
         threads: int | None = None,
         jit: bool = True,
@@ -84,6 +90,8 @@ class Generator:
             }
             self._decoder = Decoder(file, config.sliding_window, options, context)
         self._config = config if tokenizer is None else with_tokenizer(config, Path(tokenizer))
+        if template is not None:
+            self._config = with_template(self._config, template)
         self._tokenizer_name = "the model's tokenizer" if tokenizer is None else tokenizer
         self._vocabulary = self._decoder.spec.vocabulary
         self._suppressed = [id for id in config.suppressed if 0 <= id < self._vocabulary]
@@ -98,6 +106,7 @@ class Generator:
         temperature: float | None = None,
         top_k: int | None = None,
         top_p: float | None = None,
+        repetition_penalty: float | None = None,
         seed: int | None = None,
         stop: Collection[int] | None = None,
     ) -> Iterator[int]:
@@ -106,47 +115,66 @@ class Generator:
         Args:
             temperature: 0 takes the likeliest token. This, `top_k` and `top_p` default to the
                 container's, and to the likeliest token if it names none.
+            repetition_penalty: above 1, tokens that the answer already has are less likely.
             stop: ids that end the answer and are not yielded, in place of the model's own.
         """
         prompt = _whole_numbers(ids, "ids")
         stops = self._stops[0] if stop is None else _whole_numbers(stop, "stop")
-        sampling = self._config.sampling.overridden(temperature, top_k, top_p)
-        self._check(prompt, max_tokens, seed)
+        sampling = self._config.sampling.overridden(temperature, top_k, top_p, repetition_penalty)
+        _check_counts(max_tokens=max_tokens, seed=seed)
+        self._check(prompt)
         return self._generate(Answer(len(prompt)), prompt, max_tokens, sampling, seed, stops)
 
     def stream(
         self,
-        prompt: str | Sequence[Message],
+        prompt: str | Sequence[Mapping[str, Any]],
         *,
         raw: bool = False,
+        thinking: bool | None = None,
+        json_schema: Mapping[str, Any] | str | None = None,
         max_tokens: int | None = None,
         temperature: float | None = None,
         top_k: int | None = None,
         top_p: float | None = None,
+        repetition_penalty: float | None = None,
         seed: int | None = None,
         stop: str | Collection[str] | None = None,
     ) -> Answer:
         """Yield the answer to a user's text, or to messages with a "role" and a "content".
 
+        A content is a text, or a list of parts such as `{"type": "text", "text": "Hello"}`.
+        If the context has no room for an answer, the oldest turns are dropped.
+
         Args:
             raw: continue the text itself, without the chat template.
-            stop: texts that end the answer, as the model's stop tokens do. With `()`, none does.
+            thinking: whether the model reasons before it answers, if its template has a switch.
+            json_schema: the answer is JSON that follows it.
+            stop: texts that end the answer, as the model's stop tokens do.
         """
-        if raw and isinstance(prompt, str):
-            ids = encode_text(prompt, self._tokenizer, self._config)
-        elif raw:
-            raise InputError("a raw prompt is one text, not a list of messages")
+        _check_counts(max_tokens=max_tokens, seed=seed)
+        sampling = self._config.sampling.overridden(temperature, top_k, top_p, repetition_penalty)
+        thinking = _checked_thinking(thinking, raw=raw, is_json=json_schema is not None)
+        if not raw:
+            ids, dropped = self._encode_chat(prompt, thinking, max_tokens)
+        elif isinstance(prompt, str):
+            ids, dropped = encode_text(prompt, self._tokenizer, self._config), 0
         else:
-            messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            ids = encode_chat(messages, self._tokenizer, self._config)
-        stop_ids, stop_texts = self._stops_with(stop)
-        sampling = self._config.sampling.overridden(temperature, top_k, top_p)
-        self._check(ids, max_tokens, seed)
-        answer = Answer(len(ids))
+            raise InputError("a raw prompt is one text, not a list of messages")
+        self._check(ids)
+        stop_ids, stop_texts = self._stops
+        constraint = None
+        if json_schema is not None:
+            # The model's stop texts would end the answer in the middle of a value.
+            constraint, stop_texts = JsonConstraint(json_schema, self._json_vocabulary), []
+        stop_texts = stop_texts + _texts(stop)
+        answer = Answer(len(ids), dropped_messages=dropped)
 
         def pieces() -> Iterator[str]:
-            tokens = self._generate(answer, ids, max_tokens, sampling, seed, stop_ids)
-            text = self._tokenizer.stream(tokens, continues_text=raw or not self.has_template)
+            text = self._tokenizer.stream(
+                self._generate(answer, ids, max_tokens, sampling, seed, stop_ids, constraint),
+                continues_text=raw or not self.has_template,
+                shown=marker_ids(self._config, self._tokenizer),
+            )
             if (yield from until_text(text, stop_texts)):
                 answer.finish_reason = "stop"
 
@@ -165,29 +193,36 @@ class Generator:
 
     @functools.cached_property
     def _stops(self) -> tuple[set[int], list[str]]:
-        stops = self._config.stops
         if self._config.tokenizer:
-            return resolve_stops(stops, self._tokenizer)
+            return resolve_stops(self._config, self._tokenizer)
+        stops = self._config.stops
         return {stop[0] for stop in stops if isinstance(stop, tuple) and len(stop) == 1}, []
 
-    def _stops_with(self, stop: str | Collection[str] | None) -> tuple[set[int], list[str]]:
-        if stop is None:
-            return self._stops
-        texts = list(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else [stop]
-        if not all(isinstance(text, str) and text for text in texts):
-            raise InputError(f"stop must be texts that are not empty, not {stop!r}")
-        return (self._stops[0], self._stops[1] + texts) if texts else (set(), [])
+    @functools.cached_property
+    def _json_vocabulary(self) -> Vocabulary:
+        return Vocabulary(self._tokenizer, self._vocabulary, {*self._stops[0], *self._suppressed})
 
-    def _check(self, prompt: list[int], max_tokens: int | None, seed: int | None) -> None:
-        for name, value in ("max_tokens", max_tokens), ("seed", seed):
-            if value is not None and not (isinstance(value, Integral) and value >= 0):
-                raise InputError(f"{name} must be a whole number from 0 up, not {value!r}")
+    def _encode_chat(
+        self,
+        prompt: str | Sequence[Mapping[str, Any]],
+        thinking: bool | None,
+        max_tokens: int | None,
+    ) -> tuple[list[int], int]:
+        """The answer gets a quarter of the context, or what it asks for, up to half."""
+        room = self.capacity // 4 if max_tokens is None else min(max_tokens, self.capacity // 2)
+        return encode_latest_turns(
+            read_messages(prompt), self._tokenizer, self._config, thinking, self.capacity - room
+        )
+
+    def _check(self, prompt: list[int]) -> None:
         if not prompt:
             raise InputError("the prompt is empty")
         if len(prompt) > self.capacity:
+            is_limited = self.capacity < self._decoder.spec.capacity
+            way_out = "give more context" if is_limited else "export the model with a longer cache"
             raise InputError(
                 f"the prompt has {len(prompt):,} tokens, but the model's KV cache holds "
-                f"{self.capacity:,}: shorten it, or export the model with a longer cache"
+                f"{self.capacity:,}: shorten it, or {way_out}"
             )
         if foreign := [id for id in prompt if not 0 <= id < self._vocabulary]:
             raise InputError(
@@ -203,6 +238,7 @@ class Generator:
         sampling: Sampling,
         seed: int | None,
         stops: Collection[int],
+        constraint: JsonConstraint | None = None,
     ) -> Iterator[int]:
         random, sequence = np.random.default_rng(seed), self._decoder.begin(prompt)
         while len(answer.tokens) != max_tokens:
@@ -211,16 +247,49 @@ class Generator:
                 return
             start = time.perf_counter()
             logits = self._decoder.logits(sequence)
+            sampling.penalize(logits, answer.tokens)
             logits[self._suppressed] = -np.inf
+            if constraint:
+                constraint.mask(logits, stops)
             token = sampling.choose(logits, random)
             if token in stops:
                 answer.finish_reason = "stop"
                 return
             sequence.append(token)
             answer.tokens.append(token)
+            if constraint:
+                constraint.append(token)
             answer.seconds.append(time.perf_counter() - start)
             yield token
+            if constraint and constraint.is_complete:
+                answer.finish_reason = "stop"
+                return
         answer.finish_reason = "max_tokens"
+
+
+def _check_counts(**counts: int | None) -> None:
+    for name, value in counts.items():
+        if value is not None and not (isinstance(value, Integral) and value >= 0):
+            raise InputError(f"{name} must be a whole number from 0 up, not {value!r}")
+
+
+def _checked_thinking(thinking: bool | None, *, raw: bool, is_json: bool) -> bool | None:
+    if thinking not in (None, True, False):
+        raise InputError(f"thinking must be True, False or None, not {thinking!r}")
+    if thinking is not None and raw:
+        raise InputError("thinking is a switch of the chat template, which a raw prompt leaves out")
+    if thinking and is_json:
+        raise InputError("an answer that follows a JSON schema has no place for thinking")
+    return None if thinking is None and not is_json else bool(thinking)
+
+
+def _texts(stop: str | Collection[str] | None) -> list[str]:
+    if stop is None:
+        return []
+    texts = list(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else [stop]
+    if not all(isinstance(text, str) and text for text in texts):
+        raise InputError(f"stop must be texts that are not empty, not {stop!r}")
+    return texts
 
 
 def _whole_numbers(values: Iterable[int], name: str) -> list[int]:

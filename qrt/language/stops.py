@@ -4,16 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Generator, Iterable, Sequence
 
-from qrt.language.config import Token
+from qrt.language.config import Config
 from qrt.tokenizing.tokenizer import Tokenizer
 
 
-def resolve_stops(stops: Sequence[Token], tokenizer: Tokenizer) -> tuple[set[int], list[str]]:
+def marker_ids(config: Config, tokenizer: Tokenizer) -> set[int]:
+    """The control tokens that set an answer's reasoning apart."""
+    pieces = (piece for marker in config.reasoning_markers for piece in tokenizer.split(marker))
+    return {piece for piece in pieces if isinstance(piece, int)}
+
+
+def resolve_stops(config: Config, tokenizer: Tokenizer) -> tuple[set[int], list[str]]:
     """A model's stop tokens as ids and as texts. If it names none, any special token ends it."""
-    if not stops:
-        return set(tokenizer.special), []
+    if not config.stops:
+        return set(tokenizer.special) - marker_ids(config, tokenizer), []
     ids, texts = set(), []
-    for stop in stops:
+    for stop in config.stops:
         if not isinstance(stop, str) and len(stop) == 1:
             ids.add(stop[0])
             continue

@@ -15,10 +15,11 @@ if TYPE_CHECKING:  # for PyInstaller: see qrt/on_demand.py
     import google.protobuf.descriptor_pool
     import google.protobuf.message
     import google.protobuf.message_factory  # noqa: F401
+    import llguidance  # noqa: F401
     import sentencepiece  # noqa: F401
     import tokenizers  # noqa: F401
 
-_LIBRARIES = "tokenizers sentencepiece jinja2 protobuf"
+_LIBRARIES = "tokenizers sentencepiece jinja2 protobuf llguidance"
 
 
 def library(name: str) -> ModuleType:
@@ -26,5 +27,5 @@ def library(name: str) -> ModuleType:
         return on_demand.module(name)
     except ImportError as error:
         raise UnsupportedError(
-            f"this model needs {name}, which cannot be imported: pip install {_LIBRARIES}"
+            f"{name} is needed, and cannot be imported: pip install {_LIBRARIES}"
         ) from error

@@ -12,7 +12,10 @@ from qrt.tokenizing.extra import library
 MESSAGES = {
     # LiteRT-LM
     "LlmMetadata": """1:start_token:Token 2:stop_tokens:[Token] 3:affixes:Roles 4:sampler:Sampler
-        7:template:string 9:suppressed:Ids""",
+        6:model_type:ModelType 7:template:string 8:channels:[Channel] 9:suppressed:Ids""",
+    "ModelType": "2:gemma3n:Unread 3:function_gemma:Unread 4:gemma3:Unread",
+    "Unread": "",
+    "Channel": "2:start:string 3:end:string",
     "Token": "1:ids:Ids 2:text:string",
     "Ids": "1:ids:[int32]",
     "Roles": "1:user:Affixes 2:assistant:Affixes 3:system:Affixes",

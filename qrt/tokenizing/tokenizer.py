@@ -8,9 +8,10 @@ template can write one. In a user's text, its characters are spelled out like an
 from __future__ import annotations
 
 import abc
+import functools
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from qrt.errors import InputError, ModelError
@@ -21,6 +22,7 @@ Piece = str | int
 """Plain text, or the id of a control token."""
 
 _MARKER = re.compile(r"<.+>|\[.+\]")
+_BYTE_PIECE = re.compile("<0x([0-9A-F]{2})>")
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 _PAD_TOKENS = ("[PAD]", "<pad>", "<PAD>", "<|pad|>", "<|padding|>", "<|endoftext|>")
 
@@ -38,7 +40,7 @@ class Tokenizer(abc.ABC):
 
     def __init__(self, controls: dict[str, int], special: Iterable[int], start: Sequence[int]):
         self.controls = controls
-        self.special = frozenset(special)  # these are never shown
+        self.special = frozenset(special)  # these are no part of a text
         self.start = tuple(start)  # what the tokenizer itself puts before a text
         self._texts = {id: text for text, id in controls.items()}
         longest_first = sorted(filter(None, controls), key=len, reverse=True)
@@ -60,8 +62,10 @@ class Tokenizer(abc.ABC):
         groups = ([piece] if isinstance(piece, int) else self._plain(piece) for piece in pieces)
         return [id for group in groups for id in group]
 
-    def stream(self, ids: Iterable[int], *, continues_text: bool) -> Iterator[str]:
-        """Decode ids as they come, in whole characters."""
+    def stream(
+        self, ids: Iterable[int], *, continues_text: bool, shown: Collection[int] = ()
+    ) -> Iterator[str]:
+        """Decode ids as they come, in whole characters. Special ones are silent, if not `shown`."""
         # A tokenizer may drop the space that starts a text, so later tokens follow a dummy one.
         dummy = self._plain("a")
         context = dummy if continues_text else []
@@ -69,6 +73,8 @@ class Tokenizer(abc.ABC):
         text = ""
         for id in ids:
             if id in self.special:
+                if id in shown:
+                    yield self._texts[id]
                 continue
             pending.append(id)
             text = self.decode(context + pending)[len(self.decode(context)) :]
@@ -81,6 +87,10 @@ class Tokenizer(abc.ABC):
     @abc.abstractmethod
     def decode(self, ids: Sequence[int]) -> str:
         """Special tokens have no text. Nor have ids past the end, where logits are padded."""
+
+    @abc.abstractmethod
+    def token_bytes(self) -> dict[int, bytes]:
+        """What each token adds to a text. Control tokens and the unknown one are left out."""
 
     @abc.abstractmethod
     def _plain(self, text: str) -> list[int]:
@@ -124,6 +134,8 @@ class _HuggingFace(Tokenizer):
             raise ModelError(f"it is JSON, but no tokenizer.json: {error!r}") from error
         super().__init__(controls, special, start)
         self.frame = Frame(tuple(map(int, start)), tuple(map(int, end)), pad)
+        self._is_byte_level = "ByteLevel" in json.dumps(description.get("decoder"))
+        self._size = len(description["model"].get("vocab", ())) + len(added)
 
     def encode(self, pieces: Iterable[Piece]) -> list[int]:
         # How a text is split can depend on its neighbours, so first try it all at once.
@@ -136,6 +148,11 @@ class _HuggingFace(Tokenizer):
     def decode(self, ids: Sequence[int]) -> str:
         shown = [id for id in ids if id not in self.special and self._library.id_to_token(id)]
         return self._library.decode(shown, skip_special_tokens=False)
+
+    def token_bytes(self) -> dict[int, bytes]:
+        ids = (id for id in range(self._size) if id not in self._texts and id not in self.special)
+        read = _from_byte_characters if self._is_byte_level else _from_piece
+        return {id: read(text) for id in ids if (text := self._library.id_to_token(id))}
 
     def _plain(self, text: str) -> list[int]:
         ids = self._encode(text, finds_controls=False)
@@ -187,11 +204,13 @@ class _SentencePiece(Tokenizer):
 
     def decode(self, ids: Sequence[int]) -> str:
         text = self._decoder.decode([id for id in ids if 0 <= id < self._size])
-        if not self._characters:
-            return text
-        table = self._characters
-        data = (bytes([table.index(c)]) if c in table else c.encode() for c in text)
-        return b"".join(data).decode(errors="replace")
+        return _from_byte_characters(text).decode(errors="replace") if self._characters else text
+
+    def token_bytes(self) -> dict[int, bytes]:
+        decoder = self._decoder
+        ids = (id for id in range(self._size) if id not in self._texts and id != decoder.unk_id())
+        read = _from_byte_characters if self._characters else _from_piece
+        return {id: read(decoder.id_to_piece(id)) for id in ids}
 
     def _plain(self, text: str) -> list[int]:
         if self._characters:
@@ -203,6 +222,19 @@ def _pad_id(id_of: Callable[[str], int | None], tokens: Iterable[str]) -> int:
     return next((id for id in map(id_of, tokens) if id is not None), 0)
 
 
+def _from_piece(piece: str) -> bytes:
+    """SentencePiece has a sign for the space, and pieces for single bytes."""
+    if byte := _BYTE_PIECE.fullmatch(piece):
+        return bytes.fromhex(byte[1])
+    return piece.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
+
+
+def _from_byte_characters(text: str) -> bytes:
+    table = _byte_characters()
+    return b"".join(bytes([table.index(c)]) if c in table else c.encode() for c in text)
+
+
+@functools.cache
 def _byte_characters() -> str:
     """GPT-2's character for each byte: itself if it is visible, else the next one past Latin-1."""
     stand_ins = map(chr, range(256, 512))

@@ -83,6 +83,72 @@ def test_a_piped_prompt(generate, prompts, monkeypatch, encoding):
     assert prompts == [["Be brief.", "Café?"]]
 
 
+@pytest.fixture
+def pipe(monkeypatch):
+    """The end that writes to standard input."""
+    reading, writing = os.pipe()
+    with open(reading) as stdin, open(writing, "wb") as writer:
+        monkeypatch.setattr("sys.stdin", stdin)
+        yield writer
+
+
+@pytest.mark.parametrize(("piped", "asked"), [("Café.\r\n", "Café.\n\nWhy?"), ("\n", "Why?")])
+def test_a_piped_document_comes_before_the_prompt(generate, prompts, pipe, piped, asked):
+    pipe.write(piped.encode("utf-16"))
+    pipe.close()
+    assert generate("Why?").out == "Yes.\n"
+    assert prompts == [[asked]]
+
+
+def test_a_pipe_that_stays_silent_does_not_hang_a_script(generate, pipe, monkeypatch):
+    monkeypatch.setattr("qrt.cli.commands.generate._PIPE_SECONDS", 0.01)
+    done = generate("Why?")
+    assert done.out == "Yes.\n" and "only the prompt is answered" in done.err
+
+
+def test_at_a_terminal_a_slow_pipe_is_waited_for(generate, prompts, pipe, monkeypatch):
+    def tell(message):
+        if "waiting" in message:
+            pipe.write(b"Late.")
+            pipe.close()
+
+    monkeypatch.setattr("qrt.cli.commands.generate._PIPE_SECONDS", 0.01)
+    monkeypatch.setattr("qrt.cli.terminal.tell", tell)
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    generate("Why?")
+    assert prompts == [["Late.\n\nWhy?"]]
+
+
+def test_a_terminal_is_not_read_when_there_is_a_prompt(generate, prompts, typed):
+    typed("Typed ahead\n")
+    generate("Why?")
+    assert prompts == [["Why?"]]
+
+
+def test_stop_texts(generate):
+    assert generate("Hi", "--stop", "x", "--stop", "s.").out == "Ye\n"
+
+
+def test_a_template_from_a_file_and_its_switch_for_thinking(generate, saved):
+    template = "{{ messages[0].content }}{{ 'Y' if enable_thinking else 'e' }}\r\n"
+    arguments = "Hi", "--template", saved(template.encode("utf-8-sig"), "t.jinja")
+    assert generate(*arguments, "--thinking").out == "es.\n"
+    assert generate(*arguments, "--no-thinking").out == "s.\n"
+
+
+def test_a_json_schema(generate, saved):
+    pytest.importorskip("llguidance")
+    schema = '{"const": {"a": [1]}}'
+    for argument in schema, saved(schema.encode("utf-16"), "schema.json"):
+        assert json.loads(generate("Hi", "--json-schema", argument).out) == {"a": [1]}
+
+
+def test_a_chat_goes_on_when_the_context_is_full(generate, typed):
+    typed("A\n" * 6)
+    done = generate()
+    assert done.out == "Yes.\n" * 6 and "messages are left out" in done.err
+
+
 @pytest.mark.skipif(os.name == "nt", reason="NUL counts as a terminal")
 def test_a_closed_standard_input_is_an_empty_prompt(generate, monkeypatch):
     monkeypatch.setattr("sys.stdin", None)
@@ -120,6 +186,11 @@ def test_a_tflite_with_a_tokenizer(qrt, saved):
         (["Hi", "--raw", "--system", "x"], "--system needs"),
         (["Hi", "--tokenizer", "absent.json"], "absent.json: No such file"),
         (["Hi", "--top-p", "2"], "top_p"),
+        (["Hi", "--repetition-penalty", "0"], "repetition_penalty"),
+        (["Hi", "--context", "8"], "give more context"),
+        (["Hi", "--raw", "--thinking"], "a raw prompt"),
+        (["Hi", "--template", "absent.jinja"], "absent.jinja: No such file"),
+        (["Hi", "--json-schema", "absent.json"], "absent.json: No such file"),
     ],
 )
 def test_mistakes(generate, arguments, message):

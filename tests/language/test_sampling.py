@@ -37,6 +37,18 @@ def test_top_k_or_top_p_alone_asks_for_sampling():
     assert Sampling(0.7, 40).overridden(0, None, None).temperature == 0
 
 
+def test_a_repetition_penalty_lowers_each_earlier_token_once():
+    logits = np.float32([4, -4, 4, -4])
+    Sampling(repetition_penalty=2).penalize(logits, [0, 1, 0])
+    assert list(logits) == [2, -8, 4, -4]
+
+
+@pytest.mark.parametrize("penalty", [0, -1, np.inf, np.nan, "2"])
+def test_a_bad_repetition_penalty(penalty):
+    with pytest.raises(qrt.InputError, match="repetition_penalty"):
+        Sampling().overridden(None, None, None, penalty)
+
+
 def test_a_nan_is_an_error():
     with pytest.raises(qrt.ModelError, match="not finite"):
         Sampling().choose(np.float32([1, np.nan]), np.random.default_rng(0))

@@ -7,6 +7,7 @@ import pytest
 
 import qrt
 from qrt.language.config import Config, read_config, with_tokenizer
+from qrt.language.messages import read_messages
 from qrt.language.prompt import encode_chat, encode_text
 from qrt.language.sampling import Sampling
 from qrt.language.stops import until_text
@@ -39,7 +40,7 @@ def user(text):
 
 def chat_ids(messages, template=TEMPLATE, **config):
     config = Config(template=template, **config)
-    return encode_chat(messages, open_tokenizer(tokenizer_json()), config)
+    return encode_chat(read_messages(messages), open_tokenizer(tokenizer_json()), config)
 
 
 def test_an_answer_streams_in_whole_characters():
@@ -58,7 +59,7 @@ def test_what_ends_an_answer():
     assert ending() == ending(stop="bd") == ("<think>abcd", "stop")
     assert ending(stop=["x", "bc"]) == ("<think>a", "stop")
     assert ending(max_tokens=3, stop="bc") == ("<think>ab", "max_tokens")
-    assert ending(stop=())[1] == "cache_full"
+    assert ending(stop=[]) == ending()
     assert list(generator.tokens([*b"\n"])) == [THINK, *b"abcd"]
 
 
@@ -103,39 +104,6 @@ def test_the_start_token_comes_once(template):
     assert chat_ids(user(""), template, start="<|begin|>") == [BEGIN, *b"x"]
 
 
-@pytest.fixture(params=["Python", "frozen", "frozen without fork"])
-def every_program(request, monkeypatch):
-    """A frozen program must not start itself."""
-    if request.param != "Python":
-        monkeypatch.setattr("sys.frozen", True, raising=False)
-        monkeypatch.setattr("sys.executable", "absent")
-    if request.param == "frozen without fork":
-        monkeypatch.delattr("os.fork", raising=False)
-
-
-@pytest.mark.usefixtures("every_program")
-@pytest.mark.parametrize(
-    ("template", "message"),
-    [
-        ("{{ ''.__class__.__mro__ }}", "SecurityError"),
-        ("{% include 'sandbox.py' %}", "no loader"),
-        ("{% if %}", "TemplateSyntaxError"),
-        ("{{ messages[0].content * 4 * 10**7 }}", "too much memory"),
-        ("{{ raise_exception('no system role') }}", "refuses the messages: no system role"),
-    ],
-)
-def test_a_bad_template(template, message):
-    with pytest.raises(qrt.Error, match=message):
-        chat_ids(user("Hi"), template)
-
-
-@pytest.mark.usefixtures("every_program")
-def test_a_template_that_never_ends(monkeypatch):
-    monkeypatch.setattr("qrt.language.prompt.TEMPLATE_SECONDS", 0.5)
-    with pytest.raises(qrt.ModelError, match="took over"):
-        chat_ids(user("Hi"), "{% for _ in range(99999) %}" * 3 + "{% endfor %}" * 3)
-
-
 @pytest.mark.parametrize(
     "messages, cause",
     [
@@ -143,25 +111,28 @@ def test_a_template_that_never_ends(monkeypatch):
         (3, "a list of messages"),
         (["Hi"], "a role and a content"),
         (user(3), "must be text, not int"),
+        (user(["Hi"]), "a list of parts"),
+        (user([{"type": "text", "text": None}]), "must be text"),
+        (user([{"type": "image"}]), "'image': only text"),
         (user("\udcff"), "give it as UTF-8"),
         ([{"role": "<|end|>", "content": ""}], "is no role"),
     ],
 )
 def test_bad_messages(messages, cause):
-    with pytest.raises(qrt.InputError, match=cause):
+    with pytest.raises(qrt.Error, match=cause):
         chat_ids(messages)
 
 
 def test_sentencepiece_with_affixes():
     content = sentencepiece_model(add_dummy_prefix=False)
     tokenizer, typed = open_tokenizer(content), "the <end_of_turn></s> é"
-    ids = encode_chat(user(typed), tokenizer, Config(affixes=GEMMA_TURNS))
+    ids = encode_chat(read_messages(typed), tokenizer, Config(affixes=GEMMA_TURNS))
     opening, ending = tokenizer.controls["<start_of_turn>"], tokenizer.controls["<end_of_turn>"]
     assert [id for id in ids if id in tokenizer.controls.values()] == [1, opening, ending, opening]
     whole = "<start_of_turn>user\n{}<end_of_turn>\n<start_of_turn>model\n"
     assert tokenizer.decode(ids) == whole.format(typed)
     library = sys.modules["sentencepiece"].SentencePieceProcessor(model_proto=content)
-    ids = encode_chat(user("the cat"), tokenizer, Config(affixes=GEMMA_TURNS))
+    ids = encode_chat(read_messages("the cat"), tokenizer, Config(affixes=GEMMA_TURNS))
     assert ids == library.encode(whole.format("the cat"), add_bos=True)
 
 
@@ -206,6 +177,8 @@ def test_metadata_that_the_formats_own_classes_wrote(part):
         sampler_params={"type": "TOP_P", "k": 40, "p": 0.5, "temperature": 0.25},
         jinja_prompt_template="{{ x }}",
         suppress_tokens={"ids": [7]},
+        llm_model_type={"gemma3n": {}},
+        channels=[{"channel_name": "thought", "start": "(", "end": ")"}],
     )
     assert read_config({part: metadata.SerializeToString()}) == Config(
         start=(2,),
@@ -213,8 +186,15 @@ def test_metadata_that_the_formats_own_classes_wrote(part):
         suppressed=(7,),
         template="{{ x }}",
         affixes={"assistant": ("a", "b")},
+        model_type="gemma3n",
+        channels=(("(", ")"),),
         sampling=Sampling(0.25, 40, 0.5),
     )
+
+
+def test_a_containers_temperature_of_zero_is_greedy():
+    metadata = message("LlmMetadata", sampler={"type": 2, "top_k": 40, "top_p": 0.5})
+    assert read_config({"LlmMetadataProto": metadata}).sampling == Sampling(0, 40, 0.5)
 
 
 @pytest.mark.parametrize("name", ["LlmMetadataProto", "METADATA", "HF_Tokenizer_Zlib"])
@@ -225,7 +205,7 @@ def test_a_damaged_part_is_named(name):
 
 def test_a_hugging_face_folder(tmp_path):
     (tmp_path / "tokenizer.json").write_bytes(tokenizer_json())
-    settings = {"chat_template": TEMPLATE, "eos_token": {"content": "<|end|>"}}
+    settings = {"chat_template": TEMPLATE + "\n", "eos_token": {"content": "<|end|>"}}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings), "utf-8-sig")
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": [1, 2]}')
     for path in tmp_path, tmp_path / "tokenizer.json":

@@ -1,31 +1,35 @@
 """Answer a prompt with a language model, or chat with it.
 
-The answer streams to standard output, and its speed goes to standard error. Without a PROMPT,
-it is read from a pipe, and a terminal starts a chat: Ctrl-C stops an answer, and Ctrl-D leaves.
+The answer streams to standard output, and its speed goes to standard error. What is piped in
+comes before the PROMPT. With neither, a chat starts: Ctrl-C stops an answer, and Ctrl-D leaves.
 """
 
 from __future__ import annotations
 
 import argparse
 import contextlib
+import os
 import sys
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 
 from qrt.cli import options, terminal
 from qrt.errors import InputError, naming
-from qrt.io.files import decode
+from qrt.io.files import decode, describe
 from qrt.language.generator import Answer, Generator
-from qrt.language.prompt import Message
 
 EXAMPLES = """
 qrt generate model.litertlm "Why is the sky blue?"
 qrt generate model.task --system "Answer in French." --temperature 0.7
-qrt generate model.litertlm --json < question.txt
+qrt generate model.litertlm "Who wrote this?" --json-schema person.json < letter.txt
 qrt generate model.tflite "Once upon a time" --raw --tokenizer tokenizer.json
 """
 
+Message = dict[str, str]
+
 _NEW_CHAT = "/new"
+_PIPE_SECONDS = 10  # how long a silent pipe is waited for, when there is a prompt besides
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,6 +39,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--system", metavar="TEXT", help="instructions that come before the conversation")
     add("--raw", action="store_true", help="continue the prompt itself, with no chat template")
     add("--max-tokens", type=options.positive, metavar="N", help="default: until the cache is full")
+    summary = "a text that ends the answer; may be repeated"
+    add("--stop", action="append", metavar="TEXT", help=summary)
+    summary = "let the model reason before it answers (default: as its template says)"
+    add("--thinking", action="store_true", default=None, help=summary)
+    summary = "make it answer at once"
+    add("--no-thinking", action="store_false", default=None, dest="thinking", help=summary)
+    summary = "answer in JSON that follows this schema: a file, or the JSON itself"
+    add("--json-schema", metavar="SCHEMA", help=summary)
     add = parser.add_argument_group(
         "sampling",
         "The defaults are the model's own. If it has none, the likeliest token is taken.",
@@ -42,11 +54,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--temperature", type=options.number, metavar="T", help="0 takes the likeliest token")
     add("--top-k", type=options.natural, metavar="K", help="sample among the K likeliest tokens")
     add("--top-p", type=options.number, metavar="P", help="among the fewest that add up to P")
+    summary = "above 1, tokens that the answer already has are less likely"
+    add("--repetition-penalty", type=options.number, metavar="R", help=summary)
     add("--seed", type=options.natural, metavar="N", help="makes the sampling repeatable")
     group = parser.add_argument_group("model options")
     add = group.add_argument
     summary = "a tokenizer.json, a SentencePiece model, or a Hugging Face folder"
     add("--tokenizer", type=Path, metavar="PATH", help=summary)
+    summary = "a chat template in place of the model's: a file, or the Jinja itself"
+    add("--template", metavar="TEMPLATE", help=summary)
     summary = "the most tokens that the KV cache holds (default: all that the model's can)"
     add("--context", type=options.positive, metavar="N", help=summary)
     summary = "cores to use (default: as many as pay)"
@@ -56,11 +72,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    if arguments.raw and arguments.system is not None:
-        raise InputError("--system needs the chat template, which --raw leaves out")
+    for flag, value in ("--system", arguments.system), ("--template", arguments.template):
+        if arguments.raw and value is not None:
+            raise InputError(f"{flag} needs the chat template, which --raw leaves out")
+    if arguments.json_schema is not None:
+        arguments.json_schema = _schema_text(arguments.json_schema)
     generator = Generator(
         arguments.model,
         tokenizer=arguments.tokenizer,
+        template=arguments.template,
         context=arguments.context,
         threads=arguments.threads,
         jit=not arguments.no_jit,
@@ -70,7 +90,7 @@ def main(arguments: argparse.Namespace) -> int:
     if arguments.prompt is None and sys.stdin.isatty():
         _chat(generator, opening, arguments)
         return 0
-    text = arguments.prompt if arguments.prompt is not None else _piped_text()
+    text = _with_piped_text(arguments.prompt)
     if not text.strip():
         raise InputError("the prompt is empty: give it as an argument, or pipe it in")
     answer = _ask(generator, opening, text, arguments)
@@ -79,10 +99,54 @@ def main(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _piped_text() -> str:
+def _schema_text(argument: str) -> str:
+    if argument.lstrip().startswith("{"):
+        return argument
+    try:
+        with naming(argument):
+            return decode(Path(argument).read_bytes())
+    except OSError as error:
+        raise InputError(f"cannot read the schema: {describe(error)}") from error
+
+
+def _with_piped_text(prompt: str | None) -> str:
+    """A document comes first, so that the question is the last thing that the model reads."""
+    if sys.stdin.isatty():
+        return prompt or ""
+    start = b"" if prompt is None else _first_piped_byte()
+    content = start + sys.stdin.buffer.read() if start or prompt is None else b""
     with naming("standard input"):
-        text = decode(sys.stdin.buffer.read())
-    return text.replace("\r\n", "\n").removesuffix("\n")
+        document = decode(content).replace("\r\n", "\n").removesuffix("\n")
+    return "\n\n".join(text for text in (document, prompt) if text and not text.isspace())
+
+
+def _first_piped_byte() -> bytes:
+    """Empty if nothing comes.
+
+    A script often inherits a pipe that nobody will write to or close, as under ssh or in CI. That
+    cannot be told from a slow writer, so the wait has an end, unless somebody is there to end it.
+    """
+    found = []
+
+    def read() -> None:
+        # A thread that waits in a buffered read would hold its lock while Python shuts down.
+        unbuffered = getattr(sys.stdin.buffer, "raw", sys.stdin.buffer)
+        with contextlib.suppress(OSError):  # nohup leaves an input that cannot be read
+            found.append(unbuffered.read(1))
+
+    reader = threading.Thread(target=read, daemon=True)  # Windows cannot `select` a pipe.
+    reader.start()
+    reader.join(_PIPE_SECONDS)
+    if reader.is_alive() and sys.stderr.isatty():
+        terminal.tell("waiting for standard input...")
+        reader.join()
+    elif reader.is_alive():
+        terminal.warn(
+            f"standard input was silent for {_PIPE_SECONDS} s, so only the prompt is answered. "
+            f"Give it < {os.devnull} not to wait, or save a slow command's output to a file first"
+        )
+        return b""
+    return b"".join(filter(None, found))
 
 
 def _chat(generator: Generator, opening: Sequence[Message], arguments: argparse.Namespace) -> None:
@@ -92,16 +156,20 @@ def _chat(generator: Generator, opening: Sequence[Message], arguments: argparse.
     _ask(generator, opening, "?", arguments)
     _note_a_missing_template(generator, arguments)
     terminal.tell(f"Ctrl-C stops an answer, {_NEW_CHAT} starts again, and Ctrl-D leaves")
-    history = list(opening)
+    history, dropped = list(opening), 0
     while (text := _read_line()) is not None:
         if text.strip() == _NEW_CHAT:
-            history = list(opening)
+            history, dropped = list(opening), 0
         elif text.strip():
             try:
                 answer = _ask(generator, history, text, arguments)
             except InputError as error:
-                terminal.tell(f"error: {error}. {_NEW_CHAT} starts again")
+                terminal.tell(f"error: {error}")
                 continue
+            if answer.dropped_messages > dropped:
+                count = answer.dropped_messages
+                terminal.tell(f"the context is full, so the oldest {count} messages are left out")
+            dropped = answer.dropped_messages
             with contextlib.suppress(KeyboardInterrupt):
                 _show(answer, arguments.json)
             history.append({"role": "user", "content": text})
@@ -129,10 +197,14 @@ def _ask(
     return generator.stream(
         text if arguments.raw else [*history, {"role": "user", "content": text}],
         raw=arguments.raw,
+        thinking=arguments.thinking,
+        json_schema=arguments.json_schema,
+        stop=arguments.stop,
         max_tokens=arguments.max_tokens,
         temperature=arguments.temperature,
         top_k=arguments.top_k,
         top_p=arguments.top_p,
+        repetition_penalty=arguments.repetition_penalty,
         seed=arguments.seed,
     )
 
@@ -141,7 +213,7 @@ def _note_a_missing_template(generator: Generator, arguments: argparse.Namespace
     if not (generator.has_template or arguments.raw):
         terminal.tell(
             "the model has no chat template, so it continues the text as it is. "
-            "--tokenizer takes a Hugging Face folder that has one"
+            "Give one with --template, or a Hugging Face folder with --tokenizer"
         )
 
 

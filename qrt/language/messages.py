@@ -1,0 +1,78 @@
+"""A conversation: what a caller may pass as one, and where its oldest turns can be cut off."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from qrt.errors import InputError, UnsupportedError
+
+SURROGATES = re.compile("[\ud800-\udfff]")
+
+_INSTRUCTIONS = ("system", "developer")  # roles
+_EXAMPLE = "[{'role': 'user', 'content': 'Hello'}]"
+_EXAMPLE_PARTS = "[{'type': 'text', 'text': 'Hello'}]"
+
+
+class Message(NamedTuple):
+    role: str
+    text: str
+
+
+def read_messages(prompt: str | Sequence[Mapping[str, Any]]) -> list[Message]:
+    """A text is the user's. A content that is a list of parts is joined."""
+    if isinstance(prompt, str):
+        return [Message("user", checked_text(prompt))]
+    if not (isinstance(prompt, Sequence) and prompt):
+        raise InputError(f"a prompt is a text, or a list of messages such as {_EXAMPLE}")
+    return [_read_message(message) for message in prompt]
+
+
+def checked_text(text: object) -> str:
+    if not isinstance(text, str):
+        raise InputError(f"the prompt must be text, not {type(text).__name__}")
+    if SURROGATES.search(text):
+        raise InputError("the prompt has bytes that are not text: give it as UTF-8")
+    return text
+
+
+def cuts(messages: Sequence[Message], length: Callable[[Message], int], step: int) -> list[int]:
+    """Where a shortened conversation may start: at 0, about every `step`, and at its last turn.
+
+    These places stay as the conversation grows, so several prompts in a row start alike, and
+    reuse the KV cache. Dropping one more turn each time would compute every prompt anew.
+    """
+    starts = [at for at, message in enumerate(messages) if message.role == "user"]
+    places, passed = [0], 0
+    for previous, start in itertools.pairwise(starts):
+        passed += sum(map(length, messages[previous:start]))
+        if passed >= step or start == starts[-1]:
+            places.append(start)
+            passed = 0
+    return places
+
+
+def starting_at(messages: Sequence[Message], cut: int) -> list[Message]:
+    """Instructions are never dropped."""
+    return [each for at, each in enumerate(messages) if at >= cut or each.role in _INSTRUCTIONS]
+
+
+def _read_message(message: object) -> Message:
+    if not (isinstance(message, Mapping) and message.keys() >= {"role", "content"}):
+        raise InputError(f"each message has a role and a content, as in {_EXAMPLE}")
+    role, content = message["role"], message["content"]
+    if not (isinstance(role, str) and role.isidentifier()):
+        raise InputError(f"{role!r} is no role: use system, user or assistant")
+    if isinstance(content, (list, tuple)):
+        content = "".join(map(_text_of_part, content))
+    return Message(role, checked_text(content))
+
+
+def _text_of_part(part: object) -> str:
+    if isinstance(part, Mapping) and part.get("type", "text") != "text":
+        raise UnsupportedError(f"a message has a part of type {part['type']!r}: only text is read")
+    if not (isinstance(part, Mapping) and "text" in part):
+        raise InputError(f"a content is a text, or a list of parts such as {_EXAMPLE_PARTS}")
+    return checked_text(part["text"])

@@ -1,0 +1,82 @@
+"""Writing a conversation with a Jinja template, whichever form of content that reads."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from qrt.errors import InputError, ModelError
+from qrt.language.isolation import ask_sandbox
+from qrt.language.messages import Message
+
+TEMPLATE_SECONDS = 10
+
+# It stands for the text of a message. No trimming, escaping or change of case alters digits.
+_PROBE = "7301{:08}"
+_PROBES = re.compile(_PROBE.replace("{:08}", r"\d{8}"))
+
+
+def render(template: str, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+    """The conversation, up to where the model's next answer starts."""
+    as_parts = _roles_read_as_parts(template, messages, variables)
+    return _text(_ask(template, messages, as_parts, variables))
+
+
+def _roles_read_as_parts(
+    template: str, messages: Sequence[Message], variables: Mapping[str, Any]
+) -> set[str]:
+    """A template that gets content in the wrong form often just writes nothing, so it is tried."""
+    probes = [Message(message.role, _PROBE.format(at)) for at, message in enumerate(messages)]
+    # Strings come first, since a template that expects one would print a list as Python does.
+    with_strings = _ask(template, probes, (), variables)
+    if "text" in with_strings:
+        as_parts = set(_lost_roles(messages, with_strings["text"]))
+    else:
+        as_parts = {message.role for message in messages}
+    with_parts = _ask(template, probes, as_parts, variables) if as_parts else with_strings
+    # If parts fail, the cause is what strings lost.
+    probed = with_parts["text"] if "text" in with_parts else _text(with_strings, with_parts)
+    if lost := _lost_roles(messages, probed):
+        way_out = "give one that writes it, with --template or template="
+        if lost[-1] not in ("user", "assistant"):
+            way_out = f"put it in the user's message, or {way_out}"
+        raise ModelError(
+            f"the chat template leaves out the text of a {lost[-1]!r} message: {way_out}"
+        )
+    return as_parts
+
+
+def _lost_roles(messages: Sequence[Message], probed: str) -> list[str]:
+    written = set(_PROBES.findall(probed))
+    return [
+        role
+        for at, (role, text) in enumerate(messages)
+        if text and _PROBE.format(at) not in written
+    ]
+
+
+def _ask(
+    template: str,
+    messages: Sequence[Message],
+    as_parts: Collection[str],
+    variables: Mapping[str, Any],
+) -> dict[str, str]:
+    conversation = [
+        {"role": role, "content": [{"type": "text", "text": text}] if role in as_parts else text}
+        for role, text in messages
+    ]
+    variables = {**variables, "messages": conversation, "add_generation_prompt": True}
+    request = json.dumps({"template": template, "variables": variables}).encode()
+    return json.loads(ask_sandbox(request, TEMPLATE_SECONDS))
+
+
+def _text(*replies: Mapping[str, str]) -> str:
+    """That of the first reply. If it has none, all of them tell why."""
+    if "text" in replies[0]:
+        return replies[0]["text"]
+    if refusals := [reply["refusal"] for reply in replies if "refusal" in reply]:
+        raise InputError(f"the chat template refuses the messages: {refusals[0]}")
+    errors = dict.fromkeys(reply["error"] for reply in replies)
+    raise ModelError(f"the chat template failed: {'; with content as parts, '.join(errors)}")
