@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -25,19 +25,20 @@ from qrt.cker.arithmetic import quantized_activations as fixed
 from qrt.cker.arithmetic.fixed_point import power_of_two
 from qrt.cker.arithmetic.functions import UnaryParams, unary
 from qrt.cker.arithmetic.lookup import (
+    Function,
+    Interpolation,
     LookupParams,
     every_value,
-    interpolate,
     interpolation_table,
     lookup,
     sampled_table,
 )
 from qrt.cker.arithmetic.quantize import QuantizeParams, dequantize, quantize
-from qrt.cker.arithmetic.rescale import Rescale
+from qrt.cker.arithmetic.rescale import OutputStage, Rescale
 from qrt.cker.eltwise import EltwiseParams, eltwise
 
 Params = EltwiseParams | UnaryParams
-Sigmoid = Callable[[np.ndarray, float], np.ndarray]
+Table = np.ndarray | Function  # the results, or else a formula of the stored values
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,10 +70,17 @@ class Tabulation:
         target = self.target
         return np.clip(steps + target.zero_point, target.low, target.high).astype(target.dtype)
 
+    def ramp(self, rescale: Rescale, low: int, high: int) -> fixed.Ramp:
+        output = OutputStage(rescale, int(self.target.zero_point), low, high, self.target.dtype)
+        return fixed.Ramp(int(self.source.zero_point), output)
+
+    def unclamped(self) -> fixed.Ramp:
+        return self.ramp(self.rescale(), self.target.low, self.target.high)
+
     def sampled(self) -> np.ndarray:
         return sampled_table(self.real, self.source, self.target)
 
-    def interpolated(self, at_most_zero: float | None = None) -> np.ndarray:
+    def interpolated(self, at_most_zero: float | None = None) -> Table:
         """Sampled for 8 bits. `at_most_zero` is the value where a function is not defined."""
 
         def function(x: np.ndarray) -> np.ndarray:
@@ -85,25 +93,24 @@ class Tabulation:
         knots = interpolation_table(
             function, float(source.scale), int(source.zero_point), float(target.scale)
         )
-        return interpolate(knots, every_value(source.dtype))
+        return Interpolation(knots)
 
 
-def _clipped(t: Tabulation) -> np.ndarray:
+def _clipped(t: Tabulation) -> Table:
     bounds = ACTIVATION_RANGES[t.node.name]
-    return np.clip(t.stored(t.rescale()(t.steps)), *quantized_range(t.node, bounds))
+    return t.ramp(t.rescale(), *quantized_range(t.node, bounds))
 
 
-def _relu6(t: Tabulation) -> np.ndarray:
+def _relu6(t: Tabulation) -> Table:
     if not t.node.numerics.unscaled_relu6:
         return _clipped(t)
-    zero, six = quantize(t.source, np.array([0, 6], np.float32))
-    return np.clip(every_value(t.source.dtype), zero, six)
+    zero, six = quantize(t.source, np.array([0, 6], np.float32)).tolist()
+    return fixed.Ramp(0, OutputStage(Rescale.by(1), 0, zero, six, t.source.dtype))
 
 
-def _leaky_relu(t: Tabulation) -> np.ndarray:
-    alpha, x = t.node.options["alpha"], t.steps
-    below = t.rescale(abs(alpha))(x)
-    return t.stored(np.where(x >= 0, t.rescale()(x), -below if alpha < 0 else below))
+def _leaky_relu(t: Tabulation) -> Table:
+    alpha = t.node.options["alpha"]
+    return replace(t.unclamped(), below_zero=t.rescale(abs(alpha)), falls_below_zero=alpha < 0)
 
 
 def _hard_swish(t: Tabulation) -> np.ndarray:
@@ -114,19 +121,21 @@ def _hard_swish(t: Tabulation) -> np.ndarray:
     return t.stored(fixed.hard_swish(t.steps, unwrapped(t.node, to_gate), to_output))
 
 
-def _sigmoid(of_int8: Sigmoid, of_int16: Sigmoid, t: Tabulation) -> np.ndarray:
+def _sigmoid(t: Tabulation, *, is_tanh: bool) -> Table:
     if t.is_int16 and power_of_two(float(t.target.scale)) == -15:
-        return t.stored(of_int16(t.steps, float(t.source.scale)))
+        sigmoid = fixed.InterpolatedSigmoid.at(float(t.source.scale), is_tanh=is_tanh)
+        is_symmetric = not (t.source.zero_point or t.target.zero_point)
+        return sigmoid if is_symmetric else t.stored(sigmoid(t.steps).astype(np.int64))
     if t.source.dtype == np.int8 and t.node.numerics.fixed_point_sigmoids:
-        return of_int8(t.steps, float(t.source.scale))
+        return (fixed.int8_tanh if is_tanh else fixed.int8_logistic)(t.steps, float(t.source.scale))
     return t.sampled()
 
 
-_logistic = functools.partial(_sigmoid, fixed.int8_logistic, fixed.interpolated_logistic)
-_tanh = functools.partial(_sigmoid, fixed.int8_tanh, fixed.interpolated_tanh)
+_logistic = functools.partial(_sigmoid, is_tanh=False)
+_tanh = functools.partial(_sigmoid, is_tanh=True)
 
 
-def _log(t: Tabulation) -> np.ndarray:
+def _log(t: Tabulation) -> Table:
     return t.interpolated(at_most_zero=float(dequantize(t.target, np.array(t.target.low))))
 
 
@@ -136,7 +145,7 @@ def _sqrt(t: Tabulation) -> np.ndarray:
     return t.stored(np.trunc(root / t.target.scale))
 
 
-def _rsqrt(t: Tabulation) -> np.ndarray:
+def _rsqrt(t: Tabulation) -> Table:
     """An input that is not positive gives the highest value."""
     if t.is_int16 and not t.node.numerics.int16_like_int8:
         return t.interpolated(at_most_zero=float(dequantize(t.target, np.array(t.target.high))))
@@ -149,7 +158,7 @@ def _rsqrt(t: Tabulation) -> np.ndarray:
 @dataclass(frozen=True)
 class Row:
     params: Params | Callable[[Node], Params]
-    table: Callable[[Tabulation], np.ndarray] = Tabulation.sampled
+    table: Callable[[Tabulation], Table] = Tabulation.sampled
     traits: Trait = Trait.NONE
     types: tuple[str, ...] = (*FLOATS, *QUANTIZED)
     output_range: Range | None = None
@@ -204,7 +213,7 @@ ROWS = {
     "COS": Row(UnaryParams("cos")),
     "ABS": Row(
         UnaryParams("abs"),
-        lambda t: t.stored(t.rescale()(np.abs(t.steps))),
+        lambda t: replace(t.unclamped(), is_even=True),
         Trait.QUANTIZES,
         _SIGNED,
     ),
@@ -224,7 +233,8 @@ def _configure(row: Row, node: Node) -> Layer:
     plain_integers = "int32" in row.types and not is_rescaled(x)
     if x.type in QUANTIZED and not plain_integers:
         table = row.table(Tabulation(node, params, affine(node, x), affine(node, node.output)))
-        return elementwise(node, lookup, LookupParams(table))
+        tabulated = LookupParams.of(table, x.dtype) if callable(table) else LookupParams(table)
+        return elementwise(node, lookup, tabulated)
     return elementwise(node, eltwise if isinstance(params, EltwiseParams) else unary, params)
 
 

@@ -16,7 +16,6 @@ from qrt.backend_cpu.recurrent.lstm_operands import LSTMOperands, clip_limit
 from qrt.backend_cpu.recurrent.operands import Extent
 from qrt.backend_cpu.scales import integer_limits
 from qrt.cker.arithmetic.fixed_point import power_of_two
-from qrt.cker.arithmetic.quantized_activations import interpolated_logistic, interpolated_tanh
 from qrt.cker.arithmetic.rescale import OutputStage, Rescale, Rounding
 from qrt.cker.recurrent import integer_lstm as cker
 from qrt.cker.recurrent.integer_lstm import IntegerDense
@@ -87,10 +86,10 @@ def _from_operators(node: Node, extent: Extent, lstm: LSTMOperands) -> cker.Inte
     return cker.IntegerLSTMParams(
         input=_product(node, node.input(), lstm.input, by_row, lstm.biases, rounding),
         recurrent=_product(node, hidden, lstm.recurrent, by_row, (), rounding),
-        logistic=cker.interpolated_table(interpolated_logistic, cker.GATE_INTEGER_BITS),
-        tanh=cker.interpolated_table(interpolated_tanh, cker.GATE_INTEGER_BITS),
+        logistic=cker.interpolated_table(cker.GATE_INTEGER_BITS, is_tanh=False),
+        tanh=cker.interpolated_table(cker.GATE_INTEGER_BITS, is_tanh=True),
         cell_update=replace(update, double_rounding=True),
-        cell_tanh=cker.interpolated_table(interpolated_tanh, update.integer_bits),
+        cell_tanh=cker.interpolated_table(update.integer_bits, is_tanh=True),
         gated=OutputStage(to_hidden, zero_point, *integer_limits(hidden), hidden.dtype),
         time_major=extent.time_major,
         recurrent_bounds=(-(2**15), 2**15 - 1),

@@ -79,15 +79,15 @@ def _exp(word: Word, x: np.ndarray, integer_bits: int) -> np.ndarray:
 
     t = (rest << integer_bits) + word.constant(1 / 8)
     square = times(t, t)
-    higher = shift_right_ties_away(times(square, square), 2) + times(square, t)
-    series = t + shift_right_ties_away(times(higher, word.constant(1 / 3)) + square, 1)
+    higher = word.shift_right_ties_away(times(square, square), 2) + times(square, t)
+    series = t + word.shift_right_ties_away(times(higher, word.constant(1 / 3)) + square, 1)
     centre = word.constant(math.exp(-1 / 8))
-    result = np.minimum(centre + times(centre, series), word.largest)
+    result = word.minimum(centre + times(centre, series), word.largest)
 
     for bit in range(min(integer_bits, 5) + 2):
         factor = word.constant(math.exp(-(2**bit) / 4))
-        result = np.where((quarters >> bit) & 1, times(result, factor), result)
-    return np.where(x == 0, word.largest, np.where(x < -(32 << fraction_bits), 0, result))
+        result = word.where(quarters & (1 << bit) > 0, times(result, factor), result)
+    return word.where(x >= 0, word.largest, word.where(x < -(32 << fraction_bits), 0, result))
 
 
 def _two_over_one_plus(word: Word, x: np.ndarray) -> np.ndarray:
@@ -110,22 +110,33 @@ def exp_on_negative_values(x: ArrayLike, integer_bits: int) -> np.ndarray:
     return _exp(_INT32, np.asarray(x, np.int64), integer_bits)
 
 
-def _tanh(word: Word, x: ArrayLike, integer_bits: int) -> np.ndarray:
+def _tanh(word: Word, x: Any, integer_bits: int) -> Any:
     """In Q0, as (1 - e) / (1 + e) with e = exp(-2 |x|)."""
-    x = np.asarray(x, np.int64)
-    ratio = _two_over_one_plus(word, _exp(word, -np.abs(x), integer_bits + 1))
-    return np.sign(x) * word.saturating_shift_left(ratio - word.constant(1, 2), 2)
+    x = word.wide(x)
+    ratio = _two_over_one_plus(word, _exp(word, -abs(x), integer_bits + 1))
+    magnitude = word.saturating_shift_left(ratio - word.constant(1, 2), 2)
+    return word.where(x > 0, magnitude, word.where(x < 0, -magnitude, 0))
 
 
-def _logistic(word: Word, x: ArrayLike, integer_bits: int) -> np.ndarray:
+def _logistic(word: Word, x: Any, integer_bits: int) -> Any:
     """In Q0, mirrored about (0, 1/2) for a negative x."""
-    x = np.asarray(x, np.int64)
-    upper = _one_over_one_plus(word, _exp(word, -np.abs(x), integer_bits))
-    return np.where(x > 0, upper, np.where(x < 0, word.largest - upper, word.constant(1 / 2)))
+    x = word.wide(x)
+    upper = _one_over_one_plus(word, _exp(word, -abs(x), integer_bits))
+    return word.where(x > 0, upper, word.where(x < 0, word.largest - upper, word.constant(1 / 2)))
 
 
-tanh_int16, tanh_int32 = partial(_tanh, _INT16), partial(_tanh, _INT32)
-logistic_int16, logistic_int32 = partial(_logistic, _INT16), partial(_logistic, _INT32)
+tanh_int32, logistic_int32 = partial(_tanh, _INT32), partial(_logistic, _INT32)
+
+
+@dataclass(frozen=True)
+class FixedPointSigmoid:
+    """The logistic or tanh of an int16, in Q0.15."""
+
+    is_tanh: bool
+    integer_bits: int
+
+    def __call__(self, x: Any, word: Word = _INT16) -> Any:
+        return (_tanh if self.is_tanh else _logistic)(word, x, self.integer_bits)
 
 
 def _leading_31_bits(word: Word, x: np.ndarray, length: np.ndarray) -> np.ndarray:

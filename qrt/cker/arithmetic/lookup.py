@@ -20,6 +20,11 @@ _SEGMENTS = 2**16 >> SEGMENT_BITS
 @dataclass(frozen=True, eq=False)
 class LookupParams:
     table: np.ndarray  # 256 or 65,536 results, indexed by the input's bits read as unsigned
+    formula: Function | None = None  # that made the table, where native code can restate it
+
+    @classmethod
+    def of(cls, formula: Function, dtype: np.dtype) -> LookupParams:
+        return cls(formula(every_value(dtype)).astype(dtype), formula)
 
 
 @banded
@@ -74,3 +79,11 @@ def interpolate(table: np.ndarray, x: np.ndarray) -> np.ndarray:
     segment, within = (x >> SEGMENT_BITS) + _SEGMENTS // 2, x & (2**SEGMENT_BITS - 1)
     rise = (np.diff(table).take(segment) * within + 2 ** (SEGMENT_BITS - 1)) >> SEGMENT_BITS
     return (table.take(segment) + rise).astype(np.int16)
+
+
+@dataclass(frozen=True, eq=False)
+class Interpolation:
+    knots: np.ndarray
+
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        return interpolate(self.knots, x)

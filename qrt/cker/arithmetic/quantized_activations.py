@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -21,10 +22,30 @@ from qrt.cker.arithmetic.fixed_point import (
     short_multiplier,
 )
 from qrt.cker.arithmetic.fixed_point_math import inverse_sqrt_multiplier, logistic_int32, tanh_int32
-from qrt.cker.arithmetic.rescale import Rescale
+from qrt.cker.arithmetic.rescale import OutputStage, Rescale
+from qrt.on_demand import dataclass
 
 _KNOTS_PER_UNIT = 24  # of the int16 logistic's table
 _SIGMOID_INTEGER_BITS = 4  # of the int32 argument of the int8 logistic and tanh
+
+
+@dataclass(frozen=True, eq=False)
+class Ramp:
+    """Two straight lines that meet at zero, and a clamp. It takes and gives stored values."""
+
+    zero_point: int
+    output: OutputStage
+    below_zero: Rescale | None = None  # where the slope's magnitude is another there
+    falls_below_zero: bool = False  # whether that slope is negative
+    is_even: bool = False  # whether it is a function of the magnitude
+
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        steps, output = x.astype(np.int64) - self.zero_point, self.output
+        result = output.rescale(np.abs(steps) if self.is_even else steps)
+        if self.below_zero:
+            below = self.below_zero(steps)
+            result = np.where(steps < 0, -below if self.falls_below_zero else below, result)
+        return np.clip(result + output.zero_point, output.low, output.high)
 
 
 def hard_swish(x: np.ndarray, to_gate: Rescale, to_output: Rescale) -> np.ndarray:
@@ -82,38 +103,52 @@ def _int8_sigmoid(
     return saturate(np.select([x <= -radius, x >= radius], [-128, 127], stored), np.int8)
 
 
-def interpolated_logistic(x: np.ndarray, scale: float) -> np.ndarray:
-    """In Q0.15."""
-    position = _table_position(x, scale, exact_exponents=(-12,))
-    upper = _interpolate_logistic(position, 9, past_the_end=0x7FFF << 10)
-    return np.where(position >= 0, upper + 2**9, 2**25 - upper + 2**9 - 1) >> 10
+@dataclass(frozen=True)
+class InterpolatedSigmoid:
+    """The int16 logistic or tanh, in Q0.15. The latter is 2 logistic(2 x) - 1."""
 
+    is_tanh: bool
+    # These take x to the real value in knots, with 9 fractional bits.
+    multiplier: int
+    shift: int
 
-def interpolated_tanh(x: np.ndarray, scale: float) -> np.ndarray:
-    """In Q0.15, as 2 logistic(2 x) - 1."""
-    position = _table_position(x, scale, exact_exponents=(-12, -11))
-    above_half = _interpolate_logistic(position, 8, past_the_end=0xFFFF << 8) - 2**23
-    return np.where(position >= 0, above_half + 2**7, 2**7 - 1 - above_half) >> 8
+    @classmethod
+    def at(cls, scale: float, *, is_tanh: bool) -> InterpolatedSigmoid:
+        """The multiplier is cut to 15 bits."""
+        exponent = power_of_two(scale)
+        if exponent is not None and exponent in ((-12, -11) if is_tanh else (-12,)):
+            scale = 2.0**exponent
+        factor = min(scale * _KNOTS_PER_UNIT * 2**9, 2**31)
+        shift = next((bits for bits in range(31) if factor * 2**bits > (2**15 - 1) / 2), 31)
+        return cls(is_tanh, int(factor * 2**shift), shift)
 
+    @property
+    def bits(self) -> int:
+        """Of a position, those that lie between two knots."""
+        return 8 if self.is_tanh else 9
 
-def _table_position(x: np.ndarray, scale: float, exact_exponents: tuple[int, ...]) -> np.ndarray:
-    """The real value in knots, with 9 fractional bits, by a multiplier cut to 15 bits."""
-    exponent = power_of_two(scale)
-    if exponent is not None and exponent in exact_exponents:
-        scale = 2.0**exponent
-    factor = min(scale * _KNOTS_PER_UNIT * 2**9, 2**31)
-    shift = next((bits for bits in range(31) if factor * 2**bits > (2**15 - 1) / 2), 31)
-    return (x * int(factor * 2**shift) + (1 << shift >> 1)) >> shift
+    @property
+    def past_the_end(self) -> int:
+        return 0xFFFF << 8 if self.is_tanh else 0x7FFF << 10
 
+    def mirrored(self, upper: Any) -> tuple[Any, Any]:
+        """The results for x and for -x, from the interpolated logistic of x >= 0."""
+        if self.is_tanh:
+            return (upper - (2**23 - 2**7)) >> 8, (2**23 + 2**7 - 1 - upper) >> 8
+        return (upper + 2**9) >> 10, (2**25 + 2**9 - 1 - upper) >> 10
 
-def _interpolate_logistic(position: np.ndarray, bits: int, past_the_end: int) -> np.ndarray:
-    knot, within = np.divmod(np.abs(position), 1 << bits)
-    start, end = (_logistic_knots().take(at, mode="clip") for at in (knot, knot + 1))
-    return np.where(knot < 255, (start << bits) + within * (end - start), past_the_end)
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        position = (x.astype(np.int64) * self.multiplier + (1 << self.shift >> 1)) >> self.shift
+        knot, within = np.divmod(np.abs(position), 1 << self.bits)
+        start, end = (logistic_knots().take(at, mode="clip") for at in (knot, knot + 1))
+        upper = np.where(
+            knot < 255, (start << self.bits) + within * (end - start), self.past_the_end
+        )
+        return saturate(np.where(position >= 0, *self.mirrored(upper)), np.int16)
 
 
 @functools.cache
-def _logistic_knots() -> np.ndarray:
+def logistic_knots() -> np.ndarray:
     """256 values in 0.16, each raised by half of what a chord around it would fall short."""
     before, at, after = (
         2**16 / (1 + np.exp(-(np.arange(255) + offset) / _KNOTS_PER_UNIT))

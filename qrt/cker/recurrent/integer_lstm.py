@@ -7,7 +7,6 @@ entry for each of their rows.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 
 import numpy as np
 
@@ -20,8 +19,9 @@ from qrt.cker.arithmetic.fixed_point import (
     shift_right_ties_away,
     wrap_to_int32,
 )
-from qrt.cker.arithmetic.fixed_point_math import inverse_sqrt_multiplier, logistic_int16, tanh_int16
+from qrt.cker.arithmetic.fixed_point_math import FixedPointSigmoid, inverse_sqrt_multiplier
 from qrt.cker.arithmetic.lookup import LookupParams, every_value, lookup
+from qrt.cker.arithmetic.quantized_activations import InterpolatedSigmoid
 from qrt.cker.arithmetic.rescale import OutputStage, Rescale, Rounding
 from qrt.cker.eltwise import EltwiseParams, eltwise
 from qrt.cker.recurrent.cells import CANDIDATE, FORGET, INPUT, LOGISTIC, OUTPUT, TANH
@@ -36,24 +36,21 @@ NORM_FRACTION_BITS = 10  # of the mean and the normalized values inside a layer 
 
 @functools.cache
 def logistic_table() -> LookupParams:
-    values = logistic_int16(every_value(np.dtype(np.int16)), GATE_INTEGER_BITS)
-    return LookupParams(values.astype(np.int16))
+    return LookupParams.of(FixedPointSigmoid(False, GATE_INTEGER_BITS), np.dtype(np.int16))
 
 
 @functools.cache
 def tanh_table(integer_bits: int) -> LookupParams:
     if not 0 <= integer_bits <= 6:  # TFLite has no fixed-point tanh there
         return truncated_table(TANH, integer_bits)
-    return LookupParams(tanh_int16(every_value(np.dtype(np.int16)), integer_bits).astype(np.int16))
+    return LookupParams.of(FixedPointSigmoid(True, integer_bits), np.dtype(np.int16))
 
 
 @functools.cache
-def interpolated_table(
-    function: Callable[[np.ndarray, float], np.ndarray], integer_bits: int
-) -> LookupParams:
+def interpolated_table(integer_bits: int, *, is_tanh: bool) -> LookupParams:
     """The function of the int16 LOGISTIC or TANH operator."""
-    steps = every_value(np.dtype(np.int16)).astype(np.int64)
-    return LookupParams(saturate(function(steps, 2.0 ** (integer_bits - 15)), np.int16))
+    sigmoid = InterpolatedSigmoid.at(2.0 ** (integer_bits - 15), is_tanh=is_tanh)
+    return LookupParams.of(sigmoid, np.dtype(np.int16))
 
 
 @functools.cache

@@ -173,6 +173,9 @@ def _lookup(k: Kernel, node: Lookup, indices: Value) -> Value:
             table = table.view(U8) ^ np.uint8(SIGN_BIT)
         return np.ascontiguousarray(table).view(U8).reshape(_TABLE_ENTRIES, size).T.copy()
 
+    if size > 1 and k.isa.prefers_size:  # It loads entry by entry, so they can stay whole.
+        whole = k.table_for((node, indices.dtype), lambda: byte_tables().T.copy().view(node.dtype))
+        return k.isa.gather(whole, indices.as_indices())
     tables, unsigned = k.table_for((node, indices.dtype), byte_tables), np.dtype(f"u{size}")
     found = k.isa.lookup(tables, indices).astype(unsigned)
     for byte in range(1, size):

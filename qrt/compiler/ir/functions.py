@@ -6,14 +6,15 @@ None may become a call into the C library: generated code is loaded without a sy
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
 from qrt.cker.arithmetic.fixed_point_math import Word
+from qrt.cker.arithmetic.lookup import SEGMENT_BITS
 from qrt.compiler.ir.kernel import Kernel
-from qrt.compiler.ir.values import F32, F64, I32, I64, Value
+from qrt.compiler.ir.values import F32, F64, I16, I32, I64, U32, Value
 
 _MANTISSA_BITS, _EXPONENT_BIAS = 23, 127  # of float32
 _ALL_INTEGERS_FROM = 2**_MANTISSA_BITS  # a float32 this large has no fraction
@@ -206,6 +207,31 @@ def shift_right_ties_away(x: Value, exponent: Value | int) -> Value:
     if isinstance(exponent, int):
         return (x + (1 << (exponent - 1)) + sign_mask(x)) >> exponent if exponent else x
     return (x + ((1 << exponent) >> 1) - ((x < 0) & (exponent > 0)).astype(x.dtype)) >> exponent
+
+
+def gather(k: Kernel, key: Hashable, table: np.ndarray, indices: Value) -> Value:
+    """Entries of the table that has this key. An int32 index past its end gets the last one."""
+    inside = k.value(f"freeze {indices}", U32, indices.lanes).minimum(len(table) - 1)
+    return k.isa.gather(k.table_for(key, lambda: table), inside)
+
+
+def interpolate(k: Kernel, table: np.ndarray, x: Value) -> Value:
+    """cker's `interpolate`, of int32 lanes that are saturated to int16 first.
+
+    A segment's start and its slope are the two halves of an int32, so each lane takes one load.
+    """
+
+    def segments() -> np.ndarray:
+        return np.stack([table[:-1], np.diff(table)], axis=1).view(I32)
+
+    pointer = k.table_for(table.tobytes(), segments)
+    from_lowest = x.clamp(-(2**15), 2**15 - 1) + 2**15
+    # As 16 bits, even a lane that holds garbage stays within the table.
+    indices = from_lowest.astype(I16).as_indices() >> SEGMENT_BITS
+    found = k.isa.gather(pointer, indices)
+    slope, within = found >> 16, from_lowest & (2**SEGMENT_BITS - 1)
+    rise = (slope * within + 2 ** (SEGMENT_BITS - 1)) >> SEGMENT_BITS
+    return (found + rise).astype(I16).astype(I32)
 
 
 class VectorWord(Word):

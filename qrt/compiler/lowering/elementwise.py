@@ -5,20 +5,27 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from qrt import on_demand
 from qrt.cker.arithmetic import functions, lookup, quantize
 from qrt.cker.eltwise import EltwiseParams, eltwise
 from qrt.compiler.ir import complex_numbers, costs, libm, requantize
 from qrt.compiler.ir import functions as vector
 from qrt.compiler.ir.complex_numbers import C64
 from qrt.compiler.ir.kernel import Kernel
-from qrt.compiler.ir.values import BOOL, F32, F64, I32, I64, Value, concatenate
+from qrt.compiler.ir.values import BOOL, F32, F64, I16, I32, I64, Value
 from qrt.compiler.lowering.context import Lowering
 from qrt.compiler.lowering.division import DIVISIONS, check_divisor, divide_integers
 from qrt.compiler.lowering.rules import constant, is_constant, lowers, require
 from qrt.compiler.memory.views import View
+
+if TYPE_CHECKING:
+    from qrt.compiler.lowering import formulas
+else:
+    formulas = on_demand.Module("qrt.compiler.lowering.formulas")
 
 # (x, alpha, beta) -> y, by the names of cker's eltwise algorithms.
 ELTWISE: dict[str, Callable[[Value, float, float], Value]] = {
@@ -247,9 +254,10 @@ def _requantize(lower: Lowering, params: quantize.RequantizeParams, x: View) -> 
 
 
 def look_up_words(k: Kernel, params: lookup.LookupParams, x: Value) -> Value:
-    """Look 16-bit values up in a table of 65,536 entries, with one scalar load for each lane."""
-    table, indices = k.table_for(params, lambda: params.table), x.as_indices()
-    return concatenate([(table + indices.lane(at)).load() for at in range(x.lanes)])
+    """Look 16-bit values up in a table of 65,536 entries, or compute what it has."""
+    if k.isa.prefers_size:
+        return formulas.evaluate(k, params, x.view(I16))
+    return k.isa.gather(k.table_for(params, lambda: params.table), x.as_indices())
 
 
 @lowers(lookup.lookup)

@@ -18,7 +18,7 @@ from qrt.compiler.ir.byte_affine import ByteAffine
 from qrt.compiler.ir.expression import apply, values_of
 from qrt.compiler.ir.kernel import Kernel
 from qrt.compiler.ir.loaded import Loaded
-from qrt.compiler.ir.values import BOOL, F32, I32, U8, Value
+from qrt.compiler.ir.values import BOOL, F32, I8, I32, U8, Value
 from qrt.compiler.lowering.context import Lowering
 from qrt.compiler.lowering.elementwise import dequantized, function_named, quantized
 from qrt.compiler.lowering.rules import RULES, lowers
@@ -69,7 +69,8 @@ def _combined(
 def _add_or_sub(sign: int, lower: Lowering, params: cker.AddParams, a: View, b: View) -> View:
     """`sign` is that of b. On bytes, one affine function usually replaces the three rescales."""
     combine, stage = operator.add if sign > 0 else operator.sub, params.output
-    if a.dtype.itemsize > 1 or capacity(lower.output.size) < _LEAST_SIZE_TO_FIT:
+    is_worth_fitting = lower.isa.prefers_size or capacity(lower.output.size) >= _LEAST_SIZE_TO_FIT
+    if a.dtype.itemsize > 1 or not is_worth_fitting:
         return _on_common_scale(combine, lower, params, a, b)
     # It is fitted while kernels are emitted, when the other cores have work too.
     affine = functools.cache(functools.partial(_affine_for, sign, params, a.dtype))
@@ -154,6 +155,11 @@ def _evaluate_affine(affine: Affine, stage: OutputStage, k: Kernel, a: Value, b:
         c = affine.c + (affine.offset << affine.shift)
         if by_dots := ByteAffine.of(affine.a, affine.b, c, affine.shift, stage):
             return by_dots.evaluate(k, a, b)
+    if k.isa.prefers_size:  # Bytes are stored signed, and c can make up for that.
+        i, j = (with_sign(x, I8).astype(I32) for x in (a, b))
+        c = affine.c + 128 * (affine.a + affine.b)
+        centred = (i * Loaded(affine.a) + Loaded(c) + j * Loaded(affine.b)) >> Loaded(affine.shift)
+        return requantize.narrow(k, centred, affine.offset, stage.low, stage.high, stage.dtype)
     i, j = (with_sign(x, U8).astype(I32) for x in (a, b))
     centred = (i * Loaded(affine.a) + j * Loaded(affine.b) + Loaded(affine.c)) >> affine.shift
     return requantize.narrow(k, centred, affine.offset, stage.low, stage.high, stage.dtype)

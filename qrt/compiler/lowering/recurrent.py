@@ -51,6 +51,7 @@ from qrt.compiler.lowering.reductions import fold, widened
 from qrt.compiler.lowering.rules import Declined, lowers, require
 from qrt.compiler.memory.views import Buffer, View
 from qrt.compiler.passes.fusion import fuse
+from qrt.graph.extents import same
 
 Cell = Callable[..., Sequence[View]]
 """(the input's product, *state) -> the next state, hidden state first. All are [batch, n]."""
@@ -71,17 +72,25 @@ def _over_time(
     is_one_step = len(x.shape) == 2
     outer = (1, x.shape[0]) if is_one_step else x.shape[:2]
     time_first = (0, 1, 2) if time_major or is_one_step else (1, 0, 2)
-    from_input = product(lower.reshape(x, -1, x.shape[-1]))
-    from_input = lower.reshape(from_input, *outer, -1).transpose(time_first)
-    count, batch, _ = from_input.shape
+    # Where size comes first, each step makes its own product, and those of all are never stored.
+    is_step_by_step = lower.isa.prefers_size
+    rows = lower.reshape(x, -1, x.shape[-1])
+    inputs = lower.contiguous(rows) if is_step_by_step else product(rows)
+    inputs = lower.reshape(inputs, *outer, -1).transpose(time_first)
+    count, batch, _ = inputs.shape
     carried = [lower.load_state(part, batch, part.size // batch) for part in state]
+    if is_step_by_step and same(count, 1):  # Steps of their own can share their code.
+        following = cell(product(inputs.regrouped(*inputs.shape[1:])), *carried)
+        for part, value in zip(state, following):
+            lower.store_state(value, part)
+        return lower.reshape(following[0], *outer, -1)
     result = lower.new(state[0].dtype, (*outer, carried[0].shape[1]))
 
     # The body reads and writes placeholder buffers, which Scan points at one row of each sequence.
     first, direction = (count - 1, -1) if backwards else (0, 1)
     sequences = {
         Buffer(view.buffer.dtype, 0): view.narrow(0, first, count, direction)
-        for view in (from_input, result.transpose(time_first))
+        for view in (inputs, result.transpose(time_first))
     }
     row_input, row_output = (
         View(buffer, view.dtype, view.shape[1:], view.strides[1:])
@@ -89,7 +98,7 @@ def _over_time(
     )
 
     with lower.apart() as cell_steps:
-        hidden, *other_state = cell(row_input, *carried)
+        hidden, *other_state = cell(product(row_input) if is_step_by_step else row_input, *carried)
         lower.write(hidden, row_output)
     body = fuse(cell_steps, [row_output.buffer, *(part.buffer for part in other_state)])
     # These copies are kept from fusion, which could move them before a read of the old state.
@@ -275,11 +284,15 @@ def _integer_step(
     lower: Lowering, lstm: IntegerLSTMParams, from_input: View, hidden: View, cell: View
 ) -> list[View]:
     from_hidden = integer_product(lower, lstm.recurrent, hidden, *lstm.recurrent_bounds)
-    summed = lower.map(lambda k, a, b: _saturated(a + b), I32, from_input, from_hidden)
+
+    def add(k: Kernel, a: Value, b: Value) -> Value:
+        return _saturated(a.astype(I32) + b).astype(a.dtype)
+
+    summed = lower.map(add, from_input.dtype, from_input, from_hidden)
     totals, update = _gates(summed, lstm.coupled), lstm.cell_update
 
     def gate(index: int, table: LookupParams) -> Expression:
-        total: Expression = totals[index]
+        total = widened(totals[index])
         if lstm.peephole and index != CANDIDATE:
             rescale = lstm.peephole.rescales[index]
 
@@ -332,8 +345,9 @@ def _integer_step(
 
 @lowers(integer_lstm.integer_lstm, live=True)
 def _integer_lstm(lower: Lowering, params: IntegerLSTMParams, x: View, *state: View) -> View:
+    totals = I16 if lower.isa.prefers_size else I32
     product = functools.partial(
-        integer_product, lower, params.input, low=_INT16_MIN, high=_INT16_MAX
+        integer_product, lower, params.input, low=_INT16_MIN, high=_INT16_MAX, dtype=totals
     )
     cell = functools.partial(_integer_step, lower, params)
     return _over_time(lower, x, params.time_major, product, cell, state)

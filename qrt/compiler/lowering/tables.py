@@ -63,7 +63,8 @@ def lower_table(lower: Lowering, layer: Layer, operands: Sequence[View], table: 
     source, results = table
     if results.itemsize == source.dtype.itemsize == 1 and _is_identity(results):
         return replace(source, dtype=results.dtype)
-    if results.dtype == F32 and layer.kernel in _CONVERSIONS:
+    is_too_large = source.dtype == I16 and lower.isa.prefers_size and layer.kernel in RULES
+    if results.dtype == F32 and (layer.kernel in _CONVERSIONS or is_too_large):
         result = RULES[layer.kernel](lower, layer.params, *operands)
     elif source.dtype == I16:
         # cker's table is indexed by the bits read as unsigned, so negative values come last.

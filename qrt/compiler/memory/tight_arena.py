@@ -24,6 +24,7 @@ from qrt.compiler.steps import Step
 from qrt.compiler.targets import Isa
 
 _BYTES_MOVED_TO_SAVE_ONE = 32
+_MOVER_CODE_BYTES = 128
 _MOST_DETOURS = 64  # each is found by placing the buffers anew
 _CEILING_PRECISION = 512  # the search ends within this fraction of the size
 
@@ -45,7 +46,8 @@ class _Layout(NamedTuple):
 
     @property
     def cost(self) -> float:
-        return self.nbytes + sum(x.nbytes for x in self.written_at) / _BYTES_MOVED_TO_SAVE_ONE
+        moved = sum(life.nbytes for life in self.written_at)
+        return self.nbytes + moved / _BYTES_MOVED_TO_SAVE_ONE + bool(moved) * _MOVER_CODE_BYTES
 
 
 class TightArena(Arena):

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from qrt.compiler.ir.values import I32, Value
-from qrt.compiler.targets.portable import Constants
+from qrt.compiler.ir.values import I32, Pointer, Value
+from qrt.compiler.targets.portable import Constants, by_register
 from qrt.compiler.targets.scalar import Microcontroller
 
 
@@ -25,6 +25,21 @@ def _vrshl(x: Value, counts: Value) -> Value:
 class Helium(Microcontroller):
     name = "helium"
     registers = 8
+
+    def gather(self, table: Pointer, indices: Value) -> Value:
+        """One load that takes a register of offsets, and widens what it finds."""
+        if table.dtype.itemsize > I32.itemsize or indices.lanes < self.lanes:
+            return super().gather(table, indices)
+        code, size = table.code, table.dtype.itemsize
+        name = "llvm.arm.mve.vldr.gather.offset.v4i32.p0.v4i32"
+        code.declare(name, "<4 x i32>", "ptr, <4 x i32>, i32, i32, i32")
+        form = f"i32 {8 * size}, i32 {size.bit_length() - 1}, i32 1"  # bits, shift, is unsigned
+
+        def load(offsets: Value) -> Value:
+            return code.value(f"call <4 x i32> @{name}({table}, {offsets}, {form})", I32, 4)
+
+        found = by_register(load, self.lanes, indices.astype(I32))
+        return found.astype(np.dtype(f"u{size}")).view(table.dtype)
 
     def rescaler(
         self,

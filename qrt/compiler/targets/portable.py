@@ -346,8 +346,11 @@ class Portable:
 
     def lookup(self, table: Pointer, indices: Value) -> Value:
         """Look bytes up in a table of 256 bytes. The indices are read as unsigned."""
-        wide = indices.as_indices()
-        return concatenate([(table + wide.lane(at)).load() for at in range(indices.lanes)])
+        return self.gather(table, indices.as_indices())
+
+    def gather(self, table: Pointer, indices: Value) -> Value:
+        """Entries of any type. Every lane must have an index within the table."""
+        return concatenate([(table + indices.lane(at)).load() for at in range(indices.lanes)])
 
     def settle(self, values: Sequence[Value]) -> None:
         """A scheduling barrier: these values are computed before any later load.

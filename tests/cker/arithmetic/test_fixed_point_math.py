@@ -20,8 +20,8 @@ def test_exp(integer_bits):
 @pytest.mark.parametrize("integer_bits", range(7))
 def test_tanh_and_logistic(integer_bits):
     real = INT16 / 2 ** (15 - integer_bits)
-    tanh = fixed_point_math.tanh_int16(INT16, integer_bits)
-    logistic = fixed_point_math.logistic_int16(INT16, integer_bits)
+    tanh = fixed_point_math.FixedPointSigmoid(True, integer_bits)(INT16)
+    logistic = fixed_point_math.FixedPointSigmoid(False, integer_bits)(INT16)
     assert np.abs(tanh - 2**15 * np.tanh(real)).max() < 13
     assert np.abs(logistic - 2**15 / (1 + np.exp(-real))).max() < 7
     assert max(np.abs(tanh).max(), logistic.max()) < 2**15
