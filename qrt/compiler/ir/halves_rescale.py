@@ -10,7 +10,6 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from qrt.cker.arithmetic.rescale import OutputStage, Rounding
-from qrt.compiler.ir.kernel import Kernel
 from qrt.compiler.ir.loaded import Loaded
 from qrt.compiler.ir.requantize import Columns, shows_negatives
 from qrt.compiler.ir.values import I8, Value
@@ -22,28 +21,28 @@ _LARGEST_SUM = 2**31 - 2**9  # which leaves room for twice a zero point
 
 class HalvesRescale(NamedTuple):
     stage: OutputStage
+    addend: int
+    bounds: tuple[int, int]  # as int8, which these cores store
 
     @classmethod
     def of(cls, isa: Isa, stage: OutputStage, bound: int) -> HalvesRescale | None:
         """For sums whose magnitude is at most `bound`."""
-        rescale = stage.rescale
+        rescale, offset = stage.rescale, sign_offset(stage.dtype, I8)
         is_usual = rescale.rounding is Rounding.DOUBLE and stage.dtype.itemsize == 1
         is_exact = isa.rescales_to_halves(rescale.multiplier, rescale.shift)
-        return cls(stage) if is_usual and is_exact and bound <= _LARGEST_SUM else None
-
-    def _stored(self, value: int) -> int:
-        return value + sign_offset(self.stage.dtype, I8)
+        if not (is_usual and is_exact and bound <= _LARGEST_SUM):
+            return None
+        low, high = stage.low + offset, stage.high + offset
+        # ssat needs its bounds in the code.
+        bounds = (low, high) if (low, high) == (-128, 127) else (Loaded(low), Loaded(high))
+        return cls(stage, Loaded(2 * (stage.zero_point + offset) + 1), bounds)
 
     def rescaler(self, columns: Columns) -> Callable[[Value], Value]:
         """From sums to results with their zero point, which `narrow` takes."""
-        rescale, k = self.stage.rescale, columns.k
+        rescale, signed = self.stage.rescale, shows_negatives(self.stage)
         multiplier, shift = columns.arrange(rescale.multiplier), columns.arrange(rescale.shift)
-        signed = shows_negatives(self.stage)
-        halves = k.isa.rescaler_to_halves(columns.constants, multiplier, shift, signed)
-        addend = Loaded(2 * self._stored(self.stage.zero_point) + 1)
-        return lambda sums: (halves(sums) + addend) >> 1
+        halves = columns.k.isa.rescaler_to_halves(columns.constants, multiplier, shift, signed)
+        return lambda sums: (halves(sums) + self.addend) >> 1
 
-    def narrow(self, k: Kernel, results: Value) -> Value:
-        low, high = self._stored(self.stage.low), self._stored(self.stage.high)
-        bounds = (low, high) if (low, high) == (-128, 127) else (Loaded(low), Loaded(high))
-        return by_register(lambda x: x.clamp(*bounds).astype(I8), k.isa.lanes, results)
+    def narrow(self, results: Value) -> Value:
+        return by_register(lambda x: x.clamp(*self.bounds).astype(I8), 1, results)

@@ -21,6 +21,7 @@ from qrt.compiler.ir.loaded import Loaded
 from qrt.compiler.ir.values import (
     I32,
     I64,
+    U8,
     Index,
     Pointer,
     Value,
@@ -173,10 +174,11 @@ class Kernel(Builder):
         return self._tables[key]
 
     def scratch(self, dtype: np.dtype, count: int) -> Pointer:
-        """Memory of the running thread's own."""
-        pointer = Pointer(self, "%scratch", dtype, self.scratch_bytes, dtype.itemsize)
+        """Memory of the running thread's own. For size, places after a Loaded count are too."""
+        start = self.scratch_bytes if self.isa.prefers_size else int(self.scratch_bytes)
         self.scratch_bytes += aligned(capacity(count) * dtype.itemsize, self.isa.alignment)
-        return pointer
+        with self.at_entry():
+            return (Pointer(self, "%scratch", U8) + start).view(dtype).aligned(dtype.itemsize)
 
     def share(self, *shape: int, cycles: float) -> Iterator[list[Index]]:
         """A loop over this call's share of a grid of independent tasks, of `cycles` each."""

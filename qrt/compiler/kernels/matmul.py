@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qrt.cker.arithmetic.products import Arithmetic
+from qrt.cker.arithmetic.products import Arithmetic, IntegerArithmetic
 from qrt.compiler.ir import assume
 from qrt.compiler.ir.kernel import Kernel, Op
 from qrt.compiler.ir.values import F32, I8
@@ -23,6 +23,7 @@ from qrt.compiler.kernels.matmul_tiles import MOST_SHARED_ROWS, Walk, choose_til
 from qrt.compiler.kernels.microkernel import Microkernel
 from qrt.compiler.kernels.packing import Pack
 from qrt.compiler.kernels.products import dot_for, weight_zero_point
+from qrt.compiler.memory.overlap import Sweep
 from qrt.compiler.memory.views import Buffer, Frame, View, ceil_div
 from qrt.compiler.targets import Isa
 from qrt.compiler.targets.portable import Dot
@@ -38,6 +39,37 @@ class RowQuantization(NamedTuple):
     zero_points: View  # as the dot product sees them
 
 
+class Taps(NamedTuple):
+    """One axis of a convolution's window.
+
+    Tap n of output i is pixel i * stride + n * dilation - padding of the images.
+    """
+
+    number: int
+    stride: int
+    dilation: int
+    padding: int  # which the images do not have, so that the kernel must supply it
+    size: int  # of the images
+    pitch: int  # between their neighbouring pixels, in elements
+
+    def reach(self, outputs: int) -> int:
+        """Where the last tap of the last output ends."""
+        return (outputs - 1) * self.stride + (self.number - 1) * self.dilation - self.padding + 1
+
+
+def takes_inner_products(
+    isa: Isa, arithmetic: Arithmetic, source: View, weights: View, bias: View | None
+) -> bool:
+    """Whether a Matmul of these sums along the depth. Only that kernel supplies padding."""
+    if not (
+        isa.inner_products(source.dtype.itemsize) and isinstance(arithmetic, IntegerArithmetic)
+    ):
+        return False
+    is_constant = weights.is_constant and (bias is None or bias.is_constant)
+    has_usual_weights = weights.dtype == I8 and not arithmetic.weight_zero_point
+    return is_constant and not source.is_live and (source.dtype.itemsize == 1 or has_usual_weights)
+
+
 @dataclass(eq=False, kw_only=True)
 class Matmul(Writer):
     """result[*batch, y, x, channel] = sum(patch[*batch, y, x] * weights[*batch, channel])
@@ -49,6 +81,7 @@ class Matmul(Writer):
     source: View  # [*batch, y, x]
     runs: Sequence[int] = (0,)
     run: int
+    window: Sequence[Taps] = ()  # of a convolution: down and across
     weights: View  # [*batch, channel, patch]
     bias: View | None = None  # [*batch, channel]
     arithmetic: Arithmetic
@@ -62,6 +95,12 @@ class Matmul(Writer):
         return super().reads() + [view.buffer for view in views if view]
 
     def emit(self, k: Kernel) -> None:
+        if self._takes_inner_products(k.isa):
+            from qrt.compiler.kernels.matmul_inner import InnerProductEmitter
+
+            self.fill_borders(k)
+            InnerProductEmitter(k, self).emit()
+            return
         assert self.tiling
         assume.contiguous(*filter(None, (self.bias, self.initial)))
         assume.fit(self.source, self.weights, *self.views())
@@ -71,16 +110,38 @@ class Matmul(Writer):
             self.fill_border(k, frame)
         MatmulEmitter(k, self, self.tiling).emit()
 
+    def _takes_inner_products(self, isa: Isa) -> bool:
+        return takes_inner_products(isa, self.arithmetic, self.source, self.weights, self.bias)
+
+    @property
+    def terms(self) -> int:
+        return len(self.runs) * self.run
+
+    @property
+    def is_padded(self) -> bool:
+        """Whether any tap lies outside the images."""
+        return any(
+            taps.padding > 0 or taps.reach(outputs) > taps.size
+            for taps, outputs in zip(self.window, self.source.shape[-2:])
+        )
+
+    def sweep(self, isa: Isa) -> Sweep | None:
+        if not self._takes_inner_products(isa) or min(self.runs) < 0:
+            return None
+        return Sweep(self.source, lag=isa.inner_products(self.source.dtype.itemsize)[0].pixels - 1)
+
     def tiled(self, isa: Isa) -> list[Op]:
+        if self._takes_inner_products(isa):
+            return [self]
         if self.weights.is_constant:
             assume.distinct(self.weights, first_axis=-2)
         frames = [to for to in self.destinations if isinstance(to, Frame)]
-        op = self._with_pixels_joined(isa.lanes)._in_longest_rows()
+        op = (self if isa.prefers_size else self._with_pixels_joined(isa.lanes)).in_longest_rows()
         dot, channels = op._dot(isa), op.shape[-1]
         # Bytes that the dot product takes as words are first widened into one run of scratch.
         widens = dot.input_type.itemsize > op.source.dtype.itemsize
         runs, run = ((0,), len(op.runs) * op.run) if widens else (op.runs, op.run)
-        excess = op._excess(dot)
+        excess = op.excess(dot)
         microkernel = op._microkernel(isa, dot, runs, run, excess)
         # Where float weights run along the channels, each row is already a row of every panel.
         are_in_order = op.weights.dtype == F32 and op.weights.strides[-2] == 1 and len(runs) == 1
@@ -126,7 +187,7 @@ class Matmul(Writer):
             isa, dot, tile, walk, offset, self.weights.dtype if stays_bytes else None
         )
 
-    def _excess(self, dot: Dot) -> int:
+    def excess(self, dot: Dot) -> int:
         """What a byte dot product must leave out of each weight, for it to fit int8.
 
         The sum of the patch's inputs restores it.
@@ -145,6 +206,14 @@ class Matmul(Writer):
     def _has_one_matrix(self) -> bool:
         return all(size == 1 for size in self.weights.without_repeats().shape[:-2])
 
+    def on_interiors(self) -> Matmul:
+        """With each frame as a view of its images, where one can say it."""
+        interiors = [
+            to.interior() if isinstance(to, Frame) and to.phases == 1 else to
+            for to in self.destinations
+        ]
+        return replace(self, destinations=interiors)
+
     def _with_pixels_joined(self, lanes: int) -> Matmul:
         """Where channels are too few for a register, neighbouring pixels become one wider pixel.
 
@@ -158,12 +227,8 @@ class Matmul(Writer):
         if self.bias and not self.bias.is_constant:
             return self
         count = max((n for n in range(1, lanes // channels + 1) if width % n == 0), default=1)
-        interiors = [
-            to.interior() if isinstance(to, Frame) and to.phases == 1 else to
-            for to in self.destinations
-        ]
         shape = (*outer, width // count, count * channels)
-        joined = replace(self, destinations=interiors).reshaped(shape) if count > 1 else None
+        joined = self.on_interiors().reshaped(shape) if count > 1 else None
         if joined is None:
             return self
         run, zero = self.run + (count - 1) * stride, weight_zero_point(self.arithmetic)
@@ -183,7 +248,7 @@ class Matmul(Writer):
             bias=bias and bias.broadcast_to((*batch, *bias.shape)),
         )
 
-    def _in_longest_rows(self) -> Matmul:
+    def in_longest_rows(self) -> Matmul:
         """Where images are dense, all their pixels make one row, which tiles with less waste."""
         *batch, height, width, channels = self.shape
         candidates = [(*batch, 1, height * width)]

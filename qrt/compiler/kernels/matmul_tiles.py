@@ -20,7 +20,7 @@ from qrt.graph.extents import capacity, is_live
 
 MOST_SHARED_ROWS = 5
 _MOST_PIXELS = 16
-_INT16_TERMS = 256  # products of int16 and int8 that an int32 is sure to hold
+INT16_TERMS = 256  # products of int16 and int8 that an int32 is sure to hold
 
 _MOST_UNROLLED = 4
 _SMALL_FLOAT_TILE, _MOST_ADDED_DOTS = 12, 6  # in accumulators, and in dot products
@@ -99,7 +99,7 @@ class Walk:
             return cls(within, runs, len(within))
         offsets = np.add.outer(runs, within).astype(I64)
         if is_int16:
-            chunks = ceil_div(offsets.size * dot.depth, _INT16_TERMS)
+            chunks = ceil_div(offsets.size * dot.depth, INT16_TERMS)
             padded = np.pad(offsets.ravel(), (0, -offsets.size % chunks))
             return cls(padded, [0], len(padded), chunks)
         unroll = max(n for n in _unroll_factors(dot, tile) if len(within) % n == 0)

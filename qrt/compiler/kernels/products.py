@@ -44,8 +44,8 @@ class ChannelTable:
         self._bytes = 0  # in whole words, so that words stay aligned
         self._gap = 0  # where the unused bytes of a word start, if there are any
         self._buffer = Buffer.of(np.zeros(0, U8))
-        self._stride = Value(k, f"%{k.fresh()}", I64)
-        self._start = k.pointer(self._buffer) + block * self._stride
+        self._stride = Value(k, f"%{k.fresh()}", k.index_type)
+        self._start = (k.pointer(self._buffer) + block * self._stride).aligned(I32.itemsize)
         k.on_finish(self._lay_out)
 
     def register(self, index: int) -> TableColumns:
@@ -71,7 +71,7 @@ class ChannelTable:
         for offset, entry in self._entries.items():
             table[:, offset : offset + entry.shape[1]] = entry
         self._buffer.data, self._buffer.size = table, table.size
-        self.k.entry.append(f"{self._stride.name} = add i64 0, {self._bytes}")
+        self.k.entry.append(f"{self._stride.name} = add {self._stride.type} 0, {self._bytes}")
 
 
 class TableColumns(requantize.Columns):
@@ -249,7 +249,7 @@ class Accumulation:
         if isinstance(self.shortcut, TopByteRescale):
             return narrow_top_bytes(k, self.shortcut.stage, results)
         if isinstance(self.shortcut, HalvesRescale):
-            return self.shortcut.narrow(k, results)
+            return self.shortcut.narrow(results)
         if isinstance(self.arithmetic, IntegerArithmetic):
             return requantize.narrow_for(k, self.arithmetic.stage, results)
         return k.isa.clamp_floats(results, self.arithmetic.low, self.arithmetic.high)

@@ -25,6 +25,7 @@ from qrt.compiler.lowering.products import (
     Filters,
     convolve,
     input_zero_point,
+    padded_by_kernel,
     padded_images,
     quantized_input,
 )
@@ -53,6 +54,8 @@ def _keeps_float_input(params: ConvParams) -> bool:
 def _plain_conv(lower: Lowering, params: ConvParams, x: View, filters: Filters) -> View:
     window, (arithmetic, weights, bias) = params.window, filters
     result = lower.new(lower.output.dtype, lower.output.shape)
+    if padded_by_kernel(lower, window, filters, x, result):
+        return result
     if params.scales_each_pixel:
         images, rows = quantized_input(lower, arithmetic, x, 3)
     else:

@@ -24,7 +24,7 @@ from qrt.compiler.ir import assume
 from qrt.compiler.ir.expression import Computed
 from qrt.compiler.ir.loaded import Loaded
 from qrt.compiler.ir.values import I8, I16, I32
-from qrt.compiler.kernels.matmul import Matmul, RowQuantization
+from qrt.compiler.kernels.matmul import Matmul, RowQuantization, Taps, takes_inner_products
 from qrt.compiler.kernels.products import dot_for, weight_zero_point, zero_point_as_seen
 from qrt.compiler.lowering.context import Lowering
 from qrt.compiler.lowering.hybrid import MOST_BYTE_TERMS, quantize_rows, streamed_product
@@ -33,6 +33,7 @@ from qrt.compiler.lowering.reductions import fold, padded_extent, widened
 from qrt.compiler.lowering.rules import lowers, require
 from qrt.compiler.lowering.sparse import pruned_product
 from qrt.compiler.memory.views import View, ceil_div
+from qrt.graph import Shape
 from qrt.graph.extents import capacity, is_live
 
 _MOST_PHASES = 64  # of a transposed convolution's stride, each of which is a kernel
@@ -76,6 +77,7 @@ def _multiply(
     runs: Sequence[int],
     rows: RowQuantization | None,
     result: View,
+    window: Sequence[Taps] = (),
 ) -> None:
     """Add a Matmul. Weights broadcast to [*batch, channel, patch], a bias to [*batch, channel]."""
     arithmetic, weights, bias = filters
@@ -94,6 +96,7 @@ def _multiply(
             source=source,
             runs=runs,
             run=terms // len(runs),
+            window=window,
             weights=weights.broadcast_to((*batch, channels, terms)),
             bias=bias and bias.broadcast_to((*batch, channels)),
             initial=initial and initial.broadcast_to((*batch, channels)),
@@ -160,8 +163,12 @@ def convolve(
     images: View,
     rows: RowQuantization | None,
     result: View,
+    padding: Shape = (0, 0),
 ) -> None:
-    """Weights are [channel, y, x, input channel of its group], and `images` has its padding."""
+    """Weights are [channel, y, x, input channel of its group].
+
+    `images` has its padding, but for what `padded_by_kernel` leaves to the kernel.
+    """
     assume.contiguous(images)  # A pixel's channels are one run of a patch.
     batch, height, width, channels = result.shape
     image, row, pixel, _ = images.strides
@@ -176,7 +183,8 @@ def convolve(
             break
         runs, run = runs[::joined], run * joined
     strides = (image, depth, row * window.stride[0], pixel * window.stride[1])
-    source = replace(images, shape=(batch, groups, height, width), strides=strides)
+    offset = images.offset - padding[0] * row - padding[1] * pixel
+    source = replace(images, shape=(batch, groups, height, width), strides=strides, offset=offset)
     last_patch = replace(source, shape=(*source.shape, int(runs[-1]) + run), strides=(*strides, 1))
     require(last_patch.fits)
     by_group = (groups,) if groups > 1 else ()
@@ -188,9 +196,21 @@ def convolve(
         rows = rows and RowQuantization(*(view.regrouped(batch, 1, 1, 1) for view in rows))
     weights = rearranged(lower, filters.weights, *by_group, channels // groups, len(runs) * run)
     bias = filters.bias and filters.bias.regrouped(*by_group, channels // groups)
-    _multiply(
-        lower, Filters(filters.arithmetic, weights, bias), source, runs.tolist(), rows, result
-    )
+    axes = window.size, window.stride, window.dilation, padding, images.shape[1:3], (row, pixel)
+    filters = Filters(filters.arithmetic, weights, bias)
+    _multiply(lower, filters, source, runs.tolist(), rows, result, [*map(Taps, *axes)])
+
+
+def padded_by_kernel(
+    lower: Lowering, window: Window, filters: Filters, x: View, result: View
+) -> bool:
+    """Convolve with no padded copy of the images, if the kernel can."""
+    arithmetic, weights, bias = filters
+    images, padding = lower.reusable.unpadded(x, window.padding, input_zero_point(arithmetic))
+    if x.is_live or not takes_inner_products(lower.isa, arithmetic, images, weights, bias):
+        return False
+    convolve(lower, window, filters, lower.dense(images, first_axis=2), None, result, padding)
+    return True
 
 
 @lowers(convolution.transpose_conv, live=True)

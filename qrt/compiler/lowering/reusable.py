@@ -11,6 +11,7 @@ import numpy as np
 from qrt.backend_cpu.layer import Layer
 from qrt.compiler.ir.expression import Expression
 from qrt.compiler.memory.views import Buffer, View
+from qrt.graph import Shape
 from qrt.graph.extents import Variable
 
 
@@ -56,6 +57,14 @@ class Reusable:
     """How each buffer was made, so that a rule can recognize a pattern that it ends."""
     variables: dict[Variable, None] = field(default_factory=dict)
     """The live extents that have been stored."""
+
+    def unpadded(self, x: View, before: Shape, fill: float) -> tuple[View, Shape]:
+        """Images without a PAD of that value, and the border above and to their left with it."""
+        padding = self.paddings.get(x)
+        if padding and padding.value == fill and padding.widths[0] == padding.widths[3] == (0, 0):
+            _, (top, _), (left, _), _ = padding.widths
+            return padding.inner, (before[0] + top, before[1] + left)
+        return x, before
 
     def mark(self) -> list[int]:
         return [len(entries) for entries in vars(self).values()]

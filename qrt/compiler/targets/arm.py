@@ -11,7 +11,14 @@ import numpy as np
 from qrt.compiler.ir.builder import Builder
 from qrt.compiler.ir.values import I8, I16, I32, I64, U8, Pointer, Value, concatenate
 from qrt.compiler.targets.cost_model import CORTEX_A72, CORTEX_A76
-from qrt.compiler.targets.portable import Constants, Dot, Portable, by_register, settle_in_registers
+from qrt.compiler.targets.portable import (
+    Constants,
+    Dot,
+    Portable,
+    by_register,
+    pinned_in_register,
+    settle_in_registers,
+)
 
 _FULL_SYSTEM = 15  # the only option that `isb` has
 
@@ -22,9 +29,7 @@ def _neon(instruction: str, like: Value, *operands: Value) -> Value:
 
 
 def _pinned(value: Value) -> Value:
-    """Empty inline assembly that claims to change it."""
-    text = f'call {value.type} asm sideeffect "", "=w,0"({value})'
-    return value.code.value(text, value.dtype, value.lanes)
+    return pinned_in_register("w", value)
 
 
 class _DotInHalves(Dot):

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from qrt.compiler.ir.values import I32, Pointer, Value
+from qrt.compiler.targets.inner_product import InnerProduct, signed
 from qrt.compiler.targets.portable import Constants, by_register
 from qrt.compiler.targets.scalar import Microcontroller
 
@@ -20,6 +21,32 @@ def _vrshl(x: Value, counts: Value) -> Value:
     saturates, rounds, is_unsigned = False, True, False
     flags = _flags(x, saturates, rounds, is_unsigned)
     return x.code.call("llvm.arm.mve.vshl.vector.v4i32.v4i32", x, x, counts, *flags)
+
+
+def _vmlava(total: Value, a: Value, b: Value) -> Value:
+    """Add all the products of two registers' lanes to a core register."""
+    is_unsigned = subtracts = exchanges = False
+    flags = _flags(total, is_unsigned, subtracts, exchanges)
+    return total.code.call(f"llvm.arm.mve.vmldava.{a.suffix}", total, *flags, total, a, b)
+
+
+class _AcrossLanes(InnerProduct):
+    """A shorter step widens as it loads, so a short depth needs neither padding nor a mask."""
+
+    turn = 16
+
+    @property
+    def steps(self) -> Sequence[int]:
+        return (16, 8, 4) if self.input_bytes == 1 else (8, 4)
+
+    def arrange(self, weights: np.ndarray) -> np.ndarray:
+        return weights
+
+    def accumulate(self, sums: list[Value], inputs: Pointer, weights: Pointer, terms: int) -> None:
+        lane = np.dtype(f"i{Helium.vector_bytes // terms}")
+        x = signed(inputs.load(terms)).astype(lane)
+        for channel, total in enumerate(sums):
+            sums[channel] = _vmlava(total, x, (weights + channel * terms).load(terms).astype(lane))
 
 
 class Helium(Microcontroller):
@@ -40,6 +67,9 @@ class Helium(Microcontroller):
 
         found = by_register(load, self.lanes, indices.astype(I32))
         return found.astype(np.dtype(f"u{size}")).view(table.dtype)
+
+    def inner_products(self, input_bytes: int) -> Sequence[InnerProduct]:
+        return [_AcrossLanes(input_bytes)]
 
     def rescaler(
         self,

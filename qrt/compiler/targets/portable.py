@@ -6,7 +6,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
@@ -25,6 +25,9 @@ from qrt.compiler.ir.values import (
     type_name,
 )
 from qrt.compiler.targets.cost_model import SKYLAKE
+
+if TYPE_CHECKING:
+    from qrt.compiler.targets.inner_product import InnerProduct
 
 Constants = Callable[[np.ndarray], Value]
 """Loads a register from an array whose last axis is the lanes. Any other axes run over the output
@@ -122,6 +125,12 @@ def settle_in_registers(constraint: str, values: Sequence[Value]) -> None:
     values[0].code.line(f'call void asm sideeffect "", "{constraints}"({operands})')
 
 
+def pinned_in_register(constraint: str, value: Value) -> Value:
+    """`Portable.pinned` as empty inline assembly that claims to change the value."""
+    text = f'call {value.type} asm sideeffect "", "={constraint},0"({value})'
+    return value.code.value(text, value.dtype, value.lanes)
+
+
 def load_anew(pointer: Pointer, lanes: int) -> Value:
     """A register of its own. LLVM would merge plain loads into one, and copy that."""
     load = f"load volatile {type_name(pointer.dtype, lanes)}, {pointer}, {pointer.align}"
@@ -198,6 +207,10 @@ class Portable:
     def nibble_dot(self) -> Dot:
         """For signed 8-bit inputs, and weights from 0 to 15."""
         return self.hybrid_dot
+
+    def inner_products(self, input_bytes: int) -> Sequence[InnerProduct]:
+        """The forms that an integer Matmul takes in place of `Dot`s, with the most pixels first."""
+        return ()
 
     def add_words(self, x: Value) -> Value:
         """The sum of the two signed halves of each 32-bit lane."""

@@ -8,6 +8,7 @@ import numpy as np
 
 from qrt.compiler.ir.values import I8, I16, I32, I64, Value
 from qrt.compiler.targets.cost_model import CORTEX_M4
+from qrt.compiler.targets.inner_product import InnerProduct
 from qrt.compiler.targets.portable import Constants, Dot, Portable, settle_in_registers
 
 _LEAST_NORMAL_MULTIPLIER = 2**30
@@ -43,6 +44,9 @@ class Scalar(Microcontroller):
     name = "scalar"
     vector_bytes = 4
     registers = 12
+
+    def inner_products(self, input_bytes: int) -> Sequence[InnerProduct]:
+        return [InnerProduct(input_bytes)]
 
     @staticmethod
     def rescales_to_halves(multiplier: np.ndarray, shift: np.ndarray) -> bool:
