@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qrt.backend_cpu.layer import Context, Environment, Layer, NeedsData, Node, Planning, Role
+from qrt.backend_cpu.nn.narrow import NARROW, Recipe, narrow_layer
 from qrt.backend_cpu.registry import registration
 from qrt.bundle.request import Bucket, Request, Varying
 from qrt.errors import Error, InputError, LimitError, ModelError
@@ -24,6 +25,7 @@ from qrt.graph.state import StateArray, state_layout
 from qrt.limits import limits, out_of_memory
 from qrt.numerics import profile_named
 from qrt.planning.budget import Budget, check_result
+from qrt.planning.narrow_weights import keep_weights_narrow
 from qrt.planning.tracing import Tracer
 
 
@@ -96,7 +98,7 @@ def configure(model: Model, request: Request) -> Configuration:
     layout = state_layout(model, request.resized, fed_back)
     context = Context(model, profile_named(request.numerics), layout)
     planner = _Planner(context, request.capacity_scale)
-    graph = planner.after_passes(request.graph)
+    graph = planner.after_passes(request.graph, request.outputs)
     if request.key_axis:
         outputs = (*request.outputs, *(pair.output for pair in request.feedback))
         graph = narrow_attention(replace(graph, outputs=outputs), request.key_axis)
@@ -161,10 +163,11 @@ class _Planner:
     def guess_capacity(self, least: int) -> int:
         return self.tracer.guess_capacity(least)
 
-    def after_passes(self, index: int) -> Graph:
+    def after_passes(self, index: int, returned: Sequence[int] = ()) -> Graph:
         if index not in self._graphs:
             model = self.context.model
-            self._graphs[index] = inline_composites(model, model.graphs[index])
+            inlined = inline_composites(model, model.graphs[index])
+            self._graphs[index] = keep_weights_narrow(inlined, returned)
         return self._graphs[index]
 
     def _configure(self, number: int, graph: Graph, inputs: Sequence[Tensor]) -> ConfiguredGraph:
@@ -176,7 +179,7 @@ class _Planner:
         for at, tensor in zip(graph.inputs, inputs):
             check_size(extents.capacities(tensor.shape), tensor.dtype)
             tensors[at] = tensor
-        given = [*inputs, *(x for x in graph.tensors if x.data is not None or x.is_variable)]
+        given = [*inputs, *(x for x in graph.tensors if x.has_data or x.is_variable)]
         reads = (op.outputs for op in graph.operators if op.name == "READ_VARIABLE")
         budget = Budget([*given, *(tensors[at] for outputs in reads for at in outputs)])
         indices = {op: at for at, op in enumerate(self.context.model.graphs[number].operators)}
@@ -256,7 +259,8 @@ def configure_operator(
     known = registration(operator.name)
     assert known, "unsupported operators are refused on loading"
     with np.errstate(all="ignore"):
-        layer = known.configure(node)
+        is_narrow = isinstance(operator.options.get(NARROW), Recipe)
+        layer = narrow_layer(node, known.configure) if is_narrow else known.configure(node)
     if layer.shapes is not None and len(layer.shapes) != len(operator.outputs):
         raise ModelError(f"it has {len(operator.outputs)} outputs, not {len(layer.shapes)}")
     return layer

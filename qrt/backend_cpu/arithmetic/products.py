@@ -52,7 +52,7 @@ def product_arithmetic(
         return FloatArithmetic(*activation_range(node))
 
     quantization = _weight_quantization(node, x, weights, channels)
-    scales: np.ndarray = quantization.scales.reshape(() if quantization.per_tensor else -1)
+    scales: np.ndarray = quantization.stored_scales.reshape(() if quantization.per_tensor else -1)
     if x.type == "float32":
         has_zero_points = weights.type in SIGNED_WEIGHTS and quantization.zero_points.any()
         if has_zero_points and node.numerics.fine_hybrid_inputs:  # The references ignore them.
@@ -89,7 +89,7 @@ def _weight_quantization(node: Node, x: Tensor, weights: Tensor, channels: int) 
     quantization = weights.quantization
     if quantization is None:
         raise ModelError(f"the weights {weights.name!r} need a scale")
-    count, block_size = quantization.scales.size, quantization.block_size
+    count, block_size = quantization.stored_scales.size, quantization.block_size
     if not block_size:
         node.require(
             count in (1, channels), f"the weights need 1 or {channels} scales, not {count}"

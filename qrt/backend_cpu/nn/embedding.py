@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import math
+from dataclasses import replace
 
 import numpy as np
 
-from qrt.backend_cpu.arithmetic.products import SIGNED_WEIGHTS
 from qrt.backend_cpu.checks import (
     index_input,
     integers_of,
@@ -16,6 +15,7 @@ from qrt.backend_cpu.checks import (
     valid_shape,
 )
 from qrt.backend_cpu.layer import Layer, Node
+from qrt.backend_cpu.nn.narrow import scaled_matrix
 from qrt.backend_cpu.registry import FLOAT, Trait, operator
 from qrt.cker.nn import embedding
 from qrt.cker.tensor.gather import GatherParams, gather
@@ -24,37 +24,13 @@ from qrt.graph import Tensor
 
 def _dequantization(node: Node, table: Tensor) -> embedding.EmbeddingParams:
     require_outputs(node, ("float32", "float16"))
-    quantization = table.quantization
-    if quantization is None or table.dtype not in (np.int8, np.uint8):
+    if table.quantization is None or table.dtype not in (np.int8, np.uint8):
         raise node.unsupported(f"{node.output.type} rows from this {table.type} table")
-    rows, layout = table.shape[0], (1, 1, 1)
-    if quantization.block_size:
-        blocks, left_over = divmod(table.shape[-1], quantization.block_size)
-        node.require(blocks and not left_over, "the blocks do not fill the table's rows")
-        layout = (rows, math.prod(table.shape[1:-1]) * blocks, 1)
-    elif not quantization.per_tensor:
-        node.require(quantization.axis == 0, "the table's scales must run along its rows")
-        layout = (rows, 1, 1)
-    count = math.prod(layout)
-    node.require(quantization.scales.size == count, f"the table needs {count} scales")
-    scales, zero_points = (
-        np.broadcast_to(values.reshape(layout), (rows, *layout[1:]))
-        for values in (quantization.scales, quantization.zero_points)
-    )
+    weights = scaled_matrix(node, table, axis=0)
     # Early converters kept symmetric, signed weights in uint8 tensors.
-    signed = table.type == "uint8" and not quantization.zero_points.any()
-    stored = np.dtype(np.int8) if signed else table.dtype
-    packed = _packed_rows(table, blocks=layout[1])
-    return embedding.EmbeddingParams(scales, zero_points, stored, node.output.dtype, packed)
-
-
-def _packed_rows(table: Tensor, blocks: int) -> np.ndarray | None:
-    """None unless each block of each row starts on a byte."""
-    if table.packed is None or table.dtype != np.int8 or not table.size:
-        return None
-    rows = table.shape[0]
-    block_bits = table.size // (rows * blocks) * SIGNED_WEIGHTS[table.type]
-    return None if block_bits % 8 else table.packed.view(np.int8).reshape(rows, -1)
+    if table.type == "uint8" and weights.zero_points is None:
+        weights = replace(weights, stored=weights.stored.view(np.int8))
+    return embedding.EmbeddingParams(weights, node.output.dtype)
 
 
 @operator(
@@ -66,7 +42,8 @@ def configure_embedding_lookup(node: Node) -> Layer:
     shape = valid_shape(node, ids.shape + table.shape[1:])
     if table.type == node.output.type:
         return Layer(gather, [shape], GatherParams(axis=0), (1, 0))
-    return Layer(embedding.dequantized_rows, [shape], _dequantization(node, table), (1, 0))
+    operands = (0,) if table.has_data and not table.is_variable else (0, 1)
+    return Layer(embedding.dequantized_rows, [shape], _dequantization(node, table), operands)
 
 
 @operator("EMBEDDING_LOOKUP_SPARSE", FLOAT, data_input=4)

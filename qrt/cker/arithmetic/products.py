@@ -7,6 +7,7 @@ stored operands into numbers for it, and its sums into the stored result.
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -62,7 +63,9 @@ class IntegerArithmetic:
 class HybridArithmetic:
     """Float in and out. The input is quantized during the run, and the sums are of integers."""
 
-    weight_scales: np.ndarray  # float32: one, one for each channel, or [channels, blocks]
+    weight_scales: (
+        np.ndarray
+    )  # one, one for each channel, or [channels, blocks] that may be float16
     asymmetric: bool
     block_size: int  # if not 0, a scale covers this many neighbours in a row of the weights
     low: float
@@ -79,13 +82,19 @@ class HybridArithmetic:
         """How many terms of a sum share their scales, or 0 if all do."""
         return self.block_size or self.input_block_size
 
+    def of_channels(self, channels: slice) -> HybridArithmetic:
+        scales = self.weight_scales
+        return replace(self, weight_scales=scales[channels]) if scales.ndim else self
+
     def __call__(
         self, product: Product, x: np.ndarray, weights: np.ndarray, bias: np.ndarray | None
     ) -> np.ndarray:
         levels, scales = self._quantize(x, product.span)
-        weights = weights.view(np.int8)  # Early converters stored these signed bytes as uint8.
+        if weights.dtype == np.uint8:  # Early converters stored these signed bytes as uint8.
+            weights = weights.view(np.int8)
         if self.block_size:
-            sums = product.sums(levels, weights * self.weight_scales.repeat(self.block_size, -1))
+            by_weight = self.weight_scales.astype(np.float32).repeat(self.block_size, -1)
+            sums = product.sums(levels, weights * by_weight)
         elif self.input_block_size or self.keeps_float_input:
             sums, scales = product.sums(levels, weights.astype(np.float32)), self.weight_scales
         else:

@@ -3,31 +3,30 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
+from qrt.cker.nn.narrow import NarrowWeights
 from qrt.cker.tensor.gather import as_rows, checked_indices, row_numbers
 from qrt.on_demand import dataclass
 
 
 @dataclass(frozen=True, eq=False)
 class EmbeddingParams:
-    """Scales and zero points are [row, block, 1], where blocks split each row evenly."""
-
-    scales: np.ndarray
-    zero_points: np.ndarray
-    stored: np.dtype  # how to read the table's bytes
+    table: NarrowWeights
     dtype: np.dtype
-    # The same table as [row, byte], if each byte has several signed values, from its low bits up.
-    packed: np.ndarray | None = None
 
 
-def dequantized_rows(params: EmbeddingParams, table: np.ndarray, ids: np.ndarray) -> np.ndarray:
-    ids = checked_indices(ids, len(table))
-    rows, blocks = as_rows(table[ids].view(params.stored), 1), params.scales.shape[1]
-    steps = rows.reshape(len(ids), blocks, rows.shape[1] // blocks).astype(np.float32)
-    steps -= params.zero_points[ids].astype(np.float32)
-    return (steps * params.scales[ids]).astype(params.dtype, copy=False)
+def dequantized_rows(
+    params: EmbeddingParams, ids: np.ndarray, computed: np.ndarray | None = None
+) -> np.ndarray:
+    """`computed` are the table's levels, unless it is a constant."""
+    table = params.table
+    if computed is not None:
+        table = replace(table, stored=as_rows(computed, 1).view(table.stored.dtype))
+    rows = table.real(checked_indices(ids, table.shape[0]).ravel())
+    return rows.astype(params.dtype, copy=False)
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,4 +1,4 @@
-"""Quantized rows times constant int8 or int4 weights: the product of a language model.
+"""Quantized rows times constant weights of 8, 4 or 2 bits: the product of a language model.
 
 With few rows, memory sets the pace, so the kernel reads the weights as one prefetched stream. With
 many, it is tiled as Matmul is, and fetches each tile's weights while it works with the last's.
@@ -18,6 +18,7 @@ import numpy as np
 
 from qrt.cker.arithmetic.hybrid import INT8_SPAN
 from qrt.cker.arithmetic.products import HybridArithmetic
+from qrt.cker.nn.narrow import NarrowWeights
 from qrt.compiler.ir import assume
 from qrt.compiler.ir import expression as expressions
 from qrt.compiler.ir.kernel import Kernel, Op, start_within
@@ -61,9 +62,10 @@ class HybridMatmul(Writer):
     """result[*batch, row, channel] = sum((levels - zero_point) * scale * weights * their scales)"""
 
     source: QuantizedRows
-    weights: View  # [channel, depth], and panels once it is tiled
+    weights: NarrowWeights  # of which only the levels count
     bias: View | None
     arithmetic: HybridArithmetic
+    panels: View | None = None  # once it is tiled
     layout: PanelLayout | None = None
     dot: Dot | None = None
 
@@ -71,22 +73,24 @@ class HybridMatmul(Writer):
         return isinstance(place, View) and super().accepts(place)
 
     def reads(self) -> list[Buffer]:
-        views = *self.source, self.weights, self.bias
+        views = *self.source, self.panels, self.bias
         return super().reads() + [view.buffer for view in views if view]
 
     def tiled(self, isa: Isa) -> list[Op]:
         layout = PanelLayout.of(isa, self.arithmetic, *self.weights.shape)
         pack = PackPanels(self.weights, self.arithmetic.weight_scales, layout)
-        dot = hybrid_dot(isa, self.arithmetic).for_weights(self.weights.values().view(I8))
-        return [pack, replace(self, weights=pack.target, layout=layout, dot=dot)]
+        # Fields are stored with an offset, so only a byte can be the lowest one.
+        as_bytes = self.weights.stored if layout.dots_per_load == 1 else np.zeros(1, I8)
+        dot = hybrid_dot(isa, self.arithmetic).for_weights(as_bytes)
+        return [pack, replace(self, panels=pack.target, layout=layout, dot=dot)]
 
     def emit(self, k: Kernel) -> None:
-        assert self.layout and self.dot
+        assert self.panels and self.layout and self.dot
         sources = [view for view in self.source if view]
         assume.contiguous(*sources, *filter(None, [self.bias]))
-        assume.dense(self.weights)  # One tile's panels follow the last's.
+        assume.dense(self.panels)  # One tile's panels follow the last's.
         assume.fit(*sources, *self.views())
-        _Emitter(k, self, self.layout, self.dot).emit()
+        _Emitter(k, self, self.panels, self.layout, self.dot).emit()
 
 
 class _Emitter:
@@ -97,9 +101,11 @@ class _Emitter:
     listed by row, then by panel.
     """
 
-    def __init__(self, k: Kernel, op: HybridMatmul, layout: PanelLayout, dot: Dot) -> None:
+    def __init__(
+        self, k: Kernel, op: HybridMatmul, panels: View, layout: PanelLayout, dot: Dot
+    ) -> None:
         self.k, self.op, self.layout, self.lanes = k, op, layout, layout.lanes
-        self.dot = dot
+        self.panels, self.dot = panels, dot
         *self.batch, self.rows, _ = op.shape
         self.tile = tile = choose_tile(k.isa, dot, layout, capacity(self.rows))
         self.width, self.tile_bytes = tile.panels * self.lanes, tile.panels * layout.panel_bytes
@@ -153,7 +159,7 @@ class _Emitter:
     def _emit_tile(self, corner: list[Index], column: Index, channels: int, turn: Index) -> None:
         """`turn` is its place in the band, which decides what part of the weights it prefetches."""
         k, op, layout, lanes = self.k, self.op, self.layout, self.lanes
-        first, starts = k.at(op.weights, [column * self.tile.panels]), range(0, channels, lanes)
+        first, starts = k.at(self.panels, [column * self.tile.panels]), range(0, channels, lanes)
         panels = [first + at * layout.panel_bytes for at in range(len(starts))]
         is_one_stream = self.band == 1 and self.tile.panels == 1
         ahead = first + (_PREFETCH_DISTANCE if is_one_stream else self.tile_bytes)

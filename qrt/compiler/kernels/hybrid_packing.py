@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
 
 from qrt.bundle.keys import key_of
 from qrt.cker.arithmetic.products import HybridArithmetic
+from qrt.cker.nn.narrow import NarrowWeights
 from qrt.compiler.ir.kernel import Foldable, Kernel
 from qrt.compiler.ir.values import F16, F32, I8, I32, U8, Value
 from qrt.compiler.memory.views import View, ceil_div
@@ -17,7 +19,7 @@ from qrt.compiler.targets.portable import Dot
 TERMS_PER_LOAD = 8
 """The most that one load holds of a channel that has blocks. Those are multiples of it."""
 
-_NIBBLE_BITS, _NIBBLE_MASK = 4, 0xF
+_NIBBLE_BITS = 4
 _DEPTH_MULTIPLE = 32  # so that a loop over the depth can be unrolled
 _BYTES_PER_BAND = 1 << 18  # Packing makes several passes, which are quicker within the cache.
 
@@ -30,9 +32,9 @@ def hybrid_dot(isa: Isa, arithmetic: HybridArithmetic) -> Dot:
 
 
 def weight_offset(isa: Isa, arithmetic: HybridArithmetic) -> int:
-    """What packing adds to each weight. An unsigned nibble needs no sign extension."""
+    """What packing adds to each weight. An unsigned field needs no sign extension."""
     if arithmetic.weight_bits <= _NIBBLE_BITS:
-        return 8
+        return 2 ** (arithmetic.weight_bits - 1)
     return 128 if isa.hybrid_dot.weight_type == U8 else 0
 
 
@@ -41,8 +43,8 @@ class PanelLayout:
     """[channel, depth] as panels, each for one register of channels.
 
     A panel has its channels' negated totals, their scales, and then the weights, which lie as
-    [load, half, lane, term]. A load holds the weights of one dot product, or those of two in its
-    low and its high nibbles. Zeros pad the depth, so the inputs there do not matter.
+    [load, half, lane, term]. A load holds the weights of one dot product, or those of several in
+    the fields of its bytes. Zeros pad the depth, so the inputs there do not matter.
 
     Nothing here depends on the number of rows, so all signatures of a model share one copy.
     """
@@ -52,7 +54,7 @@ class PanelLayout:
     lanes: int
     terms: int  # of one dot product
     halves: int  # as `Dot.halves`
-    has_nibbles: bool
+    bits: int  # of a weight
     offset: int  # added to each weight
     block_size: int  # If not 0, each block has its own scales, and the totals are scaled floats.
     scale_type: np.dtype
@@ -61,14 +63,16 @@ class PanelLayout:
     def of(cls, isa: Isa, arithmetic: HybridArithmetic, channels: int, depth: int) -> PanelLayout:
         block_size, scales = arithmetic.block_size, arithmetic.weight_scales
         are_halves = block_size and isa.converts_halves and (scales.astype(F16) == scales).all()
-        dot = hybrid_dot(isa, arithmetic)
+        dot, bits = hybrid_dot(isa, arithmetic), arithmetic.weight_bits
+        if arithmetic.scaled_block_size % (dot.depth * 8 // bits):  # A load must not span blocks.
+            bits = max(bits, _NIBBLE_BITS)
         return cls(
             channels=channels,
             depth=depth,
             lanes=isa.lanes,
             terms=dot.depth,
             halves=dot.halves,
-            has_nibbles=arithmetic.weight_bits <= _NIBBLE_BITS,
+            bits=bits,
             offset=weight_offset(isa, arithmetic),
             block_size=block_size,
             scale_type=F16 if are_halves else F32,
@@ -88,7 +92,11 @@ class PanelLayout:
 
     @property
     def dots_per_load(self) -> int:
-        return 2 if self.has_nibbles else 1
+        return 8 // self.bits
+
+    @property
+    def has_fields(self) -> bool:
+        return self.bits < 8
 
     @property
     def load_bytes(self) -> int:
@@ -110,19 +118,21 @@ class PanelLayout:
 
     def unpack(self, loaded: Value, dtype: np.dtype) -> list[Value]:
         """The weights of each dot product in a load of int8."""
-        if not self.has_nibbles:
+        if not self.has_fields:
             return [loaded.astype(dtype)]
-        both = loaded.view(U8) if dtype.itemsize == 1 else loaded.view(U8).astype(dtype)
-        return [(both & _NIBBLE_MASK).view(dtype), (both >> _NIBBLE_BITS).view(dtype)]
+        fields = loaded.view(U8) if dtype.itemsize == 1 else loaded.view(U8).astype(dtype)
+        shifted = (fields >> low if low else fields for low in range(0, 8, self.bits))
+        return [(x & (2**self.bits - 1)).view(dtype) for x in shifted]
 
 
 class PackPanels(Foldable):
     """Its source is a constant, so it only ever runs while planning."""
 
-    def __init__(self, weights: View, scales: np.ndarray, panels: PanelLayout) -> None:
+    def __init__(self, weights: NarrowWeights, scales: np.ndarray, panels: PanelLayout) -> None:
         super().__init__()
-        self.source, self.target = weights, View.new(I8, (panels.panels, panels.panel_bytes))
-        self.layout, self._panels = (panels, key_of(scales)), panels
+        self.source = View.of(weights.stored)
+        self.target = View.new(I8, (panels.panels, panels.panel_bytes))
+        self.layout, self._panels, self._weights = (panels, key_of(scales)), panels, weights
         self._scales = scales if panels.block_size else np.broadcast_to(scales, panels.channels)
 
     def emit(self, k: Kernel) -> None:
@@ -134,7 +144,8 @@ class PackPanels(Foldable):
         count = ceil_div(_BYTES_PER_BAND, layout.panel_bytes)
         for first in range(0, layout.panels, count):
             channels = slice(first * layout.lanes, (first + count) * layout.lanes)
-            self._pack(source[channels].view(I8), self._scales[channels], packed[first:][:count])
+            levels = self._weights.levels(channels)
+            self._pack(levels, self._scales[channels], packed[first:][:count])
         return packed
 
     def _pack(self, weights: np.ndarray, scales: np.ndarray, panels: np.ndarray) -> None:
@@ -158,8 +169,9 @@ class PackPanels(Foldable):
         stored = weights.view(U8) + np.uint8(layout.offset)
         stored = np.ascontiguousarray(_padded(stored, len(stored), layout.padded_depth))
         words = stored.view(f"u{layout.terms}")
-        if layout.has_nibbles:
-            words = words[:, 0::2] | words[:, 1::2] << _NIBBLE_BITS
+        count = layout.dots_per_load
+        fields = (words[:, at::count] << at * layout.bits for at in range(count))
+        words = functools.reduce(np.bitwise_or, fields) if layout.has_fields else words
         return words.view(f"u{layout.terms // layout.halves}")
 
 

@@ -46,13 +46,13 @@ def choose_tile(isa: Isa, dot: Dot, layout: PanelLayout, rows: int) -> HybridTil
 def _registers(dot: Dot, layout: PanelLayout, rows: int, panels: int) -> int:
     """Those that a tile needs."""
     inputs = (rows if dot.by_element else 1) + (dot.pixels > 1)  # Two rows' are zipped into one.
-    weights, nibble_mask = panels * dot.pixels * layout.dots_per_load, layout.has_nibbles
-    return rows * panels + inputs + weights + dot.temporaries + nibble_mask
+    weights, field_mask = panels * dot.pixels * layout.dots_per_load, layout.has_fields
+    return rows * panels + inputs + weights + dot.temporaries + field_mask
 
 
 def _cycles(isa: Isa, dot: Dot, layout: PanelLayout, rows: int, panels: int) -> float:
     """Of a tile, for each dot product along the depth."""
-    costs, needs_unpacking = isa.costs, layout.has_nibbles or dot.weight_type.itemsize > 1
+    costs, needs_unpacking = isa.costs, layout.has_fields or dot.weight_type.itemsize > 1
     if dot.by_element:
         product = costs.dot(dot.weight_type.itemsize)
     else:

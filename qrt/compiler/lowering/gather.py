@@ -10,11 +10,13 @@ import numpy as np
 from qrt.bundle.spaces import Space
 from qrt.cker.nn import embedding
 from qrt.cker.tensor import gather
+from qrt.compiler.ir import costs
 from qrt.compiler.ir.kernel import Kernel
+from qrt.compiler.ir.narrow import as_float, level, real, stored_view
 from qrt.compiler.ir.values import F32, I32, Value
 from qrt.compiler.kernels.gather import take
 from qrt.compiler.lowering.context import Lowering
-from qrt.compiler.lowering.rules import constant, lowers, require
+from qrt.compiler.lowering.rules import lowers, require
 from qrt.compiler.memory.views import Buffer, View
 from qrt.errors import InputError
 from qrt.graph.extents import is_live
@@ -59,30 +61,25 @@ def _gather_nd(lower: Lowering, _: None, x: View, indices: View) -> View:
 
 
 @lowers(embedding.dequantized_rows, live=True)
-def _embed(lower: Lowering, params: embedding.EmbeddingParams, table: View, ids: View) -> View:
-    require(params.dtype == F32)
-    blocks, ids = params.scales.shape[1], lower.reshape(ids, 1, -1, 1)
-    values = constant(table).view(params.stored)
-    stored = values if params.packed is None else params.packed
-    per_byte = values.size // stored.size
+def _embed(
+    lower: Lowering, params: embedding.EmbeddingParams, ids: View, computed: View | None = None
+) -> View:
+    table, per_word = params.table, params.table.per_word
+    require(params.dtype == F32 and computed is None and table.stored.size)
+    ids = lower.reshape(ids, 1, *ids.shape, 1)
 
     def rows_of(array: np.ndarray) -> View:
-        """[id, block, byte], and a last axis for the values in a byte if there are several."""
-        taken = take_rows(lower, _rows(lower, View.of(array), 1, 1, len(array)), ids)
-        return taken.regrouped(ids.size, blocks, taken.shape[-1] // blocks, *[1] * (per_byte > 1))
+        """[*ids, block, word], and a last axis for the levels in a word if there are several."""
+        taken = take_rows(lower, _rows(lower, stored_view(array), 1, 1, len(array)), ids)
+        by_block = table.blocks, taken.shape[-1] // table.blocks
+        return taken.regrouped(*ids.shape[1:-1], *by_block, *[1] * (per_word > 1))
 
-    quantized = rows_of(stored)
-    if per_byte > 1:
-        bits = 8 // per_byte
-        to_top = View.of(np.arange(32 - bits, 24 - bits, -bits, dtype=I32))
-        quantized = lower.map(
-            lambda k, x, up: x.astype(I32) << up >> (32 - bits), I32, quantized, to_top
-        )
-    zero_points = View.of(np.zeros(1, F32))
-    if params.zero_points.any():
-        zero_points = rows_of(params.zero_points.astype(F32))
+    def of_blocks(values: np.ndarray | None, default: float) -> View:
+        return View.of(np.full(1, default, F32)) if values is None else rows_of(values)
 
-    def dequantize(k: Kernel, x: Value, zero_point: Value, scale: Value) -> Value:
-        return (x.astype(F32) - zero_point) * scale
+    def dequantize(k: Kernel, word: Value, field: Value, scale: Value, zero_point: Value) -> Value:
+        return real(level(k, word, field, per_word), as_float(k, scale), zero_point.astype(F32))
 
-    return lower.map(dequantize, F32, quantized, zero_points, rows_of(params.scales))
+    words, fields = rows_of(table.stored), View.of(np.arange(per_word, dtype=I32))
+    scales, zero_points = of_blocks(table.scales, 1), of_blocks(table.zero_points, 0)
+    return lower.map(dequantize, F32, words, fields, scales, zero_points, cost=costs.DEQUANTIZE)

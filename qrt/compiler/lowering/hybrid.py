@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,6 +12,7 @@ import numpy as np
 
 from qrt.cker.arithmetic.hybrid import INT8_MAX, RowQuantizer
 from qrt.cker.arithmetic.products import Arithmetic, HybridArithmetic
+from qrt.cker.nn.narrow import NarrowWeights
 from qrt.compiler.ir import requantize
 from qrt.compiler.ir.expression import Computed, Expression, apply
 from qrt.compiler.ir.kernel import Kernel
@@ -88,21 +90,55 @@ def streamed_product(
     """[..., row, depth] times [unit, depth]. None unless it is hybrid, with constant weights."""
     if not (isinstance(arithmetic, HybridArithmetic) and weights.is_constant):
         return None
+    return hybrid_product(lower, arithmetic, x, NarrowWeights(weights.values().view(I8)), bias)
+
+
+def hybrid_product(
+    lower: Lowering,
+    arithmetic: HybridArithmetic,
+    x: View,
+    weights: NarrowWeights,
+    bias: View | None,
+) -> View:
     units, depth = weights.shape
     require(x.shape[-1] == depth and arithmetic.scaled_block_size % TERMS_PER_LOAD == 0)
     require((arithmetic.scaled_block_size or depth) <= MOST_BYTE_TERMS)
-    result = lower.new(F32, (*x.shape[:-1], units))
+    source, result = _quantized_input(lower, arithmetic, x), lower.new(F32, (*x.shape[:-1], units))
+    unclamped = replace(arithmetic, low=-math.inf, high=math.inf)
     lower.add(
         HybridMatmul(
             expression=Computed(F32),
             destinations=[result],
-            source=_quantized_input(lower, arithmetic, x),
+            source=source,
             weights=weights,
             bias=bias and lower.dense(lower.reshape(bias, -1)),
-            arithmetic=arithmetic,
+            arithmetic=arithmetic if weights.zero_points is None else unclamped,
         )
     )
-    return result
+    if weights.zero_points is None:
+        return result
+
+    def corrected(k: Kernel, product: Value, total: Value, offset: Value) -> Value:
+        return k.isa.clamp_floats(
+            total.multiply_add(offset, product), arithmetic.low, arithmetic.high
+        )
+
+    # A zero point shifts all of a channel's weights alike, so it meets only each row's total.
+    assert weights.blocks == 1 and not arithmetic.asymmetric
+    offsets = -weights.zero_points[:, 0].astype(F32) * arithmetic.weight_scales
+    totals = lower.once((source.levels, "totals"), lambda: _row_totals(lower, source))
+    return lower.map(corrected, F32, result, totals, View.of(offsets))
+
+
+def _row_totals(lower: Lowering, source: QuantizedRows) -> View:
+    """[..., row, 1], of the real values that symmetric levels stand for."""
+    *rows, blocks = source.scales.shape
+    by_block = fold(
+        lower, widened(lower.reshape(source.levels, *rows, blocks, -1, 1)), operator.add, 0
+    )
+    operands = (lower.reshape(view, *rows, blocks, 1) for view in (by_block, source.scales))
+    terms = apply(lambda k, total, scale: total.astype(F32) * scale, F32, *operands)
+    return lower.reshape(fold(lower, terms, operator.add, 0, in_order=True), *rows, 1)
 
 
 def _quantized_input(lower: Lowering, arithmetic: HybridArithmetic, x: View) -> QuantizedRows:

@@ -13,6 +13,7 @@ from qrt.compiler.lowering import (
     indexing,
     int16_softmax,
     moments,
+    narrow,
     normalization,
     random,
     recurrence,

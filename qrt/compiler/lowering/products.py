@@ -292,7 +292,7 @@ def dense(
     return _matrix_product(lower, Filters.of(lower, arithmetic, weights, bias), x, dtype)
 
 
-def _as_rows(lower: Lowering, x: View, depth: int) -> View:
+def as_rows(lower: Lowering, x: View, depth: int) -> View:
     """[row, depth], or the axes that it has, where live extents keep them from merging."""
     if x.is_live and len(x.shape) > 1 and x.shape[-1] == depth:
         return x.reshape((math.prod(x.shape[:-1]), depth)) or x
@@ -308,7 +308,7 @@ def _whole_matrices(lower: Lowering, weights: View) -> View:
 def _fully_connected(
     lower: Lowering, params: matmul.FullyConnectedParams, x: View, weights: View, bias: View | None
 ) -> View:
-    rows, weights = _as_rows(lower, x, weights.shape[1]), _whole_matrices(lower, weights)
+    rows, weights = as_rows(lower, x, weights.shape[1]), _whole_matrices(lower, weights)
     if streamed := streamed_product(lower, params.arithmetic, rows, weights, bias):
         return streamed
     return dense(lower, params.arithmetic, rows, weights, bias, lower.output.dtype)
@@ -319,7 +319,7 @@ def _batch_matmul(lower: Lowering, params: matmul.BatchMatMulParams, x: View, y:
     x = x.swap_last_axes() if params.adj_x else x
     weights = _whole_matrices(lower, y if params.adj_y else y.swap_last_axes())
     if all(size == 1 for size in y.shape[:-2]):
-        x, weights = _as_rows(lower, x, x.shape[-1]), weights.regrouped(*weights.shape[-2:])
+        x, weights = as_rows(lower, x, x.shape[-1]), weights.regrouped(*weights.shape[-2:])
         if streamed := streamed_product(lower, params.arithmetic, x, weights, None):
             return streamed
     return dense(lower, params.arithmetic, x, weights, None, lower.output.dtype)

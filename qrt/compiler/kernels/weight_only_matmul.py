@@ -1,0 +1,211 @@
+"""Float rows times constant weights that stay narrow, in float arithmetic.
+
+A few rows meet each weight as it is widened, in registers. For more, a part of the weights is
+widened into scratch memory, where it stays in cache while the rows pass through Matmul's
+microkernel. Either way a sum takes its terms in order, so a row's bits do not depend on the others.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from qrt.cker.arithmetic.products import FloatArithmetic
+from qrt.compiler.ir import assume
+from qrt.compiler.ir import expression as expressions
+from qrt.compiler.ir.kernel import Kernel, Op, start_within
+from qrt.compiler.ir.narrow import as_float, level, real
+from qrt.compiler.ir.scalar import each
+from qrt.compiler.ir.tile import Destination, Piece, Tile
+from qrt.compiler.ir.values import F32, Index, Pointer, Value, minimum, unravel
+from qrt.compiler.kernels.elementwise import Writer, write_registers
+from qrt.compiler.kernels.matmul_tiles import TileShape, Walk, choose_tile
+from qrt.compiler.kernels.microkernel import Microkernel, Panels, Prefetch, moved
+from qrt.compiler.kernels.packing import Pack
+from qrt.compiler.memory.views import Buffer, View, ceil_div
+from qrt.compiler.targets import Isa
+from qrt.graph.extents import capacities
+
+_MOST_STREAMING_ROWS = 4
+_STREAMING_PANELS = 4  # independent sums, to cover a multiply-add's latency
+_UNROLLED_TERMS = 4
+_CYCLES_TO_WIDEN = 2.5  # a register of weights
+
+
+class StoredWeights(NamedTuple):
+    """NarrowWeights as views, where int16 holds the bits of a float16."""
+
+    words: View  # [channel, word]
+    scales: View | None  # [channel, block]
+    zero_points: View | None
+
+
+@dataclass(eq=False, kw_only=True)
+class WeightOnlyMatmul(Writer):
+    """result[*batch, row, channel] = bias + sum(source * (levels - zero_points) * scales)"""
+
+    source: View  # [*batch, row, depth]
+    weights: StoredWeights  # and [panel, word or block, lane] once it is tiled
+    bias: View | None
+    arithmetic: FloatArithmetic
+    microkernel: Microkernel | None = None
+
+    def accepts(self, place: Destination) -> bool:
+        return isinstance(place, View) and super().accepts(place)
+
+    def reads(self) -> list[Buffer]:
+        views = self.source, *self.weights, self.bias
+        return super().reads() + [view.buffer for view in views if view]
+
+    @property
+    def streams(self) -> bool:
+        return math.prod(capacities(self.shape[:-1])) <= _MOST_STREAMING_ROWS
+
+    def tiled(self, isa: Isa) -> list[Op]:
+        rows, channels = capacities(self.shape[-2:])
+        dot, depth = isa.float_dot, self.source.shape[-1]
+        if self.streams:
+            most = min(_STREAMING_PANELS, isa.registers // 2 // rows, ceil_div(channels, isa.lanes))
+            tile = TileShape(1, rows, most, 1, cycles=depth * rows * most / 2, is_tight=False)
+        else:
+            tile = choose_tile(isa, dot, (1, rows, channels), depth, 1)
+        microkernel = Microkernel(isa, dot, tile, Walk.over((0,), depth, dot, tile, False))
+
+        packs: list[Op] = []
+
+        def packed(view: View) -> View:
+            layout = microkernel.layout(channels, 1, view.shape[1])
+            pack = Pack.of(view, replace(layout, dots=view.shape[1], dtype=view.dtype))
+            packs.append(pack)
+            return pack.target
+
+        words, *by_block = self.weights
+        weights = StoredWeights(packed(words), *(view and packed(view) for view in by_block))
+        return [*packs, replace(self, weights=weights, microkernel=microkernel)]
+
+    def emit(self, k: Kernel) -> None:
+        assert self.microkernel
+        assume.contiguous(self.source, *filter(None, [self.bias]))
+        assume.fit(self.source, *self.views())
+        emitter = _Emitter(k, self, self.microkernel)
+        if self.streams:
+            emitter.emit_streaming()
+        else:
+            emitter.emit_in_parts()
+
+
+class _Emitter:
+    """A column is the channels of one tile. Sums are listed by row, then by panel."""
+
+    def __init__(self, k: Kernel, op: WeightOnlyMatmul, microkernel: Microkernel) -> None:
+        self.k, self.op, self.microkernel, self.lanes = k, op, microkernel, k.isa.lanes
+        self.tile, self.width = microkernel.tile, microkernel.block
+        *self.batch, self.rows, self.channels = op.shape
+        self.depth = op.source.shape[-1]
+        self.layout = microkernel.layout(self.channels, 1, self.depth)
+        self.columns = ceil_div(self.channels, self.width)
+        self.cycles_to_widen = _CYCLES_TO_WIDEN * self.depth * self.tile.registers
+
+    def emit_streaming(self) -> None:
+        k, cycles = self.k, self.cycles_to_widen + self.tile.cycles
+        for *batch, column in k.share(*self.batch, self.columns, cycles=cycles):
+            corner, channel = [*batch, 0], self._first_channel(column)
+            rows, sums = self._rows(corner), self._biases(channel)
+            for term, weights in self._widened(channel, sums):
+                products = ((x.load(), w) for x in moved(rows, term) for w in weights)
+                sums[:] = [w.multiply_add(x, total) for (x, w), total in zip(products, sums)]
+            self._write(corner, channel, sums)
+
+    def emit_in_parts(self) -> None:
+        """Where rows outnumber channels, each thread widens all the weights for a band of them."""
+        k, tile, column_size = self.k, self.tile, self.depth * self.width
+        grid = *self.batch, ceil_div(self.rows, tile.width)
+        tiles = math.prod(capacities(grid))
+        per_part = self.microkernel.blocks_per_part(self.layout, tiles * tile.width, k.threads)
+        bands = k.threads if tiles * tile.width >= self.channels else 1
+        per_tile = tile.cycles + expressions.cost(self.op.expression) * tile.width
+        cycles = per_part * (self.cycles_to_widen + per_tile * tiles / bands)
+        scratch, per_band = k.scratch(F32, per_part * column_size), ceil_div(math.prod(grid), bands)
+
+        def columns(part: Index) -> Iterator[tuple[Index, Pointer]]:
+            first = part * per_part
+            for column in k.range(first, minimum(first + per_part, self.columns)):
+                yield self._first_channel(column), scratch + (column - first) * column_size
+
+        for part, band in k.share(ceil_div(self.columns, per_part), bands, cycles=cycles):
+            for channel, widened in columns(part):
+                for term, weights in self._widened(channel):
+                    row = widened + term * self.width
+                    for panel, register in enumerate(weights):
+                        (row + panel * self.lanes).store(register)
+            band, count, total = k.alike(band, per_band, math.prod(grid))
+            for number in each(k, band * count, ((band + 1) * count).minimum(total)):
+                *batch, at = unravel(number, grid)
+                corner = [*batch, start_within(at * tile.width, tile.width, self.rows)]
+                rows = self._rows(corner)
+                for channel, widened in columns(part):
+                    panels = Panels(widened, self.lanes, self.width)
+                    sums = self.microkernel.accumulate(k, self._biases(channel), rows, panels)
+                    self._write(corner, channel, sums)
+
+    def _first_channel(self, column: Index) -> Index:
+        return start_within(column * self.width, self.width, self.channels)
+
+    def _rows(self, corner: list[Index]) -> list[Pointer]:
+        first = self.k.at(self.op.source, corner)
+        return [first + row * self.op.source.strides[-2] for row in range(self.tile.width)]
+
+    def _biases(self, channel: Index) -> list[Value]:
+        k, bias = self.k, self.op.bias
+        return [
+            k.at(bias, [channel + start]).load(self.lanes)
+            if bias
+            else k.constant(0, F32, self.lanes)
+            for start in range(0, self.width, self.lanes)
+        ] * self.tile.width
+
+    def _widened(
+        self, channel: Index, carry: list[Value] | None = None
+    ) -> Iterator[tuple[Index, list[Value]]]:
+        """A loop along the depth, which gives each term's weights and prefetches a column."""
+        k, (words, scales, zero_points) = self.k, self.op.weights
+        first_panel = self.layout.first_panel(channel, self.tile.registers)
+
+        def registers(view: View, at: Index) -> list[Value]:
+            first, panels = k.at(view, (first_panel, at)), range(self.tile.registers)
+            return [(first + panel * view.strides[0]).load(self.lanes) for panel in panels]
+
+        per_word, blocks = self.depth // words.shape[1], scales.shape[1] if scales else 1
+        per_block, column_size = words.shape[1] // blocks, self.tile.registers * words.strides[0]
+        unroll = math.gcd(per_block, ceil_div(_UNROLLED_TERMS, per_word))
+        prefetch = Prefetch(k.at(words, (first_panel,)) + column_size, column_size)
+        nothing = [None] * self.tile.registers
+        for block in k.range(0, blocks, 1, carry):
+            of_block = [
+                [as_float(k, x) for x in registers(view, block)] if view else nothing
+                for view in (scales, zero_points)
+            ]
+            for iteration in k.range(0, per_block // unroll, 1, carry):
+                number = block * (per_block // unroll) + iteration
+                prefetch.emit(k, number, words.shape[1] // unroll)
+                for step in range(unroll):
+                    word = number * unroll + step
+                    loaded = registers(words, word)
+                    for field in range(per_word):
+                        levels = [level(k, x, field, per_word) for x in loaded]
+                        yield word * per_word + field, [*map(real, levels, *of_block)]
+
+    def _write(self, corner: list[Index], channel: Index, sums: list[Value]) -> None:
+        op, starts = self.op, range(0, self.width, self.lanes)
+        pieces = [
+            [Piece(0, min(self.lanes, self.channels - start), (row, start))]
+            for row in range(self.tile.width)
+            for start in starts
+        ]
+        clamp = functools.partial(
+            self.k.isa.clamp_floats, low=op.arithmetic.low, high=op.arithmetic.high
+        )
+        write_registers(Tile(self.k, [*corner, channel]), op, zip(sums, pieces), clamp)

@@ -1,0 +1,42 @@
+"""Products whose Params hold their weights."""
+
+from __future__ import annotations
+
+from qrt.cker.arithmetic.products import HybridArithmetic
+from qrt.cker.nn.narrow import NarrowProductParams, narrow_product
+from qrt.compiler.ir.expression import Computed
+from qrt.compiler.ir.narrow import stored_view
+from qrt.compiler.ir.values import F32
+from qrt.compiler.kernels.weight_only_matmul import StoredWeights, WeightOnlyMatmul
+from qrt.compiler.lowering.context import Lowering
+from qrt.compiler.lowering.hybrid import hybrid_product
+from qrt.compiler.lowering.products import as_rows
+from qrt.compiler.lowering.rules import lowers, require
+from qrt.compiler.memory.views import View
+
+
+@lowers(narrow_product, live=True)
+def _narrow_product(
+    lower: Lowering, params: NarrowProductParams, x: View, bias: View | None = None
+) -> View:
+    weights, (channels, depth) = params.weights, params.weights.shape
+    x = as_rows(lower, x.swap_last_axes() if params.adj_x else x, depth)
+    if isinstance(params.arithmetic, HybridArithmetic):
+        return hybrid_product(lower, params.arithmetic, x, weights, bias)
+    require(x.shape[-1] == depth and x.fits)
+    scales, zero_points = (
+        None if values is None else stored_view(values)
+        for values in (weights.scales, weights.zero_points)
+    )
+    result = lower.new(F32, (*x.shape[:-1], channels))
+    lower.add(
+        WeightOnlyMatmul(
+            expression=Computed(F32),
+            destinations=[result],
+            source=lower.contiguous(x),
+            weights=StoredWeights(stored_view(weights.stored), scales, zero_points),
+            bias=bias and lower.dense(lower.reshape(bias, -1)),
+            arithmetic=params.arithmetic,
+        )
+    )
+    return result
