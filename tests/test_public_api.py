@@ -45,7 +45,8 @@ qrt.UnsupportedError
 qrt.limits
 qrt.quantize(model, inputs=None, output=None, *, weights=None, activations=None, io=None, \
 block_size=None, per_tensor_dense=False, equalize=True, keep=(), min_snr=None, \
-min_agreement=None, mean=None, std=None, signature=None, threads=None, numerics='default')
+min_agreement=None, mean=None, std=None, tokenizer=None, signature=None, threads=None, \
+numerics='default')
 qrt.register_operator(name, function, *, shapes=None)
 qrt.interpreter.CompiledModel(entries, environment)
 qrt.interpreter.CompiledModel.close(self)
@@ -125,7 +126,8 @@ qrt.cker.softmax_backward(params, dst, diff_dst)
 """
 
 MODEL_FLAGS = "--help --json --numerics --no-jit --signature"
-RUN_FLAGS = f"{MODEL_FLAGS} --threads --pixels --mean --std --sample-rate --stored --zeros"
+INPUT_FLAGS = "--pixels --mean --std --sample-rate --stored --zeros --tokenizer"
+RUN_FLAGS = f"{MODEL_FLAGS} --threads {INPUT_FLAGS}"
 FLAGS = {
     "run": f"{RUN_FLAGS} --compiled --labels --top --threshold --values --output --dequantize "
     "--draw --resume --scheduler --decoder --hop --window",
@@ -135,8 +137,7 @@ FLAGS = {
     "--thinking --no-thinking --json-schema --template",
     "quantize": f"{RUN_FLAGS} --output --weights --activations --io --block-size "
     "--per-tensor-dense --no-equalize --min-snr --min-agreement --keep",
-    "train": "--help --json --threads --pixels --mean --std --sample-rate --stored --zeros "
-    "--output --trainable --window "
+    "train": f"--help --json --threads {INPUT_FLAGS} --output --trainable --window "
     "--keep-head --plot --checkpoint --resume --epochs --batch-size --validation --seed --loss "
     "--optimizer --learning-rate --momentum --weight-decay",
     "export": "--help --json --output --name --target --list-targets --numerics --signature "

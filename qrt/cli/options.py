@@ -5,11 +5,13 @@ from __future__ import annotations
 import argparse
 import math
 import re
+from pathlib import Path
 
 from qrt.errors import InputError
 from qrt.io.pixel_scales import USUAL_SCALES
 from qrt.numerics import PROFILES
 from qrt.predict.loaded import InputOptions, ModelOptions
+from qrt.tokenizing.files import read_tokenizer
 
 
 def add_model_options(
@@ -67,6 +69,11 @@ def add_input_options(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="numbers for a quantized input are its stored integers, not real values",
     )
+    summary = (
+        "for text, a sample on each line: a tokenizer.json, a SentencePiece model, a vocab.txt "
+        "or their folder (default: the model's own)"
+    )
+    group.add_argument("--tokenizer", type=Path, metavar="PATH", help=summary)
     summary = "this input is zeros, and needs no file; once for each"
     group.add_argument("--zeros", action="append", default=[], metavar="NAME", help=summary)
 
@@ -78,9 +85,14 @@ def input_options(arguments: argparse.Namespace, *, any_rate: bool = False) -> I
             raise InputError("--pixels stands for a --mean and a --std: give it, or them")
         scale = USUAL_SCALES[arguments.pixels]
         mean, std = tuple(map(float, scale.mean)), tuple(map(float, scale.std))
-    zeros = tuple(arguments.zeros)
     return InputOptions(
-        mean, std, arguments.sample_rate, arguments.stored, zeros=zeros, any_rate=any_rate
+        mean,
+        std,
+        arguments.sample_rate,
+        arguments.stored,
+        zeros=tuple(arguments.zeros),
+        any_rate=any_rate,
+        tokenizer=arguments.tokenizer and read_tokenizer(arguments.tokenizer),
     )
 
 

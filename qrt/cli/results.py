@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from qrt.cli import terminal
-from qrt.io.samples import TimeStep
+from qrt.io.samples import TextStep, TimeStep
 from qrt.predict.predictions import Box, Class, Keypoint, Prediction, Summary, name_of
 from qrt.predict.run import Result
 
@@ -14,6 +14,7 @@ Found = Sequence[Class | Box | Keypoint]
 Columns = dict[str, list[str]]  # the cells under each title
 
 _SHOWN_VALUES = 4
+_SHOWN_CHARACTERS = 32
 
 
 def show(result: Result, threshold: float, *, in_pixels: bool) -> None:
@@ -71,7 +72,11 @@ def _show_labelled(found: Found, numbers: Columns, index_title: str = "class") -
 def _show_step(step: TimeStep, result: Result) -> None:
     """One line, printed as it comes, so its columns have fixed widths."""
     classes = result.predictions[0].classes if result.predictions else None
-    if step.start is None:
+    if isinstance(step, TextStep):
+        shown = " ".join(step.text[:_SHOWN_CHARACTERS].split())
+        title = f"{'line':>6}  {'text':{_SHOWN_CHARACTERS}}"
+        place = f"{step.line:6}  {shown:{_SHOWN_CHARACTERS}}"
+    elif step.start is None:
         title, place = f"{'frame':>6}", f"{step.step:6}"
     else:
         title, place = f"{'start':>9}  {'end':>9}", f"{step.start:9.3f}  {step.end:9.3f}"

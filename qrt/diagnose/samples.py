@@ -13,7 +13,6 @@ from qrt.errors import Error, InputError
 from qrt.graph import Model, Tensor, is_quantized
 from qrt.graph.batches import split
 from qrt.io.inputs import read_sample, read_steps
-from qrt.io.sources import find_sources
 from qrt.limits import limits
 from qrt.predict.loaded import LoadedModel
 
@@ -47,7 +46,7 @@ def random_cases(model: LoadedModel, count: int, seed: int = 0) -> Iterator[Case
 def read_cases(model: LoadedModel, names: Sequence[str | Path]) -> Iterator[Case]:
     """A case for each window of a sound, each frame of a sequence, and each sample of a batch."""
     is_sequence = starts_with_a_length(model.model, model.graph_index)
-    for source in find_sources(names, model.inputs):
+    for source in model.find_sources(names):
         for sample in read_steps(model.ports, source.read()):
             whole = f"{source.name}, step {sample.step.step}" if sample.step else source.name
             samples = [sample.arrays] if is_sequence else split(sample.arrays, model.inputs)
@@ -74,7 +73,7 @@ def one_case(model: LoadedModel, names: Iterable[str | Path] = ()) -> Case:
     """The whole of the input that is named, or else a random one."""
     if not (names := list(names)):
         return next(random_cases(model, 1))
-    source, *others = find_sources(names, model.inputs)
+    source, *others = model.find_sources(names)
     if others:
         raise InputError(f"these are the inputs of {1 + len(others)} runs: name those of one")
     sample = read_sample(model.ports, source.read())

@@ -1,4 +1,7 @@
-"""Labelled data: a folder for each class, a CSV of files and labels, or an .npz."""
+"""Labelled data: a folder for each class, a CSV of files and labels, or an .npz.
+
+Text may also have a file for each class, or stand in the table itself.
+"""
 
 from __future__ import annotations
 
@@ -14,16 +17,19 @@ from typing import Literal
 import numpy as np
 
 from qrt.errors import InputError, naming
-from qrt.io import sources
-from qrt.io.files import File, Row
+from qrt.io import sources, text_tables
+from qrt.io.files import File, Line, Row
 from qrt.io.manifests import LABEL_TITLES, is_manifest, read_manifest
 from qrt.io.rows import ArrayOnDisk, open_arrays, read_row
-from qrt.io.splits import Split, split_folders, split_of
+from qrt.io.splits import Split, split_folders, split_of, splits_among
 from qrt.io.tables import as_title, whole_number
+from qrt.io.text_files import read_texts
 
 Label = int | str  # a class number, or the text that the data has
+IsText = Callable[[Path], bool]  # whether the model takes that file as text
 
 _CLASS_LIST_NAMES = ("classes", "class_names", "label_names", "target_names")
+_NO_CLASS_NAMES = ("readme", "license", "licence", "labels", "classes", "vocab", "tokenizer")
 _LONGEST_SYMBOL = 2  # in these, case matters: a and A, Co and CO
 _ANNOTATED_PARTS = {"images", "labels", "annotations", "masks"}
 
@@ -32,11 +38,13 @@ _ANNOTATED_PARTS = {"images", "labels", "annotations", "masks"}
 class Example:
     name: str
     label: Label
-    content: Path | Callable[[], Row]
+    content: Path | Line | Callable[[], Row]
 
-    def read(self) -> list[tuple[int, File | Row]]:
+    def read(self) -> list[tuple[int, File | Row | Line]]:
         """What `read_steps` takes."""
         content = self.content
+        if isinstance(content, Line):
+            return [(0, content)]
         return [(0, File(content) if isinstance(content, Path) else content())]
 
 
@@ -63,21 +71,26 @@ class Dataset:
     def files(self) -> list[Path]:
         """Those that no output may replace."""
         every = (*self.examples, *self.validation, *self.unused)
-        return [self.path, *(x.content for x in every if isinstance(x.content, Path))]
+        contents = (x.content.path if isinstance(x.content, Line) else x.content for x in every)
+        return [self.path, *dict.fromkeys(x for x in contents if isinstance(x, Path))]
 
 
 Parts = dict[Split | None, list[Example]]  # data without splits has the one key None
 
 
-def read_dataset(path: Path, split: Literal["train", "test"] = "test") -> Dataset:
-    """Lists the examples, without opening their files."""
+def read_dataset(
+    path: Path, split: Literal["train", "test"] = "test", is_text: IsText | None = None
+) -> Dataset:
+    """Lists the examples, without opening their files, unless those are text."""
     suffix = path.suffix.lower()
     notes: list[str] = []
     warnings: list[str] = []
     path.stat()  # so that a missing file is reported as that, whatever its suffix
     with naming(path):
         if path.is_dir():
-            parts = _from_folder(path, warnings)
+            parts = _from_folder(path, warnings, is_text)
+        elif is_text and is_text(path) and not is_manifest(path):
+            parts = _from_text_table(path, notes)
         elif suffix == ".npz":
             parts = _from_arrays(path)
         elif suffix in sources.TABLE_SUFFIXES:
@@ -87,6 +100,8 @@ def read_dataset(path: Path, split: Literal["train", "test"] = "test") -> Datase
                 "labelled data is a folder with a folder for each class, "
                 "a .csv of files and labels, or an .npz"
             )
+        if is_text:
+            parts = {x: _line_by_line(part, is_text) for x, part in parts.items()}
         parts = _spelled_alike(parts, notes)
         if None in parts:
             return Dataset(path, parts[None], notes, warnings)
@@ -140,7 +155,7 @@ def is_labelled(path: Path, inputs: int) -> bool:
     return suffix in sources.TABLE_SUFFIXES and is_manifest(path)
 
 
-def _from_folder(path: Path, warnings: list[str]) -> Parts:
+def _from_folder(path: Path, warnings: list[str], is_text: IsText | None) -> Parts:
     """A folder for each class, within the splits' folders or around them."""
     parts: Parts = defaultdict(list)
     left_out: list[Path] = []
@@ -148,7 +163,12 @@ def _from_folder(path: Path, warnings: list[str]) -> Parts:
     if splits:
         left_out += [entry for entry in sources.visible(path) if entry not in splits]
     for root in splits or [path]:
-        for entry in sources.visible(root / root.name if _is_doubled(root) else root):
+        entries = sources.visible(root / root.name if _is_doubled(root) else root)
+        class_files = _text_classes(entries, is_text) if is_text else set()
+        for entry in entries:
+            if entry in class_files:
+                parts[splits.get(root)].append(Example(str(entry), entry.stem, entry))
+                continue
             if not entry.is_dir():
                 left_out.append(entry)
                 continue
@@ -159,7 +179,7 @@ def _from_folder(path: Path, warnings: list[str]) -> Parts:
                 parts[splits.get(root) or inner.get(folder)] += examples
     parts = {split: examples for split, examples in parts.items() if examples}
     if not parts:
-        tables = [file for file in left_out if file.suffix.lower() == ".csv"]
+        tables = [file for file in left_out if text_tables.is_table(file)]
         advice = f"if {tables[0]} lists its labels, name that" if tables else "make one for each"
         holder = "its splits have" if splits else "it has"
         raise InputError(f"{holder} no folder with the files of a class: {advice}")
@@ -175,6 +195,38 @@ def _from_folder(path: Path, warnings: list[str]) -> Parts:
             "make a folder for each class, or list the files and their labels in a .csv"
         )
     warnings += sources.about_left_out(left_out)
+    return parts
+
+
+def _text_classes(entries: Sequence[Path], is_text: IsText) -> set[Path]:
+    """Where no folders are classes, files such as positive.txt and negative.txt are."""
+    files = {x for x in entries if x.stem.lower() not in _NO_CLASS_NAMES and is_text(x)}
+    files = {x for x in files if x.suffix.lower() != ".md" and not text_tables.is_table(x)}
+    if any(entry.is_dir() for entry in entries) or splits_among(x.stem for x in files):
+        return set()
+    return files
+
+
+def _line_by_line(examples: Sequence[Example], is_text: IsText) -> list[Example]:
+    """Each text in a class's file is an example."""
+    found = []
+    for example in examples:
+        if not (isinstance(path := example.content, Path) and path.is_file() and is_text(path)):
+            found.append(example)
+            continue
+        with naming(path):
+            found += (_text_example(x, example.label) for x in read_texts(File(path)) if x.text)
+    return found
+
+
+def _text_example(line: Line, label: Label) -> Example:
+    return Example(f"{line.path}:{line.number}", label, line)
+
+
+def _from_text_table(path: Path, notes: list[str]) -> Parts:
+    parts: Parts = defaultdict(list)
+    for line, label, split in text_tables.labelled_texts(File(path), notes):
+        parts[split].append(_text_example(line, label))
     return parts
 
 

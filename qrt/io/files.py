@@ -7,13 +7,16 @@ import io
 import json
 import math
 import os
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Generator, Iterable, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from qrt.errors import InputError
+
+_UNDECODED = re.compile("[\udc80-\udcff]")  # what "surrogateescape" makes of a bad byte
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,9 +48,21 @@ class Row:
         return _at_path, (Row, self.path.as_posix(), self.arrays)
 
 
-def _at_path(kind: type, path: str, content: object) -> Any:
+@dataclasses.dataclass(frozen=True)
+class Line:
+    """One text of a file that holds many."""
+
+    path: Path
+    number: int
+    text: str
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _at_path, (Line, self.path.as_posix(), self.number, self.text)
+
+
+def _at_path(kind: type, path: str, *content: object) -> Any:
     """Paths are pickled as text, since Linux cannot unpickle one from Windows."""
-    return kind(Path(path), content)
+    return kind(Path(path), *content)
 
 
 def decode(data: bytes, errors: str = "strict") -> str:
@@ -55,11 +70,31 @@ def decode(data: bytes, errors: str = "strict") -> str:
     try:
         return data.decode(json.detect_encoding(data), errors)
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(
-            f"line {line} is not UTF-8, and the file does not say which encoding it has: "
-            "save it as UTF-8 (in Excel, as CSV UTF-8)"
-        ) from error
+        raise _not_utf8(data.count(b"\n", 0, error.start) + 1) from error
+
+
+def read_lines(file: File) -> Generator[str, None, None]:
+    """As `decode`, a line at a time, with its end. Files that were joined have several BOMs."""
+    with file.open() as stream:
+        if not stream.seekable():
+            raise InputError("it is a pipe or a device: save its text in a file")
+        encoding = json.detect_encoding(stream.read(4))
+        stream.seek(0)
+        number = 0
+        try:
+            for number, line in enumerate(io.TextIOWrapper(stream, encoding, "surrogateescape"), 1):
+                if _UNDECODED.search(line):
+                    raise _not_utf8(number)
+                yield line.lstrip("\ufeff")
+        except UnicodeDecodeError as error:
+            raise _not_utf8(number + 1) from error
+
+
+def _not_utf8(line: int) -> InputError:
+    return InputError(
+        f"line {line} is not UTF-8, and the file does not say which encoding it has: "
+        "save it as UTF-8 (in Excel, as CSV UTF-8)"
+    )
 
 
 def describe(error: BaseException) -> str:

@@ -11,22 +11,24 @@ from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
-from qrt.errors import InputError, naming
+from qrt.errors import InputError, OptionError, naming
 from qrt.graph import Tensor, is_quantized
-from qrt.io import arrays, audio, numbers, picture_files, sources
+from qrt.io import arrays, audio, numbers, picture_files, sources, text_files
 from qrt.io.clipping import check_clipping
-from qrt.io.files import File, Row
+from qrt.io.files import File, Line, Row
 from qrt.io.picture_layout import Normalization, PictureLayout
 from qrt.io.pixels import from_picture, scaled
-from qrt.io.samples import Port, Sample, TimeStep
+from qrt.io.samples import Port, Sample, TextStep, TimeStep
 from qrt.limits import limits
 from qrt.runtime.values import as_input
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
+    from qrt.io.text import TextInputs
+
 T = TypeVar("T")
-Files = Sequence[tuple[int, File | Row]]  # each with the position of the input that it feeds
+Files = Sequence[tuple[int, File | Row | Line]]  # each with the position of the input that it feeds
 Stream = Iterator[tuple[np.ndarray, TimeStep]]
 
 
@@ -36,8 +38,8 @@ def read_sample(ports: Sequence[Port], files: Files) -> Sample:
 
 
 def read_steps(ports: Sequence[Port], files: Files) -> Iterator[Sample]:
-    """One run, or one for each window of a sound, frame of an animation, or frame of an array if
-    the model has state. The other inputs are the same in every run.
+    """One run, or one for each window of a sound, frame of an animation, line of a text, or frame
+    of an array if the model has state. The other inputs are the same in every run.
     """
     common = Sample()
     tensors = [port.tensor for port in ports]
@@ -68,7 +70,8 @@ def read_steps(ports: Sequence[Port], files: Files) -> Iterator[Sample]:
             raise InputError(f"the files for {names} differ in length")
         found, step = fixed | {at: x for at, (x, _) in zip(streams, parts)}, parts[0][1]
         sample = replace(common, arrays=[found[at] for at in range(len(tensors))])
-        yield sample if step.last and step.step == 0 else replace(sample, step=step)
+        is_alone = step.last and step.step == 0 and not isinstance(step, TextStep)
+        yield sample if is_alone else replace(sample, step=step)
 
 
 def rescaled(
@@ -83,10 +86,19 @@ def rescaled(
 
 
 def _open(
-    file: File | Row, position: int, ports: Sequence[Port], sample: Sample
+    file: File | Row | Line, position: int, ports: Sequence[Port], sample: Sample
 ) -> Iterator[tuple[int, np.ndarray | Stream]]:
     """What the file gives to each input that it feeds."""
     port = ports[position]
+    text = port.text
+    if isinstance(file, Line):
+        if text is None:
+            raise OptionError("the model has no tokenizer for this text: add --tokenizer")
+        yield from text.read_line(file, sample).items()
+        return
+    if isinstance(file, File) and text and text.takes(file) and position == text.position:
+        yield from _text_streams(file, text, sample)
+        return
     if isinstance(file, File) and audio.is_sound(file.path):
         yield position, _sound(file, port, position, sample)
         return
@@ -113,7 +125,15 @@ def _open(
         yield at, zip(stored.reshape(frames.shape), _steps(len(frames)))
 
 
-def _named(stream: Stream, file: File | Row) -> Stream:
+def _text_streams(file: File, text: TextInputs, sample: Sample) -> Iterator[tuple[int, Stream]]:
+    def stream(steps: Iterator[tuple[dict[int, np.ndarray], TextStep]], at: int) -> Stream:
+        return ((arrays[at], step) for arrays, step in steps)
+
+    copies = itertools.tee(text.read_file(file, sample), len(text.positions))
+    return ((at, stream(steps, at)) for at, steps in zip(text.positions, copies))
+
+
+def _named(stream: Stream, file: File | Row | Line) -> Stream:
     with naming(file.path):
         yield from stream
 
@@ -158,7 +178,7 @@ def _parse(file: File, tensor: Tensor) -> np.ndarray | dict[str, np.ndarray]:
     if suffix in sources.NUMPY_SUFFIXES:
         return arrays.parse_numpy(data)
     if suffix in sources.TABLE_SUFFIXES:
-        return numbers.parse_table(data, lambda x: arrays.fits(x, tensor))
+        return _parse_numbers(file, tensor)
     if suffix == ".json":
         return numbers.parse_json(data)
     if suffix in arrays.RAW_SUFFIXES:
@@ -166,6 +186,17 @@ def _parse(file: File, tensor: Tensor) -> np.ndarray | dict[str, np.ndarray]:
     if suffix in audio.FOREIGN_SUFFIXES:
         raise InputError(f"qrt reads no {suffix}: convert it with `ffmpeg -i FILE sound.wav`")
     raise InputError(f"its name must end in one of {' '.join(sources.SUFFIXES)}")
+
+
+def _parse_numbers(file: File, tensor: Tensor) -> np.ndarray:
+    try:
+        return numbers.parse_table(file.data, lambda x: arrays.fits(x, tensor))
+    except InputError as error:
+        if tensor.type not in ("int32", "int64") or text_files.holds_numbers(file):
+            raise
+        raise InputError(
+            f"{error}. For text, add --tokenizer with the model's tokenizer"
+        ) from error
 
 
 def assign(content: dict[str, T], position: int, tensors: Sequence[Tensor]) -> dict[int, T]:

@@ -14,6 +14,8 @@ from qrt.io.picture_layout import Normalization, Placement
 if TYPE_CHECKING:
     from PIL.Image import Image
 
+    from qrt.io.text import TextInputs
+
 
 @dataclass(frozen=True)
 class Port:
@@ -30,6 +32,7 @@ class Port:
     has_state: bool = False  # of the model, so that an array may be a sequence of frames
     is_zeros: bool = False  # unless a file feeds it
     damage: str = ""  # why the metadata, which may state a scale or a rate, cannot be read
+    text: TextInputs | None = None  # of the model, if it takes text
 
     @property
     def scale(self) -> Normalization:
@@ -50,6 +53,15 @@ class TimeStep:
     last: bool
     start: float | None = None
     end: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextStep(TimeStep):
+    """One text of a file. Unlike other steps, each starts from a fresh state."""
+
+    line: int
+    text: str
+    truncated: bool
 
 
 @dataclass

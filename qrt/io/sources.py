@@ -8,12 +8,16 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from qrt.errors import InputError
 from qrt.graph import Tensor
 from qrt.io import arrays, audio, picture_files
 from qrt.io.files import File
 from qrt.io.picture_layout import PictureLayout
+
+if TYPE_CHECKING:
+    from qrt.io.text import TextInputs
 
 NUMPY_SUFFIXES = (".npy", ".npz")
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
@@ -56,12 +60,16 @@ class Source:
 
 
 def find_sources(
-    arguments: Sequence[str | Path], tensors: Sequence[Tensor], warnings: list[str] | None = None
+    arguments: Sequence[str | Path],
+    tensors: Sequence[Tensor],
+    warnings: list[str] | None = None,
+    text: TextInputs | None = None,
 ) -> list[Source]:
     """Each argument is a file, a folder or NAME=FILE.
 
     A named file feeds its input in every run. The others make one run if there is one for each
     input that is left, and otherwise a run each. What is left out of a folder gets a warning.
+    A text file feeds several inputs, and so is always on its own.
     """
     named: dict[int, Path] = {}
     paths = []
@@ -74,9 +82,13 @@ def find_sources(
     left = [at for at in range(len(tensors)) if at not in named]
     if paths and not left:
         raise InputError(f"the model has no input left for {paths[0]}: it takes {listed(tensors)}")
+
+    def is_text(path: Path) -> bool:
+        return text is not None and text.takes(path) and text.position in left
+
     if not paths or (
         len(paths) == len(left) > 1
-        and all(_can_feed(path, tensors[at]) for path, at in zip(paths, left))
+        and all(_can_feed(path, tensors[at]) and not is_text(path) for path, at in zip(paths, left))
     ):
         files = tuple(sorted({**named, **dict(zip(left, paths))}.items()))
         shared = tuple(named.items()) if paths else ()
@@ -85,6 +97,7 @@ def find_sources(
     left_out: list[Path] = []
     for file in (file for path in paths for file in _files_in(path, left_out)):
         at = next((at for at in left if _can_feed(file, tensors[at])), left[0])
+        at = text.position if text and is_text(file) else at
         sources.append(Source(str(file), ((at, file), *named.items()), tuple(named.items())))
     if warnings is not None:
         warnings += about_left_out(left_out)

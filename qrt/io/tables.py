@@ -6,9 +6,9 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from qrt.errors import InputError
 
@@ -84,8 +84,12 @@ def is_remark(line: str) -> bool:
 def lines_of(text: str) -> tuple[list[str], str | None]:
     """With their ends, and the delimiter if a line declares it. That line is then the first."""
     lines = list(io.StringIO(text.replace("\0", ""), newline=None))
-    declared = _DECLARATION.match(lines[0]) if lines else None
-    return lines, declared[1] if declared else None
+    return lines, declared_delimiter(lines[0]) if lines else None
+
+
+def declared_delimiter(first_line: str) -> str | None:
+    declared = _DECLARATION.match(first_line)
+    return declared[1] if declared else None
 
 
 def read_table(text: str, is_data: IsData) -> Table:
@@ -123,16 +127,20 @@ def _usual_width(rows: list[TableRow], is_data: IsData) -> tuple[int, int]:
 
 
 def _rows(lines: list[str], delimiter: str) -> list[TableRow]:
-    kept = ("" if is_remark(line) else line for line in lines)
-    reader = csv.reader(kept, delimiter=delimiter, skipinitialspace=True)
-    rows = []
+    return list(split_rows(("" if is_remark(line) else line for line in lines), delimiter))
+
+
+def split_rows(lines: Iterable[str], delimiter: str, **dialect: Any) -> Iterator[TableRow]:
+    """Those that are not blank."""
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, **dialect)
+    first = 1  # A cell in quotes may run over several lines.
     try:
         for row in reader:
             cells = [cell.strip() for cell in row]
             while cells and not cells[-1]:
                 cells.pop()
             if cells:
-                rows.append(TableRow(reader.line_num, cells))
+                yield TableRow(first, cells)
+            first = reader.line_num + 1
     except csv.Error as error:
-        raise InputError(f"line {reader.line_num}: {error}") from error
-    return rows
+        raise InputError(f"line {first}: {error}: check the quotes there") from error

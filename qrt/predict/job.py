@@ -14,7 +14,7 @@ from qrt.errors import Error, OptionError
 from qrt.format import file_of
 from qrt.graph import Model
 from qrt.host import usable_cores
-from qrt.io.files import File, Row, describe
+from qrt.io.files import File, describe
 from qrt.io.inputs import Files
 from qrt.predict.loaded import LoadedModel
 
@@ -43,7 +43,7 @@ class Job:
         # The cores are busy with inputs already.
         options = replace(model.options, threads=model.options.threads or 1)
         self._model: Model | bytes = model.model
-        self._options = options, model.input_options
+        self._options = options, replace(model.input_options, tokenizer=model.tokenizer)
         self._task = task
         self._per_thread: dict[int, LoadedModel] = {}
         self.threads = options.threads or 1
@@ -126,7 +126,7 @@ def _cluster(job: Job, address: str) -> Iterator[tuple[Submit, int]]:
         executor = client.get_executor(pure=False)
 
         def submit(name: str, files: Files) -> Future[Record]:
-            sent = [(at, x if isinstance(x, Row) else File(x.path, x.data)) for at, x in files]
+            sent = [(at, File(x.path, x.data) if isinstance(x, File) else x) for at, x in files]
             return executor.submit(Job.process, shared, name, sent)
 
         try:

@@ -39,6 +39,8 @@ def fingerprint(model: LoadedModel, report: ReportOptions) -> str:
     digest = hashlib.sha256(model.model.content)
     for weights in model.model.weights.values():
         digest.update(weights)
+    if given.tokenizer:
+        digest.update(given.tokenizer.content)
     digest.update(settings.encode())
     return digest.hexdigest()[:_DIGEST_DIGITS]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -20,7 +20,8 @@ from qrt.graph.calls import has_state
 from qrt.io.picture_layout import Normalization, PictureLayout
 from qrt.io.pixel_scales import fits_range
 from qrt.io.samples import Port
-from qrt.io.sources import AliasedInput, position_of
+from qrt.io.sources import AliasedInput, Source, find_sources, position_of
+from qrt.io.text import TextInputs
 from qrt.predict.decoders import movenet, yolo, yolo_forms
 from qrt.predict.first_layer import has_weights, scales_in_graph
 from qrt.predict.heads import (
@@ -31,6 +32,7 @@ from qrt.predict.heads import (
     producer,
 )
 from qrt.runtime.executor import Executor
+from qrt.tokenizing.files import TokenizerFile, own_tokenizer
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,8 @@ class InputOptions:
     decoder: str | None = None  # which also says how a picture goes in
     zeros: tuple[str, ...] = ()  # the inputs that are zeros, by name or position
     any_rate: bool = False  # the work is right at any rate or scale, as timing it is
+    tokenizer: TokenizerFile | None = None
+    padded_length: int | None = None  # of texts, where the model leaves that free
     # What data or a twin left of the model's pixel scales, by an input's position.
     scales: Mapping[int, tuple[Normalization, ...]] = field(default_factory=dict)
 
@@ -73,7 +77,7 @@ class _Description:
 class LoadedModel:
     """To read the inputs that a user named:
 
-    for source in find_sources(arguments, model.inputs):
+    for source in model.find_sources(arguments):
         for sample in read_steps(model.ports, source.read()):
             model.executor.run(*sample.arrays)
     """
@@ -112,7 +116,9 @@ class LoadedModel:
     @property
     def files(self) -> list[Path]:
         """Those that the model consists of, and that no output may replace."""
-        return [file_at(self._path), *self._path.rglob("*")] if self._path else []
+        own = [file_at(self._path), *self._path.rglob("*")] if self._path else []
+        tokenizer = self.input_options.tokenizer
+        return [*own, Path(tokenizer.name)] if tokenizer else own
 
     @property
     def input_indices(self) -> list[int]:
@@ -132,6 +138,39 @@ class LoadedModel:
     def has_state(self) -> bool:
         return has_state(self.model, self.graph_index)
 
+    @cached_property
+    def tokenizer(self) -> TokenizerFile | None:
+        if self.input_options.tokenizer:
+            return self.input_options.tokenizer
+        return own_tokenizer(self.file.parts, self._description.metadata)
+
+    @cached_property
+    def text(self) -> TextInputs | None:
+        """None unless the model has a tokenizer, or takes one string."""
+        takes_a_string = [(x.type, x.size) for x in self.inputs] == [("string", 1)]
+        if not (takes_a_string or self.tokenizer):
+            return None
+        described = self._description.metadata
+        names = []
+        for tensor, index in zip(self.inputs, self.input_indices):
+            said = described.inputs[self.graph.inputs.index(index)].name if described else ""
+            alias = tensor.alias if isinstance(tensor, AliasedInput) else ""
+            names.append([said, alias, tensor.name])
+        tokenizer, length = (
+            None if takes_a_string else self.tokenizer,
+            self.input_options.padded_length,
+        )
+        return TextInputs(self.graph, self.input_indices, names, tokenizer, self._zeros, length)
+
+    @property
+    def _zeros(self) -> set[int]:
+        return {position_of(name, self.inputs) for name in self.input_options.zeros}
+
+    def find_sources(
+        self, arguments: Sequence[str | Path], warnings: list[str] | None = None
+    ) -> list[Source]:
+        return find_sources(arguments, self.inputs, warnings, self.text)
+
     def with_scales(self, scales: Mapping[int, tuple[Normalization, ...]]) -> LoadedModel:
         """The same model and Executor, with these pixel scales for the inputs at these places."""
         changed = copy.copy(self)
@@ -148,7 +187,6 @@ class LoadedModel:
     @cached_property
     def ports(self) -> list[Port]:
         options, described = self.input_options, self._description.metadata
-        zeros = {position_of(name, self.inputs) for name in options.zeros}
         any_rate = options.any_rate or not has_weights(self.graph)
         damage = "" if options.any_rate else self._description.damage
         ports = []
@@ -166,8 +204,9 @@ class LoadedModel:
                 hop=options.hop,
                 takes_any_rate=any_rate,
                 has_state=self.has_state,
-                is_zeros=at in zeros,
+                is_zeros=at in self._zeros,
                 damage=damage,
+                text=self.text,
             )
             ports.append(port)
         return ports

@@ -12,7 +12,7 @@ from qrt.errors import InputError
 from qrt.io.inputs import Files, read_steps, rescaled
 from qrt.io.picture_layout import PictureLayout
 from qrt.io.pixel_scales import flags_of, names_of
-from qrt.io.samples import Sample
+from qrt.io.samples import Sample, TextStep
 from qrt.predict import decoders
 from qrt.predict.agreement import Answer
 from qrt.predict.decoders.base import DEFAULT_THRESHOLD, Run
@@ -61,15 +61,21 @@ class Result:
 
 def run_steps(model: LoadedModel, files: Files) -> Iterator[tuple[Sample, list[np.ndarray]]]:
     """Each run's inputs and outputs. State starts afresh, and is kept from one step to the next."""
+    for sample in _samples(model, files):
+        yield sample, list(model.executor.run(*sample.arrays))
+
+
+def _samples(model: LoadedModel, files: Files) -> Iterator[Sample]:
     model.executor.reset_state()
     for sample in read_steps(model.ports, files):
-        yield sample, list(model.executor.run(*sample.arrays))
+        if isinstance(sample.step, TextStep):
+            model.executor.reset_state()
+        yield sample
 
 
 def run_files(model: LoadedModel, files: Files, options: ReportOptions) -> Iterator[Result]:
     """One result, or one for each window of a sound or frame of a sequence, as it is computed."""
-    model.executor.reset_state()
-    for number, sample in enumerate(read_steps(model.ports, files)):
+    for number, sample in enumerate(_samples(model, files)):
         if number == 0 or not model.has_state:
             require_one_answer(model, sample, options)
         outputs = list(model.executor.run(*sample.arrays))

@@ -17,7 +17,7 @@ import numpy as np
 from qrt.errors import Error
 from qrt.io import picture_files
 from qrt.io.datasets import Example, Label
-from qrt.io.files import File, Row
+from qrt.io.files import File, Line, Row
 from qrt.io.inputs import read_steps, rescaled
 from qrt.io.picture_layout import Normalization, PictureLayout
 from qrt.io.pixel_scales import names_of, usual_scales
@@ -232,5 +232,5 @@ def _pictures(model: LoadedModel, inputs: Sequence[AnyInput]) -> Iterator[tuple[
             yield one, sample
 
 
-def _may_be_picture(file: File | Row) -> bool:
+def _may_be_picture(file: File | Row | Line) -> bool:
     return isinstance(file, Row) or file.path.suffix.lower() in picture_files.FORMATS

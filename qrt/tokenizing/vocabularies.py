@@ -37,7 +37,7 @@ def wordpiece(content: bytes) -> bytes:
 def words(content: bytes, delimiter: str) -> bytes:
     """The vocabulary of MediaPipe's regex tokenizer, with a word and its id on each line."""
     try:
-        pairs = (line.split() for line in _lines(content) if line.strip())
+        pairs = (line.rstrip().rsplit(" ", 1) for line in _lines(content) if line.strip())
         ids = {word: int(id) for word, id in pairs}
     except ValueError as error:
         raise ModelError("each of its lines must have a word and its id") from error

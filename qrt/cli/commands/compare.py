@@ -25,7 +25,6 @@ from qrt.format.containers import MANIFEST, MODEL_SUFFIXES
 from qrt.format.files import file_at
 from qrt.io.charts import check_chart
 from qrt.io.files import check_destination
-from qrt.io.sources import find_sources
 from qrt.predict.loaded import LoadedModel
 from qrt.predict.scaling import require_agreement
 
@@ -129,10 +128,10 @@ def _with_quantized(arguments: argparse.Namespace) -> int:
     original, quantized = (LoadedModel(path, *chosen) for path in paths)
     if arguments.plot:
         check_chart(arguments.plot)
-        read = (path for source in find_sources(names, original.inputs) for _, path in source.files)
+        read = (path for source in original.find_sources(names) for _, path in source.files)
         check_destination(arguments.plot, [*paths, *read])
     original = scaled_as_twin(original, quantized)
-    require_agreement(original, find_sources(names, original.inputs))
+    require_agreement(original, original.find_sources(names))
     cases = read_cases(original, names)
     with _announced(cases, arguments) as shown:
         report = compare_quantized(original, quantized, shown)

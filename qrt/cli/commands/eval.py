@@ -1,7 +1,8 @@
 """Score classifiers on labelled data, side by side.
 
 DATA is a folder with a folder for each class, a CSV of files and labels, or an .npz
-with the samples as x and the labels as y.
+with the samples as x and the labels as y. Text may also have a file for each class,
+or be a table of texts and labels.
 """
 
 from __future__ import annotations
@@ -25,6 +26,7 @@ EXAMPLES = """
 qrt eval mobilenet.tflite photos/
 qrt eval float.tflite int8.tflite test.npz --plot confusion.png
 qrt eval keywords.tflite clips/labels.csv --labels words.txt
+qrt eval sentiment.tflite reviews.csv --tokenizer tokenizer.json
 """
 
 _MOST_CLASSES, _MOST_CONFUSIONS, _MOST_EXAMPLES = 20, 5, 5
@@ -42,12 +44,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    dataset = read_dataset(arguments.data)
+    chosen = options.model_options(arguments), options.input_options(arguments)
+    models = scaled_alike([LoadedModel(path, *chosen) for path in arguments.models])
+    text = next((model.text for model in models if model.text), None)
+    dataset = read_dataset(arguments.data, is_text=text.takes if text else None)
     notes, warnings = [*dataset.notes], [*dataset.warnings]
     labels = arguments.labels and read_labels(arguments.labels)
     read = [*dataset.files, *filter(None, [arguments.labels])]
-    chosen = options.model_options(arguments), options.input_options(arguments)
-    models = scaled_alike([LoadedModel(path, *chosen) for path in arguments.models])
     classifiers = []
     for path, model in zip(arguments.models, models):
         read += model.files

@@ -9,7 +9,6 @@ from qrt.cli import options, terminal
 from qrt.diagnose.profiling import RUNS, LayerTime, Profile, profile
 from qrt.diagnose.samples import one_case
 from qrt.io.files import check_destination, to_json
-from qrt.io.sources import find_sources
 from qrt.predict.loaded import LoadedModel
 from qrt.writing import writing
 
@@ -42,7 +41,7 @@ def main(arguments: argparse.Namespace) -> int:
         options.input_options(arguments, any_rate=True),
     )
     if arguments.trace:
-        sources = find_sources(arguments.inputs, model.inputs)
+        sources = model.find_sources(arguments.inputs)
         read = (path for source in sources for _, path in source.files)
         check_destination(arguments.trace, [*model.files, *read])
     case = one_case(model, arguments.inputs)

@@ -2,7 +2,7 @@
 
 With no arguments, a bundled model reads a handwritten digit. A folder, or several
 files, are run on all cores and give one line of JSON each. A long sound gives a line
-for each window.
+for each window, and a text file one for each of its lines.
 """
 
 from __future__ import annotations
@@ -19,7 +19,8 @@ from qrt.errors import InputError
 from qrt.io.audio import is_sound
 from qrt.io.files import check_destination
 from qrt.io.labels import read_labels
-from qrt.io.sources import Source, find_sources
+from qrt.io.samples import TextStep
+from qrt.io.sources import Source
 from qrt.predict.decoders import DECODERS
 from qrt.predict.decoders.base import DEFAULT_THRESHOLD, DEFAULT_TOP
 from qrt.predict.demo import demo_files
@@ -39,6 +40,7 @@ qrt run mobilenet.tflite parrot.jpg --labels birds.txt
 qrt run yolo11n_int8.tflite street.jpg --draw boxes.png
 qrt run yamnet.tflite night.mp3 --hop 0.5 --top 2
 qrt run encoder.tflite ids=ids.npy mask=mask.csv -o outputs.npz
+qrt run minilm.tflite lines.txt --tokenizer tokenizer.json -o vectors.npy
 qrt run mobilenet.tflite photos/ -o results.jsonl --resume
 qrt run keywords.tflite yes.npy no.npy -o golden.h
 """
@@ -51,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "inputs",
         nargs="*",
         metavar="INPUT",
-        help="a picture, a sound, .npy, .npz, .csv, .json or .bin, NAME=FILE, or a folder",
+        help="a picture, a sound, text, .npy, .npz, .csv, .json or .bin, NAME=FILE, or a folder",
     )
     add = parser.add_argument_group("results").add_argument
     add("--labels", type=Path, metavar="FILE", help="one a line (default: the model's own)")
@@ -117,7 +119,7 @@ def main(arguments: argparse.Namespace) -> int:
     report = ReportOptions(
         labels, arguments.top, arguments.threshold, arguments.values, saves_values
     )
-    sources = find_sources(arguments.inputs, model.inputs, warnings)
+    sources = model.find_sources(arguments.inputs, warnings)
     terminal.tell_all([], warnings)
     _check_arguments(arguments, model, sources, suffix)
     if is_header:
@@ -183,7 +185,8 @@ def _save_golden(arguments: argparse.Namespace, model: LoadedModel, sources: lis
             for number, (sample, outputs) in enumerate(run_steps(model, source.read())):
                 notes.update(dict.fromkeys(sample.assumptions))
                 warnings.update(dict.fromkeys(f"{source.name}: {x}" for x in sample.warnings))
-                yield GoldenRun(sample.arrays, outputs, resets=number == 0)
+                resets = number == 0 or isinstance(sample.step, TextStep)
+                yield GoldenRun(sample.arrays, outputs, resets)
 
     numerics = model.options.numerics
     count = save_golden(arguments.output, model.inputs, model.outputs, runs(), numerics)

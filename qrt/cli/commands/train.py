@@ -1,8 +1,9 @@
 """Fine-tune a model on labelled data.
 
 DATA is a folder with a folder for each class, a CSV of files and labels, or an .npz
-with the samples as x and the labels as y. By default, a new head for its classes
-takes the place of the model's own, and only that trains.
+with the samples as x and the labels as y. Text may also have a file for each class,
+or be a table of texts and labels. By default, a new head for its classes takes the
+place of the model's own, and only that trains.
 """
 
 from __future__ import annotations
@@ -32,6 +33,7 @@ from qrt.optimize.training.migration import migrated
 from qrt.optimize.training.optimizers import OPTIMIZERS
 from qrt.optimize.training.preprocessing import (
     known_preprocessing,
+    with_common_length,
     with_common_window,
     with_pixel_scale,
 )
@@ -43,6 +45,7 @@ EXAMPLES = """
 qrt train mobilenet.tflite photos/ -o flowers.tflite
 qrt train mobilenet.tflite photos/ -o flowers.tflite --trainable all --plot curves.png
 qrt train mobilenet.tflite photos/ -o flowers.tflite --trainable all --epochs 40 --resume
+qrt train minilm.tflite tickets.csv --tokenizer tokenizer.json -o topics.tflite
 """
 
 
@@ -80,10 +83,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    dataset = read_dataset(arguments.data, split="train")
     # A new head learns from sounds at whatever rate they have, and OUT states it.
     given = options.input_options(arguments, any_rate=not arguments.keep_head)
     model = LoadedModel(arguments.model, input_options=replace(given, window=arguments.window))
+    dataset = read_dataset(arguments.data, "train", model.text.takes if model.text else None)
     output: Path = arguments.output
     checkpoint = arguments.checkpoint or output.with_name(f"{output.name}.checkpoint")
     _check_destinations([output, checkpoint, arguments.plot], [*model.files, *dataset.files])
@@ -184,10 +187,14 @@ def _read(
         return _add(examples, model, wanted, monitor)
     except UnlikeShapes:
         used = examples.preprocessing.get(0)
-        if not (used and used.sample_rate) or used.window:
+        if used and used.sample_rate and not used.window:
+            model = with_common_window(model, wanted)
+        elif model.text and model.text.can_pad:
+            model = with_common_length(model, wanted)
+        else:
             raise
     examples.clear()
-    return _add(examples, with_common_window(model, wanted), wanted, monitor)
+    return _add(examples, model, wanted, monitor)
 
 
 def _add(

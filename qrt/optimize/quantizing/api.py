@@ -32,6 +32,7 @@ from qrt.optimize.quantizing.samples import Progress, Samples, no_progress
 from qrt.predict.loaded import InputOptions, LoadedModel, ModelOptions
 from qrt.runtime.executor import Executor
 from qrt.runtime.values import as_input
+from qrt.tokenizing.files import read_tokenizer
 
 _TIMED_ROUNDS = 7
 _TRIAL_SAMPLES = 64  # on which a recipe is accepted or turned down
@@ -53,6 +54,7 @@ def quantize(
     min_agreement: float | None = None,
     mean: float | Sequence[float] | None = None,
     std: float | Sequence[float] | None = None,
+    tokenizer: str | os.PathLike[str] | None = None,
     signature: str | None = None,
     threads: int | None = None,
     numerics: str = "default",
@@ -74,6 +76,7 @@ def quantize(
         keep: layers that stay float, by number, operator or name.
         min_snr, min_agreement: layers move to more bits until the held-out inputs reach these.
         mean, std: a picture file's pixels become (pixel - mean) / std.
+        tokenizer: for text files, with a sample on each line. By default, the model's own.
         numerics: "micro" makes a file for TFLite Micro.
     """
     kept = [keep] if isinstance(keep, (str, int)) else keep
@@ -95,7 +98,7 @@ def quantize(
     loaded = LoadedModel(
         model,
         ModelOptions(threads, numerics, signature=signature),
-        InputOptions(means, stds),
+        InputOptions(means, stds, tokenizer=read_tokenizer(Path(tokenizer)) if tokenizer else None),
         or_largest=inputs is None and names_a_container(path),
     )
     return quantize_loaded(loaded, inputs, path, recipe)

@@ -23,8 +23,8 @@ from qrt.io.datasets import Dataset, is_labelled, read_dataset
 from qrt.io.files import describe
 from qrt.io.inputs import Files, read_steps
 from qrt.io.picture_layout import Normalization
-from qrt.io.samples import Port
-from qrt.io.sources import Source, find_sources, listed
+from qrt.io.samples import Port, TextStep
+from qrt.io.sources import Source, listed
 from qrt.io.splits import training_folders
 from qrt.io.spool import Spool
 from qrt.optimize.quantizing.samples import Arrays, Progress, Samples
@@ -111,7 +111,7 @@ def _inputs(
     with naming(path := Path(names[0])):
         is_dataset = len(names) == 1 and path.is_file() and is_labelled(path, len(model.inputs))
     if is_dataset:
-        dataset = read_dataset(path, split="train")
+        dataset = read_dataset(path, "train", model.text.takes if model.text else None)
         reading.files += dataset.files
         reading.notes |= dict.fromkeys(dataset.notes)
         reading.warnings |= dict.fromkeys(dataset.warnings)
@@ -122,7 +122,7 @@ def _inputs(
     notes: list[str] = []
     names = [one for name in names for one in _for_training(name, notes)]
     reading.notes |= dict.fromkeys(notes)
-    sources = find_sources(names, model.inputs, left_out)
+    sources = model.find_sources(names, left_out)
     reading.warnings |= dict.fromkeys(left_out)
     reading.files += [path for source in sources for _, path in source.files]
     if len(names) == 1 and os.path.isdir(names[0]) and model.ports[0].rivals:
@@ -157,7 +157,8 @@ def _batches(
         reading.pictured |= {at: ports[at].scale for at in sample.pixels}
         preprocessing = sample.preprocessing.items()
         reading.learnt |= {at: x for at, x in preprocessing if _is_learnt(model, ports, at, x)}
-        yield sample.arrays
+        if not isinstance(sample.step, TextStep) or sample.step.text:
+            yield sample.arrays
 
 
 def _is_learnt(model: LoadedModel, ports: Sequence[Port], at: int, used: Preprocessing) -> bool:
@@ -207,4 +208,4 @@ def _is_stream(model: LoadedModel) -> bool:
         for op in graph.operators
         if "_SEQUENCE_" in op.name and len(graph.tensors[op.inputs[0]].shape) == 3
     )
-    return model.has_state and not takes_sequences
+    return model.has_state and not takes_sequences and not model.text

@@ -46,6 +46,14 @@ def with_common_window(model: LoadedModel, examples: Sequence[Example]) -> Loade
     return LoadedModel(model.model, model.options, replace(model.input_options, window=window))
 
 
+def with_common_length(model: LoadedModel, examples: Sequence[Example]) -> LoadedModel:
+    """For texts of unequal lengths: all are padded to the longest."""
+    records = (record for _, record in run_job(Job(model, read_example), examples))
+    length = max(x.size for record in records for run in record.get("runs", ()) for x in run)
+    options = replace(model.input_options, tokenizer=model.tokenizer, padded_length=length)
+    return LoadedModel(model.model, model.options, options)
+
+
 def known_preprocessing(model: LoadedModel) -> dict[int, Preprocessing]:
     """What the options or the model's family say, which holds where the samples are arrays too.
 
