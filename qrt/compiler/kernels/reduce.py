@@ -12,13 +12,33 @@ from qrt.compiler.ir import expression as expressions
 from qrt.compiler.ir.expression import Expression
 from qrt.compiler.ir.kernel import Kernel
 from qrt.compiler.ir.tile import Destination, Piece, Tile
-from qrt.compiler.ir.values import BOOL, I32, Index, Value, next_power_of_two, reduce_each
+from qrt.compiler.ir.values import BOOL, F32, I32, Index, Value, next_power_of_two, reduce_each
 from qrt.compiler.kernels.elementwise import Writer
 from qrt.compiler.memory.views import Buffer, View
+from qrt.compiler.targets import Isa
 from qrt.graph.extents import capacity, is_live
 
 _CHAINS = 4  # independent registers of accumulators, to cover an addition's latency
+_MOST_UNROLLED_COST = 16  # of the terms in one turn of a loop
 _INSTRUCTIONS_PER_CYCLE, _CYCLES_PER_ROW = 2, 3
+
+
+def chains(isa: Isa) -> int:
+    """How many registers it accumulates side by side. Each has its own copy of the epilogue."""
+    return 1 if isa.prefers_size else _CHAINS
+
+
+def largest_or_nan(a: Value, b: Value) -> Value:
+    """A NaN in either wins, as in np.maximum."""
+    return ((a > b) | a.differs(a)).select(a, b)
+
+
+def rounded_mean(total: Value, count: Index) -> Value:
+    """Of integers, with ties away from zero."""
+    if total.dtype == F32:
+        return total / (count.astype(F32) if isinstance(count, Value) else count)
+    sign = total >> (8 * total.dtype.itemsize - 1)
+    return (total + ((count >> 1 ^ sign) - sign)) / count
 
 
 @dataclass(eq=False, kw_only=True)
@@ -39,7 +59,7 @@ class Reduce(Writer):
 
     def emit(self, k: Kernel) -> None:
         assume.fit(*expressions.views(self.terms), *self.views())
-        if self.shape[-1] == 1 and not self.in_order:
+        if self.shape[-1] == 1 and k.isa.lanes > 1 and not self.in_order:
             self._along_rows(k)
         else:
             self._down_columns(k)
@@ -50,19 +70,27 @@ class Reduce(Writer):
 
     def _down_columns(self, k: Kernel) -> None:
         """Each lane accumulates one result."""
-        columns = min(capacity(self.shape[-1]), _CHAINS * k.isa.lanes)
+        columns = min(capacity(self.shape[-1]), chains(k.isa) * k.isa.lanes)
         lanes = next_power_of_two(columns)
         cycles = capacity(self.count) * (1 + self._cycles_per_register * lanes / k.isa.lanes)
-        tile = (*[1] * (len(self.shape) - 1), columns)
+        tile, unrolled = (*[1] * (len(self.shape) - 1), columns), self._terms_per_turn(k.isa)
         for *outer, inner in k.tiles(self.shape, tile, cycles):
             total = [k.constant(self.identity, self.terms.dtype, lanes)]
-            for at in k.range(0, self.count, 1, total):
-                term = self._load(Tile(k, (*outer, at, inner)), self.terms, columns, lanes)
-                total[0] = self.combine(total[0], term)
+            for first in k.range(0, self.count, unrolled, total):
+                for at in (first, *(first + n for n in range(1, unrolled))):
+                    term = self._load(Tile(k, (*outer, at, inner)), self.terms, columns, lanes)
+                    total[0] = self.combine(total[0], term)
             pieces = [Piece(0, columns, (0,))]
             Tile(k, (*outer, inner)).write(
                 self.expression, self.destinations, pieces, lanes, *total
             )
+
+    def _terms_per_turn(self, isa: Isa) -> int:
+        """With one register of results, a loop over short terms would do little but count."""
+        if chains(isa) > 1 or is_live([self.count]):
+            return 1
+        most = _MOST_UNROLLED_COST // expressions.cost(self.terms)
+        return next((n for n in range(min(most, self.count), 1, -1) if self.count % n == 0), 1)
 
     @property
     def _cycles_per_register(self) -> float:
@@ -97,7 +125,7 @@ class Reduce(Writer):
 
     def _fixed_row(self, k: Kernel, terms: Expression, row: Sequence[Index]) -> Value:
         """A term must not count twice, so the last vector cannot step back: it is masked."""
-        lanes = max(min(_CHAINS * k.isa.lanes, next_power_of_two(self.count)), k.isa.lanes)
+        lanes = max(min(chains(k.isa) * k.isa.lanes, next_power_of_two(self.count)), k.isa.lanes)
         whole, rest = self.count // lanes * lanes, self.count % lanes
         identity = k.constant(self.identity, terms.dtype, lanes)
         total = [identity]

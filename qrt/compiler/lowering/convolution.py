@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 import operator
+from dataclasses import replace
 
 import numpy as np
 
@@ -99,8 +100,11 @@ def _depthwise(
         repeated = lower.reshape(x, *x.shape, 1).broadcast_to((*x.shape, repeats))
         x = lower.reshape(repeated, *x.shape[:-1], weights.shape[-1])
     arithmetic, weights, bias = filters
-    if not weights.is_constant or (bias and not bias.is_constant):
+    is_computed = not weights.is_constant or (bias and not bias.is_constant)
+    if is_computed or (lower.isa.prefers_size and x.is_live):
         return _sum_of_taps(lower, window, x, filters)
+    if lower.isa.prefers_size:
+        return _by_bands(lower, window, x, filters)
     reach = padded_extent(window)
     source = lower.framed(x, window.padding, reach, input_zero_point(arithmetic), window.stride[1])
     _, rows, phases, pixels, _ = capacities(source.shape)
@@ -112,6 +116,26 @@ def _depthwise(
             destinations=[result],
             source=source,
             window=window,
+            weights=weights.values()[0],
+            bias=bias.values() if bias else None,
+            arithmetic=arithmetic,
+        )
+    )
+    return result
+
+
+def _by_bands(lower: Lowering, window: Window, x: View, filters: Filters) -> View:
+    from qrt.compiler.kernels.depthwise_bands import BandedDepthwise
+
+    arithmetic, weights, bias = filters
+    x, before = lower.reusable.unpadded(x, window.padding, input_zero_point(arithmetic))
+    result = lower.new(lower.output.dtype, lower.output.shape)
+    lower.add(
+        BandedDepthwise(
+            expression=Computed(result.dtype),
+            destinations=[result],
+            source=lower.contiguous(x),
+            window=replace(window, padding=before),
             weights=weights.values()[0],
             bias=bias.values() if bias else None,
             arithmetic=arithmetic,
@@ -147,7 +171,7 @@ def _through_int8(lower: Lowering, x: View, hybrid: HybridArithmetic) -> View:
 
 
 def _sum_of_taps(lower: Lowering, window: Window, x: View, filters: Filters) -> View:
-    """For computed filters, which the Depthwise kernel cannot lay out while planning: one Map."""
+    """One Map, for what the kernels cannot lay out: computed filters, or a band of live size."""
     arithmetic, weights, bias = filters
     planes = lower.framed(x, window.padding, padded_extent(window), input_zero_point(arithmetic))
     images, weights = planes.regrouped(*planes.shape[:2], *planes.shape[3:]), lower.dense(weights)

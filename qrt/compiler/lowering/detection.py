@@ -9,8 +9,9 @@ import numpy as np
 from qrt.cker.nn import detection
 from qrt.compiler.ir.values import F32, I32, I64
 from qrt.compiler.kernels.detection import detect, non_max_suppression
+from qrt.compiler.kernels.reduce import largest_or_nan
 from qrt.compiler.lowering.context import Lowering
-from qrt.compiler.lowering.reductions import extreme, fold, largest_or_nan
+from qrt.compiler.lowering.reductions import extreme, fold
 from qrt.compiler.lowering.rules import constant, lowers, require
 from qrt.compiler.memory.views import View
 

@@ -17,7 +17,7 @@ from qrt.compiler.ir import expression as expressions
 from qrt.compiler.ir.expression import Computed, Expression, apply
 from qrt.compiler.ir.kernel import Kernel
 from qrt.compiler.ir.values import F32, F64, I32, I64, Value
-from qrt.compiler.kernels.reduce import Reduce
+from qrt.compiler.kernels.reduce import Reduce, chains, largest_or_nan, rounded_mean
 from qrt.compiler.lowering.context import Lowering
 from qrt.compiler.lowering.rules import lowers, require
 from qrt.compiler.memory.views import View
@@ -27,18 +27,12 @@ Combine = Callable[[Value, Value], Value]
 
 _MOST_POOL_TAPS = 32  # along one axis, since the code is unrolled over them
 _LEAST_COUNT_TO_SPLIT = 64  # a shorter reduction gains less than a second pass costs
-_REGISTERS_TO_FILL = 4  # as many as Reduce accumulates side by side
 _FLOAT32_EXACT_BELOW = 2**24  # for integers
 
 
 def largest(a: Value, b: Value) -> Value:
     """A NaN in b is ignored, as by np.fmax."""
     return a.maximum(b)
-
-
-def largest_or_nan(a: Value, b: Value) -> Value:
-    """A NaN in either wins, as in np.maximum."""
-    return ((a > b) | a.differs(a)).select(a, b)
 
 
 def smallest(a: Value, b: Value) -> Value:
@@ -118,7 +112,7 @@ def _reduced(
     *outer, count, inner = x.shape
     largest_factor = 1
     if not is_live((count, inner)) and inner > 1 and count >= _LEAST_COUNT_TO_SPLIT:
-        largest_factor = _REGISTERS_TO_FILL * lower.isa.lanes // inner
+        largest_factor = chains(lower.isa) * lower.isa.lanes // inner
     factor = next((n for n in range(largest_factor, 1, -1) if count % n == 0), 1)
     if factor > 1:
         wide = widened(lower.reshape(x, *outer, count // factor, factor * inner), dtype)
@@ -213,18 +207,48 @@ def padded_extent(window: Window) -> tuple[int, ...]:
     )
 
 
+def _is_global(window: Window, x: View) -> bool:
+    covers_image = all(
+        (size - before >= length) is True
+        for size, before, length in zip(window.size, window.padding, x.shape[1:3])
+    )
+    return window.output == (1, 1) and covers_image
+
+
+def _sums_in_int32(window: Window, x: View) -> bool:
+    return x.dtype == F32 or 256**x.dtype.itemsize * math.prod(window.size) < 2**31
+
+
+def _clamped(lower: Lowering, params: pool.PoolParams, x: View) -> View:
+    dtype = lower.output.dtype
+    return lower.map(lambda k, x: x.clamp(params.low, params.high).astype(dtype), dtype, x)
+
+
+def _in_one_pass(lower: Lowering, window: Window, x: View, *, is_average: bool) -> View:
+    """It is slower than two passes with vectors, but takes no memory beside its result."""
+    from qrt.compiler.kernels.pooling import Pooling
+
+    result = lower.new(x.dtype, lower.output.shape)
+    lower.add(
+        Pooling(
+            expression=Computed(x.dtype),
+            destinations=[result],
+            source=lower.contiguous(x),
+            window=window,
+            is_average=is_average,
+        )
+    )
+    return result
+
+
 def _pooled(lower: Lowering, window: Window, x: View, combine: Combine, identity: float) -> View:
     """Combine each window's values. Integer sums are widened.
 
     A global pool is a reduction. Any other is separable: one pass down, then one across.
     """
-    batch, height, width, channels = x.shape
+    batch, *_, channels = x.shape
     is_sum = combine is operator.add
-    covers_image = all(
-        (size - before >= length) is True
-        for size, before, length in zip(window.size, window.padding, (height, width))
-    )
-    if window.output == (1, 1) and covers_image:
+    if _is_global(window, x):
         pixels = lower.streamable(lower.reshape(x, batch, -1, channels))
         total = _sum(lower, pixels) if is_sum else _reduced(lower, pixels, combine, identity)
         return total.regrouped(batch, 1, 1, channels)
@@ -245,16 +269,26 @@ def _pooled(lower: Lowering, window: Window, x: View, combine: Combine, identity
 
 @lowers(pool.max_pool, live=True)
 def _max_pool(lower: Lowering, params: pool.PoolParams, x: View) -> View:
-    dtype = x.dtype
-    peaks = _pooled(
-        lower, params.window, x, largest_or_nan if dtype == F32 else largest, params.low
-    )
-    return lower.map(lambda k, x: x.clamp(params.low, params.high).astype(dtype), dtype, peaks)
+    if lower.isa.prefers_size and not x.is_live:
+        return _clamped(lower, params, _in_one_pass(lower, params.window, x, is_average=False))
+    combine = largest_or_nan if x.dtype == F32 else largest
+    return _clamped(lower, params, _pooled(lower, params.window, x, combine, params.low))
+
+
+def _average_for_size(lower: Lowering, params: pool.PoolParams, x: View) -> View:
+    """It divides integers as integers, since the core may have no floats."""
+    if not _is_global(params.window, x):
+        return _clamped(lower, params, _in_one_pass(lower, params.window, x, is_average=True))
+    totals, count = _pooled(lower, params.window, x, operator.add, 0), math.prod(x.shape[1:3])
+    means = lower.map(lambda k, x: rounded_mean(x, count), totals.dtype, totals, cost=costs.DIVIDE)
+    return _clamped(lower, params, means)
 
 
 @lowers(pool.average_pool, live=True)
 def _average_pool(lower: Lowering, params: pool.PoolParams, x: View) -> View:
     window, dtype = params.window, x.dtype
+    if lower.isa.prefers_size and not x.is_live and _sums_in_int32(window, x):
+        return _average_for_size(lower, params, x)
     totals = _pooled(lower, window, x, operator.add, 0)
     most = math.prod(map(min, window.size, capacities(x.shape[1:3])))
     # Integers are divided as floats, which have a vector instruction. That is exact while the float

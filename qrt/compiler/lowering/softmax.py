@@ -5,6 +5,7 @@ As in cker, d is an input minus the maximum of its row, and 255 + d indexes the 
 
 from __future__ import annotations
 
+import functools
 import operator
 
 import numpy as np
@@ -29,20 +30,30 @@ from qrt.compiler.ir.functions import INT32_WORD
 from qrt.compiler.ir.kernel import Kernel
 from qrt.compiler.ir.requantize import saturate
 from qrt.compiler.ir.values import F32, F64, I32, I64, U8, Value
+from qrt.compiler.kernels.softmax import (
+    probability_steps,
+    reciprocal,
+    softmax_by_rows,
+    term_of_total,
+    total_type,
+)
 from qrt.compiler.lowering.context import Lowering
 from qrt.compiler.lowering.reductions import around_axes, extreme, fold
 from qrt.compiler.lowering.rules import lowers, require
 from qrt.compiler.memory.views import View
-from qrt.graph.extents import capacity
 
 _LAST_INDEX = 255  # of a table: the entry for d = 0
 _SATURATED = 2**20  # past every output type's range, and safe to cast to int32
 
 
+def _along_axis(lower: Lowering, params: SoftmaxParams, x: View) -> View:
+    require(params.beta >= 0)  # or the largest logit is the smallest input's
+    return around_axes(lower, x, (params.axis % len(x.shape),))
+
+
 def _rows(lower: Lowering, params: SoftmaxParams, x: View) -> tuple[View, View]:
     """x as [outer, axis, inner], and the maximum of each of its rows."""
-    require(params.beta >= 0)  # or the largest logit is the smallest input's
-    x = around_axes(lower, x, (params.axis % len(x.shape),))
+    x = _along_axis(lower, params, x)
     return x, lower.once(("peaks", x), lambda: extreme(lower, x, is_largest=True))
 
 
@@ -71,12 +82,10 @@ def _fixed_point_exponentials(params: SoftmaxParams, indices: Expression) -> Exp
 
 def _fixed_point_totals(lower: Lowering, x: View, exponentials: Expression) -> View:
     """Each row's sum of exponentials, with SUM_BITS integer bits."""
-    may_overflow = capacity(x.shape[-2]) >= 2**SUM_BITS  # A term is at most one.
-    dtype = I64 if may_overflow else I32
+    dtype = total_type(x.shape[-2])
 
     def term(k: Kernel, exponential: Value) -> Value:
-        """Shifting by one bit less, and rounding with that bit, cannot overflow."""
-        return (((exponential >> (SUM_BITS - 1)) + 1) >> 1).astype(dtype)
+        return term_of_total(exponential).astype(dtype)
 
     return fold(lower, apply(term, dtype, exponentials), operator.add, 0)
 
@@ -98,21 +107,21 @@ def _log_softmax(lower: Lowering, params: SoftmaxParams, x: View) -> View:
 
 @lowers(fixed_point_softmax, live=True)
 def _fixed_point_softmax(lower: Lowering, params: SoftmaxParams, x: View) -> View:
+    if lower.isa.prefers_size:
+        x = _along_axis(lower, params, x)
+        result = lower.new(lower.output.dtype, x.shape)
+        by_depth = np.asarray(params.fixed_point_table)[::-1]
+        lower.routine(functools.partial(softmax_by_rows, by_depth), [x], [result])
+        return result
     x, indices = _table_indices(lower, params, x)
     exponentials = lower.compute(_fixed_point_exponentials(params, indices))
     totals, limits = _fixed_point_totals(lower, x, exponentials), np.iinfo(lower.output.dtype)
 
-    def reciprocal(total: Value) -> tuple[Value, Value]:
-        fraction, exponent = fixed_point_math.reciprocal(total, SUM_BITS, INT32_WORD)
-        return fraction, exponent + (31 - limits.bits)
+    def probability(k: Kernel, *operands: Value) -> Value:
+        return saturate(k, probability_steps(*operands), limits.dtype, limits.min)
 
-    def probability(k: Kernel, exponential: Value, fraction: Value, shift: Value) -> Value:
-        product = ((exponential.astype(I64) * fraction.astype(I64) + 2**30) >> 31).astype(I32)
-        # Shifting by one bit less, and rounding with that bit, cannot overflow int32.
-        doubled = (shift <= 31).select(product >> (shift - 1).minimum(31), 0)
-        return saturate(k, (doubled + 1) >> 1, limits.dtype, limits.min)
-
-    _, *per_row = lower.broadcast(x, *lower.map_to_pair(reciprocal, totals))
+    factors = lower.map_to_pair(functools.partial(reciprocal, limits.bits), totals)
+    _, *per_row = lower.broadcast(x, *factors)
     return lower.compute(
         apply(probability, limits.dtype, exponentials, *per_row, cost=costs.REQUANTIZE)
     )

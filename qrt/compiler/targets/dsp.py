@@ -109,6 +109,7 @@ class _SeveralPixels(_OnePixel):
 
 class Dsp(Scalar):
     name = "dsp"
+    compared_bytes = 4
 
     byte_dot = Dot(4, I8, I8, _accumulate_bytes, temporaries=3)
     word_dot = Dot(2, I16, I16, smlad)
@@ -125,3 +126,11 @@ class Dsp(Scalar):
             return (lane.apply("sadd.sat", offset) if offset else lane).clamp(-128, 127).astype(I8)
 
         return by_register(saturate, 1, x)
+
+    def larger_bytes(self, a: Value, b: Value) -> Value:
+        """ssub8 sets a flag for each byte, by which sel picks."""
+        if a.lanes < self.compared_bytes:
+            return super().larger_bytes(a, b)
+        words = a.view(I32), b.view(I32)
+        a.code.call("llvm.arm.ssub8", words[0], *words)
+        return a.code.call("llvm.arm.sel", words[0], *words).view(I8)

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from qrt.compiler.ir.values import I32, Pointer, Value
+from qrt.compiler.ir.values import BOOL, I16, I32, Pointer, Value
 from qrt.compiler.targets.inner_product import InnerProduct, signed
-from qrt.compiler.targets.portable import Constants, by_register
+from qrt.compiler.targets.portable import Constants, by_register, settle_in_registers
 from qrt.compiler.targets.scalar import Microcontroller
 
 
@@ -52,6 +52,7 @@ class _AcrossLanes(InnerProduct):
 class Helium(Microcontroller):
     name = "helium"
     registers = 8
+    compared_bytes = 16
 
     def gather(self, table: Pointer, indices: Value) -> Value:
         """One load that takes a register of offsets, and widens what it finds."""
@@ -93,3 +94,32 @@ class Helium(Microcontroller):
             return _vrshl(high, minus_right)
 
         return rescale
+
+    def store_first(self, pointer: Pointer, value: Value, count: Value) -> None:
+        code, bits = value.code, 8 * self.vector_bytes // value.lanes
+        mask = code.call(f"llvm.arm.mve.vctp{bits}", code.constant(0, BOOL, value.lanes), count)
+        name = f"llvm.masked.store.{value.suffix}.p0"
+        code.declare(name, "void", f"{value.type}, ptr, {mask.type}")
+        address = str(pointer).replace("ptr", f"ptr {pointer.align}", 1)
+        code.line(f"call void @{name}({value}, {address}, {mask})")
+
+    def multiply_alternately(self, a: Value, b: Value) -> list[Value]:
+        """vmullb and vmullt."""
+        like, is_unsigned = a.code.constant(0, I32, self.lanes), False
+        return [
+            a.code.call("llvm.arm.mve.vmull.v4i32.v8i16", like, a, b, *_flags(a, is_unsigned, odd))
+            for odd in (False, True)
+        ]
+
+    def saturate_alternately(self, even: Value, odd: Value) -> Value:
+        """vqmovnb and vqmovnt."""
+        words, from_unsigned, to_unsigned = even.view(I16), False, False
+        for x, is_odd in (even, False), (odd, True):
+            flags = _flags(x, to_unsigned, from_unsigned, is_odd)
+            words = x.code.call("llvm.arm.mve.vqmovn.v8i16.v4i32", words, words, x, *flags)
+        return words
+
+    def settle(self, values: Sequence[Value]) -> None:
+        """Without float instructions, a vector of floats is in no vector register."""
+        if integers := [value for value in values if value.dtype == I32]:
+            settle_in_registers("w", integers)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from qrt.compiler.ir.values import I8, I16, I32, I64, Value
+from qrt.compiler.ir.values import I8, I16, I32, I64, Pointer, Value
 from qrt.compiler.targets.cost_model import CORTEX_M4
 from qrt.compiler.targets.inner_product import InnerProduct
 from qrt.compiler.targets.portable import Constants, Dot, Portable, settle_in_registers
@@ -26,6 +26,7 @@ class Microcontroller(Portable):
     alignment = 8  # of C's widest types. Helium's loads need no more than their elements do.
     byte_type = I8
     costs = CORTEX_M4
+    compared_bytes = 1  # that `larger_bytes` takes at once
 
     byte_dot = Dot(1, I8, I8, _multiply_add, temporaries=1)
     word_dot = Dot(1, I16, I16, _multiply_add, temporaries=1)
@@ -38,6 +39,22 @@ class Microcontroller(Portable):
     def narrow_to_bytes(self, x: Value, offset: int, low: int, high: int) -> Value:
         """In 32 bits, since it is the store that narrows."""
         return (x.clamp(low - offset, high - offset) + offset).astype(self.byte_type)
+
+    def store_first(self, pointer: Pointer, value: Value, count: Value) -> None:
+        """Store up to `count` lanes, which is at least one."""
+        raise NotImplementedError
+
+    def multiply_alternately(self, a: Value, b: Value) -> list[Value]:
+        """Of two vectors of int16, the int32 products of the even lanes and of the odd ones."""
+        raise NotImplementedError
+
+    def saturate_alternately(self, even: Value, odd: Value) -> Value:
+        """Pack two vectors of int32 into those lanes of one of int16."""
+        raise NotImplementedError
+
+    def larger_bytes(self, a: Value, b: Value) -> Value:
+        """Of up to `compared_bytes` lanes of int8."""
+        return a.maximum(b)
 
 
 class Scalar(Microcontroller):
@@ -97,6 +114,9 @@ class Scalar(Microcontroller):
             return (((high - ((high >> 31) & rounds)) >> (right - rounds)) + rounds) >> rounds
 
         return rescale
+
+    def store_first(self, pointer: Pointer, value: Value, count: Value) -> None:
+        pointer.store(value)
 
     def settle(self, values: Sequence[Value]) -> None:
         """Floats have registers of their own, or else are passed to the compiler's helpers."""

@@ -1,0 +1,143 @@
+"""Depthwise convolutions, pools, reductions and softmax, as microcontrollers run them."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from tests.compiler.networks import Network
+from tests.kit import tensor
+from tests.kit.firmware import Firmware, assert_exports
+
+CORES = ["cortex-m4", "cortex-m55", "cortex-m0plus"]
+every_core = pytest.mark.parametrize("core", CORES)
+each_other_type = pytest.mark.parametrize(
+    ("core", "type"),
+    [
+        *((core, type) for core in CORES[:2] for type in ("uint8", "int16", "float32")),
+        ("cortex-m0plus", "int16"),
+        ("rv32imc", "uint8"),
+    ],
+)
+
+
+def depthwise_layers(type, cases):
+    net = Network(type)
+    return net.model(*(net.depthwise(net.input(*shape), **how) for shape, how in cases))
+
+
+@every_core
+def test_depthwise_at_the_edges_of_tiles_blocks_and_bands(core):
+    cases = [
+        ((1, 1, 1, 3), {}),
+        ((2, 3, 7, 9), {"activation": "RELU6"}),
+        ((1, 13, 2, 8), {"stride": 2}),  # which runs transposed
+        ((1, 47, 45, 2), {}),  # in several bands, of which the last is short
+        ((1, 44, 41, 3), {"stride": 2, "padding": "VALID"}),
+    ]
+    assert_exports(depthwise_layers("int8", cases), core)
+
+
+@every_core
+def test_depthwise_windows(core):
+    cases = [
+        ((1, 6, 8, 5), {"size": 5}),
+        ((1, 30, 1, 4), {"size": (9, 1)}),
+        ((1, 4, 9, 2), {"size": (2, 1), "multiplier": 3}),
+        ((1, 7, 9, 2), {"size": (2, 4), "dilation": (3, 2)}),
+        ((1, 8, 11, 3), {"size": 2, "stride": (4, 3)}),
+        ((2, 5, 1, 10), {"size": (5, 1), "padding": "VALID"}),
+    ]
+    assert_exports(depthwise_layers("int8", cases), core)
+
+
+@each_other_type
+def test_depthwise_of_other_types(core, type):
+    net = Network(type)
+    x = net.depthwise(net.input(1, 5, 7, 9), activation="RELU")
+    assert_exports(net.model(net.depthwise(x, size=(1, 2), stride=2)), core)
+
+
+@every_core
+def test_depthwise_is_exact_for_the_extremes(core):
+    net = Network("int8")
+    y = net.depthwise(net.input(1, 4, 4, 8))
+    at = net.graph.operators[-1].inputs[1]
+    weights = net.graph.tensors[at]
+    net.graph.tensors[at] = replace(weights, data=np.full_like(weights.data, -128))
+    runs = [[np.full((1, 4, 4, 8), value, np.int8)] for value in (-128, 127)]
+    assert_exports(net.model(y), core, runs=runs)
+
+
+@every_core
+def test_depthwise_between_a_pad_and_fused_operators(core):
+    net = Network("int8")
+    x, other = net.input(1, 6, 5, 6), net.input(1, 8, 5, 6)
+    y = net.depthwise(net.pad(x, (0, 0), (4, 0), (0, 2), (0, 0)), padding="VALID")
+    y = net.elementwise("ADD", net.elementwise("HARD_SWISH", y), other)
+    assert_exports(net.model(net.concatenate(3, y, y)), core)
+
+
+@every_core
+def test_like_depthwise_layers_share_their_code_and_their_memory(core):
+    def chain(*channels):
+        net = Network("int8")
+        net.choose = lambda lowest, *others: lowest  # of the zero points
+        sides = zip((48, 24, 12), channels)
+        inputs = [net.input(1, side, side, count) for side, count in sides]
+        return Firmware(net.model(*map(net.depthwise, inputs)), core).code
+
+    one, three = chain(20), chain(20, 7, 33)
+    assert three.code_bytes < one.code_bytes + 200
+    assert one.arena_bytes < 1.2 * 48 * 48 * 20
+
+
+def pools(type, cases):
+    net = Network(type)
+    names = "MAX_POOL_2D", "AVERAGE_POOL_2D"
+    return net.model(
+        *(net.pool(x, net.input(*shape), *how) for x in names for shape, *how in cases)
+    )
+
+
+@every_core
+def test_pools(core):
+    cases = [
+        ((2, 7, 9, 5), 3, 2, "SAME"),
+        ((1, 4, 6, 19), 2, 2, "VALID"),
+        ((1, 5, 3, 3), 2, 1, "SAME"),
+        ((1, 90, 1, 1), (40, 1), 20, "VALID"),
+        ((1, 7, 7, 6), 7, 1, "VALID"),
+    ]
+    assert_exports(pools("int8", cases), core)
+
+
+@each_other_type
+def test_pools_of_other_types(core, type):
+    assert_exports(pools(type, [((1, 5, 4, 17), (3, 2), 2, "SAME"), ((1, 2, 3, 5), 4, 4)]), core)
+
+
+@every_core
+def test_reductions(core):
+    net = Network("int8")
+    cases = [("MEAN", (2, 9, 8, 3), (1, 2)), ("SUM", (5, 13), (1,)), ("REDUCE_MAX", (6, 7), (0,))]
+    outputs = [net.reduce(name, net.input(*shape), *axes) for name, shape, axes in cases]
+    assert_exports(net.model(*outputs), core)
+
+
+@every_core
+@pytest.mark.parametrize("type", ["uint8", "int8"])
+def test_softmax(core, type):
+    """A large beta cuts the table short, and the total of the longest row passes 32 bits."""
+    net = Network(type)
+    cases = [((3, 1), 1.0), ((40, 12), 9.0), ((1, 9000), 1e-3)]
+    outputs = [net.softmax(net.input(*shape), beta=beta) for shape, beta in cases]
+    assert_exports(net.model(*outputs), core, numerics="tflite")
+
+
+@every_core
+def test_int16_softmax(core):
+    net = Network("int16")
+    x = net.input(9, 7)
+    y = net.graph.operator("SOFTMAX", [x], [tensor((9, 7), "int16", 2**-15)], beta=2.0)
+    assert_exports(net.model(y), core)
