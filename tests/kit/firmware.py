@@ -34,7 +34,7 @@ _SECONDS = 600  # after which a program is taken to hang
 
 
 class StatedLimit(AssertionError):
-    """A run ended in a fault because a size was not among those that the header allows."""
+    """The model is too large for the board, or a run has a size that the header does not allow."""
 
 
 class Run(NamedTuple):
@@ -94,7 +94,9 @@ class Firmware:
             "LIVE_OUTPUT": [at for at, view in enumerate(self.code.outputs) if view.is_live],
         }
         macros = [f"-DEACH_{x}(X)={''.join(f'X({n})' for n in own)}" for x, own in numbers.items()]
-        compiler, _, libraries = self.toolchain
+        compiler, _, libraries, memory_bytes = self.toolchain
+        if len(self.code.content) + self.code.arena_bytes > memory_bytes:
+            raise StatedLimit(f"the board has only {memory_bytes:,} bytes")
         command = [*compiler, *_STRICT, *macros, "-I.", _CALLER, "net.o", *libraries, "-o", "main"]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr

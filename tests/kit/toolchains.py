@@ -33,6 +33,7 @@ class Toolchain(NamedTuple):
     compiler: tuple[str, ...]  # with its flags
     emulator: tuple[str, ...] = ()
     libraries: tuple[str, ...] = ()
+    memory_bytes: int = 1 << 30  # that it has for a model
 
     def lacking(self):
         """The programs that this machine does not have."""
@@ -50,7 +51,8 @@ def _cortex_m(name):
     layout = f"-Wl,--section-start=.vectors={vectors:#x},-Ttext={ram:#x}"
     flags = f"-mcpu={name}", "-mthumb", f"-mfloat-abi={abi}", *_FREESTANDING, layout
     machine = "-M", *board.split(), "-nodefaults", "-display", "none", "-semihosting", "-kernel"
-    return Toolchain(("arm-none-eabi-gcc", *flags), ("qemu-system-arm", *machine), ("-lgcc",))
+    compiler, emulator = ("arm-none-eabi-gcc", *flags), ("qemu-system-arm", *machine)
+    return Toolchain(compiler, emulator, ("-lgcc",), memory_bytes=15 << 20)
 
 
 def _risc_v(name):

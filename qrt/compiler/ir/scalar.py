@@ -58,6 +58,8 @@ def store(k: Kernel, view: View, *coordinates: Index, value: Value, count: int =
 
 
 def any_lane(mask: Value) -> Value:
+    if mask.lanes == 1:
+        return mask
     like = mask.code.constant(False, BOOL)
     return mask.code.call(f"llvm.vector.reduce.or.{mask.suffix}", like, mask)
 

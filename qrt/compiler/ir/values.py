@@ -229,7 +229,7 @@ class Value:
         if picks == _in_order(self.lanes):
             return self
         if self.lanes == 1:
-            return self.splat(len(picks))
+            return concatenate([self, other]).shuffle(picks) if other else self.splat(len(picks))
         if len(picks) == 1 and other is None:
             return self.lane(picks[0])
         return _Shuffle(self, other, picks)

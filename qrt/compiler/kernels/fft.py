@@ -73,7 +73,7 @@ def fft(window: np.ndarray | None, k: Kernel, source: View, target: View) -> Non
     """
     assume.contiguous(source, target)
     (rows, length), is_real = source.shape, source.dtype == F32
-    lanes = min(k.isa.vector_bytes // F64.itemsize, next_power_of_two(capacity(rows)))
+    lanes = min(ceil_div(k.isa.vector_bytes, F64.itemsize), next_power_of_two(capacity(rows)))
     points = _Points(k, length // 2 if is_real else length, lanes)
     cycles = _CYCLES_PER_POINT * points.count * (math.log2(points.count) + 2)
     for (group,) in k.share(ceil_div(rows, lanes), cycles=cycles):

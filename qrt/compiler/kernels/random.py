@@ -26,7 +26,7 @@ def advance(blocks: int, k: Kernel, stream: View, _: View, before: View) -> None
 def philox(k: Kernel, stream: View, words: View) -> None:
     """Fill int32 [block, 4], with one block in each 64-bit lane."""
     assume.dense(words)
-    blocks, lanes = words.shape[0], k.isa.vector_bytes // U64.itemsize
+    blocks, lanes = words.shape[0], max(k.isa.vector_bytes // U64.itemsize, 1)
     interleaved = [at // 2 + at % 2 * lanes for at in range(2 * lanes)]
     for (start,) in k.tiles((blocks,), (lanes,), _CYCLES_PER_REGISTER):
         key, position, sequence = (k.at(stream, (at,)).view(U64).load() for at in range(3))
