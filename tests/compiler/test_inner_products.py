@@ -1,6 +1,5 @@
 """Matrix products on microcontrollers, run under qemu and held to the NumPy kernels."""
 
-
 import pytest
 
 from qrt.bundle.target import EXPORTED, Target

@@ -1,5 +1,7 @@
 """Exports for microcontrollers, whose results lie over their dead sources."""
 
+from dataclasses import replace
+
 import pytest
 
 from tests.compiler.networks import Network
@@ -32,3 +34,37 @@ def test_a_chain_that_drifts_down_is_moved_up_again():
     for _ in range(8):
         x = net.elementwise("ADD", x, net.slice(x, whole, slice(None, None, -1), whole))
     assert assert_exports(net.model(x), "cortex-m4").code.arena_bytes < 1.6 * 8000
+
+
+def test_padding_lies_over_its_source():
+    net = Network("int8")
+    model = net.model(net.pad(net.input(1, 40, 40, 4), (0, 0), (1, 2), (3, 0), (0, 0)))
+    assert assert_exports(model, "cortex-m55").code.arena_bytes < 43 * 43 * 4 + ROOM
+
+
+def test_a_concatenation_is_not_begun_while_larger_tensors_are_live():
+    net = Network("int8")
+    skip = net.conv(net.input(1, 16, 16, 4), 8)
+    late = net.conv(net.conv(net.conv(skip, 64), 64), 24)
+    late = net.graph.operator(
+        "QUANTIZE", [late], [replace(net.graph.tensors[skip], shape=(1, 16, 16, 24), name="")]
+    )
+    code = assert_exports(net.model(net.concatenate(3, skip, late)), "cortex-m4").code
+    assert code.arena_bytes < 16 * 16 * (8 + 64 + 8)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("type", ["int8", "float32"])
+def test_residual_blocks(target, type):
+    net = Network(type)
+    x = net.conv(net.input(2, 9, 11, 3), 6, 3)
+    for size in 3, (1, 5):
+        x = net.elementwise("ADD", x, net.conv(net.conv(x, 13, size), 6, 3, dilation=2))
+    assert_exports(net.model(net.conv(x, 5, 3, stride=2)), target, tolerance=1e-4)
+
+
+@pytest.mark.parametrize(("size", "most_bytes"), [((40, 60), 40 * 60 * 5), ((30, 7), 3000)])
+def test_upsampling(size, most_bytes):
+    net = Network("int8")
+    model = net.model(net.resize("RESIZE_NEAREST_NEIGHBOR", net.input(1, 20, 20, 5), *size))
+    assert assert_exports(model, "cortex-m4").code.arena_bytes < most_bytes + ROOM

@@ -191,14 +191,18 @@ class Lowering(Recorder):
     def concatenate(self, parts: Sequence[View], axis: int) -> View:
         shape = list(parts[0].shape)
         shape[axis] = sum(part.shape[axis] for part in parts)
-        result, start = self.new(parts[0].dtype, shape), 0
-        for part in parts:
+        result = self.new(parts[0].dtype, shape)
+        placed = [*zip(parts, itertools.accumulate((x.shape[axis] for x in parts), initial=0))]
+        if (
+            self.isa.prefers_size and not result.is_live
+        ):  # It can lie over the first that is copied.
+            placed.sort(key=lambda pair: -pair[0].capacity)
+        for part, start in placed:
             target = result.narrow(axis, start, part.shape[axis])
             if is_live([part.shape[axis]]):  # A Map would overhang into the next part.
                 self.add(Copy(replace(part, shape=target.shape), target))
             else:
                 self.copy(part, target)
-            start += part.shape[axis]
         return result
 
     def fill(self, target: View, value: float | np.ndarray) -> None:
@@ -212,18 +216,19 @@ class Lowering(Recorder):
         is_exact = is_live([*x.shape, *shape])  # since a Map would overhang into its neighbours
         filler = View.of(np.full(capacity(shape[-1]) if is_exact else (), value, x.dtype))
 
-        def put(source: View, target: View) -> None:
+        parts = []
+        for axis, (before, after) in enumerate(widths):
+            for start, width in (0, before), (before + x.shape[axis], after):
+                border = inside.narrow(axis, start, width)
+                parts.append((filler.broadcast_to(border.shape), border))
+            inside = inside.narrow(axis, before, x.shape[axis])
+        # The result can lie over x only if nothing is written to it before.
+        parts.insert(0 if self.isa.prefers_size else len(parts), (x, inside))
+        for source, target in parts:
             if target.capacity and is_exact:
                 self.add(Copy(source, target))
             else:
                 self.copy(source, target)
-
-        for axis, (before, after) in enumerate(widths):
-            for start, width in (0, before), (before + x.shape[axis], after):
-                border = inside.narrow(axis, start, width)
-                put(filler.broadcast_to(border.shape), border)
-            inside = inside.narrow(axis, before, x.shape[axis])
-        put(x, inside)
         self.reusable.paddings[result] = Padding(x, widths, value)
         return result
 

@@ -23,6 +23,17 @@ _ALMOST_HALF = np.nextafter(np.float32(0.5), np.float32(0))  # as in `round_half
 
 @lowers(resize.resize_nearest, live=True)
 def _nearest(lower: Lowering, params: ResizeParams, x: View) -> View:
+    if (
+        lower.isa.prefers_size
+        and not x.is_live
+        and _repeats(params.rows)
+        and _repeats(params.columns)
+    ):
+        # One copy, with no tensor between the two axes.
+        batch, height, width, channels = x.shape
+        down, across = params.rows.target // height, params.columns.target // width
+        spread = lower.reshape(x, batch, height, 1, width, 1, channels)
+        return spread.broadcast_to((batch, height, down, width, across, channels))
     for axis, sampling in (2, params.columns), (1, params.rows):
         before, after = x.shape[:axis], x.shape[axis + 1 :]
         source = lower.reshape(x, 1, math.prod(before), x.shape[axis], math.prod(after))
@@ -43,6 +54,14 @@ def _bilinear(lower: Lowering, params: ResizeParams, x: View) -> View:
 
 def _is_live(sampling: Sampling) -> bool:
     return is_live((sampling.source, sampling.target))
+
+
+def _repeats(sampling: Sampling) -> bool:
+    """Whether it takes each input equally often."""
+    if _is_live(sampling):
+        return False
+    each = np.arange(sampling.source).repeat(sampling.target // sampling.source)
+    return np.array_equal(sampling.nearest, each)
 
 
 def _nearest_indices(lower: Lowering, sampling: Sampling) -> View:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from qrt.bundle.spaces import ALIGNMENT, Space, aligned
@@ -36,17 +36,7 @@ class Arena:
         scratch: Mapping[Step, Buffer] | None = None,
     ) -> None:
         """`scratch` has the buffers that live for one step, where no thread has its own."""
-        touched = [*([*step.reads(), *step.writes()] for step in steps), outputs]
-        spans: dict[Buffer, tuple[int, int]] = {}
-        for time, buffers in enumerate(touched):
-            for buffer in (homes.get(buffer, buffer) for buffer in buffers):
-                if buffer.space is Space.ARENA:
-                    spans[buffer] = spans.get(buffer, (time,))[0], time
-        for start, end in loops(steps):
-            # What a loop takes from before it is needed again in its next iteration.
-            spans |= {
-                b: (first, end) for b, (first, last) in spans.items() if first < start <= last < end
-            }
+        spans = spans_of(steps, outputs, homes)
         if scratch:
             spans |= {scratch[x]: (time, time) for time, x in enumerate(steps) if x in scratch}
         lifetimes = {x: Lifetime(aligned(x.nbytes, alignment), *span) for x, span in spans.items()}
@@ -56,6 +46,24 @@ class Arena:
     def _place(self, lifetimes: Mapping[Buffer, Lifetime]) -> tuple[dict[Buffer, int], int]:
         offsets, nbytes = place(list(lifetimes.values()))
         return {buffer: offsets[life] for buffer, life in lifetimes.items()}, nbytes
+
+
+def spans_of(
+    steps: Sequence[Step], outputs: Collection[Buffer], homes: Homes
+) -> dict[Buffer, tuple[int, int]]:
+    """The first and the last step at which each of the arena's buffers is live."""
+    touched = [*([*step.reads(), *step.writes()] for step in steps), outputs]
+    spans: dict[Buffer, tuple[int, int]] = {}
+    for time, buffers in enumerate(touched):
+        for buffer in (homes.get(buffer, buffer) for buffer in buffers):
+            if buffer.space is Space.ARENA:
+                spans[buffer] = spans.get(buffer, (time,))[0], time
+    for start, end in loops(steps):
+        # What a loop takes from before it is needed again in its next iteration.
+        spans |= {
+            b: (first, end) for b, (first, last) in spans.items() if first < start <= last < end
+        }
+    return spans
 
 
 def place(lifetimes: Sequence[Lifetime]) -> tuple[dict[Lifetime, int], int]:

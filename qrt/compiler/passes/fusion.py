@@ -8,7 +8,7 @@ the padded frame of the next convolution.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from qrt.compiler.ir.expression import Expression
 from qrt.compiler.ir.kernel import Op
 from qrt.compiler.ir.tile import Destination
 from qrt.compiler.kernels.elementwise import Map, Writer
+from qrt.compiler.memory.pressure import Pressure
 from qrt.compiler.memory.views import Buffer, View
 from qrt.compiler.steps import Step, loops
 
@@ -31,10 +32,14 @@ class _Store(NamedTuple):
     destinations: list[Destination]
 
 
-def fuse(steps: Sequence[Step], outputs: Collection[Buffer]) -> list[Step]:
+def fuse(
+    steps: Sequence[Step], outputs: Collection[Buffer], *, saves_memory: bool = False
+) -> list[Step]:
+    """A fused result is written sooner. With `saves_memory`, that must not raise the peak."""
     steps = without_unread(steps, outputs)
     for _ in range(_ROUNDS):
-        count, steps = len(steps), without_unread(_fuse_once(steps, outputs), outputs)
+        pressure = Pressure(steps, outputs) if saves_memory else None
+        count, steps = len(steps), without_unread(_fuse_once(steps, outputs, pressure), outputs)
         if len(steps) == count:
             break
     return steps
@@ -63,11 +68,20 @@ def without_unread(steps: Sequence[Step], outputs: Collection[Buffer]) -> list[S
     return [step for step in steps if step in kept]
 
 
-def _fuse_once(steps: Sequence[Step], outputs: Collection[Buffer]) -> list[Step]:
+def _fuse_once(
+    steps: Sequence[Step], outputs: Collection[Buffer], pressure: Pressure | None
+) -> list[Step]:
     readers = Counter([*outputs, *(buffer for step in steps for buffer in set(step.reads()))])
     written_at: dict[Buffer, int] = {}
     kept: list[Step] = []
     barrier = -1  # the position of the last one
+    positions = {step: position for position, step in enumerate(steps)}
+
+    def has_room(producer: Step, consumer: Step, saved: Buffer | None) -> bool:
+        return not pressure or pressure.try_advancing(
+            positions[consumer], positions[producer], saved
+        )
+
     for step in steps:
         # Only the last of its inputs' writers runs late enough to have them all.
         at = max((written_at.get(buffer, -1) for buffer in step.reads()), default=-1)
@@ -75,7 +89,7 @@ def _fuse_once(steps: Sequence[Step], outputs: Collection[Buffer]) -> list[Step]
         has_effects = any(buffer.outlasts_the_run for buffer in step.writes())
         if isinstance(step, Map) and isinstance(producer, Writer) and not has_effects:
             before = [*set(producer.reads()), *set(step.reads())]
-            if _absorb(producer, step, readers):
+            if _absorb(producer, step, readers, has_room):
                 readers.subtract(before)
                 readers.update(set(producer.reads()))
                 for buffer in step.writes():
@@ -87,7 +101,12 @@ def _fuse_once(steps: Sequence[Step], outputs: Collection[Buffer]) -> list[Step]
     return kept
 
 
-def _absorb(producer: Writer, consumer: Map, readers: Counter[Buffer]) -> bool:
+def _absorb(
+    producer: Writer,
+    consumer: Map,
+    readers: Counter[Buffer],
+    has_room: Callable[[Step, Step, Buffer | None], bool],
+) -> bool:
     """Have the producer do the consumer's work too, if every rule allows it."""
     link = _link(producer, consumer)
     aligned = link and _in_memory_order(consumer, link)
@@ -97,8 +116,11 @@ def _absorb(producer: Writer, consumer: Map, readers: Counter[Buffer]) -> bool:
     own, then = stores
     side_inputs = [x for x in expressions.views(then.expression) if x.buffer is not link.buffer]
     stays_fast = all(map(producer.accepts, [*then.destinations, *side_inputs]))
-    fused = _joined(own, then, link.buffer, is_only_reader=readers[link.buffer] == 1)
+    is_only_reader = readers[link.buffer] == 1
+    fused = _joined(own, then, link.buffer, is_only_reader=is_only_reader)
     if not (stays_fast and fused and _is_small(fused)):
+        return False
+    if not has_room(producer, consumer, link.buffer if is_only_reader else None):
         return False
     producer.expression, producer.destinations = fused
     producer.uses_extents |= consumer.uses_extents

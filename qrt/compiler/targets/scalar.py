@@ -24,6 +24,7 @@ class Microcontroller(Portable):
 
     prefers_size = True
     alignment = 8  # of C's widest types. Helium's loads need no more than their elements do.
+    slack_bytes = 64  # four of Helium's registers, as the JIT's is four of its widest
     byte_type = I8
     costs = CORTEX_M4
     compared_bytes = 1  # that `larger_bytes` takes at once
