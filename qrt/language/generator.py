@@ -22,7 +22,7 @@ from qrt.language.decoder import Decoder
 from qrt.language.messages import read_messages
 from qrt.language.prompt import encode_latest_turns, encode_text
 from qrt.language.sampling import Sampling
-from qrt.language.schema import JsonConstraint, Vocabulary
+from qrt.language.schema import JsonConstraint, json_vocabulary
 from qrt.language.stops import marker_ids, resolve_stops, until_text
 from qrt.numerics import GENERATING
 from qrt.runtime.precompiled import Paths
@@ -199,8 +199,9 @@ class Generator:
         return {stop[0] for stop in stops if isinstance(stop, tuple) and len(stop) == 1}, []
 
     @functools.cached_property
-    def _json_vocabulary(self) -> Vocabulary:
-        return Vocabulary(self._tokenizer, self._vocabulary, {*self._stops[0], *self._suppressed})
+    def _json_vocabulary(self) -> Any:
+        excluded = {*self._stops[0], *self._suppressed}
+        return json_vocabulary(self._tokenizer, self._vocabulary, excluded)
 
     def _encode_chat(
         self,

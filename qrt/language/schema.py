@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -14,48 +15,61 @@ from qrt.tokenizing.tokenizer import Tokenizer
 
 # Where any whitespace is allowed, a model can go on writing nothing else.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_LONGEST_TOKEN = 32  # bytes; a longer one is spelled with several
 _NOT_TEXT = b"\xff"  # what llguidance takes a special token to start with
 
 
-class Vocabulary:
-    """A model's tokens as llguidance reads them. `excluded` ones are never part of the JSON."""
+def json_vocabulary(tokenizer: Tokenizer, size: int, excluded: Collection[int]) -> Any:
+    """A model's tokens, as llguidance's LLTokenizer. `excluded` ones are never part of the JSON."""
+    llguidance = library("llguidance")
+    tokens = llguidance.TokenizerWrapper(_Tokens(tokenizer, size, excluded))
+    return llguidance.LLTokenizer(tokens, slices=llguidance.LLTokenizer.json_slices())
+
+
+class _Tokens:
+    """What llguidance reads of a tokenizer. It needs one token that ends the text, and models have
+    none or several, so it gets its own, past theirs."""
 
     def __init__(self, tokenizer: Tokenizer, size: int, excluded: Collection[int]) -> None:
-        llguidance = library("llguidance")
         self._tokenizer = tokenizer
-        self._bytes = {
-            id: data
-            for id, data in tokenizer.token_bytes().items()
-            if data and id < size and id not in excluded
-        }
-        # llguidance needs a token that ends the text. Models have none or several, so it gets
-        # one of its own, past theirs.
         self.eos_token_id, self.bos_token_id = size, None
-        self.tokens = [self._bytes.get(id) or _NOT_TEXT + b"<%d>" % id for id in range(size + 1)]
-        self.library_tokenizer = llguidance.LLTokenizer(
-            llguidance.TokenizerWrapper(self), slices=llguidance.LLTokenizer.json_slices()
-        )
+        self.tokens = [_NOT_TEXT + b"<%d>" % id for id in range(size + 1)]
+        for id, data in tokenizer.token_bytes().items():
+            if data and id < size and id not in excluded:
+                self.tokens[id] = data
 
     def __call__(self, given: str | bytes) -> list[int]:
         """The tokens of a text that the schema dictates, such as a key."""
-        text = given if isinstance(given, str) else given.decode()
-        ids = self._tokenizer.encode([text])
-        if b"".join(self._bytes.get(id, _NOT_TEXT) for id in ids) == text.encode():
-            return ids
-        # The tokenizer changed the text, as by putting a space before it.
-        return self.library_tokenizer.greedy_tokenize(text)
+        data = given.encode() if isinstance(given, str) else given
+        ids = [id for id in self._tokenizer.encode([data.decode()]) if id < len(self.tokens)]
+        # A tokenizer may change the text, as by putting a space before it.
+        is_exact = b"".join(self.tokens[id] for id in ids) == data
+        return ids if is_exact else self._longest_first(data)
+
+    @functools.cached_property
+    def _ids(self) -> dict[bytes, int]:
+        return {data: id for id, data in enumerate(self.tokens)}
+
+    def _longest_first(self, data: bytes) -> list[int]:
+        ids = []
+        while data:
+            starts = (data[:length] for length in range(_LONGEST_TOKEN, 0, -1))
+            token = next(filter(self._ids.__contains__, starts), None)
+            if token is None:
+                break
+            ids.append(self._ids[token])
+            data = data[len(token) :]
+        return ids
 
 
 class JsonConstraint:
     """Follows one answer, and tells which tokens keep it valid."""
 
-    def __init__(self, schema: Mapping[str, Any] | str, vocabulary: Vocabulary) -> None:
+    def __init__(self, schema: Mapping[str, Any] | str, vocabulary: Any) -> None:
         llguidance = library("llguidance")
         grammar = llguidance.LLMatcher.grammar_from_json_schema(_as_json(schema), _LAYOUT)
         limits = llguidance.LLParserLimits(verbose_errors=False)
-        self._matcher = llguidance.LLMatcher(
-            vocabulary.library_tokenizer, grammar, log_level=0, limits=limits
-        )
+        self._matcher = llguidance.LLMatcher(vocabulary, grammar, log_level=0, limits=limits)
         self._check()
 
     @property

@@ -141,6 +141,8 @@ def test_a_json_schema(generate, saved):
     schema = '{"const": {"a": [1]}}'
     for argument in schema, saved(schema.encode("utf-16"), "schema.json"):
         assert json.loads(generate("Hi", "--json-schema", argument).out) == {"a": [1]}
+    done = generate("Hi", "--json-schema", schema, "--max-tokens", 2)
+    assert done.status == 1 and "ended before its JSON did" in done.err
 
 
 def test_a_chat_goes_on_when_the_context_is_full(generate, typed):

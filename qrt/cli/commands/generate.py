@@ -96,6 +96,11 @@ def main(arguments: argparse.Namespace) -> int:
     answer = _ask(generator, opening, text, arguments)
     _note_a_missing_template(generator, arguments)
     _show(answer, arguments.json)
+    if arguments.json_schema is not None and answer.finish_reason != "stop":
+        raise InputError(
+            "the answer ended before its JSON did: allow more tokens, or bound the schema's "
+            "values with maxLength and maxItems"
+        )
     return 0
 
 
