@@ -147,7 +147,7 @@ FLAGS = {
     "--kernels --layers --random --seed --tolerance --peer-python --plot",
     "bench": f"{RUN_FLAGS} --compiled --input --reference --rounds --peer-python",
     "profile": f"{RUN_FLAGS} --compiled --runs --trace",
-    "inspect": f"{MODEL_FLAGS} --compiled --layers --layer --plan",
+    "inspect": f"{MODEL_FLAGS} --compiled --peer-python --layers --layer --plan",
     "cache": "--help --json --clear",
 }
 LIMITS = """

@@ -13,7 +13,9 @@ from typing import Any
 import numpy as np
 
 from qrt.backend_cpu.layer import Context, NeedsData
-from qrt.diagnose.micro import micro_warnings
+from qrt.diagnose.micro import micro_warnings, missing_kernels, resolver_methods
+from qrt.diagnose.peer import Peer
+from qrt.diagnose.peer.process import PeerError
 from qrt.diagnose.plans import PlanInfo, describe_plan
 from qrt.errors import Error, InputError, ModelError
 from qrt.format.encodings import stored_size
@@ -60,6 +62,15 @@ class LayerSummary:
 
 
 @dataclass(frozen=True)
+class MicroNeeds:
+    """What a program that runs the model in TFLite Micro must give it."""
+
+    resolver: list[str]  # the methods of MicroMutableOpResolver to call
+    arena_bytes: int | None = None  # None if it could not be measured: see the warnings
+    peer: str | None = None  # that measured it
+
+
+@dataclass(frozen=True)
 class Inspection:
     """Operators and weights are counted over all graphs. The rest is of the one that runs."""
 
@@ -78,10 +89,13 @@ class Inspection:
     operators: Mapping[str, int]
     unsupported: list[str]
     layers: list[LayerSummary]
+    micro: MicroNeeds | None  # under its numerics, and then `arena_bytes` is its arena too
     warnings: list[str]
 
 
-def inspect_model(model: Model, options: ModelOptions) -> Inspection:
+def inspect_model(
+    model: Model, options: ModelOptions, peer_python: str | None = None
+) -> Inspection:
     warnings: list[str] = []
     entry = model.signature(options.signature).graph
     graph, unsupported = model.graphs[entry], unsupported_operators(model, entry)
@@ -106,12 +120,16 @@ def inspect_model(model: Model, options: ModelOptions) -> Inspection:
     metadata, labels = _metadata(model, warnings)
     warnings += filter(None, [accelerator_advice(model, entry)])
     warnings += micro_warnings(model, targets_micro=options.numerics == "micro")
+    arena_bytes, micro = plan.manifest.arena_bytes if plan else None, None
+    if options.numerics == "micro":
+        micro = _micro_needs(model, peer_python, warnings)
+        arena_bytes = micro.arena_bytes
     counts = Counter(operator.name for one in model.graphs for operator in one.operators)
     return Inspection(
         description=model.description,
         file_bytes=len(model.content),
         weight_bytes=_weight_bytes(model),
-        arena_bytes=plan.manifest.arena_bytes if plan else None,
+        arena_bytes=arena_bytes,
         multiply_adds=sum(work.values()) if plan else None,
         has_state=has_state(model, entry),
         graphs=len(model.graphs),
@@ -126,8 +144,21 @@ def inspect_model(model: Model, options: ModelOptions) -> Inspection:
         operators=dict(counts.most_common()),
         unsupported=unsupported,
         layers=layers,
+        micro=micro,
         warnings=warnings,
     )
+
+
+def _micro_needs(model: Model, peer_python: str | None, warnings: list[str]) -> MicroNeeds:
+    resolver = resolver_methods(model)
+    if missing_kernels(model):  # which a warning names
+        return MicroNeeds(resolver)
+    try:
+        with Peer(peer_python, "micro", micro=True) as peer:
+            return MicroNeeds(resolver, peer.micro_arena(model), str(peer.version))
+    except PeerError as error:
+        warnings.append(f"the size of TFLite Micro's arena is unknown: {error}")
+        return MicroNeeds(resolver)
 
 
 def inspect_layer(model: Model, index: int, options: ModelOptions) -> LayerInfo:

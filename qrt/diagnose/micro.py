@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from qrt.diagnose.micro_kernels import missing_kernel
+from qrt.diagnose.micro_kernels import missing_kernel, resolver_method
 from qrt.diagnose.peer.faults import known_faults
 from qrt.diagnose.shapes import configured_with_callees
 from qrt.errors import Error
@@ -74,6 +74,11 @@ def shape_faults(model: Model) -> list[str]:
 def missing_kernels(model: Model) -> list[str]:
     """It prepares every graph, also those that it never runs."""
     return list(dict.fromkeys(filter(None, (missing_kernel(*use) for use in _uses(model)))))
+
+
+def resolver_methods(model: Model) -> list[str]:
+    """Of MicroMutableOpResolver, for the operators of every graph that it has one for."""
+    return sorted(set(filter(None, (resolver_method(operator) for _, operator in _uses(model)))))
 
 
 def _uses(model: Model) -> Iterator[tuple[Graph, Operator]]:

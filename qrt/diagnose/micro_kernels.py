@@ -43,7 +43,23 @@ _TYPES = {
 }
 _WITHOUT_DATA = ("CALL_ONCE", "IF", "VAR_HANDLE", "WHILE")
 _DETECTION = "TFLite_Detection_PostProcess"
-_CUSTOM = ("CIRCULAR_BUFFER", "TFLM_DECODE", "ethos-u", "Signal")  # how their names start
+_SIGNAL_OPERATORS = """Delay Energy FftAutoScale FilterBank FilterBankLog FilterBankSquareRoot
+    FilterBankSpectralSubtraction Framer Irfft OverlapAdd PCAN Rfft Stacker Window"""
+# The custom operators, with the method of MicroMutableOpResolver that adds each.
+_CUSTOM = {
+    _DETECTION: "AddDetectionPostprocess",
+    "CIRCULAR_BUFFER": "AddCircularBuffer",
+    "TFLM_DECODE": "AddDecode",
+    "ethos-u": "AddEthosU",
+    **{f"Signal{name}": f"Add{name}" for name in _SIGNAL_OPERATORS.split()},
+}
+# The methods for builtin operators that are not simply their names in camel case.
+_IRREGULAR_METHODS = {
+    "BATCH_MATMUL": "AddBatchMatMul",
+    "CUMSUM": "AddCumSum",
+    "PADV2": "AddPadV2",
+    "UNIDIRECTIONAL_SEQUENCE_LSTM": "AddUnidirectionalSequenceLSTM",
+}
 # The positions of the shapes, axes and sizes that it reads before the first run.
 _CONSTANT_INPUTS = {
     **dict.fromkeys(["FILL", "SPLIT"], (0,)),
@@ -68,7 +84,7 @@ def missing_kernel(graph: Graph, operator: Operator) -> str | None:
         is_float = all(graph.tensors[at].type == "float32" for at in operator.inputs[:2])
         return None if is_float else f"integer {name}"
     if operator.is_custom:
-        return None if name.startswith(_CUSTOM) else name
+        return None if name in _CUSTOM else name
     if name in _WITHOUT_DATA:
         return None
     if name not in _TYPES:
@@ -86,6 +102,16 @@ def missing_kernel(graph: Graph, operator: Operator) -> str | None:
         return f"dynamic-range {name}"
     feature = _missing_type(operator, x, inputs, output) or _missing_form(graph, operator, x)
     return feature and f"{name} {feature}"
+
+
+def resolver_method(operator: Operator) -> str | None:
+    """The method of MicroMutableOpResolver that adds this operator, if there is one."""
+    name = operator.name
+    if operator.is_custom:
+        return _CUSTOM.get(name)
+    if name not in _TYPES and name not in _WITHOUT_DATA:
+        return None
+    return _IRREGULAR_METHODS.get(name, "Add" + name.title().replace("_", ""))
 
 
 def takes_type(name: str, type: str) -> bool:

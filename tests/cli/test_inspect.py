@@ -3,6 +3,8 @@ import pytest
 
 from tests.compiler.networks import Network
 from tests.kit import GraphBuilder, constant, one_operator, random_array, tensor
+from tests.kit.micro import needs_micro
+from tests.kit.quantizing import mlp
 from tests.runtime import models
 from tests.runtime.models import counted_loop, doubled
 
@@ -95,3 +97,25 @@ def test_the_plan_shows_fusions_jumps_and_buffers(qrt, saved):
     ] == [("arena", 60)]
     assert "Jump to" in qrt("inspect", saved(counted_loop(doubled), "loop.tflite"), "--plan").out
     assert "NumPy" in qrt("inspect", fused, "--plan", "--no-jit").out
+
+
+@needs_micro
+def test_micro_gets_the_least_arena_that_it_accepts(qrt, saved):
+    runtime = pytest.importorskip("tflite_micro").runtime
+    model = mlp(*[8] * 30)  # Planning so many tensors takes more than they do.
+    found = qrt("inspect", saved(model), "--numerics", "micro", "--no-jit", "--json").json
+    assert found["micro"]["resolver"] == ["AddFullyConnected"]
+    assert found["micro"]["arena_bytes"] == found["arena_bytes"]
+    runtime.Interpreter.from_bytes(model, arena_size=found["arena_bytes"]).invoke()
+    with pytest.raises(RuntimeError):
+        runtime.Interpreter.from_bytes(model, arena_size=found["arena_bytes"] - 16)
+
+
+def test_without_its_wheel_no_other_arena_stands_in_for_micro_s(qrt, monkeypatch):
+    monkeypatch.setattr("qrt.diagnose.peer.PACKAGES", {"micro": "a_peer_that_is_not_installed"})
+    finished = qrt("inspect", "models/digits_int8.tflite", "--numerics", "micro", "--no-jit")
+    assert [line.split() for line in finished.out.splitlines() if "arena" in line] == [
+        ["arena", "unknown"]
+    ]
+    assert "Resolver<4> resolver;" in finished.out and "resolver.AddConv2D();" in finished.out
+    assert finished.status == 0 and "pip install tflite-micro" in finished.err

@@ -5,10 +5,19 @@ import pytest
 
 import qrt
 from qrt.diagnose.inspection import inspect_model
+from qrt.diagnose.micro import resolver_methods
 from qrt.format import load
 from qrt.predict.loaded import ModelOptions
 from tests.format.trailing import with_trailing_buffers
-from tests.kit import constant, one_operator, random_array, random_inputs, sparse, tensor
+from tests.kit import (
+    GraphBuilder,
+    constant,
+    one_operator,
+    random_array,
+    random_inputs,
+    sparse,
+    tensor,
+)
 from tests.kit.micro import micro_runs, needs_micro
 from tests.kit.portable import collecting_loop, dilated_convolution
 from tests.kit.products import KINDS
@@ -91,3 +100,30 @@ def test_missing_kernels_are_listed_only_for_those_who_ask_for_micro():
     for model, kernel in kernels.items():
         assert warnings(model) == []
         assert warnings(model, "micro") == [f"TFLite Micro has no kernel for {kernel}"]
+
+
+def test_the_resolver_has_the_names_of_its_header():
+    methods = {
+        "ADD_N": "AddAddN",
+        "BATCH_MATMUL": "AddBatchMatMul",
+        "BATCH_TO_SPACE_ND": "AddBatchToSpaceNd",
+        "CUMSUM": "AddCumSum",
+        "DEPTHWISE_CONV_2D": "AddDepthwiseConv2D",
+        "L2_POOL_2D": "AddL2Pool2D",
+        "PADV2": "AddPadV2",
+        "SELECT_V2": "AddSelectV2",
+        "SignalPCAN": "AddPCAN",
+        "TFLite_Detection_PostProcess": "AddDetectionPostprocess",
+        "UNIDIRECTIONAL_SEQUENCE_LSTM": "AddUnidirectionalSequenceLSTM",
+    }
+    graph = GraphBuilder()
+    outputs = [
+        graph.operator(x, [tensor((1,))], [tensor((1,))]) for x in (*methods, "GELU", "ADD_N")
+    ]
+    assert resolver_methods(load(graph.model(*outputs))) == sorted(methods.values())
+
+
+def test_the_resolver_serves_the_graphs_that_a_loop_calls():
+    model = load(collecting_loop())
+    called = {f"Add{op.name.title()}" for op in model.graphs[1].operators if "_" not in op.name}
+    assert called and {"AddWhile", *called} <= set(resolver_methods(model))

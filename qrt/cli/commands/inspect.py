@@ -14,6 +14,7 @@ from qrt.cli import options, terminal
 from qrt.diagnose.inspection import (
     Inspection,
     LayerInfo,
+    MicroNeeds,
     TensorInfo,
     inspect_layer,
     inspect_model,
@@ -27,6 +28,7 @@ EXAMPLES = """
 qrt inspect model.tflite
 qrt inspect model.tflite --layers
 qrt inspect model.tflite --plan
+qrt inspect model.tflite --numerics micro
 qrt inspect model.tflite --layer 3 --numerics litert --json
 """
 
@@ -46,6 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="show this operator's multipliers, shifts, clamps and tables",
     )
     options.add_model_options(parser, runs=False)
+    options.add_peer_option(parser)
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -57,7 +60,7 @@ def main(arguments: argparse.Namespace) -> int:
     if arguments.plan:
         (terminal.show_json if arguments.json else _show_plan)(inspect_plan(model, chosen))
         return 0
-    found = inspect_model(model, chosen)
+    found = inspect_model(model, chosen, arguments.peer_python)
     if arguments.json:
         terminal.show_json(found)
     else:
@@ -80,7 +83,7 @@ def _show_model(found: Inspection) -> None:
         "description": found.description,
         "file": _amount(found.file_bytes, " bytes"),
         "weights": _amount(found.weight_bytes, " bytes"),
-        "arena": _amount(found.arena_bytes, " bytes"),
+        "arena": None if found.micro else _amount(found.arena_bytes, " bytes"),
         "multiply-adds": _amount(found.multiply_adds),
         "state": "kept between runs" if found.has_state else "none",
         "graphs": found.graphs,
@@ -91,6 +94,21 @@ def _show_model(found: Inspection) -> None:
     _show_section("model", {name: fact for name, fact in facts.items() if fact})
     _show_section("metadata", found.metadata)
     _show_section("operators", found.operators)
+    if found.micro:
+        _show_micro(found.micro)
+
+
+def _show_micro(needs: MicroNeeds) -> None:
+    arena = _amount(needs.arena_bytes, " bytes")
+    if needs.peer:
+        arena += (
+            f": the least that {needs.peer} accepts\n"
+            "on a 64-bit host, with reference kernels. On a board, pointers are\n"
+            "smaller, and optimized kernels may need scratch buffers."
+        )
+    resolver = [f"tflite::MicroMutableOpResolver<{len(needs.resolver)}> resolver;"]
+    resolver += (f"resolver.{method}();" for method in needs.resolver)
+    _show_section("TFLite Micro", {"arena": arena, "resolver": "\n".join(resolver)})
 
 
 def _show_layers(found: Inspection) -> None:

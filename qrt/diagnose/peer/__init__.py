@@ -15,6 +15,7 @@ from qrt.errors import InputError
 from qrt.format import load
 from qrt.format.rewrite import with_outputs
 from qrt.format.writer import write_model
+from qrt.graph import Model
 from qrt.predict.loaded import LoadedModel
 
 PACKAGES = {"litert": "ai_edge_litert", "tflite": "tflite_runtime", "micro": "tflite_micro"}
@@ -92,6 +93,10 @@ class Peer(contextlib.AbstractContextManager["Peer"]):
             results = self._process.ask("run", model.graph_index, tensors, *setup)
         return [*map(worker.unpack, results)]
 
+    def micro_arena(self, model: Model) -> int:
+        """The bytes that TFLite Micro needs for the model, on the peer's machine."""
+        return self._process.ask("micro_arena", bytes(_self_contained(model).content))
+
     def time(self) -> float:
         """The seconds that the last run takes, over one burst."""
         return self._process.ask("time")
@@ -108,13 +113,15 @@ class Peer(contextlib.AbstractContextManager["Peer"]):
     def _keep(self, model: LoadedModel, outputs: tuple[int, ...]) -> int:
         """The worker's key for the model's file, with these outputs if any are given."""
         if (model, outputs) not in self._kept:
-            whole = model.model
-            if whole.weights:  # they lie outside its content
-                whole = load(write_model(whole))
+            whole = _self_contained(model.model)
             content = with_outputs(whole, model.graph_index, outputs) if outputs else whole.content
             self._process.ask("keep", len(self._kept), bytes(content))
             self._kept[model, outputs] = len(self._kept)
         return self._kept[model, outputs]
+
+
+def _self_contained(model: Model) -> Model:
+    return load(write_model(model)) if model.weights else model
 
 
 def _find(process: WorkerProcess, numerics: str | None, micro: bool) -> PeerVersion:

@@ -55,7 +55,7 @@ class WorkerProcess:
             problem, result = pickle.load(self.child.stdout)
         except (EOFError, OSError, pickle.UnpicklingError):
             raise PeerCrashError(f"{self.name} {self._ending()}") from None
-        if problem and method == "run_micro":  # it prints its reason, and raises a vague error
+        if problem and "micro" in method:  # it prints its reason, and raises a vague error
             problem = self._logged(logged_before) or problem
         if problem:
             raise PeerError(f"{self.name} failed: {textwrap.shorten(problem, 200)}")

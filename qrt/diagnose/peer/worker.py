@@ -23,6 +23,7 @@ PROTOCOL = 4
 BURST_SECONDS = 0.02
 MICRO_SECONDS = 120  # where a loop's shapes change, TFLite Micro may never return
 MICRO_ARENA_BYTES = 2**30  # only the pages that a model uses take memory
+MICRO_ARENA_ALIGNMENT = 16
 
 Packed = tuple[str, tuple[int, ...], Any]
 
@@ -88,11 +89,42 @@ class Worker:
             signal.alarm(0)
         return [pack(micro.get_output(position)) for position in outputs]
 
+    def micro_arena(self, content: bytes) -> int:
+        """The smallest in which TFLite Micro allocates the model's tensors.
+
+        The total that it reports can be too small, as it leaves out what planning needs.
+        """
+        self._peer.Interpreter.from_bytes(content, arena_size=MICRO_ARENA_BYTES)
+        failing, fitting = 0, 1024
+        while fitting < MICRO_ARENA_BYTES and not self._fits_micro(content, fitting):
+            failing, fitting = fitting, 2 * fitting
+        while fitting - failing > MICRO_ARENA_ALIGNMENT:
+            middle = (failing + fitting) // 2
+            if self._fits_micro(content, middle):
+                fitting = middle
+            else:
+                failing = middle
+        return fitting
+
     def time(self) -> float:
         return burst(self._call)
 
     def delegated(self) -> bool:
         return any(op["op_name"] == "DELEGATE" for op in self._interpreter._get_ops_details())
+
+    def _fits_micro(self, content: bytes, size: int) -> bool:
+        """In a child process, since too small an arena can crash it."""
+        import resource  # which Windows lacks, as it does the wheel
+
+        if child := os.fork():
+            return os.waitpid(child, 0)[1] == 0
+        status = 1
+        try:
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            self._peer.Interpreter.from_bytes(content, arena_size=size)
+            status = 0
+        finally:
+            os._exit(status)
 
     def _set_up(
         self, key: int, resolver: str, threads: int, signature: str | None, inputs: dict[Any, Any]
