@@ -124,6 +124,7 @@ class TextInputs:
         values: dict[Role, np.ndarray] = {
             "ids": np.array(ids + [pad] * (len(places) - len(ids))),
             "mask": places < len(ids),
+            "padding": places >= len(ids),
             "segments": np.zeros_like(places),
             "positions": places,
             "length": np.array([len(ids)]),

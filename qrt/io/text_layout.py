@@ -12,10 +12,11 @@ from qrt.errors import OptionError
 from qrt.graph import OMITTED, Graph, Tensor, is_quantized
 from qrt.io.sources import listed
 
-Role = Literal["ids", "mask", "segments", "positions", "length"]
+Role = Literal["ids", "mask", "padding", "segments", "positions", "length"]
 
 # The first that a name has decides: token_type_ids are no ids.
 _ROLE_NAMES: Mapping[Role, re.Pattern[str]] = {
+    "padding": re.compile(r"key_padding|paddings"),  # PyTorch's and Praxis's inverse of a mask
     "mask": re.compile(r"mask"),
     "segments": re.compile(r"segment|type"),
     "positions": re.compile(r"position|(\b|_)pos(\b|_)"),
@@ -55,9 +56,10 @@ def find_layout(
     unnamed = [at for at in tensors if at not in roles and _is_row(tensors[at])]
     ids = _ids_position(tensors, roles, unnamed, tables)
     roles = {at: role for at, role in roles.items() if role != "ids"} | {ids: "ids"}
-    for at in (at for at in unnamed if at != ids and tensors[at].shape == tensors[ids].shape):
-        role = _role_by_use(tables[at])
-        roles |= {} if role in roles.values() else {at: role}
+    beside = [at for at in unnamed if at != ids and tensors[at].shape == tensors[ids].shape]
+    by_use = {at: _role_by_use(tables[at]) for at in beside}
+    claims = [*roles.values(), *by_use.values()]  # Of two that look alike, neither is guessed at.
+    roles |= {at: role for at, role in by_use.items() if claims.count(role) == 1}
     words, declared = tables[ids], tensors[ids].shape_signature or tensors[ids].shape
     length = None if declared[-1] == -1 else declared[-1]
     most = length or (_most_positions(graph, words, pad) if words else None)

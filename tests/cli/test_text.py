@@ -80,6 +80,21 @@ def test_a_free_length_gets_no_padding_and_ends_with_the_positions(fed, saved):
     assert fed(saved(echo(None, NAMELESS)), "lines.txt", *GIVEN) == expected(most=POSITIONS)
 
 
+def test_a_mask_of_the_padding_is_inverted(fed, saved):
+    model = saved(echo(8, ("src", "src_key_padding_mask", "types")))
+    masks = [mask for _, mask, _ in fed(model, "lines.txt", *GIVEN)]
+    assert masks == [[1 - x for x in mask] for _, mask, _ in expected(8)]
+
+
+def test_inputs_that_look_alike_are_not_guessed_at(qrt, fed, saved):
+    graph = GraphBuilder()
+    a, b, ids = (graph.input(tensor((1, 8), "int32", name=x)) for x in ("a", "b", "ids"))
+    sums = [graph.operator("ADD", [x, a], [tensor((1, 8), "int32")]) for x in (ids, b)]
+    model = saved(graph.model(*sums))
+    assert "--zeros a" in qrt("run", model, "lines.txt", *GIVEN, "--no-jit").err
+    assert fed(model, "lines.txt", *GIVEN, "--zeros", "a") == [x[:2] for x in expected(8)]
+
+
 def test_a_model_s_own_tokenizer(fed, saved):
     content = library_tokenizer().to_str().encode()
     compressed = len(content).to_bytes(8, "little") + zlib.compress(content)
