@@ -13,6 +13,8 @@ from qrt.compiler.ir.values import I8, I16, I32, I64, Index, Pointer, Value
 from qrt.compiler.kernels.matmul_tiles import INT16_TERMS
 from qrt.compiler.targets.inner_product import InnerProduct, signed
 
+_LARGEST_INT16 = 2**15  # in magnitude
+
 
 @dataclass(frozen=True)
 class InnerMicrokernel:
@@ -24,6 +26,12 @@ class InnerMicrokernel:
     product: InnerProduct
     terms: int
     may_overflow: bool  # whether int16 inputs could take a sum past 32 bits
+
+    @classmethod
+    def of(cls, product: InnerProduct, weights: np.ndarray) -> InnerMicrokernel:
+        """For weights of [channel, term]."""
+        largest_sum = int(np.abs(weights).sum(1, dtype=I64).max()) * _LARGEST_INT16
+        return cls(product, weights.shape[1], product.input_bytes > 1 and largest_sum >= 2**31)
 
     @property
     def depth(self) -> int:
@@ -101,10 +109,10 @@ class InnerMicrokernel:
                 stretch(sums, number, self._head, turn)
             return sums
 
-        sums = initial.copy()
+        sums = self.product.joined(initial.copy())
         stretch(sums, 0, 0, self._head)
         if not self.may_overflow:
-            return through_turns(sums, 0, self._turns)
+            return self.product.apart(through_turns(sums, 0, self._turns))
         totals, chunk = [total.astype(I64) for total in sums], INT16_TERMS // turn
         turns = k.constant(self._turns, k.index_type)
         for first in k.range(0, turns, chunk, totals):

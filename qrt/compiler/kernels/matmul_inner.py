@@ -18,7 +18,7 @@ from qrt.compiler.ir import expression as expressions
 from qrt.compiler.ir.kernel import Kernel, start_within
 from qrt.compiler.ir.loaded import Loaded
 from qrt.compiler.ir.tile import Piece, Tile
-from qrt.compiler.ir.values import I16, I32, I64, Index, Pointer, Value, concatenate, offset_of
+from qrt.compiler.ir.values import I16, I32, Index, Pointer, Value, concatenate, offset_of
 from qrt.compiler.kernels.elementwise import write_registers
 from qrt.compiler.kernels.inner_microkernel import InnerMicrokernel
 from qrt.compiler.kernels.patches import PatchCopier
@@ -30,9 +30,9 @@ if TYPE_CHECKING:
     from qrt.compiler.kernels.matmul import Matmul
 
 _MOST_REPEATED_BYTES = 512  # of weights. Code for a narrower last block takes about as many.
+_MOST_REPEATED_PIXELS = 1 / 3  # as a share. With more, tiles of one pixel are quicker.
 _ANY_SCRATCH_BYTES = 512  # Interleaved inputs may always take so many.
 _INT16_PATCHES = 2  # that a convolution's scratch may always hold, as CMSIS-NN's does
-_LARGEST_INT16 = 2**15
 
 
 class _Blocks(NamedTuple):
@@ -54,19 +54,19 @@ class _Blocks(NamedTuple):
         return channel + Loaded(self.first) if self.first else channel
 
 
-def _choose_product(candidates: Sequence[InnerProduct], op: Matmul, width: int) -> InnerProduct:
-    """The one with the most pixels whose scratch is small beside the layer's tensors."""
+def _suits(product: InnerProduct, op: Matmul) -> bool:
+    """Whether the results fill its tiles, and its scratch is small beside the layer's tensors."""
+    *_, width, channels = op.shape
+    if channels < product.least_channels:
+        return False
+    if product.pixels == 1:
+        return True
     tensor_bytes = op.source.buffer.nbytes + op.destinations[0].buffer.nbytes
     patch_bytes = op.terms * I16.itemsize
     allowed = max(tensor_bytes // 2, _ANY_SCRATCH_BYTES)
     allowed += _INT16_PATCHES * patch_bytes if len(op.runs) > 1 else 0
-
-    def suits(product: InnerProduct) -> bool:
-        repeated = -width % product.pixels
-        fills_tiles = 2 * repeated < width and op.shape[-1] >= product.least_channels
-        return fills_tiles and product.pixels * patch_bytes <= allowed
-
-    return next(filter(suits, candidates), candidates[-1])
+    repeated = -width % product.pixels
+    return repeated < width * _MOST_REPEATED_PIXELS and product.pixels * patch_bytes <= allowed
 
 
 def _in_one_row(op: Matmul) -> Matmul:
@@ -95,11 +95,16 @@ class InnerProductEmitter:
         op = op.on_interiors()
         is_scattered = op.is_padded or len(op.runs) > 1
         op = op if is_scattered else op.in_longest_rows()
-        flat, candidates = _in_one_row(op), k.isa.inner_products(op.source.dtype.itemsize)
-        self.product = product = _choose_product(candidates, op, flat.shape[-2])
+        self._gather_constants(op)
+        flat, largest_sum = _in_one_row(op), self.accumulation.largest_sum()
+        self.product = product = next(
+            form
+            for form in k.isa.inner_products(op.source.dtype.itemsize)
+            if _suits(form, flat) and form.is_exact(self.weights, largest_sum)
+        )
+        self.microkernel = InnerMicrokernel.of(product, self.weights)
         # A tile of several pixels goes on in the next row, which costs a division for each.
         self.op = _with_loaded_views(k, flat if product.pixels > 1 else op)
-        self._gather_constants(op)
 
         self.corrections = k.scratch(I32, product.pixels) if self.excess else None
         self.interleaved = self.microkernel.interleaved_scratch(k) if product.pixels > 1 else None
@@ -125,9 +130,6 @@ class InnerProductEmitter:
             self.arithmetic, op.source, dot, weights, bias, terms=op.terms
         )
         self.weights = weights.astype(I16) - (self.arithmetic.weight_zero_point + self.excess)
-        largest_sum = int(np.abs(self.weights).sum(1, dtype=I64).max()) * _LARGEST_INT16
-        may_overflow = op.source.dtype.itemsize > 1 and largest_sum >= 2**31
-        self.microkernel = InnerMicrokernel(self.product, op.terms, may_overflow)
 
     def _blocks(self) -> list[_Blocks]:
         """A narrower one finishes the channels, where stepping back would repeat many weights."""

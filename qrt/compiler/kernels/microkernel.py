@@ -48,6 +48,8 @@ class Prefetch(NamedTuple):
 
     def emit(self, k: Kernel, iteration: Index, iterations: int) -> None:
         """Into the second-level cache. An address outside any buffer does no harm."""
+        if k.isa.prefers_size:  # A microcontroller has no such cache.
+            return
         step = ceil_div(self.size * self.first.dtype.itemsize, iterations)
         start = self.first.view(U8) + iteration * step
         k.declare("llvm.prefetch.p0", "void", "ptr, i32, i32, i32")

@@ -28,7 +28,7 @@ class PatchCopier:
         run_bytes = (
             self.tap_terms * stored.itemsize * (self.across.number if self.taps_adjoin else 1)
         )
-        piece_bytes = min(next_power_of_two(max(run_bytes, I32.itemsize)), product.turn)
+        piece_bytes = min(next_power_of_two(max(run_bytes, I32.itemsize)), product.copy_bytes)
         self.piece, self.has_one_piece = piece_bytes // stored.itemsize, run_bytes <= piece_bytes
         self.patch = k.scratch(stored, Loaded(self.terms + self.piece))
 

@@ -181,6 +181,10 @@ class Accumulation:
 
         return cls(arithmetic, (bias + correction).astype(I32), None, bound, sum_range)
 
+    def largest_sum(self) -> int:
+        """A bound on the magnitude of a finished sum, which is tighter than `bound`."""
+        return int(np.abs(self.sum_range()).max()) if self.sum_range else self.bound
+
     @contextlib.contextmanager
     def with_shortcut(self, k: Kernel, op: Writer) -> Iterator[Accumulation]:
         """Goes around an Op's loops, and gives the Accumulation to use within them."""

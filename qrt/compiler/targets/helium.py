@@ -34,6 +34,7 @@ class _AcrossLanes(InnerProduct):
     """A shorter step widens as it loads, so a short depth needs neither padding nor a mask."""
 
     turn = 16
+    copy_bytes = 16
 
     @property
     def steps(self) -> Sequence[int]:

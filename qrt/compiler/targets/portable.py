@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, TypeVar
@@ -119,9 +120,13 @@ def by_register(function: Callable[..., Value], lanes: int, *values: Value) -> V
     return concatenate(results).slice(0, results[0].lanes * values[0].lanes // lanes)
 
 
-def settle_in_registers(constraint: str, values: Sequence[Value]) -> None:
-    """`Portable.settle` as empty inline assembly that reads the values. No load moves across it."""
-    constraints, operands = ",".join(constraint * len(values)), ", ".join(map(str, values))
+def settle_in_registers(registers: Sequence[str], values: Sequence[Value]) -> None:
+    """`Portable.settle` as empty inline assembly that reads the values. No load moves across it.
+
+    `registers` is the letter of their class, or else has a constraint for each.
+    """
+    constraints = ",".join(itertools.islice(itertools.cycle(registers), len(values)))
+    operands = ", ".join(map(str, values))
     values[0].code.line(f'call void asm sideeffect "", "{constraints}"({operands})')
 
 
@@ -209,7 +214,7 @@ class Portable:
         return self.hybrid_dot
 
     def inner_products(self, input_bytes: int) -> Sequence[InnerProduct]:
-        """The forms that an integer Matmul takes in place of `Dot`s, with the most pixels first."""
+        """The forms that an integer Matmul takes in place of `Dot`s, the quickest first."""
         return ()
 
     def add_words(self, x: Value) -> Value:
