@@ -40,6 +40,15 @@ def release_pages(content: memoryview) -> None:
         content.obj.madvise(mmap.MADV_DONTNEED)
 
 
+def release_pages_behind(array: np.ndarray) -> None:
+    """Those of the whole mapping that it is a view of, if any."""
+    base = array.base
+    while isinstance(base, np.ndarray):
+        base = base.base
+    if isinstance(base, memoryview):
+        release_pages(base)
+
+
 def chunks(content: memoryview) -> Iterator[memoryview]:
     """For one pass over it, during which a mapping has few pages resident."""
     for start in range(0, len(content), _CHUNK_BYTES):

@@ -10,13 +10,16 @@ import numpy as np
 
 from qrt.backend_cpu.control import flow
 from qrt.backend_cpu.layer import Role
-from qrt.cker.nn import embedding
+from qrt.backend_cpu.nn.narrow import weights_position
+from qrt.cker.arithmetic.products import FloatArithmetic
+from qrt.cker.nn import embedding, narrow
 from qrt.cker.tensor import gather, scatter
 from qrt.graph import OMITTED, Tensor
 from qrt.graph.extents import is_live
 from qrt.planning.configure import Call, ConfiguredGraph
 
 _LOOKUPS = (gather.gather, gather.gather_nd, embedding.dequantized_rows)
+_HOLDING_WEIGHTS = (narrow.narrow_product, embedding.dequantized_rows)  # in their Params
 _VALUES_PER_BYTE = {"int4": 2, "uint4": 2, "int2": 4}
 
 
@@ -50,6 +53,8 @@ def multiply_adds(
 
 def _product_type(call: Call) -> np.dtype:
     """A dynamic-range product counts as int8, and one of int16 by int8 as int16."""
+    if call.layer and isinstance(params := call.layer.params, narrow.NarrowProductParams):
+        return np.dtype(np.float32 if isinstance(params.arithmetic, FloatArithmetic) else np.int8)
     sizes = {call.tensors[at].dtype.itemsize for at in call.operands[:2] if at != OMITTED}
     return np.dtype(np.int16 if 2 in sizes else np.int8 if 1 in sizes else np.float32)
 
@@ -73,7 +78,7 @@ def traffic(graph: ConfiguredGraph, groups: Mapping[int, int]) -> dict[int, Traf
             moved[makers[at]][at] = written[at]
 
     for call in graph.calls:
-        reads = [behind(at) for at in call.operands if at != OMITTED]
+        reads = [behind(at) for at in _read_tensors(call) if at != OMITTED]
         results = {at: _stored_bytes(graph, at) for at in call.results}
         kernel = call.layer and call.layer.kernel
         if call.layer and call.layer.role is Role.VIEW and call.index not in groups:
@@ -97,8 +102,15 @@ def traffic(graph: ConfiguredGraph, groups: Mapping[int, int]) -> dict[int, Traf
     return {group: _by_kind(tensors, sizes) for group, sizes in moved.items()}
 
 
+def _read_tensors(call: Call) -> Sequence[int]:
+    """A lookup's table comes first."""
+    if not (call.layer and call.layer.kernel in _HOLDING_WEIGHTS):
+        return call.operands
+    return call.operator.inputs[weights_position(call.operator)], *call.operands
+
+
 def _by_kind(tensors: Sequence[Tensor], sizes: Mapping[int, int]) -> Traffic:
-    constant = sum(size for at, size in sizes.items() if tensors[at].data is not None)
+    constant = sum(size for at, size in sizes.items() if tensors[at].has_data)
     return Traffic(constant, sum(sizes.values()) - constant)
 
 

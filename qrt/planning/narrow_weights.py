@@ -15,8 +15,8 @@ from qrt.backend_cpu.user_operators import user_operators
 from qrt.graph import OMITTED, Graph, Operator, Tensor
 from qrt.graph.passes.origins import standing_for
 
-LEAST_NARROW_WEIGHTS = 2**16
-"""Fewer stay in a processor's cache as floats, and then unpacking them costs more than it saves."""
+# Fewer weights stay in a processor's cache as floats, where unpacking costs more than it saves.
+LEAST_IN_A_GRAPH, LEAST_IN_A_TENSOR = 2**20, 2**14
 
 _PRODUCTS = ("FULLY_CONNECTED", "BATCH_MATMUL")
 _LOOKUPS = ("EMBEDDING_LOOKUP", "GATHER")
@@ -26,6 +26,8 @@ _QUANTIZED = (*_SIGNED, "uint8", "uint4")
 
 def keep_weights_narrow(graph: Graph, returned: Collection[int] = ()) -> Graph:
     """A DEQUANTIZE goes once its result is neither read nor `returned`."""
+    if sum(tensor.size for tensor in graph.tensors if tensor.has_data) < LEAST_IN_A_GRAPH:
+        return graph
     decoders = {op.outputs[0]: op for op in graph.operators if _decodes_weights(graph, op)}
     operators = []
     for operator in graph.operators:
@@ -50,7 +52,7 @@ def _is_large_constant(graph: Graph, at: int) -> bool:
     """Sparse weights have a kernel of their own."""
     tensor = graph.tensors[at]
     is_constant = tensor.has_data and not tensor.is_variable and at not in graph.inputs
-    return is_constant and not tensor.sparsity and tensor.size >= LEAST_NARROW_WEIGHTS
+    return is_constant and not tensor.sparsity and tensor.size >= LEAST_IN_A_TENSOR
 
 
 def _decodes_weights(graph: Graph, operator: Operator) -> bool:

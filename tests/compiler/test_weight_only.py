@@ -41,7 +41,8 @@ IDS = tensor((3,), "int32")
 
 @pytest.fixture(autouse=True)
 def small_weights_stay_narrow_too(monkeypatch):
-    monkeypatch.setattr(narrow_weights, "LEAST_NARROW_WEIGHTS", 1)
+    monkeypatch.setattr(narrow_weights, "LEAST_IN_A_GRAPH", 1)
+    monkeypatch.setattr(narrow_weights, "LEAST_IN_A_TENSOR", 1)
 
 
 def weights_of(recipe, shape, axis=0, block_size=32):
@@ -115,7 +116,7 @@ def test_tied_embeddings_give_the_results_of_their_floats(recipe, jit):
 @pytest.mark.parametrize("recipe", ["float16", "int4 channel zero", "uint4 block zero"])
 def test_native(recipe):
     stored, _ = weights_of(recipe, (83, 96))
-    model = dense(stored, 1, 23, bias=random_array((83,)), fused_activation_function="RELU")
+    model = dense(stored, 1, 5, 29, bias=random_array((83,)), fused_activation_function="RELU")
     assert_native(model)
 
 
@@ -125,7 +126,7 @@ def test_native(recipe):
     [
         ("int4 channel", (3, 7), 9),
         ("int2 channel zero", (17, 4), 4),
-        ("int8 channel", (70, 4099), 7),
+        ("int8 channel", (70, 4099), 30),
     ],
 )
 def test_odd_sizes_and_several_parts(recipe, shape, rows):
@@ -198,7 +199,7 @@ def test_generating_quantizes_the_inputs(recipe):
 @needs_jit
 @pytest.mark.parametrize("recipe", ["float16", "int4 channel zero", "int4 block"])
 def test_prefill_and_decode_give_the_same_bits(recipe):
-    model, x = dense(weights_of(recipe, (70, 128))[0], 1, 16), random_array((16, 128))
+    model, x = dense(weights_of(recipe, (70, 128))[0], 1, 32), random_array((32, 128))
     one, many = qrt.Executor(model, numerics=GENERATING.name).run(x[11:12], x)
     np.testing.assert_array_equal(one[0], many[11])
 

@@ -17,6 +17,8 @@ from qrt.cker.arithmetic.rescale import OutputStage, Rounding
 from qrt.on_demand import dataclass
 
 Sums = Callable[[np.ndarray, np.ndarray], np.ndarray]
+Quantized = tuple[np.ndarray, np.ndarray]
+"""Levels, and a scale for each row. Scales that vary along a row are in the levels."""
 
 
 class Product(NamedTuple):
@@ -89,22 +91,28 @@ class HybridArithmetic:
     def __call__(
         self, product: Product, x: np.ndarray, weights: np.ndarray, bias: np.ndarray | None
     ) -> np.ndarray:
-        levels, scales = self._quantize(x, product.span)
+        return self.multiply(product, self.quantize(x, product.span), weights, bias)
+
+    def multiply(
+        self, product: Product, x: Quantized, weights: np.ndarray, bias: np.ndarray | None
+    ) -> np.ndarray:
+        levels, scales = x
         if weights.dtype == np.uint8:  # Early converters stored these signed bytes as uint8.
             weights = weights.view(np.int8)
         if self.block_size:
             by_weight = self.weight_scales.astype(np.float32).repeat(self.block_size, -1)
             sums = product.sums(levels, weights * by_weight)
         elif self.input_block_size or self.keeps_float_input:
-            sums, scales = product.sums(levels, weights.astype(np.float32)), self.weight_scales
+            sums = product.sums(levels, weights.astype(np.float32, copy=False))
+            scales = self.weight_scales
         else:
             exact = exact_type(product.depth * INT8_SPAN * -INT8_MIN)
-            sums = product.sums(levels.astype(exact), weights.astype(exact)).astype(np.float32)
+            operands = (array.astype(exact, copy=False) for array in (levels, weights))
+            sums = product.sums(*operands).astype(np.float32)
             scales = scales * self.weight_scales
         return np.clip(_add_bias(sums * scales, bias), self.low, self.high)
 
-    def _quantize(self, x: np.ndarray, span: Range | None) -> tuple[np.ndarray, np.ndarray]:
-        """Levels, and a scale for each row. Scales that vary along a row are in the levels."""
+    def quantize(self, x: np.ndarray, span: Range | None = None) -> Quantized:
         if self.keeps_float_input:
             return x, np.ones((), np.float32)
         if not self.input_block_size:

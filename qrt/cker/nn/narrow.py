@@ -11,6 +11,8 @@ from qrt.on_demand import dataclass
 
 Channels = slice | np.ndarray
 
+_TEMPORARIES = 3  # of a band's size, which widening it takes
+
 
 @dataclass(frozen=True, eq=False)
 class NarrowWeights:
@@ -72,11 +74,14 @@ def narrow_product(
     channels, depth = weights.shape
     rows = (x.swapaxes(-1, -2) if params.adj_x else x).reshape(-1, depth)
     product = Product(np.inner, depth)
+    quantized = arithmetic.quantize(rows) if isinstance(arithmetic, HybridArithmetic) else None
 
     def columns(own: slice) -> np.ndarray:
         addend = None if bias is None else bias.reshape(-1)[own]
-        if isinstance(arithmetic, FloatArithmetic):
-            return arithmetic(product, rows, weights.real(own), addend)
-        return arithmetic.of_channels(own)(product, rows, weights.steps(own), addend)
+        if isinstance(arithmetic, HybridArithmetic) and quantized:
+            return arithmetic.of_channels(own).multiply(
+                product, quantized, weights.steps(own), addend
+            )
+        return arithmetic(product, rows, weights.real(own), addend)
 
-    return in_bands(lambda band: columns(*band).T, [channels], depth).T
+    return in_bands(lambda band: columns(*band).T, [channels], _TEMPORARIES * depth).T

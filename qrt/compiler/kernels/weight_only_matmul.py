@@ -29,8 +29,9 @@ from qrt.compiler.memory.views import Buffer, View, ceil_div
 from qrt.compiler.targets import Isa
 from qrt.graph.extents import capacities
 
-_MOST_STREAMING_ROWS = 4
-_STREAMING_PANELS = 4  # independent sums, to cover a multiply-add's latency
+_MOST_STREAMING_TILES = 2  # of rows, each of which widens the weights again
+_FEWEST_STREAMING_PANELS, _MOST_STREAMING_PANELS = 2, 4  # for sums that do not wait on each other
+_REGISTERS_TO_WIDEN = 3  # a panel's weights, scales and zero points
 _UNROLLED_TERMS = 4
 _CYCLES_TO_WIDEN = 2.5  # a register of weights
 
@@ -60,18 +61,22 @@ class WeightOnlyMatmul(Writer):
         views = self.source, *self.weights, self.bias
         return super().reads() + [view.buffer for view in views if view]
 
-    @property
-    def streams(self) -> bool:
-        return math.prod(capacities(self.shape[:-1])) <= _MOST_STREAMING_ROWS
+    def _streaming_tile(self, isa: Isa) -> TileShape | None:
+        """None if there are too many rows."""
+        *batch, rows, channels = capacities(self.shape)
+        tallest = isa.registers // _FEWEST_STREAMING_PANELS - _REGISTERS_TO_WIDEN
+        if math.prod(batch) * (tiles := ceil_div(rows, tallest)) > _MOST_STREAMING_TILES:
+            return None
+        height = ceil_div(rows, tiles)
+        most = min(_MOST_STREAMING_PANELS, ceil_div(channels, isa.lanes))
+        panels = min(isa.registers // (height + _REGISTERS_TO_WIDEN), most)
+        cycles = self.source.shape[-1] * height * panels * isa.costs.dot(F32.itemsize)
+        return TileShape(1, height, panels, 1, cycles, is_tight=True)
 
     def tiled(self, isa: Isa) -> list[Op]:
         rows, channels = capacities(self.shape[-2:])
         dot, depth = isa.float_dot, self.source.shape[-1]
-        if self.streams:
-            most = min(_STREAMING_PANELS, isa.registers // 2 // rows, ceil_div(channels, isa.lanes))
-            tile = TileShape(1, rows, most, 1, cycles=depth * rows * most / 2, is_tight=False)
-        else:
-            tile = choose_tile(isa, dot, (1, rows, channels), depth, 1)
+        tile = self._streaming_tile(isa) or choose_tile(isa, dot, (1, rows, channels), depth, 1)
         microkernel = Microkernel(isa, dot, tile, Walk.over((0,), depth, dot, tile, False))
 
         packs: list[Op] = []
@@ -91,7 +96,7 @@ class WeightOnlyMatmul(Writer):
         assume.contiguous(self.source, *filter(None, [self.bias]))
         assume.fit(self.source, *self.views())
         emitter = _Emitter(k, self, self.microkernel)
-        if self.streams:
+        if self._streaming_tile(k.isa):
             emitter.emit_streaming()
         else:
             emitter.emit_in_parts()
@@ -103,7 +108,8 @@ class _Emitter:
     def __init__(self, k: Kernel, op: WeightOnlyMatmul, microkernel: Microkernel) -> None:
         self.k, self.op, self.microkernel, self.lanes = k, op, microkernel, k.isa.lanes
         self.tile, self.width = microkernel.tile, microkernel.block
-        *self.batch, self.rows, self.channels = op.shape
+        *batch, self.rows, self.channels = op.shape
+        self.grid = *batch, ceil_div(self.rows, self.tile.width)  # of the tiles in a column
         self.depth = op.source.shape[-1]
         self.layout = microkernel.layout(self.channels, 1, self.depth)
         self.columns = ceil_div(self.channels, self.width)
@@ -111,21 +117,26 @@ class _Emitter:
 
     def emit_streaming(self) -> None:
         k, cycles = self.k, self.cycles_to_widen + self.tile.cycles
-        for *batch, column in k.share(*self.batch, self.columns, cycles=cycles):
-            corner, channel = [*batch, 0], self._first_channel(column)
+        for column, *place in k.share(self.columns, *self.grid, cycles=cycles):
+            corner, channel = self._corner(place), self._first_channel(column)
             rows, sums = self._rows(corner), self._biases(channel)
             for term, weights in self._widened(channel, sums):
-                products = ((x.load(), w) for x in moved(rows, term) for w in weights)
-                sums[:] = [w.multiply_add(x, total) for (x, w), total in zip(products, sums)]
+                for row, at in enumerate(moved(rows, term)):
+                    x, first = at.load(), row * len(weights)
+                    own = [w.multiply_add(x, total) for w, total in zip(weights, sums[first:])]
+                    sums[first : first + len(own)] = own
+                    k.isa.settle(own)  # LLVM would load early, and spill sums to make room.
             self._write(corner, channel, sums)
 
     def emit_in_parts(self) -> None:
         """Where rows outnumber channels, each thread widens all the weights for a band of them."""
-        k, tile, column_size = self.k, self.tile, self.depth * self.width
-        grid = *self.batch, ceil_div(self.rows, tile.width)
+        k, tile, grid, column_size = self.k, self.tile, self.grid, self.depth * self.width
         tiles = math.prod(capacities(grid))
-        per_part = self.microkernel.blocks_per_part(self.layout, tiles * tile.width, k.threads)
-        bands = k.threads if tiles * tile.width >= self.channels else 1
+        row_count = tiles * tile.width
+        per_part = self.microkernel.blocks_per_part(self.layout, row_count, k.threads)
+        if row_count * self.depth * F32.itemsize <= k.isa.weight_cache_bytes:
+            per_part = 1  # The rows stay in cache themselves.
+        bands = k.threads if row_count >= self.channels else 1
         per_tile = tile.cycles + expressions.cost(self.op.expression) * tile.width
         cycles = per_part * (self.cycles_to_widen + per_tile * tiles / bands)
         scratch, per_band = k.scratch(F32, per_part * column_size), ceil_div(math.prod(grid), bands)
@@ -143,13 +154,16 @@ class _Emitter:
                         (row + panel * self.lanes).store(register)
             band, count, total = k.alike(band, per_band, math.prod(grid))
             for number in each(k, band * count, ((band + 1) * count).minimum(total)):
-                *batch, at = unravel(number, grid)
-                corner = [*batch, start_within(at * tile.width, tile.width, self.rows)]
+                corner = self._corner(unravel(number, grid))
                 rows = self._rows(corner)
                 for channel, widened in columns(part):
                     panels = Panels(widened, self.lanes, self.width)
                     sums = self.microkernel.accumulate(k, self._biases(channel), rows, panels)
                     self._write(corner, channel, sums)
+
+    def _corner(self, place: list[Index]) -> list[Index]:
+        *batch, at = place
+        return [*batch, start_within(at * self.tile.width, self.tile.width, self.rows)]
 
     def _first_channel(self, column: Index) -> Index:
         return start_within(column * self.width, self.width, self.channels)

@@ -9,6 +9,7 @@ from qrt.compiler.ir.kernel import Foldable, Op
 from qrt.compiler.pool import Pool
 from qrt.compiler.steps import Step
 from qrt.compiler.targets import Isa
+from qrt.mapping import release_pages_behind
 
 
 def pack(steps: Sequence[Step], isa: Isa, pool: Pool) -> list[Step]:
@@ -25,6 +26,7 @@ def pack(steps: Sequence[Step], isa: Isa, pool: Pool) -> list[Step]:
 
 def _fold(op: Foldable, pool: Pool) -> None:
     """Its target becomes a constant, which the pool computes unless it has it already."""
-    buffer = op.target.buffer
-    buffer.name = pool.add(op.source.values(), repr(op.layout), op.fold)
+    buffer, source = op.target.buffer, op.source.values()
+    buffer.name = pool.add(source, repr(op.layout), op.fold)
     buffer.space = Space.CONSTANT
+    release_pages_behind(source)  # or the file's weights would be resident beside the packed ones
