@@ -15,7 +15,7 @@ TEMPLATE_SECONDS = 10
 
 # It stands for the text of a message. No trimming, escaping or change of case alters digits.
 _PROBE = "7301{:08}"
-_PROBES = re.compile(_PROBE.replace("{:08}", r"\d{8}"))
+_PROBES = re.compile(r"7301\d{8}")
 
 
 def render(template: str, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
