@@ -313,7 +313,8 @@ def _broadcasts(isa: Isa, dot: Dot, rows: Sequence[Pointer], count: int) -> Iter
     """The inputs of each dot product in turn, from `count` terms of the rows that it takes."""
     if not dot.by_element:
         for at in range(0, count, dot.depth):
-            yield (rows[0] + at).view(I32).load().splat(isa.lanes).view(dot.input_type)
+            terms = rows[0] + at if dot.depth == 1 else (rows[0] + at).view(I32)
+            yield terms.load().splat(isa.lanes).view(dot.input_type)
         return
     register = isa.vector_bytes // dot.input_type.itemsize
     for at in range(0, count, register):
