@@ -87,12 +87,22 @@ def window(rows, keys, first, width):
         (17, 388, 5, 7, (False, False)),
         (1, 37, 16, 64, (True, False)),
         (2, 35, 4, 9, (False, True)),
+        (8, 21, 20, 70, (False, False)),
     ],
 )
 def test_edges_of_tiles_in_every_layout(vector_width, rows, keys, depth, columns, turned):
     model = attention(rows, keys, depth, columns, logits=masked, turned=turned)
     mask = np.where(window(rows, keys, keys // 3 - rows // 8, keys - 3), 0, MASKED)
     assert_fused(model, *random_inputs(model)[:3], mask.astype(np.float32))
+
+
+@pytest.mark.parametrize("turned", [False, True])
+def test_a_few_rows_read_int8_keys_and_values_as_they_are(vector_width, turned):
+    g = Graph()
+    shape = (2, 19, 37) if turned else (2, 37, 19)
+    k, v = (g.call("DEQUANTIZE", [tensor(shape, "int8", scale)], shape) for scale in (0.01, 0.03))
+    probabilities = g.softmax(g.product(g.fed(2, 3, 19), k, adj_y=not turned))
+    assert assert_fused(g.model(g.product(probabilities, v, adj_y=turned))) == ["Attention"]
 
 
 LOGITS = {

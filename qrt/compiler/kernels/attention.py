@@ -5,6 +5,7 @@ Neither form packs the keys or the values, so a KV cache is read where it lies, 
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -30,15 +31,19 @@ from qrt.compiler.ir.values import (
     reduce_each,
 )
 from qrt.compiler.kernels.elementwise import Writer, write_registers
+from qrt.compiler.kernels.microkernel import Prefetch
 from qrt.compiler.memory.views import Buffer, View, ceil_div
-from qrt.graph.extents import capacity
+from qrt.graph.extents import capacities, capacity, is_live
 
 _LOWEST = float(np.finfo(F32).min)  # the first peak: finite, so that -inf less the peak is -inf
 _SCORES_PER_CHUNK = 3072  # which share the L1 cache with a strip's queries and results
 _MOST_BROADCASTS = 8  # in a tile, each of which needs a general register for its address
 # A single row accumulates so many registers of results at once, or so many floats if that is more.
 _MOST_REGISTERS, _MOST_FLOATS = 4, 32
+_MOST_SHARING_ROWS = 4
+_OPERAND_REGISTERS = 4  # that single rows leave free of sums
 _INSTRUCTIONS_PER_CYCLE = 2
+_ROWS_AHEAD = 16  # of keys or values, that single rows prefetch
 
 
 class Spans(NamedTuple):
@@ -59,7 +64,8 @@ class Attention(Writer):
     beta: float
     spans: Spans | None
     values: View  # [*batch, column, key]
-    rows_in_lanes: bool  # which takes at least a register of rows
+    value_scale: float
+    rows_in_lanes: bool  # which takes at least a register of rows, and float keys and values
 
     def accepts(self, place: Destination) -> bool:
         return isinstance(place, View) and super().accepts(place)
@@ -117,6 +123,10 @@ class _Emitter:
     def load_query(self, pointer: Pointer) -> Value:
         query = pointer.load(self.lanes)
         return query if self.op.query_scale == 1 else query * self.op.query_scale
+
+    def normalizer(self, totals: Value) -> Value:
+        """What the weighted sums of the values are multiplied by."""
+        return self.op.value_scale / totals
 
     def zeros(self, count: int) -> list[Value]:
         return [self.k.constant(0, F32, self.lanes)] * count
@@ -264,7 +274,7 @@ class _Strips(_Emitter):
     def _finish(self, batch: Sequence[Index], row: Index) -> None:
         k, lanes, width = self.k, self.lanes, min(self.lanes, self.columns)
         for lane in k.range(0, self.height, lanes):
-            inverse = 1 / (self.totals + lane).load(lanes)
+            inverse = self.normalizer((self.totals + lane).load(lanes))
             for column in k.cover(self.columns, width):
                 first = self.sums + (column * self.height + lane)
                 square = [(first + n * self.height).load(lanes) * inverse for n in range(lanes)]
@@ -275,40 +285,60 @@ class _Strips(_Emitter):
 
 
 class _Product(NamedTuple):
-    """A matrix of [height, terms] times a vector. Garbage follows the results."""
+    """A matrix of [height, terms] times a few vectors. Garbage follows each one's results."""
 
-    vector: Pointer
+    vectors: Sequence[Pointer]
     terms: Index
     matrix: Pointer
     height: Index
-    results: Pointer
+    results: Sequence[Pointer]
 
 
 class _SingleRows(_Emitter):
-    """For decoding: one row at a time, with the lanes along whichever axis is contiguous."""
+    """For decoding: the lanes run along whichever axis is contiguous.
+
+    A few rows, such as the heads of a group, share each load of a key or a value.
+    """
 
     def __init__(self, k: Kernel, op: Attention) -> None:
         super().__init__(k, op)
         self.most_registers = max(_MOST_REGISTERS, _MOST_FLOATS // self.lanes)
+        spare = k.isa.registers - _OPERAND_REGISTERS
+        fitting = range(1, min(spare // self.most_registers, _MOST_SHARING_ROWS) + 1)
+        # These two decide the order of the sums, so they do not depend on the threads.
+        self.bundle = 1 if is_live([self.rows]) else max(n for n in fitting if self.rows % n == 0)
+        most_keys = min(self.lanes, _MOST_BROADCASTS, spare // self.bundle)
+        self.keys_at_once = next_power_of_two(most_keys + 1) // 2
+        bundles = math.prod(capacities((*self.batch, self.rows))) // self.bundle
+        self.sharing = self.bundle if bundles >= k.threads else 1
 
     def emit(self) -> None:
-        k, op, lanes = self.k, self.op, self.lanes
-        query, sums = (k.scratch(F32, self.padded(n)) for n in (self.depth, self.columns))
-        scores = k.scratch(F32, self.padded(self.count) + self.most_registers * lanes)
-        for *batch, row in k.share(*self.batch, self.rows, cycles=self.cycles_per_register / lanes):
+        k, op, lanes, sharing = self.k, self.op, self.lanes, self.sharing
+        sizes = [self.padded(n) for n in (self.depth, self.count, self.columns)]
+        sizes[1] += self.most_registers * lanes
+        queries, scores, sums = ([k.scratch(F32, n) for _ in range(sharing)] for n in sizes)
+        cycles = sharing * self.cycles_per_register / lanes
+        for *batch, task in k.share(*self.batch, self.rows // sharing, cycles=cycles):
+            rows = [(*batch, task * sharing + n) for n in range(sharing)]
             for at in k.range(0, self.depth, lanes):
-                (query + at).store(self.load_query(k.at(op.queries, (*batch, row, at))))
-            first, last = self.span(batch, row, 1)
+                for query, row in zip(queries, rows):
+                    (query + at).store(self.load_query(k.at(op.queries, (*row, at))))
+            bundle = divmod(task, self.bundle // sharing)[0]
+            first, last = self.span(batch, bundle * self.bundle, self.bundle)
             count = last + 1 - first
             keys = k.at(op.keys, (*batch, first))
-            self._multiply(op.keys, _Product(query, self.depth, keys, count, scores))
-            inverse = 1 / self._exponentiate(scores, count, (*batch, row), first)
+            self._multiply(op.keys, _Product(queries, self.depth, keys, count, scores))
+            totals = [self._exponentiate(own, count, row, first) for own, row in zip(scores, rows)]
             values = k.at(op.values, (*batch, 0, first))
             self._multiply(op.values, _Product(scores, count, values, self.columns, sums))
-            width = min(lanes, self.columns)
-            for column in k.cover(self.columns, width):
-                result = (sums + column).load(lanes) * inverse, [Piece(0, width, (0,))]
-                write_registers(Tile(k, (*batch, row, column)), op, [result], _as_is)
+            for own, total, row in zip(sums, totals, rows):
+                self._finish(own, self.normalizer(total), row)
+
+    def _finish(self, sums: Pointer, factor: Value, row: Sequence[Index]) -> None:
+        k, width = self.k, min(self.lanes, self.columns)
+        for column in k.cover(self.columns, width):
+            result = (sums + column).load(self.lanes) * factor, [Piece(0, width, (0,))]
+            write_registers(Tile(k, (*row, column)), self.op, [result], _as_is)
 
     def _inside(self, at: Index, count: Index) -> Value:
         """Which lanes of the register that starts at `at` lie below `count`."""
@@ -346,39 +376,57 @@ class _SingleRows(_Emitter):
     def _add_columns(self, product: _Product, stride: int) -> None:
         """A load may overhang by `most_registers`, which is within a buffer's slack."""
         k, lanes, registers = self.k, self.lanes, self.most_registers
-        vector, terms, matrix, count, results = product
+        vectors, terms, matrix, count, results = product
         if isinstance(count, int):
             registers = math.gcd(registers, ceil_div(count, lanes))
+        offsets = range(0, registers * lanes, lanes)
         for first in k.range(0, count, registers * lanes):
-            sums = self.zeros(registers)
+            sums = self.zeros(registers * len(vectors))
             for term in k.range(0, terms, 1, sums):
-                factor, column = (vector + term).load(), matrix + (first + term * stride)
-                for n in range(registers):
-                    sums[n] = (column + n * lanes).load(lanes).multiply_add(factor, sums[n])
-            for n, total in enumerate(sums):
-                (results + (first + n * lanes)).store(total)
+                column = matrix + (first + term * stride)
+                _prefetch(k, column, stride, registers * lanes)
+                factors = [(vector + term).load() for vector in vectors]
+                sums[:] = self._added(sums, [column + at for at in offsets], factors)
+            for total, (at, own) in zip(sums, itertools.product(offsets, results)):
+                (own + (first + at)).store(total)
 
     def _dot_rows(self, product: _Product, stride: int) -> None:
         """A group that overhangs the matrix repeats its last row."""
-        k, lanes, group = self.k, self.lanes, min(self.lanes, _MOST_BROADCASTS)
-        vector, terms, matrix, count, results = product
+        k, lanes, group = self.k, self.lanes, self.keys_at_once
+        vectors, terms, matrix, count, results = product
         (last,), is_whole = k.alike(count - 1), isinstance(terms, int) and terms % lanes == 0
         # The last register may be partly garbage, and only that one pays for a mask.
         end = terms if is_whole else (k.alike(terms)[0] - 1).maximum(0) & -lanes
 
         def added(sums: list[Value], rows: list[Pointer], at: Index) -> list[Value]:
-            factor = (vector + at).load(lanes)
-            return [(row + at).load(lanes).multiply_add(factor, x) for row, x in zip(rows, sums)]
+            factors = [(vector + at).load(lanes) for vector in vectors]
+            for row in rows:
+                _prefetch(k, row + at, stride, lanes)
+            return self._added(sums, [row + at for row in rows], factors)
 
         for first in k.range(0, count, group):
             rows = [matrix + last.minimum(first + n) * stride for n in range(group)]
-            sums = self.zeros(group)
+            sums = self.zeros(group * len(vectors))
             with k.when(k.alike(end)[0] > 0, sums):
                 for at in k.range(0, end, lanes, sums):
                     sums[:] = added(sums, rows, at)
             if not is_whole:
                 sums = list(map(self._inside(end, terms).select, added(sums, rows, end), sums))
-            (results + first).store(reduce_each(sums, operator.add), group)
+            for n, own in enumerate(results):
+                (own + first).store(reduce_each(sums[n :: len(results)], operator.add), group)
+
+    def _added(self, sums: list[Value], places: list[Pointer], factors: list[Value]) -> list[Value]:
+        """Plus a register from each place, which may hold int8, times each factor."""
+        added: list[Value] = []
+        for place in places:
+            x, own = place.load(self.lanes).astype(F32), sums[len(added) :]
+            added += [x.multiply_add(factor, total) for factor, total in zip(factors, own)]
+        return added
+
+
+def _prefetch(k: Kernel, first: Pointer, stride: int, count: int) -> None:
+    """The same elements of a later row. The processor's own prefetcher stops at each page."""
+    Prefetch(first + _ROWS_AHEAD * stride, count).emit(k, 0, 1)
 
 
 def _pieces(k: Kernel, size: int, most: int) -> Iterator[tuple[Index, int]]:

@@ -20,7 +20,14 @@ from qrt.compiler.ir.kernel import Kernel, Op
 from qrt.compiler.ir.values import F32, I32, Value
 from qrt.compiler.kernels.attention import Attention, Spans
 from qrt.compiler.kernels.bands import Bands, Windows
-from qrt.compiler.lowering.attention_pattern import Chain, Mask, Pattern, factors, match
+from qrt.compiler.lowering.attention_pattern import (
+    Chain,
+    Mask,
+    Pattern,
+    factors,
+    match,
+    undequantized,
+)
 from qrt.compiler.lowering.context import Lowering
 from qrt.compiler.lowering.products import dense
 from qrt.compiler.lowering.reductions import fold, largest, smallest
@@ -103,19 +110,25 @@ def _add_kernel(lower: Lowering, pattern: Pattern, second: Arithmetic) -> None:
     beta, result = float(softmax_layer.params.beta), pattern.result
     spans = pattern.mask and _spans(lower, pattern.mask, HIDING_GAP / min(beta, 1))
     is_read_often = spans is None and capacity(result.shape[-2]) >= _ROWS_TO_PAY_FOR_A_COPY
-    keys, values = (_matrices(lower, x, is_read_often) for x in (pattern.keys, pattern.values))
+    # A strip of rows repays a dequantized copy, which single rows would make for each token.
+    (keys, key_scale), (values, value_scale) = (
+        (x, 1.0) if rows_in_lanes else undequantized(lower, x)
+        for x in (pattern.keys, pattern.values)
+    )
+    keys, values = (_matrices(lower, x, is_read_often) for x in (keys, values))
     queries = _along(lower, pattern.queries, -1, may_repeat=False)
     require(all(x.fits for x in (queries, keys, values, *expressions.views(logits))))
     if result.strides[-1] != 1:
         result = lower.new(F32, result.shape)
     attention = Attention(
         queries=queries,
-        query_scale=pattern.scale,
+        query_scale=pattern.scale * key_scale,
         keys=keys,
         logits=logits,
         beta=beta,
         spans=spans,
         values=values,
+        value_scale=value_scale,
         rows_in_lanes=rows_in_lanes,
         expression=Computed(F32),
         destinations=[result],

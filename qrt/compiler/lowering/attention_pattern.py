@@ -6,6 +6,7 @@ operators, and reshapes, transposes and broadcasts, which only change strides.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,13 +15,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qrt.backend_cpu.layer import Layer
-from qrt.cker.arithmetic import functions
+from qrt.cker.arithmetic import functions, quantize
 from qrt.cker.arithmetic.products import FloatArithmetic
 from qrt.cker.nn import matmul
 from qrt.cker.softmax import fixed_point_softmax, softmax, table_softmax
 from qrt.compiler.ir import expression as expressions
 from qrt.compiler.ir.expression import Apply, Expression, apply
-from qrt.compiler.ir.values import F32
+from qrt.compiler.ir.values import F32, I8
 from qrt.compiler.lowering.context import Lowering
 from qrt.compiler.lowering.reusable import Origin
 from qrt.compiler.lowering.rules import Declined, require
@@ -98,6 +99,21 @@ def match(lower: Lowering, x: View, values: View, result: View) -> Pattern:
             values = split(values, axis, inner)
         else:  # The outer part of the rows becomes a batch axis, as for grouped heads.
             values = _inserted(values, axis, result.shape[axis])
+
+
+def undequantized(lower: Lowering, matrices: View) -> tuple[View, float]:
+    """The int8 that keys or values were dequantized from, and its scale. Else they, and 1."""
+    origin = lower.reusable.origins.get(matrices.buffer)
+    if origin is None or origin.layer.kernel is not quantize.dequantize:
+        return matrices, 1.0
+    params, (stored,) = origin.layer.params, origin.operands
+    if stored.buffer.dtype != I8 or np.size(params.scale) != 1 or np.any(params.zero_point):
+        return matrices, 1.0
+    with contextlib.suppress(NeedsSplit):
+        source = compose(matrices, origin.result, stored)
+        if source and source.dtype == I8 and source.is_contiguous_either_way:
+            return source, np.asarray(params.scale).item()
+    return matrices, 1.0
 
 
 def _inserted(view: View, axis: int, size: int) -> View:
