@@ -17,6 +17,7 @@ class KeyAxis(NamedTuple):
     size: int
     caches: tuple[int, ...]  # the outputs that have a slot for each position
     masks: tuple[int, ...]  # the inputs whose last axis it is
+    transposed: tuple[int, ...]  # those of the caches that are stored with their last axes swapped
 
 
 def masked_value(dtype: np.dtype) -> np.generic:

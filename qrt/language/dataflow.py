@@ -27,19 +27,28 @@ class Dataflow:
         self._graph = inline_composites(model, model.graphs[self._signature.graph])
         self._makers = {at: op for op in self._graph.operators for at in op.outputs}
 
-    def writer(self, name: str) -> Operator | None:
+    def _writer(self, name: str) -> Operator | None:
         """The operator that makes a cache's output straight from its input."""
         maker = self._makers.get(self._signature.outputs[name])
         return maker if maker and self._signature.inputs[name] in maker.inputs else None
 
+    def is_slice_update(self, name: str) -> bool:
+        """Whether a DYNAMIC_UPDATE_SLICE puts a part into that cache."""
+        writer, old = self._writer(name), self._signature.inputs[name]
+        if not (writer and writer.name == "DYNAMIC_UPDATE_SLICE" and len(writer.inputs) == 3):
+            return False
+        whole, part = (self._graph.tensors[at] for at in writer.inputs[:2])
+        return writer.inputs[0] == old and len(part.shape) == len(whole.shape)
+
     def slot_axis(self, name: str) -> int | None:
         """Of decode: the axis along which it writes one slot of a cache, if it does.
 
-        The writer also takes the token's slice, which has the same shape but for a 1.
+        The writer also takes the token's slice, which has the same shape but for a 1. So does
+        that of a recurrent layer, which is a custom operator.
         """
-        tensors, writer = self._graph.tensors, self.writer(name)
+        tensors, writer = self._graph.tensors, self._writer(name)
         whole = tensors[self._signature.inputs[name]].shape
-        for at in writer.inputs if writer else ():
+        for at in writer.inputs if writer and not writer.is_custom else ():
             part = tensors[at].shape if at != OMITTED else ()
             axes = [axis for axis, (a, b) in enumerate(zip(whole, part)) if a != b]
             if len(part) == len(whole) and [part[axis] for axis in axes] == [1]:

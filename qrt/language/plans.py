@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from qrt.bundle.request import Bucket, Request, Shapes, Varying
-from qrt.errors import UnsupportedError
+from qrt.bundle.request import Bucket, Request, Varying, largest
+from qrt.errors import LimitError, UnsupportedError
 from qrt.graph import Model
 from qrt.graph.kv_cache import KeyAxis
 from qrt.language.signatures import LOGITS, DecoderSpec, Forward
@@ -32,7 +32,8 @@ _FEWEST_SLOTS = 64  # that a plan with fixed shapes is made for
 class ForwardPlans:
     """One plan serves a forward pass at any position, with the used slots as a live extent.
 
-    NumPy has no live extents. There, each plan serves twice as many slots as the last.
+    NumPy has no live extents, and a whole cache's scores may pass a limit. Then each plan serves
+    twice as many slots as the last.
     """
 
     def __init__(self, model: Model, spec: DecoderSpec, options: Mapping[str, Any]) -> None:
@@ -61,14 +62,13 @@ class ForwardPlans:
         forward, planner = step.forward, self._planners[step.forward]
         if forward not in self._live:
             program = None
-            with contextlib.suppress(UnsupportedError):
+            with contextlib.suppress(LimitError, UnsupportedError):
                 program = planner.plan_bucket(self.requests[forward].shapes)
             self._live[forward] = program
         if program := self._live[forward]:
             return program, step.end
         slots = min(max(1 << (step.end - 1).bit_length(), _FEWEST_SLOTS), self._spec.capacity)
-        shapes: Shapes = _shapes(forward, slots)  # type: ignore[assignment]
-        return planner.get(shapes, exact=True), slots
+        return planner.get(largest(_shapes(forward, slots)), exact=True), slots
 
     def _request(self, forward: Forward) -> Request:
         session, spec, signature = self._session, self._spec, self._model.signatures[forward.key]
@@ -83,15 +83,24 @@ class ForwardPlans:
             names, ends(signature.inputs), ends(signature.outputs), session.state
         )
         variables = {pair.input: session.arrays[pair.variable] for pair in pairs}
-        self.cache_arrays |= {name: variables[signature.inputs[name]] for name in forward.cache}
+        for name in forward.cache:
+            array = variables[signature.inputs[name]]
+            self.cache_arrays[name] = _untransposed(array) if name in spec.transposed else array
         outputs = (signature.outputs[LOGITS],) if forward is spec.decode else ()
         shapes = _shapes(forward, Varying(0, spec.capacity))
         key_axis = KeyAxis(
             spec.capacity,
             tuple(signature.outputs[name] for name in spec.slot_axes),
             tuple(signature.inputs[name] for name in forward.slot_masks),
+            tuple(signature.outputs[name] for name in spec.transposed),
         )
         return session.request(signature.graph, shapes, outputs, pairs)._replace(key_axis=key_axis)
+
+
+def _untransposed(array: np.ndarray) -> np.ndarray:
+    """A view of a cache whose memory has its last two axes swapped."""
+    *outer, rows, columns = array.shape
+    return array.reshape(*outer, columns, rows).swapaxes(-1, -2)
 
 
 def _shapes(forward: Forward, slots: int | Varying) -> Bucket:

@@ -54,6 +54,7 @@ class DecoderSpec:
     # For each tensor of the cache that has a slot for each position, the axis of those.
     # A ring buffer and a recurrent layer's state have none.
     slot_axes: dict[str, int]
+    transposed: list[str]  # those whose slots are their last axis, and are stored as rows instead
 
     @property
     def forwards(self) -> list[Forward]:
@@ -93,6 +94,12 @@ def decoder_spec(model: Model) -> DecoderSpec:
         for name, axis in _written_axes(decode, flows[decode]).items()
         if decode.cache[name].shape[axis] == capacity
     }
+    transposed = [
+        name
+        for name, axis in slot_axes.items()
+        if 0 < axis == len(decode.cache[name].shape) - 1
+        if all(flows[forward].is_slice_update(name) for forward in (decode, *prefills))
+    ]
     rolling = decode.cache.keys() - slot_axes.keys()
     prefills = [
         replace(
@@ -101,7 +108,7 @@ def decoder_spec(model: Model) -> DecoderSpec:
         for f in prefills
     ]
     decode = replace(decode, slot_masks=_slot_masks(decode, decode, capacity))
-    return DecoderSpec(decode, prefills, capacity, logits, slot_axes)
+    return DecoderSpec(decode, prefills, capacity, logits, slot_axes, transposed)
 
 
 def _forward(model: Model, key: str) -> Forward | None:

@@ -17,6 +17,7 @@ from qrt.errors import Error, InputError, LimitError, ModelError
 from qrt.format.tensors import check_size
 from qrt.graph import OMITTED, Graph, Model, Operator, Shape, Tensor, extents
 from qrt.graph.extents import Condition, Size, Undecided
+from qrt.graph.passes.cache_layout import transpose_caches
 from qrt.graph.passes.feedback import feed_back
 from qrt.graph.passes.inlining import inline_composites
 from qrt.graph.passes.narrowing import narrow_attention
@@ -101,7 +102,8 @@ def configure(model: Model, request: Request) -> Configuration:
     graph = planner.after_passes(request.graph, request.outputs)
     if request.key_axis:
         outputs = (*request.outputs, *(pair.output for pair in request.feedback))
-        graph = narrow_attention(replace(graph, outputs=outputs), request.key_axis)
+        graph = transpose_caches(replace(graph, outputs=outputs), request.key_axis.transposed)
+        graph = narrow_attention(graph, request.key_axis)
     graph = feed_back(graph, request.feedback) if request.feedback else graph
     main = planner.configure_entry(request.graph, graph, request.shapes)
     return Configuration(request, context, main, planner.calls, planner.tracer)

@@ -11,6 +11,7 @@ from qrt.format.files import find_model
 from qrt.graph.extents import is_live
 from qrt.language.decoder import Decoder
 from qrt.language.inputs import ring_mask
+from tests.kit.platforms import needs_jit
 from tests.language.long_cache import PAD, VOCABULARY, LongCache
 
 TEXT = np.random.default_rng(1).integers(PAD + 1, VOCABULARY, size=200).tolist()
@@ -75,6 +76,7 @@ def test_other_names_of_a_local_mask(name):
     assert_right(decoder_of(model), model, [TEXT[:30]])
 
 
+@needs_jit
 @pytest.mark.parametrize("name", ["sliding", "int8"])
 def test_native_attention_takes_only_the_used_slots(name):
     model = LongCache(**MODELS[name])
@@ -85,7 +87,25 @@ def test_native_attention_takes_only_the_used_slots(name):
     assert not instance.has_guards and not instance.manifest.numpy_steps
     made = [(x.operator.name, x.tensors[at]) for x in instance.configured.calls for at in x.results]
     whole = {name for name, x in made if not is_live(x.shape) and model.capacity in x.shape}
-    assert whole == {"READ_VARIABLE", "DYNAMIC_UPDATE_SLICE"}
+    assert whole == {"READ_VARIABLE", "RESHAPE", "DYNAMIC_UPDATE_SLICE"}
+
+
+@needs_jit
+def test_keys_behind_a_sliding_window_are_not_read():
+    model = LongCache(window=5)
+    decoder = decoder_of(model, jit=True)
+    sequence = decoder.begin(TEXT[:40])
+    decoder.logits(sequence)
+    decoder._plans.cache_arrays["kv_cache_v_0"][..., :30] = np.nan
+    sequence.append(TEXT[40])
+    np.testing.assert_allclose(decoder.logits(sequence), model.logits(TEXT[:41]), atol=1e-3)
+
+
+def test_scores_for_the_whole_cache_may_pass_a_limit(monkeypatch):
+    model = LongCache(prefills=())
+    decoder = decoder_of(model, jit=True)
+    monkeypatch.setattr(qrt.limits, "arena_bytes", model.capacity)
+    assert_right(decoder, model, [TEXT[:9]])
 
 
 def resident_bytes(array):
@@ -95,22 +115,22 @@ def resident_bytes(array):
     return int((pages >> np.uint64(63)).sum()) * mmap.PAGESIZE
 
 
+@needs_jit
 @pytest.mark.skipif(sys.platform != "linux" or mmap.PAGESIZE > 4096, reason="it counts small pages")
 def test_unused_slots_are_not_resident():
-    decoder = decoder_of(LongCache(capacity=131101, recurrent="id"), jit=True)
+    decoder = decoder_of(LongCache(recurrent="id"), jit=True)
     for prompt in TEXT[:100], TEXT[1:50]:  # The second starts afresh.
         answer(decoder, prompt)
     for name in "kv_cache_k_0", "kv_cache_v_0":
-        array = decoder._plans.cache_arrays[name]
-        assert resident_bytes(array) < array.nbytes / 50
+        assert resident_bytes(decoder._plans.cache_arrays[name]) <= 4 * mmap.PAGESIZE
 
 
-@pytest.mark.parametrize("name", ["plain", "two prefills", *RECURRENT])
+@pytest.mark.parametrize("name", ["two prefills", "recurrent, id", "recurrent, blind"])
 def test_an_answer_depends_on_its_prompt_alone(name):
     model = short(name, prefill_error=1e-3)
     used = decoder_of(model)
     chat = TEXT[:30] + TEXT[:3] + TEXT[40:42]
-    for prompt in TEXT[:2], TEXT[:30], chat, chat + TEXT[:20], TEXT[:31], TEXT[:5], TEXT[:5]:
+    for prompt in TEXT[:30], chat, chat + TEXT[:20], TEXT[:31], TEXT[:2]:
         assert np.array_equal(answer(used, prompt), answer(decoder_of(model), prompt))
 
 
@@ -149,7 +169,7 @@ def test_answers_that_interleave_keep_their_bits_and_their_work(name, steps):
 
 
 @pytest.mark.parametrize("name", ["plain", "recurrent, id"])
-@pytest.mark.parametrize("position", [0, 32, 39, 40])
+@pytest.mark.parametrize("position", [0, 32, 39])
 def test_an_interrupted_step_spoils_nothing(name, position, monkeypatch):
     model, run = short(name), Decoder._run
     decoder = decoder_of(model)

@@ -28,6 +28,8 @@ _ELEMENTWISE = {
     *("LOGICAL_AND", "LOGICAL_OR", "LOGICAL_NOT", "SELECT", "SELECT_V2"),
     *("CAST", "QUANTIZE", "DEQUANTIZE"),
 }
+# Exporters mask with a value that float16 holds. Sums of the lower one are still finite.
+_MASKING_FILL, _HIDING_FILL = -1e4, -1e30
 _MOST_COMPARED_VALUES = 8  # Constants up to this size are the same if their values are.
 
 
@@ -52,6 +54,8 @@ class _Narrower:
         self._builder = GraphBuilder.rewriting(graph)
         self._tensors = self._builder.tensors
         self._makers = {at: operator for operator in graph.operators for at in operator.outputs}
+        # A cache is known by its update, since its readers may see that through a transpose.
+        self._caches = {self._before_reshape(at) for at in keys.caches}
         self._narrowed: dict[_Cut, int] = {}
         self._results: dict[Hashable, int] = {}  # of the new operators, by what they compute
         self._used = self._builder.input(activation("used slots", (keys.size,), bool))
@@ -66,6 +70,10 @@ class _Narrower:
             self._builder.operators.append(operator)
         graph = self._builder.build(*self._graph.outputs)
         return replace(graph, operators=needed_operators(graph.operators, graph.outputs))
+
+    def _before_reshape(self, at: int) -> int:
+        maker = self._makers.get(at)
+        return maker.inputs[0] if maker and maker.name == "RESHAPE" else at
 
     def _take_narrow_mask(self, mask: int) -> None:
         """The whole mask is made from it, in case that anything but attention reads it."""
@@ -89,7 +97,7 @@ class _Narrower:
             return []
         for weights, values in cuts, cuts[::-1]:
             is_softmax = any(map(self._is_softmax, self._ancestors(weights)))
-            if is_softmax and any(x.tensor in self._keys.caches for x in self._ancestors(values)):
+            if is_softmax and any(x.tensor in self._caches for x in self._ancestors(values)):
                 return cuts
         return []
 
@@ -164,7 +172,18 @@ class _Narrower:
             inputs[1:] = [_integers(sizes)]
         elif maker.name == "BROADCAST_TO":
             inputs[1:] = [self._shape(cut, product)]
+        elif maker.name in ("SELECT", "SELECT_V2"):
+            inputs[1:] = map(self._hiding, inputs[1:])
         return self._emit(maker, maker.name, inputs, whole, **maker.options)
+
+    def _hiding(self, choice: int | Tensor) -> int | Tensor:
+        """A fill that masks a key becomes so low that the native kernel may skip that key."""
+        tensor = self._tensor(choice)
+        if tensor.type != "float32" or tensor.size != 1 or tensor.data is None:
+            return choice
+        if not _HIDING_FILL < tensor.data.item() <= _MASKING_FILL:
+            return choice
+        return constant("", np.full(tensor.shape, _HIDING_FILL, np.float32))
 
     def _shape(self, cut: _Cut, user: Operator) -> int:
         """The narrow tensor's, as a vector."""
@@ -194,8 +213,11 @@ class _Narrower:
             builder.operators.append(standing_for(replaced, operator, outputs=(output,)))
         return self._results[key]
 
+    def _tensor(self, operand: int | Tensor) -> Tensor:
+        return operand if isinstance(operand, Tensor) else self._tensors[operand]
+
     def _identity(self, operand: int | Tensor) -> Hashable:
-        tensor = operand if isinstance(operand, Tensor) else self._tensors[operand]
+        tensor = self._tensor(operand)
         if tensor.size > _MOST_COMPARED_VALUES or tensor.data is None:
             return operand
         return tensor.shape, tensor.type, tensor.quantization, tensor.data.tobytes()
