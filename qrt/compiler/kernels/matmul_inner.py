@@ -137,7 +137,8 @@ class InnerProductEmitter:
         size = min(self.product.channels, channels // least * least)
         rest = ceil_div(channels % size, least) * least
         if rest and (size - rest) * self.op.terms > _MOST_REPEATED_BYTES:
-            return [_Blocks(0, channels - rest, size), _Blocks(channels - rest, channels, rest)]
+            whole = _Blocks(0, channels // size * size, size)
+            return [whole, _Blocks(channels - rest, channels, rest)]
         return [_Blocks(0, channels, size)]
 
     def emit(self) -> None:
