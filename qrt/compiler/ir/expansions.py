@@ -6,6 +6,7 @@ LLVM would call a library for most of them, and generated code may call nothing 
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 
@@ -28,6 +29,7 @@ from qrt.compiler.ir.values import (
 
 _WORD = 2.0**32
 _FLOAT64_DIGITS = 53
+_INFINITY_BITS = 0x7F80_0000  # of a float32
 _ORDERS = {"olt": operator.lt, "ole": operator.le, "ogt": operator.gt, "oge": operator.ge}
 
 
@@ -202,9 +204,22 @@ def _rank(x: Value) -> Value:
 
 def _in_order(relation: str, a: Value, b: Value) -> Value | None:
     """The ranks decide, and the floats' own comparison rules out NaN."""
+    if a.code.architecture.misorders_nan and a.dtype == F32 and a.lanes > 1:
+        return _in_order_and_numbers(relation, a, b)
     if not _may_flush(a, b):
         return None
     return _flushing_compare("ord", a, b) & _ORDERS[relation](_rank(a), _rank(b))
+
+
+def _in_order_and_numbers(relation: str, a: Value, b: Value) -> Value:
+    """The operands' bits rule out NaN."""
+    if _may_flush(a, b):
+        holds = _ORDERS[relation](_rank(a), _rank(b))
+    else:
+        holds = _flushing_compare(relation, a, b)
+    for x in (x for x in (a, b) if x.number is None or math.isnan(x.number)):
+        holds &= abs(x).view(I32) <= _INFINITY_BITS
+    return holds
 
 
 def _equals(a: Value, b: Value) -> Value | None:
