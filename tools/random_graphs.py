@@ -21,7 +21,6 @@ import sys
 import time
 from unittest import mock
 
-from qrt.compiler.targets import INSTRUCTION_SETS
 from tests.compiler.layouts import (
     assert_compiles,
     assert_exported,
@@ -30,7 +29,7 @@ from tests.compiler.layouts import (
 )
 from tests.compiler.sized_operators import FAMILIES, kinds
 from tests.kit.firmware import is_refused
-from tests.kit.planning import AVAILABLE
+from tests.kit.planning import AVAILABLE, UNDER_PYTHON
 
 _FAMILY_WEIGHT = 6  # They have far more cases than the other operators.
 
@@ -40,7 +39,7 @@ def check(kind: str, seed: int, targets: list[str] | None) -> None:
     if targets:
         assert_exported(sample, draw(targets))
         return
-    isa = draw([isa for isa in INSTRUCTION_SETS.values() if not isa.prefers_size])
+    isa = draw(UNDER_PYTHON)
     if isa not in AVAILABLE:
         assert_compiles(sample, isa)
         return

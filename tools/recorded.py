@@ -32,7 +32,7 @@ from qrt.compiler.targets import INSTRUCTION_SETS
 from qrt.numerics import PROFILES
 from tests.compiler.harness import eager_threads
 from tests.kit.firmware import Firmware, is_refused, shapes_of
-from tests.kit.planning import compiled, target_of
+from tests.kit.planning import UNDER_PYTHON, compiled, target_of
 
 
 def series(arrays: Mapping[str, np.ndarray], prefix: str) -> list[np.ndarray]:
@@ -101,7 +101,8 @@ def save_compiled(model: Path, names: list[str], path: Path) -> None:
 
 def run_case(model: Path, options: argparse.Namespace) -> None:
     path = options.compiled and options.compiled / f"{model.stem}.qrtc"
-    names = [*INSTRUCTION_SETS] if options.compile_for == ["all"] else options.compile_for
+    every = [isa.name for isa in UNDER_PYTHON]
+    names = every if options.compile_for == ["all"] else options.compile_for
     if options.export_for:
         for target in options.export_for:
             check_export(model, target)

@@ -19,7 +19,7 @@ from tests.compiler.networks import Network
 from tests.compiler.sized_operators import FAMILIES
 from tests.kit import tensor
 from tests.kit.examples import examples
-from tests.kit.planning import AVAILABLE, compiled
+from tests.kit.planning import AVAILABLE, UNDER_PYTHON, compiled
 
 pytest.importorskip("llvmlite")
 
@@ -63,7 +63,7 @@ def models():
 # The other tests compile, and also run, those that this processor has.
 for_other_processors = pytest.mark.parametrize(
     "isa",
-    [isa for isa in INSTRUCTION_SETS.values() if isa not in AVAILABLE and not isa.prefers_size],
+    [isa for isa in UNDER_PYTHON if isa not in AVAILABLE],
     ids=lambda isa: isa.name,
 )
 

@@ -11,7 +11,6 @@ from tests.kit.firmware import Firmware
 
 NEGATION = one_operator("NEG", [tensor((4,), "int32")], [tensor((4,), "int32")])
 ONE_OF_EACH_SYNTAX = [
-"x86-64-v2", "cortex-a72", "armv7-a", "cortex-m0plus", "cortex-m4", "rv32imc", "wasm32",]
     "x86-64-v2",
     "cortex-a72",
     "armv7-a",

@@ -87,15 +87,19 @@ def test_special_values(name, target):
     assert_exports(model, target, runs=[inputs], tolerance=tolerance, numerics="tflite")
 
 
-@pytest.mark.parametrize("target", ["cortex-m0plus", "cortex-m4", "cortex-m55"])
+@pytest.mark.parametrize(
+    ("target", "first_seed"), [("cortex-m0plus", 10), ("cortex-m4", 20), ("cortex-m55", 30)]
+)
 @pytest.mark.parametrize("kind", [make.__name__ for make in FAMILIES])
-def test_random_layouts(kind, target):
-    try:
-        assert_exported(random_sample(kind, len(target)), target)
-    except Exception as error:
-        if not is_refused(error):
-            raise
-        pytest.skip(str(error))
+def test_random_layouts(kind, target, first_seed):
+    """Of a few seeds, the first whose graph exports. One with an empty tensor may not."""
+    for seed in range(first_seed, first_seed + 5):
+        try:
+            return assert_exported(random_sample(kind, seed), target)
+        except Exception as error:
+            if not is_refused(error):
+                raise
+    pytest.fail("every graph was refused")
 
 
 @pytest.mark.parametrize(

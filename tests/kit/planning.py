@@ -15,6 +15,9 @@ from qrt.runtime.jit import jit_target
 AVAILABLE = [INSTRUCTION_SETS[target.isa] for target in runnable()] if jit_target() else []
 """The instruction sets that the JIT can run here, best first."""
 
+UNDER_PYTHON = [isa for isa in INSTRUCTION_SETS.values() if not isa.prefers_size]
+"""Those that the JIT or a precompiled file can run somewhere. The others are only exported."""
+
 
 def target_of(isa):
     return next(x for x in (*runnable(), *EXPORTED) if x.isa == isa.name)._replace(threads=1)
