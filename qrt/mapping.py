@@ -49,6 +49,12 @@ def release_pages_behind(array: np.ndarray) -> None:
         release_pages(base)
 
 
+def release_heap() -> None:
+    """glibc keeps freed memory that lies between live blocks, as packed weights leave it."""
+    if sys.platform == "linux" and hasattr(system := ctypes.CDLL(None), "malloc_trim"):
+        system.malloc_trim(ctypes.c_size_t(0))
+
+
 def chunks(content: memoryview) -> Iterator[memoryview]:
     """For one pass over it, during which a mapping has few pages resident."""
     for start in range(0, len(content), _CHUNK_BYTES):

@@ -169,7 +169,7 @@ class _Planner:
         if index not in self._graphs:
             model = self.context.model
             inlined = inline_composites(model, model.graphs[index])
-            self._graphs[index] = keep_weights_narrow(inlined, returned)
+            self._graphs[index] = keep_weights_narrow(model, inlined, returned)
         return self._graphs[index]
 
     def _configure(self, number: int, graph: Graph, inputs: Sequence[Tensor]) -> ConfiguredGraph:

@@ -5,28 +5,34 @@ A DEQUANTIZE of constants would otherwise fold, and leave floats of up to 16 tim
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+from qrt.backend_cpu.arithmetic.products import SIGNED_WEIGHTS
 from qrt.backend_cpu.nn.matmul import CURVES
-from qrt.backend_cpu.nn.narrow import NARROW, Recipe, channel_axis, weights_position
+from qrt.backend_cpu.nn.narrow import (
+    LOOKUPS,
+    NARROW,
+    PRODUCTS,
+    Recipe,
+    channel_axis,
+    weights_position,
+)
 from qrt.backend_cpu.user_operators import user_operators
-from qrt.graph import OMITTED, Graph, Operator, Tensor
+from qrt.graph import OMITTED, Graph, Model, Operator, Tensor
 from qrt.graph.passes.origins import standing_for
 
 # Fewer weights stay in a processor's cache as floats, where unpacking costs more than it saves.
-LEAST_IN_A_GRAPH, LEAST_IN_A_TENSOR = 2**20, 2**14
+LEAST_IN_A_MODEL, LEAST_IN_A_TENSOR = 2**20, 2**14
 
-_PRODUCTS = ("FULLY_CONNECTED", "BATCH_MATMUL")
-_LOOKUPS = ("EMBEDDING_LOOKUP", "GATHER")
-_SIGNED = ("int8", "int4", "int2")
-_QUANTIZED = (*_SIGNED, "uint8", "uint4")
+_QUANTIZED = (*SIGNED_WEIGHTS, "uint8", "uint4")
 
 
-def keep_weights_narrow(graph: Graph, returned: Collection[int] = ()) -> Graph:
+def keep_weights_narrow(model: Model, graph: Graph, returned: Collection[int]) -> Graph:
     """A DEQUANTIZE goes once its result is neither read nor `returned`."""
-    if sum(tensor.size for tensor in graph.tensors if tensor.has_data) < LEAST_IN_A_GRAPH:
+    if not _has_many_weights(model):
         return graph
     decoders = {op.outputs[0]: op for op in graph.operators if _decodes_weights(graph, op)}
     operators = []
@@ -44,6 +50,12 @@ def keep_weights_narrow(graph: Graph, returned: Collection[int] = ()) -> Graph:
     return replace(graph, operators=tuple(op for op in operators if op not in idle))
 
 
+def _has_many_weights(model: Model) -> bool:
+    """In all its graphs, so that its signatures share their weights and their arithmetic."""
+    sizes = (tensor.size for graph in model.graphs for tensor in graph.tensors if tensor.has_data)
+    return any(total >= LEAST_IN_A_MODEL for total in itertools.accumulate(sizes))
+
+
 def _is_builtin(operator: Operator, *names: str) -> bool:
     return operator.name in names and operator.name not in user_operators
 
@@ -56,23 +68,22 @@ def _is_large_constant(graph: Graph, at: int) -> bool:
 
 
 def _decodes_weights(graph: Graph, operator: Operator) -> bool:
-    ends = (*operator.inputs, *operator.outputs)
-    if not _is_builtin(operator, "DEQUANTIZE", "CAST") or len(operator.inputs) != 1:
+    is_unary = len(operator.inputs) == len(operator.outputs) == 1 and OMITTED not in operator.inputs
+    if not (is_unary and _is_builtin(operator, "DEQUANTIZE", "CAST")):
         return False
-    if len(ends) != 2 or OMITTED in ends or not _is_large_constant(graph, ends[0]):
-        return False
-    stored, result = (graph.tensors[at] for at in ends)
+    stored, result = graph.tensors[operator.inputs[0]], graph.tensors[operator.outputs[0]]
     is_quantized = stored.type in _QUANTIZED and stored.quantization is not None
     is_narrow = stored.type == "float16" or (is_quantized and operator.name == "DEQUANTIZE")
-    return is_narrow and result.type == "float32" and not result.is_variable
+    gives_floats = result.type == "float32" and not result.is_variable
+    return is_narrow and gives_floats and _is_large_constant(graph, operator.inputs[0])
 
 
 def _weights_of(operator: Operator, tensors: Sequence[Tensor]) -> int:
     """OMITTED unless it is a float product, or a lookup of whole rows."""
-    if not _is_builtin(operator, *_PRODUCTS, *_LOOKUPS) or len(operator.inputs) < 2:
+    if not _is_builtin(operator, *PRODUCTS, *LOOKUPS) or len(operator.inputs) < 2:
         return OMITTED
     options = operator.options
-    if operator.name in _PRODUCTS:
+    if operator.name in PRODUCTS:
         is_plain = (
             tensors[operator.inputs[0]].type == "float32"
             and options.get("weights_format", "DEFAULT") == "DEFAULT"
@@ -85,11 +96,11 @@ def _weights_of(operator: Operator, tensors: Sequence[Tensor]) -> int:
 
 def _takes(operator: Operator, stored: Tensor, recipe: Recipe) -> bool:
     """Whether they are one matrix, with scales for its channels or for blocks within those."""
-    rank, is_product = len(stored.shape), operator.name in _PRODUCTS
+    rank, is_product = len(stored.shape), operator.name in PRODUCTS
     if rank < 2 or (is_product and math.prod(stored.shape[:-2]) != 1):
         return False
     if recipe is Recipe.DYNAMIC_RANGE:  # A lookup reads such a table as it is.
-        return is_product and stored.type in _SIGNED
+        return is_product and stored.type in SIGNED_WEIGHTS
     quantization, axis = stored.quantization, channel_axis(operator, rank)
     if stored.type == "float16" or quantization is None or quantization.per_tensor:
         return True

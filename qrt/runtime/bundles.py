@@ -18,7 +18,7 @@ from qrt.bundle.target import Target
 from qrt.errors import UnsupportedError
 from qrt.graph import Model
 from qrt.limits import limits
-from qrt.mapping import release_pages
+from qrt.mapping import release_heap, release_pages
 from qrt.runtime import jit
 from qrt.runtime.precompiled import Precompiled
 
@@ -30,6 +30,8 @@ else:
     pipeline = on_demand.Module("qrt.compiler.pipeline")
     planning = on_demand.Module("qrt.planning.configure")
     support = on_demand.Module("qrt.planning.support")
+
+_LARGE_WEIGHTS_BYTES = 16 << 20
 
 
 class Unlinked(NamedTuple):
@@ -111,6 +113,8 @@ class BundleSource:
                 self._store.add_bundle(key, bundle)
         for content in self._model.contents.values():
             release_pages(content)
+        if sum(segment.nbytes for segment in bundle.segments.values()) >= _LARGE_WEIGHTS_BYTES:
+            release_heap()
         # A Configuration holds every folded constant, so it is kept only if it is needed.
         has_numpy_steps = bundle.images[request].manifest.numpy_steps
         return Unlinked(bundle, request, (lambda: configuration) if has_numpy_steps else configure)

@@ -41,7 +41,7 @@ IDS = tensor((3,), "int32")
 
 @pytest.fixture(autouse=True)
 def small_weights_stay_narrow_too(monkeypatch):
-    monkeypatch.setattr(narrow_weights, "LEAST_IN_A_GRAPH", 1)
+    monkeypatch.setattr(narrow_weights, "LEAST_IN_A_MODEL", 1)
     monkeypatch.setattr(narrow_weights, "LEAST_IN_A_TENSOR", 1)
 
 

@@ -20,6 +20,8 @@ from qrt.graph.deferred import replace_unread
 NARROW = "qrt.narrow"
 """The option that planning gives an operator whose weights are to stay narrow: their Recipe."""
 
+PRODUCTS, LOOKUPS = ("FULLY_CONNECTED", "BATCH_MATMUL"), ("EMBEDDING_LOOKUP", "GATHER")
+
 _FIELD_BITS = {"int4": 4, "uint4": 4, "int2": 2}
 
 
@@ -53,7 +55,7 @@ def narrow_layer(node: Node, configure: Configure) -> Layer:
         return _product(node, layer_with(stored), stored_matrix(stored, axis))
     weights = scaled_matrix(node, stored, axis)
     layer = layer_with(Tensor(stored.name, stored.shape, "float32", np.dtype(np.float32)))
-    if node.name in ("GATHER", "EMBEDDING_LOOKUP"):
+    if node.name in LOOKUPS:
         params = EmbeddingParams(weights, node.output.dtype)
         return Layer(dequantized_rows, layer.shapes, params, (1 - position,))
     if node.numerics.weight_only_as_dynamic_range and _suits_input_blocks(stored, weights):
@@ -86,14 +88,16 @@ def stored_matrix(tensor: Tensor, axis: int, blocks: int = 1) -> NarrowWeights:
     depth = math.prod(tensor.shape[:axis] if is_transposed else tensor.shape[axis + 1 :])
 
     def by_channel(values: np.ndarray) -> np.ndarray:
-        return (
-            values.reshape(depth, channels).T if is_transposed else values.reshape(channels, depth)
-        )
+        if is_transposed:
+            return values.reshape(depth, channels).T
+        return values.reshape(channels, depth)
 
     bits = _FIELD_BITS.get(tensor.type, 8)
-    if tensor.packed is None or not depth or depth // blocks * bits % 8:  # Blocks start on a byte.
-        no_values = np.empty((0, depth), tensor.dtype)
-        return NarrowWeights(no_values if tensor.data is None else by_channel(tensor.data))
+    if not tensor.has_data:  # A run gives its values.
+        return NarrowWeights(np.empty((0, depth), tensor.dtype))
+    blocks_start_on_bytes = depth and depth // blocks * bits % 8 == 0
+    if tensor.packed is None or not blocks_start_on_bytes:
+        return NarrowWeights(by_channel(np.asarray(tensor.data)))
     words = tensor.packed
     if is_transposed:
         words = bit_fields.packed(by_channel(bit_fields.unpacked(words, bits, tensor.dtype)), bits)
@@ -111,9 +115,7 @@ def scaled_matrix(node: Node, tensor: Tensor, axis: int) -> NarrowWeights:
         node.require(blocks and not left_over, f"the blocks do not fill the rows of {tensor}")
         layout = (channels, math.prod(tensor.shape[axis + 1 : -1]) * blocks)
     elif not quantization.per_tensor:
-        node.require(
-            quantization.axis == axis, f"the scales of {tensor} must run along axis {axis}"
-        )
+        node.require(quantization.axis == axis, f"the scales must run along axis {axis}")
         layout = (channels, 1)
     count = math.prod(layout)
     node.require(quantization.stored_scales.size == count, f"{tensor} needs {count} scales")

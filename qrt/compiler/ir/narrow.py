@@ -28,11 +28,9 @@ def as_float(k: Kernel, stored: Value) -> Value:
         return stored.view(F16).astype(F32)
     bits = stored.astype(I32)
     magnitude = bits & (_HALF_SIGN - 1)
+    normal = (magnitude << _MORE_MANTISSA_BITS) + _MORE_EXPONENT_BIAS
     # Infinities and NaNs have the largest exponent, which adding the bias twice gives them.
-    bias = (magnitude < _HALF_INFINITY).select(
-        *(k.constant(n * _MORE_EXPONENT_BIAS, I32) for n in (1, 2))
-    )
-    normal = (magnitude << _MORE_MANTISSA_BITS) + bias
+    normal = (magnitude < _HALF_INFINITY).select(normal, normal + _MORE_EXPONENT_BIAS)
     denormal = (magnitude.astype(F32) * _HALF_DENORMAL_STEP).view(I32)
     unsigned = (magnitude < _LEAST_NORMAL_HALF).select(denormal, normal)
     return (unsigned | (bits & _HALF_SIGN) << 16).view(F32)
@@ -43,12 +41,9 @@ def level(k: Kernel, word: Value, field: Operand, per_word: int) -> Value:
     if per_word == 1:
         return as_float(k, word)
     bits, wide = 8 // per_word, word.astype(I32)
-    at_top = wide << (32 - bits) - field * bits
-    return (
-        ((at_top if word.dtype.kind == "i" else at_top.view(U32)) >> 32 - bits)
-        .view(I32)
-        .astype(F32)
-    )
+    above = 32 - bits  # the bits that a field has above it, once it is in place
+    at_top = (wide << (above - field * bits)).view(I32 if word.dtype.kind == "i" else U32)
+    return (at_top >> above).view(I32).astype(F32)
 
 
 def real(level: Value, scale: Value | None, zero_point: Value | None) -> Value:

@@ -117,25 +117,33 @@ def hybrid_product(
     )
     if weights.zero_points is None:
         return result
+    return _less_zero_points(lower, arithmetic, source, result, weights.zero_points)
 
-    def corrected(k: Kernel, product: Value, total: Value, offset: Value) -> Value:
-        return k.isa.clamp_floats(
-            total.multiply_add(offset, product), arithmetic.low, arithmetic.high
-        )
 
-    # A zero point shifts all of a channel's weights alike, so it meets only each row's total.
-    assert weights.blocks == 1 and not arithmetic.asymmetric
-    offsets = -weights.zero_points[:, 0].astype(F32) * arithmetic.weight_scales
+def _less_zero_points(
+    lower: Lowering,
+    arithmetic: HybridArithmetic,
+    source: QuantizedRows,
+    products: View,
+    zero_points: np.ndarray,
+) -> View:
+    """One for a channel shifts all its weights alike, so it meets only each row's total."""
+    assert zero_points.shape[1] == 1 and not arithmetic.asymmetric
+
+    def corrected(k: Kernel, product: Value, total: Value, shift: Value) -> Value:
+        exact = total.multiply_add(shift, product)
+        return k.isa.clamp_floats(exact, arithmetic.low, arithmetic.high)
+
+    shifts = -zero_points[:, 0].astype(F32) * arithmetic.weight_scales
     totals = lower.once((source.levels, "totals"), lambda: _row_totals(lower, source))
-    return lower.map(corrected, F32, result, totals, View.of(offsets))
+    return lower.map(corrected, F32, products, totals, View.of(shifts))
 
 
 def _row_totals(lower: Lowering, source: QuantizedRows) -> View:
     """[..., row, 1], of the real values that symmetric levels stand for."""
     *rows, blocks = source.scales.shape
-    by_block = fold(
-        lower, widened(lower.reshape(source.levels, *rows, blocks, -1, 1)), operator.add, 0
-    )
+    levels = lower.reshape(source.levels, *rows, blocks, -1, 1)
+    by_block = fold(lower, widened(levels), operator.add, 0)
     operands = (lower.reshape(view, *rows, blocks, 1) for view in (by_block, source.scales))
     terms = apply(lambda k, total, scale: total.astype(F32) * scale, F32, *operands)
     return lower.reshape(fold(lower, terms, operator.add, 0, in_order=True), *rows, 1)
