@@ -124,8 +124,8 @@ def read_metadata(model: Model) -> Metadata:
         raise ModelError(f"the model's {BUFFER_NAME} cannot be read: {error}") from error
     extras = extra_preprocessing(model)
     inputs = tuple(replace(x, fit=own.fit, window=own.window) for x, own in zip(inputs, extras))
-    about = (root[name] for name in ("name", "description", "version", "author", "license"))
-    return Metadata(inputs, outputs, files, *about, tokenizer=tokenizer)
+    about = {name: root[name] for name in ("name", "description", "version", "author", "license")}
+    return Metadata(inputs, outputs, files, **about, tokenizer=tokenizer)
 
 
 def root_record(model: Model) -> Record:

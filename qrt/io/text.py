@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -49,6 +49,10 @@ class TextInputs:
             return not text_files.holds_numbers(file)
         except (Error, OSError):  # Reading it reports that.
             return True
+
+    def is_among(self, files: Iterable[tuple[int, Path]]) -> bool:
+        """Whether one of a run's files, which go to inputs by position, is text."""
+        return any(self.takes(path) and at == self.position for at, path in files)
 
     @property
     def position(self) -> int:

@@ -55,7 +55,7 @@ def labelled_texts(file: File, notes: list[str]) -> list[tuple[Line, str, Split 
         raise InputError("it must have a text and its label on each line, with a tab or a comma")
     rows = [row for row in itertools.chain(table.rows, rest) if any(row.cells[at : at + 1])]
     labelled = labelled_rows(replace(table, rows=rows), at, file.path, notes, _LABEL_TITLES)
-    return [(Line(file.path, row.line, row.cells[at]), *labels) for row, *labels in labelled]
+    return [(Line(file.path, x.line, x.cells[at]), label, split) for x, label, split in labelled]
 
 
 def _open(file: File) -> tuple[Table, Iterator[TableRow]]:

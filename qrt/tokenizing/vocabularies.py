@@ -76,7 +76,7 @@ def _description(
         "pair": framed("A") + framed("B"),
         "special_tokens": specials,
     }
-    description = {
+    description: dict[str, Any] = {
         "version": "1.0",
         "added_tokens": [],
         "normalizer": normalizer,

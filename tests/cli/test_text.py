@@ -154,14 +154,15 @@ def test_each_line_starts_from_a_fresh_state(fed, saved):
 
 
 def test_lines_become_rows_and_a_cut_is_told(qrt, saved):
-    finished = qrt("run", saved(sentiment()), "lines.txt", *GIVEN, "-o", "rows.npy")
+    finished = qrt("run", saved(sentiment()), "lines.txt", *GIVEN, "-o", "rows.npy", "--json")
     rows = np.load("rows.npy")
     assert rows.shape == (4, 2) and rows[0, 1] > 0.9 and rows[2, 0] > 0.9
     assert (
         "1 of 4 texts is cut to the 8 tokens that the model takes, the first in line 4"
         in finished.err
     )
-    assert "1  The Café is good." in finished.out
+    assert finished.json["rows"] == 4
+    assert "1  The Café is good." in qrt("run", "model.tflite", "lines.txt", *GIVEN).out
 
 
 def test_a_job_is_not_resumed_with_another_tokenizer(qrt, saved):

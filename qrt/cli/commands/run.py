@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from qrt.cli import options, results, terminal
 from qrt.errors import InputError
@@ -33,6 +34,9 @@ from qrt.predict.run import (
     run_files,
     run_steps,
 )
+
+if TYPE_CHECKING:
+    from qrt.io.outputs import OutputFile
 
 EXAMPLES = """
 qrt run
@@ -127,6 +131,8 @@ def main(arguments: argparse.Namespace) -> int:
     is_folder = any(Path(name).is_dir() for name in arguments.inputs)
     if suffix == ".jsonl" or is_folder or len(sources) > 1 or arguments.scheduler:
         return _run_many(arguments, model, sources, report)
+    if saves_values and model.text and model.text.is_among(sources[0].files):
+        return _save_texts(arguments, model, sources[0])
     return _run_one(arguments, model, sources[0], report)
 
 
@@ -149,11 +155,7 @@ def _run_one(
 ) -> int:
     if arguments.values and not arguments.json:
         raise InputError("--values is for the JSON: add --json, or save the outputs with -o FILE")
-    output_file = None
-    if arguments.output:
-        from qrt.io.outputs import OutputFile
-
-        output_file = OutputFile(arguments.output, model.outputs, real=arguments.dequantize)
+    output_file = _output_file(arguments, model) if arguments.output else None
     threshold, told = box_threshold(model, report), set[str]()
     in_pixels = any(port.fit == "letterbox" for port in model.ports)
     for number, result in enumerate(run_files(model, source.read(), report)):
@@ -170,6 +172,31 @@ def _run_one(
             results.show(result, threshold, in_pixels=in_pixels)
         terminal.tell_all([], [warning for warning in result.warnings if warning not in told])
         told.update(result.warnings)
+    return 0
+
+
+def _output_file(arguments: argparse.Namespace, model: LoadedModel) -> OutputFile:
+    from qrt.io.outputs import OutputFile
+
+    return OutputFile(arguments.output, model.outputs, real=arguments.dequantize)
+
+
+def _save_texts(arguments: argparse.Namespace, model: LoadedModel, source: Source) -> int:
+    """There may be millions, so only their number is printed."""
+    if arguments.draw or arguments.values:
+        raise InputError("text that is saved with -o goes without --draw and --values")
+    output_file, count = _output_file(arguments, model), 0
+    with terminal.progress(run_steps(model, source.read()), None, "running") as steps:
+        for sample, outputs in steps:
+            output_file.add_step(outputs)
+            count, notes, warnings = count + 1, sample.notes, model.warnings + sample.warnings
+    output_file.save()
+    if arguments.json:
+        saved = {"input": source.name, "output": arguments.output, "rows": count}
+        terminal.show_json({**saved, "notes": notes, "warnings": warnings})
+    else:
+        terminal.show(f"{arguments.output} has {count} row{'s' * (count > 1)}")
+    terminal.tell_all(() if arguments.json else notes, warnings)
     return 0
 
 
