@@ -218,18 +218,22 @@ def gather(k: Kernel, key: Hashable, table: np.ndarray, indices: Value) -> Value
 def interpolate(k: Kernel, table: np.ndarray, x: Value) -> Value:
     """cker's `interpolate`, of int32 lanes that are saturated to int16 first.
 
-    A segment's start and its slope are the two halves of an int32, so each lane takes one load.
+    For speed, a segment's start and its slope are the halves of an int32, which takes one load.
     """
 
     def segments() -> np.ndarray:
         return np.stack([table[:-1], np.diff(table)], axis=1).view(I32)
 
-    pointer = k.table_for(table.tobytes(), segments)
+    pointer = k.table_for(table.tobytes(), (lambda: table) if k.isa.prefers_size else segments)
     from_lowest = x.clamp(-(2**15), 2**15 - 1) + 2**15
     # As 16 bits, even a lane that holds garbage stays within the table.
     indices = from_lowest.astype(I16).as_indices() >> SEGMENT_BITS
     found = k.isa.gather(pointer, indices)
-    slope, within = found >> 16, from_lowest & (2**SEGMENT_BITS - 1)
+    if k.isa.prefers_size:
+        found, slope = found.astype(I32), (k.isa.gather(pointer + 1, indices) - found).astype(I32)
+    else:
+        slope = found >> 16
+    within = from_lowest & (2**SEGMENT_BITS - 1)
     rise = (slope * within + 2 ** (SEGMENT_BITS - 1)) >> SEGMENT_BITS
     return (found + rise).astype(I16).astype(I32)
 

@@ -234,10 +234,7 @@ class Lowering(Recorder):
 
     def framed(self, x: View, before: Shape, extent: Shape, fill: float, phases: int = 1) -> View:
         """Images with a border, as a Frame's planes. A PAD with the same value folds into it."""
-        padding = self.reusable.paddings.get(x)
-        if padding and padding.value == fill and padding.widths[0] == padding.widths[3] == (0, 0):
-            x, (_, (top, _), (left, _), _) = padding.inner, padding.widths
-            before = before[0] + top, before[1] + left
+        x, before = self.reusable.unpadded(x, before, fill)
         batch, height, width, channels = x.shape
         is_inside = all((size >= needed) is True for size, needed in zip((height, width), extent))
         if before == (0, 0) and is_inside and phases == 1:
