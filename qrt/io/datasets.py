@@ -200,8 +200,8 @@ def _from_folder(path: Path, warnings: list[str], is_text: IsText | None) -> Par
 
 def _text_classes(entries: Sequence[Path], is_text: IsText) -> set[Path]:
     """Where no folders are classes, files such as positive.txt and negative.txt are."""
-    files = {x for x in entries if x.stem.lower() not in _NO_CLASS_NAMES and is_text(x)}
-    files = {x for x in files if x.suffix.lower() != ".md" and not text_tables.is_table(x)}
+    named = (x for x in entries if x.stem.lower() not in _NO_CLASS_NAMES)
+    files = {x for x in named if x.suffix.lower() == ".txt" and is_text(x)}
     if any(entry.is_dir() for entry in entries) or splits_among(x.stem for x in files):
         return set()
     return files

@@ -13,7 +13,7 @@ from qrt.io.tables import MISSING, Table, TableRow, read_table
 
 LABEL_TITLES = ("label", "labels", "y", "target", "targets", "class", "category", "classname")
 
-_SAMPLED_BYTES = 2**20
+_SAMPLED_BYTES = 2**16  # less than the longest cell that `csv` takes, which a stray quote opens
 _SPLIT_TITLES = ("split", "subset", "partition")
 # Columns of true and false, with the split that each value stands for.
 _FLAGS: dict[str, tuple[Split, Split]] = {

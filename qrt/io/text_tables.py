@@ -43,6 +43,12 @@ def texts(file: File) -> Iterator[Line]:
     """A row at a time, once the first rows have shown which column has them."""
     table, rest = _open(file)
     at = _text_column(table)
+    others = [table.column(other) for other in range(table.width) if other != at]
+    if not table.header and not all(map(_is_numbers_or_classes, others)):
+        raise InputError(
+            f"each {table.delimiter!r} could end a text or be a part of it: head the column of "
+            "texts with 'text', or name a file of plain lines .txt"
+        )
     for line, cells in itertools.chain(table.rows, rest):
         yield Line(file.path, line, cells[at] if at < len(cells) else "")
 
@@ -128,6 +134,10 @@ def _first_of_data(rows: list[TableRow], width: int) -> int:
     is_known = any(as_title(cell) in (*_TEXT_TITLES, *_LABEL_TITLES) for cell in top)
     has_classes = any(0 < 2 * len(column) <= len(later) for column in columns)
     return first + 1 if is_known or (has_classes and " " not in "".join(top)) else 0
+
+
+def _is_numbers_or_classes(cells: list[str]) -> bool:
+    return 2 * len(set(cells)) <= len(cells) or not any(map(str.isalpha, "".join(cells)))
 
 
 def _without_spills(rows: Iterable[TableRow], width: int, delimiter: str) -> Iterator[TableRow]:

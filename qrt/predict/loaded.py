@@ -156,10 +156,8 @@ class LoadedModel:
             said = described.inputs[self.graph.inputs.index(index)].name if described else ""
             alias = tensor.alias if isinstance(tensor, AliasedInput) else ""
             names.append([said, alias, tensor.name])
-        tokenizer, length = (
-            None if takes_a_string else self.tokenizer,
-            self.input_options.padded_length,
-        )
+        tokenizer = None if takes_a_string else self.tokenizer
+        length = self.input_options.padded_length
         return TextInputs(self.graph, self.input_indices, names, tokenizer, self._zeros, length)
 
     @property

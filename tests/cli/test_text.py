@@ -211,6 +211,12 @@ def test_quantize_from_python_leaves_out_empty_lines():
     assert report.calibrated_on + report.checked_on == 3
 
 
+def test_quantize_leaves_the_test_split_of_a_table_alone(saved):
+    table = saved(b"text,label,split\ngood,1,train\nbad,0,train\nvery bad,0,test", "a.csv")
+    report = api.quantize(sentiment(), table, tokenizer="vocab.txt", activations="float")
+    assert report.calibrated_on + report.checked_on == 2
+
+
 @pytest.mark.parametrize(("length", "trainable"), [(12, "head"), (None, "all")])
 def test_train(qrt, saved, folder, length, trainable):
     (folder / "data").mkdir()

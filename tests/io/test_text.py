@@ -69,6 +69,11 @@ def test_a_cell_may_hold_lines_and_a_tab_needs_no_quotes():
     assert texts(stray, "a.tsv") == [(2, '"open'), (3, '"shut" up')]
 
 
+def test_the_end_of_a_sentence_is_not_taken_for_a_column():
+    with pytest.raises(InputError, match="could end a text or be a part of it"):
+        texts("a dog barks at me, loudly\nthe cat sleeps all day, mostly\n", "a.csv")
+
+
 def test_a_header_of_unknown_words_stands_above_classes():
     rows = "ham,see you soon\nspam,win it now\n" * 2
     assert texts(f"v1,v2\n{rows}", "a.csv")[0] == (2, "see you soon")

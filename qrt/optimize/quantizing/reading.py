@@ -16,10 +16,11 @@ from qrt.errors import Error, InputError, naming
 from qrt.format.metadata import Preprocessing
 from qrt.graph import Tensor
 from qrt.graph.batches import is_for_one_sample, split
+from qrt.io import text_tables
 from qrt.io.arrays import fit_shape, fit_type
 from qrt.io.batches import samples_in
 from qrt.io.classes import class_numbers
-from qrt.io.datasets import Dataset, is_labelled, read_dataset
+from qrt.io.datasets import Dataset, IsText, is_labelled, read_dataset
 from qrt.io.files import describe
 from qrt.io.inputs import Files, read_steps
 from qrt.io.picture_layout import Normalization
@@ -110,8 +111,9 @@ def _inputs(
     """Labelled data is read as `qrt train` reads it, and anything else as `qrt run` does."""
     with naming(path := Path(names[0])):
         is_dataset = len(names) == 1 and path.is_file() and is_labelled(path, len(model.inputs))
-    if is_dataset:
-        dataset = read_dataset(path, "train", model.text.takes if model.text else None)
+    is_text = model.text.takes if model.text else None
+    if is_dataset or (len(names) == 1 and is_text and _is_table_with_splits(path, is_text)):
+        dataset = read_dataset(path, "train", is_text)
         reading.files += dataset.files
         reading.notes |= dict.fromkeys(dataset.notes)
         reading.warnings |= dict.fromkeys(dataset.warnings)
@@ -131,6 +133,15 @@ def _inputs(
     require_agreement(model, sources)
     # Only in labelled data is a row of uint8 a picture.
     return [replace(port, stored=True) for port in model.ports], sources
+
+
+def _is_table_with_splits(path: Path, is_text: IsText) -> bool:
+    """Of texts. Any other table of them needs no labels, and serves whole."""
+    with suppress(InputError):
+        if text_tables.is_table(path) and is_text(path):
+            dataset = read_dataset(path, "train", is_text)
+            return bool(dataset.validation or dataset.unused)
+    return False
 
 
 def _scaled_by_labels(model: LoadedModel, dataset: Dataset) -> LoadedModel:
