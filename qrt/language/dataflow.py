@@ -43,8 +43,8 @@ class Dataflow:
     def slot_axis(self, name: str) -> int | None:
         """Of decode: the axis along which it writes one slot of a cache, if it does.
 
-        The writer also takes the token's slice, which has the same shape but for a 1. So does
-        that of a recurrent layer, which is a custom operator.
+        The writer also takes the token's slice, which has the same shape but for a 1. A recurrent
+        layer's custom operator may take such an operand too, but rewrites all of its state.
         """
         tensors, writer = self._graph.tensors, self._writer(name)
         whole = tensors[self._signature.inputs[name]].shape

@@ -142,8 +142,8 @@ class _Narrower:
             return {0: -1 if maker.options["adj_x"] else -2}
         if name == "TRANSPOSE" and len(operands) == 2:
             order = operands[1].data
-            is_known = order is not None and order.shape == (rank,)
-            return {0: int(order[axis]) % rank - rank} if order is not None and is_known else {}
+            if order is not None and order.shape == (rank,):
+                return {0: int(order[axis]) % rank - rank}
         if name in ("RESHAPE", "EXPAND_DIMS", "SQUEEZE") and operands:
             shape, inner = operands[0].shape, math.prod(result.shape[axis:])
             for at in range(-len(shape), 0):
@@ -160,8 +160,8 @@ class _Narrower:
     def _make_narrow(self, cut: _Cut, product: Operator) -> int:
         whole, operand_cuts = self._tensors[cut.tensor], self._operand_cuts(cut)
         if not operand_cuts:
-            operands = [cut.tensor, _integers([0] * len(whole.shape)), self._shape(cut, product)]
-            return self._emit(product, "SLICE", operands, whole)
+            corner, shape = _integers([0] * len(whole.shape)), self._shape(cut, product)
+            return self._emit(product, "SLICE", [cut.tensor, corner, shape], whole)
         maker = self._makers[cut.tensor]
         inputs: list[int | Tensor] = list(maker.inputs)
         for at, own in operand_cuts.items():
@@ -188,10 +188,10 @@ class _Narrower:
     def _shape(self, cut: _Cut, user: Operator) -> int:
         """The narrow tensor's, as a vector."""
         shape = self._tensors[cut.tensor].shape
-        axis = cut.axis % len(shape)
         emit = functools.partial(self._emit, user)
         used = emit("SHAPE", [self._used], activation("", (1,), np.int32), out_type="INT32")
-        parts = [used if at == axis else _integers([size]) for at, size in enumerate(shape)]
+        parts: list[int | Tensor] = [_integers([size]) for size in shape]
+        parts[cut.axis] = used
         vector = activation("", (len(shape),), np.int32)
         return emit("CONCATENATION", parts, vector, axis=0, fused_activation_function="NONE")
 
