@@ -17,6 +17,7 @@ ANY_INT32 = 2**31
 """The bound on an accumulator's magnitude when nothing tighter is known."""
 
 _SHORT_MULTIPLIER_BITS = 15  # the fraction bits of cker's `short_multiplier`
+_HIGH_WORD_SHIFT = 16  # by which a high word is shifted, if the factor was moved up as far
 
 
 class Columns:
@@ -66,22 +67,41 @@ def rescaler(
             round_half_away(x.astype(F64) * real).clamp(INT32_MIN, INT32_MAX).astype(I32)
         )
     if rescale.rounding is Rounding.WIDE:
-        factor, right_shift, half = _wide_constants(columns, rescale)
-        return lambda x: ((x.astype(I64) * factor + half) >> right_shift).astype(I32)
+        return _wide_rescaler(columns, rescale, bound)
     multiplier, shift = columns.arrange(rescale.multiplier), columns.arrange(rescale.shift)
     isa = columns.k.isa
     double_rounding = isa.rescaler(columns.constants, multiplier, shift, bound, negatives_matter)
     return lambda x: double_rounding(x.astype(I32))
 
 
-def _wide_constants(columns: Columns, rescale: Rescale) -> tuple[Value, Value, Value]:
-    """The factor, the shift and half its unit, as int64. For size, they are stored in less."""
+def _wide_rescaler(columns: Columns, rescale: Rescale, bound: int) -> Callable[[Value], Value]:
+    """(x * factor + half) >> exponent. Where size comes first, it stores no half."""
     factor, exponent = short_multiplier(rescale.multiplier), _SHORT_MULTIPLIER_BITS - rescale.shift
     isa = columns.k.isa
-    if not isa.prefers_size:
-        return columns[factor], columns[exponent], columns[(1 << exponent) >> 1]
-    right_shift = isa.shift_counts(columns.constants, columns.arrange(exponent)).astype(I64)
-    return columns[factor.astype(I32)].astype(I64), right_shift, (1 << right_shift) >> 1
+    if isa.prefers_size and bound < ANY_INT32 and exponent.min() > _HIGH_WORD_SHIFT:
+        return _high_word_rescaler(columns, factor, exponent)
+    if isa.prefers_size:
+        factors = columns[factor.astype(I32)].astype(I64)
+        right = isa.shift_counts(columns.constants, columns.arrange(exponent)).astype(I64)
+        half = (1 << right) >> 1
+    else:
+        factors, right, half = columns[factor], columns[exponent], columns[(1 << exponent) >> 1]
+    return lambda x: ((x.astype(I64) * factors + half) >> right).astype(I32)
+
+
+def _high_word_rescaler(
+    columns: Columns, factor: np.ndarray, exponent: np.ndarray
+) -> Callable[[Value], Value]:
+    """For int32. With the factor at the top of its word, the product's low word does not matter."""
+    factors = columns[(factor << _HIGH_WORD_SHIFT).astype(I32)]
+    to_halves = np.minimum(exponent - _HIGH_WORD_SHIFT - 1, 31)
+    right = columns.k.isa.shift_counts(columns.constants, columns.arrange(to_halves))
+
+    def rescale(x: Value) -> Value:
+        high = ((x.astype(I64) * factors.astype(I64)) >> 32).astype(I32)
+        return ((high >> right) + 1) >> 1
+
+    return rescale
 
 
 def rescale(

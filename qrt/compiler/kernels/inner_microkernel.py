@@ -35,7 +35,9 @@ class InnerMicrokernel:
 
     @property
     def depth(self) -> int:
-        return self.terms + -self.terms % self.product.steps[-1]
+        """With padding, so that one step takes the terms that fill none of the longest."""
+        rest = self.terms % self.product.steps[0]
+        return self.terms - rest + min(n for n in (0, *self.product.steps) if n >= rest)
 
     @property
     def _turns(self) -> int:

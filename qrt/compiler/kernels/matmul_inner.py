@@ -127,7 +127,7 @@ class InnerProductEmitter:
 
         weights, bias = by_channel(op.weights, op.terms), op.bias and by_channel(op.bias)
         self.accumulation = Accumulation.of(
-            self.arithmetic, op.source, dot, weights, bias, terms=op.terms
+            self.arithmetic, op.source, dot, weights, bias, terms=op.terms, prefers_size=True
         )
         self.weights = weights.astype(I16) - (self.arithmetic.weight_zero_point + self.excess)
 

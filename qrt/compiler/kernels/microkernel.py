@@ -223,4 +223,5 @@ def moved(pointers: Sequence[Pointer], by: Index) -> list[Pointer]:
     """Pointers that share a base, moved with one addition."""
     first = pointers[0] + by
     shift = first.offset - pointers[0].offset
-    return [Pointer(first.code, first.base, first.dtype, x.offset + shift) for x in pointers]
+    code, base, dtype, alignment = first.code, first.base, first.dtype, first.alignment
+    return [Pointer(code, base, dtype, x.offset + shift, alignment) for x in pointers]

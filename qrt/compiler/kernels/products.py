@@ -17,6 +17,7 @@ from qrt.cker.arithmetic.products import (
     HybridArithmetic,
     IntegerArithmetic,
 )
+from qrt.cker.arithmetic.rescale import Rounding
 from qrt.compiler.ir import expression as expressions
 from qrt.compiler.ir import requantize
 from qrt.compiler.ir.float_rescale import FloatRescale
@@ -115,6 +116,13 @@ def weight_zero_point(arithmetic: Arithmetic) -> int:
     return arithmetic.weight_zero_point if isinstance(arithmetic, IntegerArithmetic) else 0
 
 
+def _largest_int16_sum(arithmetic: IntegerArithmetic, weights: np.ndarray, bias: np.ndarray) -> int:
+    """In magnitude, of any channel."""
+    magnitudes = np.abs(weights.astype(I32) - arithmetic.weight_zero_point).sum(1, dtype=I64)
+    largest_input = 2**15 + abs(arithmetic.input_zero_point)
+    return int(magnitudes.max()) * largest_input + max(int(bias.max()), -int(bias.min()))
+
+
 def _may_round_toward_zero(k: Kernel, op: Writer) -> bool:
     """A fused function that may compute in floats needs the usual mode."""
     nodes = expressions.nodes(op.expression)
@@ -150,10 +158,12 @@ class Accumulation:
         *,
         terms: int,
         adds_later: bool = False,
+        prefers_size: bool = False,
     ) -> Accumulation:
         """`weights` is [channel, term] as stored, or None if the run adds their part of the start.
 
         With `adds_later`, the epilogue is also given a bias that the run computes.
+        With `prefers_size`, sums are finished in 32 bits wherever that is exact.
         """
         if isinstance(arithmetic, FloatArithmetic):
             return cls(arithmetic, np.zeros(1, F32) if bias is None else bias, None)
@@ -165,8 +175,15 @@ class Accumulation:
         bias = np.zeros(1, I64) if bias is None else bias.astype(I64)
         correction = -zero_point_as_seen(source, dot, arithmetic.input_zero_point) * totals
         if source.dtype.itemsize > 1:  # The sum of an int16 product is finished in 64 bits.
+            if prefers_size and weights is not None:
+                bound = _largest_int16_sum(arithmetic, weights, bias)
+                if bound < 2**31:
+                    return cls(arithmetic, (bias + correction).astype(I32), None, bound)
             return cls(arithmetic, np.zeros(1, I32), bias + correction)
         bound = _LARGEST_BYTE_PRODUCT * terms + int(np.abs(bias).max())
+        wraps = arithmetic.stage.rescale.rounding is Rounding.DOUBLE
+        if bound >= 2**31 and prefers_size and wraps and not adds_later:
+            return cls(arithmetic, (bias + correction).astype(I32), None)
         if bound >= 2**31 or adds_later:
             return cls(arithmetic, correction.astype(I32), bias)
 

@@ -31,7 +31,7 @@ def _vmlava(total: Value, a: Value, b: Value) -> Value:
 
 
 class _AcrossLanes(InnerProduct):
-    """A shorter step widens as it loads, so a short depth needs neither padding nor a mask."""
+    """A shorter step widens as it loads, so a short depth needs no mask and little padding."""
 
     turn = 16
     copy_bytes = 16
