@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 
 from tests.compiler.networks import Network
-from tests.kit import tensor
+from tests.kit import one_operator, random_array, tensor
+from tests.kit.builder import variable
 from tests.kit.firmware import Firmware, assert_exports
+from tests.kit.recurrent import Weights
 
 CORES = ["cortex-m4", "cortex-m55", "cortex-m0plus"]
 every_core = pytest.mark.parametrize("core", CORES)
@@ -46,9 +48,24 @@ def test_depthwise_windows(core):
         ((1, 4, 9, 2), {"size": (2, 1), "multiplier": 3}),
         ((1, 7, 9, 2), {"size": (2, 4), "dilation": (3, 2)}),
         ((1, 8, 11, 3), {"size": 2, "stride": (4, 3)}),
-        ((2, 5, 1, 10), {"size": (5, 1), "padding": "VALID"}),
     ]
     assert_exports(depthwise_layers("int8", cases), core)
+
+
+@every_core
+def test_depthwise_with_few_results_reads_its_source_where_it_is(core):
+    cases = [
+        ((2, 5, 1, 10), {"size": (5, 1), "padding": "VALID"}),
+        ((1, 5, 11, 3), {"stride": 2, "padding": "VALID"}),
+        ((1, 9, 9, 2), {"size": 9, "padding": "VALID"}),
+    ]
+    assert_exports(depthwise_layers("int8", cases), core)
+
+
+@every_core
+def test_a_long_row_of_few_channels_is_cut_into_bands(core):
+    exported = assert_exports(depthwise_layers("int8", [((1, 1, 4000, 1), {"size": (1, 4)})]), core)
+    assert exported.code.arena_bytes < 2 * 4000
 
 
 @each_other_type
@@ -79,15 +96,29 @@ def test_depthwise_between_a_pad_and_fused_operators(core):
 
 
 @every_core
+@pytest.mark.parametrize("name", ["depthwise", "pool"])
+def test_an_epilogue_may_change_the_type(core, name):
+    net = Network("int8")
+
+    def layer():
+        x = net.input(1, 3, 4, 19)
+        return net.depthwise(x) if name == "depthwise" else net.pool("MAX_POOL_2D", x, 2)
+
+    shape = (1, 3, 4, 19)
+    real = net.graph.operator("DEQUANTIZE", [layer()], [tensor(shape)])
+    is_above = net.graph.operator("GREATER", [layer(), net.constant()], [tensor(shape, "bool")])
+    assert_exports(net.model(real, is_above), core)
+
+
+@every_core
 def test_like_depthwise_layers_share_their_code_and_their_memory(core):
-    def chain(*channels):
+    def code_of(*channels):
         net = Network("int8")
-        net.choose = lambda lowest, *others: lowest  # of the zero points
-        sides = zip((48, 24, 12), channels)
-        inputs = [net.input(1, side, side, count) for side, count in sides]
+        net.choose = lambda lowest, *others: lowest  # as every zero point
+        inputs = [net.input(1, side, side, count) for side, count in zip((48, 24, 12), channels)]
         return Firmware(net.model(*map(net.depthwise, inputs)), core).code
 
-    one, three = chain(20), chain(20, 7, 33)
+    one, three = code_of(20), code_of(20, 7, 33)
     assert three.code_bytes < one.code_bytes + 200
     assert one.arena_bytes < 1.2 * 48 * 48 * 20
 
@@ -123,6 +154,20 @@ def test_reductions(core):
     cases = [("MEAN", (2, 9, 8, 3), (1, 2)), ("SUM", (5, 13), (1,)), ("REDUCE_MAX", (6, 7), (0,))]
     outputs = [net.reduce(name, net.input(*shape), *axes) for name, shape, axes in cases]
     assert_exports(net.model(*outputs), core)
+
+
+@every_core
+@pytest.mark.parametrize(("state", "units", "length"), [("int16", 6, 16), ("int8", 3, 8)])
+def test_sums_of_products_along_rows(core, state, units, length):
+    """As in the time filter of SVDF."""
+    make, memory = Weights(), variable((2, units * length), state, 8 / np.iinfo(state).max)
+    time = make((units, length), state)
+    bias = make(units, "int32", time.quantization.scale * memory.quantization.scale)
+    inputs = [tensor((2, 9), "int8", 0.01, 7), make((units, 9), "int8"), time, bias, memory]
+    output = tensor((), "int8", 0.03, -9)
+    model = one_operator("SVDF", inputs, [output], rank=1, fused_activation_function="RELU")
+    rng = np.random.default_rng(0)
+    assert_exports(model, core, runs=[[random_array((2, 9), "int8", rng)] for _ in range(length)])
 
 
 @every_core

@@ -5,7 +5,7 @@ From indices, LLVM derives a register for each multiple of a stride, and then sp
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -18,11 +18,11 @@ class Sizes:
     """As Loaded numbers, but each is loaded where it is asked for, and holds no register before."""
 
     def __init__(self, k: Kernel) -> None:
-        self.k, self._numbers = k, list[int]()
+        self._k, self._numbers = k, list[int]()
         self._buffer = Buffer.of(np.zeros(0, I32))
 
     def __call__(self, number: int) -> Value:
-        entry = self.k.pointer(self._buffer) + len(self._numbers)
+        entry = self._k.pointer(self._buffer) + len(self._numbers)
         self._numbers.append(number)
         self._buffer.data, self._buffer.size = np.array(self._numbers, I32), len(self._numbers)
         return entry.load()
@@ -72,6 +72,9 @@ def walk(
     k: Kernel, turns: Index, *cursors: Cursor, carry: list[Value] | None = None
 ) -> Iterator[Value]:
     """A loop of at least one turn, whose body moves the cursors. It gives the turns that follow."""
+    if turns == 1:
+        yield k.constant(0, k.index_type)
+        return
     left = [turns if isinstance(turns, Value) else k.constant(turns, k.index_type)]
     with k.repeat(left, carry or [], *(cursor.address for cursor in cursors)) as again:
         left[0] -= 1
@@ -79,12 +82,14 @@ def walk(
         again(left[0].differs(0))
 
 
-def cover(size: Sizes, count: int, step: int, *cursors: Cursor) -> Iterator[None]:
+def cover(
+    k: Kernel, size: Callable[[int], Index], count: int, step: int, *cursors: Cursor
+) -> Iterator[None]:
     """A loop over `count` items, whose body moves each cursor on by `step` of them.
 
     A last turn that would overhang steps back, and does some work twice.
     """
-    k, overhang = size.k, -count % step
+    overhang = -count % step
     for following in walk(k, size(ceil_div(count, step)), *cursors):
         yield
         if overhang:

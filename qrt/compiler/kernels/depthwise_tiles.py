@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from qrt.cker.arithmetic.products import IntegerArithmetic
-from qrt.compiler.ir.cursors import Cursor, walk
+from qrt.compiler.ir.cursors import Cursor, past, walk
 from qrt.compiler.ir.kernel import Kernel
 from qrt.compiler.ir.loaded import Loaded
 from qrt.compiler.ir.values import F32, I8, I16, I32, Pointer, Value
@@ -22,16 +22,15 @@ from qrt.compiler.targets.portable import load_anew, sign_offset
 from qrt.compiler.targets.scalar import Microcontroller
 
 if TYPE_CHECKING:
-    from qrt.compiler.kernels.depthwise_bands import BandedDepthwise
+    from qrt.compiler.kernels.depthwise_blocks import BlockDepthwise
 
-_MOST_UNROLLED_PRODUCTS = 64  # of a tile. With more, the window's rows are a loop.
 # As shares of the work for one pixel: a tile's loop and its loads of weights, and stepping back.
 _TILE_COST, _OVERHANG_COST = 0.7, 0.3
 
 
-def tile_for(isa: Isa, op: BandedDepthwise) -> ByTaps:
+def tile_for(isa: Isa, op: BlockDepthwise) -> ByTaps:
     assert isinstance(isa, Microcontroller)
-    if isa.word_dot.depth == 2 and op.source.dtype != F32:
+    if isa.word_dot.depth == 2 and op.source.dtype != F32 and op.takes_bands:
         return _ByPairs(isa, op)
     if isa.lanes > 1 and op.source.dtype.itemsize == 1:
         return _ByAlternateLanes(isa, op)
@@ -48,12 +47,17 @@ class Weights(NamedTuple):
 class ByTaps:
     """A block is one register of channels, and each product is one multiply-add."""
 
-    most_pixels = 3  # Each takes a register for its sum, and one for an input that it passes on.
+    most_unrolled = 64  # products of a tile. With more, the window's rows are a loop.
 
-    def __init__(self, isa: Microcontroller, op: BandedDepthwise) -> None:
+    def __init__(self, isa: Microcontroller, op: BlockDepthwise) -> None:
         self.isa, self.op, self.window = isa, op, op.window
         self.pixels = self._best_pixels()
         self._weight_zero = Loaded(weight_zero_point(op.arithmetic))
+
+    @property
+    def most_pixels(self) -> int:
+        """Each takes a register for its sum, and one for an input that it passes on."""
+        return 3
 
     @property
     def order(self) -> np.ndarray:
@@ -66,8 +70,14 @@ class ByTaps:
 
     @property
     def input_type(self) -> np.dtype:
-        """In which the band holds them."""
+        """In which a band holds them."""
         return self.op.source.buffer.dtype
+
+    @property
+    def pixel_bytes(self) -> int:
+        """From the inputs of one pixel to those of the next."""
+        step = self.channels if self.op.takes_bands else self.op.source.strides[2]
+        return step * self.input_type.itemsize
 
     def _best_pixels(self) -> int:
         width, taps = self.window.output[1], self.window.size[1]
@@ -76,7 +86,7 @@ class ByTaps:
             overhangs = width % pixels > 0
             return ceil_div(width, pixels) * (pixels + _TILE_COST + _OVERHANG_COST * overhangs)
 
-        most = min(self.most_pixels, width, ceil_div(_MOST_UNROLLED_PRODUCTS, taps))
+        most = min(self.most_pixels, width, ceil_div(self.most_unrolled, taps))
         return min(range(1, most + 1), key=cost)
 
     def weights(self, table: ChannelTable) -> Weights:
@@ -101,7 +111,7 @@ class ByTaps:
     ) -> Iterator[Pointer]:
         """The weights of each of the window's rows, whose code is unrolled if it is short."""
         height, products = self.window.size[0], math.prod(self.window.size) * self.pixels
-        if height == 1 or products * len(self.order) <= _MOST_UNROLLED_PRODUCTS:
+        if height == 1 or products <= self.most_unrolled:
             yield from (weights.first + row * weights.per_row for row in range(height))
             return
         rows = Cursor(weights.first, weights.per_row * weights.first.dtype.itemsize)
@@ -115,13 +125,16 @@ class ByTaps:
         """Volatile loads keep their order, and so few are in registers at once."""
         return load_anew(row + at * self.channels, self.channels).astype(dtype)
 
+    def _load_input(self, row: Pointer, column: int, dtype: np.dtype) -> Value:
+        return self._load(past(row, column * self.pixel_bytes), 0, dtype)
+
     def _load_weight(self, row: Pointer, tap: int, dtype: np.dtype) -> Value:
         weight = self._load(row, tap, dtype)
         return weight - self._weight_zero if self._weight_zero else weight
 
     def _add_row(self, sums: list[Value], inputs: Pointer, weights: Pointer) -> None:
         dtype = sums[0].dtype
-        column = functools.cache(lambda at: self._load(inputs, at, dtype))
+        column = functools.cache(lambda at: self._load_input(inputs, at, dtype))
         for tap in range(self.window.size[1]):
             weight = self._load_weight(weights, tap, dtype)
             for pixel, total in enumerate(sums):
@@ -136,7 +149,12 @@ class ByTaps:
 class _ByPairs(ByTaps):
     """A word holds two neighbours of one channel, and one instruction multiplies both."""
 
-    most_pixels = 6
+    most_unrolled = 100
+
+    @property
+    def most_pixels(self) -> int:
+        """Each pair of weights in a row takes a register."""
+        return 6 if self.window.size[1] <= 3 else 4
 
     @property
     def input_type(self) -> np.dtype:
@@ -182,14 +200,19 @@ def _half(word: Value, which: int) -> Value:
 class _ByAlternateLanes(ByTaps):
     """Loads widen bytes to 16 bits. One multiply takes the even lanes of those, and one the odd."""
 
-    most_pixels = 2  # Each takes two registers for its sums.
+    most_unrolled = 32
+
+    @property
+    def most_pixels(self) -> int:
+        """Each takes two registers for its sums."""
+        return 2
 
     @property
     def order(self) -> np.ndarray:
         return np.arange(2 * self.isa.lanes).reshape(-1, 2).T
 
     def _add_row(self, sums: list[Value], inputs: Pointer, weights: Pointer) -> None:
-        column = functools.cache(lambda at: self._load(inputs, at, I16))
+        column = functools.cache(lambda at: self._load_input(inputs, at, I16))
         for tap in range(self.window.size[1]):
             weight = self._load_weight(weights, tap, I16)
             for pixel in range(self.pixels):

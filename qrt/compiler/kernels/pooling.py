@@ -43,14 +43,9 @@ class _Emitter(abc.ABC):
     def __init__(self, k: Kernel, op: Pooling) -> None:
         assert isinstance(k.isa, Microcontroller)
         self.k, self.isa, self.op, self.size = k, k.isa, op, Sizes(k)
-        self.dtype, window = op.source.dtype, op.window
+        self.dtype = op.source.dtype
         self.lanes = min(self._most_lanes(), next_power_of_two(op.shape[-1] + 1) // 2)
-        self.is_cut = [
-            before > 0 or (count - 1) * step + cells > length
-            for before, count, step, cells, length in zip(
-                window.padding, window.output, window.stride, window.size, op.source.shape[1:]
-            )
-        ]
+        self.is_cut = op.leaves_image()
 
     @abc.abstractmethod
     def _most_lanes(self) -> int: ...
@@ -78,7 +73,7 @@ class _Emitter(abc.ABC):
                     corner = self._blocks(op.source, image, top, left)
                     places = [self._blocks(view, image, y, x) for view in op.views()]
                     steps = [self._stride(op.source, axis) for axis in (1, 2)]
-                    for _ in cover(size, channels, self.lanes, corner, *places):
+                    for _ in cover(k, size, channels, self.lanes, corner, *places):
                         total = self._fold(corner.pointer, rows, columns, steps)
                         result = self._result(total, rows * columns)
                         op.write(k, result, [place.pointer for place in places])

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
+import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -9,17 +12,30 @@ import numpy as np
 
 from qrt.compiler.ir import assume
 from qrt.compiler.ir import expression as expressions
-from qrt.compiler.ir.expression import Expression
+from qrt.compiler.ir.expression import Apply, Expression
 from qrt.compiler.ir.kernel import Kernel
 from qrt.compiler.ir.tile import Destination, Piece, Tile
-from qrt.compiler.ir.values import BOOL, F32, I32, Index, Value, next_power_of_two, reduce_each
+from qrt.compiler.ir.values import (
+    BOOL,
+    F32,
+    I16,
+    I32,
+    Index,
+    Value,
+    concatenate,
+    next_power_of_two,
+    reduce_each,
+)
 from qrt.compiler.kernels.elementwise import Writer
 from qrt.compiler.memory.views import Buffer, View
 from qrt.compiler.targets import Isa
+from qrt.compiler.targets.portable import with_sign
+from qrt.compiler.targets.scalar import Microcontroller
 from qrt.graph.extents import capacity, is_live
 
 _CHAINS = 4  # independent registers of accumulators, to cover an addition's latency
 _MOST_UNROLLED_COST = 16  # of the terms in one turn of a loop
+_TERMS_PER_TURN_OF_DOTS = 8
 _INSTRUCTIONS_PER_CYCLE, _CYCLES_PER_ROW = 2, 3
 
 
@@ -31,6 +47,11 @@ def chains(isa: Isa) -> int:
 def largest_or_nan(a: Value, b: Value) -> Value:
     """A NaN in either wins, as in np.maximum."""
     return ((a > b) | a.differs(a)).select(a, b)
+
+
+def widened_product(k: Kernel, a: Value, b: Value) -> Value:
+    """Of floats, or of integers up to int16, whose sum along rows has a quicker form."""
+    return a * b if a.dtype == F32 else a.astype(I32) * b.astype(I32)
 
 
 def rounded_mean(total: Value, count: Index) -> Value:
@@ -59,7 +80,9 @@ class Reduce(Writer):
 
     def emit(self, k: Kernel) -> None:
         assume.fit(*expressions.views(self.terms), *self.views())
-        if self.shape[-1] == 1 and k.isa.lanes > 1 and not self.in_order:
+        if isinstance(k.isa, Microcontroller) and (factors := self._factors(k.isa)):
+            self._by_dots(k, k.isa, factors)
+        elif self.shape[-1] == 1 and k.isa.lanes > 1 and not self.in_order:
             self._along_rows(k)
         else:
             self._down_columns(k)
@@ -95,6 +118,37 @@ class Reduce(Writer):
     @property
     def _cycles_per_register(self) -> float:
         return expressions.cost(self.terms) / _INSTRUCTIONS_PER_CYCLE
+
+    def _factors(self, isa: Isa) -> list[View]:
+        """The two views, if it sums their products along rows of whole registers of int16."""
+        terms = self.terms
+        if not (isinstance(terms, Apply) and terms.function is widened_product):
+            return []
+        is_integer_sum = self.combine is operator.add and terms.dtype == I32
+        is_whole = not is_live([self.count]) and self.count % (2 * isa.lanes) == 0
+        rows = [x for x in terms.operands if isinstance(x, View) and x.strides[-2] == 1]
+        has_two_rows = self.shape[-1] == 1 and len(rows) == 2
+        return rows if is_integer_sum and is_whole and has_two_rows else []
+
+    def _by_dots(self, k: Kernel, isa: Microcontroller, factors: Sequence[View]) -> None:
+        """Each row of a tile is summed in a core register."""
+        words, rows = 2 * isa.lanes, min(capacity(self.shape[-2]), isa.lanes)
+        turn = math.gcd(self.count, max(_TERMS_PER_TURN_OF_DOTS, words))
+        tile, cycles = (*[1] * (len(self.shape) - 2), rows, 1), rows * self.count / isa.lanes
+        for *outer, first, _ in k.tiles(self.shape, tile, cycles):
+            sums = [k.constant(self.identity, I32)] * rows
+            for start in k.range(0, self.count, turn, sums):
+                corners = [k.at(x, (*outer, first, start)) for x in factors]
+                for row, at in itertools.product(range(rows), range(0, turn, words)):
+                    operands = (
+                        with_sign((corner + row * x.strides[-3] + at).load(words), x.dtype)
+                        for corner, x in zip(corners, factors)
+                    )
+                    sums[row] = isa.add_word_products(sums[row], *(x.astype(I16) for x in operands))
+            pieces, results = [Piece(row, 1, (row, 0)) for row in range(rows)], concatenate(sums)
+            Tile(k, (*outer, first, 0)).write(
+                self.expression, self.destinations, pieces, results.lanes, results
+            )
 
     def _along_rows(self, k: Kernel) -> None:
         """Each row shrinks to a register, and then a tile of those to one result in each lane."""

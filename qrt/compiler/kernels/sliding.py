@@ -29,6 +29,17 @@ class Sliding(Writer):
     def reads(self) -> list[Buffer]:
         return [*super().reads(), self.source.buffer]
 
+    def leaves_image(self) -> list[bool]:
+        """For each axis, whether any window reaches into the padding."""
+        window = self.window
+        axes = zip(
+            window.padding, window.output, window.stride, window.reach, self.source.shape[1:]
+        )
+        return [
+            before > 0 or (count - 1) * step + reach > length
+            for before, count, step, reach, length in axes
+        ]
+
     def first_cells(self) -> View:
         """The first element of each window, as [batch, y, x]. It may lie in the padding."""
         cells, window = self.source.first_column(), self.window

@@ -46,7 +46,7 @@ def softmax_by_rows(exponentials: np.ndarray, k: Kernel, source: View, target: V
 
     The table ends at the first that adds nothing to a total, and so makes no step of a result.
     """
-    last = min(np.count_nonzero(exponentials >> (SUM_BITS - 1)), len(exponentials) - 1)
+    last = min(int(np.count_nonzero(exponentials >> (SUM_BITS - 1))), len(exponentials) - 1)
     table, deepest = k.table(exponentials[: last + 1].astype(I32)), Loaded(last)
     (outer, count, inner), limits = source.shape, np.iinfo(target.dtype)
 

@@ -104,7 +104,7 @@ def _depthwise(
     if is_computed or (lower.isa.prefers_size and x.is_live):
         return _sum_of_taps(lower, window, x, filters)
     if lower.isa.prefers_size:
-        return _by_bands(lower, window, x, filters)
+        return _by_blocks(lower, window, x, filters)
     reach = padded_extent(window)
     source = lower.framed(x, window.padding, reach, input_zero_point(arithmetic), window.stride[1])
     _, rows, phases, pixels, _ = capacities(source.shape)
@@ -124,14 +124,14 @@ def _depthwise(
     return result
 
 
-def _by_bands(lower: Lowering, window: Window, x: View, filters: Filters) -> View:
-    from qrt.compiler.kernels.depthwise_bands import BandedDepthwise
+def _by_blocks(lower: Lowering, window: Window, x: View, filters: Filters) -> View:
+    from qrt.compiler.kernels.depthwise_blocks import BlockDepthwise
 
     arithmetic, weights, bias = filters
     x, before = lower.reusable.unpadded(x, window.padding, input_zero_point(arithmetic))
     result = lower.new(lower.output.dtype, lower.output.shape)
     lower.add(
-        BandedDepthwise(
+        BlockDepthwise(
             expression=Computed(result.dtype),
             destinations=[result],
             source=lower.contiguous(x),

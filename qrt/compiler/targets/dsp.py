@@ -45,6 +45,9 @@ class Dsp(Scalar):
 
         return by_register(saturate, 1, x)
 
+    def add_word_products(self, total: Value, a: Value, b: Value) -> Value:
+        return smlad(total, a, b)
+
     def larger_bytes(self, a: Value, b: Value) -> Value:
         """ssub8 sets a flag for each byte, by which sel picks."""
         if a.lanes < self.compared_bytes:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from qrt.compiler.ir.values import BOOL, I16, I32, Pointer, Value
+from qrt.compiler.ir.values import BOOL, I16, I32, U8, Pointer, Value
 from qrt.compiler.targets.inner_product import InnerProduct, signed
 from qrt.compiler.targets.portable import Constants, by_register, settle_in_registers
 from qrt.compiler.targets.scalar import Microcontroller
@@ -96,7 +96,11 @@ class Helium(Microcontroller):
 
         return rescale
 
+    def add_word_products(self, total: Value, a: Value, b: Value) -> Value:
+        return _vmlava(total, a, b)
+
     def store_first(self, pointer: Pointer, value: Value, count: Value) -> None:
+        value = value.astype(U8) if value.dtype == BOOL else value
         code, bits = value.code, 8 * self.vector_bytes // value.lanes
         mask = code.call(f"llvm.arm.mve.vctp{bits}", code.constant(0, BOOL, value.lanes), count)
         name = f"llvm.masked.store.{value.suffix}.p0"
@@ -121,6 +125,5 @@ class Helium(Microcontroller):
         return words
 
     def settle(self, values: Sequence[Value]) -> None:
-        """Without float instructions, a vector of floats is in no vector register."""
-        if integers := [value for value in values if value.dtype == I32]:
-            settle_in_registers("w", integers)
+        """As integers, since the core may have no float instructions."""
+        settle_in_registers("w", [value.view(I32) for value in values])
