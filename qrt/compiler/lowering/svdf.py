@@ -12,6 +12,7 @@ from qrt.compiler.ir.expression import apply
 from qrt.compiler.ir.kernel import Kernel
 from qrt.compiler.ir.values import F32, I32, Value
 from qrt.compiler.kernels.copy import copy_row
+from qrt.compiler.kernels.reduce import widened_product
 from qrt.compiler.lowering.context import Lowering
 from qrt.compiler.lowering.recurrent import activated, float_product, integer_product
 from qrt.compiler.lowering.reductions import fold
@@ -53,7 +54,7 @@ def _filtered(lower: Lowering, features: View, state: View, time_weights: np.nda
     else:
         weights = View.of(np.tile(time_weights, (batch, 1, 1)).reshape(batch * units, -1, 1))
     operands = memory.regrouped(*weights.shape), weights
-    products = apply(lambda k, a, b: a.astype(wide) * b.astype(wide), wide, *operands)
+    products = apply(widened_product, wide, *operands)
     return fold(lower, products, operator.add, 0).regrouped(batch, units)
 
 
