@@ -317,7 +317,7 @@ def _native_runner(sample, threads):
     @functools.cache
     def program():
         with contextlib.suppress(qrt.Error):
-            return executor._dispatcher._whole._plan_bucket(bucket)
+            return executor._dispatcher._whole.plan_bucket(bucket)
 
     def run(*inputs):
         is_in_bucket = len(sample.runs) > 1 and holds(bucket, _shapes(inputs))
