@@ -100,23 +100,26 @@ def test_a_piped_document_comes_before_the_prompt(generate, prompts, pipe, piped
     assert prompts == [[asked]]
 
 
-def test_a_pipe_that_stays_silent_does_not_hang_a_script(generate, pipe, monkeypatch):
-    monkeypatch.setattr("qrt.cli.commands.generate._PIPE_SECONDS", 0.01)
-    done = generate("Why?")
-    assert done.out == "Yes.\n" and "only the prompt is answered" in done.err
-
-
-def test_at_a_terminal_a_slow_pipe_is_waited_for(generate, prompts, pipe, monkeypatch):
+def test_a_slow_pipe_is_waited_for_with_a_note(generate, prompts, pipe, monkeypatch):
     def tell(message):
-        if "waiting" in message:
+        if f"< {os.devnull}" in message:
             pipe.write(b"Late.")
             pipe.close()
 
-    monkeypatch.setattr("qrt.cli.commands.generate._PIPE_SECONDS", 0.01)
+    monkeypatch.setattr("qrt.cli.commands.generate._QUIET_SECONDS", 0.01)
     monkeypatch.setattr("qrt.cli.terminal.tell", tell)
-    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     generate("Why?")
     assert prompts == [["Late.\n\nWhy?"]]
+
+
+def test_a_prompt_needs_no_standard_input(generate, monkeypatch):
+    """It is closed, or as nohup leaves it."""
+    with open(os.open(os.devnull, os.O_WRONLY)) as unreadable:
+        for stdin in unreadable, None:
+            monkeypatch.setattr("sys.stdin", stdin)
+            done = generate("Why?")
+            assert done.out == "Yes.\n" and "waiting" not in done.err
+        sys.stdin.close()
 
 
 def test_a_terminal_is_not_read_when_there_is_a_prompt(generate, prompts, typed):

@@ -29,7 +29,7 @@ qrt generate model.tflite "Once upon a time" --raw --tokenizer tokenizer.json
 Message = dict[str, str]
 
 _NEW_CHAT = "/new"
-_PIPE_SECONDS = 10  # how long a silent pipe is waited for, when there is a prompt besides
+_QUIET_SECONDS = 2  # after which a wait for standard input is explained
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -118,40 +118,18 @@ def _with_piped_text(prompt: str | None) -> str:
     """A document comes first, so that the question is the last thing that the model reads."""
     if sys.stdin.isatty():
         return prompt or ""
-    start = b"" if prompt is None else _first_piped_byte()
-    content = start + sys.stdin.buffer.read() if start or prompt is None else b""
+    hint = f"waiting for standard input to end; to answer the prompt alone, add < {os.devnull}"
+    notice, content = threading.Timer(_QUIET_SECONDS, terminal.tell, [hint]), b""
+    try:
+        if prompt is not None:  # A script may have inherited a pipe that nobody closes.
+            notice.start()
+        with contextlib.suppress(OSError):  # nohup leaves an input that cannot be read
+            content = sys.stdin.buffer.read()
+    finally:
+        notice.cancel()
     with naming("standard input"):
         document = decode(content).replace("\r\n", "\n").removesuffix("\n")
     return "\n\n".join(text for text in (document, prompt) if text and not text.isspace())
-
-
-def _first_piped_byte() -> bytes:
-    """Empty if nothing comes.
-
-    A script often inherits a pipe that nobody will write to or close, as under ssh or in CI. That
-    cannot be told from a slow writer, so the wait has an end, unless somebody is there to end it.
-    """
-    found = []
-
-    def read() -> None:
-        # A thread that waits in a buffered read would hold its lock while Python shuts down.
-        unbuffered = getattr(sys.stdin.buffer, "raw", sys.stdin.buffer)
-        with contextlib.suppress(OSError):  # nohup leaves an input that cannot be read
-            found.append(unbuffered.read(1))
-
-    reader = threading.Thread(target=read, daemon=True)  # Windows cannot `select` a pipe.
-    reader.start()
-    reader.join(_PIPE_SECONDS)
-    if reader.is_alive() and sys.stderr.isatty():
-        terminal.tell("waiting for standard input...")
-        reader.join()
-    elif reader.is_alive():
-        terminal.warn(
-            f"standard input was silent for {_PIPE_SECONDS} s, so only the prompt is answered. "
-            f"Give it < {os.devnull} not to wait, or save a slow command's output to a file first"
-        )
-        return b""
-    return b"".join(filter(None, found))
 
 
 def _chat(generator: Generator, opening: Sequence[Message], arguments: argparse.Namespace) -> None:
@@ -171,12 +149,11 @@ def _chat(generator: Generator, opening: Sequence[Message], arguments: argparse.
             except InputError as error:
                 terminal.tell(f"error: {error}")
                 continue
-            if answer.dropped_messages > dropped:
-                count = answer.dropped_messages
-                terminal.tell(f"the context is full, so the oldest {count} messages are left out")
-            dropped = answer.dropped_messages
             with contextlib.suppress(KeyboardInterrupt):
                 _show(answer, arguments.json)
+            if (count := answer.dropped_messages) > dropped:
+                terminal.tell(f"the context is full, so the oldest {count} messages are left out")
+            dropped = count
             history.append({"role": "user", "content": text})
             history.append({"role": "assistant", "content": answer.text})
 
