@@ -71,27 +71,36 @@ def _in_worker(request: bytes, seconds: float) -> bytes:
     global _worker
     with _lock:
         # After a fork, the parent's worker is no child of this process, and so counts as ended.
-        if not _worker or _worker.poll() is not None:
+        # One that was killed a moment ago does not yet, but gives no reply.
+        if _worker and _worker.poll() is None and (reply := _exchange(_worker, request, seconds)):
+            return reply
+        stop_worker()
+        _worker = worker = _start_python() if _has_python() else _Fork()
+        if reply := _exchange(worker, request, seconds):
+            return reply
+    raise ModelError(f"the chat template's process ended with status {worker.returncode}")
+
+
+def _exchange(worker: subprocess.Popen[bytes] | _Fork, request: bytes, seconds: float) -> bytes:
+    """The reply is empty if the worker has ended."""
+    assert worker.stdin and worker.stdout
+    deadline, timer = time.monotonic() + seconds, threading.Timer(seconds, worker.kill)
+    reply = b""
+    try:
+        timer.start()
+        with contextlib.suppress(OSError):
+            worker.stdin.write(request + b"\n")
+            worker.stdin.flush()
+        reply = worker.stdout.readline()
+    finally:
+        timer.cancel()
+        if not reply.endswith(b"\n"):  # After Ctrl-C, a late reply would pass for the next.
             stop_worker()
-            _worker = _start_python() if _has_python() else _Fork()
-        worker, reply = _worker, b""
-        assert worker.stdin and worker.stdout
-        deadline, timer = time.monotonic() + seconds, threading.Timer(seconds, worker.kill)
-        try:
-            timer.start()
-            with contextlib.suppress(OSError):  # The empty reply tells that it has ended.
-                worker.stdin.write(request + b"\n")
-                worker.stdin.flush()
-            reply = worker.stdout.readline()
-        finally:
-            timer.cancel()
-            if not reply.endswith(b"\n"):  # After Ctrl-C, a late reply would pass for the next.
-                stop_worker()
     if reply.endswith(b"\n"):
         return reply[:-1]
     if time.monotonic() >= deadline:
         raise _OutOfTime
-    raise ModelError(f"the chat template's process ended with status {worker.returncode}")
+    return b""
 
 
 def _start_python() -> subprocess.Popen[bytes]:

@@ -45,10 +45,13 @@ class TestOneWorker:
         assert rendered(f"{ECHO}!", "a\nb" * 10**5) == "a\nb" * 10**5 + "!"
         assert isolation._worker is worker
 
-    def test_it_is_replaced_if_it_has_ended(self):
+    @pytest.mark.parametrize("is_seen_to_end", [True, False])
+    def test_it_is_replaced_if_it_is_killed(self, is_seen_to_end):
         rendered()
         isolation._worker.kill()
         isolation._worker.wait()
+        if not is_seen_to_end:
+            isolation._worker.poll = lambda: None
         assert rendered() == "Hi"
 
     def test_the_reply_to_an_interrupted_request_is_never_read(self):
