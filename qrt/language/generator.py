@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 import time
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -20,7 +21,7 @@ from qrt.format.files import find_model
 from qrt.language.config import read_config, with_template, with_tokenizer
 from qrt.language.decoder import Decoder
 from qrt.language.messages import read_messages
-from qrt.language.prompt import encode_latest_turns, encode_text
+from qrt.language.prompt import Prompt, chat_prompts, encode_text
 from qrt.language.sampling import Sampling
 from qrt.language.schema import JsonConstraint, json_vocabulary
 from qrt.language.stops import marker_ids, resolve_stops, until_text
@@ -123,7 +124,8 @@ class Generator:
         sampling = self._config.sampling.overridden(temperature, top_k, top_p, repetition_penalty)
         _check_counts(max_tokens=max_tokens, seed=seed)
         self._check(prompt)
-        return self._generate(Answer(len(prompt)), prompt, max_tokens, sampling, seed, stops)
+        answer, prompts = Answer(len(prompt)), [Prompt(prompt)]
+        return self._generate(answer, prompts, max_tokens, sampling, seed, stops)
 
     def stream(
         self,
@@ -143,7 +145,7 @@ class Generator:
         """Yield the answer to a user's text, or to messages with a "role" and a "content".
 
         A content is a text, or a list of parts such as `{"type": "text", "text": "Hello"}`.
-        If the context has no room for an answer, the oldest turns are dropped.
+        When the context is full, before the answer or during it, the oldest turns are dropped.
 
         Args:
             raw: continue the text itself, without the chat template.
@@ -154,24 +156,24 @@ class Generator:
         _check_counts(max_tokens=max_tokens, seed=seed)
         sampling = self._config.sampling.overridden(temperature, top_k, top_p, repetition_penalty)
         thinking = _checked_thinking(thinking, raw=raw, is_json=json_schema is not None)
-        if not raw:
-            ids, dropped = self._encode_chat(prompt, thinking, max_tokens)
-        elif isinstance(prompt, str):
-            ids, dropped = encode_text(prompt, self._tokenizer, self._config), 0
-        else:
-            raise InputError("a raw prompt is one text, not a list of messages")
-        self._check(ids)
+        prompts = self._prompts(prompt, raw, thinking)
+        first = next(prompts)
+        self._check(first.ids)
+        answer = Answer(len(first.ids), dropped_messages=first.dropped_messages)
         stop_ids, stop_texts = self._stops
         constraint = None
         if json_schema is not None:
             # The model's stop texts would end the answer in the middle of a value.
             constraint, stop_texts = JsonConstraint(json_schema, self._json_vocabulary), []
         stop_texts = stop_texts + _texts(stop)
-        answer = Answer(len(ids), dropped_messages=dropped)
+        # A special token has no text in the answer, so it is known by its id.
+        controls = self._tokenizer.controls
+        stop_ids = stop_ids | {controls[text] for text in stop_texts if text in controls}
+        prompts = itertools.chain([first], prompts)
 
         def pieces() -> Iterator[str]:
             text = self._tokenizer.stream(
-                self._generate(answer, ids, max_tokens, sampling, seed, stop_ids, constraint),
+                self._generate(answer, prompts, max_tokens, sampling, seed, stop_ids, constraint),
                 continues_text=raw or not self.has_template,
                 shown=marker_ids(self._config, self._tokenizer),
             )
@@ -203,17 +205,15 @@ class Generator:
         excluded = {*self._stops[0], *self._suppressed}
         return json_vocabulary(self._tokenizer, self._vocabulary, excluded)
 
-    def _encode_chat(
-        self,
-        prompt: str | Sequence[Mapping[str, Any]],
-        thinking: bool | None,
-        max_tokens: int | None,
-    ) -> tuple[list[int], int]:
-        """The answer gets a quarter of the context, or what it asks for, up to half."""
-        room = self.capacity // 4 if max_tokens is None else min(max_tokens, self.capacity // 2)
-        return encode_latest_turns(
-            read_messages(prompt), self._tokenizer, self._config, thinking, self.capacity - room
-        )
+    def _prompts(
+        self, prompt: str | Sequence[Mapping[str, Any]], raw: bool, thinking: bool | None
+    ) -> Iterator[Prompt]:
+        if not raw:
+            messages = read_messages(prompt)
+            return chat_prompts(messages, self._tokenizer, self._config, thinking, self.capacity)
+        if not isinstance(prompt, str):
+            raise InputError("a raw prompt is one text, not a list of messages")
+        return iter([Prompt(encode_text(prompt, self._tokenizer, self._config))])
 
     def _check(self, prompt: list[int]) -> None:
         if not prompt:
@@ -234,18 +234,26 @@ class Generator:
     def _generate(
         self,
         answer: Answer,
-        prompt: list[int],
+        prompts: Iterable[Prompt],
         max_tokens: int | None,
         sampling: Sampling,
         seed: int | None,
         stops: Collection[int],
         constraint: JsonConstraint | None = None,
     ) -> Iterator[int]:
-        random, sequence = np.random.default_rng(seed), self._decoder.begin(prompt)
+        """Each time that the cache is full, the answer goes on after the next of the prompts."""
+        random, prompts = np.random.default_rng(seed), iter(prompts)
+        sequence = self._decoder.begin(next(prompts).ids)
         while len(answer.tokens) != max_tokens:
             if len(sequence) > self.capacity:
-                answer.finish_reason = "cache_full"
-                return
+                room = self.capacity - len(answer.tokens)
+                shorter = next((each for each in prompts if len(each.ids) <= room), None)
+                if shorter is None:
+                    answer.finish_reason = "cache_full"
+                    return
+                answer.prompt_tokens = len(shorter.ids)
+                answer.dropped_messages = shorter.dropped_messages
+                sequence = self._decoder.begin(shorter.ids + answer.tokens)
             start = time.perf_counter()
             logits = self._decoder.logits(sequence)
             sampling.penalize(logits, answer.tokens)

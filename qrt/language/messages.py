@@ -1,17 +1,16 @@
-"""A conversation: what a caller may pass as one, and where its oldest turns can be cut off."""
+"""A conversation: what a caller may pass as one, and how it is made to suit a model."""
 
 from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from qrt.errors import InputError, UnsupportedError
 
 SURROGATES = re.compile("[\ud800-\udfff]")
 
-_INSTRUCTIONS = ("system", "developer")  # roles
 _EXAMPLE = "[{'role': 'user', 'content': 'Hello'}]"
 _EXAMPLE_PARTS = "[{'type': 'text', 'text': 'Hello'}]"
 
@@ -19,6 +18,10 @@ _EXAMPLE_PARTS = "[{'type': 'text', 'text': 'Hello'}]"
 class Message(NamedTuple):
     role: str
     text: str
+
+    @property
+    def is_instruction(self) -> bool:
+        return self.role in ("system", "developer")
 
 
 def read_messages(prompt: str | Sequence[Mapping[str, Any]]) -> list[Message]:
@@ -38,25 +41,45 @@ def checked_text(text: object) -> str:
     return text
 
 
+def said_by_the_user(messages: Sequence[Message], positions: Collection[int]) -> list[Message]:
+    """For a model that lacks their role, the messages at `positions` join the user's turn."""
+    joined: list[Message] = []
+    for at, message in enumerate(messages):
+        role, text = "user" if at in positions else message.role, message.text
+        is_beside_one = at in positions or at - 1 in positions
+        if is_beside_one and joined and joined[-1].role == role == "user":
+            text = f"{joined.pop().text}\n\n{text}"
+        joined.append(Message(role, text))
+    return joined
+
+
 def cuts(messages: Sequence[Message], length: Callable[[Message], int], step: int) -> list[int]:
-    """Where a shortened conversation may start: at 0, about every `step`, and at its last turn.
+    """Where a conversation may start: at 0, then at most `step` or one turn apart, up to its last.
 
     These places stay as the conversation grows, so several prompts in a row start alike, and
     reuse the KV cache. Dropping one more turn each time would compute every prompt anew.
     """
-    starts = [at for at, message in enumerate(messages) if message.role == "user"]
+    starts = _turn_starts(messages)
     places, passed = [0], 0
-    for previous, start in itertools.pairwise(starts):
-        passed += sum(map(length, messages[previous:start]))
-        if passed >= step or start == starts[-1]:
+    for start, end in itertools.pairwise(starts):
+        turn = sum(length(each) for each in messages[start:end] if not each.is_instruction)
+        if passed and passed + turn > step:
             places.append(start)
             passed = 0
-    return places
+        passed += turn
+    return [*places, starts[-1]] if starts[-1] else places
 
 
 def starting_at(messages: Sequence[Message], cut: int) -> list[Message]:
     """Instructions are never dropped."""
-    return [each for at, each in enumerate(messages) if at >= cut or each.role in _INSTRUCTIONS]
+    return [each for at, each in enumerate(messages) if at >= cut or each.is_instruction]
+
+
+def _turn_starts(messages: Sequence[Message]) -> list[int]:
+    """A user's messages in a row, such as a document and a question, are in one turn."""
+    roles = [(at, each.role) for at, each in enumerate(messages) if not each.is_instruction]
+    pairs = itertools.pairwise(roles)
+    return [0, *(at for (_, before), (at, role) in pairs if role == "user" and before != "user")]
 
 
 def _read_message(message: object) -> Message:

@@ -5,19 +5,31 @@ from __future__ import annotations
 import bisect
 import functools
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from qrt.errors import InputError
-from qrt.language.config import Config, Token
-from qrt.language.messages import SURROGATES, Message, checked_text, cuts, starting_at
+from qrt.language.config import Config
+from qrt.language.messages import (
+    SURROGATES,
+    Message,
+    checked_text,
+    cuts,
+    said_by_the_user,
+    starting_at,
+)
 from qrt.language.template import render
 from qrt.tokenizing.tokenizer import Piece, Tokenizer
 
 _STAND_INS = range(0xD800, 0xDC00)  # no text has a surrogate, and JSON joins no two of these
 _THINKING_SWITCHES = ("enable_thinking", "thinking")  # the names that templates have for it
 _MARKUP_TOKENS = 4  # about as many as a template puts around a message
-_CUTS_PER_PROMPT = 3
+_CUTS_PER_CONTEXT = 3
+
+
+class Prompt(NamedTuple):
+    ids: list[int]
+    dropped_messages: int = 0
 
 
 def encode_text(text: str, tokenizer: Tokenizer, config: Config) -> list[int]:
@@ -53,45 +65,44 @@ def encode_chat(
     return ids if template_decides or ids[: len(start)] == start else start + ids
 
 
-def encode_latest_turns(
+def chat_prompts(
     messages: Sequence[Message],
     tokenizer: Tokenizer,
     config: Config,
     thinking: bool | None,
-    most: int,
-) -> tuple[list[int], int]:
-    """Drop the oldest turns, but never the last, until there are `most` tokens or fewer.
+    capacity: int,
+) -> Iterator[Prompt]:
+    """As much of the conversation as fits, and then ever less of it, for an answer that needs room.
 
-    Returns the ids, and how many messages were dropped.
+    The last prompt has only the instructions and the last turn, whether it fits or not.
     """
 
     @functools.cache
-    def ids_from(cut: int) -> list[int]:
-        return encode_chat(starting_at(messages, cut), tokenizer, config, thinking)
+    def prompt_from(cut: int) -> Prompt:
+        kept = starting_at(messages, cut)
+        return Prompt(encode_chat(kept, tokenizer, config, thinking), len(messages) - len(kept))
 
     def fits(cut: int) -> bool:
-        return len(ids_from(cut)) <= most
+        return len(prompt_from(cut).ids) <= capacity
 
     def length(message: Message) -> int:
         return _MARKUP_TOKENS + len(tokenizer.encode([_without_reasoning(message, config).text]))
 
-    cut = 0
-    if not fits(cut):
-        places = cuts(messages, length, most // _CUTS_PER_PROMPT)
-        cut = places[bisect.bisect_left(places, True, hi=len(places) - 1, key=fits)]
-    return ids_from(cut), len(messages) - len(starting_at(messages, cut))
-
-
-def ids_of(token: Token, tokenizer: Tokenizer) -> list[int]:
-    return tokenizer.encode(tokenizer.split(token)) if isinstance(token, str) else list(token)
+    if fits(0):  # Most answers need no other prompt, so the cuts are found only afterwards.
+        yield prompt_from(0)
+    places = cuts(messages, length, capacity // _CUTS_PER_CONTEXT)
+    first = 1 if fits(0) else bisect.bisect_left(places, True, hi=len(places) - 1, key=fits)
+    yield from map(prompt_from, places[first:])
 
 
 def _start(tokenizer: Tokenizer, config: Config) -> list[int]:
-    return ids_of(tokenizer.start if config.start is None else config.start, tokenizer)
+    token = tokenizer.start if config.start is None else config.start
+    return tokenizer.encode(tokenizer.split(token)) if isinstance(token, str) else list(token)
 
 
 def _end(tokenizer: Tokenizer, config: Config) -> str:
-    texts = (stop if isinstance(stop, str) else tokenizer.spell(stop) for stop in config.stops)
+    stops = *config.stops, tokenizer.frame.end
+    texts = (stop if isinstance(stop, str) else tokenizer.spell(stop) for stop in stops)
     return next((text for text in texts if text in tokenizer.controls), "")
 
 
@@ -114,19 +125,18 @@ def _hidden(message: Message, hide: Mapping[int, int], config: Config) -> Messag
 
 
 def _with_affixes(messages: Sequence[Message], config: Config) -> str:
-    """An answer must be seen to end. A model with no system role reads it in the next turn."""
     if not config.affixes:
         return config.preamble + "\n\n".join(message.text for message in messages)
+    # An answer must be seen to end.
     ending = next((stop for stop in config.stops if isinstance(stop, str)), "")
     affixes = {"assistant": ("", ending), **config.affixes}
-    turns, instructions = [config.preamble], ""
-    for role, text in messages:
-        if role in affixes:
-            prefix, suffix = affixes[role]
-            turns += prefix, instructions, text.strip() if config.trims else text, suffix
-            instructions = ""
-        elif role == "system":
-            instructions += f"{text}\n\n"
-        else:
+    if config.trims:
+        messages = [Message(r, text.strip() if r in affixes else text) for r, text in messages]
+    unknown = {at for at, x in enumerate(messages) if x.is_instruction and x.role not in affixes}
+    turns = [config.preamble]
+    for role, text in said_by_the_user(messages, unknown):
+        if role not in affixes:
             raise InputError(f"the model has no role {role!r}: use system, user or assistant")
-    return "".join(turns) + instructions + affixes["assistant"][0]
+        prefix, suffix = affixes[role]
+        turns += prefix, text, suffix
+    return "".join(turns) + affixes["assistant"][0]

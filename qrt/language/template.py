@@ -9,7 +9,7 @@ from typing import Any
 
 from qrt.errors import InputError, ModelError
 from qrt.language.isolation import ask_sandbox
-from qrt.language.messages import Message
+from qrt.language.messages import Message, said_by_the_user
 
 TEMPLATE_SECONDS = 10
 
@@ -20,41 +20,40 @@ _PROBES = re.compile(r"7301\d{8}")
 
 def render(template: str, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
     """The conversation, up to where the model's next answer starts."""
-    as_parts = _roles_read_as_parts(template, messages, variables)
+    as_parts, lost = _probe(template, messages, variables)
+    if roles := [messages[at].role for at in lost if not messages[at].is_instruction]:
+        raise ModelError(
+            f"the chat template leaves out the text of a message with the role {roles[-1]!r}: "
+            "give one that writes it, with --template or template="
+        )
+    if lost:  # The model has no system role, or has it only at the start.
+        return render(template, said_by_the_user(messages, lost), variables)
     return _text(_ask(template, messages, as_parts, variables))
 
 
-def _roles_read_as_parts(
+def _probe(
     template: str, messages: Sequence[Message], variables: Mapping[str, Any]
-) -> set[str]:
-    """A template that gets content in the wrong form often just writes nothing, so it is tried."""
+) -> tuple[set[str], list[int]]:
+    """The roles whose content it reads as parts, and the messages that it leaves out either way.
+
+    A template that gets content in the wrong form often just writes nothing, so it must be tried.
+    """
     probes = [Message(message.role, _PROBE.format(at)) for at, message in enumerate(messages)]
     # Strings come first, since a template that expects one would print a list as Python does.
     with_strings = _ask(template, probes, (), variables)
     if "text" in with_strings:
-        as_parts = set(_lost_roles(messages, with_strings["text"]))
+        as_parts = {messages[at].role for at in _lost(messages, with_strings["text"])}
     else:
         as_parts = {message.role for message in messages}
     with_parts = _ask(template, probes, as_parts, variables) if as_parts else with_strings
     # If parts fail, the cause is what strings lost.
     probed = with_parts["text"] if "text" in with_parts else _text(with_strings, with_parts)
-    if lost := _lost_roles(messages, probed):
-        way_out = "give one that writes it, with --template or template="
-        if lost[-1] not in ("user", "assistant"):
-            way_out = f"put it in the user's message, or {way_out}"
-        raise ModelError(
-            f"the chat template leaves out the text of a {lost[-1]!r} message: {way_out}"
-        )
-    return as_parts
+    return as_parts, _lost(messages, probed)
 
 
-def _lost_roles(messages: Sequence[Message], probed: str) -> list[str]:
+def _lost(messages: Sequence[Message], probed: str) -> list[int]:
     written = set(_PROBES.findall(probed))
-    return [
-        role
-        for at, (role, text) in enumerate(messages)
-        if text and _PROBE.format(at) not in written
-    ]
+    return [at for at, x in enumerate(messages) if x.text and _PROBE.format(at) not in written]
 
 
 def _ask(

@@ -7,7 +7,7 @@ import pytest
 import qrt
 from qrt.language.config import Config, read_config
 from qrt.language.messages import Message, read_messages
-from qrt.language.prompt import encode_chat, encode_latest_turns
+from qrt.language.prompt import chat_prompts, encode_chat
 from qrt.language.template import render
 from qrt.tokenizing.tokenizer import open_tokenizer
 from tests.kit.language import (
@@ -77,11 +77,9 @@ def test_a_template_may_change_the_text():
 @pytest.mark.parametrize(
     ("template", "cause"),
     [
-        (each_message("{{ m.role }}"), "leaves out the text of a 'user'"),
-        ("{{ messages[-1].content }}", "leaves out the text of a"),
-        (each_message("{{ m.content if m.role != 'system' }}"), "'system' message: put it in"),
-        (each_message("{{ '' + m.content if m.role != 'system' }}"), "'system' message"),
-        (each_message("{{ '' + m.content[0].text if m.role != 'system' }}"), "'system' message"),
+        (each_message("{{ m.role }}"), "leaves out the text .* 'user'"),
+        ("{{ messages[-1].content }}", "leaves out the text .* 'assistant'"),
+        (each_message("{{ '' + m.content if m.role != 'user' }}"), "leaves out .* 'user'"),
         (each_message("{{ '' + m.content }}{{ raise_exception('odd') }}"), "refuses.*odd"),
         (each_message("{{ '' + m.content[0].text }}{{ raise_exception('odd') }}"), "refuses.*odd"),
         (each_message("{{ '' + m.content }}{{ 1 / 0 }}"), "ZeroDivisionError"),
@@ -90,6 +88,24 @@ def test_a_template_may_change_the_text():
 def test_a_template_that_loses_a_text_or_fails(template, cause):
     with pytest.raises(qrt.Error, match=cause):
         render(template, CHAT, {})
+
+
+@pytest.mark.parametrize("content", ["m.content", "'' + m.content", "'' + m.content[0].text"])
+def test_without_a_system_role_its_text_joins_the_users(content):
+    body = "{{ " + content + " if m.role != 'system' or loop.first and has_first }}"
+    assert render(each_message(body), CHAT, {}) == " S \n\n U1 | A | U2 |"
+    messages = [*CHAT, Message("system", "S2")]
+    assert render(each_message(body), messages, {"has_first": True}) == " S | U1 | A | U2 \n\nS2|"
+
+
+def test_a_template_may_leave_out_earlier_reasoning():
+    messages = [Message("assistant", "<think>Hm.</think>"), Message("user", "U")]
+    assert render(each_message("{{ m.content.split('</think>')[-1] }}"), messages, {}) == "|U|"
+
+
+def test_with_no_stop_tokens_a_template_gets_the_tokenizers_end():
+    tokenizer, config = open_tokenizer(sentencepiece_model()), Config(template="{{ eos_token }}")
+    assert encode_chat([Message("user", "")], tokenizer, config) == [tokenizer.controls["</s>"]]
 
 
 DIALECT = {
@@ -187,7 +203,7 @@ def test_the_oldest_turns_are_dropped_several_at_a_time():
     counts = []
     for length in range(40):
         messages = turns(length)
-        ids, dropped = encode_latest_turns(messages, tokenizer, config, None, most)
+        ids, dropped = next(chat_prompts(messages, tokenizer, config, None, most))
         assert ids == encode_chat([messages[0], *messages[1 + dropped :]], tokenizer, config)
         assert messages[1 + dropped].role == "user" and len(ids) <= most
         assert bool(dropped) == (len(encode_chat(messages, tokenizer, config)) > most)
@@ -196,11 +212,36 @@ def test_the_oldest_turns_are_dropped_several_at_a_time():
     assert 3 < len(set(counts)) < 8  # Each new count makes the KV cache start again.
 
 
-def test_an_answer_gets_room_but_the_last_turn_is_never_dropped():
-    generator = qrt.Generator(chat_model(b"abc"), jit=False)
-    messages = [{"role": role, "content": text} for role, text in turns(1)]
-    assert generator.stream(messages, max_tokens=4).dropped_messages == 0
-    answer = generator.stream(messages)
-    assert ("".join(answer), answer.dropped_messages) == ("abc", 2)
+def test_a_long_turn_is_not_dropped_along_with_a_short_one():
+    messages = turns(2)
+    messages[3] = Message("user", "document " * 40)
+    tokenizer, config = open_tokenizer(tokenizer_json()), Config(template=TEMPLATE)
+    capacity = len(encode_chat(messages, tokenizer, config)) - 1
+    prompts = chat_prompts(messages, tokenizer, config, None, capacity)
+    assert [prompt.dropped_messages for prompt in prompts] == [2, 4]
+
+
+def as_dicts(messages):
+    return [{"role": role, "content": text} for role, text in messages]
+
+
+@pytest.mark.parametrize(("spare", "dropped"), [(3, 0), (2, 2), (0, 2), (-1, 2)])
+def test_turns_are_dropped_only_when_the_answer_needs_their_room(spare, dropped):
+    model, messages = chat_model(b"abc"), as_dicts(turns(1))
+    whole = qrt.Generator(model, jit=False).stream(messages).prompt_tokens
+    answer = qrt.Generator(model, context=whole + spare, jit=False).stream(messages)
+    assert ("".join(answer), answer.finish_reason) == ("abc", "stop")
+    assert answer.dropped_messages == dropped and (answer.prompt_tokens < whole) == bool(dropped)
+
+
+def test_an_answer_that_outgrows_the_last_turn_is_cut_short():
+    answer = qrt.Generator(chat_model(range(32, 127)), jit=False).stream(as_dicts(turns(1)))
+    assert len("".join(answer)) == 97 - answer.prompt_tokens
+    assert (answer.finish_reason, answer.dropped_messages) == ("cache_full", 2)
+
+
+@pytest.mark.parametrize("question", [[], [Message("user", "Why?")]])
+def test_the_last_turn_is_never_dropped(question):
+    messages = as_dicts([*turns(1)[:-1], Message("user", "long" * 20), *question])
     with pytest.raises(qrt.InputError, match="KV cache holds 96"):
-        generator.stream([*messages[:-1], {"role": "user", "content": "long" * 20}])
+        qrt.Generator(chat_model(b"abc"), jit=False).stream(messages)

@@ -63,6 +63,12 @@ def test_what_ends_an_answer():
     assert list(generator.tokens([*b"\n"])) == [THINK, *b"abcd"]
 
 
+def test_a_stop_text_may_be_a_special_token():
+    generator = qrt.Generator(chat_model([*b"a", BEGIN, *b"b"]), jit=False)
+    assert "".join(generator.stream("Hi")) == "ab"
+    assert "".join(generator.stream("Hi", stop="<|begin|>")) == "a"
+
+
 def test_a_containers_stop_texts_and_suppressed_tokens():
     model = chat_model(b"abcd", stop_tokens=[{"ids": {"ids": [*b"cd"]}}])
     assert "".join(qrt.Generator(model, jit=False).stream("\n", raw=True)) == "ab"
