@@ -20,7 +20,11 @@ _PROBES = re.compile(r"7301\d{8}")
 
 def render(template: str, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
     """The conversation, up to where the model's next answer starts."""
-    as_parts, lost = _probe(template, messages, variables)
+    try:
+        as_parts, lost = _probe(template, messages, variables)
+    except InputError:  # Some templates say so when they have no system role.
+        if not (lost := [at for at, message in enumerate(messages) if message.is_instruction]):
+            raise
     if roles := [messages[at].role for at in lost if not messages[at].is_instruction]:
         raise ModelError(
             f"the chat template leaves out the text of a message with the role {roles[-1]!r}: "

@@ -98,6 +98,11 @@ def test_without_a_system_role_its_text_joins_the_users(content):
     assert render(each_message(body), messages, {"has_first": True}) == " S | U1 | A | U2 \n\nS2|"
 
 
+def test_a_template_may_refuse_the_system_role():
+    body = "{{ raise_exception('no') if m.role == 'system' else m.content }}"
+    assert render(each_message(body), CHAT, {}) == " S \n\n U1 | A | U2 |"
+
+
 def test_a_template_may_leave_out_earlier_reasoning():
     messages = [Message("assistant", "<think>Hm.</think>"), Message("user", "U")]
     assert render(each_message("{{ m.content.split('</think>')[-1] }}"), messages, {}) == "|U|"
