@@ -59,9 +59,15 @@ class BlockDepthwise(Sliding):
     def emit(self, k: Kernel) -> None:
         assume.contiguous(self.source)
         op = self.without_frames()._oriented(k.isa)
-        by_channel = op.weights.reshape(-1, op.shape[-1]).T
+        weights, taps = op.weights.reshape(-1, op.shape[-1]).T, math.prod(op.window.size)
         accumulation = Accumulation.of(
-            op.arithmetic, op.source, k.isa.word_dot, by_channel, op.bias, terms=by_channel.shape[1]
+            op.arithmetic,
+            op.source,
+            k.isa.word_dot,
+            weights,
+            op.bias,
+            terms=taps,
+            prefers_size=True,
         )
         with accumulation.with_shortcut(k, op) as accumulation:
             (_FromBands if op.takes_bands else _FromSource)(k, op, accumulation).emit()
