@@ -43,6 +43,9 @@ def expansions_for(architecture: Architecture) -> dict[str, Expansion]:
         found |= {"sitofp": _float_of_long, "uitofp": _float_of_long, "fptosi": _long_of_float}
     if architecture.float_bits < 64:
         found |= {"sqrt": _square_root}
+    if not architecture.float_bits:
+        relations = *_ORDERS, "oeq", "une"
+        found |= {f"fcmp {name}": functools.partial(_lane_by_lane, name) for name in relations}
     if not architecture.rounds_floats:
         found |= {"trunc": _truncated, "floor": _floor, "ceil": lambda x: -_floor(-x)}
     if architecture.flushes_denormals:
@@ -192,8 +195,13 @@ def _may_flush(a: Value, b: Value) -> bool:
     return a.dtype == F32 and a.lanes > 1 and a is not b and not has_normal
 
 
-def _flushing_compare(relation: str, a: Value, b: Value) -> Value:
+def _plain_compare(relation: str, a: Value, b: Value) -> Value:
     return a.code.value(f"fcmp {relation} {a}, {b.name}", BOOL, a.lanes)
+
+
+def _lane_by_lane(relation: str, a: Value, b: Value) -> Value:
+    """For Helium without floats, LLVM cannot select by the mask of a whole vector's comparison."""
+    return concatenate([_plain_compare(relation, *pair) for pair in zip(a.split(1), b.split(1))])
 
 
 def _rank(x: Value) -> Value:
@@ -208,7 +216,7 @@ def _in_order(relation: str, a: Value, b: Value) -> Value | None:
         return _in_order_and_numbers(relation, a, b)
     if not _may_flush(a, b):
         return None
-    return _flushing_compare("ord", a, b) & _ORDERS[relation](_rank(a), _rank(b))
+    return _plain_compare("ord", a, b) & _ORDERS[relation](_rank(a), _rank(b))
 
 
 def _in_order_and_numbers(relation: str, a: Value, b: Value) -> Value:
@@ -216,7 +224,7 @@ def _in_order_and_numbers(relation: str, a: Value, b: Value) -> Value:
     if _may_flush(a, b):
         holds = _ORDERS[relation](_rank(a), _rank(b))
     else:
-        holds = _flushing_compare(relation, a, b)
+        holds = _plain_compare(relation, a, b)
     for x in (x for x in (a, b) if x.number is None or math.isnan(x.number)):
         holds &= abs(x).view(I32) <= _INFINITY_BITS
     return holds
@@ -225,7 +233,7 @@ def _in_order_and_numbers(relation: str, a: Value, b: Value) -> Value:
 def _equals(a: Value, b: Value) -> Value | None:
     if not _may_flush(a, b):
         return None
-    return _flushing_compare("oeq", a, b) & _rank(a).equals(_rank(b))
+    return _plain_compare("oeq", a, b) & _rank(a).equals(_rank(b))
 
 
 def _differs(a: Value, b: Value) -> Value | None:
