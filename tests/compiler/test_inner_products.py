@@ -11,7 +11,7 @@ from qrt.bundle.target import EXPORTED, Target
 from qrt.compiler import libllvm, llvm
 from qrt.deploy.export import Choices, export
 from tests.compiler.networks import Network
-from tests.kit import GraphBuilder, constant, tensor
+from tests.kit import GraphBuilder, constant, one_operator, tensor
 from tests.kit.firmware import assert_exports
 
 on_each_core = pytest.mark.parametrize("core", ["cortex-m0plus", "cortex-m4", "cortex-m55"])
@@ -74,6 +74,22 @@ def test_products_in_floats(type, core):
     net = Network(type)
     images = net.conv(net.input(1, 4, 5, 3), 5, 3, activation="RELU")
     assert_exports(net.model(images, net.dense(net.input(2, 9), 3)), core)
+
+
+def test_pruned_floats_stay_sparse_on_a_core_without_vectors():
+    rng = np.random.default_rng(0)
+    weights = np.float32(rng.standard_normal((128, 128)) * (rng.random((128, 128)) < 0.05))
+    model = one_operator(
+        "FULLY_CONNECTED", [tensor((1, 128)), constant(weights)], [tensor((1, 128))]
+    )
+    assert assert_exports(model, "cortex-m4").code.constant_bytes < weights.nbytes / 4
+
+
+@pytest.mark.parametrize("units", [10, 37])
+def test_float_channels_that_fill_no_register_repeat_few_weights(units):
+    net = Network("float32")
+    code = assert_exports(net.model(net.dense(net.input(1, 256), units)), "cortex-m55").code
+    assert code.constant_bytes < 1.25 * units * 256 * 4
 
 
 @on_each_core

@@ -1,7 +1,8 @@
 """The matrix product behind convolutions, FULLY_CONNECTED and BATCH_MATMUL, and how it is tiled.
 
 A tile is a few pixels by a few registers of channels. Tiles at an edge step back and overlap their
-neighbours, so one body of code serves them all.
+neighbours, so one body of code serves them all. On microcontrollers, integer products with constant
+weights take the tiles of `matmul_inner.py` instead.
 """
 
 from __future__ import annotations
@@ -61,13 +62,12 @@ def takes_inner_products(
     isa: Isa, arithmetic: Arithmetic, source: View, weights: View, bias: View | None
 ) -> bool:
     """Whether a Matmul of these sums along the depth. Only that kernel supplies padding."""
-    if not (
-        isa.inner_products(source.dtype.itemsize) and isinstance(arithmetic, IntegerArithmetic)
-    ):
+    input_bytes = source.dtype.itemsize
+    if not (isa.inner_products(input_bytes) and isinstance(arithmetic, IntegerArithmetic)):
         return False
-    is_constant = weights.is_constant and (bias is None or bias.is_constant)
-    has_usual_weights = weights.dtype == I8 and not arithmetic.weight_zero_point
-    return is_constant and not source.is_live and (source.dtype.itemsize == 1 or has_usual_weights)
+    is_fixed = weights.is_constant and (bias is None or bias.is_constant) and not source.is_live
+    may_have_excess = weights.dtype != I8 or arithmetic.weight_zero_point != 0
+    return is_fixed and (input_bytes == 1 or not may_have_excess)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -132,15 +132,16 @@ class Matmul(Writer):
 
     def tiled(self, isa: Isa) -> list[Op]:
         if self._takes_inner_products(isa):
-            return [self]
+            return [self]  # Its emitter lays out the weights, since no other plan shares them.
         if self.weights.is_constant:
             assume.distinct(self.weights, first_axis=-2)
         frames = [to for to in self.destinations if isinstance(to, Frame)]
-        op = (self if isa.prefers_size else self._with_pixels_joined(isa.lanes)).in_longest_rows()
+        op = self if isa.prefers_size else self._with_pixels_joined(isa.lanes)
+        op = op.in_longest_rows()
         dot, channels = op._dot(isa), op.shape[-1]
         # Bytes that the dot product takes as words are first widened into one run of scratch.
         widens = dot.input_type.itemsize > op.source.dtype.itemsize
-        runs, run = ((0,), len(op.runs) * op.run) if widens else (op.runs, op.run)
+        runs, run = ((0,), op.terms) if widens else (op.runs, op.run)
         excess = op.excess(dot)
         microkernel = op._microkernel(isa, dot, runs, run, excess)
         # Where float weights run along the channels, each row is already a row of every panel.
@@ -217,7 +218,8 @@ class Matmul(Writer):
     def _with_pixels_joined(self, lanes: int) -> Matmul:
         """Where channels are too few for a register, neighbouring pixels become one wider pixel.
 
-        Their patches overlap, so the joint patch is little longer than one of them.
+        Their patches overlap, so the joint patch is little longer than one of them. Each pixel
+        takes a copy of the weights.
         """
         *outer, width, channels = self.shape
         stride = self.source.strides[-1]

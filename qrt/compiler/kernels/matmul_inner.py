@@ -78,6 +78,8 @@ def _in_one_row(op: Matmul) -> Matmul:
 
 def _with_loaded_views(k: Kernel, op: Matmul) -> Matmul:
     def loaded(view: View) -> View:
+        if view.is_live:
+            return view
         return replace(k.with_loaded_sizes(view), offset=Loaded(view.offset))
 
     return replace(
@@ -89,6 +91,8 @@ def _with_loaded_views(k: Kernel, op: Matmul) -> Matmul:
 
 
 class InnerProductEmitter:
+    """For each tile of pixels, it prepares their inputs once and then takes all the channels."""
+
     def __init__(self, k: Kernel, op: Matmul) -> None:
         assert isinstance(op.arithmetic, IntegerArithmetic)
         self.k, self.arithmetic = k, op.arithmetic
@@ -96,12 +100,9 @@ class InnerProductEmitter:
         is_scattered = op.is_padded or len(op.runs) > 1
         op = op if is_scattered else op.in_longest_rows()
         self._gather_constants(op)
-        flat, largest_sum = _in_one_row(op), self.accumulation.largest_sum()
-        self.product = product = next(
-            form
-            for form in k.isa.inner_products(op.source.dtype.itemsize)
-            if _suits(form, flat) and form.is_exact(self.weights, largest_sum)
-        )
+
+        flat = _in_one_row(op)
+        self.product = product = self._quickest_product(flat)
         self.microkernel = InnerMicrokernel.of(product, self.weights)
         # A tile of several pixels goes on in the next row, which costs a division for each.
         self.op = _with_loaded_views(k, flat if product.pixels > 1 else op)
@@ -113,10 +114,8 @@ class InnerProductEmitter:
 
     def _gather_constants(self, op: Matmul) -> None:
         """The weights and the per-channel numbers are listed matrix by matrix."""
-        dot, matrices = (
-            dot_for(self.k.isa, op.source.dtype),
-            op.weights.without_repeats().shape[:-2],
-        )
+        dot = dot_for(self.k.isa, op.source.dtype)
+        matrices = op.weights.without_repeats().shape[:-2]
         self.channels, self.excess = op.shape[-1], op.excess(dot)
         strides = dense_strides(matrices)
         self.matrix_strides = [0 if size == 1 else n for size, n in zip(matrices, strides)]
@@ -125,11 +124,20 @@ class InnerProductEmitter:
             shape = (*matrices, self.channels, *inner)
             return np.broadcast_to(view.without_repeats().values(), shape).reshape(-1, *inner)
 
-        weights, bias = by_channel(op.weights, op.terms), op.bias and by_channel(op.bias)
+        weights, bias = by_channel(op.weights, op.terms), by_channel(op.bias) if op.bias else None
         self.accumulation = Accumulation.of(
             self.arithmetic, op.source, dot, weights, bias, terms=op.terms, prefers_size=True
         )
         self.weights = weights.astype(I16) - (self.arithmetic.weight_zero_point + self.excess)
+
+    def _quickest_product(self, op: Matmul) -> InnerProduct:
+        """An instruction set's last one serves every layer."""
+        largest_sum = self.accumulation.largest_sum()
+        return next(
+            product
+            for product in self.k.isa.inner_products(op.source.dtype.itemsize)
+            if _suits(product, op) and product.is_exact(self.weights, largest_sum)
+        )
 
     def _blocks(self) -> list[_Blocks]:
         """A narrower one finishes the channels, where stepping back would repeat many weights."""
@@ -166,7 +174,7 @@ class InnerProductEmitter:
 
     def _patch(self, batch: Sequence[Index], y: Index, x: Index) -> Pointer:
         height, width = self.op.source.shape[-2:]
-        if self.op.shape[-3] != height:
+        if self.op.shape[-3] != height:  # The results are in one row.
             y, x = divmod(x, width)
         first_tap = self.k.at(self.op.source, (*batch, y, x))
         return self.copier.copy(first_tap, y, x) if self.copier else first_tap

@@ -87,6 +87,7 @@ class Microkernel:
             dtype=self.dot.weight_type if self.byte_type is None else self.byte_type,
             offset=0 if widens_on_load else self.offset,
             padding=self.offset if widens_on_load else 0,
+            only_block=self.block if self.isa.prefers_size else 0,
         )
 
     def panels(self, packed: Pointer, layout: WeightLayout, channel: Index) -> Panels:

@@ -40,11 +40,16 @@ class WeightLayout:
     dtype: np.dtype
     offset: int  # taken from each weight
     padding: int  # the packed weight that the dot product sees as zero
+    only_block: int = 0  # If not 0, it has only the panels that tiles of so many channels read.
 
     @property
     def first_channels(self) -> np.ndarray:
         """Of each panel."""
         channels, lanes = capacity(self.channels), self.lanes
+        if self.only_block and channels % lanes:
+            last = max(channels - self.only_block, 0)
+            whole = ceil_div(last, self.only_block) * self.only_block
+            return np.r_[0:whole:lanes, last:channels:lanes].astype(I64)
         extra = min(channels // lanes, MOST_PANELS_PER_TILE) if channels % lanes else 0
         return np.r_[0:channels:lanes, channels - extra * lanes : channels : lanes].astype(I64)
 

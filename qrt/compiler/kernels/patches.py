@@ -25,9 +25,8 @@ class PatchCopier:
         stored, self.terms = op.source.buffer.dtype, op.terms
         self.tap_terms = self.terms // (self.down.number * self.across.number)
         self.taps_adjoin = self.across.dilation * self.across.pitch == self.tap_terms
-        run_bytes = (
-            self.tap_terms * stored.itemsize * (self.across.number if self.taps_adjoin else 1)
-        )
+        taps_per_run = self.across.number if self.taps_adjoin else 1
+        run_bytes = taps_per_run * self.tap_terms * stored.itemsize
         piece_bytes = min(next_power_of_two(max(run_bytes, I32.itemsize)), product.copy_bytes)
         self.piece, self.has_one_piece = piece_bytes // stored.itemsize, run_bytes <= piece_bytes
         self.patch = k.scratch(stored, Loaded(self.terms + self.piece))
@@ -82,7 +81,7 @@ class PatchCopier:
         for piece in self.k.range(0, pieces):
             at = piece * self.piece
             (target + at).store((source + at).view(self.unit).load(self.units))
-        if self.is_padded:
+        if self.is_padded:  # Padding may follow, over which the last piece has spilled.
             self._fill_piece(target + length)
 
     def _fill_piece(self, target: Pointer) -> None:

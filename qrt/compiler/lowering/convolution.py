@@ -25,8 +25,8 @@ from qrt.compiler.lowering.context import Lowering
 from qrt.compiler.lowering.products import (
     Filters,
     convolve,
+    convolve_unpadded,
     input_zero_point,
-    padded_by_kernel,
     padded_images,
     quantized_input,
 )
@@ -55,7 +55,7 @@ def _keeps_float_input(params: ConvParams) -> bool:
 def _plain_conv(lower: Lowering, params: ConvParams, x: View, filters: Filters) -> View:
     window, (arithmetic, weights, bias) = params.window, filters
     result = lower.new(lower.output.dtype, lower.output.shape)
-    if padded_by_kernel(lower, window, filters, x, result):
+    if convolve_unpadded(lower, window, filters, x, result):
         return result
     if params.scales_each_pixel:
         images, rows = quantized_input(lower, arithmetic, x, 3)

@@ -167,7 +167,8 @@ def convolve(
 ) -> None:
     """Weights are [channel, y, x, input channel of its group].
 
-    `images` has its padding, but for what `padded_by_kernel` leaves to the kernel.
+    `images` has its padding, unless `convolve_unpadded` leaves that to the kernel. `padding` is
+    then what they lack above and to their left.
     """
     assume.contiguous(images)  # A pixel's channels are one run of a patch.
     batch, height, width, channels = result.shape
@@ -201,10 +202,10 @@ def convolve(
     _multiply(lower, filters, source, runs.tolist(), rows, result, [*map(Taps, *axes)])
 
 
-def padded_by_kernel(
+def convolve_unpadded(
     lower: Lowering, window: Window, filters: Filters, x: View, result: View
 ) -> bool:
-    """Convolve with no padded copy of the images, if the kernel can."""
+    """With no padded copy of the images. False, with no step added, if the kernel needs one."""
     arithmetic, weights, bias = filters
     images, padding = lower.reusable.unpadded(x, window.padding, input_zero_point(arithmetic))
     if x.is_live or not takes_inner_products(lower.isa, arithmetic, images, weights, bias):

@@ -62,7 +62,7 @@ def pruned_product(
 
 
 def _tile_rows(rows: int, width: int, lanes: int) -> int:
-    return min(next_power_of_two(rows), _TILE_REGISTERS * lanes // width)
+    return min(next_power_of_two(rows), max(_TILE_REGISTERS * lanes // width, 1))
 
 
 def _best_width(matrix: np.ndarray, rows: int, lanes: int) -> int | None:
