@@ -17,6 +17,13 @@ _GUARDS = {
     WRONG_GUESS: "a size is one that this code was not made for, such as zero",
 }
 
+# The object links under any float ABI, but a program without one leaves the FPU off.
+_REQUIRE_FPU = """\
+#if defined __GNUC__ && defined __arm__ && !defined __ARM_FP && !defined __ARM_FEATURE_MVE
+#error "This model uses the FPU: build with -mfloat-abi=hard or softfp, or export for a target with none"
+#endif
+"""  # noqa: E501
+
 
 def header(
     name: str, about: str, code: ObjectFile, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
@@ -26,6 +33,7 @@ def header(
         comment(about),
         f"#ifndef QRT_{macro}_H\n#define QRT_{macro}_H\n",
         "#include <stdint.h>\n",
+        *([_REQUIRE_FPU] if code.needs_cortex_m_fpu else []),
         '#ifdef __cplusplus\nextern "C" {\n#endif\n',
         "/* The arena is all the memory that a run writes, but for the stack. */",
         f"#define {macro}_ARENA_BYTES {code.arena_bytes}",

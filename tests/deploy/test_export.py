@@ -85,6 +85,11 @@ def test_a_bad_index_is_a_fault_and_the_next_run_is_right(target):
     assert "/* 1: operator 0, GATHER" in assert_exports(model, target, runs=runs).header
 
 
+def test_a_program_that_leaves_the_fpu_off_does_not_compile():
+    with pytest.raises(AssertionError, match="uses the FPU"):
+        assert_exports(models.difference_and_product(), "cortex-m4", flags=["-mfloat-abi=soft"])
+
+
 def test_an_inner_tensor_in_place_of_the_outputs():
     assert_exports(models.classifier(), "cortex-m4", outputs=["hidden"])
 
