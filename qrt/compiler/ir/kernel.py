@@ -6,7 +6,7 @@ import abc
 import functools
 import math
 import operator
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -30,7 +30,6 @@ from qrt.compiler.ir.values import (
     offset_of,
     unravel,
 )
-from qrt.compiler.memory.overlap import Overlap
 from qrt.compiler.memory.views import Buffer, View, ceil_div
 from qrt.compiler.steps import Step
 from qrt.compiler.targets import INSTRUCTION_SETS, Isa
@@ -267,10 +266,6 @@ class Op(Step):
     def tiled(self, isa: Isa) -> list[Op]:
         """The Ops that replace it after fusion: those that pack its operands, then itself."""
         return [self]
-
-    def overlaps(self, isa: Isa) -> Iterable[Overlap]:
-        """Of a tiled Op: how its results may lie over what it reads. Otherwise they lie apart."""
-        return ()
 
 
 class Foldable(Op):

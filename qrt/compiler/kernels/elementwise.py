@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,6 @@ from qrt.compiler.ir.kernel import Kernel, Op
 from qrt.compiler.ir.tile import Destination, Piece, Tile, fill_border, has_border_step
 from qrt.compiler.ir.values import Value, concatenate, next_power_of_two
 from qrt.compiler.kernels.copy import Copy
-from qrt.compiler.memory.overlap import Overlap, Stretches, Sweep, overlaps
 from qrt.compiler.memory.views import Buffer, Frame, View, merge_axes
 from qrt.compiler.targets import Isa
 from qrt.compiler.targets.portable import with_sign
@@ -28,6 +27,19 @@ _NEAR = 4  # the largest stride at which a whole vector's elements are still wor
 _SCATTERED_LANES = 4  # Each takes a load or a store of its own, so more would only be more code.
 _MOST_UNROLLED_COST = 24  # Beside a longer expression, the loop's own instructions are few.
 _INSTRUCTIONS_PER_CYCLE = 3
+
+
+class Sweep(NamedTuple):
+    """An Op's promise to go through its pixels in row-major order.
+
+    Pixels are the places along all the axes of its result but the last. Once it stores to pixel p,
+    it loads nothing more for the pixels before p - `lag`, in its main loop or in its epilogue.
+    """
+
+    source: View  # the lowest element that it loads for each pixel, in any shape of that size
+    lag: int  # one less than a tile's pixels, or than the pixels of a tall tile's rows
+    # Whether it sweeps once for each group of channels, and then needs only those of its source.
+    by_channels: bool = False
 
 
 @dataclass(eq=False, kw_only=True)
@@ -65,29 +77,8 @@ class Writer(Op):
         """Of a tiled Op. Without one, its results never lie over what it reads."""
         return None
 
-    def overlaps(self, isa: Isa) -> Iterable[Overlap]:
-        sweep = None if self._is_live else self.sweep(isa)
-        if sweep is None or sweep.source.is_live:
-            return ()
-        operands = expressions.views(self.expression)
-        places = [*map(Stretches.by_pixel, [*self.destinations, *operands])]
-        count, source = len(self.destinations), Stretches.by_element(sweep.source)
-        assert len(source.starts) == len(places[0].starts)
-        period = self.shape[-1] * sweep.source.dtype.itemsize if sweep.by_channels else 1
-        # Each channel must then keep its place within the period, in every buffer.
-        if sweep.by_channels and not (
-            all((x.ends - x.starts == period).all() for x in places)
-            and not any((x.starts % period).any() for x in (*places, source))
-        ):
-            return ()
-        loads = [*places[count:], source]
-        # Such as computed weights, a buffer may also be read in a way that the sweep leaves out.
-        others = Counter(self.reads()) - Counter(load.buffer for load in loads)
-        loads = [load for load in loads if load.buffer not in others]
-        return overlaps(places[:count], loads, sweep.lag, period)
-
     @property
-    def _is_live(self) -> bool:
+    def is_live(self) -> bool:
         return self.uses_extents or any(place.is_live for place in self.places())
 
     def reshaped(self, shape: Sequence[int]) -> tuple[Expression, list[Destination]] | None:
@@ -153,20 +144,12 @@ class Map(Writer):
     def _as_copy(self) -> Copy | None:
         """A Copy moves whole registers of bytes."""
         source, (target, *others) = self.expression, self.destinations
-        if others or not (isinstance(source, View) and isinstance(target, View)) or self._is_live:
+        if others or not (isinstance(source, View) and isinstance(target, View)) or self.is_live:
             return None
         is_plain = source.buffer.dtype == target.buffer.dtype and not source.repeats_from(-1)
         return Copy(source, target) if is_plain else None
 
-    def overlaps(self, isa: Isa) -> Iterable[Overlap]:
-        """It goes through its elements in order, and loads a whole tile before it stores any."""
-        if self._is_live or not isa.prefers_size:
-            return ()
-        stores, loads = self.destinations, expressions.views(self.expression)
-        stretches = ([*map(Stretches.by_element, places)] for places in (stores, loads))
-        return overlaps(*stretches, lag=isa.lanes - 1)
-
-    def _block(self, isa: Isa, width: int) -> int:
+    def block(self, isa: Isa, width: int) -> int:
         """The most elements of a tile, in rows of that width."""
         if isa.prefers_size:  # one register of 32-bit lanes, which loads widen and stores narrow
             return isa.lanes
@@ -184,7 +167,7 @@ class Map(Writer):
     def _emit_tiles(self, k: Kernel) -> None:
         """A tile is a block of one row, or as many short rows as fit in a block."""
         *outer, height, width = capacities(self.shape)
-        block = self._block(k.isa, width)
+        block = self.block(k.isa, width)
         if any(map(_is_scattered, self.views())):
             block = min(block, _SCATTERED_LANES)
         columns = min(block, width)

@@ -3,25 +3,17 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from qrt.compiler.ir import expression as expressions
+from qrt.compiler.kernels.elementwise import Map, Sweep, Writer
 from qrt.compiler.memory.views import Buffer, Frame, View
-
-
-class Sweep(NamedTuple):
-    """An Op's promise to go through its pixels in row-major order.
-
-    Pixels are the places along all the axes of its result but the last. Once it stores to pixel p,
-    it loads nothing more for the pixels before p - `lag`, in its main loop or in its epilogue.
-    """
-
-    source: View  # the lowest element that it loads for each pixel, in any shape of that size
-    lag: int  # one less than a tile's pixels, or than the pixels of a tall tile's rows
-    # Whether it sweeps once for each group of channels, and then needs only those of its source.
-    by_channels: bool = False
+from qrt.compiler.steps import Step
+from qrt.compiler.targets import Isa
 
 
 class Overlap(NamedTuple):
@@ -33,7 +25,35 @@ class Overlap(NamedTuple):
     period: int = 1
 
 
-class Stretches(NamedTuple):
+def overlaps_of(step: Step, isa: Isa) -> Iterable[Overlap]:
+    """Of a tiled step. Any other pair of its buffers must lie apart."""
+    if not (isa.prefers_size and isinstance(step, Writer)) or step.is_live:
+        return ()
+    if isinstance(step, Map):  # It takes its elements in order, and only its last tile steps back.
+        stores = [*map(_Stretches.by_element, step.destinations)]
+        loads = [*map(_Stretches.by_element, expressions.views(step.expression))]
+        return _overlaps(stores, loads, lag=step.block(isa, width=0) - 1)
+    sweep = step.sweep(isa)
+    return _of_sweep(step, sweep) if sweep and not sweep.source.is_live else ()
+
+
+def _of_sweep(op: Writer, sweep: Sweep) -> Iterable[Overlap]:
+    stores = [*map(_Stretches.by_pixel, op.destinations)]
+    operands = [*map(_Stretches.by_pixel, expressions.views(op.expression))]
+    source, period = _Stretches.by_element(sweep.source), 1
+    assert len(source.starts) == len(stores[0].starts)
+    if sweep.by_channels:  # Each channel must keep its place within the period, in every buffer.
+        period = op.shape[-1] * sweep.source.dtype.itemsize
+        are_dense = all((x.ends - x.starts == period).all() for x in (*stores, *operands))
+        if not are_dense or any((x.starts % period).any() for x in (*stores, *operands, source)):
+            return ()
+    # A buffer may also be read in a way that the sweep leaves out, such as for computed weights.
+    others = Counter(op.reads()) - Counter(load.buffer for load in (*operands, source))
+    loads = [load for load in (*operands, source) if load.buffer not in others]
+    return _overlaps(stores, loads, sweep.lag, period)
+
+
+class _Stretches(NamedTuple):
     """The bytes of a buffer that an Op touches at each of its turns."""
 
     buffer: Buffer
@@ -41,12 +61,12 @@ class Stretches(NamedTuple):
     ends: np.ndarray
 
     @classmethod
-    def by_element(cls, place: View | Frame) -> Stretches:
+    def by_element(cls, place: View | Frame) -> _Stretches:
         starts = _offsets(place).ravel()
         return cls(place.buffer, starts, starts + place.dtype.itemsize)
 
     @classmethod
-    def by_pixel(cls, place: View | Frame) -> Stretches:
+    def by_pixel(cls, place: View | Frame) -> _Stretches:
         offsets = _offsets(place).reshape(-1, place.shape[-1])
         return cls(place.buffer, offsets.min(1), offsets.max(1) + place.dtype.itemsize)
 
@@ -61,8 +81,8 @@ def _offsets(place: View | Frame) -> np.ndarray:
     return functools.reduce(np.add.outer, steps, np.array(place.offset)) * place.dtype.itemsize
 
 
-def overlaps(
-    stores: Sequence[Stretches], loads: Sequence[Stretches], lag: int, period: int = 1
+def _overlaps(
+    stores: Sequence[_Stretches], loads: Sequence[_Stretches], lag: int, period: int = 1
 ) -> Iterator[Overlap]:
     """Those under which no store reaches what is still to be loaded, `lag` turns back or later."""
     for source in dict.fromkeys(load.buffer for load in loads):
