@@ -74,7 +74,7 @@ def row_cycles(k: Kernel, source: View, length: int) -> float:
 
 
 def copy_row(k: Kernel, source: Pointer, target: Pointer, length: int) -> None:
-    """The last vector steps back. A live length may be less than one vector."""
+    """For speed, the last vector steps back. A live length may be less than one vector."""
     lanes = max(k.isa.vector_bytes // source.dtype.itemsize, 1)
 
     def move(at: Index, lanes: int) -> None:
@@ -102,7 +102,7 @@ def _copy_in_order(k: Kernel, move: Callable[[Index, int], None], length: int, l
     turn = lanes * (_REGISTERS_PER_TURN if length >= _LEAST_TURNS_TO_UNROLL * lanes else 1)
     for start in k.range(0, length - length % turn, turn):
         for at in range(0, turn, lanes):
-            move(k.index(start) + at, lanes)
+            move(start + at, lanes)
     rest = length % turn
     while rest:
         size = min(lanes, next_power_of_two(rest + 1) // 2)

@@ -25,9 +25,9 @@ from qrt.compiler.ir.cursors import Cursor, Sizes, cover, past, walk
 from qrt.compiler.ir.kernel import Kernel
 from qrt.compiler.ir.values import I32, Index, Pointer, Value
 from qrt.compiler.kernels.depthwise_tiles import tile_for
+from qrt.compiler.kernels.elementwise import Sweep
 from qrt.compiler.kernels.products import Accumulation, ChannelTable
 from qrt.compiler.kernels.sliding import Sliding
-from qrt.compiler.memory.overlap import Sweep
 from qrt.compiler.memory.views import View, ceil_div
 from qrt.compiler.targets import Isa
 from qrt.compiler.targets.portable import sign_offset

@@ -18,13 +18,12 @@ from qrt.cker.arithmetic.products import Arithmetic, IntegerArithmetic
 from qrt.compiler.ir import assume
 from qrt.compiler.ir.kernel import Kernel, Op
 from qrt.compiler.ir.values import F32, I8
-from qrt.compiler.kernels.elementwise import Writer
+from qrt.compiler.kernels.elementwise import Sweep, Writer
 from qrt.compiler.kernels.matmul_emitter import MatmulEmitter, Tiling
 from qrt.compiler.kernels.matmul_tiles import MOST_SHARED_ROWS, Walk, choose_tile
 from qrt.compiler.kernels.microkernel import Microkernel
 from qrt.compiler.kernels.packing import Pack
 from qrt.compiler.kernels.products import dot_for, weight_zero_point
-from qrt.compiler.memory.overlap import Sweep
 from qrt.compiler.memory.views import Buffer, Frame, View, ceil_div
 from qrt.compiler.targets import Isa
 from qrt.compiler.targets.portable import Dot

@@ -14,9 +14,9 @@ from qrt.compiler.ir import assume
 from qrt.compiler.ir.cursors import Cursor, Sizes, cover, past, walk
 from qrt.compiler.ir.kernel import Kernel
 from qrt.compiler.ir.values import F32, I8, I32, Index, Pointer, Value, next_power_of_two
+from qrt.compiler.kernels.elementwise import Sweep
 from qrt.compiler.kernels.reduce import largest_or_nan, rounded_mean
 from qrt.compiler.kernels.sliding import Sliding
-from qrt.compiler.memory.overlap import Sweep
 from qrt.compiler.memory.views import View
 from qrt.compiler.targets import Isa
 from qrt.compiler.targets.portable import with_sign

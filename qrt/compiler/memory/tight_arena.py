@@ -19,6 +19,7 @@ from qrt.bundle.spaces import aligned
 from qrt.compiler.ir.kernel import Op
 from qrt.compiler.memory.arena import Arena, Lifetime
 from qrt.compiler.memory.coalescing import Homes
+from qrt.compiler.memory.overlap import overlaps_of
 from qrt.compiler.memory.views import Buffer
 from qrt.compiler.steps import Step
 from qrt.compiler.targets import Isa
@@ -86,11 +87,9 @@ class TightArena(Arena):
 
         distances, alignment = {}, self._isa.alignment
         for time, step in enumerate(self._steps):
-            if not (self._isa.prefers_size and isinstance(step, Op)):
-                continue
             # An Overlap speaks of one buffer, and not of the others that coalesced with it.
             names = Counter(map(life_of, {*step.reads(), *step.writes()}))
-            for overlap in step.overlaps(self._isa):
+            for overlap in overlaps_of(step, self._isa):
                 result, source = life_of(overlap.result), life_of(overlap.source)
                 if not (result and source) or names[result] + names[source] > 2:
                     continue

@@ -10,16 +10,21 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
+from qrt import on_demand
 from qrt.compiler.ir import expression as expressions
 from qrt.compiler.ir.expression import Expression
 from qrt.compiler.ir.kernel import Op
 from qrt.compiler.ir.tile import Destination
 from qrt.compiler.kernels.elementwise import Map, Writer
-from qrt.compiler.memory.pressure import Pressure
 from qrt.compiler.memory.views import Buffer, View
 from qrt.compiler.steps import Step, loops
+
+if TYPE_CHECKING:
+    from qrt.compiler.memory import pressure as memory_pressure
+else:
+    memory_pressure = on_demand.Module("qrt.compiler.memory.pressure")
 
 _ROUNDS = 3  # a fusion can free another, as when two branches of one tensor have met again
 # An epilogue is unrolled for each register of a tile, so these bound the size of the code.
@@ -38,7 +43,7 @@ def fuse(
     """A fused result is written sooner. With `saves_memory`, that must not raise the peak."""
     steps = without_unread(steps, outputs)
     for _ in range(_ROUNDS):
-        pressure = Pressure(steps, outputs) if saves_memory else None
+        pressure = memory_pressure.Pressure(steps, outputs) if saves_memory else None
         count, steps = len(steps), without_unread(_fuse_once(steps, outputs, pressure), outputs)
         if len(steps) == count:
             break
@@ -69,7 +74,7 @@ def without_unread(steps: Sequence[Step], outputs: Collection[Buffer]) -> list[S
 
 
 def _fuse_once(
-    steps: Sequence[Step], outputs: Collection[Buffer], pressure: Pressure | None
+    steps: Sequence[Step], outputs: Collection[Buffer], pressure: memory_pressure.Pressure | None
 ) -> list[Step]:
     readers = Counter([*outputs, *(buffer for step in steps for buffer in set(step.reads()))])
     written_at: dict[Buffer, int] = {}
