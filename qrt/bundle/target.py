@@ -140,7 +140,7 @@ EXPORTED = (
     Target("cortex-m55+nofp", "armv8.1-m.main", "helium", ("mve", "lob")),
     Target("rv32imc", "rv32", "scalar", ("m", "c")),
     Target("rv32imafc", "rv32f", "scalar", ("m", "f", "c")),
-    Target("wasm32", "wasm32", "generic", ("simd128",)),
+    Target("wasm32", "wasm32", "simd128", ("simd128",)),
 )
 """Those that an object file can be made for."""
 

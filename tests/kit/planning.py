@@ -2,7 +2,7 @@
 
 from qrt.backend_cpu.layer import Context
 from qrt.bundle.request import Request
-from qrt.bundle.target import EXPORTED, runnable
+from qrt.bundle.target import BEST_FIRST, EXPORTED, runnable
 from qrt.compiler.pipeline import compile
 from qrt.compiler.schedule import schedule
 from qrt.compiler.steps import NumpyStep
@@ -15,7 +15,7 @@ from qrt.runtime.jit import jit_target
 AVAILABLE = [INSTRUCTION_SETS[target.isa] for target in runnable()] if jit_target() else []
 """The instruction sets that the JIT can run here, best first."""
 
-UNDER_PYTHON = [isa for isa in INSTRUCTION_SETS.values() if not isa.prefers_size]
+UNDER_PYTHON = [INSTRUCTION_SETS[name] for name in dict.fromkeys(x.isa for x in BEST_FIRST)]
 """Those that the JIT or a precompiled file can run somewhere. The others are only exported."""
 
 

@@ -2,31 +2,35 @@
 
 from __future__ import annotations
 
-from qrt.compiler.targets.arm import Neon, NeonDot, NeonI8mm
-from qrt.compiler.targets.armv7 import Armv7
-from qrt.compiler.targets.dsp import Dsp
-from qrt.compiler.targets.helium import Helium
+from qrt import on_demand
 from qrt.compiler.targets.portable import Portable
-from qrt.compiler.targets.scalar import Scalar
-from qrt.compiler.targets.x86 import Avx2, Avx512, Avx512Vbmi, Avx512Vnni, AvxVnni
 
 Isa = Portable
 
-INSTRUCTION_SETS = {
-    isa.name: isa()
-    for isa in (
-        Avx512Vbmi,
-        Avx512Vnni,
-        Avx512,
-        AvxVnni,
-        Avx2,
-        NeonI8mm,
-        NeonDot,
-        Neon,
-        Portable,
-        Armv7,
-        Scalar,
-        Dsp,
-        Helium,
-    )
+_CLASSES = {  # by name, each with its module
+    "avx512vbmi": "x86.Avx512Vbmi",
+    "avx512vnni": "x86.Avx512Vnni",
+    "avx512": "x86.Avx512",
+    "avxvnni": "x86.AvxVnni",
+    "avx2": "x86.Avx2",
+    "neoni8mm": "arm.NeonI8mm",
+    "neondot": "arm.NeonDot",
+    "neon": "arm.Neon",
+    "generic": "portable.Portable",
+    "armv7": "armv7.Armv7",
+    "scalar": "scalar.Scalar",
+    "dsp": "dsp.Dsp",
+    "helium": "helium.Helium",
+    "simd128": "wasm.Simd128",
 }
+
+
+class _OnDemand(dict[str, Isa]):
+    """A process that starts cold imports only the instruction set that it compiles for."""
+
+    def __missing__(self, name: str) -> Isa:
+        module, own = _CLASSES[name].split(".")
+        return self.setdefault(name, getattr(on_demand.module(f"{__name__}.{module}"), own)())
+
+
+INSTRUCTION_SETS = _OnDemand()
