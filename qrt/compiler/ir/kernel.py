@@ -61,6 +61,7 @@ class Kernel(Builder):
         self._tables: dict[Hashable, Pointer] = {}
         self._loaded: dict[tuple[int, np.dtype, int], Value] = {}
         self._entries: dict[tuple[int, np.dtype], tuple[Loaded, Value]] = {}
+        self._entry_words: list[int] = []
         self._loaded_table = Buffer.of(np.zeros(0, I64))
         self._atoms: dict[Atom, Value] = {}
 
@@ -137,19 +138,19 @@ class Kernel(Builder):
         return self._loaded[key]
 
     def _load_alone(self, number: Loaded, dtype: np.dtype) -> Value:
-        """Each Loaded object has its own entry, so that numbers which are equal by chance do not
-        change the text. An entry is an int32, or two for 64 bits."""
+        """An entry for each Loaded object, so that numbers equal by chance do not change the text.
+
+        It is an int32, or two of them for 64 bits.
+        """
         if (key := (id(number), dtype)) not in self._entries:
-            table = self._loaded_table
-            words = np.array([number], I64).view(I32)[: ceil_div(dtype.itemsize, I32.itemsize)]
-            entry = self.pointer(table).view(I32) + table.size
+            table, count = self._loaded_table, ceil_div(dtype.itemsize, I32.itemsize)
+            entry = self.pointer(table).view(I32) + len(self._entry_words)
             with self.at_entry():
-                halves = [(entry + at).load() for at in range(len(words))]
-                value = (
-                    concatenate(halves).view(dtype) if len(words) > 1 else halves[0].astype(dtype)
-                )
+                words = entry.load(count)
+                value = words.astype(dtype) if count == 1 else words.view(dtype)
             self._entries[key] = number, value  # The object is kept, so that its id stays its own.
-            table.data = np.append(table.data if table.size else words[:0], words)
+            self._entry_words += np.array([number], I64).view(I32)[:count].tolist()
+            table.data = np.array(self._entry_words, I32)
             table.dtype, table.size = I32, len(table.data)
         return self._entries[key][1]
 
