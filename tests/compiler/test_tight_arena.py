@@ -2,9 +2,12 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from tests.compiler.networks import Network
+from tests.compiler.test_random_programs import KINDS, WIDTH, RandomProgram
+from tests.kit import model_of, random_array
 from tests.kit.firmware import assert_exports
 
 TARGETS = ["cortex-m4", "cortex-m55"]
@@ -68,3 +71,11 @@ def test_upsampling(size, most_bytes):
     net = Network("int8")
     model = net.model(net.resize("RESIZE_NEAREST_NEIGHBOR", net.input(1, 20, 20, 5), *size))
     assert assert_exports(model, "cortex-m4").code.arena_bytes < most_bytes + ROOM
+
+
+@pytest.mark.parametrize(("target", "seed"), [("cortex-m4", 2), ("cortex-m55", 1)])
+def test_loops_and_branches(target, seed):
+    data = [random_array(kind.shape, seed=at) for at, kind in enumerate(KINDS[1:-1])]
+    runs = [[np.array(at, np.int32), *data, random_array((0, WIDTH))] for at in range(2)]
+    model = model_of(*RandomProgram(seed).graphs)
+    assert_exports(model, target, runs=runs, tolerance=1e-4, capacity_scale=4)

@@ -304,7 +304,7 @@ class _SingleRows(_Emitter):
         super().__init__(k, op)
         self.most_registers = max(_MOST_REGISTERS, _MOST_FLOATS // self.lanes)
         spare = k.isa.registers - _OPERAND_REGISTERS
-        fitting = range(1, min(spare // self.most_registers, _MOST_SHARING_ROWS) + 1)
+        fitting = range(1, min(max(spare // self.most_registers, 1), _MOST_SHARING_ROWS) + 1)
         # These two decide the order of the sums, so they do not depend on the threads.
         self.bundle = 1 if is_live([self.rows]) else max(n for n in fitting if self.rows % n == 0)
         most_keys = min(self.lanes, _MOST_BROADCASTS, spare // self.bundle)
