@@ -19,7 +19,8 @@ import numpy as np
 from qrt.errors import InputError, naming
 from qrt.io import sources, text_tables
 from qrt.io.files import File, Line, Row
-from qrt.io.manifests import LABEL_TITLES, is_manifest, read_manifest
+from qrt.io.label_columns import LABEL_TITLES
+from qrt.io.manifests import is_manifest, read_manifest
 from qrt.io.rows import ArrayOnDisk, open_arrays, read_row
 from qrt.io.splits import Split, split_folders, split_of, splits_among
 from qrt.io.tables import as_title, whole_number

@@ -101,7 +101,7 @@ def read_table(text: str, is_data: IsData) -> Table:
         sample = [line for line in lines if line.strip(_DELIMITERS + "\n")][-_SAMPLED_LINES:]
         delimiter = max(_DELIMITERS, key=lambda mark: _regularity(sample, mark, is_data))
     rows = _rows(lines, delimiter)
-    width, _ = _usual_width(rows[-_SAMPLED_LINES:], is_data)
+    width, _ = usual_width(rows[-_SAMPLED_LINES:], is_data)
     full = (at for at, (_, cells) in enumerate(rows) if len(cells) >= width and is_data(cells))
     start = next(full, len(rows))
     # A short row that only looks like data, such as "Exported,2024", has a header below it.
@@ -114,13 +114,13 @@ def read_table(text: str, is_data: IsData) -> Table:
 
 def _regularity(lines: list[str], delimiter: str, is_data: IsData) -> tuple[int, bool]:
     try:
-        width, count = _usual_width(_rows(lines, delimiter), is_data)
+        width, count = usual_width(_rows(lines, delimiter), is_data)
     except InputError:  # with the wrong delimiter, a long line is too long for one cell
         return 0, False
     return count, width > 1
 
 
-def _usual_width(rows: list[TableRow], is_data: IsData) -> tuple[int, int]:
+def usual_width(rows: list[TableRow], is_data: IsData = bool) -> tuple[int, int]:
     """And how many rows of data have it."""
     widths = Counter(len(cells) for _, cells in reversed(rows) if is_data(cells))
     return widths.most_common(1)[0] if widths else (0, 0)

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from qrt.io import sources, text_tables
 from qrt.io.files import File, Line, read_lines
+from qrt.io.tables import is_remark
 
 _SAMPLED_LINES = 50
+_CELL = re.compile(r'[^\s,;|"]+')
+_NUMBER = re.compile(r"[-+]?\d+(\.\d*)?([eE][-+]?\d+)?")
 
 
 def may_be_text(path: Path) -> bool:
@@ -19,10 +23,17 @@ def may_be_text(path: Path) -> bool:
 
 
 def holds_numbers(file: File) -> bool:
-    """Whether most of its first lines have no letter, as those of token ids."""
+    """Whether it starts as a table of token ids does, with few words for a title and a header."""
     with contextlib.closing(read_lines(file)) as lines:
         head = list(itertools.islice(filter(str.strip, lines), _SAMPLED_LINES))
-    return 2 * sum(any(map(str.isalpha, line)) for line in head) < len(head)
+    numbers = words = 0
+    for cells in (_CELL.findall(line) for line in head if not is_remark(line)):
+        count = sum(bool(_NUMBER.fullmatch(cell)) for cell in cells)
+        if count > 2 * (len(cells) - count):
+            numbers += count
+        else:
+            words += len(cells)
+    return 2 * numbers > words
 
 
 def read_texts(file: File) -> Iterator[Line]:

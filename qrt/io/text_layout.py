@@ -44,8 +44,8 @@ def find_layout(
     tensors = {at: graph.tensors[index] for at, index in inputs.items()}
     if any("kv_cache" in name for at in tensors for name in names[at]):
         raise OptionError(
-            "the model is a decoder with a cache, and takes no whole texts: ask it with "
-            "`qrt generate`, and quantize it with --activations float and no inputs"
+            "the model is a decoder with a cache, and has no one result for a text: "
+            "ask it with `qrt generate`"
         )
     tables = {at: _table_indexed_by(graph, index) for at, index in inputs.items()}
     roles: dict[int, Role] = {}

@@ -10,18 +10,17 @@ import contextlib
 import csv
 import itertools
 import json
-import re
 import statistics
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from qrt.errors import InputError
 from qrt.io.files import File, Line, read_lines
-from qrt.io.manifests import LABEL_TITLES, labelled_rows
+from qrt.io.label_columns import LABEL_TITLES, labelled_rows
 from qrt.io.splits import Split
-from qrt.io.tables import Table, TableRow, as_title, declared_delimiter, split_rows
+from qrt.io.tables import Table, TableRow, as_title, declared_delimiter, split_rows, usual_width
 
 _TEXT_TITLES = (
     *("text", "texts", "sentence", "sentences", "review", "comment", "message", "tweet"),
@@ -30,7 +29,6 @@ _TEXT_TITLES = (
 _LABEL_TITLES = (*LABEL_TITLES, "sentiment", "intent", "topic", "emotion")
 _JSON_SUFFIXES = (".jsonl", ".ndjson")
 _DELIMITERS = "\t;|,"  # of two that serve equally well, the first is taken
-_FASTTEXT_LINE = re.compile(r"__label__(\S+)\s+(.*)")
 _SAMPLED_ROWS = 200
 _PROSE_WORDS = 3  # on average. Names, dates and labels have fewer.
 
@@ -71,7 +69,7 @@ def _open(file: File) -> tuple[Table, Iterator[TableRow]]:
     if not head:
         raise InputError("the file has no text")
     is_one_column = [as_title(cell) for cell in head[0].cells] in (["text"], ["sentence"])
-    width = 1 if is_one_column else _usual_width(head)[0]
+    width = 1 if is_one_column else usual_width(head)[0]
     start = _first_of_data(head, width)
     if start == len(head):
         raise InputError("the file has a header, but no text")
@@ -87,8 +85,6 @@ def _rows(file: File) -> tuple[str, Iterator[TableRow]]:
         head = list(itertools.islice(lines, _SAMPLED_ROWS))
     if file.path.suffix.lower() in _JSON_SUFFIXES:
         return "", _json_rows(file)
-    if head and head[0].startswith("__label__"):
-        return "", _fasttext_rows(file)
     declared = declared_delimiter(head[0]) if head else None
     delimiter = declared or _delimiter(head)
 
@@ -111,17 +107,11 @@ def _delimiter(lines: list[str]) -> str:
     def regularity(delimiter: str) -> float:
         quoting = csv.QUOTE_NONE if delimiter == "\t" else csv.QUOTE_MINIMAL
         rows = list(split_rows(lines, delimiter, quoting=quoting))
-        width, count = _usual_width(rows)
+        width, count = usual_width(rows)
         return count / len(rows) if width > 1 else 0
 
     shares = {delimiter: regularity(delimiter) for delimiter in _DELIMITERS}
     return max(shares, key=shares.__getitem__) if any(shares.values()) else ","
-
-
-def _usual_width(rows: list[TableRow]) -> tuple[int, int]:
-    """And how many rows have it."""
-    widths = Counter(len(cells) for _, cells in reversed(rows))
-    return widths.most_common(1)[0] if rows else (0, 0)
 
 
 def _first_of_data(rows: list[TableRow], width: int) -> int:
@@ -183,13 +173,3 @@ def _json_rows(file: File) -> Iterator[TableRow]:
             yield TableRow(0, keys)
         values = map(record.get, keys)
         yield TableRow(number, ["" if x is None else str(x).strip() for x in values])
-
-
-def _fasttext_rows(file: File) -> Iterator[TableRow]:
-    yield TableRow(0, ["label", "text"])
-    for number, line in enumerate(map(str.strip, read_lines(file)), 1):
-        found = _FASTTEXT_LINE.fullmatch(line)
-        if found and not found[2].startswith("__label__"):
-            yield TableRow(number, [*found.groups()])
-        elif line:
-            raise InputError(f"line {number} must have one __label__, and then its text")

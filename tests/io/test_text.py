@@ -19,7 +19,6 @@ TABLES = {
     "excel.csv": 'label;text\npos;"it is ""good"", very"\nneg;# 1 bad film\npos;"café; a film"\n',
     "pandas.csv": ",text,label\n" + "".join(f"{n},{x}\n" for n, x in enumerate(CSV.splitlines())),
     "tabs.txt": "".join(f"{label}\t{text}\n" for text, label in ROWS),
-    "fasttext.txt": "".join(f"__label__{label} {text}\n" for text, label in ROWS),
     "hub.jsonl": '{"text": "it is \\"good\\", very", "label": "pos"}\n'
     '{"label": "neg", "text": "# 1 bad film"}\n\n{"text": "caf\\u00e9; a film", "label": "pos"}',
 }
