@@ -17,6 +17,8 @@ BUFFER_NAME = "TFLITE_METADATA"
 IDENTIFIER = b"M001"
 # For what that schema has no field: JSON, a list with a "fit" or a "window" for each input.
 EXTRA_BUFFER_NAME = "qrt_inputs"
+# Hugging Face's names. That schema has no unit for the first, so a model's file is known by these.
+HUB_TOKENIZERS = ("tokenizer.json", "tokenizer.model")
 FEATURE, IMAGE, AUDIO = 1, 2, 4  # members of the union Properties
 NORMALIZATION = 1  # a member of the union UnitOptions
 AXIS_LABELS, VALUE_LABELS, CALIBRATION = 2, 3, 4  # the types of files

@@ -9,14 +9,12 @@ from pathlib import Path
 from typing import Literal
 
 from qrt.errors import InputError, ModelError, naming
-from qrt.format.metadata import Metadata
+from qrt.format.metadata import HUB_TOKENIZERS, Metadata
 from qrt.limits import limits
 from qrt.tokenizing import vocabularies
 from qrt.tokenizing.tokenizer import Tokenizer, open_tokenizer
 
 Form = Literal["whole", "compressed", "wordpiece", "words"]
-
-HUB_TOKENIZERS = ("tokenizer.json", "tokenizer.model")
 
 _FILE_NAMES = (*HUB_TOKENIZERS, "spiece.model", "vocab.txt")  # the most telling first
 _PARTS: dict[str, Form] = {
@@ -40,14 +38,22 @@ class TokenizerFile:
 
     def open(self) -> Tokenizer:
         with naming(self.name):
-            match self.form:
-                case "compressed":
-                    return open_tokenizer(decompressed(self.content))
-                case "wordpiece":
-                    return open_tokenizer(vocabularies.wordpiece(self.content))
-                case "words":
-                    return open_tokenizer(vocabularies.words(self.content, self.delimiter))
-            return open_tokenizer(self.content)
+            return open_tokenizer(self._whole())
+
+    def as_hub_file(self) -> tuple[str, bytes]:
+        """Its name and content as one of HUB_TOKENIZERS, which a model may carry."""
+        content, (as_json, as_pieces) = self._whole(), HUB_TOKENIZERS
+        return as_json if content.lstrip().startswith(b"{") else as_pieces, content
+
+    def _whole(self) -> bytes:
+        match self.form:
+            case "compressed":
+                return decompressed(self.content)
+            case "wordpiece":
+                return vocabularies.wordpiece(self.content)
+            case "words":
+                return vocabularies.words(self.content, self.delimiter)
+        return self.content
 
 
 def read_tokenizer(path: Path) -> TokenizerFile:
@@ -70,7 +76,9 @@ def read_tokenizer(path: Path) -> TokenizerFile:
 def own_tokenizer(
     parts: Mapping[str, memoryview], metadata: Metadata | None
 ) -> TokenizerFile | None:
-    """The one that a model's metadata names, or else that of its container."""
+    """The one that a model carries, or that its metadata names, or else that of its container."""
+    if metadata and (carried := [name for name in HUB_TOKENIZERS if name in metadata.files]):
+        return TokenizerFile(carried[0], metadata.files[carried[0]])
     if metadata and (named := metadata.tokenizer) and named.file in metadata.files:
         content = metadata.files[named.file]
         if named.kind == "sentencepiece":  # of ALBERT, for which MediaPipe lowercases

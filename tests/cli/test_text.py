@@ -2,11 +2,17 @@
 
 import json
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import qrt as api
+from qrt.format import load
+from qrt.format.metadata import read_metadata
+from qrt.format.writer import write_model
+from qrt.format.writer.metadata import MetadataEditor
+from qrt.tokenizing.files import read_tokenizer
 from tests.kit import GraphBuilder, constant, one_operator, tensor, variable
 from tests.kit.containers import litertlm_file, task_file
 from tests.kit.language import sentencepiece_model
@@ -129,7 +135,9 @@ def test_a_model_of_words_takes_text_and_still_takes_ids(fed, saved):
         row_model(5), words, inputs=[{"process_units": [{"options": (6, options)}]}]
     )
     assert fed(saved(model), saved(b"It isn't... good!", "a.txt")) == [[[1, 2, 7, 4, 0]]]
-    assert fed(saved(model), saved(b"5 4 3 2 1\n", "a.txt")) == [[[5, 4, 3, 2, 1]]]
+    for ids in b"5 4 3 2 1\n", b"My ids\na,b,c,d,e\n5,4,3,2,1", b"# by hand\n5e0 4e0 3e0 2e0 1e0":
+        assert fed(saved(model), saved(ids, "a.txt")) == [[[5, 4, 3, 2, 1]]]
+    assert fed(saved(model), saved(b"good\nin 1984\n42", "a.txt"))[0] == [[1, 4, 0, 0, 0]]
 
 
 def test_a_string_input_needs_no_tokenizer(fed, saved):
@@ -225,5 +233,14 @@ def test_train(qrt, saved, folder, length, trainable):
         saved("\n".join(texts).encode(), f"data/{name}.txt")
     options = *GIVEN, "--trainable", trainable, "--learning-rate", 0.02, "--validation", 0
     assert qrt("train", saved(sentiment(length)), "data", "-o", "out.tflite", *options).status == 0
-    found = qrt("run", "out.tflite", saved(b"a good film", "a.txt"), *GIVEN, "--no-jit", "--json")
+    found = qrt("run", "out.tflite", saved(b"a good film", "a.txt"), "--no-jit", "--json")
     assert found.json["predictions"][0]["classes"][0]["label"] == "applause"
+
+
+def test_a_tokenizer_stays_with_a_model_but_for_firmware():
+    editor = MetadataEditor(load(sentiment()))
+    editor.set_tokenizer(*read_tokenizer(Path("vocab.txt")).as_hub_file())
+    model, carried = editor.finished()
+    for name, expected in ("q.tflite", ["tokenizer.json"]), ("q.h", []):
+        api.quantize(write_model(model, files=carried), "lines.txt", name, activations="float")
+        assert list(read_metadata(load(name)).files) == expected

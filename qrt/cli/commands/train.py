@@ -125,7 +125,8 @@ def main(arguments: argparse.Namespace) -> int:
     preprocessing = known_preprocessing(model) | examples.preprocessing
 
     def save() -> list[str]:
-        return learner.save(destination, fitting.weights, preprocessing, classes.missing_names)
+        names, tokenizer = classes.missing_names, given.tokenizer
+        return learner.save(destination, fitting.weights, preprocessing, names, tokenizer)
 
     is_comparable = arguments.keep_head and examples.validation
     accuracy_before = fitting.measure(examples.validation).accuracy if is_comparable else 0

@@ -7,9 +7,11 @@ from pathlib import Path
 
 from qrt.errors import InputError
 from qrt.format import c_array, containers, litertlm
+from qrt.format.archive import Archive
 from qrt.format.files import ModelFile
 from qrt.format.schema import CIRCLE, TFLITE
 from qrt.format.writer import circle_operators, write_model
+from qrt.format.writer.metadata import without_tokenizer
 from qrt.graph import Model
 from qrt.writing import writing
 
@@ -68,6 +70,8 @@ class Destination:
 
     def model_bytes(self, model: Model, files: Mapping[str, bytes] | None = None) -> bytes:
         """As `write_model`, in the dialect that the name asks for."""
+        if self.path and c_array.names_c_source(self.path):  # Firmware has no use for a tokenizer.
+            files = without_tokenizer(Archive(model.content) if files is None else files)
         return write_model(model, files=files, dialect=self._dialect)
 
     def content(self, model: bytes, others: Mapping[Place, bytes] | None = None) -> bytes:

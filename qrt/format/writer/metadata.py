@@ -17,6 +17,7 @@ from qrt.format.metadata import (
     CALIBRATION,
     EXTRA_BUFFER_NAME,
     FEATURE,
+    HUB_TOKENIZERS,
     IDENTIFIER,
     IMAGE,
     NORMALIZATION,
@@ -45,6 +46,10 @@ def with_preprocessing(model: Model, inputs: Mapping[int, Preprocessing]) -> tup
     editor = MetadataEditor(model)
     editor.set_preprocessing(inputs)
     return editor.finished()
+
+
+def without_tokenizer(files: Mapping[str, bytes]) -> Files:
+    return {name: files[name] for name in files if name not in HUB_TOKENIZERS}
 
 
 class MetadataEditor:
@@ -77,6 +82,10 @@ class MetadataEditor:
             fit = extra.fit if used.fit in (None, _USUAL_FIT) else used.fit
             self._extras[position] = Preprocessing(fit=fit, window=used.window or extra.window)
             self._is_changed = True
+
+    def set_tokenizer(self, name: str, content: bytes) -> None:
+        """`name` is one of HUB_TOKENIZERS."""
+        self._files = without_tokenizer(self._files) | {name: content}
 
     def drop_score_tuning(self) -> None:
         """Calibrations and thresholds were fitted to the scores of the old weights."""

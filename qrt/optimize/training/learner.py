@@ -27,6 +27,7 @@ from qrt.optimize.training.settings import Settings, number
 from qrt.optimize.training.signatures import with_first_output, without_outdated_signatures
 from qrt.optimize.training.step import Result, TrainingStep, TrainingSteps
 from qrt.predict.heads import Head, producer
+from qrt.tokenizing.files import TokenizerFile
 
 _LARGEST = 1e30  # Sums saturate at the largest float32, so anything beyond this counts as infinite.
 # Adam moves each weight by about the learning rate, and a logit by up to that times the sum of the
@@ -176,6 +177,7 @@ class Learner:
         arrays: Mapping[str, np.ndarray],
         preprocessing: Mapping[int, Preprocessing],
         class_names: Sequence[str] = (),
+        tokenizer: TokenizerFile | None = None,
     ) -> list[str]:
         """The model with a snapshot's weights. Returns the keys of the signatures that it lost.
 
@@ -191,6 +193,8 @@ class Learner:
         trained = without_outdated_signatures(trained, self._source)
         description = MetadataEditor(with_first_output(trained, self._anatomy.output))
         description.set_preprocessing(preprocessing)
+        if tokenizer:
+            description.set_tokenizer(*tokenizer.as_hub_file())
         description.drop_score_tuning()
         if labels:
             description.replace_outputs()
