@@ -24,7 +24,7 @@ qrt quantize model.tflite samples.npy -o int4.tflite --weights int4 --min-snr 20
 qrt quantize model.tflite photos/ -o mixed.tflite --io float --keep 0 --keep SOFTMAX
 qrt quantize model.tflite -o dynamic.tflite --activations float
 qrt quantize model.tflite -o blockwise.tflite --block-size 32
-qrt quantize chat.litertlm -o small.litertlm --activations float
+qrt quantize chat.litertlm sample.txt -o small.litertlm --block-size 32
 """
 
 _WORST_LAYERS = 5
@@ -94,7 +94,8 @@ def main(arguments: argparse.Namespace) -> int:
         options.input_options(arguments),
         or_largest=not arguments.inputs and names_a_container(arguments.output),
     )
-    report = quantize_loaded(model, arguments.inputs, arguments.output, recipe, terminal.progress)
+    inputs = arguments.inputs or None
+    report = quantize_loaded(model, inputs, arguments.output, recipe, terminal.progress)
     if arguments.json:
         figures = {name: value for name, value in vars(report).items() if name != "content"}
         terminal.show_json({"output": arguments.output, **figures})

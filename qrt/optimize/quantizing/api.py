@@ -15,19 +15,20 @@ import numpy as np
 from qrt.diagnose.micro import graph_faults
 from qrt.errors import Error, InputError
 from qrt.format import c_array, load
-from qrt.format.files import models_in
+from qrt.format.files import ModelFile, models_in
 from qrt.format.writer.destination import Destination, Place, names_a_container
 from qrt.format.writer.metadata import with_preprocessing
 from qrt.graph import Model, is_quantized
 from qrt.io.files import check_destination
 from qrt.optimize.quantizing import advice
-from qrt.optimize.quantizing.choosing import Chooser
+from qrt.optimize.quantizing.choosing import Choice, Chooser
 from qrt.optimize.quantizing.judging import Judge
+from qrt.optimize.quantizing.language import Corpus, spec_if_decoder
 from qrt.optimize.quantizing.quantizer import Candidate
-from qrt.optimize.quantizing.reading import Reading, gather
+from qrt.optimize.quantizing.reading import Reading, gather, text_paths
 from qrt.optimize.quantizing.recipe import Recipe
-from qrt.optimize.quantizing.report import Report, layer_reports, output_reports
-from qrt.optimize.quantizing.runtimes import MICRO, runtime_for
+from qrt.optimize.quantizing.report import Report, layer_reports, with_figures
+from qrt.optimize.quantizing.runtimes import LITERT_LM, MICRO, runtime_for
 from qrt.optimize.quantizing.samples import Progress, Samples, no_progress
 from qrt.predict.loaded import InputOptions, LoadedModel, ModelOptions
 from qrt.runtime.executor import Executor
@@ -118,10 +119,53 @@ def quantize_loaded(
     destination = Destination(output, model.model, model.file)
     if destination.is_container and recipe.io is None:  # Its runtime feeds the types that it had.
         recipe = replace(recipe, io="float")
-    reading = Reading()
-    samples = gather(model, () if inputs is None else inputs, reading, progress)
+    reading, spec = Reading(), spec_if_decoder(model.model)
+    texts = text_paths(model, inputs, reading) if spec else []
+    if spec and (texts or inputs is None):
+        recipe = _for_decoder(recipe)
+    samples = gather(model, () if inputs is None or texts else inputs, reading, progress)
     if output:
         check_destination(output, reading.files)
+    if spec and texts:
+        corpus = Corpus(model, spec, texts, progress)
+        report = _quantized_decoder(model, recipe, corpus, reading, destination)
+    else:
+        report = _for_destination(model, recipe, samples, reading, destination)
+    report.notes.extend(destination.notes)
+    if output:
+        destination.save(report.content)
+    return report
+
+
+def _for_decoder(recipe: Recipe) -> Recipe:
+    if recipe.activations not in (None, "float") or recipe.has_goal:
+        raise InputError(
+            "a language model keeps float activations, and its layers are not mended: choose its "
+            "weights with --weights or --block-size, without --activations or a --min- option"
+        )
+    runtime = LITERT_LM if recipe.runtime.has_dynamic_range else recipe.runtime
+    return replace(recipe, activations="float", runtime=runtime)
+
+
+def _quantized_decoder(
+    model: LoadedModel, recipe: Recipe, corpus: Corpus, reading: Reading, destination: Destination
+) -> Report:
+    samples = corpus.prefills()
+    prefill = LoadedModel(model.file, samples.options)
+    choice = _choice(prefill, recipe, samples, None, reading, destination)
+    report = _in_container(_report(model, choice, reading), model, recipe, destination)
+    file = model.file._replace(content=memoryview(report.content))
+    if destination.is_container:
+        file = next(x for x in models_in(ModelFile(file.content)) if x.place == model.file.place)
+    report = with_figures(
+        report, *corpus.judged(file), len(corpus.calibrating), len(corpus.held_out)
+    )
+    return replace(report, answers="next token")
+
+
+def _for_destination(
+    model: LoadedModel, recipe: Recipe, samples: Samples, reading: Reading, destination: Destination
+) -> Report:
     if not len(samples) and not recipe.is_dynamic:
         way_out = "give about 100"
         if recipe.runtime.has_dynamic_range:
@@ -129,7 +173,7 @@ def quantize_loaded(
         raise InputError(f"integer activations need sample inputs to calibrate on: {way_out}")
     if not len(samples) and recipe.has_goal:
         raise InputError("a least signal-to-noise ratio or agreement needs inputs to measure on")
-    report = _quantized(model, recipe, samples, reading, destination)
+    report, output = _quantized(model, recipe, samples, reading, destination), destination.path
     if (
         output
         and _is_for_firmware(output, model, recipe)
@@ -137,18 +181,15 @@ def quantize_loaded(
     ):
         report = _quantized(model, replace(recipe, runtime=MICRO), samples, reading, destination)
         report.notes.append(f"{output.name} is C, so the model was made for TFLite Micro")
-    if destination.is_container:
-        report = _in_container(report, model, recipe, destination)
-    report.notes.extend(destination.notes)
-    if output:
-        destination.save(report.content)
-    return report
+    return _in_container(report, model, recipe, destination)
 
 
 def _in_container(
     report: Report, model: LoadedModel, recipe: Recipe, destination: Destination
 ) -> Report:
     """Unless one model was chosen, the others get dynamic range, which needs no samples."""
+    if not destination.is_container:
+        return report
     whole = model.file.outermost
     others: dict[Place, bytes] = {}
     weights_only = Recipe(activations="float", per_tensor_dense=recipe.per_tensor_dense)
@@ -167,10 +208,8 @@ def _in_container(
             report.notes.append(f"{name} is copied as it is: {error}")
             continue
         others[file.place] = done.content
-        report.notes.append(
-            f"{name} has {done.weights} weights too: "
-            f"{done.bytes_after:,} bytes, from {done.bytes_before:,}"
-        )
+        sizes = f"{done.bytes_after:,} bytes, from {done.bytes_before:,}"
+        report.notes.append(f"{name} is quantized too: {sizes}")
     content = destination.content(report.content, others)
     return replace(
         report, content=content, bytes_before=len(whole.content), bytes_after=len(content)
@@ -200,7 +239,7 @@ def _require_float(model: Model) -> None:
 def _quantized(
     model: LoadedModel, recipe: Recipe, samples: Samples, reading: Reading, destination: Destination
 ) -> Report:
-    warnings = [*model.warnings, *reading.warnings, *advice.about_scale(model, samples)]
+    warnings = list(advice.about_scale(model, samples))
     calibrating, held_out = samples.split()
     judge = Judge(model, held_out) if len(samples) else None
     # A few held-out inputs cannot tell ruin from bad luck. But a goal is a promise about those.
@@ -208,7 +247,25 @@ def _quantized(
     trial = judge
     if judge and has_few and not recipe.has_goal:
         trial = judge.on(samples.at_most(_TRIAL_SAMPLES))
+    choice = _choice(model, recipe, calibrating, trial, reading, destination)
+    if not judge:
+        return _report(model, choice, reading)
+    quality = choice.quality if choice.quality and trial is judge else judge(choice.executor)
+    seconds = _seconds([judge.executor, choice.executor], next(iter(held_out)))
+    warnings += advice.about_inputs(model, recipe, choice, judge, len(samples))
+    warnings += advice.about_result(recipe, choice, len(held_out))
+    report = _report(model, choice, reading, warnings)
+    return with_figures(report, quality, seconds, len(calibrating), len(held_out))
 
+
+def _choice(
+    model: LoadedModel,
+    recipe: Recipe,
+    samples: Samples,
+    judge: Judge | None,
+    reading: Reading,
+    destination: Destination,
+) -> Choice:
     def to_file(candidate: Candidate) -> bytes:
         quantized, files = recipe.runtime.finished(candidate.model, model.model), None
         # The ranges hold for inputs that are made as the samples were, so the file says how.
@@ -216,14 +273,14 @@ def _quantized(
             quantized, files = with_preprocessing(quantized, reading.learnt)
         return destination.model_bytes(quantized, files)
 
-    choice = Chooser(model, recipe, calibrating, trial, to_file).choose()
-    quality = None
-    seconds: Sequence[float | None] = None, None
-    if judge:
-        quality = choice.quality if trial is judge else judge(choice.executor)
-        seconds = _seconds([judge.executor, choice.executor], next(iter(held_out)))
-        warnings += advice.about_inputs(model, recipe, choice, judge, len(samples))
-        warnings += advice.about_result(recipe, choice, len(held_out))
+    return Chooser(model, recipe, samples, judge, to_file).choose()
+
+
+def _report(
+    model: LoadedModel, choice: Choice, reading: Reading, findings: Sequence[str] = ()
+) -> Report:
+    """Without the figures that need inputs."""
+    warnings = [*model.warnings, *reading.warnings, *findings]
     written = load(choice.content).signatures
     if dropped := [key for key in model.model.signatures if key not in written]:
         warnings.append(f"TFLite Micro runs only the first graph, so the file lacks {dropped}")
@@ -237,14 +294,14 @@ def _quantized(
         reasons=choice.reasons,
         bytes_before=len(model.model.content),
         bytes_after=len(choice.content),
-        seconds_before=seconds[0],
-        seconds_after=seconds[1],
-        snr=quality.snr if quality else None,
-        agreement=quality.agreement if quality else None,
-        answers=quality.answers[0] if quality and quality.agreement is not None else None,
-        outputs=output_reports(quality) if quality else [],
-        calibrated_on=len(calibrating),
-        checked_on=len(held_out),
+        seconds_before=None,
+        seconds_after=None,
+        snr=None,
+        agreement=None,
+        answers=None,
+        outputs=[],
+        calibrated_on=0,
+        checked_on=0,
         layers=list(layer_reports(choice.quantizer, choice.candidate)),
         skipped=reading.skipped,
         notes=[*reading.notes, *advice.notes(choice.quantizer)],

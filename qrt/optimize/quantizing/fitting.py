@@ -55,10 +55,11 @@ class Fitter:
         self._products = {n: p for n, p in products.items() if p.has_rows and p.depth > 1}
         replayed = {at for _, (op, p) in placed if p.activations != FLOAT for at in op.outputs}
         read = {at for operator in quantized.values() for at in operator.inputs if at != OMITTED}
+        retyped = (at for at, new in zip(graph.inputs, builder.inputs) if new != at)
         # Indices from an integer operator are recorded too, as they may set a shape.
         self._recorded = sorted(
             at
-            for at in read.union(graph.inputs)
+            for at in read.union(retyped)
             if graph.tensors[at].data is None
             and not graph.tensors[at].is_variable
             and (at not in replayed or graph.tensors[at].type != FLOAT)

@@ -26,12 +26,26 @@ def prepared(
     samples: Iterable[Sequence[np.ndarray]] = (),
 ) -> Graph:
     """A runtime that cannot resize its inputs gets them in the shapes of the samples."""
-    graph = _folded(inline_composites(model, model.graphs[index]))
+    graph = model.graphs[index]
+    if runtime.runs_composites:
+        graph = _folded(graph)
+        if not any(_is_composite_with_weights(graph, operator) for operator in graph.operators):
+            return substituted(graph, without_adj_x, _with_integer_kernels)
+    graph = _folded(inline_composites(model, graph))
     if not graph.operators:
         return graph
     graph = _with_shapes(with_graph(model, index, graph), index)
     graph = runtime.lowered(with_graph(model, index, graph), index, samples)
     return substituted(graph, without_adj_x, _with_integer_kernels)
+
+
+def _is_composite_with_weights(graph: Graph, operator: Operator) -> bool:
+    """Only its decomposition shows how they can be quantized."""
+    operands = (graph.tensors[at] for at in operator.inputs if at != OMITTED)
+    has_weights = any(
+        x.has_data and x.type == FLOAT and x.size > max(x.shape, default=1) for x in operands
+    )
+    return operator.name == "STABLEHLO_COMPOSITE" and has_weights
 
 
 def _with_shapes(model: Model, index: int) -> Graph:

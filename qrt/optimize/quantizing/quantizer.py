@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Container, Hashable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 
 from qrt.backend_cpu.registry import Trait
@@ -17,7 +17,7 @@ from qrt.optimize.quantizing.fitting import Fitter
 from qrt.optimize.quantizing.kernels import ALL_FLOAT, FLOAT, Precision
 from qrt.optimize.quantizing.placement import Placement, place
 from qrt.optimize.quantizing.prepare import prepared
-from qrt.optimize.quantizing.products import Product, sharing_weights
+from qrt.optimize.quantizing.products import Product, content_key, is_product, sharing_weights
 from qrt.optimize.quantizing.recipe import Recipe, find_layers
 from qrt.optimize.quantizing.rewrite import Rewriter, Rounder
 from qrt.optimize.quantizing.samples import Samples
@@ -86,10 +86,13 @@ class Quantizer:
     def fitted(self, overrides: Mapping[int, Precision], *, corrects: bool = True) -> Candidate:
         """Fitted to the samples, if any. If it `corrects`, layers make up for earlier ones."""
         rewriter = self._rewriter(overrides)
-        if not len(self.samples):
-            return self._built(rewriter, _plainly, overrides)
-        fitter = Fitter(self.model, self.index, rewriter.placement, rewriter.builder, self.samples)
-        return self._built(rewriter, partial(fitter.round, corrects=corrects), overrides)
+        rounder: Rounder = _plainly
+        if len(self.samples):
+            placement, builder = rewriter.placement, rewriter.builder
+            fitter = Fitter(self.model, self.index, placement, builder, self.samples)
+            rounder = partial(fitter.round, corrects=corrects)
+        candidate = self._built(self.model, rewriter, rounder, overrides)
+        return replace(candidate, model=self._with_other_graphs(candidate))
 
     def varied(self, base: Candidate, overrides: Mapping[int, Precision]) -> Candidate:
         """Quickly: with the weights of `base` wherever their type stays."""
@@ -101,21 +104,19 @@ class Quantizer:
                 self._plainly_rounded[index, format.type] = round_weights(product, format)
             return self._plainly_rounded[index, format.type]
 
-        return self._built(self._rewriter(overrides), rounder, overrides)
+        return self._built(base.model, self._rewriter(overrides), rounder, overrides)
 
     def _rewriter(self, overrides: Mapping[int, Precision]) -> Rewriter:
         placement = self.placement(overrides)
         return Rewriter(self.graph, placement, self.recipe, self.calibration, self.ends)
 
     def _built(
-        self, rewriter: Rewriter, rounder: Rounder, overrides: Mapping[int, Precision]
+        self, model: Model, rewriter: Rewriter, rounder: Rounder, overrides: Mapping[int, Precision]
     ) -> Candidate:
         count = len(self.graph.operators)
         with self.samples.progress(range(count), count, "quantizing") as indices:
             graph = rewriter.rewrite(rounder, indices)
-        model = self.model
-        for index, one in {**self.other_graphs, self.index: graph}.items():
-            model = with_graph(model, index, without_unused_tensors(one))
+        model = with_graph(model, self.index, without_unused_tensors(graph))
         made = {at: rewriter.made(at) for at in rewriter.placement.types}
         activations = {at: tensor for at, tensor in made.items() if tensor.type != FLOAT}
         return Candidate(model, rewriter.placement, overrides, rewriter.weights, activations)
@@ -131,22 +132,61 @@ class Quantizer:
         ends = self.graph.inputs + self.graph.outputs
         return {at: self.recipe.io_type for at in ends if types.get(at, FLOAT) != FLOAT}
 
-    def _other_graphs(self) -> dict[int, Graph]:
+    @property
+    def _other_recipe(self) -> Recipe:
         """Loop bodies and other signatures have no samples, so they get dynamic-range weights."""
-        recipe = self.recipe
-        if not recipe.runtime.has_dynamic_range:
+        if self.recipe.is_dynamic:
+            return self.recipe
+        return Recipe(activations="float", per_tensor_dense=True)
+
+    def _other_graphs(self) -> dict[int, tuple[Graph, Placement]]:
+        """Those that have weights to quantize."""
+        recipe = self._other_recipe
+        if not self.recipe.runtime.has_dynamic_range:
             return {}
-        if not recipe.is_dynamic:
-            recipe = Recipe(activations="float", per_tensor_dense=True)
         spared = set(reachable_graphs(self.model, (self.graph.operators[n] for n in self.kept)))
+        kept = {key for _, key in _layer_keys(self.graph, self.kept)}
         graphs = {}
         for index in range(len(self.model.graphs)):
             if index != self.index and index not in spared:
                 graph = prepared(self.model, index, recipe.runtime)
-                placement = place(graph, recipe)
+                shared = [n for n, key in _layer_keys(graph) if key in kept] if kept else []
+                placement = place(graph, recipe, None, dict.fromkeys(shared, ALL_FLOAT))
                 if any(precision != ALL_FLOAT for precision in placement.precisions):
-                    graphs[index] = Rewriter(graph, placement, recipe).rewrite(_plainly)
+                    graphs[index] = graph, placement
         return graphs
+
+    def _with_other_graphs(self, candidate: Candidate) -> Model:
+        """Signatures that shared a layer's weights still do, so that they agree and stand once."""
+        known: dict[Hashable, Rounded] = {}
+        if self.recipe.is_dynamic and self.other_graphs:
+            known = {
+                key: candidate.weights[n] for n, key in _layer_keys(self.graph, candidate.weights)
+            }
+
+        def rounder(index: int, product: Product, format: Format, x: int) -> Rounded:
+            if (key := _layer_key(product)) not in known:
+                known[key] = round_weights(product, format)
+            return known[key]
+
+        model = candidate.model
+        for index, (graph, placement) in self.other_graphs.items():
+            rewritten = Rewriter(graph, placement, self._other_recipe).rewrite(rounder)
+            model = with_graph(model, index, without_unused_tensors(rewritten))
+        return model
+
+
+def _layer_keys(
+    graph: Graph, among: Container[int] | None = None
+) -> Iterator[tuple[int, Hashable]]:
+    """With each product's index, what tells it in another graph."""
+    for n, operator in enumerate(graph.operators):
+        if (among is None or n in among) and is_product(graph, operator):
+            yield n, _layer_key(Product(graph, operator))
+
+
+def _layer_key(product: Product) -> Hashable:
+    return product.operator.name, content_key(product.weights), product.bias.tobytes()
 
 
 def _plainly(index: int, product: Product, format: Format, x: int) -> Rounded:

@@ -25,9 +25,10 @@ from qrt.io.files import describe
 from qrt.io.inputs import Files, read_steps
 from qrt.io.picture_layout import Normalization
 from qrt.io.samples import Port, TextStep
-from qrt.io.sources import Source, listed
+from qrt.io.sources import Source, find_sources, listed
 from qrt.io.splits import training_folders
 from qrt.io.spool import Spool
+from qrt.io.text_files import may_be_text
 from qrt.optimize.quantizing.samples import Arrays, Progress, Samples
 from qrt.predict.decoders.classes import class_count, class_outputs
 from qrt.predict.job import Input
@@ -67,6 +68,20 @@ def gather(model: LoadedModel, inputs: Any, reading: Reading, progress: Progress
         options = replace(options, jit=False)
     ranges = {at: scale.ends for at, scale in reading.pictured.items()}
     return Samples(spool, range(len(spool)), options, _is_stream(model), ranges, progress)
+
+
+def text_paths(model: LoadedModel, inputs: Any, reading: Reading) -> list[Path]:
+    """The files of `inputs` if all may be text, and otherwise none."""
+    if not _is_paths(inputs) or any("=" in str(x) and not os.path.exists(x) for x in inputs):
+        return []
+    left_out: list[str] = []
+    sources = find_sources(inputs, model.inputs[:1], left_out)
+    paths = [path for source in sources for _, path in source.files]
+    if not all(map(may_be_text, paths)):
+        return []
+    reading.files += paths
+    reading.warnings |= dict.fromkeys(left_out)
+    return paths
 
 
 def _is_paths(inputs: Any) -> bool:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
 from qrt.optimize.quantizing import kernels
 from qrt.optimize.quantizing.deviation import decibels
@@ -49,7 +49,9 @@ class Report:
     seconds_after: float | None
     snr: float | None  # in decibels, of the worst output
     agreement: float | None  # the share of the answers that stay the same
-    answers: str | None  # what those are: "top class", "boxes", "keypoints" or "pixels"
+    answers: (
+        str | None
+    )  # what those are: "top class", "next token", "boxes", "keypoints" or "pixels"
     outputs: list[OutputReport]
     calibrated_on: int
     checked_on: int
@@ -59,8 +61,20 @@ class Report:
     warnings: list[str]
 
 
-def output_reports(quality: Quality) -> list[OutputReport]:
-    return [OutputReport(x.name, x.snr, x.channel_snr(), x.cosine) for x in quality.outputs]
+def with_figures(
+    report: Report, quality: Quality, seconds: Sequence[float], calibrated_on: int, checked_on: int
+) -> Report:
+    return replace(
+        report,
+        seconds_before=seconds[0],
+        seconds_after=seconds[1],
+        snr=quality.snr,
+        agreement=quality.agreement,
+        answers=None if quality.agreement is None else quality.answers[0],
+        outputs=[OutputReport(x.name, x.snr, x.channel_snr(), x.cosine) for x in quality.outputs],
+        calibrated_on=calibrated_on,
+        checked_on=checked_on,
+    )
 
 
 def layer_reports(quantizer: Quantizer, candidate: Candidate) -> Iterator[LayerReport]:

@@ -30,11 +30,16 @@ def no_progress(items: Iterable[Any], total: int | None, description: str) -> An
     return contextlib.nullcontext(items)
 
 
+def held_out_among(positions: Sequence[int], is_stream: bool = False) -> Sequence[int]:
+    count = min(math.ceil(len(positions) / HELD_OUT_EVERY), MOST_HELD_OUT)
+    return positions[-count:] if is_stream else spread(positions[::-1], count)
+
+
 @dataclass(frozen=True)
 class Samples:
     """Some of the runs in a Spool, with the options to run a model on them."""
 
-    spool: Spool[Arrays]
+    spool: Spool[Arrays] | list[Arrays]
     positions: Sequence[int]
     options: ModelOptions
     is_stream: bool  # the state that one run leaves goes on to the next
@@ -59,9 +64,7 @@ class Samples:
         """Those that calibrate, and those that are held out. A lone sample has to be both."""
         if len(self) < 2:
             return self, self
-        count = min(math.ceil(len(self) / HELD_OUT_EVERY), MOST_HELD_OUT)
-        backwards = replace(self, positions=self.positions[::-1]).at_most(count)
-        held_out = set(backwards.positions)
+        held_out = set(held_out_among(self.positions, self.is_stream))
         rest = [position for position in self.positions if position not in held_out]
         return replace(self, positions=rest), replace(self, positions=sorted(held_out))
 

@@ -296,9 +296,11 @@ def test_the_steps_of_an_unrolled_rnn_go_on_sharing_their_weights(activations):
     assert len(report.content) < 3 * 128 * 128 and report.snr > 20
 
 
-def test_signatures_go_on_sharing_their_weights():
+@pytest.mark.parametrize("inputs", [None, correlated(20, 256)])
+def test_signatures_go_on_sharing_their_weights(inputs):
     graph = load(mlp(256, 256)).graphs[0]
-    report = quantized(model_of(graph, graph, signatures={"a": 0, "b": 1}), activations="float")
+    model = model_of(graph, graph, signatures={"a": 0, "b": 1})
+    report = quantized(model, inputs, activations="float")
     assert report.bytes_after < 0.3 * report.bytes_before
     assert list(load(report.content).signatures) == ["a", "b"]
 

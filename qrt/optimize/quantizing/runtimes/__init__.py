@@ -25,6 +25,7 @@ class Runtime:
     """LiteRT. tflite-runtime 2.14 must either run the file rightly too, or refuse it."""
 
     has_dynamic_range = True
+    runs_composites = False  # as kernels of its own, which their decompositions would lose
     _final_rules: tuple[Rule, ...] = (tflite_runtime.without_faults,)
 
     def lowered(self, model: Model, index: int, samples: Iterable[Sequence[np.ndarray]]) -> Graph:
@@ -42,6 +43,12 @@ class Runtime:
                 graph = with_ends_in_place(substituted(graph, *self._final_rules), original)
                 quantized = with_graph(quantized, index, graph)
         return with_shared_weights(quantized)
+
+
+class LiteRtLm(Runtime):
+    """For language models. It updates a KV cache and attends through composites."""
+
+    runs_composites = True
 
 
 class Micro(Runtime):
@@ -97,7 +104,7 @@ def _require_right_in_micro(model: Model) -> None:
         )
 
 
-DESKTOP, MICRO = Runtime(), Micro()
+DESKTOP, LITERT_LM, MICRO = Runtime(), LiteRtLm(), Micro()
 
 
 def runtime_for(numerics: str) -> Runtime:
