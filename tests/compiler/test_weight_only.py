@@ -139,7 +139,8 @@ def test_every_float16():
     graph = GraphBuilder()
     rows = graph.operator("GATHER", [dequantized(graph, constant(table)), IDS], tensor(()))
     (got,) = qrt.Executor(graph.model(rows)).run(np.int32([0, 1, 1]))
-    np.testing.assert_array_equal(got[:2], table.astype(np.float32))
+    with np.errstate(invalid="ignore"):  # Some NaNs signal.
+        np.testing.assert_array_equal(got[:2], table.astype(np.float32))
 
 
 @needs_jit

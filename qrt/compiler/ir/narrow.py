@@ -8,7 +8,7 @@ from __future__ import annotations
 import numpy as np
 
 from qrt.compiler.ir.kernel import Kernel
-from qrt.compiler.ir.values import F16, F32, I16, I32, U32, Operand, Value
+from qrt.compiler.ir.values import F16, F32, I16, I32, U32, Index, Value
 from qrt.compiler.memory.views import View
 
 _HALF_SIGN, _HALF_INFINITY, _LEAST_NORMAL_HALF = 0x8000, 0x7C00, 0x0400
@@ -36,7 +36,7 @@ def as_float(k: Kernel, stored: Value) -> Value:
     return (unsigned | (bits & _HALF_SIGN) << 16).view(F32)
 
 
-def level(k: Kernel, word: Value, field: Operand, per_word: int) -> Value:
+def level(k: Kernel, word: Value, field: Index, per_word: int) -> Value:
     """One of those in a stored word, as a float. They count from its lowest bits."""
     if per_word == 1:
         return as_float(k, word)
