@@ -11,6 +11,7 @@ import abc
 import functools
 import json
 import re
+import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -106,6 +107,8 @@ def open_tokenizer(content: bytes, bytes_as_characters: bool = False) -> Tokeniz
 
 
 class _HuggingFace(Tokenizer):
+    _encoding = threading.Lock()  # Before version 1.0, an option is a flag on the tokenizer.
+
     def __init__(self, description: Any) -> None:
         tokenizers = library("tokenizers")
         try:
@@ -164,12 +167,13 @@ class _HuggingFace(Tokenizer):
 
     def _encode(self, text: str, *, finds_controls: bool) -> list[int]:
         options = {"add_special_tokens": False}
-        if self._is_compiled:
-            options["encode_special_tokens"] = not finds_controls
-        else:
-            self._library.encode_special_tokens = not finds_controls
         try:
-            return [int(id) for id in self._library.encode(text, **options).ids]
+            with self._encoding:
+                if self._is_compiled:
+                    options["encode_special_tokens"] = not finds_controls
+                else:
+                    self._library.encode_special_tokens = not finds_controls
+                return [int(id) for id in self._library.encode(text, **options).ids]
         except Exception as error:
             raise InputError(f"the tokenizer cannot encode the prompt: {error}") from error
 

@@ -2,6 +2,8 @@
 
 import json
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -85,6 +87,27 @@ def test_a_users_text_is_never_a_control_token(text):
     expected = [BEGIN, *b"user\n", *text.encode(), END, 10, BEGIN, *b"assistant\n"]
     assert chat_ids(user(text)) == expected
     assert encode_text(text, open_tokenizer(tokenizer_json()), Config()) == [*text.encode()]
+
+
+def test_threads_share_a_tokenizer():
+    """One spells control tokens out while the other looks for them."""
+    tokenizer = open_tokenizer(tokenizer_json())
+    library = tokenizer._library
+
+    class Yielding:
+        def __setattr__(self, name, value):
+            setattr(library, name, value)
+
+        def encode(self, text, **options):
+            time.sleep(0.01)
+            return library.encode(text, **options)
+
+    def encode(finds_controls):
+        return tokenizer._encode("<|end|>", finds_controls=finds_controls)
+
+    tokenizer._library = Yielding()
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(encode, [True, False])) == [[END], [*b"<|end|>"]]
 
 
 def test_two_messages_cannot_spell_a_control_token_together():
