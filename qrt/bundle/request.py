@@ -58,7 +58,7 @@ class Request(NamedTuple):
             outputs=tuple(raw.outputs),
             feedback=tuple(Feedback(*pair) for pair in raw.feedback),
             resized=tuple(Resized(graph, at, tuple(shape)) for graph, at, shape in raw.resized),
-            key_axis=raw.key_axis and KeyAxis(raw.key_axis[0], *map(tuple, raw.key_axis[1:])),
+            key_axis=raw.key_axis and KeyAxis.from_json(raw.key_axis),
         )
 
 

@@ -19,6 +19,7 @@ _Result = TypeVar("_Result")
 class Contents(NamedTuple):
     steps: list[Step]
     arrays: list[np.ndarray]
+    checkpoints: dict[int, list[np.ndarray]]
 
 
 class Cache:
@@ -70,13 +71,14 @@ class Cache:
     def save(self) -> Contents:
         """A copy of the part that is in use."""
         self.rewind(len(self.steps))
-        return Contents(self.steps.copy(), [x.copy(order="K") for x in self._in_use(self.steps)])
+        arrays = [array.copy(order="K") for array in self._in_use(self.steps)]
+        return Contents(self.steps.copy(), arrays, self._checkpoints.copy())
 
     def load(self, contents: Contents) -> None:
         self._is_torn, self._checkpoints, self.steps = True, {}, []
         for array, saved in zip(self._in_use(contents.steps), contents.arrays):
             array[...] = saved
-        self.steps = contents.steps.copy()
+        self.steps, self._checkpoints = contents.steps.copy(), contents.checkpoints.copy()
         self._is_torn = False
 
     def _in_use(self, steps: Sequence[Step]) -> list[np.ndarray]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import weakref
 from collections.abc import Callable, Mapping
@@ -17,10 +18,14 @@ from qrt.format.files import ModelFile
 from qrt.graph import Model
 from qrt.language.cache import Cache, Contents
 from qrt.language.inputs import Inputs
-from qrt.language.plans import ForwardPlans
+from qrt.language.plans import ForwardPlans, slots_for
 from qrt.language.signatures import decoder_spec
 from qrt.language.steps import Step, prompt_steps
+from qrt.limits import out_of_memory
 from qrt.runtime.executor import Executor
+from qrt.runtime.jit import jit_target
+
+_FIRST_SLOTS = 1024  # of a cache that grows
 
 
 class TokenSequence:
@@ -40,6 +45,12 @@ class TokenSequence:
 
 
 class Decoder:
+    """Native code gets the whole cache at once, since it touches only the slots in use.
+
+    NumPy copies all that it is given, and a system may not lend that much memory. Then the cache
+    starts small and doubles as it fills, with new plans each time.
+    """
+
     def __init__(
         self,
         file: ModelFile,
@@ -47,11 +58,11 @@ class Decoder:
         options: Mapping[str, Any],
         context: int | None = None,
     ) -> None:
-        self._model = load(file)
+        self._model, self._options = load(file), options
         self.spec = spec = decoder_spec(self._model)
         self.capacity = _checked_context(context, spec.capacity)
         self._inputs = Inputs(spec, file, sliding_window, options)
-        self._plans = ForwardPlans(self._model, spec, options)
+        self._plans = self._first_plans()
         self._cache = Cache(self._plans.cache_arrays, spec)
         self._lock = threading.Lock()
         self._last_served: Callable[[], TokenSequence | None] = lambda: None
@@ -63,7 +74,8 @@ class Decoder:
     @property
     def requests(self) -> list[tuple[Model, Request]]:
         """For its forward passes, with any context."""
-        return [(self._model, request) for request in self._plans.requests.values()]
+        spec = self.spec
+        return [(self._model, self._plans.request(f, spec.capacity)) for f in spec.forwards]
 
     def begin(self, prompt: list[int]) -> TokenSequence:
         return TokenSequence(prompt, prompt_steps(self.spec, prompt))
@@ -75,9 +87,31 @@ class Decoder:
                 self._switch_to(sequence)
             self._cache.rewind(len(sequence.steps) - 1)
             *earlier, last = sequence.steps[len(self._cache.steps) :]
+            self._make_room(max(step.end for step in (*earlier, last)))
             for step in earlier:
                 self._cache.append(step, self._run)
             return self._cache.append(last, self._run).reshape(-1, self.spec.vocabulary)[0]
+
+    def _first_plans(self) -> ForwardPlans:
+        options = self._options
+        if options["jit"] and (options.get("compiled") or jit_target()):
+            with contextlib.suppress(MemoryError):
+                return ForwardPlans(self._model, self.spec, options, self.spec.capacity)
+        return self._growing_plans(1)
+
+    def _growing_plans(self, used: int) -> ForwardPlans:
+        slots = min(slots_for(used, _FIRST_SLOTS), self.spec.capacity)
+        try:
+            return ForwardPlans(self._model, self.spec, self._options, slots)
+        except MemoryError as error:
+            raise out_of_memory(error) from error
+
+    def _make_room(self, used: int) -> None:
+        if used > self._plans.stored_slots:
+            plans = self._growing_plans(used)
+            cache = Cache(plans.cache_arrays, self.spec)
+            cache.load(self._cache.save())
+            self._plans, self._cache = plans, cache
 
     def _switch_to(self, sequence: TokenSequence) -> None:
         displaced, self._last_served = self._last_served(), lambda: None

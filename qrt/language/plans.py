@@ -13,6 +13,7 @@ from qrt.bundle.request import Bucket, Request, Varying, largest
 from qrt.errors import LimitError, UnsupportedError
 from qrt.graph import Model
 from qrt.graph.kv_cache import KeyAxis
+from qrt.graph.variables import Feedback
 from qrt.language.signatures import LOGITS, DecoderSpec, Forward
 from qrt.language.steps import Step
 from qrt.limits import out_of_memory
@@ -36,14 +37,27 @@ class ForwardPlans:
     twice as many slots as the last.
     """
 
-    def __init__(self, model: Model, spec: DecoderSpec, options: Mapping[str, Any]) -> None:
-        self._model, self._spec = model, spec
+    def __init__(
+        self, model: Model, spec: DecoderSpec, options: Mapping[str, Any], stored_slots: int
+    ) -> None:
+        self._model, self._spec, self.stored_slots = model, spec, stored_slots
         compiled = paths_of(options.get("compiled"))
         self._session = Session(model, Options(**{**options, "compiled": compiled}))
-        self.cache_arrays: dict[str, np.ndarray] = {}
-        self.requests = {forward: self._request(forward) for forward in spec.forwards}
-        self._planners = {f: Replanner(self._session, x) for f, x in self.requests.items()}
+        self.cache_arrays: dict[str, np.ndarray] = {}  # with their axes as the graph has them
+        self._feedback = {forward: self._add_cache(forward) for forward in spec.forwards}
+        self._planners = {
+            f: Replanner(self._session, self.request(f, stored_slots)) for f in spec.forwards
+        }
         self._live: dict[Forward, Program | None] = {}
+
+    def request(self, forward: Forward, stored_slots: int) -> Request:
+        signature, shapes = (
+            self._model.signatures[forward.key],
+            _shapes(forward, Varying(0, stored_slots)),
+        )
+        outputs = (signature.outputs[LOGITS],) if forward is self._spec.decode else ()
+        request = self._session.request(signature.graph, shapes, outputs, self._feedback[forward])
+        return request._replace(key_axis=self._key_axis(forward, stored_slots))
 
     def run(self, step: Step, inputs_of: InputsOf) -> np.ndarray:
         """The logits, which are empty unless it decodes."""
@@ -63,44 +77,54 @@ class ForwardPlans:
         if forward not in self._live:
             program = None
             with contextlib.suppress(LimitError, UnsupportedError):
-                program = planner.plan_bucket(self.requests[forward].shapes)
+                program = planner.plan_bucket(self.request(forward, self.stored_slots).shapes)
             self._live[forward] = program
         if program := self._live[forward]:
             return program, step.end
-        slots = min(max(1 << (step.end - 1).bit_length(), _FEWEST_SLOTS), self._spec.capacity)
+        slots = min(slots_for(step.end, _FEWEST_SLOTS), self.stored_slots)
         return planner.get(largest(_shapes(forward, slots)), exact=True), slots
 
-    def _request(self, forward: Forward) -> Request:
-        session, spec, signature = self._session, self._spec, self._model.signatures[forward.key]
+    def _key_axis(self, forward: Forward, stored_slots: int) -> KeyAxis:
+        spec, signature = self._spec, self._model.signatures[forward.key]
+        return KeyAxis(
+            spec.capacity,
+            stored_slots,
+            tuple((signature.outputs[name], spec.slot_axes[name]) for name in spec.slice_updates),
+            tuple(signature.inputs[name] for name in forward.slot_masks),
+            signature.inputs[forward.positions],
+        )
+
+    def _add_cache(self, forward: Forward) -> tuple[Feedback, ...]:
+        """Feed each of its tensors back, through the variable that all forward passes share."""
+        session, signature = self._session, self._model.signatures[forward.key]
         session.bundles.require_supported(signature.graph)
         tensors = self._model.graphs[signature.graph].tensors
+        keys = self._key_axis(forward, self.stored_slots)
 
         def ends(indices: Mapping[str, int]) -> Ends:
-            return [(indices[x], replace(tensors[indices[x]], name=x)) for x in forward.cache]
+            return [
+                (
+                    indices[x],
+                    keys.stored(signature.outputs[x], replace(tensors[indices[x]], name=x)),
+                )
+                for x in forward.cache
+            ]
 
         names = {name: name for name in forward.cache}
         pairs = feedback_pairs(
             names, ends(signature.inputs), ends(signature.outputs), session.state
         )
-        variables = {pair.input: session.arrays[pair.variable] for pair in pairs}
+        arrays = {pair.input: session.arrays[pair.variable] for pair in pairs}
         for name in forward.cache:
-            array = variables[signature.inputs[name]]
-            self.cache_arrays[name] = _untransposed(array) if name in spec.transposed else array
-        outputs = (signature.outputs[LOGITS],) if forward is spec.decode else ()
-        shapes = _shapes(forward, Varying(0, spec.capacity))
-        key_axis = KeyAxis(
-            spec.capacity,
-            tuple(signature.outputs[name] for name in spec.slot_axes),
-            tuple(signature.inputs[name] for name in forward.slot_masks),
-            tuple(signature.outputs[name] for name in spec.transposed),
-        )
-        return session.request(signature.graph, shapes, outputs, pairs)._replace(key_axis=key_axis)
+            array = arrays[signature.inputs[name]]
+            order = keys.stored_order(signature.outputs[name], array.ndim)
+            self.cache_arrays[name] = array.transpose(order)
+        return pairs
 
 
-def _untransposed(array: np.ndarray) -> np.ndarray:
-    """A view of a cache whose memory has its last two axes swapped."""
-    *outer, rows, columns = array.shape
-    return array.reshape(*outer, columns, rows).swapaxes(-1, -2)
+def slots_for(used: int, fewest: int) -> int:
+    """A power of two, so that a context that grows needs few plans."""
+    return max(1 << (used - 1).bit_length(), fewest)
 
 
 def _shapes(forward: Forward, slots: int | Varying) -> Bucket:

@@ -44,6 +44,10 @@ class Forward:
     def named(self, role: str) -> str | None:
         return next((name for name in self.inputs if ROLES[name] == role), None)
 
+    @property
+    def positions(self) -> str:
+        return next(name for name in self.inputs if ROLES[name] == "positions")
+
 
 @dataclass(frozen=True)
 class DecoderSpec:
@@ -54,7 +58,7 @@ class DecoderSpec:
     # For each tensor of the cache that has a slot for each position, the axis of those.
     # A ring buffer and a recurrent layer's state have none.
     slot_axes: dict[str, int]
-    transposed: list[str]  # those whose slots are their last axis, and are stored as rows instead
+    slice_updates: list[str]  # those that a DYNAMIC_UPDATE_SLICE writes, whose layout may change
 
     @property
     def forwards(self) -> list[Forward]:
@@ -94,11 +98,10 @@ def decoder_spec(model: Model) -> DecoderSpec:
         for name, axis in _written_axes(decode, flows[decode]).items()
         if decode.cache[name].shape[axis] == capacity
     }
-    transposed = [
+    slice_updates = [
         name
-        for name, axis in slot_axes.items()
-        if 0 < axis == len(decode.cache[name].shape) - 1
-        if all(flows[forward].is_slice_update(name) for forward in (decode, *prefills))
+        for name in slot_axes
+        if all(flows[f].is_slice_update(name) for f in (decode, *prefills))
     ]
     rolling = decode.cache.keys() - slot_axes.keys()
     prefills = [
@@ -108,7 +111,7 @@ def decoder_spec(model: Model) -> DecoderSpec:
         for f in prefills
     ]
     decode = replace(decode, slot_masks=_slot_masks(decode, decode, capacity))
-    return DecoderSpec(decode, prefills, capacity, logits, slot_axes, transposed)
+    return DecoderSpec(decode, prefills, capacity, logits, slot_axes, slice_updates)
 
 
 def _forward(model: Model, key: str) -> Forward | None:
@@ -185,6 +188,4 @@ def _padding(prefill: Forward, flow: Dataflow, rolling: set[str]) -> Padding | N
     ring_slots = _mask_width(prefill, "local_mask") - prefill.length
     if 0 < ring_slots < prefill.length:  # The ring gets the end of the prefill, whatever that is.
         return None
-    positions = prefill.named("positions")
-    assert positions
-    return flow.padding(rolling, prefill.named("tokens"), positions, prefill.named("span"))
+    return flow.padding(rolling, prefill.named("tokens"), prefill.positions, prefill.named("span"))

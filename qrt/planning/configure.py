@@ -17,7 +17,7 @@ from qrt.errors import Error, InputError, LimitError, ModelError
 from qrt.format.tensors import check_size
 from qrt.graph import OMITTED, Graph, Model, Operator, Shape, Tensor, extents
 from qrt.graph.extents import Condition, Size, Undecided
-from qrt.graph.passes.cache_layout import transpose_caches
+from qrt.graph.passes.cache_layout import lay_out_caches
 from qrt.graph.passes.feedback import feed_back
 from qrt.graph.passes.inlining import inline_composites
 from qrt.graph.passes.narrowing import narrow_attention
@@ -91,19 +91,18 @@ class Configuration(NamedTuple):
 
 
 def configure(model: Model, request: Request) -> Configuration:
-    graph = model.graphs[request.graph]
-    fed_back = [
-        StateArray(pair.variable, graph.tensors[pair.input].shape, graph.tensors[pair.input].dtype)
-        for pair in request.feedback
-    ]
+    graph, keys, fed_back = model.graphs[request.graph], request.key_axis, []
+    for variable, input, output in request.feedback:
+        tensor = keys.stored(output, graph.tensors[input]) if keys else graph.tensors[input]
+        fed_back.append(StateArray(variable, tensor.shape, tensor.dtype))
     layout = state_layout(model, request.resized, fed_back)
     context = Context(model, profile_named(request.numerics), layout)
     planner = _Planner(context, request.capacity_scale)
     graph = planner.after_passes(request.graph, request.outputs)
-    if request.key_axis:
+    if keys:
         outputs = (*request.outputs, *(pair.output for pair in request.feedback))
-        graph = transpose_caches(replace(graph, outputs=outputs), request.key_axis.transposed)
-        graph = narrow_attention(graph, request.key_axis)
+        graph = lay_out_caches(replace(graph, outputs=outputs), keys)
+        graph = narrow_attention(graph, keys)
     graph = feed_back(graph, request.feedback) if request.feedback else graph
     main = planner.configure_entry(request.graph, graph, request.shapes)
     return Configuration(request, context, main, planner.calls, planner.tracer)

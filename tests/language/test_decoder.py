@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import qrt
+from qrt.bundle import spaces
 from qrt.format.files import find_model
 from qrt.graph.extents import is_live
 from qrt.language.decoder import Decoder
@@ -87,7 +88,7 @@ def test_native_attention_takes_only_the_used_slots(name):
     assert not instance.has_guards and not instance.manifest.numpy_steps
     made = [(x.operator.name, x.tensors[at]) for x in instance.configured.calls for at in x.results]
     whole = {name for name, x in made if not is_live(x.shape) and model.capacity in x.shape}
-    assert whole == {"READ_VARIABLE", "RESHAPE", "DYNAMIC_UPDATE_SLICE"}
+    assert whole == {"READ_VARIABLE", "DYNAMIC_UPDATE_SLICE"}
 
 
 @needs_jit
@@ -106,6 +107,31 @@ def test_scores_for_the_whole_cache_may_pass_a_limit(monkeypatch):
     decoder = decoder_of(model, jit=True)
     monkeypatch.setattr(qrt.limits, "arena_bytes", model.capacity)
     assert_right(decoder, model, [TEXT[:9]])
+
+
+@pytest.mark.parametrize("name", ["plain", "int8", "sliding", "recurrent, id"])
+def test_a_cache_that_grows_keeps_its_tokens(name, monkeypatch, steps):
+    monkeypatch.setattr("qrt.language.decoder._FIRST_SLOTS", 32)
+    model = LongCache(**MODELS[name])
+    decoder = decoder_of(model)
+    assert_right(decoder, model, [TEXT[:31], TEXT[:70]])
+    assert steps.count(("prefill_16", 0)) == 1
+    assert decoder._plans.cache_arrays["kv_cache_v_0"].shape[-1] == 128
+
+
+@needs_jit
+def test_the_cache_grows_where_the_system_will_not_lend_all_of_it(monkeypatch):
+    def strict(nbytes):
+        if nbytes > 1 << 20:
+            raise MemoryError
+        return spaces.reserve(nbytes)
+
+    monkeypatch.setattr("qrt.runtime.state.reserve", strict)
+    model = LongCache(prefills=())
+    decoder = decoder_of(model, jit=True)
+    assert_right(decoder, model, [TEXT[:9]])
+    with pytest.raises(qrt.LimitError, match="not enough memory"):
+        decoder.logits(decoder.begin(TEXT * 100))
 
 
 def resident_bytes(array):
