@@ -55,6 +55,12 @@ class _Buffers:
     def __init__(self) -> None:
         self.records: list[Record] = [{}]  # by convention the first is empty
         self._constants: dict[tuple[int, int, str], tuple[int, np.ndarray]] = {}
+        self._scales: dict[bytes, np.ndarray] = {}
+
+    def shared_scales(self, scales: np.ndarray) -> np.ndarray:
+        """As float16. Equal ones become one array, as signatures share blockwise weights."""
+        stored = scales.astype(np.float16)
+        return self._scales.setdefault(stored.tobytes(), stored).reshape(scales.shape)
 
     def add(self, data: bytes | memoryview) -> int:
         self.records.append({"data": data})
@@ -156,7 +162,8 @@ class _GraphWriter:
         details = quantization.annotations.get("details")
         if quantization.block_size and not details:
             member = number_of("Blockwise", self._dialect.schema.unions["Details"])
-            details = member, _blockwise_details(name, quantization)
+            scales = self._buffers.shared_scales(quantization.scales)
+            details = member, _blockwise_details(name, quantization, scales)
         if details:
             member, fields = details
             fields = {k: self._index(v) if isinstance(v, Tensor) else v for k, v in fields.items()}
@@ -168,10 +175,10 @@ class _GraphWriter:
         }
 
 
-def _blockwise_details(name: str, quantization: Quantization) -> dict[str, Any]:
+def _blockwise_details(name: str, quantization: Quantization, scales: np.ndarray) -> dict[str, Any]:
     zero_points = constant(f"{name}/zero_points", quantization.zero_points.astype(np.int32))
     return {
-        "scales": constant(f"{name}/scales", quantization.scales.astype(np.float16)),
+        "scales": constant(f"{name}/scales", scales),
         "zero_points": zero_points if quantization.zero_points.any() else OMITTED,
         "block_size": quantization.block_size,
     }

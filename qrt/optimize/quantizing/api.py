@@ -28,7 +28,7 @@ from qrt.optimize.quantizing.quantizer import Candidate
 from qrt.optimize.quantizing.reading import Reading, gather, text_paths
 from qrt.optimize.quantizing.recipe import Recipe
 from qrt.optimize.quantizing.report import Report, layer_reports, with_figures
-from qrt.optimize.quantizing.runtimes import LITERT_LM, MICRO, runtime_for
+from qrt.optimize.quantizing.runtimes import LITERT_LM, MICRO
 from qrt.optimize.quantizing.samples import Progress, Samples, no_progress
 from qrt.predict.loaded import InputOptions, LoadedModel, ModelOptions
 from qrt.runtime.executor import Executor
@@ -112,7 +112,8 @@ def quantize_loaded(
     recipe: Recipe,
     progress: Progress = no_progress,
 ) -> Report:
-    recipe = replace(recipe, runtime=runtime_for(model.options.numerics))
+    if model.options.numerics == "micro":
+        recipe = replace(recipe, runtime=MICRO)
     _require_float(model.model)
     if output:
         check_destination(output, model.files)
@@ -194,7 +195,7 @@ def _in_container(
     others: dict[Place, bytes] = {}
     weights_only = Recipe(activations="float", per_tensor_dense=recipe.per_tensor_dense)
     if recipe.is_dynamic:
-        weights_only = replace(weights_only, weights=recipe.weights, block_size=recipe.block_size)
+        weights_only = replace(recipe, io=None, keep=(), min_snr=None, min_agreement=None)
     for file in () if whole.is_chosen else models_in(whole):
         if file.place == model.file.place:
             continue

@@ -22,6 +22,7 @@ from qrt.optimize.quantizing.kernels import (
 )
 from qrt.optimize.quantizing.products import Product, is_product
 from qrt.optimize.quantizing.recipe import Recipe
+from qrt.optimize.quantizing.runtimes import Runtime
 
 # Layers with few weights suffer most from 4 bits and save least, so at int4 the smallest keep 8,
 # up to this share of all weights.
@@ -59,7 +60,7 @@ def place(
         if asked == ALL_FLOAT or not real_inputs(graph, operator):
             precisions.append(ALL_FLOAT)
         elif asked.activations == FLOAT:
-            precisions.append(_dynamic_precision(graph, operator, asked))
+            precisions.append(_dynamic_precision(graph, operator, asked, recipe.runtime))
         else:
             assert calibration
             reason = _obstacle(graph, operator, asked.activations, calibration)
@@ -115,7 +116,9 @@ def _nearest_precision(operator: Operator, asked: Precision) -> Precision:
     return asked if has_int4 else asked._replace(weights="int8")
 
 
-def _dynamic_precision(graph: Graph, operator: Operator, asked: Precision) -> Precision:
+def _dynamic_precision(
+    graph: Graph, operator: Operator, asked: Precision, runtime: Runtime
+) -> Precision:
     if operator.is_custom or not has_trait(operator, Trait.DYNAMIC_RANGE):
         return ALL_FLOAT
     values = (graph.tensors[at].data for at in real_inputs(graph, operator))
@@ -131,7 +134,10 @@ def _dynamic_precision(graph: Graph, operator: Operator, asked: Precision) -> Pr
     else:
         fits = recurrent.has_hybrid_kernel(graph, operator)
     is_finite = all(np.isfinite(data).all() for data in constants)
-    return _nearest_precision(operator, asked) if fits and is_finite else ALL_FLOAT
+    if not (fits and is_finite):
+        return ALL_FLOAT
+    is_table = operator.name == "EMBEDDING_LOOKUP" and constants[0].ndim == 2
+    return asked if is_table and runtime.has_int4_tables else _nearest_precision(operator, asked)
 
 
 def _widest(types: Iterable[str], default: str) -> str:

@@ -15,7 +15,7 @@ from qrt.optimize.quantizing.kernels import ALL_FLOAT, FLOAT, Precision
 from qrt.optimize.quantizing.placement import Placement
 from qrt.optimize.quantizing.products import Product
 from qrt.optimize.quantizing.recipe import Recipe
-from qrt.optimize.quantizing.weights import BIAS_LIMITS, Format, Rounded
+from qrt.optimize.quantizing.weights import BIAS_LIMITS, Format, Rounded, round_weights
 
 Rounder = Callable[[int, Product, Format, int], Rounded]
 """Takes an operator's index, its product, the format, and its input's index in the new graph."""
@@ -54,7 +54,7 @@ class Rewriter:
             elif kernels.weights_of(operator):
                 self._product(index, operator, precision, rounder)
             elif precision.activations == FLOAT:
-                self._hybrid(operator)
+                self._hybrid(operator, precision.weights)
             elif has_trait(operator, Trait.RECURRENT):
                 self._lstm(operator)
             elif has_trait(operator, Trait.SAME_SCALE):
@@ -93,10 +93,15 @@ class Rewriter:
             return format._replace(block_size=size)
         return format._replace(per_tensor=self._recipe.per_tensor_dense)
 
-    def _hybrid(self, operator: Operator) -> None:
+    def _hybrid(self, operator: Operator, type: str) -> None:
         first, *others = operator.inputs
         tensors = self._graph.tensors
-        if operator.name == "EMBEDDING_LOOKUP":
+        if operator.name == "EMBEDDING_LOOKUP" and type == "int4":
+            # It is rounded as the layer that gives the logits is, whose weights it often shares.
+            product = Product(self._graph, replace(operator, name="FULLY_CONNECTED"))
+            rounded = round_weights(product, self._format(product, type, tensors[first]))
+            self._emit(operator, [first, rounded.weights], FLOAT)
+        elif operator.name == "EMBEDDING_LOOKUP":
             table = constants.symmetric(tensors[others[0]], by_row=True)
             self._emit(operator, [first, table], FLOAT)
         elif has_trait(operator, Trait.LOOKUP):  # it has no hybrid kernel, so it gathers integers

@@ -7,10 +7,12 @@ import pytest
 
 import qrt
 from qrt.format import load
+from qrt.format.files import find_model
 from qrt.optimize.quantizing import placement
+from tests.kit import one_operator, tensor
 from tests.kit.containers import litertlm_file
 from tests.kit.language import Network, tokenizer_json
-from tests.kit.quantizing import quantized
+from tests.kit.quantizing import quantized, snr_in_qrt, weights
 from tests.language.long_cache import LongCache
 
 pytest.importorskip("tokenizers")
@@ -72,6 +74,15 @@ def test_composites_stay_for_the_runtime_that_has_kernels_for_them():
     graph = model.graphs[model.signatures["decode"].graph]
     assert "odml.cache_update" in [op.options.get("name") for op in graph.operators]
     assert any(tensor.type == "int8" for tensor in graph.tensors)
+
+
+def test_an_embedder_beside_the_decoder_gets_its_bits():
+    table = weights(320, 64)
+    embedder = one_operator("EMBEDDING_LOOKUP", [tensor((3,), "int32"), table], [tensor((3, 64))])
+    source = litertlm_file({"TF_LITE_EMBEDDER": embedder, **Network().models()})
+    content = bytes(find_model(quantized(source, block_size=32).content).parts["TF_LITE_EMBEDDER"])
+    assert len(content) < len(embedder) / 6
+    assert snr_in_qrt(embedder, content, np.int32([5, 0, 319])) > 18
 
 
 @pytest.mark.parametrize(

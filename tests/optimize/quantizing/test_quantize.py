@@ -297,11 +297,12 @@ def test_the_steps_of_an_unrolled_rnn_go_on_sharing_their_weights(activations):
 
 
 @pytest.mark.parametrize("inputs", [None, correlated(20, 256)])
-def test_signatures_go_on_sharing_their_weights(inputs):
+@pytest.mark.parametrize(("block_size", "share"), [(None, 0.3), (32, 0.155)])
+def test_signatures_go_on_sharing_their_weights(inputs, block_size, share):
     graph = load(mlp(256, 256)).graphs[0]
     model = model_of(graph, graph, signatures={"a": 0, "b": 1})
-    report = quantized(model, inputs, activations="float")
-    assert report.bytes_after < 0.3 * report.bytes_before
+    report = quantized(model, inputs, activations="float", block_size=block_size)
+    assert report.bytes_after < share * report.bytes_before
     assert list(load(report.content).signatures) == ["a", "b"]
 
 

@@ -26,6 +26,7 @@ class Runtime:
 
     has_dynamic_range = True
     runs_composites = False  # as kernels of its own, which their decompositions would lose
+    has_int4_tables = False  # for EMBEDDING_LOOKUP
     _final_rules: tuple[Rule, ...] = (tflite_runtime.without_faults,)
 
     def lowered(self, model: Model, index: int, samples: Iterable[Sequence[np.ndarray]]) -> Graph:
@@ -49,6 +50,7 @@ class LiteRtLm(Runtime):
     """For language models. It updates a KV cache and attends through composites."""
 
     runs_composites = True
+    has_int4_tables = True
 
 
 class Micro(Runtime):
@@ -105,7 +107,3 @@ def _require_right_in_micro(model: Model) -> None:
 
 
 DESKTOP, LITERT_LM, MICRO = Runtime(), LiteRtLm(), Micro()
-
-
-def runtime_for(numerics: str) -> Runtime:
-    return MICRO if numerics == "micro" else DESKTOP
