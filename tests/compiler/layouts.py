@@ -355,7 +355,8 @@ def assert_exported(sample, target):
     choices = {"numerics": sample.numerics, "shapes": shapes_of(inputs)}
     try:
         assert_exports(sample.model, target, *inputs, tolerance=1e-4, **choices)
-    except qrt.Error:
+    except qrt.Error as error:
+        assert not (sample.must_be_native and "no native code" in str(error)), error
         if in_numpy(sample)[0] is not None:
             raise
 
