@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from qrt.bundle.target import Architecture
-from qrt.compiler.ir.values import I64, Index, Operand, Value, literal, type_name
+from qrt.compiler.ir.values import I64, Index, Operand, Pointer, Value, literal, type_name
 from qrt.graph.extents import Extent
 
 Expansion: TypeAlias = "Callable[..., Value | None]"
@@ -224,6 +224,7 @@ class Builder:
         self.line(f"{block}:")
         self._block = block
 
-    def body(self, result: Value | str | None = None) -> str:
-        lines = ["entry:", *self.entry, *self.lines, f"ret {result or 'void'}"]
+    def body(self, result: Value | Pointer | None = None) -> str:
+        last = f"ret {result or 'void'}"  # first, since an address takes a line to compute
+        lines = ["entry:", *self.entry, *self.lines, last]
         return "\n".join(filter(None, [x if isinstance(x, str) else x.text for x in lines]))

@@ -3,27 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from qrt.bundle.target import Architecture
 from qrt.compiler.ir.builder import Builder
-from qrt.compiler.ir.values import BOOL, I32, I64, U8, Pointer, type_name
+from qrt.compiler.ir.values import BOOL, I32, I64, U8, Pointer, Value, type_name
 from qrt.compiler.memory.views import Buffer, View
+from qrt.compiler.standalone.calls import KernelCall
 from qrt.compiler.standalone.memory import Address, Memory
+from qrt.compiler.standalone.module import CONSTANTS, Module
 from qrt.compiler.steps import Jump, Label, Step
 from qrt.graph import extents
 
-CONSTANTS = "@constants"
+_ARENA = "ptr %arena"
 
 
-class KernelCall(NamedTuple):
-    kernel: str
-    arguments: Sequence[Buffer]
-
-
-class Function(Builder):
+class _Function(Builder):
     def __init__(self, architecture: Architecture, memory: Memory) -> None:
         super().__init__(architecture)
         self.memory = memory
@@ -33,6 +29,19 @@ class Function(Builder):
 
     def at(self, view: View) -> Pointer:
         return self.pointer(self.memory.address(view.buffer), view.dtype) + view.offset
+
+    def call_kernel(self, call: KernelCall) -> None:
+        pointers = [str(self.pointer(self.memory.address(buffer))) for buffer in call.arguments]
+        self.line(f"call void @{call.kernel}({', '.join(pointers)})")
+
+    def jump_unless(self, flag: Value | str, label: str) -> None:
+        following = self.fresh()
+        self.line(f"br {flag}, label %{following}, label %{label}\n{following}:")
+
+    def return_unless_zero(self, number: Value) -> None:
+        stop, following = self.fresh(), self.fresh()
+        self.line(f"br {number.differs(0)}, label %{stop}, label %{following}")
+        self.line(f"{stop}:\nret {number}\n{following}:")
 
     def fill(self, address: Address, byte: int, count: int) -> None:
         self._on_bytes("memset.p0", address, "i8", f"i8 {byte}", count)
@@ -47,48 +56,56 @@ class Function(Builder):
         self.line(f"call void @{intrinsic}({target}, {operand}, {size} {count}, i1 false)")
 
 
-def init(f: Function, state: Mapping[str, np.ndarray]) -> str:
-    memory = f.memory
-    f.fill(Address(False, memory.kept_from), 0, memory.kept_bytes)
-    for address, values in memory.initial_values(state):
-        if (values == values[0]).all():  # such as a zero point
-            f.fill(address, int(values[0]), values.size)
-        else:
-            f.copy(memory.add_constant(values), address, values.size)
-    return f.body()
+class Interface:
+    """Each method adds functions to the module, whose names start with `name`."""
 
+    def __init__(self, module: Module, memory: Memory, name: str) -> None:
+        self._module, self._memory, self._name = module, memory, name
 
-def run(f: Function, steps: Sequence[Step], calls: Mapping[Step, KernelCall], status: View) -> str:
-    """It returns after the first step that reports a fault."""
-    labels = {step: f.fresh() for step in steps if isinstance(step, Label)}
-    if any(status.buffer in step.writes() for step in steps):
-        f.at(status).store(0)
-    for step in steps:
-        if isinstance(step, Label):
-            f.line(f"br label %{labels[step]}\n{labels[step]}:")
-        elif isinstance(step, Jump):
-            following, target = f.fresh(), labels[step.target]
-            flag = f.at(step.unless).view(BOOL).load() if step.unless else "i1 false"
-            f.line(f"br {flag}, label %{following}, label %{target}\n{following}:")
-        else:
-            kernel, arguments = calls[step]
-            pointers = [str(f.pointer(f.memory.address(buffer))) for buffer in arguments]
-            f.line(f"call void @{kernel}({', '.join(pointers)})")
-            if status.buffer in step.writes():
-                fault, stop, following = f.at(status).view(I32).load(), f.fresh(), f.fresh()
-                f.line(f"br {fault.differs(0)}, label %{stop}, label %{following}")
-                f.line(f"{stop}:\nret {fault}\n{following}:")
-    return f.body(f.constant(0, I32))
+    def _begin(self) -> _Function:
+        return _Function(self._module.architecture, self._memory)
 
+    def add_init(self, state: Mapping[str, np.ndarray]) -> None:
+        f, memory = self._begin(), self._memory
+        f.fill(Address(False, memory.kept_from), 0, memory.kept_bytes)
+        for address, values in memory.initial_values(state):
+            if (values == values[0]).all():  # such as a zero point
+                f.fill(address, int(values[0]), values.size)
+            else:
+                f.copy(memory.add_constant(values), address, values.size)
+        self._module.add_global("void", f"{self._name}_init", _ARENA, f.body(), f)
 
-def tensor(f: Function, view: View) -> str:
-    return f.body(str(f.at(view)))
+    def add_run(
+        self, steps: Sequence[Step], calls: Mapping[Step, KernelCall], status: View
+    ) -> None:
+        """It returns after the first step that reports a fault."""
+        f = self._begin()
+        labels = {step: f.fresh() for step in steps if isinstance(step, Label)}
+        if any(status.buffer in step.writes() for step in steps):
+            f.at(status).store(0)
+        for step in steps:
+            if isinstance(step, Label):
+                f.line(f"br label %{labels[step]}\n{labels[step]}:")
+            elif isinstance(step, Jump):
+                flag = f.at(step.unless).view(BOOL).load() if step.unless else "i1 false"
+                f.jump_unless(flag, labels[step.target])
+            else:
+                f.call_kernel(calls[step])
+                if status.buffer in step.writes():
+                    f.return_unless_zero(f.at(status).view(I32).load())
+        self._module.add_global("i32", f"{self._name}_run", _ARENA, f.body(f.constant(0, I32)), f)
 
+    def add_tensors(self, role: str, views: Sequence[View], slots: Buffer) -> None:
+        for at, view in enumerate(views):
+            f, name = self._begin(), f"{self._name}_{role}_{at}"
+            self._module.add_global("ptr", name, _ARENA, f.body(f.at(view)), f)
+            if view.is_live:
+                self._add_shape(f"{name}_shape", view, slots)
 
-def shape(f: Function, view: View, slots: Buffer) -> str:
-    """Stores the sizes that the last run settled at `%shape`."""
-    for axis, size in enumerate(view.shape):
-        variable = extents.as_variable(size)
-        live = variable and (f.pointer(f.memory.address(slots), I64) + variable.slot).load()
-        (Pointer(f, "%shape", I32) + axis).store(live.astype(I32) if live else size)
-    return f.body()
+    def _add_shape(self, name: str, view: View, slots: Buffer) -> None:
+        f = self._begin()
+        for axis, size in enumerate(view.shape):
+            variable = extents.as_variable(size)
+            live = variable and (f.pointer(self._memory.address(slots), I64) + variable.slot).load()
+            (Pointer(f, "%shape", I32) + axis).store(live.astype(I32) if live else size)
+        self._module.add_global("void", name, f"{_ARENA}, ptr %shape", f.body(), f)
