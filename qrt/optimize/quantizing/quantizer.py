@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Hashable, Iterator, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
 from qrt.backend_cpu.registry import Trait
-from qrt.graph import Graph, Model, Tensor
+from qrt.graph import Graph, Model, Operator, Tensor
 from qrt.graph.builder import with_graph, without_unused_tensors
 from qrt.graph.calls import reachable_graphs
 from qrt.graph.passes.origins import origin
 from qrt.optimize.quantizing.calibration import Calibration
 from qrt.optimize.quantizing.equalizing import equalized
 from qrt.optimize.quantizing.fitting import Fitter
-from qrt.optimize.quantizing.kernels import ALL_FLOAT, FLOAT, Precision
+from qrt.optimize.quantizing.kernels import ALL_FLOAT, FLOAT, Precision, real_inputs
 from qrt.optimize.quantizing.placement import Placement, place
 from qrt.optimize.quantizing.prepare import prepared
-from qrt.optimize.quantizing.products import Product, content_key, is_product, sharing_weights
+from qrt.optimize.quantizing.products import Product, content_key, sharing_weights
 from qrt.optimize.quantizing.recipe import Recipe, find_layers
 from qrt.optimize.quantizing.rewrite import Rewriter, Rounder
 from qrt.optimize.quantizing.samples import Samples
@@ -145,12 +145,16 @@ class Quantizer:
         if not self.recipe.runtime.has_dynamic_range:
             return {}
         spared = set(reachable_graphs(self.model, (self.graph.operators[n] for n in self.kept)))
-        kept = {key for _, key in _layer_keys(self.graph, self.kept)}
+        kept = {_layer_key(self.graph, self.graph.operators[n]) for n in self.kept}
         graphs = {}
         for index in range(len(self.model.graphs)):
             if index != self.index and index not in spared:
                 graph = prepared(self.model, index, recipe.runtime)
-                shared = [n for n, key in _layer_keys(graph) if key in kept] if kept else []
+                shared = [
+                    n
+                    for n, op in enumerate(graph.operators)
+                    if kept and _layer_key(graph, op) in kept
+                ]
                 placement = place(graph, recipe, None, dict.fromkeys(shared, ALL_FLOAT))
                 if any(precision != ALL_FLOAT for precision in placement.precisions):
                     graphs[index] = graph, placement
@@ -160,33 +164,26 @@ class Quantizer:
         """Signatures that shared a layer's weights still do, so that they agree and stand once."""
         known: dict[Hashable, Rounded] = {}
         if self.recipe.is_dynamic and self.other_graphs:
-            known = {
-                key: candidate.weights[n] for n, key in _layer_keys(self.graph, candidate.weights)
-            }
+            for n, rounded in candidate.weights.items():
+                known[_layer_key(self.graph, self.graph.operators[n])] = rounded
 
-        def rounder(index: int, product: Product, format: Format, x: int) -> Rounded:
-            if (key := _layer_key(product)) not in known:
+        def rounder(graph: Graph, index: int, product: Product, format: Format, x: int) -> Rounded:
+            if (key := _layer_key(graph, product.operator)) not in known:
                 known[key] = round_weights(product, format)
             return known[key]
 
         model = candidate.model
         for index, (graph, placement) in self.other_graphs.items():
-            rewritten = Rewriter(graph, placement, self._other_recipe).rewrite(rounder)
+            rewriter = Rewriter(graph, placement, self._other_recipe)
+            rewritten = rewriter.rewrite(partial(rounder, graph))
             model = with_graph(model, index, without_unused_tensors(rewritten))
         return model
 
 
-def _layer_keys(
-    graph: Graph, among: Container[int] | None = None
-) -> Iterator[tuple[int, Hashable]]:
-    """With each product's index, what tells it in another graph."""
-    for n, operator in enumerate(graph.operators):
-        if (among is None or n in among) and is_product(graph, operator):
-            yield n, _layer_key(Product(graph, operator))
-
-
-def _layer_key(product: Product) -> Hashable:
-    return product.operator.name, content_key(product.weights), product.bias.tobytes()
+def _layer_key(graph: Graph, operator: Operator) -> Hashable:
+    """What tells a layer in another graph: its kind, its weights and its bias."""
+    operands = (graph.tensors[at] for at in real_inputs(graph, operator))
+    return operator.name, *(content_key(x) for x in operands if x.has_data)
 
 
 def _plainly(index: int, product: Product, format: Format, x: int) -> Rounded:

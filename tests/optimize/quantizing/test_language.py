@@ -67,6 +67,9 @@ def test_the_figures_are_those_of_each_next_token():
 def test_a_kept_layer_is_float_in_every_signature():
     content = quantized(Network().tflite(), keep=[5]).content
     assert [x.type for x in products(content, "decode")] == ["float32", "int8", "int8", "int8"]
+    graphs = load(quantized(Network().tflite(), keep=["GATHER"]).content).graphs
+    tables = {x.tensors[op.inputs[0]] for x in graphs for op in x.operators if op.name == "GATHER"}
+    assert {table.type for table in tables} == {"float32"}
 
 
 def test_composites_stay_for_the_runtime_that_has_kernels_for_them():
