@@ -99,10 +99,8 @@ def for_bare_metal(elf: bytes) -> bytes:
         if file.name(section) in _UNWANTED_ON_BARE_METAL:
             edited[header] = bytes(len(elf[header]))  # which makes it a null section
         elif file.name(section) == ".ARM.attributes":
-            attributes = file.content(section).replace(
-                _FLOATS_IN_VFP_REGISTERS, _NO_FLOAT_ARGUMENTS
-            )
-            edited[section.offset : section.offset + section.size] = attributes
+            tags = file.content(section).replace(_FLOATS_IN_VFP_REGISTERS, _NO_FLOAT_ARGUMENTS)
+            edited[section.offset : section.offset + section.size] = tags
     return bytes(edited)
 
 

@@ -99,6 +99,17 @@ def test_special_values(name):
     assert_native(model, *inputs, tolerance=tolerance)
 
 
+def test_square_roots_without_an_instruction_are_rounded_as_with_one(monkeypatch):
+    """COMPLEX_ABS takes its root in float64."""
+    soft = {name: x._replace(float_bits=0) for name, x in kernel.ARCHITECTURES.items()}
+    monkeypatch.setattr(kernel, "ARCHITECTURES", soft)
+    any_bits = np.random.default_rng(0).integers(0, 2**32, 20000, np.uint32).view(np.float32)
+    x = np.concatenate([any_bits, FLOATS, DENORMALS.ravel()], dtype=np.float32)
+    z = any_bits[np.isfinite(any_bits)][:10000].view(np.complex64)
+    for name, operand in ("SQRT", x), ("COMPLEX_ABS", z):
+        assert_native(case([(name, "float32")], operand).model, operand, tolerance=0)
+
+
 @pytest.mark.parametrize("kind", [make.__name__ for make in FAMILIES])
 def test_random_layouts_with_32_bit_indices(kind):
     assert_matches_numpy(random_sample(kind, 2))

@@ -1,6 +1,6 @@
 """Operations that some architectures have no exact instruction for, written out in others.
 
-LLVM would call a library for most of them, and generated code may call nothing outside itself.
+LLVM would call a library for most of them, and generated code may call none.
 """
 
 from __future__ import annotations
@@ -96,9 +96,8 @@ def _call(name: str, function: Callable[..., Value], *operands: Value) -> Value:
         callee = Builder(code.architecture)
         parameters = [Value(callee, f"%{own}", dtype) for own, _ in zip("ab", operands)]
         body = callee.body(result := function(*parameters))
-        header = (
-            f"define internal {result.type} @{name}({', '.join(map(str, parameters))}) nounwind"
-        )
+        listed = ", ".join(map(str, parameters))
+        header = f"define internal {result.type} @{name}({listed}) nounwind"
         code.declarations |= {**callee.declarations, name: f"{header} {{\n{body}\n}}"}
     bits = [x.view(dtype) for x in operands]
     return code.call(name, bits[0], *bits).view(first.dtype)
@@ -135,8 +134,8 @@ def _root_bit_by_bit(x: Value) -> Value:
 
     denormal_shift = x.leading_zeros().maximum(info.nexp) - info.nexp
     twice_exponent = (x >> info.nmant).maximum(1) - denormal_shift + bias  # the root's, biased
-    significand = (x << denormal_shift) & (one - 1) | one
-    rest = significand << (twice_exponent & 1) + 1
+    significand = ((x << denormal_shift) & (one - 1)) | one
+    rest = significand << ((twice_exponent & 1) + 1)
     state = [rest, code.constant(0, x.dtype), code.constant(2 * one, x.dtype)]
     with code.repeat(state) as again:
         rest, root, bit = state
@@ -144,7 +143,7 @@ def _root_bit_by_bit(x: Value) -> Value:
         state[:] = fits.select(rest - step, rest) << 1, fits.select(root + bit, root), bit >> 1
         again(bit > 1)
     # The root has a bit more to round by, and is never halfway. Its leading 1 joins the exponent.
-    rounded = ((twice_exponent >> 1) - 1 << info.nmant) + (state[1] + 1 >> 1)
+    rounded = (((twice_exponent >> 1) - 1) << info.nmant) + ((state[1] + 1) >> 1)
     is_own_root = (x << 1).equals(0) | x.equals(infinity)
     return is_own_root.select(x, (x < infinity).select(rounded, nan))
 

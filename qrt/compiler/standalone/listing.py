@@ -41,9 +41,8 @@ def _arm_lowerings(body: str) -> Iterator[int]:
     for amount, shift in re.findall(r"\tsub\.?w?\tsp, (?:sp, )?#(\d+)(?:, lsl #(\d+))?", body):
         yield int(amount) << int(shift or 0)
     yield from map(int, re.findall(r"\[sp, #-(\d+)\]!", body))
-    yield from map(
-        int, re.findall(r"\t\.pad\t#(\d+)\n\tadd\tsp, r\d", body)
-    )  # Armv6-M's large ones
+    # Armv6-M loads a large amount into a register. The directive for unwinding states it.
+    yield from map(int, re.findall(r"\t\.pad\t#(\d+)\n\tadd\tsp, r\d", body))
 
 
 def _risc_v_lowerings(body: str) -> Iterator[int]:
