@@ -12,7 +12,7 @@ from qrt.compiler.ir import kernel
 from tests.compiler.harness import assert_native
 from tests.compiler.layouts import assert_matches_numpy, random_sample
 from tests.compiler.sized_operators import FAMILIES
-from tests.kit import GraphBuilder, constant, tensor
+from tests.kit import GraphBuilder, constant, random_array, tensor
 from tests.kit.platforms import needs_jit
 
 pytestmark = needs_jit
@@ -105,9 +105,10 @@ def test_square_roots_without_an_instruction_are_rounded_as_with_one(monkeypatch
     monkeypatch.setattr(kernel, "ARCHITECTURES", soft)
     any_bits = np.random.default_rng(0).integers(0, 2**32, 20000, np.uint32).view(np.float32)
     x = np.concatenate([any_bits, FLOATS, DENORMALS.ravel()], dtype=np.float32)
-    z = any_bits[np.isfinite(any_bits)][:10000].view(np.complex64)
-    for name, operand in ("SQRT", x), ("COMPLEX_ABS", z):
-        assert_native(case([(name, "float32")], operand).model, operand, tolerance=0)
+    z = random_array((5000,), "complex64") * np.logspace(-37, 37, 5000, dtype=np.float32)
+    assert_native(case([("SQRT", "float32")], x).model, x, tolerance=0)
+    (got,) = qrt.Executor(case([("COMPLEX_ABS", "float32")], z).model).run(z)
+    np.testing.assert_array_equal(got, np.abs(z.astype(np.complex128)).astype(np.float32))
 
 
 @pytest.mark.parametrize("kind", [make.__name__ for make in FAMILIES])
