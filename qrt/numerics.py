@@ -16,7 +16,6 @@ class Numerics(NamedTuple):
     hybrid_zero_point_last: bool = False  # added to a dynamic-range input after rounding it
     fine_hybrid_inputs: bool = False  # such an input is quantized at least as finely as by XNNPACK
     hybrid_input_blocks: bool = False  # and FULLY_CONNECTED scales it block by block
-    weight_only_as_dynamic_range: bool = False  # in large products, where it can take such blocks
     hybrid_rnn_repeats: bool = True  # a time-major bidirectional one runs once for each step
     int64_sums_without_bias: bool = False  # for int16 products, where no bias type says so
     float32_scale_ratio: bool = True  # of the scales in elementwise operators and SVDF
@@ -72,9 +71,7 @@ PROFILES = {
     )
 }
 
-GENERATING = DEFAULT._replace(
-    name="generating", hybrid_input_blocks=True, weight_only_as_dynamic_range=True
-)
+GENERATING = DEFAULT._replace(name="generating", hybrid_input_blocks=True)
 """The Generator's. An outlier among the activations of a language model then coarsens only its
 block. That is nearly free for one row at a time, where memory sets the pace, but not for many."""
 

@@ -185,16 +185,20 @@ def test_dequantized_weights_can_still_be_read():
     np.testing.assert_array_equal(got, real)
 
 
-@pytest.mark.usefixtures("isa")
-@pytest.mark.parametrize("recipe", ["int4 channel zero", "int8 tensor zero", "int2 block"])
-def test_generating_quantizes_the_inputs(recipe):
-    (stored, real), bias = weights_of(recipe, (37, 96)), random_array((37,))
-    model, x = dense(stored, 5, bias=bias, fused_activation_function="RELU"), random_array((5, 96))
-    assert_native(model, x, numerics=GENERATING.name)
-    assert "HybridMatmul" in kinds_of_steps(model, numerics=GENERATING.name)
-    (got,) = qrt.Executor(model, numerics=GENERATING.name).run(x)
-    expected = np.maximum(x @ real.T + bias, 0)
-    assert 0 < np.std(got - expected) < 0.01 * np.std(expected)
+@pytest.mark.parametrize("jit", [False, True])
+@pytest.mark.parametrize("recipe", ["int8 channel", "int4 channel zero", "int2 block"])
+def test_generating_keeps_the_inputs_float(recipe, jit):
+    (stored, real), x = weights_of(recipe, (37, 96)), random_array((5, 96))
+    (got,) = qrt.Executor(dense(stored, 5), jit=jit, numerics=GENERATING.name).run(x)
+    assert_same(got, x @ real.T, 1e-5)
+
+
+@pytest.mark.usefixtures("vector_width")
+@pytest.mark.parametrize("recipe", ["int4 channel zero", "uint4 block zero", "int2 block"])
+def test_a_product_widens_each_weight_as_dequantize_does(recipe):
+    stored, real = weights_of(recipe, (19, 64))
+    (got,) = qrt.Executor(dense(stored, 64)).run(np.eye(64, dtype=np.float32))
+    np.testing.assert_array_equal(got, real.T)
 
 
 @needs_jit

@@ -24,7 +24,7 @@ CURVES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "SIGN_BIT": lambda y: np.signbit(y).astype(np.float32),
 }
 
-INPUT_BLOCK_SIZES = (64, 32)  # A larger block is quicker, and a smaller one more accurate.
+_INPUT_BLOCK_SIZES = (64, 32)  # A larger block is quicker, and a smaller one more accurate.
 
 
 @operator(
@@ -75,15 +75,15 @@ def _dense(node: Node, rounding: Rounding | None) -> Layer:
     )
     takes_blocks = node.numerics.hybrid_input_blocks and weights.has_data
     if takes_blocks and isinstance(arithmetic, HybridArithmetic):
-        arithmetic = with_input_blocks(arithmetic, depth)
+        arithmetic = _with_input_blocks(arithmetic, depth)
     shape = (*x.shape[:-1], units) if keep_dims else (rows, units)
     params = FullyConnectedParams(arithmetic)
     return Layer(matmul.fully_connected, [shape], params, (0, 1, 2), multiply_adds=x.size * units)
 
 
-def with_input_blocks(arithmetic: HybridArithmetic, depth: int) -> HybridArithmetic:
+def _with_input_blocks(arithmetic: HybridArithmetic, depth: int) -> HybridArithmetic:
     """Where no block divides the depth, a zero point is the next best thing."""
-    size = arithmetic.block_size or next((n for n in INPUT_BLOCK_SIZES if depth % n == 0), 0)
+    size = arithmetic.block_size or next((n for n in _INPUT_BLOCK_SIZES if depth % n == 0), 0)
     return replace(arithmetic, input_block_size=size, asymmetric=not size)
 
 

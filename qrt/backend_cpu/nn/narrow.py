@@ -8,14 +8,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from qrt.backend_cpu.arithmetic.products import SIGNED_WEIGHTS
 from qrt.backend_cpu.layer import Layer, Node
-from qrt.backend_cpu.nn.matmul import INPUT_BLOCK_SIZES, with_input_blocks
 from qrt.backend_cpu.registry import Configure
 from qrt.cker.nn.embedding import EmbeddingParams, dequantized_rows
 from qrt.cker.nn.narrow import NarrowProductParams, NarrowWeights, narrow_product
 from qrt.graph import Operator, Tensor, bit_fields
-from qrt.graph.deferred import replace_unread
 
 NARROW = "qrt.narrow"
 """The option that planning gives an operator whose weights are to stay narrow: their Recipe."""
@@ -58,12 +55,6 @@ def narrow_layer(node: Node, configure: Configure) -> Layer:
     if node.name in LOOKUPS:
         params = EmbeddingParams(weights, node.output.dtype)
         return Layer(dequantized_rows, layer.shapes, params, (1 - position,))
-    if node.numerics.weight_only_as_dynamic_range and _suits_input_blocks(stored, weights):
-        assert stored.quantization
-        symmetric = replace_unread(stored.quantization, zero_points=np.zeros(1, np.int64))
-        layer = layer_with(replace_unread(stored, quantization=symmetric))
-        arithmetic = with_input_blocks(layer.params.arithmetic, weights.shape[1])
-        layer = replace(layer, params=replace(layer.params, arithmetic=arithmetic))
     return _product(node, layer, weights)
 
 
@@ -71,14 +62,6 @@ def _product(node: Node, layer: Layer, weights: NarrowWeights) -> Layer:
     params = NarrowProductParams(weights, layer.params.arithmetic, bool(node.options.get("adj_x")))
     operands = [at for at in layer.operands if at != 1]
     return replace(layer, kernel=narrow_product, params=params, operands=operands)
-
-
-def _suits_input_blocks(stored: Tensor, weights: NarrowWeights) -> bool:
-    """A dynamic-range product can take away one zero point for each channel, but no more."""
-    fills_blocks = weights.shape[1] // weights.blocks % min(INPUT_BLOCK_SIZES) == 0
-    has_blocks = bool(stored.quantization and stored.quantization.block_size)
-    has_few_zero_points = weights.zero_points is None or not has_blocks
-    return stored.type in SIGNED_WEIGHTS and fills_blocks and has_few_zero_points
 
 
 def stored_matrix(tensor: Tensor, axis: int, blocks: int = 1) -> NarrowWeights:

@@ -8,13 +8,15 @@ from __future__ import annotations
 import numpy as np
 
 from qrt.compiler.ir.kernel import Kernel
-from qrt.compiler.ir.values import F16, F32, I16, I32, U32, Index, Value
+from qrt.compiler.ir.values import F16, F32, I16, I32, Index, Value
 from qrt.compiler.memory.views import View
 
 _HALF_SIGN, _HALF_INFINITY, _LEAST_NORMAL_HALF = 0x8000, 0x7C00, 0x0400
 _HALF_DENORMAL_STEP = 2.0**-24
 _MORE_MANTISSA_BITS = 13
-_MORE_EXPONENT_BIAS = (127 - 15) << 23
+_MANTISSA_BITS, _EXPONENT_BIAS = 23, 127  # of a float32
+_MORE_EXPONENT_BIAS = (_EXPONENT_BIAS - 15) << _MANTISSA_BITS
+_EXPONENT_MASK = 0xFF << _MANTISSA_BITS
 
 
 def stored_view(values: np.ndarray) -> View:
@@ -36,17 +38,36 @@ def as_float(k: Kernel, stored: Value) -> Value:
     return (unsigned | (bits & _HALF_SIGN) << 16).view(F32)
 
 
-def level(k: Kernel, word: Value, field: Index, per_word: int) -> Value:
-    """One of those in a stored word, as a float. They count from its lowest bits."""
+def real(
+    k: Kernel,
+    word: Value,
+    field: Index,
+    per_word: int,
+    scale: Value | None,
+    zero_point: Value | None,
+) -> Value:
+    """One of a word's weights, rounded as DEQUANTIZE rounds. They count from its lowest bits."""
     if per_word == 1:
-        return as_float(k, word)
-    bits, wide = 8 // per_word, word.astype(I32)
-    above = 32 - bits  # the bits that a field has above it, once it is in place
-    at_top = (wide << (above - field * bits)).view(I32 if word.dtype.kind == "i" else U32)
-    return (at_top >> above).view(I32).astype(F32)
-
-
-def real(level: Value, scale: Value | None, zero_point: Value | None) -> Value:
-    """Of floats, rounded as DEQUANTIZE rounds."""
-    steps = level if zero_point is None else level - zero_point
+        steps = as_float(k, word) if zero_point is None else as_float(k, word) - zero_point
+    else:
+        biased, bias = _biased_field(k, word, field, per_word)
+        steps = biased - (bias if zero_point is None else bias + zero_point)
     return steps if scale is None else steps * scale
+
+
+def _biased_field(k: Kernel, word: Value, field: Index, per_word: int) -> tuple[Value, Value]:
+    """Two floats whose difference is the field's level, for one AND and no conversion.
+
+    The field stays where it is, as part of a mantissa. The same mask picks, out of all ones, the
+    exponent under which the field's lowest bit is worth 1. Flipping a sign bit adds its worth.
+    """
+    word_bits = 8 * word.dtype.itemsize
+    bits = word_bits // per_word
+    sign = 1 << bits - 1 if word.dtype.kind == "i" else 0
+    signs = sum(sign << at for at in range(0, word_bits, bits))
+    unsigned = word.view(np.dtype(f"u{word.dtype.itemsize}")).astype(I32)
+    place = field * bits
+    exponent = (_EXPONENT_BIAS + _MANTISSA_BITS - place) << _MANTISSA_BITS
+    biased = (unsigned ^ (_EXPONENT_MASK | signs)) & (exponent | (2**bits - 1) << place)
+    bias = k.alike(biased, exponent | sign << place)[1]
+    return biased.view(F32), bias.view(F32)

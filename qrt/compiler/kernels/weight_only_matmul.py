@@ -17,7 +17,7 @@ from qrt.cker.arithmetic.products import FloatArithmetic
 from qrt.compiler.ir import assume
 from qrt.compiler.ir import expression as expressions
 from qrt.compiler.ir.kernel import Kernel, Op, start_within
-from qrt.compiler.ir.narrow import as_float, level, real
+from qrt.compiler.ir.narrow import as_float, real
 from qrt.compiler.ir.scalar import each
 from qrt.compiler.ir.tile import Destination, Piece, Tile
 from qrt.compiler.ir.values import F32, Index, Pointer, Value, minimum, unravel
@@ -192,12 +192,18 @@ class _Emitter:
             first, panels = k.at(view, (first_panel, at)), range(self.tile.registers)
             return [(first + panel * view.strides[0]).load(self.lanes) for panel in panels]
 
+        def next_column(view: View) -> Prefetch:
+            size = self.tile.registers * view.strides[0]
+            return Prefetch(k.at(view, (first_panel,)) + size, size)
+
         per_word, blocks = self.depth // words.shape[1], scales.shape[1] if scales else 1
-        per_block, column_size = words.shape[1] // blocks, self.tile.registers * words.strides[0]
+        per_block = words.shape[1] // blocks
         unroll = math.gcd(per_block, ceil_div(_UNROLLED_TERMS, per_word))
-        prefetch = Prefetch(k.at(words, (first_panel,)) + column_size, column_size)
+        prefetch = next_column(words)
         nothing = [None] * self.tile.registers
         for block in k.range(0, blocks, 1, carry):
+            for view in filter(None, (scales, zero_points)):
+                next_column(view).emit(k, block, blocks)
             of_block = [
                 [as_float(k, x) for x in registers(view, block)] if view else nothing
                 for view in (scales, zero_points)
@@ -209,8 +215,13 @@ class _Emitter:
                     word = number * unroll + step
                     loaded = registers(words, word)
                     for field in range(per_word):
-                        levels = [level(k, x, field, per_word) for x in loaded]
-                        yield word * per_word + field, [*map(real, levels, *of_block)]
+                        yield (
+                            word * per_word + field,
+                            [
+                                real(k, x, field, per_word, *own)
+                                for x, *own in zip(loaded, *of_block)
+                            ],
+                        )
 
     def _write(self, corner: list[Index], channel: Index, sums: list[Value]) -> None:
         op, starts = self.op, range(0, self.width, self.lanes)

@@ -12,7 +12,7 @@ from qrt.cker.nn import embedding
 from qrt.cker.tensor import gather
 from qrt.compiler.ir import costs
 from qrt.compiler.ir.kernel import Kernel
-from qrt.compiler.ir.narrow import as_float, level, real, stored_view
+from qrt.compiler.ir.narrow import as_float, real, stored_view
 from qrt.compiler.ir.values import F32, I32, Value
 from qrt.compiler.kernels.gather import take
 from qrt.compiler.lowering.context import Lowering
@@ -78,7 +78,7 @@ def _embed(
         return View.of(np.full(1, default, F32)) if values is None else rows_of(values)
 
     def dequantize(k: Kernel, word: Value, field: Value, scale: Value, zero_point: Value) -> Value:
-        return real(level(k, word, field, per_word), as_float(k, scale), zero_point.astype(F32))
+        return real(k, word, field, per_word, as_float(k, scale), zero_point.astype(F32))
 
     words, fields = rows_of(table.stored), View.of(np.arange(per_word, dtype=I32))
     scales, zero_points = of_blocks(table.scales, 1), of_blocks(table.zero_points, 0)

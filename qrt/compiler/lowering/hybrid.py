@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Callable
 from dataclasses import replace
@@ -104,7 +103,6 @@ def hybrid_product(
     require(x.shape[-1] == depth and arithmetic.scaled_block_size % TERMS_PER_LOAD == 0)
     require((arithmetic.scaled_block_size or depth) <= MOST_BYTE_TERMS)
     source, result = _quantized_input(lower, arithmetic, x), lower.new(F32, (*x.shape[:-1], units))
-    unclamped = replace(arithmetic, low=-math.inf, high=math.inf)
     lower.add(
         HybridMatmul(
             expression=Computed(F32),
@@ -112,41 +110,10 @@ def hybrid_product(
             source=source,
             weights=weights,
             bias=bias and lower.dense(lower.reshape(bias, -1)),
-            arithmetic=arithmetic if weights.zero_points is None else unclamped,
+            arithmetic=arithmetic,
         )
     )
-    if weights.zero_points is None:
-        return result
-    return _less_zero_points(lower, arithmetic, source, result, weights.zero_points)
-
-
-def _less_zero_points(
-    lower: Lowering,
-    arithmetic: HybridArithmetic,
-    source: QuantizedRows,
-    products: View,
-    zero_points: np.ndarray,
-) -> View:
-    """One for a channel shifts all its weights alike, so it meets only each row's total."""
-    assert zero_points.shape[1] == 1 and not arithmetic.asymmetric
-
-    def corrected(k: Kernel, product: Value, total: Value, shift: Value) -> Value:
-        exact = total.multiply_add(shift, product)
-        return k.isa.clamp_floats(exact, arithmetic.low, arithmetic.high)
-
-    shifts = -zero_points[:, 0].astype(F32) * arithmetic.weight_scales
-    totals = lower.once((source.levels, "totals"), lambda: _row_totals(lower, source))
-    return lower.map(corrected, F32, products, totals, View.of(shifts))
-
-
-def _row_totals(lower: Lowering, source: QuantizedRows) -> View:
-    """[..., row, 1], of the real values that symmetric levels stand for."""
-    *rows, blocks = source.scales.shape
-    levels = lower.reshape(source.levels, *rows, blocks, -1, 1)
-    by_block = fold(lower, widened(levels), operator.add, 0)
-    operands = (lower.reshape(view, *rows, blocks, 1) for view in (by_block, source.scales))
-    terms = apply(lambda k, total, scale: total.astype(F32) * scale, F32, *operands)
-    return lower.reshape(fold(lower, terms, operator.add, 0, in_order=True), *rows, 1)
+    return result
 
 
 def _quantized_input(lower: Lowering, arithmetic: HybridArithmetic, x: View) -> QuantizedRows:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from qrt.cker.arithmetic.products import HybridArithmetic
-from qrt.cker.nn.narrow import NarrowProductParams, narrow_product
+from qrt.cker.nn.narrow import NarrowProductParams, NarrowWeights, narrow_product
 from qrt.compiler.ir.expression import Computed
 from qrt.compiler.ir.narrow import stored_view
 from qrt.compiler.ir.values import F32
@@ -34,9 +36,17 @@ def _narrow_product(
             expression=Computed(F32),
             destinations=[result],
             source=lower.contiguous(x),
-            weights=StoredWeights(stored_view(weights.stored), scales, zero_points),
+            weights=StoredWeights(_words(weights), scales, zero_points),
             bias=bias and lower.dense(lower.reshape(bias, -1)),
             arithmetic=params.arithmetic,
         )
     )
     return result
+
+
+def _words(weights: NarrowWeights) -> View:
+    """Fields go two bytes to a word where their blocks allow it, which halves the loads."""
+    stored = weights.stored
+    if weights.per_word > 1 and stored.shape[1] // weights.blocks % 2 == 0:
+        return View.of(np.ascontiguousarray(stored).view(f"<{stored.dtype.kind}2"))
+    return stored_view(stored)
