@@ -64,7 +64,7 @@ def export(source: Source | Model, target: Target, name: str, choices: Choices) 
     shapes = _shapes(entry, choices.shapes)
     with declaring.suggesting_a_shape(), blaming_inputs(entry.inputs, shapes):
         request = entry.request._replace(shapes=shapes, capacity_scale=choices.capacity_scale)
-        configuration = configure(entry.model, request)
+        configuration = configure(entry.model, request, is_microcontroller)
     code = compile_object(configuration, initial_state(executor), target, name)
     for tensor in (*executor.inputs, *executor.outputs):
         if tensor.type not in C_TYPES:

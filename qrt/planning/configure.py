@@ -90,14 +90,15 @@ class Configuration(NamedTuple):
     tracer: Tracer
 
 
-def configure(model: Model, request: Request) -> Configuration:
+def configure(model: Model, request: Request, prefers_size: bool = False) -> Configuration:
+    """With `prefers_size`, as on a microcontroller, even a small model's weights stay narrow."""
     graph, keys, fed_back = model.graphs[request.graph], request.key_axis, []
     for variable, input, output in request.feedback:
         tensor = keys.stored(output, graph.tensors[input]) if keys else graph.tensors[input]
         fed_back.append(StateArray(variable, tensor.shape, tensor.dtype))
     layout = state_layout(model, request.resized, fed_back)
     context = Context(model, profile_named(request.numerics), layout)
-    planner = _Planner(context, request.capacity_scale)
+    planner = _Planner(context, request.capacity_scale, prefers_size)
     graph = planner.after_passes(request.graph, request.outputs)
     if keys:
         outputs = (*request.outputs, *(pair.output for pair in request.feedback))
@@ -118,8 +119,9 @@ def configure_graph(
 class _Planner:
     """The `Planning` that the Nodes of one plan see."""
 
-    def __init__(self, context: Context, capacity_scale: int) -> None:
+    def __init__(self, context: Context, capacity_scale: int, prefers_size: bool = False) -> None:
         self.context, self.tracer = context, Tracer(capacity_scale)
+        self._prefers_size = prefers_size
         self.calls: list[Call] = []
         self._graphs: dict[int, Graph] = {}
         self._operators = 0
@@ -168,7 +170,7 @@ class _Planner:
         if index not in self._graphs:
             model = self.context.model
             inlined = inline_composites(model, model.graphs[index])
-            self._graphs[index] = keep_weights_narrow(model, inlined, returned)
+            self._graphs[index] = keep_weights_narrow(model, inlined, returned, self._prefers_size)
         return self._graphs[index]
 
     def _configure(self, number: int, graph: Graph, inputs: Sequence[Tensor]) -> ConfiguredGraph:

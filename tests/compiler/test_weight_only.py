@@ -14,6 +14,7 @@ from qrt.planning import narrow_weights
 from qrt.runtime.executor import plan_for
 from tests.compiler.harness import assert_native, assert_native_on, kinds_of_steps
 from tests.kit import GraphBuilder, assert_same, blockwise, constant, random_array, tensor
+from tests.kit.firmware import Firmware
 from tests.kit.oracle import assert_matches_peer
 from tests.kit.platforms import needs_jit
 
@@ -229,3 +230,20 @@ def test_weights_are_never_widened(recipe, numerics, jit, monkeypatch):
     assert peak < 3 * len(model) + (8 << 20)
     regions = plan_for(executor, [ids])[0].manifest.regions
     assert sum(x.nbytes for x in regions if x.space is Space.CONSTANT) < 1.1 * len(model)
+
+
+@pytest.mark.parametrize(
+    ("target", "recipe", "rows"),
+    [
+        ("cortex-m4", "float16", 1),
+        ("cortex-m4", "int4 block", 20),
+        ("cortex-m55", "float16", 1),
+        ("cortex-m0plus", "int8 channel", 1),
+    ],
+)
+def test_small_weights_stay_narrow_in_flash(target, recipe, rows, monkeypatch):
+    monkeypatch.undo()
+    (stored, real), x = weights_of(recipe, (70, 128)), random_array((rows, 128))
+    firmware = Firmware(dense(stored, rows), target)
+    assert len(firmware.code.content) < 0.7 * real.nbytes
+    assert_same(firmware.run([x])[0].outputs[0], x @ real.T, 1e-5)

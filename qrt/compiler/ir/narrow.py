@@ -26,7 +26,8 @@ def stored_view(values: np.ndarray) -> View:
 def as_float(k: Kernel, stored: Value) -> Value:
     if stored.dtype != I16:
         return stored.astype(F32)
-    if k.isa.converts_halves:
+    is_cortex_m_with_fpu = k.architecture.triple.startswith("thumb") and k.architecture.float_bits
+    if k.isa.converts_halves or is_cortex_m_with_fpu:
         return stored.view(F16).astype(F32)
     bits = stored.astype(I32)
     magnitude = bits & (_HALF_SIGN - 1)

@@ -62,10 +62,11 @@ class WeightOnlyMatmul(Writer):
         return super().reads() + [view.buffer for view in views if view]
 
     def _streaming_tile(self, isa: Isa) -> TileShape | None:
-        """None if there are too many rows."""
+        """None if there are too many rows, and RAM enough for the other way."""
         *batch, rows, channels = capacities(self.shape)
         tallest = isa.registers // _FEWEST_STREAMING_PANELS - _REGISTERS_TO_WIDEN
-        if math.prod(batch) * (tiles := ceil_div(rows, tallest)) > _MOST_STREAMING_TILES:
+        tiles = ceil_div(rows, tallest)
+        if math.prod(batch) * tiles > _MOST_STREAMING_TILES and not isa.prefers_size:
             return None
         height = ceil_div(rows, tiles)
         most = min(_MOST_STREAMING_PANELS, ceil_div(channels, isa.lanes))
