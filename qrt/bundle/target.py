@@ -24,8 +24,7 @@ class Architecture(NamedTuple):
     float_bits: int = 64  # of the widest floats that it has instructions for
     rounds_floats: bool = True  # whether it has instructions for floor, ceil and trunc
     flushes_denormals: bool = False  # whether its vectors take denormal floats for zeros
-    # Whether `<` of vectors may hold for a NaN. Helium's does, and LLVM uses it beside a scalar.
-    misorders_nan: bool = False
+    has_helium_floats: bool = False  # some of which LLVM compiles wrongly
     useful_alignment: int = 1  # below which loads and stores take more instructions
 
     @property
@@ -71,7 +70,7 @@ ARCHITECTURES = {
     "armv8-m.main+fp": _microcontroller("thumbv8m.main", 32),
     "armv8.1-m.main": _microcontroller("thumbv8.1m.main"),
     "armv8.1-m.main+fp.dp": _microcontroller("thumbv8.1m.main", 64)._replace(
-        flushes_denormals=True, misorders_nan=True
+        flushes_denormals=True, has_helium_floats=True
     ),
     "rv32": _microcontroller("riscv32"),
     "rv32f": _microcontroller("riscv32", 32),

@@ -12,7 +12,7 @@ from tests.compiler.layouts import assert_exported, random_sample
 from tests.compiler.networks import Network
 from tests.compiler.sized_operators import FAMILIES
 from tests.compiler.test_expansions import CASES
-from tests.kit import one_operator, tensor
+from tests.kit import GraphBuilder, constant, one_operator, tensor
 from tests.kit.firmware import Firmware, assert_exports, is_refused
 
 NEGATION = one_operator("NEG", [tensor((40,))], [tensor((40,))])
@@ -85,6 +85,19 @@ def test_a_microcontrollers_object_has_only_code_constants_and_the_interface(tar
 def test_special_values(name, target):
     model, inputs, tolerance = CASES[name]
     assert_exports(model, target, runs=[inputs], tolerance=tolerance, numerics="tflite")
+
+
+@pytest.mark.parametrize("type", ["int8", "uint8", "int16"])
+def test_helium_converts_at_scales_that_are_powers_of_two(type):
+    graph = GraphBuilder()
+    real = [
+        graph.operator("DEQUANTIZE", [tensor((1, 8), type, 2.0**-bits, 0)], tensor((1, 8)))
+        for bits in (1, 4, 8)
+    ]
+    doubled = graph.operator("ADD", [real[0], real[0]], tensor((1, 8)))
+    scaled = graph.operator("MUL", [real[2], constant([16.0])], tensor((1, 8)))
+    whole = [graph.operator("CAST", [x], tensor((1, 8), "int32")) for x in (doubled, scaled)]
+    assert_exports(graph.model(*real, *whole), "cortex-m55", tolerance=0)
 
 
 @pytest.mark.parametrize(

@@ -25,11 +25,13 @@ from qrt.compiler.ir.values import (
     Value,
     concatenate,
     next_power_of_two,
+    type_name,
 )
 
 _WORD = 2.0**32
 _FLOAT64_DIGITS = 53
 _INFINITY_BITS = 0x7F80_0000  # of a float32
+_CONVERSIONS = "sitofp", "uitofp", "fptosi"
 _ORDERS = {"olt": operator.lt, "ole": operator.le, "ogt": operator.gt, "oge": operator.ge}
 
 
@@ -41,6 +43,8 @@ def expansions_for(architecture: Architecture) -> dict[str, Expansion]:
         found |= {"udiv": _unsigned_quotient, "sdiv": _signed_quotient}
     if architecture.index_bits < 64:
         found |= {"sitofp": _float_of_long, "uitofp": _float_of_long, "fptosi": _long_of_float}
+    if architecture.has_helium_floats:
+        found |= {name: functools.partial(_fenced, name, found[name]) for name in _CONVERSIONS}
     if architecture.float_bits < 64:
         found |= {"sqrt": _square_root}
     if not architecture.float_bits:
@@ -172,6 +176,21 @@ def _long_of_float(x: Value, dtype: np.dtype) -> Value | None:
     return (high.astype(I32).astype(dtype) << 32) | low.astype(dtype)
 
 
+def _fenced(opcode: str, otherwise: Expansion, x: Value, dtype: np.dtype) -> Value | None:
+    """A conversion that LLVM cannot join with a product by a power of two.
+
+    It would make Helium's fixed-point vcvt of them, and may abort on that instruction's operand.
+    """
+    if x.lanes == 1 or max(x.dtype.itemsize, dtype.itemsize) > F32.itemsize:
+        return otherwise(x, dtype)
+
+    def fence(value: Value) -> Value:
+        return value.apply("arithmetic.fence") if value.dtype == F32 else value
+
+    converted = f"{opcode} {fence(x)} to {type_name(dtype, x.lanes)}"
+    return fence(x.code.value(converted, dtype, x.lanes))
+
+
 def _truncated(x: Value) -> Value:
     magnitude, all_integers_from = abs(x), 2.0 ** np.finfo(x.dtype).nmant
     if x.dtype == F32:
@@ -211,7 +230,7 @@ def _rank(x: Value) -> Value:
 
 def _in_order(relation: str, a: Value, b: Value) -> Value | None:
     """The ranks decide, and the floats' own comparison rules out NaN."""
-    if a.code.architecture.misorders_nan and a.dtype == F32 and a.lanes > 1:
+    if a.code.architecture.has_helium_floats and a.dtype == F32 and a.lanes > 1:
         return _in_order_and_numbers(relation, a, b)
     if not _may_flush(a, b):
         return None
@@ -219,7 +238,7 @@ def _in_order(relation: str, a: Value, b: Value) -> Value | None:
 
 
 def _in_order_and_numbers(relation: str, a: Value, b: Value) -> Value:
-    """The operands' bits rule out NaN."""
+    """Helium's `<` holds for a NaN, yet LLVM uses it beside a scalar. So the bits rule out NaN."""
     if _may_flush(a, b):
         holds = _ORDERS[relation](_rank(a), _rank(b))
     else:
