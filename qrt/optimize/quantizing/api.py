@@ -131,7 +131,7 @@ def quantize_loaded(
         corpus = Corpus(model, spec, texts, progress)
         report = _quantized_decoder(model, recipe, corpus, reading, destination)
     else:
-        report = _for_destination(model, recipe, samples, reading, destination)
+        report = _quantized_on_samples(model, recipe, samples, reading, destination)
     report.notes.extend(destination.notes)
     if output:
         destination.save(report.content)
@@ -164,7 +164,7 @@ def _quantized_decoder(
     return replace(report, answers="next token")
 
 
-def _for_destination(
+def _quantized_on_samples(
     model: LoadedModel, recipe: Recipe, samples: Samples, reading: Reading, destination: Destination
 ) -> Report:
     if not len(samples) and not recipe.is_dynamic:
