@@ -28,6 +28,15 @@ class Role(enum.Enum):
     STATEFUL = "it has effects or hidden inputs, so it is never folded or dropped"
 
 
+class Recipe(enum.Enum):
+    WEIGHT_ONLY = "the file dequantizes the weights before the operator"
+    DYNAMIC_RANGE = "the operator takes them as they are"
+
+
+NARROW = "qrt.narrow"
+"""The option that planning gives an operator whose weights are to stay narrow: their Recipe."""
+
+
 @dataclass(frozen=True, eq=False)
 class Layer:
     """Calls kernel(params, *operands), or kernel(*operands) where there are no params.

@@ -5,29 +5,46 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from qrt.backend_cpu.layer import Context, Environment, Layer, NeedsData, Node, Planning, Role
-from qrt.backend_cpu.nn.narrow import NARROW, Recipe, narrow_layer
+from qrt import on_demand
+from qrt.backend_cpu.layer import (
+    NARROW,
+    Context,
+    Environment,
+    Layer,
+    NeedsData,
+    Node,
+    Planning,
+    Recipe,
+    Role,
+)
 from qrt.backend_cpu.registry import registration
 from qrt.bundle.request import Bucket, Request, Varying
 from qrt.errors import Error, InputError, LimitError, ModelError
 from qrt.format.tensors import check_size
 from qrt.graph import OMITTED, Graph, Model, Operator, Shape, Tensor, extents
 from qrt.graph.extents import Condition, Size, Undecided
-from qrt.graph.passes.cache_layout import lay_out_caches
 from qrt.graph.passes.feedback import feed_back
 from qrt.graph.passes.inlining import inline_composites
-from qrt.graph.passes.narrowing import narrow_attention
 from qrt.graph.passes.origins import origin
 from qrt.graph.state import StateArray, state_layout
 from qrt.limits import limits, out_of_memory
 from qrt.numerics import profile_named
 from qrt.planning.budget import Budget, check_result
-from qrt.planning.narrow_weights import keep_weights_narrow
 from qrt.planning.tracing import Tracer
+
+if TYPE_CHECKING:
+    from qrt.backend_cpu.nn import narrow
+    from qrt.graph.passes import cache_layout, narrowing
+    from qrt.planning import narrow_weights
+else:
+    narrow = on_demand.Module("qrt.backend_cpu.nn.narrow")
+    cache_layout = on_demand.Module("qrt.graph.passes.cache_layout")
+    narrowing = on_demand.Module("qrt.graph.passes.narrowing")
+    narrow_weights = on_demand.Module("qrt.planning.narrow_weights")
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,8 +119,8 @@ def configure(model: Model, request: Request, prefers_size: bool = False) -> Con
     graph = planner.after_passes(request.graph, request.outputs)
     if keys:
         outputs = (*request.outputs, *(pair.output for pair in request.feedback))
-        graph = lay_out_caches(replace(graph, outputs=outputs), keys)
-        graph = narrow_attention(graph, keys)
+        graph = cache_layout.lay_out_caches(replace(graph, outputs=outputs), keys)
+        graph = narrowing.narrow_attention(graph, keys)
     graph = feed_back(graph, request.feedback) if request.feedback else graph
     main = planner.configure_entry(request.graph, graph, request.shapes)
     return Configuration(request, context, main, planner.calls, planner.tracer)
@@ -114,6 +131,14 @@ def configure_graph(
 ) -> ConfiguredGraph:
     """With no passes and no live extents. It stands in for the model's graph of that index."""
     return _Planner(context, 0).configure_entry(index, graph, tuple(shapes))
+
+
+def _has_narrow_weights(graph: Graph) -> bool:
+    """Whether floats come of constants of 16 bits or fewer, as in no float or integer model."""
+    tensors = graph.tensors
+    stored = {at for at, x in enumerate(tensors) if x.has_data and x.dtype.itemsize <= 2}
+    readers = (op for op in graph.operators if not stored.isdisjoint(op.inputs))
+    return any(tensors[at].type == "float32" for op in readers for at in op.outputs)
 
 
 class _Planner:
@@ -169,8 +194,10 @@ class _Planner:
     def after_passes(self, index: int, returned: Sequence[int] = ()) -> Graph:
         if index not in self._graphs:
             model = self.context.model
-            inlined = inline_composites(model, model.graphs[index])
-            self._graphs[index] = keep_weights_narrow(model, inlined, returned, self._prefers_size)
+            graph = inline_composites(model, model.graphs[index])
+            if _has_narrow_weights(graph):
+                graph = narrow_weights.keep_narrow(model, graph, returned, self._prefers_size)
+            self._graphs[index] = graph
         return self._graphs[index]
 
     def _configure(self, number: int, graph: Graph, inputs: Sequence[Tensor]) -> ConfiguredGraph:
@@ -262,8 +289,10 @@ def configure_operator(
     known = registration(operator.name)
     assert known, "unsupported operators are refused on loading"
     with np.errstate(all="ignore"):
-        is_narrow = isinstance(operator.options.get(NARROW), Recipe)
-        layer = narrow_layer(node, known.configure) if is_narrow else known.configure(node)
+        if isinstance(operator.options.get(NARROW), Recipe):
+            layer = narrow.narrow_layer(node, known.configure)
+        else:
+            layer = known.configure(node)
     if layer.shapes is not None and len(layer.shapes) != len(operator.outputs):
         raise ModelError(f"it has {len(operator.outputs)} outputs, not {len(layer.shapes)}")
     return layer

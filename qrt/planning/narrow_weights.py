@@ -11,15 +11,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from qrt.backend_cpu.arithmetic.products import SIGNED_WEIGHTS
+from qrt.backend_cpu.layer import NARROW, Recipe
 from qrt.backend_cpu.nn.matmul import CURVES
-from qrt.backend_cpu.nn.narrow import (
-    LOOKUPS,
-    NARROW,
-    PRODUCTS,
-    Recipe,
-    channel_axis,
-    weights_position,
-)
+from qrt.backend_cpu.nn.narrow import LOOKUPS, PRODUCTS, channel_axis, weights_position
 from qrt.backend_cpu.user_operators import user_operators
 from qrt.graph import OMITTED, Graph, Model, Operator, Tensor
 from qrt.graph.passes.origins import standing_for
@@ -31,9 +25,7 @@ _LEAST_IN_FLASH = 2**10  # Fewer save less than their kernel's code takes.
 _QUANTIZED = (*SIGNED_WEIGHTS, "uint8", "uint4")
 
 
-def keep_weights_narrow(
-    model: Model, graph: Graph, returned: Collection[int], prefers_size: bool
-) -> Graph:
+def keep_narrow(model: Model, graph: Graph, returned: Collection[int], prefers_size: bool) -> Graph:
     """A DEQUANTIZE goes once its result is neither read nor `returned`."""
     if not (prefers_size or _has_many_weights(model)):
         return graph

@@ -1,5 +1,7 @@
 """Weights behind a DEQUANTIZE stay narrow, and give the results of float arithmetic."""
 
+import subprocess
+import sys
 import tracemalloc
 from dataclasses import replace
 
@@ -247,3 +249,13 @@ def test_small_weights_stay_narrow_in_flash(target, recipe, rows, monkeypatch):
     firmware = Firmware(dense(stored, rows), target)
     assert len(firmware.code.content) < 0.7 * real.nbytes
     assert_same(firmware.run([x])[0].outputs[0], x @ real.T, 1e-5)
+
+
+def test_a_float_model_imports_none_of_this(tmp_path):
+    graph, file = GraphBuilder(), tmp_path / "model.tflite"
+    operands = [tensor((1, 2)), constant(random_array((3, 2))), None]
+    file.write_bytes(graph.model(graph.operator("FULLY_CONNECTED", operands, tensor((1, 3)))))
+    program = "import sys, qrt; qrt.Executor(sys.argv[1]).run([[1.0, 2.0]]); print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", program, file], text=True).split()
+    assert "qrt.planning.configure" in modules
+    assert [name for name in modules if "narrow" in name or "hybrid_" in name] == []

@@ -2,29 +2,20 @@
 
 from __future__ import annotations
 
-import enum
 import math
 from dataclasses import replace
 
 import numpy as np
 
-from qrt.backend_cpu.layer import Layer, Node
+from qrt.backend_cpu.layer import NARROW, Layer, Node, Recipe
 from qrt.backend_cpu.registry import Configure
 from qrt.cker.nn.embedding import EmbeddingParams, dequantized_rows
 from qrt.cker.nn.narrow import NarrowProductParams, NarrowWeights, narrow_product
 from qrt.graph import Operator, Tensor, bit_fields
 
-NARROW = "qrt.narrow"
-"""The option that planning gives an operator whose weights are to stay narrow: their Recipe."""
-
 PRODUCTS, LOOKUPS = ("FULLY_CONNECTED", "BATCH_MATMUL"), ("EMBEDDING_LOOKUP", "GATHER")
 
 _FIELD_BITS = {"int4": 4, "uint4": 4, "int2": 2}
-
-
-class Recipe(enum.Enum):
-    WEIGHT_ONLY = "the file dequantizes the weights before the operator"
-    DYNAMIC_RANGE = "the operator takes them as they are"
 
 
 def weights_position(operator: Operator) -> int:

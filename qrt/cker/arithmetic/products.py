@@ -65,9 +65,7 @@ class IntegerArithmetic:
 class HybridArithmetic:
     """Float in and out. The input is quantized during the run, and the sums are of integers."""
 
-    weight_scales: (
-        np.ndarray
-    )  # one, one for each channel, or [channels, blocks] that may be float16
+    weight_scales: np.ndarray  # one, one for each channel, or [channels, blocks], maybe float16
     asymmetric: bool
     block_size: int  # if not 0, a scale covers this many neighbours in a row of the weights
     low: float

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qrt.cker.arithmetic.hybrid import INT8_MAX, RowQuantizer
-from qrt.cker.arithmetic.products import Arithmetic, HybridArithmetic
+from qrt.cker.arithmetic.products import HybridArithmetic
 from qrt.cker.nn.narrow import NarrowWeights
 from qrt.compiler.ir import requantize
 from qrt.compiler.ir.expression import Computed, Expression, apply
@@ -19,13 +19,11 @@ from qrt.compiler.ir.values import F32, I8, I32, U32, Value
 from qrt.compiler.kernels.hybrid_matmul import HybridMatmul, QuantizedRows
 from qrt.compiler.kernels.hybrid_packing import TERMS_PER_LOAD, hybrid_dot, weight_offset
 from qrt.compiler.lowering.context import Lowering
+from qrt.compiler.lowering.products import MOST_BYTE_TERMS
 from qrt.compiler.lowering.reductions import fold, widened
 from qrt.compiler.lowering.rules import require
 from qrt.compiler.memory.views import View
 from qrt.compiler.targets.portable import sign_offset
-
-MOST_BYTE_TERMS = 2**15
-"""Products of bytes that an int32 is sure to hold."""
 
 # In vector instructions, with a division counted as about ten.
 _ROW_FORMULA_COST, _QUANTIZE_COST = 30, 7
@@ -84,11 +82,9 @@ def quantize_rows(
 
 
 def streamed_product(
-    lower: Lowering, arithmetic: Arithmetic, x: View, weights: View, bias: View | None
-) -> View | None:
-    """[..., row, depth] times [unit, depth]. None unless it is hybrid, with constant weights."""
-    if not (isinstance(arithmetic, HybridArithmetic) and weights.is_constant):
-        return None
+    lower: Lowering, arithmetic: HybridArithmetic, x: View, weights: View, bias: View | None
+) -> View:
+    """[..., row, depth] times constant weights of [unit, depth]."""
     return hybrid_product(lower, arithmetic, x, NarrowWeights(weights.values().view(I8)), bias)
 
 

@@ -7,10 +7,11 @@ import math
 import operator
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from qrt import on_demand
 from qrt.cker.arithmetic.products import (
     Arithmetic,
     FloatArithmetic,
@@ -27,7 +28,6 @@ from qrt.compiler.ir.values import I8, I16, I32
 from qrt.compiler.kernels.matmul import Matmul, RowQuantization, Taps, takes_inner_products
 from qrt.compiler.kernels.products import dot_for, weight_zero_point, zero_point_as_seen
 from qrt.compiler.lowering.context import Lowering
-from qrt.compiler.lowering.hybrid import MOST_BYTE_TERMS, quantize_rows, streamed_product
 from qrt.compiler.lowering.int16_matmul import int16_product
 from qrt.compiler.lowering.reductions import fold, padded_extent, widened
 from qrt.compiler.lowering.rules import lowers, require
@@ -35,6 +35,14 @@ from qrt.compiler.lowering.sparse import pruned_product
 from qrt.compiler.memory.views import View, ceil_div
 from qrt.graph import Shape
 from qrt.graph.extents import capacity, is_live
+
+if TYPE_CHECKING:
+    from qrt.compiler.lowering import hybrid
+else:
+    hybrid = on_demand.Module("qrt.compiler.lowering.hybrid")
+
+MOST_BYTE_TERMS = 2**15
+"""Products of bytes that an int32 is sure to hold."""
 
 _MOST_PHASES = 64  # of a transposed convolution's stride, each of which is a kernel
 
@@ -140,7 +148,7 @@ def quantized_input(
         return x, None
     rows = lower.streamable(lower.reshape(x, *x.shape[:samples], -1, 1))
     key = (rows, arithmetic.asymmetric, arithmetic.zero_point_last)
-    stored, *per_row = lower.once(key, lambda: quantize_rows(lower, *key))
+    stored, *per_row = lower.once(key, lambda: hybrid.quantize_rows(lower, *key))
     shape = (*x.shape[:samples], *[1] * (len(x.shape) - 1 - samples))
     return lower.reshape(stored, *x.shape), RowQuantization(
         *(view.regrouped(*shape) for view in per_row)
@@ -310,8 +318,8 @@ def _fully_connected(
     lower: Lowering, params: matmul.FullyConnectedParams, x: View, weights: View, bias: View | None
 ) -> View:
     rows, weights = as_rows(lower, x, weights.shape[1]), _whole_matrices(lower, weights)
-    if streamed := streamed_product(lower, params.arithmetic, rows, weights, bias):
-        return streamed
+    if isinstance(params.arithmetic, HybridArithmetic) and weights.is_constant:
+        return hybrid.streamed_product(lower, params.arithmetic, rows, weights, bias)
     return dense(lower, params.arithmetic, rows, weights, bias, lower.output.dtype)
 
 
@@ -321,6 +329,6 @@ def _batch_matmul(lower: Lowering, params: matmul.BatchMatMulParams, x: View, y:
     weights = _whole_matrices(lower, y if params.adj_y else y.swap_last_axes())
     if all(size == 1 for size in y.shape[:-2]):
         x, weights = as_rows(lower, x, x.shape[-1]), weights.regrouped(*weights.shape[-2:])
-        if streamed := streamed_product(lower, params.arithmetic, x, weights, None):
-            return streamed
+        if isinstance(params.arithmetic, HybridArithmetic) and weights.is_constant:
+            return hybrid.streamed_product(lower, params.arithmetic, x, weights, None)
     return dense(lower, params.arithmetic, x, weights, None, lower.output.dtype)
