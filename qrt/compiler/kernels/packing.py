@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +13,7 @@ from qrt.compiler.ir.scalar import lanes_below
 from qrt.compiler.ir.values import I64, Index, Pointer, Value, concatenate, minimum, offset_of
 from qrt.compiler.memory.views import View, ceil_div
 from qrt.compiler.targets.portable import with_sign
-from qrt.graph.extents import capacity, same
+from qrt.graph.extents import capacity, is_live, same
 
 MOST_PANELS_PER_TILE = 8
 
@@ -125,8 +126,17 @@ class Pack(Foldable):
         # A transpose takes log2(lanes) shuffles for each register.
         per_dot = layout.lanes.bit_length() if self._is_along_patch else layout.terms + 1
         for *matrix, panel in k.share(*batch, panels, cycles=capacity(layout.dots) * per_dot):
-            target = k.at(self.target, (*matrix, panel))
-            self.emit_panel(k, k.at(self.source, matrix), panel, target)
+            with self._if_in_use(k, panel):
+                target = k.at(self.target, (*matrix, panel))
+                self.emit_panel(k, k.at(self.source, matrix), panel, target)
+
+    def _if_in_use(self, k: Kernel, panel: Index) -> AbstractContextManager[object]:
+        """Live channels may be far fewer than their capacity, as a KV cache's keys are."""
+        layout = self.layout
+        if not is_live([layout.channels]):
+            return nullcontext()
+        first, channels = k.alike((k.table(layout.first_channels) + panel).load(), layout.channels)
+        return k.when(first < channels)
 
     @property
     def _is_along_patch(self) -> bool:
