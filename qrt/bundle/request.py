@@ -37,7 +37,8 @@ class Request(NamedTuple):
     """Multiplies the capacities that have to be guessed. With 0, the plan has no live extents or
     guards, and whatever depends on a shape that only a run settles is configured then, in NumPy."""
     key_axis: KeyAxis | None = None
-    """With it, attention reads only as many slots of a KV cache as one more input is long."""
+    """A decoder's. With it, attention reads only as many slots of a KV cache as one more input is
+    long, and all that would be float16 is float32."""
 
     @property
     def is_bucket(self) -> bool:

@@ -28,11 +28,13 @@ Keys = Sequence[str | None]
 """Of signatures. None stands for the first graph."""
 
 
-def supported_signatures(model: Model, notes: list[str]) -> Keys:
+def supported_signatures(model: Model, notes: list[str], *, may_be_none: bool) -> Keys:
     """A model may have others that nobody runs here, as for saving a checkpoint through Flex."""
     keys = [*model.signatures, None]
     lacking = {key: unsupported_operators(model, model.signature(key).graph) for key in keys}
     if all(lacking.values()):
+        if may_be_none:  # Only a Generator runs an export that computes in float16.
+            return []
         require_supported(model, 0)
     for key in model.signatures:
         if lacking[key]:

@@ -61,7 +61,8 @@ def precompile(
 
 def _requests(source: Source, coverage: Coverage, notes: list[str]) -> dict[Model, list[Request]]:
     model = load(source)
-    keys, entries = supported_signatures(model, notes), generator_entries(find_model(source), model)
+    entries = generator_entries(find_model(source), model)
+    keys = supported_signatures(model, notes, may_be_none=bool(entries))
     for numerics in sorted(set(coverage.numerics)):
         entries += plain_entries(model, keys, numerics)
         if coverage.outputs or coverage.feedback:

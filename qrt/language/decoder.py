@@ -23,7 +23,6 @@ from qrt.language.signatures import decoder_spec
 from qrt.language.steps import Step, prompt_steps
 from qrt.limits import out_of_memory
 from qrt.runtime.executor import Executor
-from qrt.runtime.jit import jit_target
 
 _FIRST_SLOTS = 1024  # of a cache that grows
 
@@ -93,10 +92,10 @@ class Decoder:
             return self._cache.append(last, self._run).reshape(-1, self.spec.vocabulary)[0]
 
     def _first_plans(self) -> ForwardPlans:
-        options = self._options
-        if options["jit"] and (options.get("compiled") or jit_target()):
-            with contextlib.suppress(MemoryError):
-                return ForwardPlans(self._model, self.spec, options, self.spec.capacity)
+        with contextlib.suppress(MemoryError):
+            plans = ForwardPlans(self._model, self.spec, self._options, self.spec.capacity)
+            if plans.are_native:
+                return plans
         return self._growing_plans(1)
 
     def _growing_plans(self, used: int) -> ForwardPlans:

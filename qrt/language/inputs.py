@@ -112,8 +112,7 @@ def ring_mask(positions: np.ndarray, width: int, window: int) -> np.ndarray:
 def _mask(visible: np.ndarray, tensor: Tensor) -> np.ndarray:
     if tensor.dtype == bool:
         return _fitted(visible, tensor)
-    real = tensor.dtype if tensor.dtype.kind == "f" else np.dtype(np.float32)
-    return _fitted(np.where(visible, real.type(0), masked_value(real)), tensor)
+    return _fitted(np.where(visible, np.float32(0), masked_value(np.dtype(np.float32))), tensor)
 
 
 def _fitted(values: np.ndarray, tensor: Tensor) -> np.ndarray:

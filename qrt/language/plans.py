@@ -13,6 +13,7 @@ from qrt.bundle.request import Bucket, Request, Varying, largest
 from qrt.errors import LimitError, UnsupportedError
 from qrt.graph import Model
 from qrt.graph.kv_cache import KeyAxis
+from qrt.graph.passes.widening import widened
 from qrt.graph.variables import Feedback
 from qrt.language.signatures import LOGITS, DecoderSpec, Forward
 from qrt.language.steps import Step
@@ -49,6 +50,11 @@ class ForwardPlans:
             f: Replanner(self._session, self.request(f, stored_slots)) for f in spec.forwards
         }
         self._live: dict[Forward, Program | None] = {}
+
+    @property
+    def are_native(self) -> bool:
+        bundles = self._session.bundles
+        return bundles.has_jit or bool(bundles.precompiled.bundles)
 
     def request(self, forward: Forward, stored_slots: int) -> Request:
         signature, shapes = (
@@ -97,8 +103,8 @@ class ForwardPlans:
     def _add_cache(self, forward: Forward) -> tuple[Feedback, ...]:
         """Feed each of its tensors back, through the variable that all forward passes share."""
         session, signature = self._session, self._model.signatures[forward.key]
-        session.bundles.require_supported(signature.graph)
-        tensors = self._model.graphs[signature.graph].tensors
+        session.bundles.require_supported(signature.graph, widened=True)
+        tensors = [*map(widened, self._model.graphs[signature.graph].tensors)]
         keys = self._key_axis(forward, self.stored_slots)
 
         def ends(indices: Mapping[str, int]) -> Ends:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from qrt.errors import ModelError, UnsupportedError
 from qrt.graph import Model, Tensor
+from qrt.graph.passes.widening import widened
 from qrt.language.dataflow import Dataflow, Padding
 from qrt.limits import limits
 
@@ -89,7 +90,7 @@ def decoder_spec(model: Model) -> DecoderSpec:
     for forward in (decode, *prefills):
         _check_inputs(model, forward)
     signature = model.signatures[decode.key]
-    logits = model.graphs[signature.graph].tensors[signature.outputs[LOGITS]]
+    logits = widened(model.graphs[signature.graph].tensors[signature.outputs[LOGITS]])
     if not (logits.shape and logits.size and capacity):
         raise ModelError("its logits or its KV cache are empty")
     flows |= {forward: Dataflow(model, forward.key) for forward in prefills}
@@ -117,7 +118,7 @@ def decoder_spec(model: Model) -> DecoderSpec:
 def _forward(model: Model, key: str) -> Forward | None:
     signature = model.signatures[key]
     graph, names = model.graphs[signature.graph], {at: x for x, at in signature.inputs.items()}
-    tensors = {names[at]: graph.tensors[at] for at in graph.inputs if at in names}
+    tensors = {names[at]: widened(graph.tensors[at]) for at in graph.inputs if at in names}
     inputs = {name: tensor for name, tensor in tensors.items() if name in ROLES}
     cache = {name: tensors[name] for name in signature.outputs if name in tensors.keys() - inputs}
     by_role = {ROLES[name]: tensor for name, tensor in inputs.items()}

@@ -38,12 +38,13 @@ from qrt.planning.tracing import Tracer
 
 if TYPE_CHECKING:
     from qrt.backend_cpu.nn import narrow
-    from qrt.graph.passes import cache_layout, narrowing
+    from qrt.graph.passes import cache_layout, narrowing, widening
     from qrt.planning import narrow_weights
 else:
     narrow = on_demand.Module("qrt.backend_cpu.nn.narrow")
     cache_layout = on_demand.Module("qrt.graph.passes.cache_layout")
     narrowing = on_demand.Module("qrt.graph.passes.narrowing")
+    widening = on_demand.Module("qrt.graph.passes.widening")
     narrow_weights = on_demand.Module("qrt.planning.narrow_weights")
 
 
@@ -111,11 +112,12 @@ def configure(model: Model, request: Request, prefers_size: bool = False) -> Con
     """With `prefers_size`, as on a microcontroller, even a small model's weights stay narrow."""
     graph, keys, fed_back = model.graphs[request.graph], request.key_axis, []
     for variable, input, output in request.feedback:
-        tensor = keys.stored(output, graph.tensors[input]) if keys else graph.tensors[input]
+        tensor = graph.tensors[input]
+        tensor = keys.stored(output, widening.widened(tensor)) if keys else tensor
         fed_back.append(StateArray(variable, tensor.shape, tensor.dtype))
     layout = state_layout(model, request.resized, fed_back)
     context = Context(model, profile_named(request.numerics), layout)
-    planner = _Planner(context, request.capacity_scale, prefers_size)
+    planner = _Planner(context, request.capacity_scale, prefers_size, widens=keys is not None)
     graph = planner.after_passes(request.graph, request.outputs)
     if keys:
         outputs = (*request.outputs, *(pair.output for pair in request.feedback))
@@ -144,9 +146,15 @@ def _has_narrow_weights(graph: Graph) -> bool:
 class _Planner:
     """The `Planning` that the Nodes of one plan see."""
 
-    def __init__(self, context: Context, capacity_scale: int, prefers_size: bool = False) -> None:
+    def __init__(
+        self,
+        context: Context,
+        capacity_scale: int,
+        prefers_size: bool = False,
+        widens: bool = False,
+    ) -> None:
         self.context, self.tracer = context, Tracer(capacity_scale)
-        self._prefers_size = prefers_size
+        self._prefers_size, self._widens = prefers_size, widens
         self.calls: list[Call] = []
         self._graphs: dict[int, Graph] = {}
         self._operators = 0
@@ -195,6 +203,8 @@ class _Planner:
         if index not in self._graphs:
             model = self.context.model
             graph = inline_composites(model, model.graphs[index])
+            if self._widens:
+                graph = widening.widen_float16(graph)
             if _has_narrow_weights(graph):
                 graph = narrow_weights.keep_narrow(model, graph, returned, self._prefers_size)
             self._graphs[index] = graph

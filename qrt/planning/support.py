@@ -18,14 +18,18 @@ COMPILED_FOR = {
 }
 
 
-def unsupported_operators(model: Model, entry: int = 0) -> list[str]:
-    """Each operator that qrt has no kernel for, with its input types: "ABS(bool)"."""
+def unsupported_operators(model: Model, entry: int = 0, *, widened: bool = False) -> list[str]:
+    """Each operator that qrt has no kernel for, with its input types: "ABS(bool)".
+
+    `widened` says that float16 will be computed in float32.
+    """
     found: dict[str, None] = {}
     for graph, operator in reachable_operators(model, entry):
         types = [None if at == OMITTED else graph.tensors[at].type for at in operator.inputs]
         known = registration(operator.name)
         if known and not _poses_as_builtin(operator):
             typed = dict(enumerate(types)).get(known.data_input)
+            typed = "float32" if widened and typed == "float16" else typed
             # An input that is missing is a fault of the model, which configuring reports.
             if typed is None or known.accepts(typed):
                 continue
@@ -33,8 +37,8 @@ def unsupported_operators(model: Model, entry: int = 0) -> list[str]:
     return list(found)
 
 
-def require_supported(model: Model, entry: int) -> None:
-    found = unsupported_operators(model, entry)
+def require_supported(model: Model, entry: int, *, widened: bool = False) -> None:
+    found = unsupported_operators(model, entry, widened=widened)
     if not found:
         return
     raise UnsupportedError(

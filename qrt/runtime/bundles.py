@@ -54,14 +54,14 @@ class BundleSource:
     def has_jit(self) -> bool:
         return self._target is not None
 
-    def require_supported(self, graph: int) -> None:
+    def require_supported(self, graph: int, *, widened: bool = False) -> None:
         """The answer is cached too, since finding it imports every operator."""
         if self.precompiled.has_graph(graph):
             return
-        key = self._key_of("supported", graph)
+        key = self._key_of("supported", graph, widened)
         if key is None or self._store.cache.read(key) is None:
             with on_demand.planning:
-                support.require_supported(self._model, graph)
+                support.require_supported(self._model, graph, widened=widened)
             if key:
                 self._store.cache.write(key, [])
 

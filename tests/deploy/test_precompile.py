@@ -25,6 +25,7 @@ from tests.kit import (
     tensor,
 )
 from tests.kit.containers import litertlm_file
+from tests.language.long_cache import LongCache
 from tests.runtime import models
 from tests.runtime.models import floats
 
@@ -150,6 +151,16 @@ def test_a_language_model_with_its_embedder(precompiled, no_compiler):
     no_compiler()
     tokens = qrt.Generator(model, compiled=file).tokens(prompt, max_tokens=5)
     assert list(tokens) == network.greedy(prompt, 5)
+
+
+def test_a_long_cache_in_float16_at_any_context(precompiled, no_llvm, no_compiler, monkeypatch):
+    network, prompt = LongCache(cache_type="float16", prefills=()), [9, 20, 33]
+    model, file = precompiled(network.tflite())
+    monkeypatch.setenv("QRT_COMPILED", file)
+    no_llvm()
+    no_compiler()
+    tokens = qrt.Generator(model, context=9).tokens(prompt, max_tokens=1)
+    assert list(tokens) == [network.logits(prompt).argmax()]
 
 
 def test_a_process_imports_no_compiler_and_writes_nothing(precompiled):

@@ -24,6 +24,7 @@ class LongCache:
     recurrent: str | None = None
     prefill_error: float = 0  # stands for a prefill that rounds otherwise than decode
     counts_keys: bool = False  # adds the mask's total to the logits
+    is_fusable: bool = True  # If not, an operator follows the softmax.
 
     def __post_init__(self):
         random = np.random.default_rng(0)
@@ -43,7 +44,7 @@ class LongCache:
     def _stored(self, x):
         if self.cache_type == "int8":
             return np.round(x / INT8_SCALE).clip(-128, 127) * INT8_SCALE
-        return x.astype(self.cache_type)
+        return x  # Float16 is widened.
 
     def tflite(self):
         lengths = {f"prefill_{length}": length for length in self.prefills} | {"decode": 1}
@@ -147,9 +148,12 @@ class _Forward:
 
     def attention(self, keys, values, mask):
         model, op = self.model, self.op
-        if model.cache_type != "float32":
-            name = "DEQUANTIZE" if model.cache_type == "int8" else "CAST"
-            keys, values = (op(name, [x], self.graph.tensors[x].shape) for x in (keys, values))
+        if model.cache_type == "int8":
+            keys, values = (
+                op("DEQUANTIZE", [x], self.graph.tensors[x].shape) for x in (keys, values)
+            )
+        elif model.cache_type == "float16":
+            keys = op("CAST", [keys], self.graph.tensors[keys].shape)
         by_head, scores = (1, HEADS, 1, model.capacity), (1, 1, HEADS, model.capacity)
         floats = op("CAST", [mask], (1, 1, 1, model.capacity))
         floats = op("CONCATENATION", [floats] * HEADS, by_head, axis=1)
@@ -157,7 +161,14 @@ class _Forward:
         queries = op("GATHER", [model.queries, self.tokens], (1, 1, HEADS, DEPTH))
         y = op("BATCH_MATMUL", [queries, keys], scores, adj_y=True)
         y = op("SOFTMAX", [op("SELECT_V2", [mask, y, [-10000.0]], scores)], scores, beta=1.0)
-        return op("BATCH_MATMUL", [y, values], (1, 1, HEADS, DEPTH), adj_y=True)
+        if not model.is_fusable:
+            y = op("DIV", [op("MUL", [y, [2.0]], scores), [2.0]], scores)
+        result = 1, 1, HEADS, DEPTH
+        if model.cache_type != "float16":
+            return op("BATCH_MATMUL", [y, values], result, adj_y=True)
+        y = op("CAST", [y], scores, "float16")
+        y = op("BATCH_MATMUL", [y, values], result, "float16", adj_y=True)
+        return op("CAST", [op("MUL", [y, np.ones(DEPTH, np.float16)], result, "float16")], result)
 
     def summed(self, value):
         if self.model.recurrent != "blind":

@@ -26,6 +26,9 @@ MODELS = {
     **{f"recurrent, {how}": {"recurrent": how} for how in ("id", "position", "span", "blind")},
 }
 RECURRENT = [name for name in MODELS if name.startswith("recurrent")]
+counts_pages = pytest.mark.skipif(
+    sys.platform != "linux" or mmap.PAGESIZE > 4096, reason="it counts small pages"
+)
 
 
 def decoder_of(model, jit=False):
@@ -78,7 +81,7 @@ def test_other_names_of_a_local_mask(name):
 
 
 @needs_jit
-@pytest.mark.parametrize("name", ["sliding", "int8"])
+@pytest.mark.parametrize("name", ["sliding", "int8", "float16"])
 def test_native_attention_takes_only_the_used_slots(name):
     model = LongCache(**MODELS[name])
     decoder = decoder_of(model, jit=True)
@@ -142,13 +145,26 @@ def resident_bytes(array):
 
 
 @needs_jit
-@pytest.mark.skipif(sys.platform != "linux" or mmap.PAGESIZE > 4096, reason="it counts small pages")
+@counts_pages
 def test_unused_slots_are_not_resident():
     decoder = decoder_of(LongCache(recurrent="id"), jit=True)
     for prompt in TEXT[:100], TEXT[1:50]:  # The second starts afresh.
         answer(decoder, prompt)
     for name in "kv_cache_k_0", "kv_cache_v_0":
         assert resident_bytes(decoder._plans.cache_arrays[name]) <= 4 * mmap.PAGESIZE
+
+
+@needs_jit
+@counts_pages
+def test_attention_that_is_not_fused_touches_little_of_its_arena():
+    model = LongCache(is_fusable=False, prefills=())
+    decoder = decoder_of(model, jit=True)
+    assert_right(decoder, model, [TEXT[:40]])
+    instance = decoder._plans._live[decoder.spec.decode].instance
+    assert "Pack" in [step.kind for step in instance.manifest.steps]
+    regions = zip(instance.manifest.regions, instance.linked._regions)
+    (arena,) = (memory for region, memory in regions if region.space is spaces.Space.ARENA)
+    assert resident_bytes(arena) < arena.nbytes / 10
 
 
 @pytest.mark.parametrize("name", ["two prefills", "recurrent, id", "recurrent, blind"])

@@ -18,6 +18,7 @@ Probed = np.ndarray | None
 
 _NO_AXIS = 0  # of a Cut, for a tensor that is the same for all keys
 _HIDDEN = -1e3  # A logit that low has no weight, even after a score is added to it.
+_MOST_PROBED_SLOTS = 1 << 17
 _LOOKUPS = {"GATHER": (0, 1), "GATHER_ND": (0, 1), "EMBEDDING_LOOKUP": (1, 0)}  # table, indices
 _MOVES = *RESHAPES, "TRANSPOSE", "BROADCAST_TO", "TILE", "SLICE"
 
@@ -33,7 +34,7 @@ class _Prober:
     def __init__(self, graph: Graph, keys: KeyAxis) -> None:
         self._operators, self._tensors, self._size = graph.operators, graph.tensors, keys.size
         # Each slot is probed from just before it, and from the start.
-        later = np.arange(1, keys.size)
+        later = np.linspace(1, keys.size - 1, min(keys.size - 1, _MOST_PROBED_SLOTS), dtype=int)
         self._slots = np.concatenate([later, later])
         positions = np.concatenate([later - 1, np.zeros_like(later)])
         self._known = {Cut(keys.positions, _NO_AXIS): positions.astype(float)}
