@@ -7,6 +7,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -21,7 +22,6 @@ from qrt.cker.arithmetic.rescale import Rounding
 from qrt.compiler.ir import expression as expressions
 from qrt.compiler.ir import requantize
 from qrt.compiler.ir.float_rescale import FloatRescale
-from qrt.compiler.ir.halves_rescale import HalvesRescale
 from qrt.compiler.ir.kernel import Kernel
 from qrt.compiler.ir.top_byte_rescale import TopByteRescale, narrow_top_bytes
 from qrt.compiler.ir.values import F32, I32, I64, U8, Index, Pointer, Value
@@ -30,6 +30,9 @@ from qrt.compiler.memory.views import Buffer, View
 from qrt.compiler.targets import Isa
 from qrt.compiler.targets.portable import Dot, load_anew, sign_offset
 from qrt.graph.extents import capacities
+
+if TYPE_CHECKING:
+    from qrt.compiler.ir.halves_rescale import HalvesRescale
 
 _LARGEST_BYTE_PRODUCT = 255 * 255  # of an input and a weight, each less its zero point
 _RESULTS_PER_MODE_CHANGE = 1024  # Fewer do not pay for setting and restoring the rounding mode.
@@ -216,8 +219,12 @@ class Accumulation:
         ):
             with k.isa.rounding_toward_zero(k.scratch(I32, 1)):
                 yield replace(self, shortcut=floats)
-        else:
+        elif k.isa.prefers_size:
+            from qrt.compiler.ir.halves_rescale import HalvesRescale
+
             yield replace(self, shortcut=HalvesRescale.of(k.isa, stage, self.bound))
+        else:
+            yield self
 
     def epilogue(
         self, channels: requantize.Columns, bias: Value | None = None
@@ -269,7 +276,7 @@ class Accumulation:
     def narrow(self, k: Kernel, results: Value) -> Value:
         if isinstance(self.shortcut, TopByteRescale):
             return narrow_top_bytes(k, self.shortcut.stage, results)
-        if isinstance(self.shortcut, HalvesRescale):
+        if self.shortcut and not isinstance(self.shortcut, FloatRescale):
             return self.shortcut.narrow(results)
         if isinstance(self.arithmetic, IntegerArithmetic):
             return requantize.narrow_for(k, self.arithmetic.stage, results)
