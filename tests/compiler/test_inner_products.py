@@ -113,7 +113,7 @@ def test_ties_round_as_the_reference_does_under_every_kind_of_factor(type, core)
 def test_the_largest_sums_are_exact(type, scale, core):
     """They pass 24 bits from bytes, and 32 bits from int16."""
     graph, limits, depth = GraphBuilder(), np.iinfo(type), 600
-    inputs = [graph.input(tensor((1, 1, pixels, depth), type, 1.0, 0)) for pixels in (1, 3)]
+    inputs = [graph.input(tensor((1, 1, pixels, depth), type, 1.0, 0)) for pixels in (1, 2, 3)]
     largest = np.repeat([[127], [-127]], depth, axis=1)
     lowest = np.pad([[-1] * 200, [-128] * 200], [(0, 0), (0, depth - 200)])
     outputs = [pointwise(graph, x, w, scale, 0) for x in inputs for w in (largest, lowest)]
@@ -149,6 +149,12 @@ def test_like_layers_share_code_and_add_little_to_their_weights(core):
 
 
 @on_each_core
+def test_layers_of_any_odd_sizes_share_one_kernel(core):
+    model, *_ = chain_of_convolutions([4, 7, 11, 19, 33, 27, 9, 45, 13])
+    assert len(set(re.findall(rb"Matmul\.\d+", assert_exports(model, core).code.content))) == 1
+
+
+@on_each_core
 def test_padding_takes_no_copy_of_the_images(core):
     net = Network("int8")
     model = net.model(net.conv(net.input(1, 40, 40, 3), 2, 5, stride=4))
@@ -159,6 +165,7 @@ def test_padding_takes_no_copy_of_the_images(core):
     ("core", "rows", "dot", "most_per_dot"),
     [
         ("cortex-m4", 30, "smlad", 1.95),
+        ("cortex-m4", 4, "smlad", 2.2),
         ("cortex-m4", 1, "smlad", 2.6),
         ("cortex-m55", 30, "vmlav", 2.5),
     ],

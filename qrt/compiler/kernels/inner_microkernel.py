@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,24 +16,35 @@ from qrt.compiler.kernels.matmul_tiles import INT16_TERMS
 from qrt.compiler.targets.inner_product import InnerProduct, signed
 
 _LARGEST_INT16 = 2**15  # in magnitude
+_USUAL_MULTIPLE = 8  # of the depths that networks are designed with
+
+
+class _Loop(NamedTuple):
+    start: int  # its first term
+    terms: int  # of each turn
+    turns: int
 
 
 @dataclass(frozen=True)
 class InnerMicrokernel:
-    """It takes the terms that fill no turn of its loop first, and then the whole turns.
+    """It takes the head, which is the terms that fill no turn of its loop, and then whole turns.
 
-    So the code depends only on that remainder. Zero weights fill up the last step.
+    Zero weights fill up the last step. Code for a usual layer has its head unrolled. Odd sizes, as
+    pruning leaves them, are too many for that: their code is general, and loops through the head.
     """
 
     product: InnerProduct
     terms: int
     may_overflow: bool  # whether int16 inputs could take a sum past 32 bits
+    is_general: bool = False
 
     @classmethod
-    def of(cls, product: InnerProduct, weights: np.ndarray) -> InnerMicrokernel:
-        """For weights of [channel, term]."""
+    def of(cls, product: InnerProduct, weights: np.ndarray, channels: int) -> InnerMicrokernel:
+        """For weights of [channel, term]. `channels` is Loaded if layers may share the code."""
         largest_sum = int(np.abs(weights).sum(1, dtype=I64).max()) * _LARGEST_INT16
-        return cls(product, weights.shape[1], product.input_bytes > 1 and largest_sum >= 2**31)
+        usual = cls(product, weights.shape[1], product.input_bytes > 1 and largest_sum >= 2**31)
+        is_odd = usual.depth % _USUAL_MULTIPLE > 0 or channels % product.channels > 0
+        return replace(usual, is_general=is_odd and isinstance(channels, Loaded))
 
     @property
     def depth(self) -> int:
@@ -40,26 +53,45 @@ class InnerMicrokernel:
         return self.terms - rest + min(n for n in (0, *self.product.steps) if n >= rest)
 
     @property
-    def _turns(self) -> int:
-        return Loaded(self.depth // self.product.turn)
-
-    @property
     def _head(self) -> int:
         return self.depth % self.product.turn
 
-    def _steps(self, start: int, terms: int) -> Iterator[tuple[int, int]]:
+    def _steps(self, terms: int) -> Iterator[tuple[int, int]]:
         """Where each step through so many terms starts, and its length."""
-        stop = start + terms
-        while start < stop:
-            length = next(n for n in self.product.steps if start + n <= stop)
+        start = 0
+        while start < terms:
+            length = next(n for n in self.product.steps if start + n <= terms)
             yield start, length
             start += length
+
+    @property
+    def _loops(self) -> tuple[_Loop, _Loop]:
+        """Through the head, and through the whole turns."""
+        head, turn, step = self._head, self.product.turn, self.product.steps[-1]
+        if self.is_general and step < turn:
+            return _Loop(0, step, head // step), _Loop(Loaded(head), turn, self.depth // turn)
+        return _Loop(0, head, 1), _Loop(head, turn, self.depth // turn)
+
+    def _through(self, k: Kernel, loop: _Loop, carry: list[Value] | None = None) -> Iterator[Index]:
+        """The first term of each turn."""
+        turns: Index = Loaded(loop.turns)
+        guard: AbstractContextManager[None] = nullcontext()
+        if self.is_general and loop.terms:
+            turns = k.constant(turns, k.index_type)
+            guard = k.when(turns > 0, carry)
+        with guard:
+            for turn in k.range(0, turns, 1, carry):
+                yield turn * loop.terms + loop.start
 
     def pack(self, weights: np.ndarray) -> np.ndarray:
         """From [block, channel, term] to a row of bytes for each block."""
         padded = np.pad(weights.astype(I8), [(0, 0), (0, 0), (0, self.depth - self.terms)])
-        steps = [*self._steps(0, self._head), *self._steps(self._head, self.depth - self._head)]
-        arranged = (self.product.arrange(padded[..., at : at + length]) for at, length in steps)
+        arranged = (
+            self.product.arrange(padded[..., start + turn * terms + at :][..., :length])
+            for start, terms, turns in self._loops
+            for turn in range(turns)
+            for at, length in self._steps(terms)
+        )
         return np.concatenate([step.reshape(len(weights), -1) for step in arranged], axis=1)
 
     def interleaved_scratch(self, k: Kernel) -> Pointer:
@@ -67,17 +99,12 @@ class InnerMicrokernel:
 
     def interleave(self, k: Kernel, patch: Pointer, scratch: Pointer, pixel: Index) -> None:
         """Store one pixel's inputs between those of the tile's others, pair by pair."""
-        pixels, turn = self.product.pixels, self.product.turn
-        own = scratch + pixel * 2
-
-        def stretch(number: Index, start: int, terms: int) -> None:
-            source, target = patch + number * turn, own + number * (turn * pixels)
-            for at, _ in self._steps(start, terms):
-                self.product.interleave(source + at, (target + at * pixels).aligned(I32.itemsize))
-
-        stretch(0, 0, self._head)
-        for number in k.range(0, self._turns):
-            stretch(number, self._head, turn)
+        pixels, own = self.product.pixels, scratch + pixel * 2
+        for loop in self._loops:
+            for first in self._through(k, loop):
+                source, target = patch + first, (own + first * pixels).aligned(I32.itemsize)
+                for at, _ in self._steps(loop.terms):
+                    self.product.interleave(source + at, target + at * pixels)
 
     def total(self, k: Kernel, patch: Pointer) -> Value:
         """Of a patch's bytes."""
@@ -97,28 +124,25 @@ class InnerMicrokernel:
 
         If they may overflow, they move to 64 bits chunk by chunk.
         """
-        pixels, turn = self.product.pixels, self.product.turn
+        pixels, (head, rest) = self.product.pixels, self._loops
         channels = len(initial) // pixels
 
-        def stretch(sums: list[Value], number: Index, start: int, terms: int) -> None:
-            x = inputs + number * (turn * pixels)
-            factors = (weights + number * (turn * channels)).aligned(I32.itemsize)
-            for at, length in self._steps(start, terms):
+        def add(sums: list[Value], first: Index, terms: int) -> None:
+            x, factors = inputs + first * pixels, (weights + first * channels).aligned(I32.itemsize)
+            for at, length in self._steps(terms):
                 self.product.accumulate(sums, x + at * pixels, factors + at * channels, length)
 
-        def through_turns(sums: list[Value], first: Index, stop: Index) -> list[Value]:
-            for number in k.range(first, stop, 1, sums):
-                stretch(sums, number, self._head, turn)
-            return sums
-
         sums = self.product.joined(initial.copy())
-        stretch(sums, 0, 0, self._head)
+        for loop in [head] if self.may_overflow else [head, rest]:
+            for first in self._through(k, loop, sums):
+                add(sums, first, loop.terms)
         if not self.may_overflow:
-            return self.product.apart(through_turns(sums, 0, self._turns))
-        totals, chunk = [total.astype(I64) for total in sums], INT16_TERMS // turn
-        turns = k.constant(self._turns, k.index_type)
+            return self.product.apart(sums)
+        totals, chunk = [total.astype(I64) for total in sums], INT16_TERMS // rest.terms
+        turns = k.constant(Loaded(rest.turns), k.index_type)
         for first in k.range(0, turns, chunk, totals):
-            zeros = [k.constant(0, I32)] * len(totals)
-            parts = through_turns(zeros, first, turns.minimum(first + chunk))
+            parts = [k.constant(0, I32)] * len(totals)
+            for turn in k.range(first, turns.minimum(first + chunk), 1, parts):
+                add(parts, turn * rest.terms + rest.start, rest.terms)
             totals[:] = [total + part.astype(I64) for total, part in zip(totals, parts)]
         return totals

@@ -1,7 +1,7 @@
 """An integer matrix product on a small core: inner products of patches with rows of weights.
 
 Pixels are the outer loop, so a result can lie over its source. The weights are one stream of bytes.
-All sizes are Loaded, so the code depends on little but the types and the remainder of the depth.
+All sizes are Loaded, so the code depends on little but the types and the epilogue.
 """
 
 from __future__ import annotations
@@ -47,9 +47,9 @@ class _Blocks(NamedTuple):
         starts = np.minimum(np.arange(self.first, self.stop, self.size), self.stop - self.size)
         return starts[:, None] + np.arange(self.size)
 
-    def start(self, block: Index) -> Index:
+    def start(self, block: Index, is_general: bool) -> Index:
         count, channel = self.stop - self.first, block * self.size
-        if count % self.size:
+        if is_general or count % self.size:
             channel = start_within(channel, self.size, Loaded(count))
         return channel + Loaded(self.first) if self.first else channel
 
@@ -103,9 +103,9 @@ class InnerProductEmitter:
 
         flat = _in_one_row(op)
         self.product = product = self._quickest_product(flat)
-        self.microkernel = InnerMicrokernel.of(product, self.weights)
         # A tile of several pixels goes on in the next row, which costs a division for each.
         self.op = _with_loaded_views(k, flat if product.pixels > 1 else op)
+        self.microkernel = InnerMicrokernel.of(product, self.weights, self.op.shape[-1])
 
         self.corrections = k.scratch(I32, product.pixels) if self.excess else None
         self.interleaved = self.microkernel.interleaved_scratch(k) if product.pixels > 1 else None
@@ -195,7 +195,8 @@ class InnerProductEmitter:
             weights = k.table(packed) + number * Loaded(packed.shape[1])
             initial = self._initial_sums(table, channels)
             sums = self.microkernel.accumulate(k, initial, inputs, weights)
-            self._finish(accumulation, table, Tile(k, [*corner, blocks.start(block)]), sums)
+            channel = blocks.start(block, self.microkernel.is_general)
+            self._finish(accumulation, table, Tile(k, [*corner, channel]), sums)
 
     def _initial_sums(self, table: ChannelTable, channels: np.ndarray) -> list[Value]:
         """By pixel, then by channel."""

@@ -10,9 +10,9 @@ from qrt.compiler.targets.portable import Dot, by_register
 from qrt.compiler.targets.scalar import Scalar
 from qrt.compiler.targets.smlad import (
     OnePixel,
+    Pixels,
     StackedOnePixel,
-    StackedThreePixels,
-    ThreePixels,
+    StackedPixels,
     smlad,
     sxtb16,
 )
@@ -32,8 +32,8 @@ class Dsp(Scalar):
     word_dot = Dot(2, I16, I16, smlad)
 
     def inner_products(self, input_bytes: int) -> Sequence[InnerProduct]:
-        forms = StackedThreePixels, ThreePixels, StackedOnePixel, OnePixel
-        return [form(input_bytes) for form in forms]
+        several = [form(input_bytes, n) for n in (3, 2) for form in (StackedPixels, Pixels)]
+        return [*several, StackedOnePixel(input_bytes), OnePixel(input_bytes)]
 
     def narrow_to_bytes(self, x: Value, offset: int, low: int, high: int) -> Value:
         """qadd and ssat, where the bounds are those of the type."""

@@ -6,7 +6,7 @@ so empty inline assembly keeps the loads together and the sums in place.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -86,18 +86,27 @@ class OnePixel(_Smlad):
             _settle(sums)
 
 
-class ThreePixels(_Smlad):
-    """With two channels, they fill the registers. A word has a pair's weights of both."""
+class _SeveralPixels(_Smlad):
+    """Three of them and two channels fill the registers."""
 
-    pixels = 3
     channels = least_channels = 2
 
+    def __init__(self, input_bytes: int, pixels: int) -> None:
+        super().__init__(input_bytes)
+        self.pixels = pixels
+
+    def _loads(self, inputs: Pointer, weights: Pointer) -> Iterator[list[Value]]:
+        """For each pair of a step: a word of both channels' weights, then one for each pixel."""
+        for pair in range(2):
+            yield _words(weights, 1, pair) + _words(inputs, self.pixels, self.pixels * pair)
+
+
+class Pixels(_SeveralPixels):
     def arrange(self, weights: np.ndarray) -> np.ndarray:
         return self._in_pairs(weights).transpose(0, 2, 3, 1)
 
     def accumulate(self, sums: list[Value], inputs: Pointer, weights: Pointer, terms: int) -> None:
-        for pair in range(2):
-            word, *by_pixel = *_words(weights, 1, pair), *_words(inputs, 3, 3 * pair)
+        for word, *by_pixel in self._loads(inputs, weights):
             by_channel = sxtb16(_pinned(word))
             factors = [(x, own) for x in by_pixel for own in by_channel]
             sums[:] = [smlad(total, *both) for total, both in zip(sums, factors)]
@@ -146,13 +155,9 @@ class StackedOnePixel(_Stacked):
                 self._add(sums, first, [x], next(words))
 
 
-class StackedThreePixels(_Stacked):
-    """12 products take 4 loads, 1 sxtb16 and 6 smlad."""
-
-    pixels = 3
-    channels = 2
+class StackedPixels(_Stacked, _SeveralPixels):
+    """For three, 12 products take 4 loads, 1 sxtb16 and 6 smlad."""
 
     def accumulate(self, sums: list[Value], inputs: Pointer, weights: Pointer, terms: int) -> None:
-        for pair in range(2):
-            word, *by_pixel = *_words(weights, 1, pair), *_words(inputs, 3, 3 * pair)
+        for word, *by_pixel in self._loads(inputs, weights):
             self._add(sums, 0, by_pixel, word)
