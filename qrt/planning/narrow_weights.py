@@ -18,29 +18,24 @@ from qrt.backend_cpu.user_operators import user_operators
 from qrt.graph import OMITTED, Graph, Model, Operator, Tensor
 from qrt.graph.passes.origins import standing_for
 
-# Fewer weights stay in a processor's cache as floats, where unpacking costs more than it saves.
-LEAST_IN_A_MODEL, LEAST_IN_A_TENSOR = 2**20, 2**14
-_LEAST_IN_FLASH = 2**10  # Fewer save less than their kernel's code takes.
+LEAST_IN_A_MODEL = 2**20  # Fewer values stay in cache as floats, where unpacking only costs time.
+LEAST_IN_A_TENSOR = 2**10  # Fewer save less than their kernel's code takes.
 
 _QUANTIZED = (*SIGNED_WEIGHTS, "uint8", "uint4")
 
 
 def keep_narrow(model: Model, graph: Graph, returned: Collection[int], prefers_size: bool) -> Graph:
-    """A DEQUANTIZE goes once its result is neither read nor `returned`."""
+    """A DEQUANTIZE is dropped if its result is then neither read nor `returned`."""
     if not (prefers_size or _has_many_weights(model)):
         return graph
-    large = _large_constants(graph, _LEAST_IN_FLASH if prefers_size else LEAST_IN_A_TENSOR)
-    decoders = {
-        op.outputs[0]: op
-        for op in graph.operators
-        if _decodes_weights(graph, op) and op.inputs[0] in large
-    }
+    decoders = {op.outputs[0]: op for op in graph.operators if _decodes_weights(graph, op)}
     operators = []
     for operator in graph.operators:
         if (at := _weights_of(operator, graph.tensors)) != OMITTED:
             recipe = Recipe.WEIGHT_ONLY if at in decoders else Recipe.DYNAMIC_RANGE
             stored = decoders[at].inputs[0] if at in decoders else at
-            if stored in large and _takes(operator, graph.tensors[stored], recipe):
+            is_large = _is_large_constant(graph, stored)
+            if is_large and _takes(operator, graph.tensors[stored], recipe):
                 operator = _with_stored_weights(operator, stored, recipe)
         operators.append(operator)
     needed = {*returned, *graph.outputs, *(at for op in operators for at in op.inputs)}
@@ -58,13 +53,11 @@ def _is_builtin(operator: Operator, *names: str) -> bool:
     return operator.name in names and operator.name not in user_operators
 
 
-def _large_constants(graph: Graph, least: int) -> set[int]:
+def _is_large_constant(graph: Graph, at: int) -> bool:
     """Sparse weights have a kernel of their own."""
-    return {
-        at
-        for at, tensor in enumerate(graph.tensors)
-        if tensor.has_data and tensor.size >= least and not (tensor.is_variable or tensor.sparsity)
-    }.difference(graph.inputs)
+    tensor = graph.tensors[at]
+    is_constant = tensor.has_data and not tensor.is_variable and at not in graph.inputs
+    return is_constant and not tensor.sparsity and tensor.size >= LEAST_IN_A_TENSOR
 
 
 def _decodes_weights(graph: Graph, operator: Operator) -> bool:
@@ -74,7 +67,8 @@ def _decodes_weights(graph: Graph, operator: Operator) -> bool:
     stored, result = graph.tensors[operator.inputs[0]], graph.tensors[operator.outputs[0]]
     is_quantized = stored.type in _QUANTIZED and stored.quantization is not None
     is_narrow = stored.type == "float16" or (is_quantized and operator.name == "DEQUANTIZE")
-    return is_narrow and result.type == "float32" and not result.is_variable
+    gives_floats = result.type == "float32" and not result.is_variable
+    return is_narrow and gives_floats and _is_large_constant(graph, operator.inputs[0])
 
 
 def _weights_of(operator: Operator, tensors: Sequence[Tensor]) -> int:
@@ -94,7 +88,7 @@ def _weights_of(operator: Operator, tensors: Sequence[Tensor]) -> int:
 
 
 def _takes(operator: Operator, stored: Tensor, recipe: Recipe) -> bool:
-    """Whether they are one matrix, with scales for its channels or for blocks within those."""
+    """Whether the weights are one matrix, with scales for its channels or their blocks."""
     rank, is_product = len(stored.shape), operator.name in PRODUCTS
     if rank < 2 or (is_product and math.prod(stored.shape[:-2]) != 1):
         return False

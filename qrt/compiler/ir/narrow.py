@@ -1,6 +1,6 @@
 """From weights as a file stores them to float32.
 
-Views have no float16, so an int16 stands for the bits of one.
+Views have no float16, so an int16 stands for the bits of one, unless it holds several levels.
 """
 
 from __future__ import annotations

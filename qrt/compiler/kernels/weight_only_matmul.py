@@ -33,11 +33,11 @@ _MOST_STREAMING_TILES = 2  # of rows, each of which widens the weights again
 _FEWEST_STREAMING_PANELS, _MOST_STREAMING_PANELS = 2, 4  # for sums that do not wait on each other
 _REGISTERS_TO_WIDEN = 3  # a panel's weights, scales and zero points
 _UNROLLED_TERMS = 4
-_CYCLES_TO_WIDEN = 2.5  # a register of weights
+_CYCLES_TO_WIDEN = 2  # a register of weights
 
 
 class StoredWeights(NamedTuple):
-    """NarrowWeights as views, where int16 holds the bits of a float16."""
+    """NarrowWeights as views. An int16 holds several levels, or else the bits of a float16."""
 
     words: View  # [channel, word]
     scales: View | None  # [channel, block]
@@ -62,7 +62,7 @@ class WeightOnlyMatmul(Writer):
         return super().reads() + [view.buffer for view in views if view]
 
     def _streaming_tile(self, isa: Isa) -> TileShape | None:
-        """None if there are too many rows, and RAM enough for the other way."""
+        """None for many rows, unless there is no RAM to spare for widened weights."""
         *batch, rows, channels = capacities(self.shape)
         tallest = isa.registers // _FEWEST_STREAMING_PANELS - _REGISTERS_TO_WIDEN
         tiles = ceil_div(rows, tallest)
@@ -185,7 +185,7 @@ class _Emitter:
     def _widened(
         self, channel: Index, carry: list[Value] | None = None
     ) -> Iterator[tuple[Index, list[Value]]]:
-        """A loop along the depth, which gives each term's weights and prefetches a column."""
+        """A loop along the depth, which gives each term's weights and prefetches the next column."""
         k, (words, scales, zero_points) = self.k, self.op.weights
         first_panel = self.layout.first_panel(channel, self.tile.registers)
 
@@ -216,13 +216,9 @@ class _Emitter:
                     word = number * unroll + step
                     loaded = registers(words, word)
                     for field in range(per_word):
-                        yield (
-                            word * per_word + field,
-                            [
-                                real(k, x, field, per_word, *own)
-                                for x, *own in zip(loaded, *of_block)
-                            ],
-                        )
+                        by_panel = zip(loaded, *of_block)
+                        weights = [real(k, x, field, per_word, *own) for x, *own in by_panel]
+                        yield word * per_word + field, weights
 
     def _write(self, corner: list[Index], channel: Index, sums: list[Value]) -> None:
         op, starts = self.op, range(0, self.width, self.lanes)
