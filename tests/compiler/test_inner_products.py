@@ -124,6 +124,23 @@ def test_the_largest_sums_are_exact(type, scale, core):
     assert_exports(graph.model(*outputs), core, runs=runs)
 
 
+@pytest.mark.parametrize("pixels", [1, 2, 3])
+def test_sums_on_either_side_of_24_bits(pixels):
+    graph = GraphBuilder()
+    x = graph.input(tensor((1, 1, pixels, 1), "int8", 1.0, -128))
+    biases = [sign * (end - 255 * 127) for end in (2**23 - 1, 2**23 + 1) for sign in (1, -1)]
+    outputs = [pointwise(graph, x, [[127 * np.sign(b)]] * 2, 2**-17, b) for b in biases]
+    assert_exports(graph.model(*outputs), "cortex-m4", np.full((1, 1, pixels, 1), 127, np.int8))
+
+
+@on_each_core
+def test_a_long_layer_with_an_odd_count_of_channels_repeats_no_weights(core):
+    graph, weights = GraphBuilder(), np.random.default_rng(0).integers(-9, 10, (3, 2000))
+    x = graph.input(tensor((1, 1, 1, 2000), "int8", 1.0, 0))
+    code = assert_exports(graph.model(pointwise(graph, x, weights, 0.002, 0)), core).code
+    assert code.constant_bytes < 1.05 * weights.size
+
+
 def test_rounding_in_float64_for_litert_numerics():
     net = Network("int8")
     assert_exports(net.model(net.dense(net.input(3, 20), 6)), "cortex-m4", numerics="litert")

@@ -60,7 +60,7 @@ def _suits(product: InnerProduct, op: Matmul) -> bool:
     if channels < product.least_channels:
         return False
     if product.pixels == 1:
-        return True
+        return -channels % product.least_channels * op.terms <= _MOST_REPEATED_BYTES
     tensor_bytes = op.source.buffer.nbytes + op.destinations[0].buffer.nbytes
     patch_bytes = op.terms * I16.itemsize
     allowed = max(tensor_bytes // 2, _ANY_SCRATCH_BYTES)
