@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from qrt.bundle.image import OVER_CAPACITY, WRONG_GUESS, FaultRecord
 from qrt.compiler.memory.views import View
 from qrt.compiler.standalone import ObjectFile
+from qrt.errors import UnsupportedError
 from qrt.graph import Tensor
 from qrt.graph.extents import capacities
 from qrt.io.c_text import C_TYPES, comment, quantization_macros
@@ -68,11 +69,21 @@ def _faults(faults: Sequence[FaultRecord]) -> Iterator[str]:
         yield comment(f"{number}: {fault_text(fault)}")
 
 
+def _c_type(tensor: Tensor) -> str:
+    """As in the Executor's arrays, an int4 takes a whole byte."""
+    name = "float32" if tensor.type == "complex64" else tensor.dtype.name
+    if name not in C_TYPES:
+        raise UnsupportedError(f"C has no type for {tensor.name!r}, which is {tensor}")
+    return C_TYPES[name]
+
+
 def _tensor(function: str, tensor: Tensor, view: View, qualifier: str) -> Iterator[str]:
     macro, shape = function.upper(), [int(size) for size in capacities(view.shape)]
     yield ""
     yield comment(f"{tensor.name}: {tensor.type}{shape}")
-    yield f"{qualifier}{C_TYPES[tensor.type]} *{function}(void *arena);"
+    if tensor.type == "complex64":
+        yield "/* Each value is two floats: its real part, then its imaginary part. */"
+    yield f"{qualifier}{_c_type(tensor)} *{function}(void *arena);"
     if view.is_live:
         yield "/* A run settles its shape. The macros give its capacity, which sets its strides. */"
         yield f"void {function}_shape(const void *arena, int32_t shape[{len(shape)}]);"

@@ -138,7 +138,7 @@ class Executor:
             inputs = [(at, x) for at, x in inputs if x.name not in feedback.values()]
             returned = [(at, x) for at, x in returned if x.name not in feedback]
         if outputs is not None:
-            chosen = _chosen(graph, signature, outputs)
+            chosen = chosen_tensors(graph, signature, outputs)
             returned = [(at, _renamed(graph, at, name)) for name, at in chosen]
         self._session, self._choices = session, (key, outputs, feedback and dict(feedback))
         self.inputs, self.outputs = (tuple(x for _, x in ends) for ends in (inputs, returned))
@@ -243,7 +243,7 @@ def _outputs(graph: Graph, signature: Signature) -> list[tuple[str | None, int]]
     return sorted(signature.outputs.items(), key=lambda item: order.get(item[1], len(order)))
 
 
-def _chosen(
+def chosen_tensors(
     graph: Graph, signature: Signature, keys: Sequence[str | int]
 ) -> list[tuple[str | None, int]]:
     readable = readable_tensors(graph)

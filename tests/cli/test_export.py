@@ -11,6 +11,7 @@ import pytest
 
 from tests.kit import constant, one_operator, tensor
 from tests.kit.platforms import needs_jit
+from tests.test_writing import files_of_at_most
 
 pytestmark = needs_jit
 INT8, FLOAT = "models/digits_int8.tflite", "models/digits_float32.tflite"
@@ -72,6 +73,18 @@ def test_a_failed_export_leaves_the_last_one(qrt, saved, folder):
     assert qrt("export", INT8, "--target=cortex-m4", "--name=net", "-o", "out").status == 0
     before = {x.name: x.read_bytes() for x in (folder / "out").iterdir()}
     assert qrt("export", saved(b"no model"), "--name=net", "-o", "out").status == 1
+    assert {x.name: x.read_bytes() for x in (folder / "out").iterdir()} == before
+
+
+def test_a_full_disk_leaves_the_last_object_with_its_own_header(qrt, saved, folder):
+    small = saved(one_operator("TANH", [tensor((4,), "int8", 0.1)], [tensor((4,), "int8", 2**-7)]))
+    options = "--target=cortex-m4", "--name=net", "-o", "out"
+    assert qrt("export", small, *options).status == 0
+    header_bytes = (folder / "out/net.h").stat().st_size
+    assert qrt("export", INT8, *options).status == 0
+    before = {x.name: x.read_bytes() for x in (folder / "out").iterdir()}
+    with files_of_at_most(header_bytes):
+        assert "net.o" in qrt("export", small, *options).err
     assert {x.name: x.read_bytes() for x in (folder / "out").iterdir()} == before
 
 

@@ -125,10 +125,43 @@ def test_operators_with_no_native_code_are_named():
     model = graph.model(graph.operator("BITCAST", [x], tensor((4,), "int32")))
     with pytest.raises(qrt.UnsupportedError, match=r"no native code for operator 1, BITCAST"):
         exported(model)
+    assert_exports(model, "cortex-m4", outputs=[x])  # as the message advises
 
 
-@pytest.mark.parametrize("type", ["string", "complex64"])
-def test_types_that_c_lacks_are_refused(type):
+def test_a_custom_operator_is_named_and_the_part_before_it_exports():
+    graph = GraphBuilder()
+    x, total = (graph.input(tensor((1, 2), name=name)) for name in ("x", "total"))
+    summed = graph.operator("ADD", [x, total], tensor((1, 2), name="summed"))
+    negated = graph.operator("NEG", [summed], tensor((1, 2), name="negated"))
+    model = graph.model(graph.operator("Mine", [negated], tensor((1, 2))), summed)
+    with pytest.raises(qrt.UnsupportedError, match=r"no native code for Mine\(float32\).*--tensor"):
+        exported(model)
+    firmware = Firmware(model, "cortex-m4", outputs=["negated"], feedback={"summed": "total"})
+    runs = firmware.run(*[[np.float32([[1, 2]])]] * 2)
+    assert [run.outputs[0].tolist() for run in runs] == [[[-1, -2]], [[-2, -4]]]
+
+
+def test_a_refusal_points_to_free_sizes_that_were_not_given():
+    free = replace(tensor((1, 1), name="x"), shape_signature=(1, -1))
+    model = one_operator("BITCAST", [free], [tensor((1, 1), "int32")])
+    with pytest.raises(qrt.UnsupportedError, match=r"BITCAST.* with no --shape"):
+        exported(model)
+
+
+def test_other_signatures_are_pointed_out():
+    assert "--signature chooses one of add" in exported(models.accumulator()).notes[0]
+    assert not exported(models.accumulator(), signature="add").notes
+
+
+@pytest.mark.parametrize("type", ["int4", "bfloat16", "complex64"])
+def test_types_that_c_lacks_are_laid_out_as_the_executors_arrays(type):
+    model = one_operator("CAST", [tensor((4,), type)], [tensor((4,))])
+    values = np.array([1, -8, 7, 0], tensor((4,), type).dtype)
+    assert_exports(model, "cortex-m4", values)
+
+
+@pytest.mark.parametrize("type", ["string", "float16"])
+def test_strings_and_halves_are_refused(type):
     graph = GraphBuilder()
     with pytest.raises(qrt.UnsupportedError, match=r"strings|C has no type"):
         exported(graph.model(graph.input(tensor((2,), type))))

@@ -77,6 +77,7 @@ def main(arguments: argparse.Namespace) -> int:
         check_destination(path, [file_at(arguments.model)])
     with writing(paths[0]) as object_file, writing(paths[1]) as header_file:
         object_file.write(exported.code.content)
+        object_file.flush()  # If the disk is full, the old object must keep its own header.
         header_file.write(exported.header.encode())
     terminal.tell_all(exported.notes, ())
     _report(exported, target, paths, as_json=arguments.json)

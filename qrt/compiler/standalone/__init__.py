@@ -119,12 +119,16 @@ def _require_native(configuration: Configuration, scheduled: Schedule) -> None:
     steps = (step for step in scheduled.lowering.steps if isinstance(step, NumpyStep))
     subjects = [*dict.fromkeys(configuration.calls[step.call].subject() for step in steps)]
     if subjects:
-        rest = len(subjects) - _MOST_OPERATORS_LISTED
-        listed = subjects[:_MOST_OPERATORS_LISTED] + ([f"and {rest} more"] if rest > 0 else [])
-        raise UnsupportedError(
-            f"qrt has no native code for {'; '.join(listed)}. "
-            "Take that out of the model, or export the part before it with --tensor"
-        )
+        raise no_native_code(subjects)
+
+
+def no_native_code(operators: Sequence[str]) -> UnsupportedError:
+    listed, rest = operators[:_MOST_OPERATORS_LISTED], operators[_MOST_OPERATORS_LISTED:]
+    more = f"; and {len(rest)} more" if rest else ""
+    return UnsupportedError(
+        f"qrt has no native code for {'; '.join(listed)}{more}. "
+        "Take that out of the model, or export the part before it with --tensor"
+    )
 
 
 def _placed(views: Sequence[View | None]) -> list[View]:
