@@ -185,7 +185,7 @@ class _Emitter:
     def _widened(
         self, channel: Index, carry: list[Value] | None = None
     ) -> Iterator[tuple[Index, list[Value]]]:
-        """A loop along the depth, which gives each term's weights and prefetches the next column."""
+        """A loop that gives the weights of each term, and prefetches the next column."""
         k, (words, scales, zero_points) = self.k, self.op.weights
         first_panel = self.layout.first_panel(channel, self.tile.registers)
 
