@@ -29,9 +29,10 @@ def unsupported_operators(model: Model, entry: int = 0, *, widened: bool = False
         known = registration(operator.name)
         if known and not _poses_as_builtin(operator):
             typed = dict(enumerate(types)).get(known.data_input)
-            typed = "float32" if widened and typed == "float16" else typed
             # An input that is missing is a fault of the model, which configuring reports.
             if typed is None or known.accepts(typed):
+                continue
+            if widened and typed == "float16" and known.accepts("float32"):
                 continue
         found[f"{operator.name}({', '.join(filter(None, types))})"] = None
     return list(found)

@@ -10,9 +10,11 @@ import pytest
 
 import qrt
 from qrt.bundle.spaces import Space
+from qrt.format import load
 from qrt.graph.deferred import Deferred
 from qrt.numerics import GENERATING
 from qrt.planning import narrow_weights
+from qrt.planning.support import unsupported_operators
 from qrt.runtime.executor import plan_for
 from tests.compiler.harness import assert_native, assert_native_on, kinds_of_steps
 from tests.kit import GraphBuilder, assert_same, blockwise, constant, random_array, tensor
@@ -194,6 +196,11 @@ def test_generating_keeps_the_inputs_float(recipe, jit):
     (stored, real), x = weights_of(recipe, (37, 96)), random_array((5, 96))
     (got,) = qrt.Executor(dense(stored, 5), jit=jit, numerics=GENERATING.name).run(x)
     assert_same(got, x @ real.T, 1e-5)
+
+
+def test_float16_weights_are_supported_where_float16_activations_are_widened():
+    model = load(dense(weights_of("float16", (4, 8))[0], 1))
+    assert unsupported_operators(model, widened=True) == []
 
 
 @pytest.mark.usefixtures("vector_width")
