@@ -26,7 +26,8 @@ from qrt.compiler.targets import Isa
 
 _BYTES_MOVED_TO_SAVE_ONE = 32
 _MOVER_CODE_BYTES = 128
-_MOST_DETOURS = 64  # each is found by placing the buffers anew
+# In comparisons of two buffers, for each ceiling. It keeps the time linear where many are live.
+_WORK_PER_BUFFER, _ANY_WORK = 50, 100_000
 _CEILING_PRECISION = 512  # the search ends within this fraction of the size
 
 
@@ -40,10 +41,28 @@ class _Distance(NamedTuple):
 _Distances = Mapping[tuple[Lifetime, Lifetime], _Distance]  # by result and source
 
 
+class _Stage(NamedTuple):
+    """Where the buffers of one step lie, with all those that are live across it."""
+
+    offsets: dict[Lifetime, int]
+    written_at: dict[Lifetime, int]
+
+
 class _Layout(NamedTuple):
     offsets: dict[Lifetime, int]
-    written_at: dict[Lifetime, int]  # of those that take a detour
+    written_at: dict[Lifetime, int]  # of those that take a detour, in the order of their moves
     nbytes: int
+
+    @classmethod
+    def of(cls, stages: Sequence[_Stage], ceiling: int) -> _Layout:
+        offsets = {life: at for stage in stages for life, at in stage.offsets.items()}
+        written_at = {life: at for stage in stages for life, at in stage.written_at.items()}
+        floor = min([*offsets.values(), *written_at.values()], default=ceiling)
+        return cls(
+            {life: at - floor for life, at in offsets.items()},
+            {life: at - floor for life, at in written_at.items()},
+            ceiling - floor,
+        )
 
     @property
     def cost(self) -> float:
@@ -62,7 +81,10 @@ class TightArena(Arena):
     ) -> None:
         self._steps, self._homes, self._isa = steps, homes, isa
         self.detours: dict[Step, dict[Buffer, Buffer]] = {}
-        """For each result that must be moved up after a step, where that step writes it."""
+        """Where a step writes each result that must be moved up after it.
+
+        They move in this order, since one may go to where another was written.
+        """
         super().__init__(steps, outputs, homes, isa.alignment, scratch)
 
     def _place(self, lifetimes: Mapping[Buffer, Lifetime]) -> tuple[dict[Buffer, int], int]:
@@ -74,11 +96,11 @@ class TightArena(Arena):
         if layout is None:
             return apart, nbytes
         offsets = {buffer: layout.offsets[life] for buffer, life in lifetimes.items()}
-        for buffer, life in lifetimes.items():
-            if life in layout.written_at:
-                detour = Buffer(buffer.dtype, buffer.size)
-                offsets[detour] = layout.written_at[life]
-                self.detours.setdefault(self._steps[life.first], {})[buffer] = detour
+        buffers = {life: buffer for buffer, life in lifetimes.items()}
+        for life, offset in layout.written_at.items():
+            buffer = buffers[life]
+            offsets[detour := Buffer(buffer.dtype, buffer.size)] = offset
+            self.detours.setdefault(self._steps[life.first], {})[buffer] = detour
         return offsets, layout.nbytes
 
     def _distances(self, lifetimes: Mapping[Buffer, Lifetime]) -> _Distances:
@@ -110,8 +132,11 @@ class _Search:
         movable: Collection[Lifetime],
         alignment: int,
     ) -> None:
-        self._by_birth = sorted(lifetimes, key=lambda life: (life.first, -life.last, -life.nbytes))
+        in_order = sorted(lifetimes, key=lambda life: (life.first, -life.last, -life.nbytes))
+        self._births = [[*born] for _, born in itertools.groupby(in_order, lambda life: life.first)]
+        self._stage_of = {life: at for at, born in enumerate(self._births) for life in born}
         self._distances, self._movable, self._alignment = distances, movable, alignment
+        self._most_work = max(_WORK_PER_BUFFER * len(lifetimes), _ANY_WORK)
 
     def best_under(self, nbytes: int) -> _Layout | None:
         """None unless there is a layout that costs less than so many bytes."""
@@ -129,47 +154,50 @@ class _Search:
         return min(cheaper, key=lambda layout: layout.cost, default=None)
 
     def _under(self, ceiling: int, movable: Collection[Lifetime]) -> _Layout | None:
-        """Where a buffer finds no room, the youngest of its neighbours is moved out of the way."""
-        moved: set[Lifetime] = set()
-        while len(moved) <= _MOST_DETOURS:
-            outcome = self._in_order_of_birth(ceiling, moved)
-            if isinstance(outcome, _Layout):
-                return outcome
-            in_the_way = [life for life in outcome if life in movable and life not in moved]
-            if not in_the_way:
-                break
-            moved.add(in_the_way[-1])
-        return None
+        """Where a buffer finds no room, its youngest neighbour is moved up, and placed anew."""
+        stages: list[_Stage] = []
+        moved, work = set[Lifetime](), 0
+        while len(stages) < len(self._births):
+            born, before = self._births[len(stages)], stages[-1].offsets if stages else {}
+            older = {life: at for life, at in before.items() if life.last >= born[0].first}
+            work += len(born) * (len(older) + len(born))
+            if work > self._most_work:
+                return None
+            if stage := self._stage(born, older, ceiling, moved):
+                stages.append(stage)
+            elif in_the_way := [life for life in older if life in movable and life not in moved]:
+                moved.add(in_the_way[-1])
+                del stages[self._stage_of[in_the_way[-1]] :]
+            else:
+                return None
+        return _Layout.of(stages, ceiling)
 
-    def _in_order_of_birth(self, ceiling: int, moved: set[Lifetime]) -> _Layout | list[Lifetime]:
-        """A layout, or else the older neighbours of the first buffer that found no room."""
-        offsets: dict[Lifetime, int] = {}
-        written_at: dict[Lifetime, int] = {}
-        live: dict[Lifetime, int] = {}
-        for time, born in itertools.groupby(self._by_birth, key=lambda life: life.first):
-            older = [life for life in live if life.last >= time]
-            live = {life: live[life] for life in older}
-            for life in born:
-                live[life] = offsets[life] = self._highest(life, ceiling, live)
-                if offsets[life] < 0:
-                    return older
-            for life in [life for life in live if life.first == time and life in moved]:
-                others = {x: at for x, at in live.items() if x.last > time and x is not life}
-                if (higher := self._highest(life, ceiling, others)) > offsets[life]:
-                    written_at[life] = offsets[life]
-                    live[life] = offsets[life] = higher
-        floor = min([*offsets.values(), *written_at.values()], default=ceiling)
-        offsets, written_at = (
-            {x: at - floor for x, at in own.items()} for own in (offsets, written_at)
-        )
-        return _Layout(offsets, written_at, ceiling - floor)
+    def _stage(
+        self,
+        born: Sequence[Lifetime],
+        older: Mapping[Lifetime, int],
+        ceiling: int,
+        moved: Collection[Lifetime],
+    ) -> _Stage | None:
+        """None if a buffer finds no room."""
+        offsets, written_at = dict(older), {}
+        for life in born:
+            offsets[life] = self._highest(life, ceiling, offsets)
+            if offsets[life] < 0:
+                return None
+        for life in (life for life in born if life in moved):
+            others = {x: at for x, at in offsets.items() if x.last > life.first and x is not life}
+            if (higher := self._highest(life, ceiling, others)) > offsets[life]:
+                written_at[life], offsets[life] = offsets[life], higher
+        return _Stage(offsets, written_at)
 
     def _highest(self, life: Lifetime, ceiling: int, neighbours: Mapping[Lifetime, int]) -> int:
         """The highest offset that all its neighbours allow, which may be negative."""
+        from_the_top = sorted(neighbours.items(), key=lambda pair: -pair[1])
         offset, before = ceiling - life.nbytes, None
         while offset != before:
             before = offset
-            for other, start in neighbours.items():
+            for other, start in from_the_top:
                 if start - life.nbytes < offset < start + other.nbytes:
                     below = life.nbytes
                     if distance := self._distances.get((life, other)):
