@@ -93,9 +93,7 @@ class _Product:
     def _pads(self) -> bool:
         if self.layer.kernel is fully_connected:
             return False
-        window, space = self.layer.params.window, self.call.tensors[self.source].shape[1:-1]
-        axes = zip(window.output, window.stride, window.size, window.dilation, space)
-        return any((n - 1) * step + (size - 1) * gap >= end for n, step, size, gap, end in axes)
+        return any(self.layer.params.window.pads(self.call.tensors[self.source].shape[1:-1]))
 
     def range(self, source: _Range) -> _Range:
         """The output stage keeps the order of sums, unless they overflow."""

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.compiler.networks import Network
-from tests.kit import one_operator, random_array, tensor
+from tests.kit import constant, one_operator, random_array, tensor
 from tests.kit.builder import variable
 from tests.kit.firmware import Firmware, assert_exports
 from tests.kit.recurrent import Weights
@@ -57,15 +57,30 @@ def test_depthwise_with_few_results_reads_its_source_where_it_is(core):
     cases = [
         ((2, 5, 1, 10), {"size": (5, 1), "padding": "VALID"}),
         ((1, 5, 11, 3), {"stride": 2, "padding": "VALID"}),
-        ((1, 9, 9, 2), {"size": 9, "padding": "VALID"}),
+        ((1, 25, 6, 2), {"size": (25, 6), "padding": "VALID"}),
     ]
     assert_exports(depthwise_layers("int8", cases), core)
 
 
 @every_core
-def test_a_long_row_of_few_channels_is_cut_into_bands(core):
-    exported = assert_exports(depthwise_layers("int8", [((1, 1, 4000, 1), {"size": (1, 4)})]), core)
-    assert exported.code.arena_bytes < 2 * 4000
+@pytest.mark.parametrize(
+    ("shape", "how"),
+    [((1, 1, 4000, 1), {"size": (1, 4)}), ((2, 1997, 1, 2), {"size": (5, 1), "stride": 2})],
+)
+def test_a_long_line_of_few_channels_is_cut_into_pieces(core, shape, how):
+    exported = assert_exports(depthwise_layers("int8", [(shape, how)]), core)
+    assert exported.code.arena_bytes < 1.5 * np.prod(shape)
+
+
+@pytest.mark.parametrize(("core", "type"), [*zip(CORES, ("int8", "int16", "uint8"))])
+def test_windows_over_images_whose_size_a_run_settles(core, type):
+    net, shape = Network(type), (1, 9, 11, 5)
+    x, ends = net.input(*shape), net.graph.input(tensor((4,), "int32"))
+    bounds = constant([0] * 4), ends, constant([1] * 4)
+    x = net.moved("STRIDED_SLICE", [x, *bounds], shape, end_mask=0b1001)
+    model = net.model(net.pool("MAX_POOL_2D", net.depthwise(x, stride=2), 2))
+    runs = [[random_array(shape, type), np.int32([1, *size, 5])] for size in ((9, 11), (4, 1))]
+    assert_exports(model, core, runs=runs)
 
 
 @each_other_type

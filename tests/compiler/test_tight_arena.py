@@ -5,6 +5,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from qrt.compiler.ir.expression import apply
+from qrt.compiler.kernels.elementwise import Map
+from qrt.compiler.memory.tight_arena import TightArena
+from qrt.compiler.memory.views import View
+from qrt.compiler.targets import INSTRUCTION_SETS
 from tests.compiler.networks import Network
 from tests.compiler.test_random_programs import KINDS, WIDTH, RandomProgram
 from tests.kit import model_of, random_array
@@ -37,6 +42,12 @@ def test_a_chain_that_drifts_down_is_moved_up_again():
     for _ in range(8):
         x = net.elementwise("ADD", x, net.slice(x, whole, slice(None, None, -1), whole))
     assert assert_exports(net.model(x), "cortex-m4").code.arena_bytes < 1.6 * 8000
+
+
+def test_a_window_over_reversed_rows_reaches_below_its_first_cell():
+    net, whole = Network("int8"), slice(None)
+    x = net.slice(net.input(1, 20, 20, 8), whole, slice(None, None, -1), whole, whole)
+    assert_exports(net.model(net.pool("MAX_POOL_2D", x, 5, padding="VALID")), "cortex-m4")
 
 
 def test_padding_lies_over_its_source():
@@ -79,3 +90,18 @@ def test_loops_and_branches(target, seed):
     runs = [[np.array(at, np.int32), *data, random_array((0, WIDTH))] for at in range(2)]
     model = model_of(*RandomProgram(seed).graphs)
     assert_exports(model, target, runs=runs, tolerance=1e-4, capacity_scale=4)
+
+
+def test_no_result_is_moved_over_one_that_has_yet_to_move():
+    """Each step has two results, and takes its rows in reverse within blocks."""
+    byte, steps = np.dtype(np.int8), []
+    expression = View.of(np.zeros((2, 50, 40), byte))
+    for _ in range(9):
+        results = [View.new(byte, (2, 50, width)).narrow(2, 0, 40) for width in (40, 41)]
+        steps.append(Map(expression=expression, destinations=results))
+        expression = apply(None, byte, *(x.narrow(1, 49, 50, -1) for x in results))
+    arena = TightArena(steps, steps[-1].writes(), {}, INSTRUCTION_SETS["dsp"], {})
+    pairs = [moves.items() for moves in arena.detours.values() if len(moves) == 2]
+    assert pairs
+    for (first, _), (_, waiting) in pairs:
+        assert not -first.nbytes < arena.offsets[first] - arena.offsets[waiting] < waiting.nbytes

@@ -74,6 +74,14 @@ class Window:
         """The inputs that one window spans on each axis."""
         return tuple((cells - 1) * gap + 1 for cells, gap in zip(self.size, self.dilation))
 
+    def pads(self, space: Sequence[int]) -> list[bool]:
+        """For each axis, whether any window reaches outside the input."""
+        axes = zip(self.padding, self.output, self.stride, self.reach, space)
+        return [
+            before > 0 or (count - 1) * step + reach > length
+            for before, count, step, reach, length in axes
+        ]
+
     def inputs_of(self, outputs: Sequence[slice], space: Sequence[int]) -> tuple[slice, ...]:
         """The box of inputs that a box of outputs reads."""
         return tuple(

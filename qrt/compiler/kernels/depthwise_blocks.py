@@ -48,13 +48,21 @@ class BlockDepthwise(Sliding):
     @property
     def takes_bands(self) -> bool:
         has_few_pixels = math.prod(self.window.output) <= _MOST_PIXELS_WITHOUT_BANDS
-        return any(self.leaves_image()) or not has_few_pixels
+        return any(self.window.pads(self.source.shape[1:-1])) or not has_few_pixels
 
     def sweep(self, isa: Isa) -> Sweep | None:
         """A band is copied before any of its results is stored. An epilogue's operands are not."""
         if expressions.views(self.expression) or not self.takes_bands:
             return None
-        return Sweep(self.first_cells(), lag=0, by_channels=True)
+        return Sweep(self.lowest_cells(), lag=0, by_channels=True)
+
+    def as_overlong_row(self, isa: Isa) -> BlockDepthwise | None:
+        """If it is one line that a band cannot hold, and so would take one pixel for each row."""
+        for op in self, self._transposed():
+            is_row = op.source.shape[1] == op.window.size[0] == op.window.output[0] == 1
+            if is_row and op.takes_bands and op._excess_bytes(isa):
+                return op
+        return None
 
     def emit(self, k: Kernel) -> None:
         assume.contiguous(self.source)
@@ -75,15 +83,18 @@ class BlockDepthwise(Sliding):
     def _oriented(self, isa: Isa) -> BlockDepthwise:
         """Longer rows take fewer turns of the loops, but a band of them may be too large."""
         turned = self._transposed()
-        allowed = max(_BAND_BYTES, math.prod(self.shape) * self.source.dtype.itemsize)
         # The order of stores is the same for a line, and does not matter within one band.
         keeps_sweep = 1 in self.window.output or _Band.of(isa, turned).per_image == 1
 
         def merit(op: BlockDepthwise) -> tuple[int, int, int]:
-            excess = max(_Band.of(isa, op).nbytes - allowed, 0)
-            return -excess, op.window.output[1], op.window.size[1]
+            return -op._excess_bytes(isa), op.window.output[1], op.window.size[1]
 
         return max(self, turned, key=merit) if keeps_sweep else self
+
+    def _excess_bytes(self, isa: Isa) -> int:
+        """By which its band is larger than lying over the source can make up for."""
+        allowed = max(_BAND_BYTES, math.prod(self.shape) * self.source.dtype.itemsize)
+        return max(_Band.of(isa, self).nbytes - allowed, 0)
 
     def _transposed(self) -> BlockDepthwise:
         expression = expressions.substitute(self.expression, lambda x: x.transpose(_SWAP_SPACE))

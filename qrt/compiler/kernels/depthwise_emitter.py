@@ -153,7 +153,8 @@ class _ByDots(DepthwiseEmitter):
         self.addends = [grouped] if dtype == F32 else _addends(grouped, dtype, np.iinfo(dtype).min)
         self.products = len(self.addends) * grouped[..., 0, 0].size
         # Unpack instructions interleave within 128 bits, which deals the run out in this order.
-        self.order = np.arange(self.block).reshape(-1, depth, 4).swapaxes(0, 1).ravel()
+        lanes = min(self.lanes, 4)  # A microcontroller's register may be narrower still.
+        self.order = np.arange(self.block).reshape(-1, depth, lanes).swapaxes(0, 1).ravel()
 
     def _sum(self, table: ChannelTable, corner: Pointer) -> list[list[Value]]:
         window, dot = self.op.window, self.dot
@@ -287,7 +288,7 @@ def _unpack(a: Value, b: Value, unit: int) -> list[Value]:
 
 @functools.cache
 def _zips(lanes: int, itemsize: int) -> list[tuple[int, ...]]:
-    halves = np.arange(lanes).reshape(-1, 2, 8 // itemsize)
+    halves = np.arange(lanes).reshape(-1, 2, min(8 // itemsize, lanes // 2))
     zips = (np.stack([halves[:, at], halves[:, at] + lanes], axis=-1) for at in (0, 1))
     return [tuple(picks.ravel().tolist()) for picks in zips]
 

@@ -30,7 +30,7 @@ class Pooling(Sliding):
     is_average: bool  # or else the largest
 
     def sweep(self, isa: Isa) -> Sweep | None:
-        return Sweep(self.first_cells(), lag=0)
+        return Sweep(self.lowest_cells(), lag=0)
 
     def emit(self, k: Kernel) -> None:
         assume.contiguous(self.source)
@@ -45,7 +45,7 @@ class _Emitter(abc.ABC):
         self.k, self.isa, self.op, self.size = k, k.isa, op, Sizes(k)
         self.dtype = op.source.dtype
         self.lanes = min(self._most_lanes(), next_power_of_two(op.shape[-1] + 1) // 2)
-        self.is_cut = op.leaves_image()
+        self.is_cut = op.window.pads(op.source.shape[1:-1])
 
     @abc.abstractmethod
     def _most_lanes(self) -> int: ...

@@ -29,23 +29,13 @@ class Sliding(Writer):
     def reads(self) -> list[Buffer]:
         return [*super().reads(), self.source.buffer]
 
-    def leaves_image(self) -> list[bool]:
-        """For each axis, whether any window reaches into the padding."""
-        window = self.window
-        axes = zip(
-            window.padding, window.output, window.stride, window.reach, self.source.shape[1:]
-        )
-        return [
-            before > 0 or (count - 1) * step + reach > length
-            for before, count, step, reach, length in axes
-        ]
-
-    def first_cells(self) -> View:
-        """The first element of each window, as [batch, y, x]. It may lie in the padding."""
+    def lowest_cells(self) -> View:
+        """The lowest address of each window, as [batch, y, x]. It may lie in the padding."""
         cells, window = self.source.first_column(), self.window
-        for axis, cut in enumerate(zip(window.padding, window.output, window.stride), 1):
-            before, count, step = cut
-            cells = cells.narrow(axis, -before, count, step)
+        axes = zip(window.padding, window.output, window.stride, window.reach)
+        for axis, (before, count, step, reach) in enumerate(axes, 1):
+            cell = reach - 1 if cells.strides[axis] < 0 else 0
+            cells = cells.narrow(axis, cell - before, count, step)
         return cells
 
     def without_frames(self: _Op) -> _Op:

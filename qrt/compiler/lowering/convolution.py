@@ -7,6 +7,7 @@ import itertools
 import math
 import operator
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -33,10 +34,14 @@ from qrt.compiler.lowering.products import (
 from qrt.compiler.lowering.reductions import padded_extent
 from qrt.compiler.lowering.rules import lowers, require
 from qrt.compiler.lowering.winograd import choose_transforms
-from qrt.compiler.memory.views import View
+from qrt.compiler.memory.views import View, ceil_div
 from qrt.compiler.targets.portable import sign_offset
 from qrt.graph.extents import capacities
 
+if TYPE_CHECKING:
+    from qrt.compiler.kernels.depthwise_blocks import BlockDepthwise
+
+_MOST_PIXELS_PER_PIECE = 128  # of a long row, so that a band holds one or more
 _MOST_PHASES = 8  # The horizontal stride, for which the frame has a plane each.
 _SWAP_ENDS = (3, 1, 2, 0)  # between [channel, y, x, 1] and [1, y, x, channel]
 
@@ -92,7 +97,6 @@ def _depthwise(
         return _plain_conv(
             lower, params, x, filters._replace(weights=filters.weights.transpose(_SWAP_ENDS))
         )
-    require(math.prod(window.size) <= MOST_TAPS and window.stride[1] <= _MOST_PHASES)
     if isinstance(filters.arithmetic, HybridArithmetic):
         x, filters = _in_floats(lower, x, filters, filters.arithmetic)
     if weights.shape[-1] != x.shape[-1]:  # Each input channel feeds several filters.
@@ -101,10 +105,11 @@ def _depthwise(
         x = lower.reshape(repeated, *x.shape[:-1], weights.shape[-1])
     arithmetic, weights, bias = filters
     is_computed = not weights.is_constant or (bias and not bias.is_constant)
-    if is_computed or (lower.isa.prefers_size and x.is_live):
-        return _sum_of_taps(lower, window, x, filters)
-    if lower.isa.prefers_size:
+    if lower.isa.prefers_size and not (is_computed or x.is_live):
         return _by_blocks(lower, window, x, filters)
+    require(math.prod(window.size) <= MOST_TAPS and window.stride[1] <= _MOST_PHASES)
+    if is_computed:
+        return _sum_of_taps(lower, window, x, filters)
     reach = padded_extent(window)
     source = lower.framed(x, window.padding, reach, input_zero_point(arithmetic), window.stride[1])
     _, rows, phases, pixels, _ = capacities(source.shape)
@@ -130,18 +135,43 @@ def _by_blocks(lower: Lowering, window: Window, x: View, filters: Filters) -> Vi
     arithmetic, weights, bias = filters
     x, before = lower.reusable.unpadded(x, window.padding, input_zero_point(arithmetic))
     result = lower.new(lower.output.dtype, lower.output.shape)
+    op = BlockDepthwise(
+        expression=Computed(result.dtype),
+        destinations=[result],
+        source=lower.contiguous(x),
+        window=replace(window, padding=before),
+        weights=weights.values()[0],
+        bias=bias.values() if bias else None,
+        arithmetic=arithmetic,
+    )
+    if line := op.as_overlong_row(lower.isa):
+        return _in_pieces(lower, line)
+    lower.add(op)
+    return result
+
+
+def _in_pieces(lower: Lowering, op: BlockDepthwise) -> View:
+    """One row of results as several short ones, whose inputs are overlapping views of its own."""
+    window, (batch, _, width, channels) = op.window, op.shape
+    count = ceil_div(width, _MOST_PIXELS_PER_PIECE)
+    length, step, before = ceil_div(width, count), window.stride[1], window.padding[1]
+    reach = (length - 1) * step + window.reach[1]
+    after = max((count - 1) * length * step + reach - before - op.source.shape[2], 0)
+    row = lower.pad(
+        op.source, [(0, 0), (0, 0), (before, after), (0, 0)], input_zero_point(op.arithmetic)
+    )
+    per_image, _, *per_pixel = row.strides
+    strides = (per_image, length * step * per_pixel[0], *per_pixel)
+    result = lower.new(lower.output.dtype, (batch, count, length, channels))
     lower.add(
-        BlockDepthwise(
-            expression=Computed(result.dtype),
+        replace(
+            op,
             destinations=[result],
-            source=lower.contiguous(x),
-            window=replace(window, padding=before),
-            weights=weights.values()[0],
-            bias=bias.values() if bias else None,
-            arithmetic=arithmetic,
+            source=replace(row, shape=(batch, count, reach, channels), strides=strides),
+            window=replace(window, stride=(1, step), padding=(0, 0), output=(count, length)),
         )
     )
-    return result
+    return result.regrouped(batch, count * length, channels).narrow(1, 0, width)
 
 
 def _in_floats(
@@ -171,7 +201,7 @@ def _through_int8(lower: Lowering, x: View, hybrid: HybridArithmetic) -> View:
 
 
 def _sum_of_taps(lower: Lowering, window: Window, x: View, filters: Filters) -> View:
-    """One Map, for what the kernels cannot lay out: computed filters, or a band of live size."""
+    """For computed filters, which the kernels cannot lay out while planning: one Map."""
     arithmetic, weights, bias = filters
     planes = lower.framed(x, window.padding, padded_extent(window), input_zero_point(arithmetic))
     images, weights = planes.regrouped(*planes.shape[:2], *planes.shape[3:]), lower.dense(weights)
