@@ -76,6 +76,20 @@ print(*sys.modules)
     assert not modules - set(imported)
 
 
+def test_the_jit_imports_nothing_that_only_microcontrollers_need(tmp_path):
+    program = """
+import sys, qrt
+qrt.Executor(sys.argv[1]).run([[[[0.0]] * 8] * 8])
+print(*sys.modules)
+"""
+    command = [sys.executable, "-c", program, ROOT / "models/digits_int8.tflite"]
+    empty_cache = {**os.environ, "QRT_CACHE_DIR": str(tmp_path)}
+    imported = subprocess.check_output(command, env=empty_cache, text=True).split()
+    theirs = ("targets.scalar", "cursors", "halves_rescale", "formulas", "overlap", "pressure")
+    assert "qrt.compiler.pipeline" in imported
+    assert not [name for name in imported if name.startswith("qrt") and name.endswith(theirs)]
+
+
 def test_pyinstaller_finds_the_hook_and_the_hook_finds_its_files():
     tomllib = pytest.importorskip("tomllib")
     project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]

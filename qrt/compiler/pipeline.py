@@ -107,9 +107,8 @@ def _image(
 
 def optimize(scheduled: Schedule, isa: Isa | None, pool: Pool | None) -> list[Step]:
     saves_memory = bool(isa and isa.prefers_size)
-    hoist = (
-        list if saves_memory else hoist_invariants
-    )  # What it moves stays live all through a loop.
+    # What is hoisted stays live all through its loop.
+    hoist = list if saves_memory else hoist_invariants
     steps = fuse(hoist(scheduled.lowering.steps), scheduled.returned, saves_memory=saves_memory)
     if isa and pool:
         steps = hoist(pack(band_rows(steps, scheduled.returned, isa), isa, pool))

@@ -30,7 +30,6 @@ from qrt.compiler.kernels.elementwise import Writer
 from qrt.compiler.memory.views import Buffer, View
 from qrt.compiler.targets import Isa
 from qrt.compiler.targets.portable import with_sign
-from qrt.compiler.targets.scalar import Microcontroller
 from qrt.graph.extents import capacity, is_live
 
 _CHAINS = 4  # independent registers of accumulators, to cover an addition's latency
@@ -80,8 +79,8 @@ class Reduce(Writer):
 
     def emit(self, k: Kernel) -> None:
         assume.fit(*expressions.views(self.terms), *self.views())
-        if isinstance(k.isa, Microcontroller) and (factors := self._factors(k.isa)):
-            self._by_dots(k, k.isa, factors)
+        if k.isa.prefers_size and (factors := self._factors(k.isa)):
+            self._by_dots(k, factors)
         elif self.shape[-1] == 1 and k.isa.lanes > 1 and not self.in_order:
             self._along_rows(k)
         else:
@@ -130,8 +129,9 @@ class Reduce(Writer):
         has_two_rows = self.shape[-1] == 1 and len(rows) == 2
         return rows if is_integer_sum and is_whole and has_two_rows else []
 
-    def _by_dots(self, k: Kernel, isa: Microcontroller, factors: Sequence[View]) -> None:
+    def _by_dots(self, k: Kernel, factors: Sequence[View]) -> None:
         """Each row of a tile is summed in a core register."""
+        isa = k.isa
         words, rows = 2 * isa.lanes, min(capacity(self.shape[-2]), isa.lanes)
         turn = math.gcd(self.count, max(_TERMS_PER_TURN_OF_DOTS, words))
         tile, cycles = (*[1] * (len(self.shape) - 2), rows, 1), rows * self.count / isa.lanes

@@ -193,9 +193,8 @@ class Lowering(Recorder):
         shape[axis] = sum(part.shape[axis] for part in parts)
         result = self.new(parts[0].dtype, shape)
         placed = [*zip(parts, itertools.accumulate((x.shape[axis] for x in parts), initial=0))]
-        if (
-            self.isa.prefers_size and not result.is_live
-        ):  # It can lie over the first that is copied.
+        if self.isa.prefers_size and not result.is_live:
+            # The result can lie over the first part that is copied, so that is the largest.
             placed.sort(key=lambda pair: -pair[0].capacity)
         for part, start in placed:
             target = result.narrow(axis, start, part.shape[axis])

@@ -23,9 +23,9 @@ from qrt.compiler.lowering.rules import constant, is_constant, lowers, require
 from qrt.compiler.memory.views import View
 
 if TYPE_CHECKING:
-    from qrt.compiler.lowering import formulas
+    from qrt.compiler.ir import formulas
 else:
-    formulas = on_demand.Module("qrt.compiler.lowering.formulas")
+    formulas = on_demand.Module("qrt.compiler.ir.formulas")
 
 # (x, alpha, beta) -> y, by the names of cker's eltwise algorithms.
 ELTWISE: dict[str, Callable[[Value, float, float], Value]] = {

@@ -217,6 +217,10 @@ class Portable:
         """The forms that an integer Matmul takes in place of `Dot`s, the quickest first."""
         return ()
 
+    def add_word_products(self, total: Value, a: Value, b: Value) -> Value:
+        """Add all the products of two registers of int16 to one int32."""
+        return sum((a.astype(I32) * b.astype(I32)).split(1), start=total)
+
     def add_words(self, x: Value) -> Value:
         """The sum of the two signed halves of each 32-bit lane."""
         return (x << 16 >> 16) + (x >> 16)

@@ -53,10 +53,6 @@ class Microcontroller(Portable):
         """Pack two vectors of int32 into those lanes of one of int16."""
         raise NotImplementedError
 
-    def add_word_products(self, total: Value, a: Value, b: Value) -> Value:
-        """Add all the products of two registers of int16 to one int32."""
-        return sum((a.astype(I32) * b.astype(I32)).split(1), start=total)
-
     def larger_bytes(self, a: Value, b: Value) -> Value:
         """Of up to `compared_bytes` lanes of int8."""
         return a.maximum(b)
