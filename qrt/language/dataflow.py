@@ -37,8 +37,10 @@ class Dataflow:
         writer, old = self._writer(name), self._signature.inputs[name]
         if not (writer and writer.name == "DYNAMIC_UPDATE_SLICE" and len(writer.inputs) == 3):
             return False
-        whole, part = (self._graph.tensors[at] for at in writer.inputs[:2])
-        return writer.inputs[0] == old and len(part.shape) == len(whole.shape)
+        whole, part, new = (
+            self._graph.tensors[at].shape for at in (*writer.inputs[:2], writer.outputs[0])
+        )
+        return writer.inputs[0] == old and len(part) == len(whole) and new == whole
 
     def slot_axis(self, name: str) -> int | None:
         """Of decode: the axis along which it writes one slot of a cache, if it does.

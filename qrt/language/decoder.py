@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from qrt.bundle.request import Request
-from qrt.errors import InputError
+from qrt.errors import InputError, ModelError
 from qrt.format import load
 from qrt.format.files import ModelFile
 from qrt.graph import Model
@@ -89,7 +89,10 @@ class Decoder:
             self._make_room(max(step.end for step in (*earlier, last)))
             for step in earlier:
                 self._cache.append(step, self._run)
-            return self._cache.append(last, self._run).reshape(-1, self.spec.vocabulary)[0]
+            logits = self._cache.append(last, self._run)
+        if not logits.size or logits.shape[-1:] != (self.spec.vocabulary,):
+            raise ModelError(f"its logits are {list(logits.shape)}, not {self.spec.logits}")
+        return logits.reshape(-1, self.spec.vocabulary)[0]
 
     def _first_plans(self) -> ForwardPlans:
         with contextlib.suppress(MemoryError):

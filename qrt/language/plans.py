@@ -41,6 +41,7 @@ class ForwardPlans:
     def __init__(
         self, model: Model, spec: DecoderSpec, options: Mapping[str, Any], stored_slots: int
     ) -> None:
+        """`stored_slots` may be fewer than the file's cache has. No step may end beyond them."""
         self._model, self._spec, self.stored_slots = model, spec, stored_slots
         compiled = paths_of(options.get("compiled"))
         self._session = Session(model, Options(**{**options, "compiled": compiled}))
@@ -57,10 +58,8 @@ class ForwardPlans:
         return bundles.has_jit or bool(bundles.precompiled.bundles)
 
     def request(self, forward: Forward, stored_slots: int) -> Request:
-        signature, shapes = (
-            self._model.signatures[forward.key],
-            _shapes(forward, Varying(0, stored_slots)),
-        )
+        signature = self._model.signatures[forward.key]
+        shapes = _shapes(forward, Varying(0, stored_slots))
         outputs = (signature.outputs[LOGITS],) if forward is self._spec.decode else ()
         request = self._session.request(signature.graph, shapes, outputs, self._feedback[forward])
         return request._replace(key_axis=self._key_axis(forward, stored_slots))

@@ -2,16 +2,20 @@
 
 import mmap
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import qrt
 from qrt.bundle import spaces
+from qrt.format import load
 from qrt.format.files import find_model
+from qrt.graph.builder import with_changed_tensors
 from qrt.graph.extents import is_live
 from qrt.language.decoder import Decoder
 from qrt.language.inputs import ring_mask
+from tests.kit.builder import model_of
 from tests.kit.platforms import needs_jit
 from tests.language.long_cache import PAD, VOCABULARY, LongCache
 
@@ -226,6 +230,21 @@ def test_an_interrupted_step_spoils_nothing(name, position, monkeypatch):
         patch.setattr(Decoder, "_run", interrupted)
         answer(decoder, TEXT[:40])
     assert_right(decoder, model, [TEXT[:40]])
+
+
+@pytest.mark.parametrize("name", ["logits", "kv_cache_v_0"])
+def test_an_output_that_is_declared_with_another_shape(name):
+    network = short("plain", prefills=())
+    model = load(network.tflite())
+    at = model.signatures["decode"].outputs[name]
+    wrong = {at: replace(model.graphs[0].tensors[at], shape=(5,))}
+    graphs = with_changed_tensors(model.graphs[0], wrong), model.graphs[1]
+    decoder = Decoder(find_model(model_of(*graphs, signatures=model.signatures)), 0, {"jit": False})
+    if name == "logits":
+        with pytest.raises(qrt.ModelError, match=r"logits are \[1, 64\]"):
+            answer(decoder, TEXT[:2])
+    else:  # Shapes come from the inputs.
+        assert_right(decoder, network, [TEXT[:2]])
 
 
 @pytest.mark.parametrize("context", [0, -1, 1.5, "8", True, 212])

@@ -10,7 +10,7 @@ import numpy as np
 from qrt.graph import Graph, Operator
 from qrt.graph.builder import GraphBuilder, constant
 from qrt.graph.kv_cache import KeyAxis
-from qrt.graph.passes.origins import standing_for
+from qrt.graph.passes.origins import redirected, standing_for
 
 
 def lay_out_caches(graph: Graph, keys: KeyAxis) -> Graph:
@@ -29,14 +29,13 @@ def lay_out_caches(graph: Graph, keys: KeyAxis) -> Graph:
     for update in updates:
         declare(update.inputs[0], update.outputs[0])
     for operator in graph.operators:
-        inputs = tuple(declared.get(at, at) for at in operator.inputs)
         if operator in updates:
             output = operator.outputs[0]
             order = keys.stored_order(output, len(graph.tensors[output].shape))
-            _update(builder, operator, inputs[1], order)
+            _update(builder, operator, redirected(operator, declared).inputs[1], order)
             declare(output, output)
         else:
-            builder.operators.append(standing_for(operator, operator, inputs=inputs))
+            builder.operators.append(redirected(operator, declared))
     return builder.build(*graph.outputs)
 
 

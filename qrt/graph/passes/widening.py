@@ -8,7 +8,7 @@ import numpy as np
 
 from qrt.graph import Graph, Tensor
 from qrt.graph.builder import GraphBuilder, activation, constant
-from qrt.graph.passes.origins import standing_for
+from qrt.graph.passes.origins import redirected, standing_for
 
 _DECODERS = "CAST", "DEQUANTIZE"
 
@@ -30,13 +30,14 @@ def widen_float16(graph: Graph) -> Graph:
         if operator.name not in _DECODERS:
             for at in sorted(halves.intersection(operator.inputs) - replacements.keys()):
                 replacements[at] = _decoded(builder, at)
-        inputs = tuple(replacements.get(at, at) for at in operator.inputs)
+        operator = redirected(operator, replacements)
+        inputs = operator.inputs
         types = [builder.tensors[at].type for at in (*inputs, *operator.outputs)]
         if operator.name in _DECODERS and len(inputs) == 1 and types == ["float32", "float32"]:
             # It changes nothing. Its result remains for whoever returns it.
             replacements[operator.outputs[0]] = inputs[0]
             operator = standing_for(operator, operator, name="CAST")
-        builder.operators.append(standing_for(operator, operator, inputs=inputs))
+        builder.operators.append(operator)
     return builder.build(*graph.outputs)
 
 
