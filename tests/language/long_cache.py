@@ -30,7 +30,7 @@ class LongCache:
         random = np.random.default_rng(0)
         self.keys, self.values = random.normal(size=(2, VOCABULARY, DEPTH)).astype(np.float32)
         self.queries = random.normal(size=(VOCABULARY, HEADS, DEPTH)).astype(np.float32) / 4
-        self.head = random.normal(size=(VOCABULARY, HEADS * DEPTH)).astype(np.float32)
+        self.head = random.normal(size=(VOCABULARY, HEADS * DEPTH)).astype(np.float16).astype("f")
 
     def logits(self, ids):
         """From the whole sequence, with no cache."""
@@ -116,7 +116,10 @@ class _Forward:
         y = self.attention(keys, values, masks[-1])
         if model.recurrent:
             y = self.op("ADD", [y, outputs["sum"]], (1, 1, HEADS, DEPTH))
-        logits = self.op("FULLY_CONNECTED", [y, model.head, None], (1, VOCABULARY))
+        head = model.head
+        if model.cache_type == "float16":
+            head = self.op("DEQUANTIZE", [head.astype(np.float16)], head.shape)
+        logits = self.op("FULLY_CONNECTED", [y, head, None], (1, VOCABULARY))
         if model.counts_keys:
             visible = self.op("CAST", [masks[0]], (1, 1, 1, model.capacity))
             count = self.op("SUM", [visible, [0, 1, 2, 3]], ())
