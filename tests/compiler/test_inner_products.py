@@ -178,6 +178,12 @@ def test_padding_takes_no_copy_of_the_images(core):
     assert exported(model, core).arena_bytes < 1.2 * 40 * 40 * 3
 
 
+def test_a_small_map_with_long_patches_takes_scratch_for_only_two():
+    net = Network("int8")
+    code = assert_exports(net.model(net.conv(net.input(1, 5, 5, 64), 64, 3)), "cortex-m4").code
+    assert code.arena_bytes <= 2 * 5 * 5 * 64 + 2 * 9 * 64 * np.dtype(np.int16).itemsize
+
+
 @pytest.mark.parametrize(
     ("core", "rows", "dot", "most_per_dot"),
     [

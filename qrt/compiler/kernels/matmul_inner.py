@@ -61,12 +61,14 @@ def _suits(product: InnerProduct, op: Matmul) -> bool:
         return False
     if product.pixels == 1:
         return -channels % product.least_channels * op.terms <= _MOST_REPEATED_BYTES
+    if -width % product.pixels >= width * _MOST_REPEATED_PIXELS:
+        return False
     tensor_bytes = op.source.buffer.nbytes + op.destinations[0].buffer.nbytes
-    patch_bytes = op.terms * I16.itemsize
-    allowed = max(tensor_bytes // 2, _ANY_SCRATCH_BYTES)
-    allowed += _INT16_PATCHES * patch_bytes if len(op.runs) > 1 else 0
-    repeated = -width % product.pixels
-    return repeated < width * _MOST_REPEATED_PIXELS and product.pixels * patch_bytes <= allowed
+    allowed, patch_bytes = max(tensor_bytes // 2, _ANY_SCRATCH_BYTES), op.terms * I16.itemsize
+    if len(op.runs) == 1:
+        return product.pixels * patch_bytes <= allowed
+    further, copy_bytes = product.pixels - _INT16_PATCHES, op.terms * op.source.dtype.itemsize
+    return further <= 0 or further * patch_bytes + copy_bytes <= allowed
 
 
 def _in_one_row(op: Matmul) -> Matmul:
