@@ -258,7 +258,8 @@ def test_small_weights_stay_narrow_in_flash(target, recipe, rows, monkeypatch):
     assert_same(firmware.run([x])[0].outputs[0], x @ real.T, 1e-5)
 
 
-def test_a_float_model_imports_none_of_this(tmp_path):
+def test_a_float_model_imports_none_of_this(tmp_path, monkeypatch):
+    monkeypatch.setenv("QRT_CACHE_DIR", str(tmp_path / "cache"))
     graph, file = GraphBuilder(), tmp_path / "model.tflite"
     operands = [tensor((1, 2)), constant(random_array((3, 2))), None]
     file.write_bytes(graph.model(graph.operator("FULLY_CONNECTED", operands, tensor((1, 3)))))
