@@ -66,7 +66,7 @@ def test_every_module_of_operators_or_rules_is_imported_to_register_them():
     program = """
 import sys
 from qrt.backend_cpu import common_operators, operators
-from qrt.compiler.lowering import attention, formulas, other_rules
+from qrt.compiler.lowering import attention, other_rules
 print(*sys.modules)
 """
     imported = subprocess.check_output([sys.executable, "-c", program], text=True).split()
