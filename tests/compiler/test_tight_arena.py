@@ -44,6 +44,15 @@ def test_a_chain_that_drifts_down_is_moved_up_again():
     assert assert_exports(net.model(x), "cortex-m4").code.arena_bytes < 1.6 * 8000
 
 
+@pytest.mark.parametrize("target", ["cortex-m4", "wasm32"])
+def test_a_long_chain_takes_the_memory_of_one_layer(target):
+    net = Network("int8")
+    x = net.input(1, 8)
+    for _ in range(130):
+        x = net.dense(x, 8)
+    assert assert_exports(net.model(x), target).code.arena_bytes < 2 * ROOM
+
+
 def test_a_window_over_reversed_rows_reaches_below_its_first_cell():
     net, whole = Network("int8"), slice(None)
     x = net.slice(net.input(1, 20, 20, 8), whole, slice(None, None, -1), whole, whole)

@@ -23,12 +23,8 @@ _ALMOST_HALF = np.nextafter(np.float32(0.5), np.float32(0))  # as in `round_half
 
 @lowers(resize.resize_nearest, live=True)
 def _nearest(lower: Lowering, params: ResizeParams, x: View) -> View:
-    if (
-        lower.isa.prefers_size
-        and not x.is_live
-        and _repeats(params.rows)
-        and _repeats(params.columns)
-    ):
+    may_spread = lower.isa.prefers_size and not x.is_live
+    if may_spread and _repeats(params.rows) and _repeats(params.columns):
         # One copy, with no tensor between the two axes.
         batch, height, width, channels = x.shape
         down, across = params.rows.target // height, params.columns.target // width

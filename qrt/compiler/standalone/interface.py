@@ -17,6 +17,7 @@ from qrt.compiler.steps import Jump, Label, Step
 from qrt.graph import extents
 
 _ARENA = "ptr %arena"
+_STEPS_PER_BLOCK = 128  # LLVM's time grows with the square of a basic block's length.
 
 
 class _Function(Builder):
@@ -33,6 +34,11 @@ class _Function(Builder):
     def call_kernel(self, call: KernelCall) -> None:
         pointers = [str(self.pointer(self.memory.address(buffer))) for buffer in call.arguments]
         self.line(f"call void @{call.kernel}({', '.join(pointers)})")
+
+    def end_block(self) -> None:
+        """With no instruction. LLVM would join the blocks again across a plain branch."""
+        following = self.fresh()
+        self.line(f'callbr void asm sideeffect "", ""() to label %{following} []\n{following}:')
 
     def jump_unless(self, flag: Value | str, label: str) -> None:
         following = self.fresh()
@@ -83,7 +89,9 @@ class Interface:
         labels = {step: f.fresh() for step in steps if isinstance(step, Label)}
         if any(status.buffer in step.writes() for step in steps):
             f.at(status).store(0)
-        for step in steps:
+        for count, step in enumerate(steps, 1):
+            if count % _STEPS_PER_BLOCK == 0:
+                f.end_block()
             if isinstance(step, Label):
                 f.line(f"br label %{labels[step]}\n{labels[step]}:")
             elif isinstance(step, Jump):
