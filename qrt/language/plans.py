@@ -133,7 +133,7 @@ def slots_for(used: int, fewest: int) -> int:
 
 
 def _shapes(forward: Forward, slots: int | Varying) -> Bucket:
-    """Of the inputs of the narrowed graph."""
+    """Of the inputs of the trimmed graph."""
     own = (
         (*tensor.shape[:-1], slots) if name in forward.slot_masks else tensor.shape
         for name, tensor in forward.inputs.items()

@@ -38,12 +38,12 @@ from qrt.planning.tracing import Tracer
 
 if TYPE_CHECKING:
     from qrt.backend_cpu.nn import narrow
-    from qrt.graph.passes import cache_layout, narrowing, widening
+    from qrt.graph.passes import cache_layout, trimming, widening
     from qrt.planning import narrow_weights
 else:
     narrow = on_demand.Module("qrt.backend_cpu.nn.narrow")
     cache_layout = on_demand.Module("qrt.graph.passes.cache_layout")
-    narrowing = on_demand.Module("qrt.graph.passes.narrowing")
+    trimming = on_demand.Module("qrt.graph.passes.trimming")
     widening = on_demand.Module("qrt.graph.passes.widening")
     narrow_weights = on_demand.Module("qrt.planning.narrow_weights")
 
@@ -122,7 +122,7 @@ def configure(model: Model, request: Request, prefers_size: bool = False) -> Con
     if keys:
         outputs = (*request.outputs, *(pair.output for pair in request.feedback))
         graph = cache_layout.lay_out_caches(replace(graph, outputs=outputs), keys)
-        graph = narrowing.narrow_attention(graph, keys)
+        graph = trimming.trim_attention(graph, keys)
     graph = feed_back(graph, request.feedback) if request.feedback else graph
     main = planner.configure_entry(request.graph, graph, request.shapes)
     return Configuration(request, context, main, planner.calls, planner.tracer)

@@ -6,7 +6,7 @@ import pytest
 import qrt
 from qrt.format import load
 from qrt.graph.kv_cache import KeyAxis, masked_value
-from qrt.graph.passes.narrowing import narrow_attention
+from qrt.graph.passes.trimming import trim_attention
 from tests.kit.builder import GraphBuilder, constant, model_of, tensor
 
 SLOTS, USED, ROWS, DEPTH = 24, 9, 2, 4
@@ -96,7 +96,7 @@ class Attention:
         return self.from_table((KEYS[:, None] >= KEYS) | (KEYS == SLOTS - 1))
 
 
-NARROWED = [
+TRIMMED = [
     "plain",
     "soft_capped",
     "alibi",
@@ -115,14 +115,14 @@ DECLINED = [
 ]
 
 
-@pytest.mark.parametrize("name", NARROWED + DECLINED)
+@pytest.mark.parametrize("name", TRIMMED + DECLINED)
 def test_the_result_is_that_of_the_whole_cache(name):
     attention = Attention()
     weights = getattr(attention, name)()
     result = attention.op("BATCH_MATMUL", weights, attention.values, shape=(ROWS, DEPTH))
     whole = model_of(attention.graph.build(result))
     graph = load(whole).graphs[0]
-    narrow = narrow_attention(graph, KeyAxis(SLOTS, SLOTS, (), graph.inputs[:1], graph.inputs[1]))
+    trimmed = trim_attention(graph, KeyAxis(SLOTS, SLOTS, (), graph.inputs[:1], graph.inputs[1]))
 
     random = np.random.default_rng(0)
     mask = np.where(POSITIONS[:, None] >= KEYS, np.float32(0), masked_value(np.dtype(np.float32)))
@@ -130,8 +130,8 @@ def test_the_result_is_that_of_the_whole_cache(name):
         random.normal(size=(n, DEPTH)).astype("f") for n in (ROWS, SLOTS, SLOTS)
     )
     expected = qrt.Executor(whole, jit=False).run(mask, POSITIONS, queries, keys, values)
-    if name in NARROWED:
+    if name in TRIMMED:
         values[USED:] = np.nan
     inputs = mask[:, :USED], POSITIONS, queries, keys, values, np.zeros(USED, bool)
-    found = qrt.Executor(model_of(narrow), jit=False).run(*inputs)
+    found = qrt.Executor(model_of(trimmed), jit=False).run(*inputs)
     np.testing.assert_allclose(found.real(), expected.real(), atol=1e-5)

@@ -26,26 +26,26 @@ _MASKING_FILL, _HIDING_FILL = -1e4, -1e30
 _MOST_COMPARED_VALUES = 8  # Constants up to this size are the same if their values are.
 
 
-def narrow_attention(graph: Graph, keys: KeyAxis) -> Graph:
+def trim_attention(graph: Graph, keys: KeyAxis) -> Graph:
     """The graph gains a last input, a vector whose length says how many slots are in use.
 
     Its masks take that length too. Operators that no output needs are dropped.
     """
-    return _Narrower(graph, keys).narrowed_graph()
+    return _Trimmer(graph, keys).trimmed_graph()
 
 
-class _Narrower:
+class _Trimmer:
     def __init__(self, graph: Graph, keys: KeyAxis) -> None:
         self._graph, self._keys = graph, keys
         self._builder = GraphBuilder.rewriting(graph)
         self._tensors = self._builder.tensors
         self._makers = {at: operator for operator in graph.operators for at in operator.outputs}
         self._zero_ahead = zero_ahead(graph, keys)
-        self._narrowed: dict[Cut, int] = {}
+        self._trimmed: dict[Cut, int] = {}
         self._results: dict[Hashable, int] = {}  # of the new operators, by what they compute
         self._used = self._builder.input(activation("used slots", (keys.size,), bool))
 
-    def narrowed_graph(self) -> Graph:
+    def trimmed_graph(self) -> Graph:
         for mask in self._keys.masks:
             self._take_narrow_mask(mask)
         for operator in self._graph.operators:
@@ -59,11 +59,11 @@ class _Narrower:
     def _take_narrow_mask(self, mask: int) -> None:
         """The whole mask is made from it, in case that anything but attention reads it."""
         builder, whole = self._builder, self._tensors[mask]
-        narrow = self._narrowed[Cut(mask, -1)] = builder.add(whole)
-        builder.inputs[builder.inputs.index(mask)] = narrow
+        trimmed = self._trimmed[Cut(mask, -1)] = builder.add(whole)
+        builder.inputs[builder.inputs.index(mask)] = trimmed
         hidden = replace(whole, data=np.broadcast_to(masked_value(whole.dtype), whole.shape))
         corner = _integers([0] * len(whole.shape))
-        builder.operator("DYNAMIC_UPDATE_SLICE", [hidden, narrow, corner], [mask])
+        builder.operator("DYNAMIC_UPDATE_SLICE", [hidden, trimmed, corner], [mask])
 
     def _attention_operands(self, product: Operator) -> list[Cut]:
         """Both of them, if it sums over the keys and those that lie ahead add nothing."""
@@ -97,11 +97,11 @@ class _Narrower:
 
     def _narrow(self, cut: Cut, product: Operator) -> int:
         """A tensor with the used part of the cut one. `product` is what needs it."""
-        if cut not in self._narrowed:
-            self._narrowed[cut] = self._make_narrow(cut, product)
-        return self._narrowed[cut]
+        if cut not in self._trimmed:
+            self._trimmed[cut] = self._make_trimmed(cut, product)
+        return self._trimmed[cut]
 
-    def _make_narrow(self, cut: Cut, product: Operator) -> int:
+    def _make_trimmed(self, cut: Cut, product: Operator) -> int:
         whole, cuts = self._tensors[cut.tensor], self._operand_cuts(cut)
         if not cuts:
             corner, shape = _integers([0] * len(whole.shape)), self._shape(cut, product)
@@ -130,7 +130,7 @@ class _Narrower:
         return constant("", np.full(tensor.shape, _HIDING_FILL, np.float32))
 
     def _shape(self, cut: Cut, user: Operator) -> int:
-        """The narrow tensor's, as a vector."""
+        """The trimmed tensor's, as a vector."""
         shape = self._tensors[cut.tensor].shape
         emit = functools.partial(self._emit, user)
         used = emit("SHAPE", [self._used], activation("", (1,), np.int32), out_type="INT32")
