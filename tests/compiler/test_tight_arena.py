@@ -12,8 +12,9 @@ from qrt.compiler.memory.views import View
 from qrt.compiler.targets import INSTRUCTION_SETS
 from tests.compiler.networks import Network
 from tests.compiler.test_random_programs import KINDS, WIDTH, RandomProgram
-from tests.kit import model_of, random_array
+from tests.kit import constant, model_of, random_array, tensor
 from tests.kit.firmware import assert_exports
+from tests.runtime.models import counted_loop
 
 TARGETS = ["cortex-m4", "cortex-m55"]
 ROOM = 400  # for slack, scratch and the distance between a result and its source
@@ -42,6 +43,21 @@ def test_a_chain_that_drifts_down_is_moved_up_again():
     for _ in range(8):
         x = net.elementwise("ADD", x, net.slice(x, whole, slice(None, None, -1), whole))
     assert assert_exports(net.model(x), "cortex-m4").code.arena_bytes < 1.6 * 8000
+
+
+def test_results_are_moved_up_inside_a_loop():
+    like = tensor((4, 50, 10))
+
+    def step(body, x):
+        for name in ("SUB", "MAXIMUM") * 4:
+            x = body.operator(
+                name, [x, body.operator("REVERSE_V2", [x, constant([1])], like)], like
+            )
+        return x
+
+    runs = [[np.array(turns, np.int32), random_array(like.shape)] for turns in (2, 0)]
+    code = assert_exports(counted_loop(step, shape=like.shape), "cortex-m55", runs=runs).code
+    assert code.arena_bytes < 2.5 * 8000
 
 
 @pytest.mark.parametrize("target", ["cortex-m4", "wasm32"])
