@@ -62,6 +62,12 @@ def test_depthwise_with_few_results_reads_its_source_where_it_is(core):
     assert_exports(depthwise_layers("int8", cases), core)
 
 
+def test_depthwise_reads_a_broadcast_source_where_it_is():
+    net, shape = Network("int8"), (1, 5, 4, 3)
+    x = net.moved("BROADCAST_TO", [net.input(1, 5, 1, 3), constant(list(shape))], shape)
+    assert_exports(net.model(net.depthwise(x, padding="VALID")), "cortex-m4")
+
+
 @every_core
 @pytest.mark.parametrize(
     ("shape", "how"),

@@ -60,7 +60,7 @@ class BlockDepthwise(Sliding):
         """If it is one line that a band cannot hold, and so would take one pixel for each row."""
         for op in self, self._transposed():
             is_row = op.source.shape[1] == op.window.size[0] == op.window.output[0] == 1
-            if is_row and op.takes_bands and op._excess_bytes(isa):
+            if is_row and op._excess_bytes(isa):
                 return op
         return None
 
@@ -84,7 +84,8 @@ class BlockDepthwise(Sliding):
         """Longer rows take fewer turns of the loops, but a band of them may be too large."""
         turned = self._transposed()
         # The order of stores is the same for a line, and does not matter within one band.
-        keeps_sweep = 1 in self.window.output or _Band.of(isa, turned).per_image == 1
+        is_free = not self.takes_bands or 1 in self.window.output
+        keeps_sweep = is_free or _Band.of(isa, turned).per_image == 1
 
         def merit(op: BlockDepthwise) -> tuple[int, int, int]:
             return -op._excess_bytes(isa), op.window.output[1], op.window.size[1]
@@ -93,6 +94,8 @@ class BlockDepthwise(Sliding):
 
     def _excess_bytes(self, isa: Isa) -> int:
         """By which its band is larger than lying over the source can make up for."""
+        if not self.takes_bands:
+            return 0
         allowed = max(_BAND_BYTES, math.prod(self.shape) * self.source.dtype.itemsize)
         return max(_Band.of(isa, self).nbytes - allowed, 0)
 
