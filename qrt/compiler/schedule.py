@@ -35,15 +35,15 @@ class Schedule(NamedTuple):
 
 def schedule(configuration: Configuration, isa: Isa | None) -> Schedule:
     """Without an instruction set nothing is lowered, and every View stays as NumPy reads it."""
-    if isa and (narrowed := _narrowed(configuration, isa)) is not configuration:
-        scheduled = _Scheduler(narrowed, isa).schedule()
+    if isa and (pruned := _pruned(configuration, isa)) is not configuration:
+        scheduled = _Scheduler(pruned, isa).schedule()
         # A NumPy step runs the Layer that the file has, with all its channels.
         if not any(isinstance(step, NumpyStep) for step in scheduled.lowering.steps):
             return scheduled
     return _Scheduler(configuration, isa).schedule()
 
 
-def _narrowed(configuration: Configuration, isa: Isa) -> Configuration:
+def _pruned(configuration: Configuration, isa: Isa) -> Configuration:
     """The search reads every weight, which a first run should wait for only if it pays."""
     multiple = max(isa.lanes, _BYTES_PER_WORD)
     if isa.prefers_size or seems_to_have_constant_channels(configuration, multiple):

@@ -121,7 +121,7 @@ class _Product:
         can_fold = self.steps(source).is_constant & (wraps or most <= INT32_MAX)
         return self.taps[results].any(axis=(0, 1)) & ~can_fold
 
-    def narrowed(self, source: _Range, inputs: np.ndarray, results: np.ndarray) -> list[Tensor]:
+    def pruned(self, source: _Range, inputs: np.ndarray, results: np.ndarray) -> list[Tensor]:
         """Its weights and its bias, between these channels."""
         values, quantization = self.weights.data, self.weights.quantization
         assert values is not None and quantization
@@ -253,18 +253,18 @@ def without_constant_channels(configuration: Configuration, multiple: int) -> Co
     for at, count in counts.items():
         tensors[at] = replace(tensors[at], shape=(*tensors[at].shape[:-1], count))
 
-    def narrowed() -> Iterator[Call]:
+    def pruned() -> Iterator[Call]:
         for call in main.calls:
             layer, operator = call.layer, call.operator
             if layer and not counts.keys().isdisjoint((*call.operands[:1], *call.results)):
                 if product := analysis.products.get(call):
                     kept = (analysis.kept(call, at) for at in (product.source, product.result))
                     inputs = (product.source, len(tensors), len(tensors) + 1)
-                    tensors.extend(product.narrowed(analysis.range(call), *kept))
+                    tensors.extend(product.pruned(analysis.range(call), *kept))
                     operator = replace(operator, inputs=inputs)
                     layer = configure_operator(operator, tensors, configuration.context)
                 else:
                     layer = replace(layer, shapes=[tensors[call.results[0]].shape])
             yield replace(call, operator=operator, layer=layer, tensors=tensors)
 
-    return configuration._replace(main=replace(main, tensors=tensors, calls=[*narrowed()]))
+    return configuration._replace(main=replace(main, tensors=tensors, calls=[*pruned()]))

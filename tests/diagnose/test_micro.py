@@ -85,6 +85,7 @@ def test_so_is_a_size_that_changes():
     assert "a SLICE whose size changes" in warning
 
 
+@needs_micro  # without which there is a warning that its arena is unknown
 def test_a_sound_model_gets_no_warning():
     same_scale = one_operator("RELU6", [int8((4,))], [int8((4,))])
     for model in models.classifier(), same_scale:
