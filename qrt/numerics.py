@@ -1,4 +1,4 @@
-"""The numerics profiles: the few rounding choices on which the peers disagree."""
+"""The numerics profiles: the few rounding choices on which the peers disagree. And precisions."""
 
 from __future__ import annotations
 
@@ -74,6 +74,14 @@ PROFILES = {
 GENERATING = DEFAULT._replace(name="generating", hybrid_input_blocks=True)
 """The Generator's. An outlier among the activations of a language model then coarsens only its
 block. That is nearly free for one row at a time, where memory sets the pace, but not for many."""
+
+FLOAT32, HALF = PRECISIONS = ("float32", "half")
+"""Of the factors of float products. With HALF, native code may round them to 16 bits."""
+
+
+def require_precision(name: str) -> None:
+    if name not in PRECISIONS:
+        raise InputError(f"unknown precision {name!r}: choose from {', '.join(PRECISIONS)}")
 
 
 def profile_named(name: str) -> Numerics:

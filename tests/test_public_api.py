@@ -15,15 +15,15 @@ from qrt.cli import COMMANDS, main
 PUBLIC = """
 qrt.CustomOperator(options, inputs, outputs)
 qrt.Error
-qrt.Executor(model, *, threads=None, numerics='default', jit=True, signature=None, outputs=None, \
-feedback=None, compiled=None)
+qrt.Executor(model, *, threads=None, numerics='default', precision='float32', jit=True, \
+signature=None, outputs=None, feedback=None, compiled=None)
 qrt.Executor.load_state(self, state)
 qrt.Executor.reset_state(self)
 qrt.Executor.run(self, /, *inputs, **named)
 qrt.Executor.save_state(self)
 qrt.Executor.with_signature(self, signature, *, feedback=None)
-qrt.Generator(model, *, tokenizer=None, template=None, context=None, threads=None, jit=True, \
-compiled=None)
+qrt.Generator(model, *, tokenizer=None, template=None, context=None, threads=None, \
+precision='float32', jit=True, compiled=None)
 qrt.Generator.stream(self, prompt, *, raw=False, thinking=None, json_schema=None, max_tokens=None, \
 temperature=None, top_k=None, top_p=None, repetition_penalty=None, seed=None, stop=None)
 qrt.Generator.tokens(self, ids, *, max_tokens=None, temperature=None, top_k=None, top_p=None, \
@@ -128,13 +128,14 @@ qrt.cker.softmax_backward(params, dst, diff_dst)
 MODEL_FLAGS = "--help --json --numerics --no-jit --signature"
 INPUT_FLAGS = "--pixels --mean --std --sample-rate --stored --zeros --tokenizer"
 RUN_FLAGS = f"{MODEL_FLAGS} --threads {INPUT_FLAGS}"
+PLAN_FLAGS = "--compiled --precision"
 FLAGS = {
-    "run": f"{RUN_FLAGS} --compiled --labels --top --threshold --values --output --dequantize "
+    "run": f"{RUN_FLAGS} {PLAN_FLAGS} --labels --top --threshold --values --output --dequantize "
     "--draw --resume --scheduler --decoder --hop --window",
-    "eval": f"{RUN_FLAGS} --compiled --labels --plot --scheduler",
+    "eval": f"{RUN_FLAGS} {PLAN_FLAGS} --labels --plot --scheduler",
     "generate": "--help --json --no-jit --threads --tokenizer --context --system --raw "
     "--max-tokens --compiled --temperature --top-k --top-p --seed --repetition-penalty --stop "
-    "--thinking --no-thinking --json-schema --template",
+    "--precision --thinking --no-thinking --json-schema --template",
     "quantize": f"{RUN_FLAGS} --output --weights --activations --io --block-size "
     "--per-tensor-dense --no-equalize --min-snr --min-agreement --keep",
     "train": f"--help --json --threads {INPUT_FLAGS} --output --trainable --window "
@@ -142,12 +143,13 @@ FLAGS = {
     "--optimizer --learning-rate --momentum --weight-decay",
     "export": "--help --json --output --name --target --list-targets --numerics --signature "
     "--shape --tensor --feedback --capacity-scale",
-    "compile": "--help --json --output --target --shape --numerics --tensor --feedback --threads",
-    "compare": f"{RUN_FLAGS} --compiled "
+    "compile": "--help --json --output --target --shape --numerics --precision --tensor "
+    "--feedback --threads",
+    "compare": f"{RUN_FLAGS} {PLAN_FLAGS} "
     "--kernels --layers --random --seed --tolerance --peer-python --plot",
-    "bench": f"{RUN_FLAGS} --compiled --input --reference --rounds --peer-python",
-    "profile": f"{RUN_FLAGS} --compiled --runs --trace",
-    "inspect": f"{MODEL_FLAGS} --compiled --peer-python --layers --layer --plan",
+    "bench": f"{RUN_FLAGS} {PLAN_FLAGS} --input --reference --rounds --peer-python",
+    "profile": f"{RUN_FLAGS} {PLAN_FLAGS} --runs --trace",
+    "inspect": f"{MODEL_FLAGS} {PLAN_FLAGS} --peer-python --layers --layer --plan",
     "cache": "--help --json --clear",
 }
 LIMITS = """

@@ -8,6 +8,7 @@ from qrt.graph import Model, Shape, Tensor
 from qrt.graph.kv_cache import KeyAxis
 from qrt.graph.state import Resized
 from qrt.graph.variables import Feedback
+from qrt.numerics import FLOAT32
 
 
 class Varying(NamedTuple):
@@ -39,6 +40,7 @@ class Request(NamedTuple):
     key_axis: KeyAxis | None = None
     """A decoder's. With it, attention reads only as many slots of a KV cache as one more input is
     long, and all that would be float16 is float32."""
+    precision: str = FLOAT32
 
     @property
     def is_bucket(self) -> bool:

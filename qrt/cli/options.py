@@ -9,7 +9,7 @@ from pathlib import Path
 
 from qrt.errors import InputError
 from qrt.io.pixel_scales import USUAL_SCALES
-from qrt.numerics import PROFILES
+from qrt.numerics import FLOAT32, PRECISIONS, PROFILES
 from qrt.predict.loaded import InputOptions, ModelOptions
 from qrt.tokenizing.files import read_tokenizer
 
@@ -20,18 +20,26 @@ def add_model_options(
     threads: int | None = None,
     runs: bool = True,
     compiled: bool = True,
+    precision: bool = True,
 ) -> None:
     """`numerics` is None where it is not given, so that a command can choose its own default."""
     group = parser.add_argument_group("model options")
-    parser.set_defaults(threads=threads, compiled=[])
+    parser.set_defaults(threads=threads, compiled=[], precision=FLOAT32)
     if runs:
         summary = f"cores to use (default: {threads or 'as many as pay'})"
         group.add_argument("--threads", type=positive, metavar="N", help=summary)
     group.add_argument("--numerics", choices=list(PROFILES), help="whose arithmetic to reproduce")
+    if precision:
+        add_precision_option(group)
     group.add_argument("--no-jit", action="store_true", help="run the NumPy kernels only")
     group.add_argument("--signature", metavar="NAME", help="the entry point, if there are several")
     if compiled:
         add_compiled_option(group)
+
+
+def add_precision_option(parser: argparse._ActionsContainer) -> None:
+    summary = "half multiplies floats in 16 bits, where that is faster (default: %(default)s)"
+    parser.add_argument("--precision", choices=PRECISIONS, default=FLOAT32, help=summary)
 
 
 def add_compiled_option(parser: argparse._ActionsContainer) -> None:
@@ -46,6 +54,7 @@ def model_options(arguments: argparse.Namespace) -> ModelOptions:
         jit=not arguments.no_jit,
         signature=arguments.signature,
         compiled=tuple(arguments.compiled),
+        precision=arguments.precision,
     )
 
 

@@ -28,6 +28,7 @@ from qrt.format.files import find_model
 from qrt.graph import Model
 from qrt.graph.batches import find_batch
 from qrt.graph.calls import reachable_initializers
+from qrt.numerics import FLOAT32
 from qrt.planning.configure import configure
 from qrt.runtime.dispatch import is_free, require_no_state
 from qrt.runtime.misfits import blaming_inputs
@@ -39,6 +40,7 @@ class Coverage:
     """What to plan for, beyond every signature at the file's own shapes."""
 
     numerics: Sequence[str] = ("default",)
+    precisions: Sequence[str] = (FLOAT32,)
     shapes: Sequence[Declared] = ()
     outputs: Sequence[str | int] = ()
     feedback: Mapping[str, str] = field(default_factory=dict)
@@ -74,7 +76,8 @@ def _requests(source: Source, coverage: Coverage, notes: list[str]) -> dict[Mode
     for entry, request in _at_shapes(entries, coverage.shapes):
         graphs = reachable_initializers(entry.model, request.graph)
         initializers = (initializing_request(at, request.numerics) for at in graphs)
-        requests[models[model_key(entry.model)]] += [*initializers, request]
+        each = (request._replace(precision=x) for x in sorted(set(coverage.precisions)))
+        requests[models[model_key(entry.model)]] += [*initializers, *each]
     return {model: [*dict.fromkeys(own)] for model, own in requests.items()}
 
 

@@ -202,8 +202,9 @@ def _plan(model: Model, entry: int, options: ModelOptions) -> Instance:
     require_supported(model, entry)
     graph = model.graphs[entry]
     shapes = tuple(graph.tensors[at].shape for at in graph.inputs)
+    compiled = paths_of(options.compiled)
     session = Session(
-        model, Options(options.numerics, options.jit, options.threads, paths_of(options.compiled))
+        model, Options(options.numerics, options.jit, options.threads, compiled, options.precision)
     )
     return session.plan(session.request(entry, shapes, graph.outputs))
 

@@ -59,6 +59,7 @@ class Generator:
         template: a chat template in place of the model's: Jinja, or the path of a file with it.
         context: the most tokens that the KV cache holds. None is as many as the model's can.
         threads: how many cores to use. None uses as many as pay off.
+        precision: "half" lets products with float32 weights round their factors to 16 bits.
         jit: False runs the NumPy kernels.
         compiled: a file that `qrt compile` made from this model, to run in place of the JIT.
     """
@@ -77,6 +78,7 @@ class Generator:
         template: str | os.PathLike[str] | None = None,
         context: int | None = None,
         threads: int | None = None,
+        precision: str = "float32",
         jit: bool = True,
         compiled: Paths | None = None,
     ) -> None:
@@ -87,6 +89,7 @@ class Generator:
                 "threads": threads,
                 "jit": jit,
                 "numerics": GENERATING.name,
+                "precision": precision,
                 "compiled": compiled,
             }
             self._decoder = Decoder(file, config.sliding_window, options, context)

@@ -15,6 +15,7 @@ from qrt.io.files import to_json
 from qrt.io.pixels import formulas_of, noted_scales
 from qrt.io.samples import Port
 from qrt.io.sources import Source
+from qrt.numerics import FLOAT32
 from qrt.predict.decoders.base import DEFAULT_THRESHOLD, DEFAULT_TOP
 from qrt.predict.job import Record
 from qrt.predict.loaded import LoadedModel
@@ -36,6 +37,8 @@ def fingerprint(model: LoadedModel, report: ReportOptions) -> str:
     )
     if given.window or given.hop or given.decoder:
         settings += f"{given.window} {given.hop} {given.decoder}"
+    if model.options.precision != FLOAT32:
+        settings += model.options.precision
     digest = hashlib.sha256(model.model.content)
     for weights in model.model.weights.values():
         digest.update(weights)

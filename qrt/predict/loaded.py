@@ -22,6 +22,7 @@ from qrt.io.pixel_scales import fits_range
 from qrt.io.samples import Port
 from qrt.io.sources import AliasedInput, Source, find_sources, position_of
 from qrt.io.text import TextInputs
+from qrt.numerics import FLOAT32
 from qrt.predict.decoders import movenet, yolo, yolo_forms
 from qrt.predict.first_layer import has_weights, scales_in_graph
 from qrt.predict.heads import (
@@ -44,6 +45,7 @@ class ModelOptions:
     jit: bool = True
     signature: str | None = None
     compiled: tuple[str, ...] = ()
+    precision: str = FLOAT32
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,7 @@ class Executor:
         threads: how many cores one run may use. None uses as many as pay off.
         numerics: whose arithmetic to match: "tflite", "litert", "micro" or "onert". The default
             has the integers of "tflite", and runs dynamic-range models as accurately as XNNPACK.
+        precision: "half" lets float products round their factors to 16 bits, where that is faster.
         jit: False runs the NumPy kernels, which give the same integers.
         signature: the entry point to run. Without it, the model's first graph runs.
         outputs: the names or indices of tensors to return in place of the model's outputs.
@@ -58,6 +59,7 @@ class Executor:
         *,
         threads: int | None = None,
         numerics: str = "default",
+        precision: str = "float32",
         jit: bool = True,
         signature: str | None = None,
         outputs: Sequence[str | int] | None = None,
@@ -65,7 +67,7 @@ class Executor:
         compiled: Paths | None = None,
     ) -> None:
         loaded = model if isinstance(model, Model) else load(model)
-        options = Options(numerics, jit, threads, paths_of(compiled))
+        options = Options(numerics, jit, threads, paths_of(compiled), precision)
         self._bind(Session(loaded, options), signature, outputs, feedback)
 
     def run(self, /, *inputs: ArrayLike, **named: ArrayLike) -> Outputs:

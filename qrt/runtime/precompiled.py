@@ -89,6 +89,9 @@ class Precompiled:
         if all(x.numerics != wanted.numerics for x in alike):
             problem = f"{file.path} has no plan for the numerics {wanted.numerics!r}"
             return _lack_of(file, problem, "--numerics", wanted.numerics)
+        if all(x.precision != wanted.precision for x in alike):
+            problem = f"{file.path} has no plan for the precision {wanted.precision!r}"
+            return _lack_of(file, problem, "--precision", wanted.precision)
         if wanted.resized:
             return Lack(f"{file.path} cannot serve a model whose state is resized", path="")
         if wanted.is_bucket or wanted.capacity_scale != 1:

@@ -17,7 +17,7 @@ from qrt.graph import Model
 from qrt.graph.calls import initializing_graphs, reachable_initializers
 from qrt.graph.variables import Feedback
 from qrt.limits import out_of_memory
-from qrt.numerics import profile_named
+from qrt.numerics import FLOAT32, profile_named, require_precision
 from qrt.runtime import pickles
 from qrt.runtime.bundles import BundleSource, Unlinked
 from qrt.runtime.instance import Instance
@@ -33,6 +33,7 @@ class Options(NamedTuple):
     jit: bool = True  # without which nothing native runs, precompiled or not
     threads: int | None = None
     compiled: tuple[str, ...] = ()
+    precision: str = FLOAT32  # which older pickles lack
 
 
 class Session:
@@ -45,6 +46,7 @@ class Session:
         if threads is not None and not (isinstance(threads, (int, np.integer)) and threads >= 1):
             raise InputError(f"threads must be None or a whole number from 1 up, not {threads!r}")
         profile_named(options.numerics)
+        require_precision(options.precision)
         self.options = options._replace(threads=threads and int(threads))
         try:
             self.state = State(model)
@@ -75,8 +77,9 @@ class Session:
         outputs: tuple[int, ...],
         feedback: tuple[Feedback, ...] = (),
     ) -> Request:
+        options, resized = self.options, self.state.resized()
         return Request(
-            graph, shapes, outputs, self.options.numerics, feedback, self.state.resized()
+            graph, shapes, outputs, options.numerics, feedback, resized, precision=options.precision
         )
 
     def plan(self, request: Request) -> Instance:

@@ -22,7 +22,7 @@ from qrt.errors import InputError, UnsupportedError
 from qrt.format.files import file_at
 from qrt.graph import Model
 from qrt.io.files import check_destination
-from qrt.numerics import PROFILES
+from qrt.numerics import PRECISIONS, PROFILES
 from qrt.writing import writing
 
 EXAMPLES = """
@@ -39,6 +39,7 @@ class _Plan:
     signature: str
     shapes: list[str]
     numerics: str
+    precision: str
     numpy_steps: int
 
 
@@ -64,6 +65,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         group.add_argument(option, action="append", default=[], metavar=metavar, help=summary)
     summary = "whose arithmetic to reproduce"
     group.add_argument("--numerics", action="append", choices=list(PROFILES), help=summary)
+    summary = "of float products (default: float32)"
+    group.add_argument("--precision", action="append", choices=PRECISIONS, help=summary)
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -72,6 +75,7 @@ def main(arguments: argparse.Namespace) -> int:
     targets = [target._replace(threads=arguments.threads) for target in named]
     coverage = Coverage(
         arguments.numerics or Coverage.numerics,
+        arguments.precision or Coverage.precisions,
         deploying.shapes(arguments),
         deploying.tensors(arguments),
         deploying.feedback(arguments),
@@ -97,9 +101,9 @@ def main(arguments: argparse.Namespace) -> int:
     else:
         terminal.show(f"{arguments.output}: {size:,} bytes, for {', '.join(names)}")
         rows = dict.fromkeys(
-            (x.signature, _listed(x.shapes), x.numerics, x.numpy_steps) for x in plans
+            (x.signature, _listed(x.shapes), x.numerics, x.precision, x.numpy_steps) for x in plans
         )
-        header = ["signature", "shapes", "numerics", "NumPy steps"]
+        header = ["signature", "shapes", "numerics", "precision", "NumPy steps"]
         terminal.show_table(header, rows, right=header[-1:])
     return 0
 
@@ -116,6 +120,7 @@ def _options(targets: list[str], threads: int, coverage: Coverage) -> list[str]:
         "--target": targets,
         "--threads": [] if threads == DEFAULT_MOST_THREADS else [threads],
         "--numerics": sorted(set(coverage.numerics)),
+        "--precision": sorted(set(coverage.precisions)),
         "--shape": coverage.shapes,
         "--tensor": coverage.outputs,
         "--feedback": map("=".join, coverage.feedback.items()),
@@ -131,6 +136,7 @@ def _plans(model: Model, bundle: Bundle) -> list[_Plan]:
             _name_of(model, request.graph),
             [",".join(map(str, shape)) for shape in request.shapes],
             request.numerics,
+            request.precision,
             len(image.manifest.numpy_steps),
         )
         plans.setdefault(request._replace(capacity_scale=1), plan)

@@ -67,6 +67,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--context", type=options.positive, metavar="N", help=summary)
     summary = "cores to use (default: as many as pay)"
     add("--threads", type=options.positive, metavar="N", help=summary)
+    options.add_precision_option(group)
     add("--no-jit", action="store_true", help="run the NumPy kernels only")
     options.add_compiled_option(group)
 
@@ -83,6 +84,7 @@ def main(arguments: argparse.Namespace) -> int:
         template=arguments.template,
         context=arguments.context,
         threads=arguments.threads,
+        precision=arguments.precision,
         jit=not arguments.no_jit,
         compiled=arguments.compiled,
     )

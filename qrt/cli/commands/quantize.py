@@ -82,7 +82,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="leave channels as they are: a network with swishes is faster, and less accurate",
     )
     options.add_input_options(parser)
-    options.add_model_options(parser, compiled=False)
+    options.add_model_options(parser, compiled=False, precision=False)
 
 
 def main(arguments: argparse.Namespace) -> int:
