@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from qrt.language.generator import Generator
     from qrt.optimize.quantizing.api import quantize
     from qrt.optimize.training.trainer import Trainer
+    from qrt.predict.predictions import Prediction
+    from qrt.predict.predictor import Predictor
 
 __version__ = "0.1.0"
 
@@ -28,6 +30,8 @@ __all__ = [
     "LimitError",
     "ModelError",
     "Outputs",
+    "Prediction",
+    "Predictor",
     "Trainer",
     "UnsupportedError",
     "limits",
@@ -39,6 +43,8 @@ __all__ = [
 _ON_DEMAND = {
     "CustomOperator": "qrt.backend_cpu.custom",
     "Generator": "qrt.language.generator",
+    "Prediction": "qrt.predict.predictions",
+    "Predictor": "qrt.predict.predictor",
     "Trainer": "qrt.optimize.training.trainer",
     "quantize": "qrt.optimize.quantizing.api",
     "register_operator": "qrt.backend_cpu.custom",

@@ -34,6 +34,15 @@ qrt.ModelError
 qrt.Outputs(arrays, tensors)
 qrt.Outputs.keys(self)
 qrt.Outputs.real(self, key=0)
+qrt.Prediction(classes=None, rankings=None, boxes=None, poses=None, segments=None, mask=None, \
+step=None, start=None, end=None, outputs=None, notes=(), warnings=(), picture=None, threshold=0.0)
+qrt.Prediction.draw(self)
+qrt.Predictor(model, *, labels=None, top=None, threshold=None, decoder=None, resize=None, \
+pixels=None, mean=None, std=None, sample_rate=None, window=None, hop=None, stored=False, zeros=(), \
+tokenizer=None, threads=None, numerics='default', precision='float32', jit=True, \
+signature=None, compiled=None)
+qrt.Predictor.predict(self, source, *others, rate=None)
+qrt.Predictor.stream(self, source, *others, rate=None)
 qrt.Trainer(model, *, loss='categorical_crossentropy', optimizer='adam', learning_rate=None, \
 momentum=None, weight_decay=0.0, trainable='head', labels=None, threads=None)
 qrt.Trainer.evaluate(self, x, targets)
@@ -126,7 +135,7 @@ qrt.cker.softmax_backward(params, dst, diff_dst)
 """
 
 MODEL_FLAGS = "--help --json --numerics --no-jit --signature"
-INPUT_FLAGS = "--pixels --mean --std --sample-rate --stored --zeros --tokenizer"
+INPUT_FLAGS = "--resize --pixels --mean --std --sample-rate --stored --zeros --tokenizer"
 RUN_FLAGS = f"{MODEL_FLAGS} --threads {INPUT_FLAGS}"
 PLAN_FLAGS = "--compiled --precision"
 FLAGS = {

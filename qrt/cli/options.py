@@ -5,13 +5,14 @@ from __future__ import annotations
 import argparse
 import math
 import re
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from qrt.errors import InputError
 from qrt.io.pixel_scales import USUAL_SCALES
 from qrt.numerics import FLOAT32, PRECISIONS, PROFILES
+from qrt.predict.keywords import FITS, read_input_options
 from qrt.predict.loaded import InputOptions, ModelOptions
-from qrt.tokenizing.files import read_tokenizer
 
 
 def add_model_options(
@@ -70,6 +71,8 @@ def add_input_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--pixels", choices=list(USUAL_SCALES), help="a usual scale, by its name")
     group.add_argument("--mean", type=numbers, metavar="M[,M,M]", help="0 if only --std is given")
     group.add_argument("--std", type=numbers, metavar="S[,S,S]", help="1 if only --mean is given")
+    summary = "how a picture gets the model's size (default: as the model expects, or stretch)"
+    group.add_argument("--resize", choices=FITS, help=summary)
     group.add_argument(
         "--sample-rate", type=positive, metavar="HZ", help="resample sounds to this rate"
     )
@@ -88,21 +91,13 @@ def add_input_options(parser: argparse.ArgumentParser) -> None:
 
 
 def input_options(arguments: argparse.Namespace, *, any_rate: bool = False) -> InputOptions:
-    mean, std = arguments.mean, arguments.std
-    if arguments.pixels:
-        if mean or std:
-            raise InputError("--pixels stands for a --mean and a --std: give it, or them")
-        scale = USUAL_SCALES[arguments.pixels]
-        mean, std = tuple(map(float, scale.mean)), tuple(map(float, scale.std))
-    return InputOptions(
-        mean,
-        std,
-        arguments.sample_rate,
-        arguments.stored,
-        zeros=tuple(arguments.zeros),
-        any_rate=any_rate,
-        tokenizer=arguments.tokenizer and read_tokenizer(arguments.tokenizer),
-    )
+    return replace(read_input_options(**input_keywords(arguments)), any_rate=any_rate)
+
+
+def input_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
+    """As the library takes them."""
+    names = "resize", "pixels", "mean", "std", "sample_rate", "stored", "zeros", "tokenizer"
+    return {name: getattr(arguments, name) for name in names}
 
 
 def add_peer_option(parser: argparse._ActionsContainer) -> None:

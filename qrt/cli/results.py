@@ -17,7 +17,7 @@ _SHOWN_VALUES = 4
 _SHOWN_CHARACTERS = 32
 
 
-def show(result: Result, threshold: float, *, in_pixels: bool) -> None:
+def show(result: Result, *, in_pixels: bool) -> None:
     if result.sample.step:
         _show_step(result.sample.step, result)
         return
@@ -27,7 +27,7 @@ def show(result: Result, threshold: float, *, in_pixels: bool) -> None:
     for number, prediction in enumerate(result.predictions):
         if len(result.predictions) > 1:
             terminal.show(f"sample {number}")
-        _show_prediction(prediction, threshold, in_pixels)
+        _show_prediction(prediction, result.threshold, in_pixels)
 
 
 def _show_prediction(prediction: Prediction, threshold: float, in_pixels: bool) -> None:

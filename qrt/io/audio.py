@@ -11,16 +11,15 @@ from qrt.errors import InputError, OptionError, UnsupportedError
 from qrt.format.metadata import Preprocessing
 from qrt.graph import Tensor, is_quantized
 from qrt.graph.batches import without_batch_axis
-from qrt.io.files import File
 from qrt.io.samples import Port, Sample, TimeStep
-from qrt.io.sound_files import BLOCK_FRAMES, Sound, open_sound
+from qrt.io.sound_files import BLOCK_FRAMES, Sound
 from qrt.limits import limits
 
 _COMPRESSED_SUFFIXES = (".flac", ".mp3", ".ogg", ".oga", ".opus")
 SUFFIXES = (".wav", ".w64", *_COMPRESSED_SUFFIXES, ".aif", ".aiff", ".aifc", ".au", ".caf", ".sph")
 FOREIGN_SUFFIXES = (".m4a", ".aac", ".mp4", ".mov", ".webm", ".wma", ".amr", ".3gp")
 
-_SPEECH_RATES = (8000, 16000)  # which nearly all small models take
+SPEECH_RATES = (8000, 16000)  # which nearly all small models take
 _SPARE_SECONDS = 0.01  # by which a window of whole frames may miss whole seconds
 _LONG_SECONDS = 60
 _COARSEST_SCALE = 1 / 32  # four times that of a waveform in 8 bits
@@ -33,42 +32,42 @@ def is_sound(path: Path) -> bool:
 
 
 def windows(
-    file: File, port: Port, position: int, sample: Sample
+    sound: Sound, port: Port, position: int, sample: Sample
 ) -> Iterator[tuple[np.ndarray, TimeStep]]:
     """The waveform of each run. What was done to the sound is noted in `sample`."""
-    with open_sound(file) as sound:
-        length, is_mono = _waveform_shape(port.tensor, sound.channels)
-        _require_fine_steps(port.tensor)
-        if not port.sample_rate and not port.takes_any_rate:
-            if port.damage:
-                raise OptionError(f"{port.damage}. It may state a rate: give that as --sample-rate")
-            _require_likely_rate(sound, length)
-        rate = port.sample_rate or sound.rate
-        sample.preprocessing[position] = Preprocessing(sample_rate=rate, window=port.window)
-        blocks = sound.blocks
-        if is_mono:
-            blocks = (block.mean(axis=1) for block in blocks)
-        if rate != sound.rate:
-            blocks = _resampled(blocks, sound.rate, rate, 1 if is_mono else sound.channels)
-        sample.assume(_treatment(sound, port, is_mono))
-        length, hop = _length_and_hop(length, rate, port)
-        if hop != length and port.has_state:
-            raise OptionError(
-                f"the model has state, so it must hear each of its windows of {length / rate:g} s "
-                "once: drop --hop. If it was trained on frames that overlap, give those as .npy"
-            )
-        if length == _FREE:
-            whole = _whole(blocks)
-            if len(whole) > _LONG_SECONDS * rate:
-                sample.assume("the whole sound is one run: --window gives a line for each part")
-            blocks, length, hop = iter([whole]), len(whole), len(whole)
-        for number, (window, is_last) in enumerate(_slide(blocks, length, hop)):
-            if number == 0:
-                _note_length(sample, len(window), length, None if is_last else hop, rate)
-            start = number * hop
-            step = TimeStep(number, is_last, start / rate, (start + len(window)) / rate)
-            silence = np.zeros((length - len(window), *window.shape[1:]), np.float32)
-            yield _levels(np.concatenate([window, silence]), port.tensor), step
+    length, is_mono = _waveform_shape(port.tensor, sound.channels)
+    _require_fine_steps(port.tensor)
+    if not port.sample_rate and not port.takes_any_rate:
+        if port.damage:
+            raise OptionError(f"{port.damage}. It may state a rate: give that as --sample-rate")
+        _require_likely_rate(sound, length)
+    rate = port.sample_rate or sound.rate
+    sample.preprocessing[position] = Preprocessing(sample_rate=rate, window=port.window)
+    blocks = sound.blocks
+    if is_mono:
+        blocks = (block.mean(axis=1) for block in blocks)
+    if rate != sound.rate:
+        blocks = _resampled(blocks, sound.rate, rate, 1 if is_mono else sound.channels)
+    sample.assume(_treatment(sound, port, is_mono))
+    length, hop = _length_and_hop(length, rate, port)
+    if hop != length and port.has_state:
+        raise OptionError(
+            f"the model has state, so it must hear each of its windows of {length / rate:g} s "
+            "once: drop --hop. If it was trained on frames that overlap, give those as .npy"
+        )
+    if length == _FREE:
+        whole = _whole(blocks)
+        if len(whole) > _LONG_SECONDS * rate:
+            sample.assume("the whole sound is one run: --window gives a line for each part")
+        blocks, length, hop = iter([whole]), len(whole), len(whole)
+    is_live = sound.frames is None
+    for number, (window, is_last) in enumerate(_slide(blocks, length, hop, is_live)):
+        if number == 0:
+            _note_length(sample, len(window), length, None if is_last else hop, rate)
+        start = number * hop
+        step = TimeStep(number, is_last, start / rate, (start + len(window)) / rate)
+        silence = np.zeros((length - len(window), *window.shape[1:]), np.float32)
+        yield _levels(np.concatenate([window, silence]), port.tensor), step
 
 
 def _resampled(
@@ -125,9 +124,9 @@ def _require_likely_rate(sound: Sound, length: int) -> None:
         return
     seconds = length / sound.rate
     is_whole_seconds = seconds > 0.5 and abs(seconds - round(seconds)) < _SPARE_SECONDS
-    is_second_at_other_rate = length != sound.rate and length in _SPEECH_RATES
-    if is_second_at_other_rate or not (sound.rate in _SPEECH_RATES or is_whole_seconds):
-        usual = length if is_second_at_other_rate else max(_SPEECH_RATES)
+    is_second_at_other_rate = length != sound.rate and length in SPEECH_RATES
+    if is_second_at_other_rate or not (sound.rate in SPEECH_RATES or is_whole_seconds):
+        usual = length if is_second_at_other_rate else max(SPEECH_RATES)
         raise InputError(
             f"it is at {sound.rate} Hz, and the model does not say which rate it takes. Give the "
             f"one that it was trained at: --sample-rate {usual} is the likeliest, and "
@@ -157,19 +156,27 @@ def _whole(blocks: Iterable[np.ndarray]) -> np.ndarray:
 
 
 def _slide(
-    blocks: Iterable[np.ndarray], length: int, hop: int
-) -> Iterator[tuple[np.ndarray, bool]]:
-    """Each window, and whether it is the last: the one that reaches the end, and may be short."""
+    blocks: Iterable[np.ndarray], length: int, hop: int, is_live: bool
+) -> Iterator[tuple[np.ndarray, bool | None]]:
+    """Each window, and whether it is the last: the one that reaches the end, and may be short.
+
+    A live sound's window comes as soon as it is full, when that is not yet known.
+    """
     reach = max(length, hop)  # a window has a successor if the sound goes on past this
-    pending = None
+    pending, came_early = None, False
     for block in filter(len, blocks):
         pending = block if pending is None else np.concatenate([pending, block])
         while len(pending) > reach:
-            yield pending[:length], False
-            pending = pending[hop:]
+            if not came_early:
+                yield pending[:length], False
+            pending, came_early = pending[hop:], False
+        if is_live and len(pending) >= length and not came_early:
+            yield pending[:length], None
+            came_early = True
     if pending is None:
         raise InputError("there is no sound in it")
-    yield pending[:length], True
+    if not came_early:
+        yield pending[:length], True
 
 
 def _treatment(sound: Sound, port: Port, is_mono: bool) -> str:

@@ -10,11 +10,16 @@ import os
 import re
 from collections.abc import Generator, Iterable, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 
 from qrt.errors import InputError
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+    from qrt.io.sound_files import Sound
 
 _UNDECODED = re.compile("[\udc80-\udcff]")  # what "surrogateescape" makes of a bad byte
 
@@ -58,6 +63,14 @@ class Line:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _at_path, (Line, self.path.as_posix(), self.number, self.text)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Held:
+    """What a program has in memory. `path` is only its name in messages."""
+
+    path: Path
+    value: Image | Sound | np.ndarray = dataclasses.field(repr=False)
 
 
 def _at_path(kind: type, path: str, *content: object) -> Any:

@@ -6,6 +6,7 @@ import itertools
 import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
 
@@ -15,10 +16,11 @@ from qrt.errors import InputError, OptionError, naming
 from qrt.graph import Tensor, is_quantized
 from qrt.io import arrays, audio, numbers, picture_files, sources, text_files
 from qrt.io.clipping import check_clipping
-from qrt.io.files import File, Line, Row
+from qrt.io.files import File, Held, Line, Row
 from qrt.io.picture_layout import Normalization, PictureLayout
 from qrt.io.pixels import from_picture, scaled
 from qrt.io.samples import Port, Sample, TextStep, TimeStep
+from qrt.io.sound_files import Sound, open_sound
 from qrt.limits import limits
 from qrt.runtime.values import as_input
 
@@ -28,7 +30,8 @@ if TYPE_CHECKING:
     from qrt.io.text import TextInputs
 
 T = TypeVar("T")
-Files = Sequence[tuple[int, File | Row | Line]]  # each with the position of the input that it feeds
+AnyFile = File | Row | Line | Held
+Files = Sequence[tuple[int, AnyFile]]  # each with the position of the input that it feeds
 Stream = Iterator[tuple[np.ndarray, TimeStep]]
 
 
@@ -65,7 +68,7 @@ def read_steps(ports: Sequence[Port], files: Files) -> Iterator[Sample]:
     if not streams:
         yield replace(common, arrays=[fixed[at] for at in range(len(tensors))])
     for parts in itertools.zip_longest(*streams.values()):
-        if len({step.last for _, step in parts}) > 1:
+        if not all(parts) or {step.last for _, step in parts} >= {True, False}:
             names = " and ".join(repr(tensors[at].name) for at in streams)
             raise InputError(f"the files for {names} differ in length")
         found, step = fixed | {at: x for at, (x, _) in zip(streams, parts)}, parts[0][1]
@@ -86,7 +89,7 @@ def rescaled(
 
 
 def _open(
-    file: File | Row | Line, position: int, ports: Sequence[Port], sample: Sample
+    file: AnyFile, position: int, ports: Sequence[Port], sample: Sample
 ) -> Iterator[tuple[int, np.ndarray | Stream]]:
     """What the file gives to each input that it feeds."""
     port = ports[position]
@@ -100,12 +103,15 @@ def _open(
         yield from _text_streams(file, text, sample)
         return
     if isinstance(file, File) and audio.is_sound(file.path):
-        yield position, _sound(file, port, position, sample)
+        yield position, _sound(open_sound(file), port, position, sample)
+        return
+    if isinstance(file, Held) and isinstance(file.value, Sound):
+        yield position, _sound(nullcontext(file.value), port, position, sample)
         return
     if pictures := _pictures_in(file, port):
         yield position, _picture_values(*pictures, port, position, sample)
         return
-    content = dict(file.arrays) if isinstance(file, Row) else _parse(file, port.tensor)
+    content = _arrays_in(file, port.tensor)
     from_text = file.path.suffix.lower() in (*sources.TABLE_SUFFIXES, ".json")
     tensors = [port.tensor for port in ports]
     given = assign(content, position, tensors) if isinstance(content, dict) else {position: content}
@@ -133,24 +139,23 @@ def _text_streams(file: File, text: TextInputs, sample: Sample) -> Iterator[tupl
     return ((at, stream(steps, at)) for at, steps in zip(text.positions, copies))
 
 
-def _named(stream: Stream, file: File | Row | Line) -> Stream:
+def _named(stream: Stream, file: AnyFile) -> Stream:
     with naming(file.path):
         yield from stream
 
 
-def _pictures_in(file: File | Row, port: Port) -> tuple[int, Iterator[Image]] | None:
+def _pictures_in(file: File | Row | Held, port: Port) -> tuple[int, Iterator[Image]] | None:
     """Their number, and each one. A dataset's uint8 array counts as the same picture in a file."""
     if isinstance(file, File):
         is_picture = file.path.suffix.lower() in picture_files.FORMATS
         return picture_files.open_frames(file.data) if is_picture else None
+    if isinstance(file, Held):
+        return (1, iter([file.value])) if picture_files.is_picture(file.value) else None
     array, *others = file.arrays.values()
     is_picture = array.dtype == np.uint8 and array.ndim > 1 and array.shape[2:] in ((), (1,), (3,))
     if others or not is_picture or port.stored or not PictureLayout.of(port.tensor):
         return None
-    from PIL import Image
-
-    pixels = array[..., 0] if array.shape[2:] == (1,) else array
-    return 1, iter([Image.fromarray(pixels).convert("RGB")])
+    return 1, iter([picture_files.from_array(array)])
 
 
 def _picture_values(
@@ -164,11 +169,20 @@ def _steps(count: int) -> Iterator[TimeStep]:
     return (TimeStep(n, n == count - 1) for n in range(count))
 
 
-def _sound(file: File, port: Port, position: int, sample: Sample) -> Stream:
-    for waveform, step in audio.windows(file, port, position, sample):
-        fitted = arrays.fit_shape(waveform, port.tensor)
-        # A sound's scale is not in doubt, so a loud one clips just as it would on a device.
-        yield _fit(fitted, port, sample, may_clip=True), step
+def _sound(
+    opening: AbstractContextManager[Sound], port: Port, position: int, sample: Sample
+) -> Stream:
+    with opening as sound:
+        for waveform, step in audio.windows(sound, port, position, sample):
+            fitted = arrays.fit_shape(waveform, port.tensor)
+            # A sound's scale is not in doubt, so a loud one clips just as it would on a device.
+            yield _fit(fitted, port, sample, may_clip=True), step
+
+
+def _arrays_in(file: File | Row | Held, tensor: Tensor) -> np.ndarray | dict[str, np.ndarray]:
+    if isinstance(file, Held):
+        return np.asarray(file.value)
+    return dict(file.arrays) if isinstance(file, Row) else _parse(file, tensor)
 
 
 def _parse(file: File, tensor: Tensor) -> np.ndarray | dict[str, np.ndarray]:

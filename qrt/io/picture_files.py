@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import io
+import sys
 import warnings as python_warnings
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
 
@@ -63,12 +64,33 @@ def open_frames(data: bytes) -> tuple[int, Iterator[Image]]:
         with _decoding():
             if len(numbers) > 1 or file.format == "TIFF":
                 file.seek(number)
-            limits.check("image_pixels", file.width * file.height, "the picture")
-            file.load()
-        shown = _as_shown(file)
-        return shown.copy() if shown is file and len(numbers) > 1 else shown
+        return shown(file, may_change=len(numbers) > 1)
 
     return len(numbers), map(frame, numbers)
+
+
+def is_picture(value: object) -> TypeGuard[Image]:
+    """Without importing Pillow, which a program that has a picture has done."""
+    return "PIL.Image" in sys.modules and isinstance(value, sys.modules["PIL.Image"].Image)
+
+
+def shown(picture: Image, *, may_change: bool = True) -> Image:
+    """Its current frame as upright 8-bit sRGB over white."""
+    if not (picture.width and picture.height):
+        raise InputError("it has no pixels")
+    limits.check("image_pixels", picture.width * picture.height, "the picture")
+    with _decoding():
+        picture.load()
+        result = _as_shown(picture)
+    return result.copy() if result is picture and may_change else result
+
+
+def from_array(pixels: np.ndarray) -> Image:
+    """uint8[height, width], with or without an axis of grey, RGB or RGBA."""
+    from PIL import Image
+
+    picture = Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
+    return shown(picture, may_change=False)
 
 
 @contextlib.contextmanager
@@ -109,6 +131,8 @@ def _as_shown(picture: Image) -> Image:
         picture = Image.fromarray(_eight_bits(picture))
     if profile and picture.mode in _SRGB_MODES and (to_srgb := _to_srgb(profile, picture.mode)):
         picture = to_srgb.apply(picture)
+    if picture.mode in ("RGBa", "La"):  # premultiplied
+        picture = picture.convert(picture.mode.upper())
     if picture.mode in ("RGBA", "LA", "PA") or "transparency" in picture.info:
         picture = Image.alpha_composite(
             Image.new("RGBA", picture.size, "white"), picture.convert("RGBA")
@@ -151,14 +175,15 @@ def _formats(data: bytes) -> list[str]:
 
 
 def _eight_bits(picture: Image) -> np.ndarray:
-    is_tiff = picture.format == "TIFF"
-    if picture.mode == "F" or (is_tiff and picture.mode == "I"):
+    is_tiff, levels = picture.format == "TIFF", np.asarray(picture)
+    is_wide = picture.mode == "I" and (is_tiff or np.any(levels >> 16))
+    if picture.mode == "F" or is_wide:
         raise InputError(
             "its pixels are signed, or have 32 bits, so they have no fixed range: "
             "save them as .npy, or in 8 or 16 bits"
         )
     white = (1 << (picture.getexif()[_BITS_PER_SAMPLE] if is_tiff else 16)) - 1
-    levels = np.asarray(picture).astype(np.uint32)
+    levels = levels.astype(np.uint32)
     if 0 < levels.max() <= white >> 4:
         raise InputError(
             f"its levels reach only {levels.max()} of {white}, so it is nearly black, or uses "

@@ -50,7 +50,7 @@ class TimeStep:
     """One window of a sound, with its times in seconds, or one frame of a sequence."""
 
     step: int
-    last: bool
+    last: bool | None  # None if the source is live, and finding out would delay this step
     start: float | None = None
     end: float | None = None
 

@@ -54,7 +54,7 @@ _JOINED = "it is several sounds, joined: give each as a file of its own"
 class Sound:
     rate: int
     channels: int
-    frames: int  # as stated or estimated
+    frames: int | None  # as stated or estimated. None if it is live, as a microphone's is.
     blocks: Iterator[np.ndarray]  # float32[frames, channels], from -1 to 1
 
 

@@ -39,6 +39,8 @@ def fingerprint(model: LoadedModel, report: ReportOptions) -> str:
         settings += f"{given.window} {given.hop} {given.decoder}"
     if model.options.precision != FLOAT32:
         settings += model.options.precision
+    if given.fit:
+        settings += f" {given.fit}"
     digest = hashlib.sha256(model.model.content)
     for weights in model.model.weights.values():
         digest.update(weights)

@@ -56,6 +56,7 @@ class InputOptions:
     std: tuple[float, ...] | None = None
     sample_rate: int | None = None
     stored: bool = False
+    fit: Fit | None = None
     window: float | None = None
     hop: float | None = None
     decoder: str | None = None  # which also says how a picture goes in
@@ -173,11 +174,20 @@ class LoadedModel:
 
     def with_scales(self, scales: Mapping[int, tuple[Normalization, ...]]) -> LoadedModel:
         """The same model and Executor, with these pixel scales for the inputs at these places."""
+        scales = {**self.input_options.scales, **scales}
+        return self.with_input_options(replace(self.input_options, scales=scales))
+
+    def with_input_options(self, input_options: InputOptions) -> LoadedModel:
+        """The same model and Executor, with other Ports."""
         changed = copy.copy(self)
-        changed.input_options = replace(
-            self.input_options, scales={**self.input_options.scales, **scales}
-        )
+        changed.input_options = input_options
         vars(changed).pop("ports", None)
+        return changed
+
+    def with_own_state(self) -> LoadedModel:
+        """The same model, in another Executor."""
+        changed = copy.copy(self)
+        changed.executor = Executor(self.model, **asdict(self.options))
         return changed
 
     def with_likeliest_scales(self) -> LoadedModel:
@@ -199,7 +209,7 @@ class LoadedModel:
                 scales,
                 sample_rate=options.sample_rate or said.sample_rate,
                 stored=options.stored,
-                fit=said.fit or fit,
+                fit=options.fit or said.fit or fit,
                 window=options.window or said.window,
                 hop=options.hop,
                 takes_any_rate=any_rate,

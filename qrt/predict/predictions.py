@@ -4,11 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from qrt.errors import InputError
 from qrt.graph import Shape, Tensor
-from qrt.runtime.values import to_real
+from qrt.runtime.values import Outputs, to_real
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 Labels = Mapping[int, str]
 
@@ -80,6 +85,28 @@ class Prediction:
     poses: list[list[Keypoint]] | None = None  # in the order of the boxes, if there are any
     segments: list[Class] | None = None
     mask: np.ndarray | None = field(default=None, repr=False)  # each pixel's class
+
+    # The rest is about the run, and is added after decoding.
+    step: int | None = None  # the number of the frame or window
+    start: float | None = None  # in seconds
+    end: float | None = None
+    outputs: Outputs | None = field(default=None, compare=False)
+    notes: tuple[str, ...] = field(default=(), repr=False, compare=False)  # how inputs were read
+    warnings: tuple[str, ...] = ()
+    picture: Image | None = field(default=None, repr=False, compare=False)  # upright, full size
+    threshold: float = field(default=0.0, repr=False)  # the least score of a box or a keypoint
+
+    def draw(self) -> Image:
+        """A copy of the picture, with the boxes, keypoints, mask or top classes painted on it."""
+        from qrt.predict.drawing import draw
+
+        if self.picture is None:
+            raise InputError("--draw needs a picture among the inputs")
+        if (self.classes, self.boxes, self.poses, self.segments) == (None,) * 4:
+            raise InputError(
+                "there is nothing to draw: the outputs are no classes, boxes, pose or mask"
+            )
+        return draw(self.picture, self, self.threshold)
 
 
 def name_of(found: Class | Box) -> str:

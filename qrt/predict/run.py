@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from qrt.errors import InputError
+from qrt.graph import Tensor
 from qrt.io.inputs import Files, read_steps, rescaled
 from qrt.io.picture_layout import PictureLayout
 from qrt.io.pixel_scales import flags_of, names_of
@@ -19,7 +21,7 @@ from qrt.predict.decoders.base import DEFAULT_THRESHOLD, Run
 from qrt.predict.heads import Head
 from qrt.predict.loaded import LoadedModel
 from qrt.predict.predictions import Labels, Prediction, Summary, summarize
-from qrt.runtime.values import to_real
+from qrt.runtime.values import Outputs, to_real
 
 
 class UnknownScale(InputError):
@@ -39,9 +41,30 @@ class ReportOptions:
 class Result:
     sample: Sample
     outputs: list[np.ndarray]  # as the model stores them
-    summaries: list[Summary]
+    tensors: Sequence[Tensor]  # of the outputs
     predictions: list[Prediction]  # one for each sample of the batch, or none
     warnings: list[str]
+    threshold: float
+    all_values: bool
+
+    @cached_property
+    def summaries(self) -> list[Summary]:
+        pairs = zip(self.tensors, self.outputs)
+        return [summarize(tensor, array, all_values=self.all_values) for tensor, array in pairs]
+
+    def answers(self) -> list[Prediction]:
+        """The predictions, with what is known of their run. There is always one."""
+        sample, step = self.sample, self.sample.step
+        about: dict[str, Any] = {
+            "outputs": Outputs(self.outputs, self.tensors),
+            "notes": tuple(sample.notes),
+            "warnings": tuple(self.warnings),
+            "picture": sample.picture,
+            "threshold": self.threshold,
+        }
+        if step:
+            about |= {"step": step.step, "start": step.start, "end": step.end}
+        return [replace(found, **about) for found in self.predictions or [Prediction()]]
 
     def record(self) -> dict[str, Any]:
         """What is worth keeping as JSON."""
@@ -61,31 +84,35 @@ class Result:
 
 def run_steps(model: LoadedModel, files: Files) -> Iterator[tuple[Sample, list[np.ndarray]]]:
     """Each run's inputs and outputs. State starts afresh, and is kept from one step to the next."""
-    for sample in _samples(model, files):
+    for sample in _from_fresh_state(model, read_steps(model.ports, files)):
         yield sample, list(model.executor.run(*sample.arrays))
 
 
-def _samples(model: LoadedModel, files: Files) -> Iterator[Sample]:
+def _from_fresh_state(model: LoadedModel, samples: Iterable[Sample]) -> Iterator[Sample]:
     model.executor.reset_state()
-    for sample in read_steps(model.ports, files):
+    for sample in samples:
         if isinstance(sample.step, TextStep):
             model.executor.reset_state()
         yield sample
 
 
 def run_files(model: LoadedModel, files: Files, options: ReportOptions) -> Iterator[Result]:
-    """One result, or one for each window of a sound or frame of a sequence, as it is computed."""
-    for number, sample in enumerate(_samples(model, files)):
+    """One result, or one for each window of a sound or frame of a sequence."""
+    return run_samples(model, read_steps(model.ports, files), options)
+
+
+def run_samples(
+    model: LoadedModel, samples: Iterable[Sample], options: ReportOptions
+) -> Iterator[Result]:
+    """A result for each, as it is computed."""
+    for number, sample in enumerate(_from_fresh_state(model, samples)):
         if number == 0 or not model.has_state:
             require_one_answer(model, sample, options)
         outputs = list(model.executor.run(*sample.arrays))
         answer = _answer(model, sample, outputs, options)
-        summaries = [
-            summarize(tensor, array, all_values=options.all_values)
-            for tensor, array in zip(model.outputs, outputs)
-        ]
         warnings = [*model.warnings, *sample.warnings, *answer.run.warnings]
-        yield Result(sample, outputs, summaries, list(answer.predictions), warnings)
+        found, threshold = list(answer.predictions), answer.run.threshold
+        yield Result(sample, outputs, model.outputs, found, warnings, threshold, options.all_values)
 
 
 def require_one_answer(

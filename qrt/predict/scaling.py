@@ -17,8 +17,8 @@ import numpy as np
 from qrt.errors import Error
 from qrt.io import picture_files
 from qrt.io.datasets import Example, Label
-from qrt.io.files import File, Line, Row
-from qrt.io.inputs import read_steps, rescaled
+from qrt.io.files import Row
+from qrt.io.inputs import AnyFile, read_steps, rescaled
 from qrt.io.picture_layout import Normalization, PictureLayout
 from qrt.io.pixel_scales import names_of, usual_scales
 from qrt.io.samples import Sample
@@ -232,5 +232,5 @@ def _pictures(model: LoadedModel, inputs: Sequence[AnyInput]) -> Iterator[tuple[
             yield one, sample
 
 
-def _may_be_picture(file: File | Row | Line) -> bool:
+def _may_be_picture(file: AnyFile) -> bool:
     return isinstance(file, Row) or file.path.suffix.lower() in picture_files.FORMATS

@@ -10,7 +10,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -19,21 +19,14 @@ from qrt.cli import options, results, terminal
 from qrt.errors import InputError
 from qrt.io.audio import is_sound
 from qrt.io.files import check_destination
-from qrt.io.labels import read_labels
 from qrt.io.samples import TextStep
 from qrt.io.sources import Source
 from qrt.predict.decoders import DECODERS
 from qrt.predict.decoders.base import DEFAULT_THRESHOLD, DEFAULT_TOP
 from qrt.predict.demo import demo_files
 from qrt.predict.loaded import LoadedModel
-from qrt.predict.run import (
-    ReportOptions,
-    Result,
-    box_threshold,
-    record_files,
-    run_files,
-    run_steps,
-)
+from qrt.predict.predictor import Predictor, settings_of
+from qrt.predict.run import ReportOptions, Result, record_files, run_files, run_steps
 
 if TYPE_CHECKING:
     from qrt.io.outputs import OutputFile
@@ -110,19 +103,11 @@ def main(arguments: argparse.Namespace) -> int:
     is_header = suffix == ".h"
     if is_header:  # which is for firmware
         arguments.numerics = arguments.numerics or "micro"
-    reading = replace(
-        options.input_options(arguments, any_rate=is_header),
-        window=arguments.window,
-        hop=arguments.hop,
-        decoder=arguments.decoder,
-    )
-    model = LoadedModel(arguments.model, options.model_options(arguments), reading)
-    warnings: list[str] = []
-    labels = arguments.labels and read_labels(arguments.labels)
+    model, report = settings_of(_predictor(arguments))
+    model = model.with_input_options(replace(model.input_options, any_rate=is_header))
     saves_values = suffix not in (None, ".jsonl")
-    report = ReportOptions(
-        labels, arguments.top, arguments.threshold, arguments.values, saves_values
-    )
+    report = replace(report, all_values=arguments.values, saves_values=saves_values)
+    warnings: list[str] = []
     sources = model.find_sources(arguments.inputs, warnings)
     terminal.tell_all([], warnings)
     _check_arguments(arguments, model, sources, suffix)
@@ -134,6 +119,16 @@ def main(arguments: argparse.Namespace) -> int:
     if saves_values and model.text and model.text.is_among(sources[0].files):
         return _save_texts(arguments, model, sources[0])
     return _run_one(arguments, model, sources[0], report)
+
+
+def _predictor(arguments: argparse.Namespace) -> Predictor:
+    own = "labels", "top", "threshold", "decoder", "window", "hop"
+    return Predictor(
+        arguments.model,
+        **{name: getattr(arguments, name) for name in own},
+        **options.input_keywords(arguments),
+        **asdict(options.model_options(arguments)),
+    )
 
 
 def _check_arguments(
@@ -156,11 +151,11 @@ def _run_one(
     if arguments.values and not arguments.json:
         raise InputError("--values is for the JSON: add --json, or save the outputs with -o FILE")
     output_file = _output_file(arguments, model) if arguments.output else None
-    threshold, told = box_threshold(model, report), set[str]()
+    told = set[str]()
     in_pixels = any(port.fit == "letterbox" for port in model.ports)
     for number, result in enumerate(run_files(model, source.read(), report)):
         if arguments.draw and number == 0:
-            _draw(arguments.draw, result, threshold)
+            _draw(arguments.draw, result)
         if output_file:
             output_file.add_step(result.outputs)
             if result.sample.step is None or result.sample.step.last:
@@ -169,7 +164,7 @@ def _run_one(
             terminal.show_json({"input": source.name, **result.record()})
         else:
             terminal.tell_all(result.sample.notes if number == 0 else [], [])
-            results.show(result, threshold, in_pixels=in_pixels)
+            results.show(result, in_pixels=in_pixels)
         terminal.tell_all([], [warning for warning in result.warnings if warning not in told])
         told.update(result.warnings)
     return 0
@@ -269,15 +264,9 @@ def _run_many(
     return 1 if monitor.failed else 0
 
 
-def _draw(path: Path, result: Result, threshold: float) -> None:
-    from qrt.predict.drawing import draw, save_picture
+def _draw(path: Path, result: Result) -> None:
+    from qrt.predict.drawing import save_picture
 
-    if result.sample.picture is None:
-        raise InputError("--draw needs a picture among the inputs")
-    if result.sample.step:
+    if result.sample.picture and result.sample.step:
         raise InputError("--draw paints one result, and these inputs give one for each step")
-    if not result.predictions:
-        raise InputError(
-            "there is nothing to draw: the outputs are no classes, boxes, pose or mask"
-        )
-    save_picture(path, draw(result.sample.picture, result.predictions[0], threshold))
+    save_picture(path, result.answers()[0].draw())
