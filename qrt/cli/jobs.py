@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
 from qrt.cli import terminal
 from qrt.predict.job import AnyInput, Job, Record, run_job
@@ -42,6 +43,42 @@ class Monitor:
         for warning in _add_new(self.warnings, record["warnings"]):
             terminal.warn(f"{self._prefix}{record['input']}: {warning}")
         return record
+
+
+@dataclass
+class Remarks:
+    """What is said about several models and their jobs, under the names that --json gives it."""
+
+    failed: list[Record] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    def add(self, notes: Sequence[str], warnings: Sequence[str], model: str = "") -> None:
+        """Tells them too."""
+        terminal.tell_all(*self._keep(notes, warnings, model))
+
+    def run(
+        self, model: str, job: Job, inputs: Sequence[AnyInput], scheduler: str | None, alone: bool
+    ) -> dict[AnyInput, Record]:
+        """The records of the inputs that did not fail."""
+        monitor, records = Monitor("" if alone else f"{model}: "), {}
+        with monitor.running(job, inputs, scheduler) as results:
+            for one, record in results:
+                if "error" in record:
+                    self.failed.append({"model": model, **record})
+                else:
+                    records[one] = record
+        self._keep(monitor.assumptions, monitor.warnings, model)
+        return records
+
+    def _keep(
+        self, notes: Sequence[str], warnings: Sequence[str], model: str
+    ) -> tuple[list[str], list[str]]:
+        prefix = f"{model}: " if model else ""
+        notes, warnings = [prefix + x for x in notes], [prefix + x for x in warnings]
+        self.notes += notes
+        self.warnings += warnings
+        return notes, warnings
 
 
 def _add_new(told: list[str], messages: Sequence[str]) -> list[str]:

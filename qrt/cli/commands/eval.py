@@ -12,13 +12,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from qrt.cli import options, terminal
-from qrt.cli.jobs import Monitor
+from qrt.cli.jobs import Remarks
 from qrt.errors import naming
 from qrt.io.charts import check_chart
 from qrt.io.datasets import read_dataset
 from qrt.io.files import check_destination
 from qrt.io.labels import read_labels
 from qrt.predict.loaded import LoadedModel
+from qrt.predict.predictions import Labels
 from qrt.predict.scaling import scaled_alike
 from qrt.predict.scoring import Accuracy, Classifier, Disagreement, Score, evaluate
 
@@ -46,51 +47,52 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> int:
     chosen = options.model_options(arguments), options.input_options(arguments)
     models = scaled_alike([LoadedModel(path, *chosen) for path in arguments.models])
+    labels = arguments.labels and read_labels(arguments.labels)
+    remarks = Remarks()
+    scored, count = _score_classifiers(arguments, models, labels, remarks)
+    if remarks.failed:
+        terminal.tell(f"{scored} scored, {count - scored} failed")
+    return 1 if remarks.failed else 0
+
+
+def _score_classifiers(
+    arguments: argparse.Namespace,
+    models: Sequence[LoadedModel],
+    labels: Labels | None,
+    remarks: Remarks,
+) -> tuple[int, int]:
+    """Returns how many samples were scored, and of how many."""
     text = next((model.text for model in models if model.text), None)
     dataset = read_dataset(arguments.data, is_text=text.takes if text else None)
-    notes, warnings = [*dataset.notes], [*dataset.warnings]
-    labels = arguments.labels and read_labels(arguments.labels)
     read = [*dataset.files, *filter(None, [arguments.labels])]
     classifiers = []
     for path, model in zip(arguments.models, models):
         read += model.files
         with naming(path):
-            classifier = Classifier(str(path), model, dataset, labels)
-        classifiers.append(classifier)
-        notes += [f"{path}: {note}" for note in classifier.notes]
-        warnings += [f"{path}: {warning}" for warning in model.warnings]
+            classifiers.append(Classifier(str(path), model, dataset, labels))
     if arguments.plot:
         check_chart(arguments.plot)
         check_destination(arguments.plot, read)
-    terminal.tell_all(notes, warnings)
+    remarks.add(dataset.notes, dataset.warnings)
+    for one, model in zip(classifiers, models):
+        remarks.add(one.notes, model.warnings, one.name)
 
-    failures = []
-    for classifier in classifiers:
-        monitor = Monitor(f"{classifier.name}: " if len(classifiers) > 1 else "")
-        with monitor.running(classifier.job, dataset.examples, arguments.scheduler) as results:
-            for example, record in results:
-                if "error" in record:
-                    failures.append({"model": classifier.name, **record})
-                else:
-                    classifier.best[example] = record["best"]
-        notes += [f"{classifier.name}: {note}" for note in monitor.assumptions]
-        warnings += [f"{classifier.name}: {warning}" for warning in monitor.warnings]
+    for one in classifiers:
+        records = remarks.run(
+            one.name, one.job, dataset.examples, arguments.scheduler, alone=len(models) == 1
+        )
+        one.best = {example: record["best"] for example, record in records.items()}
     evaluation = evaluate(classifiers, dataset)
 
     if arguments.json:
-        said = {"failed": failures, "notes": notes, "warnings": warnings}
-        terminal.show_json({"data": dataset.path, **vars(evaluation), **said})
+        terminal.show_json({"data": dataset.path, **vars(evaluation), **vars(remarks)})
     else:
         _show(evaluation.models, evaluation.disagreements)
-    if failures:
-        terminal.tell(
-            f"{evaluation.samples} scored, {len(dataset.examples) - evaluation.samples} failed"
-        )
     if arguments.plot:
         from qrt.predict.confusion_plot import save_confusion_plot
 
         save_confusion_plot(arguments.plot, evaluation.models)
-    return 1 if failures else 0
+    return evaluation.samples, len(dataset.examples)
 
 
 def _show(scores: Sequence[Score], disagreements: Sequence[Disagreement]) -> None:
