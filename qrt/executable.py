@@ -63,6 +63,9 @@ class Executable:
 @functools.cache
 def is_allowed() -> bool:
     """A policy such as systemd's MemoryDenyWriteExecute may forbid generated code."""
+    if sys.implementation.name != "cpython":  # Generated code is called as its builtins are.
+        warn_of_fallback("this Python is not CPython")
+        return False
     try:
         Executable(b"")
     except OSError:

@@ -13,6 +13,7 @@ from qrt.bundle import table
 from qrt.bundle.table import BOARD_CONTEXT, BOARD_LINE, BOARD_YIELD, CONTEXT_FIELDS, ROW, ROW_FIELDS
 from qrt.bundle.target import ARCHITECTURES
 from qrt.compiler import llvm
+from qrt.compiler.builtin_code import builtin_functions
 from qrt.compiler.ir.builder import Builder
 from qrt.compiler.ir.expansions import expansions_for
 from qrt.compiler.ir.values import BOOL, I64, Index, Pointer, Value, type_name
@@ -180,14 +181,18 @@ def _serve(k: _Function) -> Value:
 def driver_module(architecture: str) -> str:
     """For any processor of that architecture, with an entry for each system's convention."""
     functions, declarations = {}, set[str]()
+    serving = "i64 %board, i64 %part"
     for name, parameters, write in (
         ("run", "i64 %context, i64 %first", _run),
-        ("serve", "i64 %board, i64 %part", _serve),
+        ("serve", serving, _serve),
     ):
         function = _Function(architecture)
         functions[f"i64 @{name}_ccc({parameters})"] = function.body(write(function))
         declarations.update(function.declarations.values())
-        for convention in function.platform.other_conventions:
-            call = f"%result = call i64 @{name}_ccc({parameters})\nret i64 %result"
-            functions[f"{convention} i64 @{name}_{convention}({parameters})"] = call
+    other_conventions = _PLATFORMS[architecture].other_conventions
+    for convention in other_conventions:
+        call = f"%result = call i64 @serve_ccc({serving})\nret i64 %result"
+        functions[f"{convention} i64 @serve_{convention}({serving})"] = call
+    for convention in ("ccc", *other_conventions):
+        functions |= builtin_functions(architecture, convention)
     return llvm.module_text(functions, declarations)

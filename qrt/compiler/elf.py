@@ -23,6 +23,8 @@ _X86_RELATIVE = (2, 4)  # R_X86_64_PC32 and PLT32
 _ARM_PAGE = 275  # R_AARCH64_ADR_PREL_PG_HI21
 # R_AARCH64_ADD_ABS_LO12_NC and LDST{8,16,32,64,128}_ABS_LO12_NC, with the log2 of each one's unit
 _ARM_WITHIN_PAGE = {277: 0, 278: 0, 284: 1, 285: 2, 286: 3, 299: 4}
+_ARM_CALL = 283  # R_AARCH64_CALL26, whose lowest 26 bits are a distance in instructions
+_ARM_DISTANCE = 0x3FF_FFFF
 _ARM32_CALL = 28  # R_ARM_CALL, whose lowest 24 bits are a distance in instructions
 _ARM32_DISTANCE = 0xFF_FFFF
 
@@ -137,6 +139,8 @@ def _relocate(text: bytearray, place: int, kind: int, target: int) -> None:
         word |= (pages & 3) << 29 | (pages >> 2 & 0x7FFFF) << 5
     elif kind in _ARM_WITHIN_PAGE:
         word |= target % PAGE >> _ARM_WITHIN_PAGE[kind] << 10
+    elif kind == _ARM_CALL:
+        word |= (target - place) // 4 & _ARM_DISTANCE
     elif kind == _ARM32_CALL:
         distance = word + (target - place) // 4  # The instruction holds the addend.
         word = (word & ~_ARM32_DISTANCE) | (distance & _ARM32_DISTANCE)

@@ -35,7 +35,7 @@ class Allocation:
         self.returned = graph.outputs
         self.program: Program | None = None
         self.is_ready = False  # whether `run` is there, and for the present shapes
-        self.runs = 0  # that have finished, by which an input knows its first write after one
+        self.runs = 0  # that no History has, by which an input knows its first write after one
         self._dispatchers: Recent[Dispatcher] = Recent()  # by the tensors that they return
 
     def allocate(self) -> None:
@@ -98,6 +98,6 @@ class Allocation:
     def _prepare_inputs(self, program: Program) -> None:
         # Repeating a run overwrites the inputs of the plans that it uses, so none may lie there.
         may_repeat = self._state_use.is_recorded or self.returned != self.graph.outputs
-        live = None if may_repeat else program.live_inputs
+        live, fill = None if may_repeat else program.live_inputs, program.instance.linked.fill
         for position, (at, input) in enumerate(self.inputs.items()):
-            input.prepare(self.shapes[at], live[position] if live else None, self.runs)
+            input.prepare(self.shapes[at], live[position] if live else None, fill, self.runs)

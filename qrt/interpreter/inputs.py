@@ -11,6 +11,7 @@ import numpy as np
 from qrt.bundle.spaces import Space, zeros
 from qrt.format.tensors import check_size
 from qrt.graph import Shape, Tensor
+from qrt.runtime.builtins import Fill
 from qrt.runtime.instance import GuardFailed, Results
 from qrt.runtime.live import LiveArray
 from qrt.runtime.program import Program
@@ -28,24 +29,25 @@ def blank(tensor: Tensor, shape: Shape) -> np.ndarray:
 class Input:
     """It has two arrays, so that setting it keeps the value that repeating the last run needs.
 
-    A graph with a History has that value there, and uses only one.
+    A graph with a History has that value there. It counts no runs, and so uses only one.
     """
 
     def __init__(self, tensor: Tensor, shape: Shape) -> None:
         self.array = self._other = blank(tensor, shape)
-        self.is_plain = not tensor.dtype.hasobject
+        self._is_text = tensor.dtype.hasobject  # which must be checked and encoded
+        self._fill: Fill | None = None
         self.set_after = 0  # the number of runs before `array` was last swapped in
         self._tensor, self._memory = tensor, self.array.reshape(-1)
         self._borrows = False  # whether one of the two lies in a plan's memory
         self._addresses = [0, 0]  # of `array` and `_other`, once a plan reads them
         self._binding: tuple[memoryview, int, int] | None = None
 
-    def prepare(self, shape: Shape, live: LiveArray | None, runs: int) -> None:
+    def prepare(self, shape: Shape, live: LiveArray | None, fill: Fill, runs: int) -> None:
         """For another plan. A new shape lies in the plan's own `live` input, to save a copy.
 
         As in the peers, its memory is then used again, and holds anything until it is set.
         """
-        self.set_after = runs
+        self.set_after, self._fill = runs, None if self._is_text else fill
         if self._binding:
             self.unbind()
         if shape != self.array.shape:
@@ -67,11 +69,26 @@ class Input:
         self.array = self._other = own
         self._borrows = False
 
-    def swap(self, runs: int) -> None:
-        """Ahead of the first write after a run."""
+    def set(self, value: object, runs: int) -> bool:
+        """Whether it took the value, which it does if that needs no conversion."""
+        fill = self._fill
+        if fill is None or self.set_after == runs:
+            return fill is not None and fill((self.array,), (value,))
         if self._other is self.array:
-            self._other = zeros(self.array.shape, self.array.dtype)
-            self._addresses = [self.array.ctypes.data, self._other.ctypes.data]
+            self._add_other()
+        if not fill((self._other,), (value,)):
+            return False
+        self._swap(runs)
+        return True
+
+    def _add_other(self) -> None:
+        self._other = zeros(self.array.shape, self.array.dtype)
+        self._addresses = [self.array.ctypes.data, self._other.ctypes.data]
+
+    def _swap(self, runs: int) -> None:
+        """For the first write after a run."""
+        if self._other is self.array:
+            self._add_other()
         self.array, self._other, self.set_after = self._other, self.array, runs
         self._addresses.reverse()
         if self._binding:
@@ -81,10 +98,10 @@ class Input:
         if self._borrows:  # A view must be dense.
             last = self.of_last_run(runs).copy()
             self._give_back()
-            self.swap(runs)
+            self._swap(runs)
             self.array[...], self._other[...] = self._other, last
         if self.set_after != runs:
-            self.swap(runs)
+            self._swap(runs)
             self.array[...] = self._other
         return self.array
 

@@ -102,7 +102,8 @@ class Subgraph:
                         allocation.program, allocation.inputs.values(), self._changes_state
                     )
                 last.results = allocation.run()
-                allocation.runs += 1
+                if not self._history:
+                    allocation.runs += 1
         except BaseException as error:  # After Ctrl-C too, there is no whole run to show or repeat.
             self._session.state.last_editor, last.results = None, None
             if isinstance(error, Error | MemoryError):
@@ -112,13 +113,8 @@ class Subgraph:
     def set(self, index: int, value: Any) -> None:
         allocation = self._allocation
         input = allocation.inputs.get(index) if type(index) is int else None
-        if input and allocation.is_ready and not self._loans and type(value) is np.ndarray:
-            present = input.array
-            if value.shape == present.shape and value.dtype == present.dtype and input.is_plain:
-                if not self._history and input.set_after != allocation.runs:
-                    input.swap(allocation.runs)
-                input.array[...] = value
-                return
+        if input and allocation.is_ready and not self._loans and input.set(value, allocation.runs):
+            return
         at = self._checked(index)
         tensor, shape = self.graph.tensors[at], self._shape(at)
         array = as_array(value, tensor)
@@ -173,7 +169,7 @@ class Subgraph:
     def _writable(self, at: int) -> np.ndarray:
         array, allocation = self._array(at), self._allocation
         if at in allocation.inputs:
-            return array if self._history else allocation.inputs[at].writable(allocation.runs)
+            return allocation.inputs[at].writable(allocation.runs)
         if at in self._variables:
             self._session.state.last_editor = None
         elif not self._is_constant(at) and at not in self._last_run.held:

@@ -19,6 +19,7 @@ from qrt.bundle.image import Code
 from qrt.bundle.spaces import zeros
 from qrt.bundle.table import BOARD_LINE, BOARD_YIELD, MOST_THREADS
 from qrt.executable import Executable
+from qrt.runtime.builtins import Fill, builtin
 
 
 class Driver:
@@ -28,9 +29,8 @@ class Driver:
         self._executable = Executable(code.text)
         function = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
         start, entry = self._executable.address, host.CALLING_CONVENTION
-        self.run: Callable[..., int] = function(
-            start + code.symbols[f"run_{entry}"]
-        )  # (context, row)
+        self.run: Callable[[int, int], int] = builtin(start + code.symbols[f"builtin_run_{entry}"])
+        self.fill: Fill = builtin(start + code.symbols[f"builtin_fill_{entry}"])
         self._serve = function(start + code.symbols[f"serve_{entry}"])
         self._board = zeros((MOST_THREADS * BOARD_LINE,), np.dtype(np.int64))
         self.board = self._board.ctypes.data
@@ -38,7 +38,7 @@ class Driver:
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._forget_workers)
 
-    def run_on_threads(self, threads: int, context: ctypes.c_int64, row: object) -> int:
+    def run_on_threads(self, threads: int, context: int, row: int) -> int:
         if threads > self._awake:
             self._wake(threads)
         return self.run(context, row)

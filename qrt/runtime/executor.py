@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from qrt.bundle.request import Shapes
 from qrt.errors import InputError
 from qrt.format import Source, load
 from qrt.graph import Graph, Model, Signature, Tensor
@@ -20,7 +20,7 @@ from qrt.runtime.feedback import feedback_pairs
 from qrt.runtime.instance import Instance, Results
 from qrt.runtime.misfits import SampleSizes
 from qrt.runtime.precompiled import Paths, paths_of
-from qrt.runtime.program import Program
+from qrt.runtime.program import Program, Shortcut, no_shortcut
 from qrt.runtime.session import Options, Session
 from qrt.runtime.values import CONVERTED_TYPES, Outputs, as_input
 
@@ -28,8 +28,6 @@ if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
 _MOST_INPUTS_LISTED = 8
-
-_layout = operator.attrgetter("__class__", "shape", "dtype")
 
 
 class Executor:
@@ -75,17 +73,18 @@ class Executor:
 
         Floats are quantized for a quantized input. The first run on each shape makes its plan.
         """
-        try:
-            layouts = [*map(_layout, inputs)]
-        except AttributeError:
-            layouts = None
+        if named:
+            inputs = self._in_order(inputs, named)
+        copies = []
         try:
             with self._session.lock:
-                if named or layouts != self._layouts:
-                    inputs = self._prepare(inputs, named)
-                return Outputs([x.copy() for x in self._compute(inputs)], self.outputs)
+                if (results := self._shortcut(inputs)) is None:
+                    results = self._compute(inputs)
+                for result in results:
+                    copies.append(result.copy())  # Before 3.12, a comprehension costs a call.
         except MemoryError as error:
             raise out_of_memory(error) from error
+        return Outputs(copies, self.outputs)
 
     def with_signature(
         self, signature: str, *, feedback: Mapping[str, str] | None = None
@@ -148,41 +147,43 @@ class Executor:
         self._dispatcher = Dispatcher(session, signature.graph, indices, pairs)
         self._sample_sizes = SampleSizes(graph, self._dispatcher.inputs)
         self._always_converts = any(tensor.type in CONVERTED_TYPES for tensor in self.inputs)
-        # What the last run took, and how it ran: the same again needs no checks.
-        self._layouts: object = object()
-        self._compute: Callable[[Any], Results]
+        self._names = [tensor.name for tensor in self.inputs]
+        self._name_set = frozenset(self._names)
+        # The last run's program, which the next is likely to need.
+        self._last: tuple[Shapes, Program] | None = None
+        self._shortcut: Shortcut = no_shortcut
 
-    def _prepare(
-        self, positional: Sequence[Any], named: Mapping[str, Any]
-    ) -> tuple[np.ndarray, ...]:
-        arrays = self._arrays(positional, named)
-        layouts = [*map(_layout, arrays)]
-        if layouts == self._layouts:
-            return arrays
-        self._layouts = object()  # in case of Ctrl-C
-        self._compute = self._program(arrays).fastest_compute()
-        if not self._always_converts:
-            self._layouts = layouts
-        return arrays
-
-    def _program(self, arrays: Sequence[np.ndarray], *, exact: bool = False) -> Program:
+    def _compute(self, inputs: Sequence[Any]) -> Results:
+        """With every check and conversion."""
+        arrays = self._arrays(inputs)
         shapes = tuple([array.shape for array in arrays])
-        program = self._dispatcher.get(shapes, exact=exact)
-        self._sample_sizes.require_a_result_per_sample(program, shapes)
-        return program
+        last, self._last, self._shortcut = self._last, None, no_shortcut  # in case of an error
+        if last and last[0] == shapes:
+            program = last[1]
+        else:
+            program = last[1] if last and last[1].move_to(shapes) else self._dispatcher.get(shapes)
+            self._sample_sizes.require_a_result_per_sample(program, shapes)
+        self._last = shapes, program
+        results = program.compute(arrays)
+        if not self._always_converts:
+            self._shortcut = program.shortcut
+        return results
 
-    def _arrays(
-        self, positional: Sequence[Any], named: Mapping[str, Any]
-    ) -> tuple[np.ndarray, ...]:
-        is_one_object = len(positional) == 1 and type(positional[0]) is not np.ndarray
-        if is_one_object and isinstance(positional[0], Mapping):
-            return self._arrays((), {**positional[0], **named})
-        if len(positional) == len(self.inputs) and not named:
-            return tuple(map(as_input, positional, self.inputs))
-        rest = [tensor.name for tensor in self.inputs[len(positional) :]]
+    def _arrays(self, inputs: Sequence[Any]) -> list[np.ndarray]:
+        if len(inputs) != len(self.inputs) or _is_a_mapping(inputs):
+            inputs = self._in_order(inputs, {})
+        return [*map(as_input, inputs, self.inputs)]
+
+    def _in_order(self, positional: Sequence[Any], named: Mapping[str, Any]) -> tuple[Any, ...]:
+        """A value for each input."""
+        if not positional and named.keys() == self._name_set:
+            return tuple(map(named.__getitem__, self._names))
+        if _is_a_mapping(positional):
+            return self._in_order((), {**positional[0], **named})
+        rest = self._names[len(positional) :]
         if len(positional) > len(self.inputs) or set(named) != set(rest):
             raise InputError(self._what_is_wrong(len(positional), list(named), rest))
-        return tuple(map(as_input, [*positional, *(named[name] for name in rest)], self.inputs))
+        return (*positional, *map(named.__getitem__, rest))
 
     def _what_is_wrong(self, count: int, named: Sequence[str], needed: Sequence[str]) -> str:
         if len(self.inputs) <= _MOST_INPUTS_LISTED:
@@ -215,9 +216,11 @@ def plan_for(
     executor: Executor, inputs: Sequence[ArrayLike], *, exact: bool = True
 ) -> tuple[Instance, list[np.ndarray]]:
     """The plan behind `executor.run(*inputs)`, and the arrays it takes: a batch's first sample."""
-    arrays = executor._arrays(inputs, {})
+    arrays = executor._arrays(inputs)
+    shapes = tuple(array.shape for array in arrays)
     with executor._session.lock:
-        program = executor._program(arrays, exact=exact)
+        program = executor._dispatcher.get(shapes, exact=exact)
+        executor._sample_sizes.require_a_result_per_sample(program, shapes)
     return program.instance, program.sample(arrays, 0)
 
 
@@ -231,6 +234,11 @@ def _bound(
     executor = Executor.__new__(Executor)
     executor._bind(session, key, outputs, feedback)
     return executor
+
+
+def _is_a_mapping(inputs: Sequence[Any]) -> bool:
+    """Whether they were given as one dict."""
+    return len(inputs) == 1 and type(inputs[0]) is not np.ndarray and isinstance(inputs[0], Mapping)
 
 
 def _renamed(graph: Graph, index: int, name: str | None) -> Tensor:

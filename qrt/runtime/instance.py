@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import math
 import time
@@ -69,7 +68,8 @@ class Instance:
         self.start: Callable[[], int] = lambda: self._last_row
         """Runs as far as native code can. Unless it gives 0, `finish` must be called with that."""
         if linked.walk and 0 not in self._numpy_steps and self._last_row:
-            self.start = functools.partial(linked.walk, ctypes.c_int64(0))
+            self.start = functools.partial(linked.walk, 0)
+        self._fill, self._input_tuple = linked.fill, tuple(self.inputs)
 
     @property
     def configured(self) -> ConfiguredGraph:
@@ -87,6 +87,10 @@ class Instance:
     def output_spaces(self) -> set[Space]:
         """An output need not lie in the arena: it may be an input, a constant or state."""
         return {self._space_of(place.buffer) for place in self.manifest.outputs if place}
+
+    @property
+    def has_fixed_inputs(self) -> bool:
+        return not self.has_unplaced_ends and all(type(x) is np.ndarray for x in self.inputs)
 
     @functools.cached_property
     def live_inputs(self) -> list[LiveArray | None] | None:
@@ -126,6 +130,20 @@ class Instance:
             array[...] = x
         if rows_left := self.start():
             self.finish(rows_left)
+        return self.outputs
+
+    def shortcut(self, inputs: tuple[Any, ...]) -> Results | None:
+        """As `compute`, on anything that a user gives. It needs `has_fixed_inputs`.
+
+        None if these are not arrays of the planned shapes and types, or if a guard fails.
+        """
+        if not self._fill(self._input_tuple, inputs):
+            return None
+        if rows_left := self.start():
+            try:
+                self.finish(rows_left)
+            except GuardFailed:
+                return None
         return self.outputs
 
     def finish(self, rows_left: int) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 from collections.abc import Callable, Mapping
 
@@ -16,6 +15,7 @@ from qrt.bundle.table import CONTEXT, MOST_THREADS
 from qrt.bundle.target import DEFAULT_MOST_THREADS
 from qrt.executable import Executable
 from qrt.host import usable_cores
+from qrt.runtime.builtins import Fill, fill
 from qrt.runtime.driver import driver
 
 CYCLES_PER_PART = 4_000
@@ -48,7 +48,8 @@ class Linked:
         self.status = self.bytes_of(manifest.status).view(np.int64)
         self.extents = self.bytes_of(manifest.extents).view(np.int64)
         self.context = np.zeros((), CONTEXT)
-        self.walk: Callable[..., int] | None = None
+        self.fill: Fill = fill
+        self.walk: Callable[[int], int] | None = None
         """Runs native steps from a given row, and says where it stopped: see `table.FAULTED`."""
         if bundle.target and len(manifest.steps) > len(manifest.numpy_steps):
             self._link_code(threads)
@@ -82,6 +83,7 @@ class Linked:
         pitch = manifest.scratch_bytes and manifest.scratch_bytes + SLACK
         self._scratch = self._allocate(pitch * threads)
         shared = driver(self.bundle.driver)
+        self.fill = shared.fill
         for name, value in {
             "rows": rows.ctypes.data,
             "code": self._executable.address,
@@ -96,7 +98,7 @@ class Linked:
             "cycles": table.CYCLES_PER_CALL,
         }.items():
             self.context[name] = value
-        context = ctypes.c_int64(self.context.ctypes.data)
+        context = self.context.ctypes.data
         if threads > 1:
             self.walk = functools.partial(shared.run_on_threads, threads, context)
         else:

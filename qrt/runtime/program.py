@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +16,12 @@ from qrt.runtime.live import LiveArray
 from qrt.runtime.state import State
 
 Compute = Callable[[Sequence[np.ndarray]], Results]
+Shortcut = Callable[[tuple[Any, ...]], Results | None]
+"""Runs inputs that nobody has checked, or gives None and leaves the state as it was."""
+
+
+def no_shortcut(inputs: tuple[Any, ...]) -> None:
+    return None
 
 
 class Program:
@@ -24,6 +31,8 @@ class Program:
     """Whether a caller may start `instance` itself, and turn to `compute` if a guard fails."""
     live_inputs: Sequence[LiveArray | None] | None = None
     """As an Instance's. An input that already lies in its live array is not copied."""
+    shortcut: Shortcut = staticmethod(no_shortcut)
+    """For more runs on the shapes that it was chosen for. Any run may change it."""
 
     def __init__(self, instance: Instance) -> None:
         self.instance = instance
@@ -82,6 +91,8 @@ class Guarded(Program):
         written = instance.state_written_before_guards()
         self._undo = None if written is None else [(array, array.copy()) for array in written]
         self.is_one_plan = written is not None and not written
+        has_shortcut = self.is_one_plan and instance.has_fixed_inputs
+        self.shortcut = instance.shortcut if has_shortcut else no_shortcut
 
     def compute(self, inputs: Sequence[np.ndarray]) -> Results:
         while True:

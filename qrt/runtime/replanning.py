@@ -227,6 +227,6 @@ class Provisional(Program):
         if self._runs_left:
             self._runs_left -= 1
         elif successor := self._replanner.successor(self._general, self._shapes):
-            self._compute = successor.fastest_compute()
+            self._compute, self.shortcut = successor.fastest_compute(), successor.shortcut
             self._has_successor, self._runs_left = True, _NEVER
         return self._compute(inputs)

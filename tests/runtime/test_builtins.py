@@ -1,0 +1,118 @@
+"""The native builtins, against their definitions in Python."""
+
+import pickle
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import qrt
+from qrt.runtime import builtins
+from qrt.runtime.executor import plan_for
+from tests.compiler.networks import Network
+from tests.kit import random_array, random_inputs
+from tests.runtime.models import classifier
+
+pytest.importorskip("llvmlite")
+
+X = random_array((3, 4))
+LARGE = random_array((300, 400))
+
+
+@pytest.fixture(scope="module")
+def fill():
+    plan, _ = plan_for(qrt.Executor(classifier()), [random_array((1, 6), "int8")])
+    assert plan.linked.fill is not builtins.fill
+    return plan.linked.fill
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        *(X, LARGE, X[:1, :1], X[:0], np.array(7), X > 0, X.astype(np.complex64)),
+        *(X.T, X[::-1], X[:, ::2], X[:, :1], LARGE.T, np.broadcast_to(X[0], (5, 4))),
+        pickle.loads(pickle.dumps(X)),  # whose dtype is equal, but another object
+        np.frombuffer(b"\0" + X.tobytes(), "f", offset=1),
+    ],
+)
+def test_fill_writes_its_target_and_nothing_else(fill, value):
+    memory = np.zeros(value.size + 2, value.dtype.name)
+    assert fill((memory[1:-1].reshape(value.shape),), (value,)) is True
+    assert_array_equal(memory, [0, *value.flat, 0])
+
+
+def test_fill_leaves_the_gaps_between_a_targets_rows(fill):
+    for rows in (1, 3):
+        memory = np.zeros((3, 8), "f")
+        assert fill((memory[:rows, :4],), (X[:rows],))
+        assert_array_equal(memory, np.pad(X[:rows], [(0, 3 - rows), (0, 4)]))
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        *(X[:2], X[:, :3], X[None], X[0], X.T.copy(), X.view("i"), X.astype("d"), X.astype(">f")),
+        *(X.astype(object), np.ma.array(X), X.tolist(), X[0, 0], X.data, None, object()),
+    ],
+)
+def test_fill_stops_at_anything_else(fill, value):
+    for function in (fill, builtins.fill):
+        targets = tuple(np.zeros_like(X) for _ in range(3))
+        assert function(targets, (X, value, X)) is False
+        assert_array_equal(targets, [X, 0 * X, 0 * X])
+
+
+def test_fill_takes_a_value_for_each_target(fill):
+    for function in (fill, builtins.fill):
+        assert function((), ())
+        assert not function((), (X,)) and not function((X.copy(),), ())
+
+
+def test_fill_raises_what_numpy_does(fill):
+    with pytest.raises(ValueError, match="read-only"):
+        fill((np.broadcast_to(X[0], X.shape),), (X,))
+
+
+def test_fill_keeps_no_reference(fill):
+    value, target = X.T, X.T.copy()
+    counts = sys.getrefcount(value), sys.getrefcount(target)
+    assert fill((target,), (value,)) and not fill((target,), (X,))
+    assert (sys.getrefcount(value), sys.getrefcount(target)) == counts
+
+
+def test_other_threads_run_during_a_run():
+    """Threads switch only where one lets go of the GIL, which nothing here does but the run."""
+    net = Network("int8")
+    model = net.model(net.conv(net.input(1, 24, 24, 8), 48))
+    executor, (x,) = qrt.Executor(model, threads=1), random_inputs(model)
+    plan, _ = plan_for(executor, [x])
+    may_go, has_run, interval = threading.Event(), [], sys.getswitchinterval()
+    other = threading.Thread(target=lambda: has_run.append(may_go.wait()))
+    sys.setswitchinterval(1000)
+    try:
+        other.start()
+        may_go.set()
+        assert any(plan.start() == 0 and has_run for _ in range(1_000_000))
+    finally:
+        sys.setswitchinterval(interval)
+        other.join()
+
+
+def test_a_process_ends_cleanly_while_daemon_threads_are_in_runs(tmp_path):
+    (tmp_path / "model.tflite").write_bytes(classifier())
+    script = """if True:
+        import sys, threading, numpy, qrt
+        def serve(started):
+            executor, x = qrt.Executor(sys.argv[1]), numpy.zeros((1, 6), "int8")
+            while executor.run(x):
+                started.set()
+        for started in threading.Event(), threading.Event():
+            threading.Thread(target=serve, args=[started], daemon=True).start()
+            started.wait()
+    """
+    command = [sys.executable, "-c", script, tmp_path / "model.tflite"]
+    child = subprocess.run(command, capture_output=True, timeout=120)
+    assert (child.returncode, child.stderr) == (0, b"")
