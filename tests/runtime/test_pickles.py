@@ -34,7 +34,7 @@ def test_version_1_opens(choices):
 
     Version1(file := io.BytesIO()).dump(qrt.Executor(accumulator()))
     opened = pickle.loads(file.getvalue())
-    assert opened._session.options == ("micro", False, 3, ())
+    assert opened._session.options == ("micro", False, 3, (), "float32")
     assert_array_equal(opened.run(np.ones((1, 2), "f"))[0], [[6, 7]])
 
 
