@@ -6,11 +6,17 @@ import pytest
 import qrt
 from qrt.cker.arithmetic.rescale import OutputStage, Rescale
 from qrt.compiler.ir.float_rescale import FloatRescale
+from qrt.compiler.ir.fma_rescale import FmaRescale
 from tests.compiler.harness import assert_native
 from tests.kit import constant, one_operator, tensor
 
 EVERY_INT8 = np.arange(-128, 128).astype(np.int8).reshape(256, 1)
 WIDEST = np.array(-(2**30)), np.array(2**30)
+
+
+@pytest.fixture(autouse=True)
+def without_the_shorter_form(monkeypatch):
+    monkeypatch.setattr(FmaRescale, "of", lambda *_: None)
 
 
 def offset_by(biases, factors, zero_point):

@@ -88,11 +88,11 @@ class DepthwiseEmitter(abc.ABC):
         return min(range(1, most + 1), key=cost)
 
     def emit(self) -> None:
-        with self.accumulation.with_shortcut(self.k, self.op) as accumulation:
-            self._emit_tiles(accumulation)
+        with self.accumulation.with_shortcut(self.k, self.op) as self.accumulation:
+            self._emit_tiles()
 
-    def _emit_tiles(self, accumulation: Accumulation) -> None:
-        k, op, dot = self.k, self.op, self.dot
+    def _emit_tiles(self) -> None:
+        k, op, dot, accumulation = self.k, self.op, self.dot, self.accumulation
         starts = np.minimum(np.arange(0, self.run, self.block), max(self.run - self.block, 0))
         # Blocks that start at the same channel are of one kind, and share their weights.
         first_channels = np.array(sorted(set((starts % self.channels).tolist())))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -22,6 +23,7 @@ from qrt.cker.arithmetic.rescale import Rounding
 from qrt.compiler.ir import expression as expressions
 from qrt.compiler.ir import requantize
 from qrt.compiler.ir.float_rescale import FloatRescale
+from qrt.compiler.ir.fma_rescale import FmaRescale
 from qrt.compiler.ir.kernel import Kernel
 from qrt.compiler.ir.top_byte_rescale import TopByteRescale, narrow_top_bytes
 from qrt.compiler.ir.values import F32, I32, I64, U8, Index, Pointer, Value
@@ -148,7 +150,7 @@ class Accumulation:
     bound: int = requantize.ANY_INT32  # on the magnitude of a finished sum
     sum_range: Callable[[], tuple[np.ndarray, np.ndarray]] | None = None  # of each channel
     # In place of the general output stage.
-    shortcut: FloatRescale | TopByteRescale | HalvesRescale | None = None
+    shortcut: FmaRescale | FloatRescale | TopByteRescale | HalvesRescale | None = None
 
     @classmethod
     def of(
@@ -212,11 +214,13 @@ class Accumulation:
             yield self
             return
         stage = self.arithmetic.stage
+        sum_range = functools.cache(self.sum_range)
         if k.isa.rescales_to_top_byte:
-            yield replace(self, shortcut=TopByteRescale.of(stage, self.sum_range))
-        elif _may_round_toward_zero(k, op) and (
-            floats := FloatRescale.of(stage, *self.sum_range())
-        ):
+            yield replace(self, shortcut=TopByteRescale.of(stage, sum_range))
+        elif k.isa.rescales_in_floats and (fma := FmaRescale.of(stage, *sum_range())):
+            starts = np.resize(self.initial, max(self.initial.size, fma.start.size))
+            yield replace(self, initial=starts + fma.start, shortcut=fma)
+        elif _may_round_toward_zero(k, op) and (floats := FloatRescale.of(stage, *sum_range())):
             with k.isa.rounding_toward_zero(k.scratch(I32, 1)):
                 yield replace(self, shortcut=floats)
         elif k.isa.prefers_size:
@@ -276,6 +280,8 @@ class Accumulation:
     def narrow(self, k: Kernel, results: Value) -> Value:
         if isinstance(self.shortcut, TopByteRescale):
             return narrow_top_bytes(k, self.shortcut.stage, results)
+        if isinstance(self.shortcut, FmaRescale):
+            return self.shortcut.narrow(k, results)
         if self.shortcut and not isinstance(self.shortcut, FloatRescale):
             return self.shortcut.narrow(results)
         if isinstance(self.arithmetic, IntegerArithmetic):

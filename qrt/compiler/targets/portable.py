@@ -362,6 +362,10 @@ class Portable:
             words = words.apply("sadd.sat", offset)
         return words.clamp(limits.min, limits.max).astype(dtype)
 
+    def saturate_low_words(self, x: Value) -> Value:
+        """Pack the low half of each int32, as an int16, into uint8."""
+        return x.astype(I16).clamp(0, 255).astype(U8)
+
     def narrow_to_bytes(self, x: Value, offset: int, low: int, high: int) -> Value:
         """Pack int32 values plus an offset into `byte_type`, and clamp them."""
         return self.saturate_to_bytes(x, offset, self.byte_type).clamp(low, high)

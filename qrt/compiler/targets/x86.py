@@ -123,10 +123,26 @@ class Avx2(Portable):
             words = [self._call("packssdw", I16, *parts[at : at + 2]) for at in (0, 2)]
             if offset:
                 words = [half.apply("sadd.sat", offset) for half in words]
-            packed = self._call("packuswb" if dtype == U8 else "packsswb", dtype, *words)
-            return packed.view(I32).shuffle(_packed_order(self.lanes, 4)).view(dtype)
+            return self._pack_words(words, dtype)
 
         return by_register(pack, 4 * self.lanes, x)
+
+    def saturate_low_words(self, x: Value) -> Value:
+        # They go in the order that vpackssdw would leave.
+        low_words = (
+            np.arange(0, 4 * self.lanes, 2).reshape(2, -1, 4).swapaxes(0, 1).ravel().tolist()
+        )
+
+        def pack(four: Value) -> Value:
+            parts = [part.view(I16) for part in four.split(self.lanes)]
+            return self._pack_words([parts[n].shuffle(low_words, parts[n + 1]) for n in (0, 2)], U8)
+
+        return by_register(pack, 4 * self.lanes, x)
+
+    def _pack_words(self, words: Sequence[Value], dtype: np.dtype) -> Value:
+        """Two registers, each of which vpackssdw made from two, as bytes in their first order."""
+        packed = self._call("packuswb" if dtype == U8 else "packsswb", dtype, *words)
+        return packed.view(I32).shuffle(_packed_order(self.lanes, 4)).view(dtype)
 
     def lookup(self, table: Pointer, indices: Value) -> Value:
         """One vpshufb for each of the table's 16 rows, and an OR of the results.
