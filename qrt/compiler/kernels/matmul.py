@@ -203,7 +203,7 @@ class Matmul(Writer):
         return excess
 
     @property
-    def _has_one_matrix(self) -> bool:
+    def has_one_matrix(self) -> bool:
         return all(size == 1 for size in self.weights.without_repeats().shape[:-2])
 
     def on_interiors(self) -> Matmul:
@@ -222,7 +222,7 @@ class Matmul(Writer):
         """
         *outer, width, channels = self.shape
         stride = self.source.strides[-1]
-        is_plain = self.weights.is_constant and self._has_one_matrix and not self.rows
+        is_plain = self.weights.is_constant and self.has_one_matrix and not self.rows
         if not is_plain or is_live((width, channels, self.run)) or not 0 < stride < self.run:
             return self
         if self.bias and not self.bias.is_constant:
@@ -253,7 +253,7 @@ class Matmul(Writer):
         """Where images are dense, all their pixels make one row, which tiles with less waste."""
         *batch, height, width, channels = self.shape
         candidates = [(*batch, 1, height * width)]
-        if self._has_one_matrix:
+        if self.has_one_matrix:
             candidates.insert(0, (*[1] * len(batch), 1, math.prod(candidates[0])))
         for pixels in candidates:
             merged = self.reshaped([*pixels, channels])

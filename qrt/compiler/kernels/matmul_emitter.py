@@ -26,7 +26,7 @@ from qrt.compiler.ir.values import (
     reduce_each,
 )
 from qrt.compiler.kernels.elementwise import write_registers
-from qrt.compiler.kernels.microkernel import Microkernel, Panels, moved
+from qrt.compiler.kernels.microkernel import Microkernel, Panels, Prefetch, moved
 from qrt.compiler.kernels.packing import WeightLayout
 from qrt.compiler.kernels.products import Accumulation, ChannelTable, scale_count
 from qrt.compiler.memory.views import Frame, View, ceil_div, dense_strides
@@ -35,6 +35,8 @@ from qrt.graph.extents import capacities, capacity
 
 if TYPE_CHECKING:
     from qrt.compiler.kernels.matmul import Matmul
+
+_PREFETCHED_FROM = 128 << 10  # bytes of weights; a model of smaller layers may stay in cache
 
 
 class Tiling(NamedTuple):
@@ -91,9 +93,11 @@ class MatmulEmitter:
     def _emit_tiles(self, accumulation: Accumulation) -> None:
         k, tile, blocks = self.k, self.tile, ceil_div(self.channels, self.block)
         grid = (*self.batch, ceil_div(self.height, tile.height), ceil_div(self.width, tile.width))
-        per_part = self._blocks_per_part(math.prod(capacities(grid)))
+        tiles = math.prod(capacities(grid))
+        per_part = self._blocks_per_part(tiles)
         cycles = per_part * (tile.cycles + expressions.cost(self.op.expression) * len(self.pixels))
         for part, *batch, y, x in k.share(ceil_div(blocks, per_part), *grid, cycles=cycles):
+            turn = offset_of([*batch, y, x], dense_strides(capacities(grid))) * per_part
             y = start_within(y * tile.height, tile.height, self.height)
             x = start_within(x * tile.width, tile.width, self.width)
             corner = [*batch, y, x]
@@ -102,7 +106,21 @@ class MatmulEmitter:
             first = part * per_part
             last = minimum(first + per_part, k.index(blocks))
             for block in k.range(first, last) if per_part > 1 else [part]:
-                self._emit_tile(accumulation, corner, block, patches, corrections)
+                prefetch = self._prefetch(last, per_part, turn + block - first, tiles * per_part)
+                self._emit_tile(accumulation, corner, block, patches, corrections, prefetch)
+
+    def _prefetch(self, block: Index, blocks: int, turn: Index, turns: int) -> Prefetch | None:
+        """A part's tiles take turns to fetch the blocks that follow it.
+
+        After the last part those are the next layer's, since constants lie in their order of use.
+        """
+        weights, layout = self.tiling.weights, self.tiling.layout
+        if not (layout and self.op.weights.is_constant and self.op.has_one_matrix):
+            return None
+        if weights.buffer.nbytes < _PREFETCHED_FROM:
+            return None
+        size = self.tile.registers * math.prod(layout.shape[1:])
+        return Prefetch.share(self.k.at(weights) + block * size, blocks * size, turn, turns)
 
     def _blocks_per_part(self, tiles: int) -> int:
         if tiles == 1 and not (self.widens or self.tiling.excess):
@@ -200,12 +218,13 @@ class MatmulEmitter:
         block: Index,
         patches: list[Pointer],
         corrections: list[Pointer] | None,
+        prefetch: Prefetch | None,
     ) -> None:
         k, op, batch = self.k, self.op, corner[:-2]
         channel = start_within(block * self.block, self.block, self.channels)
         table = ChannelTable(k, self.table_channels, offset_of(batch, self.table_strides) + block)
         sums = self._initial_sums(accumulation, table, corner, channel, corrections)
-        sums = self.microkernel.accumulate(k, sums, patches, self._panels(batch, channel))
+        sums = self.microkernel.accumulate(k, sums, patches, self._panels(batch, channel), prefetch)
 
         scales = self._at_pixels(op.rows.scales, corner) if op.rows else None
         biases = self._per_channel(self.loaded_bias, batch, channel) if self.loaded_bias else None
