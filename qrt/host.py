@@ -41,15 +41,19 @@ _X86_FEATURES = {
     "avx512vl": (7, 0, _EBX, 31, _ZMM),
     "avx512vbmi": (7, 0, _ECX, 1, _ZMM),
     "avx512vnni": (7, 0, _ECX, 11, _ZMM),
+    "avx512bf16": (7, 1, _EAX, 5, _ZMM),
 }
+_AMD = int.from_bytes(b"Auth", "little")  # leaf 0's ebx, with which "AuthenticAMD" starts
 
 _AT_HWCAP, _AT_HWCAP2 = 16, 26
 _ARMV7_NEON = 12  # its bit of AT_HWCAP in a 32-bit process
 # Linux's auxiliary vector and its bit (asm/hwcap.h), macOS's sysctl, and Windows' PF_ARM_ number.
 _ARM_FEATURES = {
     "rdm": (_AT_HWCAP, 12, b"hw.optional.arm.FEAT_RDM", 43),  # The dot product came after it.
+    "fullfp16": (_AT_HWCAP, 10, b"hw.optional.arm.FEAT_FP16", 43),  # It comes with the dot product.
     "dotprod": (_AT_HWCAP, 20, b"hw.optional.arm.FEAT_DotProd", 43),
     "i8mm": (_AT_HWCAP2, 13, b"hw.optional.arm.FEAT_I8MM", 66),
+    "bf16": (_AT_HWCAP2, 14, b"hw.optional.arm.FEAT_BF16", 68),
 }
 
 
@@ -93,12 +97,14 @@ def _x86_features() -> frozenset[str]:
 
     last_leaf = ask(_CPUID, 0, 0)[_EAX]
     saved = ask(_XGETBV, 0, 0)[_EAX] if ask(_CPUID, 1, 0)[_ECX] >> _OSXSAVE & 1 else 0
-    return frozenset(
+    found = frozenset(
         name
         for name, (leaf, subleaf, register, bit, state) in _X86_FEATURES.items()
         if leaf <= last_leaf and saved & state == state
         if ask(_CPUID, leaf, subleaf)[register] >> bit & 1
     )
+    # Intel's vdpbf16ps takes at least as long as the two multiply-adds that it stands for.
+    return found if ask(_CPUID, 0, 0)[_EBX] == _AMD else found - {"avx512bf16"}
 
 
 def _arm_has(vector: int, bit: int, sysctl: bytes, windows_number: int) -> bool:

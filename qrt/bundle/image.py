@@ -49,6 +49,7 @@ class StepRecord(NamedTuple):
     row: int  # its first in the table
     reads: tuple[int, ...]  # buffers
     writes: tuple[int, ...]
+    half: str | None  # the format of its products' factors, if they have 16 bits
 
 
 class NumpyRecord(NamedTuple):
@@ -137,7 +138,7 @@ def _manifest(fields: list[Any]) -> Manifest:
         inputs=places(raw.inputs),
         outputs=places(raw.outputs),
         shapes=[None if shape is None else tuple(shape) for shape in raw.shapes],
-        steps=[StepRecord(a, tuple(b), c, tuple(d), tuple(e)) for a, b, c, d, e in raw.steps],
+        steps=[StepRecord(a, tuple(b), c, tuple(d), tuple(e), f) for a, b, c, d, e, f in raw.steps],
         numpy_steps=[NumpyRecord(a, b, places(c), places(d)) for a, b, c, d in raw.numpy_steps],
         loops=[LoopRecord(a, tuple(b), c, d) for a, b, c, d in raw.loops],
         faults=[FaultRecord(*fault) for fault in raw.faults],

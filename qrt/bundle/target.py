@@ -106,15 +106,17 @@ class Target(NamedTuple):
 
 _AVX2 = ("avx2", "fma", "bmi2", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
-_NEON_DOT = ("neon", "rdm", "dotprod")
+_AVX512_VBMI = (*_AVX512, "avx512vnni", "avx512vbmi")
+_NEON_DOT = ("neon", "rdm", "dotprod", "fullfp16")
 
 BEST_FIRST = (
-    Target("icelake-server", "x86_64", "avx512vbmi", (*_AVX512, "avx512vnni", "avx512vbmi")),
+    Target("znver4", "x86_64", "avx512bf16", (*_AVX512_VBMI, "avx512bf16")),
+    Target("icelake-server", "x86_64", "avx512vbmi", _AVX512_VBMI),
     Target("cascadelake", "x86_64", "avx512vnni", (*_AVX512, "avx512vnni")),
     Target("x86-64-v4", "x86_64", "avx512", _AVX512),
     Target("alderlake", "x86_64", "avxvnni", (*_AVX2, "avxvnni")),
     Target("x86-64-v3", "x86_64", "avx2", _AVX2),
-    Target("neoverse-v1", "aarch64", "neoni8mm", (*_NEON_DOT, "i8mm")),
+    Target("neoverse-v1", "aarch64", "neoni8mm", (*_NEON_DOT, "i8mm", "bf16")),
     Target("cortex-a76", "aarch64", "neondot", _NEON_DOT),
     Target("cortex-a72", "aarch64", "neon", ("neon",)),
     Target("x86-64-v2", "x86_64", "generic", ("sse4.1",)),  # Without it, rounding calls libm.
@@ -144,7 +146,8 @@ EXPORTED = (
 """Those that an object file can be made for."""
 
 _SAME_CODE: dict[str, tuple[str, ...]] = {
-    "icelake-server": ("icelake-client", "tigerlake", "sapphirerapids", "znver4", "znver5"),
+    "znver4": ("znver5",),
+    "icelake-server": ("icelake-client", "tigerlake", "sapphirerapids"),
     "cascadelake": ("cooperlake",),
     "x86-64-v4": ("skylake-avx512",),
     "alderlake": ("raptorlake", "meteorlake", "arrowlake"),

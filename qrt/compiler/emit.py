@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from qrt.bundle.cache import MEMORY, Cache
 from qrt.bundle.target import Target
+from qrt.cker.arithmetic.half import Half
 from qrt.compiler import llvm
 from qrt.compiler.ir.kernel import PARAMETERS, Kernel, Op
 from qrt.compiler.memory.views import Buffer
@@ -26,6 +27,7 @@ class Emitted(NamedTuple):
     scratch_bytes: int
     cycles: float
     tasks: int  # into how many shares the work can be split
+    half: Half | None
 
 
 def emit(
@@ -54,6 +56,8 @@ def emit(
 
     code = llvm.compile(modules(), target.architecture, target.features, cache)
     return code.text, {
-        op: Emitted(code.symbols[name_of[op]], k.arguments, k.scratch_bytes, k.cycles, k.tasks)
+        op: Emitted(
+            code.symbols[name_of[op]], k.arguments, k.scratch_bytes, k.cycles, k.tasks, k.half
+        )
         for op, k in kernels.items()
     }

@@ -71,10 +71,10 @@ class StepTable:
                 self._add_row(table.LEAVE)
             else:
                 continue
-            numbers = (tuple(dict.fromkeys(map(buffers.number, own))) for own in (reads, writes))
-            self.records.append(
-                StepRecord(step.kind, tuple(step.operators), self.starts[step], *numbers)
-            )
+            read, written = (tuple(dict.fromkeys(map(buffers.number, x))) for x in (reads, writes))
+            half = kernels[step].half if isinstance(step, Op) else None
+            record = step.kind, tuple(step.operators), self.starts[step], read, written
+            self.records.append(StepRecord(*record, half and half.value))
         self._add_row(table.LEAVE)
 
     def _add_row(self, action: int, cycles: float = 0, **fields: int) -> None:

@@ -14,11 +14,13 @@ from qrt.compiler.steps import NumpyStep
 from qrt.compiler.targets import Isa
 from qrt.graph import OMITTED, Tensor, extents
 from qrt.graph.extents import Extent, Size, Variable
+from qrt.numerics import HALF
 from qrt.planning.configure import Call, Configuration, ConfiguredGraph
 from qrt.planning.constant_channels import (
     seems_to_have_constant_channels,
     without_constant_channels,
 )
+from qrt.planning.front_end import past_the_front_end
 
 _BYTES_PER_WORD = 4
 
@@ -81,9 +83,12 @@ class _Scheduler:
         return [self._view(callee, at) for at in callee.graph.outputs]
 
     def _add_calls(self, configured: ConfiguredGraph) -> None:
-        lowering = self.lowering
+        lowering, dot = self.lowering, self.lowering.isa.half_dot
+        wants_half = self._configuration.request.precision == HALF
+        in_half = past_the_front_end(configured) if dot and wants_half else set()
         for call in configured.calls:
             lowering.begin(call.index, call.subject, is_live=call.is_live)
+            lowering.half = dot.half if dot and call.number in in_half else None
             self._read_variables(call.sizes)
             lowering.guard(call.guards)
             if not (self._is_native and call.layer and self._lower(configured, call, call.layer)):

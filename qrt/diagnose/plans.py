@@ -17,6 +17,7 @@ class StepInfo:
     reads: tuple[int, ...]  # buffers
     writes: tuple[int, ...]
     target: int | None  # the step that a jump goes to
+    half: str | None  # the format of its products' factors, if they have 16 bits
 
 
 @dataclass(frozen=True)
@@ -50,8 +51,9 @@ def describe_plan(plan: Instance, graph: Graph) -> PlanInfo:
             reads,
             writes,
             target(row),
+            half,
         )
-        for kind, layers, row, reads, writes in records
+        for kind, layers, row, reads, writes, half in records
     ]
     regions = plan.manifest.regions
     buffers = [

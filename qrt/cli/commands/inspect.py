@@ -20,7 +20,7 @@ from qrt.diagnose.inspection import (
     inspect_model,
     inspect_plan,
 )
-from qrt.diagnose.plans import PlanInfo
+from qrt.diagnose.plans import PlanInfo, StepInfo
 from qrt.format import load
 from qrt.graph import Quantization
 
@@ -131,7 +131,7 @@ def _show_plan(plan: PlanInfo) -> None:
     steps = [
         (
             number,
-            step.kind if step.target is None else f"{step.kind} to {step.target}",
+            _kind_of(step),
             " + ".join(f"{at} {name}" for at, name in zip(step.layers, step.operators)),
             " ".join(map(str, step.reads)),
             " ".join(map(str, step.writes)),
@@ -201,3 +201,9 @@ def _quantization(quantization: Quantization | None) -> str:
 
 def _amount(count: int | None, unit: str = "") -> str:
     return "unknown" if count is None else f"{count:,}{unit}"
+
+
+def _kind_of(step: StepInfo) -> str:
+    if step.target is not None:
+        return f"{step.kind} to {step.target}"
+    return f"{step.kind} in {step.half}" if step.half else step.kind

@@ -38,6 +38,7 @@ _ATANH_TERMS = {F32: 5, F64: 12}  # enough for the type, with |z| < 0.172
 # Polynomial coefficients, highest power first.
 _EXPM1_TAIL = (0.00139466522, 0.00836658079, 0.0416662798, 0.16666543, 0.5)  # (e^r - 1 - r) / r^2
 _EXP2 = (0.00132764717, 0.00967554154, 0.0555071328, 0.240221197, 0.693146967, 1.0)  # 2^r
+_COARSE_EXP2 = (0.238428936, 0.703448006, 1.00044314)  # within 0.18%
 _LOG2_NORMAL_TAIL = (  # log2 of the normal distribution's tail beyond a, for a up to 6
     *(2.50356898e-05, -0.0006991776, 0.00785384568, -0.0530703826),
     *(-0.459014013, -1.15112886, -0.999999547),
@@ -102,14 +103,15 @@ def exp_of_negative(x: Value) -> Value:
     return (x < _EXP_UNDERFLOWS).select(0, scale.multiply_add(expm1_r, scale))
 
 
-def attention_weight(x: Value, beta: float) -> Value:
+def attention_weight(x: Value, beta: float, *, coarse: bool = False) -> Value:
     """e^(beta x) for x <= 0, beside a largest weight of 1, so only the absolute error is small.
 
     A negligible weight is zero, or its products with the values would be denormal, which is slow.
+    A `coarse` one is only as accurate as a bfloat16.
     """
     factor = beta * math.log2(math.e)
     minus_n, scale = _nearest_power_of_two(x, factor)
-    weight = polynomial(x.multiply_add(factor, minus_n), _EXP2) * scale
+    weight = polynomial(x.multiply_add(factor, minus_n), _COARSE_EXP2 if coarse else _EXP2) * scale
     return (x < _LOG2_NEGLIGIBLE_WEIGHT / factor).select(0, weight)
 
 

@@ -15,6 +15,7 @@ import numpy as np
 from qrt.bundle.spaces import aligned
 from qrt.bundle.table import SHARE_BITS
 from qrt.bundle.target import ARCHITECTURES, Target
+from qrt.cker.arithmetic.half import Half
 from qrt.compiler.ir.builder import Builder
 from qrt.compiler.ir.expansions import expansions_for
 from qrt.compiler.ir.loaded import Loaded
@@ -55,6 +56,7 @@ class Kernel(Builder):
         self.scratch_bytes = 0
         self.cycles = 0.0  # a rough cost, which decides what is worth a second thread
         self.tasks = 1  # into how many shares the work can be split
+        self.half: Half | None = None  # the format of its products' factors, if they have 16 bits
         self._is_unshared = False
         self._finishers: list[Callable[[], None]] = []
         self._pointers: dict[Buffer, Pointer] = {}

@@ -10,7 +10,7 @@ import numpy as np
 from qrt.compiler.ir.expression import Expression, evaluate
 from qrt.compiler.ir.kernel import Kernel
 from qrt.compiler.ir.loaded import Loaded
-from qrt.compiler.ir.values import U8, UNUSED, Index, Pointer, Value, next_power_of_two
+from qrt.compiler.ir.values import HALF, U8, UNUSED, Index, Pointer, Value, next_power_of_two
 from qrt.compiler.memory.views import Frame, View, ceil_div
 from qrt.compiler.targets import Isa
 from qrt.compiler.targets.portable import sign_offset, with_sign
@@ -82,7 +82,7 @@ class Tile:
 
     def store(self, destination: Destination, pieces: Sequence[Piece], value: Value) -> None:
         """Pieces that adjoin in memory leave in one store."""
-        value = with_sign(value, destination.buffer.dtype)
+        value = as_stored(self.k, value, destination.buffer.dtype)
         step = destination.strides[-1] if isinstance(destination, View) else 1
         runs: list[tuple[Pointer, list[int]]] = []
         for piece in pieces:
@@ -115,6 +115,11 @@ class Tile:
             self._origins[destination, phase] = self.k.at(destination.planes, place)
         distance = _distance((down, 0, right, channel), destination.planes)
         return self._origins[destination, phase] + distance
+
+
+def as_stored(k: Kernel, value: Value, dtype: np.dtype) -> Value:
+    """For a buffer of that type."""
+    return k.isa.to_half(value) if dtype == HALF else with_sign(value, dtype)
 
 
 def _distance(delta: tuple[int, ...], view: View) -> int:

@@ -24,7 +24,11 @@ if TYPE_CHECKING:
 BOOL, U8, I8, I16, U32, I32, U64, I64, F16, F32, F64 = map(
     np.dtype, ("?", "u1", "i1", "i2", "u4", "i4", "u8", "i8", "f2", "f4", "f8")
 )
-_TYPE_NAMES = {BOOL: "i1", F16: "half", F32: "float", F64: "double"}
+HALF = np.dtype("u2")
+"""The bits of a 16-bit float, in the format of the instruction set's `half_dot`."""
+
+BFLOAT = np.dtype("V2")  # NumPy has no such type. Only intrinsics take it.
+_TYPE_NAMES = {BOOL: "i1", BFLOAT: "bfloat", F16: "half", F32: "float", F64: "double"}
 
 Operand: TypeAlias = "Value | int | float | np.ndarray | np.generic"
 Index: TypeAlias = "Value | int"
@@ -183,7 +187,7 @@ class Value:
             return Value(self.code, self.name, dtype, self.lanes)
         grows = dtype.itemsize > source.itemsize or source == BOOL
         if source.kind == "f":
-            opcode = ("fpext" if grows else "fptrunc") if dtype.kind == "f" else "fptosi"
+            opcode = "fptosi" if dtype.kind in "iu" else "fpext" if grows else "fptrunc"
         elif dtype.kind == "f":
             opcode = "sitofp" if source.kind == "i" else "uitofp"
         else:

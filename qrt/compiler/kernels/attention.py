@@ -1,6 +1,7 @@
 """Float attention: two products with a softmax between them, a few rows at a time.
 
-Neither form packs the keys or the values, so a KV cache is read where it lies, in either layout.
+In float32 neither form packs the keys or the values, so a KV cache is read where it lies, in either
+layout.
 """
 
 from __future__ import annotations
@@ -9,18 +10,20 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
+from qrt.cker.arithmetic.half import Half
 from qrt.compiler.ir import assume, costs, functions
 from qrt.compiler.ir import expression as expressions
 from qrt.compiler.ir.expression import Expression
-from qrt.compiler.ir.kernel import Kernel, start_within
+from qrt.compiler.ir.kernel import Kernel, Op, start_within
 from qrt.compiler.ir.tile import Destination, Piece, Tile
 from qrt.compiler.ir.values import (
     F32,
+    HALF,
     I32,
     I64,
     Index,
@@ -32,7 +35,9 @@ from qrt.compiler.ir.values import (
 )
 from qrt.compiler.kernels.elementwise import Writer, write_registers
 from qrt.compiler.kernels.microkernel import Prefetch
+from qrt.compiler.kernels.packing import Pack, WeightLayout
 from qrt.compiler.memory.views import Buffer, View, ceil_div
+from qrt.compiler.targets import Isa
 from qrt.graph.extents import capacities, capacity, is_live
 
 _LOWEST = float(np.finfo(F32).min)  # the first peak: finite, so that -inf less the peak is -inf
@@ -66,13 +71,22 @@ class Attention(Writer):
     values: View  # [*batch, column, key]
     value_scale: float
     rows_in_lanes: bool  # which takes at least a register of rows, and float keys and values
+    in_bfloat16: bool = False  # which takes rows in lanes, and an even depth
+    packed: tuple[View, View] | None = None  # the keys and the values, once that form is tiled
 
     def accepts(self, place: Destination) -> bool:
         return isinstance(place, View) and super().accepts(place)
 
     def reads(self) -> list[Buffer]:
-        views = (self.queries, self.keys, self.values, *(self.spans or ()))
+        views = (self.queries, *(self.packed or (self.keys, self.values)), *(self.spans or ()))
         return super().reads() + [x.buffer for x in (*views, *expressions.views(self.logits))]
+
+    def tiled(self, isa: Isa) -> list[Op]:
+        if not self.in_bfloat16:
+            return [self]
+        packs = [Pack.of(x, _in_pairs(x, isa.lanes)) for x in (self.keys, self.values)]
+        keys, values = (x.target.broadcast_to((*self.shape[:-2], *x.layout.shape)) for x in packs)
+        return [*packs, replace(self, packed=(keys, values))]
 
     def emit(self, k: Kernel) -> None:
         others = expressions.views(self.logits)
@@ -80,7 +94,26 @@ class Attention(Writer):
         assume.contiguous_either_way(self.keys, self.values)
         assume.contiguous_or_broadcast(*others, axis=-2 if self.rows_in_lanes else -1)
         assume.fit(self.queries, self.keys, self.values, *others, *self.views())
-        (_Strips if self.rows_in_lanes else _SingleRows)(k, self).emit()
+        strips = _HalfStrips if self.in_bfloat16 else _Strips
+        (strips if self.rows_in_lanes else _SingleRows)(k, self).emit()
+
+
+def _in_pairs(matrices: View, lanes: int) -> WeightLayout:
+    rows, terms = matrices.shape[-2:]
+    return WeightLayout(
+        channels=rows,
+        lanes=lanes,
+        terms=2,
+        halves=1,
+        runs=1,
+        run=terms,
+        dots=ceil_div(terms, 2),
+        runs_interleave=False,
+        dtype=HALF,
+        offset=0,
+        padding=0,
+        half=Half.BFLOAT16,
+    )
 
 
 class _Emitter:
@@ -117,8 +150,8 @@ class _Emitter:
 
         return expressions.evaluate(self.k, self.op.logits, load, scores)
 
-    def exponential(self, logits: Value, peak: Value) -> Value:
-        return functions.attention_weight(logits - peak, self.op.beta)
+    def exponential(self, logits: Value, peak: Value, *, coarse: bool = False) -> Value:
+        return functions.attention_weight(logits - peak, self.op.beta, coarse=coarse)
 
     def load_query(self, pointer: Pointer) -> Value:
         query = pointer.load(self.lanes)
@@ -135,12 +168,21 @@ class _Emitter:
         return ceil_div(capacity(size), self.lanes) * self.lanes
 
 
+class _Rows(NamedTuple):
+    """Of keys or values, whose elements a tile broadcasts."""
+
+    starts: list[Pointer]
+    stride: int
+
+
 class _Strips(_Emitter):
     """Each lane holds a row, so the softmax needs no horizontal operation.
 
     A strip of rows meets the keys chunk by chunk, and rescales its sums whenever their peak has
     risen (Milakov and Gimelshein's online softmax). Its scratch is transposed: [any, row].
     """
+
+    terms = 1  # of a sum, that a lane takes at once
 
     def __init__(self, k: Kernel, op: Attention) -> None:
         super().__init__(k, op)
@@ -196,8 +238,8 @@ class _Strips(_Emitter):
     def _begin(self, batch: Sequence[Index], row: Index) -> None:
         k, queries, lanes = self.k, self.op.queries, self.lanes
         for lane in k.range(0, self.height, lanes):
-            for at in k.range(0, self.depth, lanes):
-                source = k.at(queries, (*batch, row + lane, at))
+            for at in k.range(0, self.depth // self.terms, lanes):
+                source = k.at(queries, (*batch, row + lane, at * self.terms))
                 square = [self.load_query(source + n * queries.strides[-2]) for n in range(lanes)]
                 target = self.queries + (at * self.height + lane)
                 for n, line in enumerate(k.isa.transpose(square)):
@@ -209,26 +251,37 @@ class _Strips(_Emitter):
             self._store(peaks, 0, [k.constant(_LOWEST, F32, lanes)] * self.registers)
 
     def _multiply(
-        self, sums: list[Value], lines: Pointer, count: Index, rows: list[Pointer], stride: int
+        self, sums: list[Value], lines: Pointer, count: Index, rows: _Rows
     ) -> list[list[Value]]:
         """For each of `rows`, its elements times the first `count` lines, added to its sums."""
         k, n = self.k, self.registers
         for at in k.range(0, count, 1, sums):
-            line, offset = self._load(lines, at), at * stride
-            for first, row in zip(range(0, len(sums), n), rows):
+            line, offset = self._load(lines, at), at * rows.stride
+            for first, row in zip(range(0, len(sums), n), rows.starts):
                 factor = self.k.isa.broadcast_float(row + offset)
                 own = sums[first : first + n]
-                sums[first : first + n] = [x.multiply_add(factor, y) for x, y in zip(line, own)]
+                sums[first : first + n] = [self._added(y, factor, x) for x, y in zip(line, own)]
         return [sums[first : first + n] for first in range(0, len(sums), n)]
+
+    def _added(self, total: Value, factor: Value, line: Value) -> Value:
+        return line.multiply_add(factor, total)
+
+    def _keys(self, batch: Sequence[Index], numbers: Sequence[Index]) -> _Rows:
+        keys = self.op.keys
+        return _Rows([self.k.at(keys, (*batch, key)) for key in numbers], keys.strides[-1])
+
+    def _values(self, batch: Sequence[Index], column: Index, width: int, start: Value) -> _Rows:
+        values = self.op.values
+        first = self.k.at(values, (*batch, column, start))
+        return _Rows([first + n * values.strides[-2] for n in range(width)], values.strides[-1])
 
     def _score(self, batch: Sequence[Index], row: Index, start: Value, count: Value) -> None:
         """A tile that overhangs the chunk repeats its last key."""
-        k, keys = self.k, self.op.keys
+        k, lines = self.k, self.depth // self.terms
         for at in k.range(0, count, self.broadcasts):
             numbers = [start + (count - 1).minimum(at + n) for n in range(self.broadcasts)]
-            rows = [k.at(keys, (*batch, key)) for key in numbers]
             zeros = self.zeros(self.registers * self.broadcasts)
-            tile = self._multiply(zeros, self.queries, self.depth, rows, keys.strides[-1])
+            tile = self._multiply(zeros, self.queries, lines, self._keys(batch, numbers))
             peaks = self._load(self.peaks)
             for n, (key, scores) in enumerate(zip(numbers, tile)):
                 logits = [
@@ -239,10 +292,14 @@ class _Strips(_Emitter):
                 peaks = list(map(k.isa.larger_floats, peaks, logits))
             self._store(self.peaks, 0, peaks)
 
-    def _exponentials(self, logits: list[Value], peaks: list[Value]) -> list[Value]:
+    def _exponentials(
+        self, logits: list[Value], peaks: list[Value], *, coarse: bool = False
+    ) -> list[Value]:
         """As one wide vector, so that its registers take each step together."""
         spare = next_power_of_two(self.registers) - self.registers
-        wide = self.exponential(*(concatenate(x + x[:spare]) for x in (logits, peaks)))
+        wide = self.exponential(
+            *(concatenate(x + x[:spare]) for x in (logits, peaks)), coarse=coarse
+        )
         return wide.split(self.lanes)[: self.registers]
 
     def _exponentiate(self, count: Value) -> None:
@@ -250,21 +307,25 @@ class _Strips(_Emitter):
         corrections = self._exponentials(self._load(self.earlier_peaks), peaks)
         self._store(self.earlier_peaks, 0, peaks)
         self._store(self.corrections, 0, corrections)
+        totals, earlier = self._weigh(count, peaks), self._load(self.totals)
+        self._store(self.totals, 0, list(map(Value.multiply_add, earlier, corrections, totals)))
+
+    def _weigh(self, count: Value, peaks: list[Value]) -> list[Value]:
+        """Turn the scores into the values' weights, and give their totals."""
         totals = self.zeros(self.registers)
         for at in self.k.range(0, count, 1, totals):
             exponentials = self._exponentials(self._load(self.scores, at), peaks)
             self._store(self.scores, at, exponentials)
             totals[:] = map(operator.add, totals, exponentials)
-        earlier = self._load(self.totals)
-        self._store(self.totals, 0, list(map(Value.multiply_add, earlier, corrections, totals)))
+        return totals
 
     def _accumulate(self, batch: Sequence[Index], start: Value, count: Value) -> None:
-        k, values = self.k, self.op.values
-        for column, width in _pieces(k, self.columns, self.broadcasts):
-            first = k.at(values, (*batch, column, start))
-            rows = [first + n * values.strides[-2] for n in range(width)]
+        lines = divmod(count + (self.terms - 1), self.terms)[0]
+        for column, width in _pieces(self.k, self.columns, self.broadcasts):
             zeros = self.zeros(self.registers * width)
-            tile = self._multiply(zeros, self.scores, count, rows, values.strides[-1])
+            tile = self._multiply(
+                zeros, self.scores, lines, self._values(batch, column, width, start)
+            )
             corrections = self._load(self.corrections)
             for n, sums in enumerate(tile):
                 earlier = self._load(self.sums, column + n)
@@ -282,6 +343,63 @@ class _Strips(_Emitter):
                     (x, [Piece(0, width, (n, 0))]) for n, x in enumerate(k.isa.transpose(square))
                 ]
                 write_registers(Tile(k, (*batch, row + lane, column)), self.op, results, _as_is)
+
+
+class _HalfStrips(_Strips):
+    """Each lane of a line holds two neighbouring terms in bfloat16, as the bits of one float32."""
+
+    terms = 2
+
+    def __init__(self, k: Kernel, op: Attention) -> None:
+        super().__init__(k, op)
+        assert op.packed and k.isa.half_dot
+        (self.packed_keys, self.packed_values), self.dot = op.packed, k.isa.half_dot
+        k.half = self.dot.half
+
+    def span(self, batch: Sequence[Index], row: Index, rows: int) -> tuple[Value, Value]:
+        """From the start of a pair."""
+        first, last = super().span(batch, row, rows)
+        return first & -self.terms, last
+
+    def load_query(self, pointer: Pointer) -> Value:
+        both = [_Strips.load_query(self, pointer + at) for at in (0, self.lanes)]
+        return self.k.isa.to_half(concatenate(both)).view(F32)
+
+    def _added(self, total: Value, factor: Value, line: Value) -> Value:
+        return self.dot.accumulate(total, factor.view(HALF), line.view(HALF))
+
+    def _in_panels(
+        self, packed: View, batch: Sequence[Index], rows: Sequence[Index], pair: Index
+    ) -> _Rows:
+        places = (divmod(row, self.lanes) for row in rows)
+        starts = [self.k.at(packed, (*batch, panel, pair)).view(F32) + n for panel, n in places]
+        return _Rows(starts, self.lanes)
+
+    def _keys(self, batch: Sequence[Index], numbers: Sequence[Index]) -> _Rows:
+        return self._in_panels(self.packed_keys, batch, numbers, 0)
+
+    def _values(self, batch: Sequence[Index], column: Index, width: int, start: Value) -> _Rows:
+        columns = [column + n for n in range(width)]
+        return self._in_panels(self.packed_values, batch, columns, start >> 1)
+
+    def _weigh(self, count: Value, peaks: list[Value]) -> list[Value]:
+        """The weights are cut off, not rounded. Their totals have the same bias, which cancels."""
+        k, lanes, totals = self.k, self.lanes, self.zeros(self.registers)
+        self._store(self.scores, count, [k.constant(-math.inf, F32, lanes)] * self.registers)
+        ones = k.constant(Half.BFLOAT16.bits(np.ones(1, F32)), HALF, 2 * lanes).view(F32)
+        upper_halves = [at + side for at in range(1, 2 * lanes, 2) for side in (0, 2 * lanes)]
+        for pair in k.range(0, (count + 1) >> 1, 1, totals):
+            even, odd = (
+                self._exponentials(self._load(self.scores, pair * 2 + n), peaks, coarse=True)
+                for n in (0, 1)
+            )
+            line = [
+                a.view(HALF).shuffle(upper_halves, b.view(HALF)).view(F32)
+                for a, b in zip(even, odd)
+            ]
+            self._store(self.scores, pair, line)
+            totals[:] = [self._added(total, ones, x) for total, x in zip(totals, line)]
+        return totals
 
 
 class _Product(NamedTuple):

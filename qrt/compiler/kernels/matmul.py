@@ -144,7 +144,7 @@ class Matmul(Writer):
         excess = op.excess(dot)
         microkernel = op._microkernel(isa, dot, runs, run, excess)
         # Where float weights run along the channels, each row is already a row of every panel.
-        are_in_order = op.weights.dtype == F32 and op.weights.strides[-2] == 1 and len(runs) == 1
+        are_in_order = dot.weight_type == F32 and op.weights.strides[-2] == 1 and len(runs) == 1
         if are_in_order and not op.weights.is_constant:
             return [replace(op, tiling=Tiling(microkernel, op.weights, None, 0, frames))]
         pack = Pack.of(op.weights, microkernel.layout(channels, len(runs), run))
@@ -153,7 +153,7 @@ class Matmul(Writer):
 
     def _dot(self, isa: Isa) -> Dot:
         """The choice ignores the pixels, so that all of a model's shapes share packed weights."""
-        dot, matrix = dot_for(isa, self.source.dtype), isa.matrix_dot
+        dot, matrix = dot_for(isa, self.source.buffer.dtype), isa.matrix_dot
         has_panels = capacity(self.shape[-1]) > isa.lanes
         if not (matrix and has_panels and matrix.input_type == dot.input_type):
             return dot
@@ -169,7 +169,7 @@ class Matmul(Writer):
         # With one register of channels the loads set the pace, so a tall tile shares its rows.
         runs_are_rows = set(np.diff(runs)) == {self.source.strides[-2]}
         shares_rows = runs_are_rows and len(runs) <= MOST_SHARED_ROWS and shape[-1] <= isa.lanes
-        shared_rows = len(runs) if shares_rows and not is_int16 else 1
+        shared_rows = len(runs) if shares_rows and not (is_int16 or dot.word_terms) else 1
         dots = len(runs) * ceil_div(capacity(run), dot.depth)
         tile = choose_tile(isa, dot, shape[-3:], dots, shared_rows)
         walk = Walk.over(runs, run, dot, tile, is_int16)

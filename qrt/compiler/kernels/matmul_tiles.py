@@ -63,7 +63,7 @@ def choose_tile(isa: Isa, dot: Dot, output: Shape, dots: int, shared_rows: int) 
             inputs = (rows + shared_rows - 1) * columns / shared_rows
             hidden = inputs * costs.hidden_input + weights * costs.hidden_weights
             cycles_per_dot = hidden + max(
-                accumulators * costs.dot(dot.weight_type.itemsize),
+                accumulators * dot.cycles(costs),
                 (inputs + weights) * costs.load,
                 weights * cycles_per_weight_register,
                 costs.dot_latency,
@@ -86,7 +86,7 @@ class Walk:
     offsets: np.ndarray
     deltas: Sequence[int]
     iterations: int  # fewer than there are offsets, where the patch's length is live
-    chunks: int = 1  # of equally many iterations, each short enough for its sum to fit 32 bits
+    chunks: int = 1  # of equally many iterations, each short enough for the dot product's sum
 
     @classmethod
     def over(cls, runs: Sequence[int], run: int, dot: Dot, tile: TileShape, is_int16: bool) -> Walk:
@@ -98,8 +98,8 @@ class Walk:
         if tile.shared_rows > 1:
             return cls(within, runs, len(within))
         offsets = np.add.outer(runs, within).astype(I64)
-        if is_int16:
-            chunks = ceil_div(offsets.size * dot.depth, INT16_TERMS)
+        if most_terms := INT16_TERMS if is_int16 else dot.word_terms:
+            chunks = ceil_div(offsets.size * dot.depth, most_terms)
             padded = np.pad(offsets.ravel(), (0, -offsets.size % chunks))
             return cls(padded, [0], len(padded), chunks)
         unroll = max(n for n in _unroll_factors(dot, tile) if len(within) % n == 0)
@@ -125,6 +125,8 @@ def _unroll_factors(dot: Dot, tile: TileShape) -> list[int]:
     if dot.by_element:
         return list(factors[: dot.most_unrolled])
     is_small_float = (
-        dot.weight_type == F32 and tile.registers > 1 and tile.accumulators <= _SMALL_FLOAT_TILE
+        dot.accumulator_type == F32
+        and tile.registers > 1
+        and tile.accumulators <= _SMALL_FLOAT_TILE
     )
     return [n for n in factors if is_small_float or (n - 1) * tile.accumulators <= _MOST_ADDED_DOTS]

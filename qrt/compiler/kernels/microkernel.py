@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from qrt.cker.arithmetic.half import Half
 from qrt.compiler.ir.kernel import Kernel
 from qrt.compiler.ir.values import I32, I64, U8, Index, Pointer, Value, concatenate
 from qrt.compiler.kernels.matmul_tiles import TileShape, Walk
@@ -88,6 +89,7 @@ class Microkernel:
             offset=0 if widens_on_load else self.offset,
             padding=self.offset if widens_on_load else 0,
             only_block=self.block if self.isa.prefers_size else 0,
+            half=self.dot.half,
         )
 
     def panels(self, packed: Pointer, layout: WeightLayout, channel: Index) -> Panels:
@@ -126,17 +128,20 @@ class Microkernel:
     ) -> list[Value]:
         """The accumulators are listed by patch, then by register.
 
-        int16 inputs could overflow a long sum, so it moves to 64 bits chunk by chunk.
+        int16 inputs could overflow a long sum, so it moves to 64 bits chunk by chunk. A sum in
+        float16 moves to float32 in the same way.
         """
-        iterations = self.walk.iterations
-        if self.walk.chunks == 1:
+        iterations, is_float16 = self.walk.iterations, self.dot.half is Half.FLOAT16
+        k.half = self.dot.half
+        if self.walk.chunks == 1 and not is_float16:
             return self._reduce(k, initial, patches, weights, 0, iterations, prefetch)
         count = iterations // self.walk.chunks
-        totals = [value.astype(I64) for value in initial]
+        totals = [value if is_float16 else value.astype(I64) for value in initial]
+        widen = k.isa.add_float16s if is_float16 else lambda x: x.astype(I64)
         for first in k.range(0, iterations, count, totals):
-            zeros = [k.constant(0, I32, k.isa.lanes)] * len(totals)
+            zeros = [k.constant(0, self.dot.accumulator_type, k.isa.lanes)] * len(totals)
             parts = self._reduce(k, zeros, patches, weights, first, count, prefetch)
-            totals[:] = [total + part.astype(I64) for total, part in zip(totals, parts)]
+            totals[:] = [total + widen(part) for total, part in zip(totals, parts)]
         return totals
 
     def _reduce(

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from qrt.cker.arithmetic.half import Half
 from qrt.compiler.ir import assume
 from qrt.compiler.ir.kernel import Foldable, Kernel
 from qrt.compiler.ir.scalar import lanes_below
@@ -42,6 +43,7 @@ class WeightLayout:
     offset: int  # taken from each weight
     padding: int  # the packed weight that the dot product sees as zero
     only_block: int = 0  # If not 0, it has only the panels that tiles of so many channels read.
+    half: Half | None = None  # what float32 weights are rounded to
 
     @property
     def first_channels(self) -> np.ndarray:
@@ -103,7 +105,8 @@ class Pack(Foldable):
     def fold(self, source: np.ndarray) -> np.ndarray:
         layout = self.layout
         channels = np.add.outer(layout.first_channels, np.arange(layout.lanes))
-        rows = source.take(channels.ravel(), axis=-2, mode="clip").astype(layout.dtype, copy=False)
+        rows = source.take(channels.ravel(), axis=-2, mode="clip")
+        rows = layout.half.bits(rows) if layout.half else rows.astype(layout.dtype, copy=False)
         rows -= np.array(layout.offset).astype(layout.dtype)
         rows = self._padded(rows.reshape(-1, layout.runs, layout.run), -layout.run % layout.terms)
         if layout.runs_interleave:
@@ -154,7 +157,9 @@ class Pack(Foldable):
         for dot in k.range(layout.runs * capacity(ceil_div(layout.run, layout.terms)), dots):
             (target + dot * width).store(layout.padding, width)
 
-    def _load(self, pointer: Pointer, count: int) -> Value:
+    def _load(self, k: Kernel, pointer: Pointer, count: int) -> Value:
+        if self.layout.half:
+            return k.isa.to_half(pointer.load(count))
         weights = with_sign(pointer.load(count), self.source.dtype).astype(self.layout.dtype)
         return weights - self.layout.offset if self.layout.offset else weights
 
@@ -172,7 +177,7 @@ class Pack(Foldable):
         dots, word = ceil_div(layout.run, layout.terms), layout.word
         for first_dot in k.cover(dots, layout.lanes):
             first = first_dot * layout.terms
-            loaded = [self._load(row + first, width) for row in rows]
+            loaded = [self._load(k, row + first, width) for row in rows]
             if not same(layout.run % layout.terms, 0):
                 inside = lanes_below(k, k.alike(layout.run)[0] - first, width)
                 loaded = [inside.select(weights, layout.padding) for weights in loaded]
@@ -193,7 +198,7 @@ class Pack(Foldable):
             for term in range(layout.terms):
                 at = k.alike(dot * layout.terms + term)[0]
                 row = source + (channel + at.minimum(layout.run - 1) * self.source.strides[-1])
-                weights = self._load(row, layout.lanes)
+                weights = self._load(k, row, layout.lanes)
                 is_inside = (at < layout.run).splat(layout.lanes)
                 rows.append(is_inside.select(weights, layout.padding) if term else weights)
             (target + layout.dot_number(run, dot) * width).store(

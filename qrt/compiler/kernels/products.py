@@ -26,7 +26,7 @@ from qrt.compiler.ir.float_rescale import FloatRescale
 from qrt.compiler.ir.fma_rescale import FmaRescale
 from qrt.compiler.ir.kernel import Kernel
 from qrt.compiler.ir.top_byte_rescale import TopByteRescale, narrow_top_bytes
-from qrt.compiler.ir.values import F32, I32, I64, U8, Index, Pointer, Value
+from qrt.compiler.ir.values import F32, HALF, I32, I64, U8, Index, Pointer, Value
 from qrt.compiler.kernels.elementwise import Writer
 from qrt.compiler.memory.views import Buffer, View
 from qrt.compiler.targets import Isa
@@ -102,6 +102,8 @@ class TableColumns(requantize.Columns):
 
 
 def dot_for(isa: Isa, dtype: np.dtype) -> Dot:
+    if dtype == HALF and isa.half_dot:
+        return isa.half_dot
     return {1: isa.byte_dot, 2: isa.word_dot, 4: isa.float_dot}[dtype.itemsize]
 
 

@@ -17,18 +17,28 @@ from typing import NamedTuple
 
 import numpy as np
 
+from qrt.cker.arithmetic.half import Half
 from qrt.cker.arithmetic.products import Arithmetic
 from qrt.compiler.ir import assume
 from qrt.compiler.ir import expression as expressions
 from qrt.compiler.ir.kernel import Kernel, Op, start_within
-from qrt.compiler.ir.tile import Piece, Tile
-from qrt.compiler.ir.values import F32, Index, Pointer, Value, minimum, next_power_of_two, unravel
+from qrt.compiler.ir.tile import Piece, Tile, as_stored
+from qrt.compiler.ir.values import (
+    F32,
+    HALF,
+    Index,
+    Pointer,
+    Value,
+    minimum,
+    next_power_of_two,
+    unravel,
+)
 from qrt.compiler.kernels.elementwise import Writer, write_registers
 from qrt.compiler.kernels.matmul import RowQuantization
 from qrt.compiler.kernels.matmul_tiles import Walk, choose_tile
 from qrt.compiler.kernels.microkernel import CACHE_LINE, Microkernel, Panels, Prefetch
 from qrt.compiler.kernels.packing import WeightLayout
-from qrt.compiler.kernels.products import Accumulation, ChannelTable, weight_zero_point
+from qrt.compiler.kernels.products import Accumulation, ChannelTable, dot_for, weight_zero_point
 from qrt.compiler.kernels.winograd_filters import TransformFilters
 from qrt.compiler.kernels.winograd_transforms import Transform, gain, multiply
 from qrt.compiler.memory.views import Buffer, View, ceil_div
@@ -41,7 +51,7 @@ _TILES_PER_STREAMED_WEIGHT = 32  # enough arithmetic to hide the reading of a we
 
 
 def dot_for_points(isa: Isa, dtype: np.dtype) -> Dot:
-    return isa.float_dot if dtype == F32 else isa.word_dot
+    return dot_for(isa, dtype) if dtype in (F32, HALF) else isa.word_dot
 
 
 class FilterBounds(NamedTuple):
@@ -88,6 +98,7 @@ class Winograd(Writer):
     rows: RowQuantization | None  # one for each image
     down: Transform
     across: Transform
+    half: Half | None = None  # what the transformed inputs and filters are rounded to
     tiling: Tiling | None = None  # once it is tiled
 
     @property
@@ -103,7 +114,8 @@ class Winograd(Writer):
 
     def tiled(self, isa: Isa) -> list[Op]:
         channels, *_, depth = self.weights.shape
-        dot, tiles = dot_for_points(isa, self.source.dtype), math.prod(capacities(self.grid))
+        dot = dot_for_points(isa, HALF if self.half else self.source.dtype)
+        tiles = math.prod(capacities(self.grid))
         tile = choose_tile(isa, dot, (1, tiles, channels), ceil_div(depth, dot.depth), 1)
         walk = Walk.over((0,), depth, dot, tile, is_int16=False)
         microkernel = Microkernel(isa, dot, tile, walk, weight_zero_point(self.arithmetic))
@@ -139,7 +151,8 @@ class _Emitter:
         self.weights_stay_cached = tiling.weights.buffer.nbytes <= k.isa.weight_cache_bytes
 
         input_type, sum_type = microkernel.dot.input_type, microkernel.dot.accumulator_type
-        register = k.isa.vector_bytes // input_type.itemsize
+        self.transform_type = F32 if op.half else input_type
+        register = k.isa.vector_bytes // self.transform_type.itemsize
         self.input_lanes = min(register, next_power_of_two(self.depth))
         self.input_pitch = ceil_div(self.depth, self.input_lanes) * self.input_lanes
         if self.input_pitch * input_type.itemsize >= 8 * CACHE_LINE:
@@ -212,18 +225,19 @@ class _Emitter:
     def _transform_inputs(self, corner: list[Index], target: Pointer) -> None:
         k, down, across, lanes = self.k, self.op.down, self.op.across, self.input_lanes
         image, y, x = corner[0], corner[1] * down.stride, corner[2] * across.stride
-        first, halfway = k.at(self.op.source, (image, y, x)), self.halfway.view(target.dtype)
+        first, halfway = k.at(self.op.source, (image, y, x)), self.halfway.view(self.transform_type)
         rows = [self._source_offset(1, y, row) for row in range(down.span)]
         for channel in k.range(0, self.depth, lanes):
             for column in k.range(0, across.span):
                 top = first + channel + self._source_offset(2, x, column)
-                values = [(top + row).load(lanes).astype(target.dtype) for row in rows]
+                values = [(top + row).load(lanes).astype(halfway.dtype) for row in rows]
                 results = multiply(down.inputs, values)
                 _store(halfway + column * lanes, across.span * lanes, results)
             for row in k.range(0, down.points):
                 values = _load(halfway + row * (across.span * lanes), lanes, across.span, lanes)
                 start = target + channel + row * (across.points * self.point_pitch)
-                _store(start, self.point_pitch, multiply(across.inputs, values))
+                points = [as_stored(k, x, target.dtype) for x in multiply(across.inputs, values)]
+                _store(start, self.point_pitch, points)
 
     def _multiply(self, block: Index, passes: Index) -> None:
         """The group's products for one block of channels."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -39,12 +39,14 @@ class TransformFilters(Foldable):
     def fold(self, source: np.ndarray) -> np.ndarray:
         """Integers stay below 2^15, so float32 holds them exactly."""
         panels, down, across = self.layout
-        taps = Pack.of(self.source, panels).fold(source).reshape(down.taps, across.taps, -1)
+        unrounded = replace(panels, dtype=F32, half=None) if panels.half else panels
+        taps = Pack.of(self.source, unrounded).fold(source).reshape(down.taps, across.taps, -1)
         points = np.empty((down.points, across.points, taps.shape[-1]), panels.dtype)
         for start in range(0, taps.shape[-1], _FILTERS_IN_CACHE):
             some = np.s_[..., start : start + _FILTERS_IN_CACHE]
             columns = _combined(down.filters, taps[some].astype(F32, copy=False))
-            points[some] = _combined(across.filters, columns.swapaxes(0, 1)).swapaxes(0, 1)
+            both = _combined(across.filters, columns.swapaxes(0, 1)).swapaxes(0, 1)
+            points[some] = panels.half.bits(both) if panels.half else both
         return points
 
     def emit(self, k: Kernel) -> None:

@@ -11,6 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from qrt.cker.arithmetic.half import Half
 from qrt.cker.arithmetic.products import Arithmetic, FloatArithmetic, HybridArithmetic
 from qrt.cker.nn.matmul import BatchMatMulParams
 from qrt.cker.softmax import softmax
@@ -41,6 +42,7 @@ HIDING_GAP = 1e8
 zero, unless scores differ by as much."""
 
 _ROWS_TO_PAY_FOR_A_COPY = 512
+_ROWS_TO_PAY_FOR_PACKING = 32
 _SCORES_PER_BAND = 16 << 10
 _LEAST_BANDED_SCORES = 2 * _SCORES_PER_BAND  # Fewer stay in cache anyway.
 _LOWEST = float(np.finfo(F32).min)
@@ -109,7 +111,11 @@ def _add_kernel(lower: Lowering, pattern: Pattern, second: Arithmetic) -> None:
     logits = pattern.logits.of(Computed(F32), lambda x: _along(lower, x, lane_axis))
     beta, result = float(softmax_layer.params.beta), pattern.result
     spans = pattern.mask and _spans(lower, pattern.mask, HIDING_GAP / min(beta, 1))
-    is_read_often = spans is None and capacity(result.shape[-2]) >= _ROWS_TO_PAY_FOR_A_COPY
+    rows, depth = capacity(result.shape[-2]), pattern.queries.shape[-1]
+    in_bfloat16 = (
+        lower.half is Half.BFLOAT16 and rows >= _ROWS_TO_PAY_FOR_PACKING and depth % 2 == 0
+    )
+    is_read_often = spans is None and rows >= _ROWS_TO_PAY_FOR_A_COPY and not in_bfloat16
     # A strip of rows repays a dequantized copy, which single rows would make for each token.
     (keys, key_scale), (values, value_scale) = (
         (x, 1.0) if rows_in_lanes else undequantized(lower, x)
@@ -130,6 +136,7 @@ def _add_kernel(lower: Lowering, pattern: Pattern, second: Arithmetic) -> None:
         values=values,
         value_scale=value_scale,
         rows_in_lanes=rows_in_lanes,
+        in_bfloat16=in_bfloat16,
         expression=Computed(F32),
         destinations=[result],
     )

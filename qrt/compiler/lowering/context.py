@@ -14,7 +14,7 @@ from qrt.compiler.ir import expression as expressions
 from qrt.compiler.ir.expression import Expression, apply
 from qrt.compiler.ir.kernel import Kernel, Routine
 from qrt.compiler.ir.tile import fill_border, has_border_step
-from qrt.compiler.ir.values import I8, I32, I64, U8, Value
+from qrt.compiler.ir.values import HALF, I8, I32, I64, U8, Value
 from qrt.compiler.kernels import elementwise
 from qrt.compiler.kernels.copy import Copy
 from qrt.compiler.kernels.elementwise import Map
@@ -118,6 +118,16 @@ class Lowering(Recorder):
     def contiguous(self, view: View) -> View:
         """The view, or a copy unless neighbours along its last axis adjoin."""
         return self.dense(view, first_axis=-1)
+
+    def halved(self, view: View) -> View:
+        """A dense copy of floats in 16 bits. The Op that makes them stores it too, if it can."""
+
+        def copied() -> View:
+            target = replace(View.new(HALF, view.shape), dtype=view.dtype)
+            self.write(self.fitted(self.contiguous(view)), target)
+            return target
+
+        return self.once((view, HALF), copied)
 
     def fitted(self, view: View) -> View:
         """The view, or a copy if overhanging its live extents would leave its buffer."""
@@ -231,27 +241,37 @@ class Lowering(Recorder):
         self.reusable.paddings[result] = Padding(x, widths, value)
         return result
 
-    def framed(self, x: View, before: Shape, extent: Shape, fill: float, phases: int = 1) -> View:
+    def framed(
+        self,
+        x: View,
+        before: Shape,
+        extent: Shape,
+        fill: float,
+        phases: int = 1,
+        *,
+        halves: bool = False,
+    ) -> View:
         """Images with a border, as a Frame's planes. A PAD with the same value folds into it."""
         x, before = self.reusable.unpadded(x, before, fill)
         batch, height, width, channels = x.shape
         is_inside = all((size >= needed) is True for size, needed in zip((height, width), extent))
         if before == (0, 0) and is_inside and phases == 1:
-            return self.dense(x, first_axis=2).regrouped(batch, height, 1, width, channels)
+            images = self.halved(x) if halves else self.dense(x, first_axis=2)
+            return images.regrouped(batch, height, 1, width, channels)
 
         def planes() -> View:
             require(not is_live([channels]))
             frame = Frame.around(x, before, extent, fill, phases)
-            frame.buffer.dtype = self.stored_type(x.dtype)
+            frame.buffer.dtype = HALF if halves else self.stored_type(x.dtype)
             require(frame.buffer.size <= _MOST_FRAME_GROWTH * x.capacity + _ANY_FRAME_ELEMENTS)
             self.write(self.streamable(x), frame)
             if has_border_step(frame, self.isa):
                 self.routine(functools.partial(_border, frame), [], [frame.planes])
-            if phases == 1 and not (frame.is_live or x.is_constant):
+            if phases == 1 and not (frame.is_live or x.is_constant or halves):
                 self.reusable.in_frames.setdefault(x, frame.interior())
             return frame.planes
 
-        return self.once((x, before, extent, fill, phases), planes)
+        return self.once((x, before, extent, fill, phases, halves), planes)
 
 
 def _border(frame: Frame, k: Kernel, planes: View) -> None:

@@ -23,6 +23,7 @@ from qrt.compiler.ir.values import F32, I8, I32, Value
 from qrt.compiler.kernels.depthwise import MOST_TAPS, Depthwise
 from qrt.compiler.kernels.winograd import Winograd
 from qrt.compiler.lowering.context import Lowering
+from qrt.compiler.lowering.half import takes_half, within_range
 from qrt.compiler.lowering.products import (
     Filters,
     convolve,
@@ -33,7 +34,7 @@ from qrt.compiler.lowering.products import (
 )
 from qrt.compiler.lowering.reductions import padded_extent
 from qrt.compiler.lowering.rules import lowers, require
-from qrt.compiler.lowering.winograd import choose_transforms
+from qrt.compiler.lowering.winograd import choose_transforms, half_of_points
 from qrt.compiler.memory.views import View, ceil_div
 from qrt.compiler.targets.portable import sign_offset
 from qrt.graph.extents import capacities
@@ -59,14 +60,19 @@ def _keeps_float_input(params: ConvParams) -> bool:
 
 def _plain_conv(lower: Lowering, params: ConvParams, x: View, filters: Filters) -> View:
     window, (arithmetic, weights, bias) = params.window, filters
-    result = lower.new(lower.output.dtype, lower.output.shape)
+    (channels, *_, depth), shape = weights.shape, lower.output.shape
+    halves = takes_half(lower, filters, math.prod(weights.shape[1:]), channels, depth)
+    if halves and not choose_transforms(lower.isa, window, filters, x, shape, lower.half):
+        return within_range(lower, filters, x, 1, functools.partial(_half_conv, lower, window))
+    half = lower.half if halves else None
+    result = lower.new(lower.output.dtype, shape)
     if convolve_unpadded(lower, window, filters, x, result):
         return result
     if params.scales_each_pixel:
         images, rows = quantized_input(lower, arithmetic, x, 3)
     else:
         images, rows = padded_images(lower, arithmetic, x, window)
-    transforms = choose_transforms(lower.isa, window, filters, images, result.shape)
+    transforms = choose_transforms(lower.isa, window, filters, images, shape, half)
     if not transforms:
         convolve(lower, window, filters, images, rows, result)
         return result
@@ -83,8 +89,16 @@ def _plain_conv(lower: Lowering, params: ConvParams, x: View, filters: Filters) 
             rows=rows,
             down=transforms[0],
             across=transforms[1],
+            half=half_of_points(half, weights, *transforms),
         )
     )
+    return result
+
+
+def _half_conv(lower: Lowering, window: Window, filters: Filters, x: View) -> View:
+    result = lower.new(F32, lower.output.shape)
+    images, _ = padded_images(lower, filters.arithmetic, x, window, halves=True)
+    convolve(lower, window, filters, images, None, result)
     return result
 
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from qrt import on_demand
+from qrt.cker.arithmetic.half import Half
 from qrt.cker.arithmetic.products import (
     Arithmetic,
     FloatArithmetic,
@@ -24,10 +25,11 @@ from qrt.cker.nn.window import Window
 from qrt.compiler.ir import assume
 from qrt.compiler.ir.expression import Computed
 from qrt.compiler.ir.loaded import Loaded
-from qrt.compiler.ir.values import I8, I16, I32
+from qrt.compiler.ir.values import F32, I8, I16, I32
 from qrt.compiler.kernels.matmul import Matmul, RowQuantization, Taps, takes_inner_products
 from qrt.compiler.kernels.products import dot_for, weight_zero_point, zero_point_as_seen
 from qrt.compiler.lowering.context import Lowering
+from qrt.compiler.lowering.half import takes_half, within_range
 from qrt.compiler.lowering.int16_matmul import int16_product
 from qrt.compiler.lowering.reductions import fold, padded_extent, widened
 from qrt.compiler.lowering.rules import lowers, require
@@ -156,10 +158,11 @@ def quantized_input(
 
 
 def padded_images(
-    lower: Lowering, arithmetic: Arithmetic, x: View, window: Window
+    lower: Lowering, arithmetic: Arithmetic, x: View, window: Window, *, halves: bool = False
 ) -> tuple[View, RowQuantization | None]:
     """x with its padding, as [batch, y, x, channel]. Hybrid padding is quantized with the rest."""
-    planes = lower.framed(x, window.padding, padded_extent(window), input_zero_point(arithmetic))
+    extent, fill = padded_extent(window), input_zero_point(arithmetic)
+    planes = lower.framed(x, window.padding, extent, fill, halves=halves)
     batch, rows, _, columns, channels = planes.shape
     return quantized_input(lower, arithmetic, planes.regrouped(batch, rows, columns, channels), 1)
 
@@ -247,7 +250,9 @@ def _transpose_conv(
         for size, before, step in zip(params.space, window.padding, window.stride)
     )
     widest = Window(reach, (1, 1), (1, 1), (reach[0] - 1, reach[1] - 1), counts)
-    images, rows = padded_images(lower, params.arithmetic, x, widest)
+    channels, *_, depth = weights.shape
+    halves = lower.half is Half.BFLOAT16 and takes_half(lower, filters, depth, channels, depth)
+    images, rows = padded_images(lower, params.arithmetic, x, widest, halves=halves)
     for phase in itertools.product(*map(range, window.stride)):
         source, target, taps = images, result, kernel
         for axis, (first, step, before) in enumerate(zip(phase, window.stride, window.padding), 1):
@@ -301,6 +306,22 @@ def dense(
     return _matrix_product(lower, Filters.of(lower, arithmetic, weights, bias), x, dtype)
 
 
+def _layer(
+    lower: Lowering, arithmetic: Arithmetic, x: View, weights: View, bias: View | None
+) -> View:
+    """`dense` for an operator that is a product, whose factors may be rounded to 16 bits."""
+    channels, depth = weights.shape[-2:]
+    if not takes_half(lower, Filters(arithmetic, weights, bias), depth, channels, depth):
+        return dense(lower, arithmetic, x, weights, bias, lower.output.dtype)
+
+    def product(filters: Filters, x: View) -> View:
+        return _matrix_product(lower, filters, lower.halved(x), F32)
+
+    return pruned_product(lower, arithmetic, x, weights, bias) or within_range(
+        lower, Filters.of(lower, arithmetic, weights, bias), x, len(x.shape) - 1, product
+    )
+
+
 def as_rows(lower: Lowering, x: View, depth: int) -> View:
     """[row, depth], or the axes that it has, where live extents keep them from merging."""
     if x.is_live and len(x.shape) > 1 and x.shape[-1] == depth:
@@ -320,7 +341,7 @@ def _fully_connected(
     rows, weights = as_rows(lower, x, weights.shape[1]), _whole_matrices(lower, weights)
     if isinstance(params.arithmetic, HybridArithmetic) and weights.is_constant:
         return hybrid.streamed_product(lower, params.arithmetic, rows, weights, bias)
-    return dense(lower, params.arithmetic, rows, weights, bias, lower.output.dtype)
+    return _layer(lower, params.arithmetic, rows, weights, bias)
 
 
 @lowers(matmul.batch_matmul, live=True)
@@ -331,4 +352,4 @@ def _batch_matmul(lower: Lowering, params: matmul.BatchMatMulParams, x: View, y:
         x, weights = as_rows(lower, x, x.shape[-1]), weights.regrouped(*weights.shape[-2:])
         if isinstance(params.arithmetic, HybridArithmetic) and weights.is_constant:
             return hybrid.streamed_product(lower, params.arithmetic, x, weights, None)
-    return dense(lower, params.arithmetic, x, weights, None, lower.output.dtype)
+    return _layer(lower, params.arithmetic, x, weights, None)

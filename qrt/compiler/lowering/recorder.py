@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from qrt.bundle.image import OVER_CAPACITY, WRONG_GUESS, FaultRecord
 from qrt.bundle.spaces import Space
 from qrt.bundle.table import STATUS_WORDS
+from qrt.cker.arithmetic.half import Half
 from qrt.compiler.ir.values import I64
 from qrt.compiler.kernels.checks import Counting, Fault, Guard, StoreExtents
 from qrt.compiler.kernels.elementwise import Writer
@@ -56,6 +57,7 @@ class Recorder:
         self.operator = 0  # its index, or that of the main graph's operator that calls it
         self.outputs: Sequence[Tensor] = ()
         self.is_live = False
+        self.half: Half | None = None  # what its float products may round their factors to
         self._describe: Callable[[], str] = str
 
     @property

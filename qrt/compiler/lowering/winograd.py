@@ -7,8 +7,9 @@ import math
 
 import numpy as np
 
+from qrt.cker.arithmetic.half import Half
 from qrt.cker.nn.window import Window
-from qrt.compiler.ir.values import F32
+from qrt.compiler.ir.values import F32, HALF
 from qrt.compiler.kernels.products import dot_for, weight_zero_point
 from qrt.compiler.kernels.winograd import FilterBounds, dot_for_points
 from qrt.compiler.kernels.winograd_transforms import Transform, transform
@@ -28,9 +29,17 @@ _INSTRUCTIONS_PER_PRODUCT = 4  # to start and store one register of a point's su
 _EXPOSED = 0.3  # the share of arithmetic or memory time, whichever is less, that is not hidden
 _LEAST_GAIN = 1.1  # since the filters take more memory, and the code longer to compile
 
+# Under half precision, a layer may lose 10 dB beside a direct sum. F(4, 3) on both axes loses 14.
+_MOST_NOISE = 10
+
 
 def choose_transforms(
-    isa: Isa, window: Window, filters: Filters, images: View, output: Shape
+    isa: Isa,
+    window: Window,
+    filters: Filters,
+    images: View,
+    output: Shape,
+    half: Half | None = None,
 ) -> tuple[Transform, Transform] | None:
     """Those for down and across. The choice does not depend on threads, so neither do results."""
     if isa.prefers_size:  # Transformed filters are several times as large.
@@ -47,16 +56,31 @@ def choose_transforms(
     down, across = (
         _candidates(*axis, is_integer) for axis in zip(output[1:3], window.size, window.stride)
     )
-    cycles = {
-        pair: _winograd_cycles(isa, dot_for_points(isa, images.dtype), weights, output, *pair)
-        for pair in itertools.product(down, across)
-    }
-    limit = _direct_cycles(isa, dot_for(isa, images.dtype), weights, output) / _LEAST_GAIN
+    cycles = {}
+    for pair in itertools.product(down, across):
+        dot = dot_for_points(isa, HALF if half_of_points(half, weights, *pair) else images.dtype)
+        cycles[pair] = _winograd_cycles(isa, dot, weights, output, *pair)
+    direct = dot_for(isa, HALF if half else images.dtype)
+    limit = _direct_cycles(isa, direct, weights, output) / _LEAST_GAIN
     paying = sorted((pair for pair in cycles if cycles[pair] < limit), key=cycles.__getitem__)
     if is_integer and paying:
         bounds = FilterBounds.of(weights.values(), weight_zero_point(filters.arithmetic))
         paying = [pair for pair in paying if bounds.allow(*pair)]
     return paying[0] if paying else None
+
+
+def half_of_points(
+    half: Half | None, weights: View, down: Transform, across: Transform
+) -> Half | None:
+    """What the transformed inputs and filters may be rounded to. They outgrow float16's range."""
+    is_accurate = half is Half.BFLOAT16 and _noise(down) * _noise(across) <= _MOST_NOISE
+    return half if is_accurate and weights.is_constant else None
+
+
+def _noise(axis: Transform) -> float:
+    """The power of the error from rounding each point's factors, beside that of a direct sum."""
+    points = np.square(axis.inputs).sum(1) * np.square(axis.filters).sum(1)
+    return float((np.square(axis.outputs) * points).sum(1).mean()) / axis.taps
 
 
 def _candidates(outputs: int, taps: int, stride: int, is_integer: bool) -> list[Transform]:
@@ -91,7 +115,7 @@ def _winograd_cycles(
 
 
 def _dot_cycles(costs: CostModel, dot: Dot) -> float:
-    return costs.dot(dot.weight_type.itemsize) * (costs.separate_add if dot.temporaries else 1)
+    return dot.cycles(costs) * (costs.separate_add if dot.temporaries else 1)
 
 
 def _with_weights(costs: CostModel, arithmetic: float, size: int, are_constant: bool) -> float:

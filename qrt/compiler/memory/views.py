@@ -29,7 +29,10 @@ def ceil_div(size: Size, divisor: int) -> Size:
 
 @dataclass(eq=False)
 class Buffer:
-    """An 8-bit buffer may hold its values with the other sign, offset by 128 (see `with_sign`)."""
+    """An 8-bit buffer may hold its values with the other sign, offset by 128 (see `with_sign`).
+
+    One of HALF holds floats that were rounded as they were stored. Only products read it.
+    """
 
     dtype: np.dtype
     size: int

@@ -8,6 +8,7 @@ from qrt.compiler.targets.portable import Portable
 Isa = Portable
 
 _CLASSES = {  # by name, each with its module
+    "avx512bf16": "x86.Avx512Bf16",
     "avx512vbmi": "x86.Avx512Vbmi",
     "avx512vnni": "x86.Avx512Vnni",
     "avx512": "x86.Avx512",

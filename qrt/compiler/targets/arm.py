@@ -8,8 +8,22 @@ from dataclasses import replace
 
 import numpy as np
 
+from qrt.cker.arithmetic.half import Half
 from qrt.compiler.ir.builder import Builder
-from qrt.compiler.ir.values import I8, I16, I32, I64, U8, Pointer, Value, concatenate
+from qrt.compiler.ir.values import (
+    BFLOAT,
+    F16,
+    F32,
+    HALF,
+    I8,
+    I16,
+    I32,
+    I64,
+    U8,
+    Pointer,
+    Value,
+    concatenate,
+)
 from qrt.compiler.targets.cost_model import CORTEX_A72, CORTEX_A76
 from qrt.compiler.targets.portable import (
     Constants,
@@ -21,6 +35,7 @@ from qrt.compiler.targets.portable import (
 )
 
 _FULL_SYSTEM = 15  # the only option that `isb` has
+_FLOAT16_TERMS = 128  # Longer sums in float16 would be less accurate than bfloat16's products.
 
 
 def _neon(instruction: str, like: Value, *operands: Value) -> Value:
@@ -163,11 +178,25 @@ class Neon(Portable):
         code.line(f"call void @llvm.aarch64.isb(i32 {_FULL_SYSTEM})")
 
 
+def _fmla_float16(total: Value, x: Value, weights: Value) -> Value:
+    return x.view(F16).multiply_add(weights.view(F16), total.view(F16)).view(F32)
+
+
 class NeonDot(Neon):
     name = "neondot"
     converts_slowly = True
     rescales_to_top_byte = True
     costs = CORTEX_A76
+
+    # These cores have no instruction that adds products of float16 to float32.
+    half_dot = Dot(2, HALF, HALF, _fmla_float16, word_terms=_FLOAT16_TERMS, half=Half.FLOAT16)
+
+    def to_half(self, x: Value) -> Value:
+        return x.astype(F16).view(HALF)
+
+    def add_float16s(self, x: Value) -> Value:
+        halves = x.view(F16)
+        return _neon("faddp", halves, halves, halves).slice(0, x.lanes).astype(F32)
 
     @functools.cached_property
     def byte_dot(self) -> Dot:
@@ -216,6 +245,17 @@ def _smmla(sums: Value, x: Value, weights: Value) -> Value:
     )
 
 
+def _bfdot(total: Value, x: Value, weights: Value) -> Value:
+    name = "llvm.aarch64.neon.bfdot.v4f32.v8bf16"
+    return total.code.call(name, total, total, weights.view(BFLOAT), x.view(BFLOAT))
+
+
 class NeonI8mm(NeonDot):
+    """Armv8.6 brought bfloat16 along with i8mm."""
+
     name = "neoni8mm"
     matrix_dot = _MatrixDot(8, I8, I8, _smmla, by_element=True, pixels=2)
+    half_dot = Dot(2, HALF, HALF, _bfdot, by_element=True, half=Half.BFLOAT16)
+
+    def to_half(self, x: Value) -> Value:
+        return x.astype(BFLOAT).view(HALF)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, TypeVar
 import numpy as np
 
 from qrt.bundle.spaces import ALIGNMENT, SLACK
+from qrt.cker.arithmetic.half import Half
 from qrt.compiler.ir.builder import Builder
 from qrt.compiler.ir.values import (
     F32,
@@ -25,7 +26,7 @@ from qrt.compiler.ir.values import (
     concatenate,
     type_name,
 )
-from qrt.compiler.targets.cost_model import SKYLAKE
+from qrt.compiler.targets.cost_model import SKYLAKE, CostModel
 
 if TYPE_CHECKING:
     from qrt.compiler.targets.inner_product import InnerProduct
@@ -49,7 +50,8 @@ class Dot:
     weight_type: np.dtype
     accumulate: Callable[[Value, Value, Value], Value]  # (accumulator, inputs, weights)
     temporaries: int = 0  # registers that it needs beside its operands
-    # If not 0, each lane is two 16-bit sums for `add_words`, which hold so many terms together.
+    # If not 0, each lane is two 16-bit sums, for `add_words` or `add_float16s`, which hold so many
+    # terms together.
     word_terms: int = 0
     # Whether the instruction itself broadcasts its inputs, from any element of a register.
     by_element: bool = False
@@ -58,10 +60,15 @@ class Dot:
     halves: int = 1
     # A quicker `accumulate`, which overflows where a lane has -128 at one place of both halves.
     accumulate_paired: Callable[[Value, Value, Value], Value] | None = None
+    half: Half | None = None  # the format of its operands, if they are 16-bit floats
 
     @property
     def accumulator_type(self) -> np.dtype:
-        return F32 if self.weight_type == F32 else I32
+        return F32 if self.half or self.weight_type == F32 else I32
+
+    def cycles(self, costs: CostModel) -> float:
+        """Between one and the next. A Target has a `half_dot` only if it keeps pace with floats."""
+        return costs.float_dot if self.half else costs.dot(self.weight_type.itemsize)
 
     @property
     def input_bytes(self) -> int:
@@ -186,6 +193,7 @@ class Portable:
     costs = SKYLAKE
 
     matrix_dot: Dot | None = None  # for 8-bit operands of several pixels
+    half_dot: Dot | None = None  # for pairs of 16-bit floats, with `to_half`
     float_dot = Dot(1, F32, F32, lambda total, x, weights: x.multiply_add(weights, total))
 
     @property
@@ -224,6 +232,14 @@ class Portable:
     def add_words(self, x: Value) -> Value:
         """The sum of the two signed halves of each 32-bit lane."""
         return (x << 16 >> 16) + (x >> 16)
+
+    def to_half(self, x: Value) -> Value:
+        """From float32 to the operands of `half_dot`, as `Half.bits` rounds. Denormals may be 0."""
+        raise NotImplementedError
+
+    def add_float16s(self, x: Value) -> Value:
+        """The sum of the two halves of each 32-bit lane, as a float32."""
+        raise NotImplementedError
 
     def _accumulate_pairs(self, total: Value, x: Value, weights: Value) -> Value:
         products = x.astype(I32) * weights.astype(I32)

@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from qrt.cker.arithmetic.half import Half
 from qrt.compiler.ir.builder import Builder
-from qrt.compiler.ir.values import I8, I16, I32, I64, U8, Pointer, Value
+from qrt.compiler.ir.values import BFLOAT, HALF, I8, I16, I32, I64, U8, Pointer, Value
 from qrt.compiler.targets.portable import (
     SIGN_BIT,
     Constants,
@@ -226,3 +227,28 @@ class Avx512Vbmi(Avx512Vnni):
             return (x < 0).select(high, low)
 
         return by_register(register, 64, indices.view(I8))
+
+
+def _vdpbf16ps(total: Value, x: Value, weights: Value) -> Value:
+    name = "llvm.x86.avx512bf16.dpbf16ps.512"
+    return total.code.call(name, total, total, x.view(BFLOAT), weights.view(BFLOAT))
+
+
+class Avx512Bf16(Avx512Vbmi):
+    """AMD's processors from Zen 4 on, where a dot product of bfloat16 is as quick as an FMA."""
+
+    name = "avx512bf16"
+    half_dot = Dot(2, HALF, HALF, _vdpbf16ps, half=Half.BFLOAT16)
+
+    def to_half(self, x: Value) -> Value:
+        """One instruction takes two registers in the time that another takes one."""
+
+        def one(floats: Value) -> Value:
+            like = Value(x.code, "poison", BFLOAT, floats.lanes)
+            return x.code.call("llvm.x86.avx512bf16.cvtneps2bf16.512", like, floats).view(HALF)
+
+        def two(floats: Value) -> Value:
+            like, (low, high) = Value(x.code, "poison", BFLOAT, floats.lanes), floats.split(16)
+            return x.code.call("llvm.x86.avx512bf16.cvtne2ps2bf16.512", like, high, low).view(HALF)
+
+        return by_register(two, 32, x) if x.lanes > 16 else by_register(one, 16, x)
