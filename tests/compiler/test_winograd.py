@@ -32,7 +32,7 @@ def emitted():
 def tiles_of(down, across):
     """Whatever the cost model would say."""
 
-    def choose(isa, window, filters, images, output):
+    def choose(isa, window, filters, images, output, half):
         axes = zip((down, across), window.size, window.stride)
         return tuple(transform(*axis, images.dtype != np.float32) for axis in axes)
 
