@@ -29,7 +29,7 @@ names, counting from 0. The types of weights and outputs are checked when the mo
 | Mark | Meaning |
 | :-: | --- |
 | {NATIVE} | Runs as native code, or is computed once while the model is planned |
-| {NUMPY} | Runs in NumPy, as does arithmetic on the types under "Other types" |
+| {NUMPY} | Runs in NumPy, as does arithmetic on the types under "Other types" that have no mark |
 
 The marks come from planning a small model of each operator and type, with constant sizes, axes and
 weights. Unusual cases of a native operator run in NumPy, with the same results: an FFT whose length
@@ -50,6 +50,8 @@ def row(name: str, registration: Registration) -> list[str]:
     typed = f" (input {registration.data_input})" if registration.data_input else ""
     marks = [mark(name, column) for column in COLUMNS]
     others = ANY if registration.types == ANY else sorted(set(registration.types) - set(COLUMNS))
+    if not any(marks) and is_native(examples(others[0])[name]()):
+        others = [f"{other} {NATIVE}" for other in others]
     recipes = [recipe for recipe, trait in RECIPES.items() if trait in registration.traits]
     return [f"`{name}`{typed}", *marks, ", ".join(others), ", ".join(recipes)]
 

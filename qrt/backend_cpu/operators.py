@@ -18,6 +18,7 @@ from qrt.backend_cpu.nn import (
     spectral,
 )
 from qrt.backend_cpu.recurrent import gated_delta, lstm, sequences
+from qrt.backend_cpu.signal import filter_bank, frames
 from qrt.backend_cpu.tensor import (
     concatenation,
     creation,

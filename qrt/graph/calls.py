@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 
 from qrt.graph import OMITTED, Graph, Model, Operator
+from qrt.graph.signal_state import SIGNAL_OPERATORS_WITH_STATE
 
 RANDOM_OPERATORS = ("RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL", "MULTINOMIAL")
 
@@ -47,7 +48,7 @@ def reachable_operators(
 def has_state(model: Model, entry: int = 0) -> bool:
     """Whether one run can change the next. What CALL_ONCE sets up counts as constant."""
     return any(
-        operator.name == "ASSIGN_VARIABLE"
+        operator.name in ("ASSIGN_VARIABLE", *SIGNAL_OPERATORS_WITH_STATE)
         or any(at != OMITTED and graph.tensors[at].is_variable for at in operator.inputs)
         for graph, operator in reachable_operators(model, entry, initializers=False)
     )

@@ -10,6 +10,7 @@ import numpy as np
 
 from qrt.graph import Model, Operator, Shape
 from qrt.graph.calls import RANDOM_OPERATORS, initializing_graphs
+from qrt.graph.signal_state import SIGNAL_OPERATORS_WITH_STATE, signal_state
 from qrt.graph.variables import fixed_layouts, uses
 
 _STREAM_WORDS = 3
@@ -47,11 +48,17 @@ class Resized(NamedTuple):
 class StateLayout(NamedTuple):
     tensors: list[dict[int, StateArray]]  # for each graph, its variable tensors, such as an LSTM's
     streams: dict[Operator, StateArray]  # of the random operators
+    signals: dict[Operator, list[StateArray]]  # of the Signal operators
     variables: dict[str, FixedVariable]
 
     def numbered(self) -> list[StateArray]:
         """The state that the file names by number."""
-        return [*(x for own in self.tensors for x in own.values()), *self.streams.values()]
+        tensors = (x for own in self.tensors for x in own.values())
+        return [*tensors, *self.of_operators()]
+
+    def of_operators(self) -> list[StateArray]:
+        """The state that operators keep outside any tensor."""
+        return [*self.streams.values(), *(x for own in self.signals.values() for x in own)]
 
     def arrays(self) -> Iterator[StateArray]:
         yield from self.numbered()
@@ -77,13 +84,22 @@ def state_layout(
         for at, operator in enumerate(graph.operators)
         if operator.name in RANDOM_OPERATORS
     }
+    signals = {
+        operator: [
+            StateArray(f"signal/{index}/{at}/{name}", *layout)
+            for name, layout in signal_state(graph, operator).items()
+        ]
+        for index, graph in enumerate(model.graphs)
+        for at, operator in enumerate(graph.operators)
+        if operator.name in SIGNAL_OPERATORS_WITH_STATE
+    }
     initialized = initialized_variables(model)
     variables = {
         name: FixedVariable(StateArray(name, *layout), name in initialized)
         for name, layout in fixed_layouts(model.graphs).items()
     }
     variables |= {array.name: FixedVariable(array, True) for array in fed_back}
-    return StateLayout(tensors, streams, variables)
+    return StateLayout(tensors, streams, signals, variables)
 
 
 def initialized_variables(model: Model) -> set[str]:

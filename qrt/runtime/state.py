@@ -28,7 +28,7 @@ _INITIALIZED = "initialized"  # with a graph's number, the key in `resources` th
 class Snapshot:
     """Pickled Executors hold its fields, so these and their keys are a stored format."""
 
-    variables: list[np.ndarray]  # the variable tensors, then the random streams
+    variables: list[np.ndarray]  # the variable tensors, then the operators' own state
     resources: dict[Any, Any]  # with the fixed variables that are assigned
 
 
@@ -116,8 +116,8 @@ class State:
         self._set_resources({})
         for graph in range(len(self.variables)):
             self.reset_variables(graph)
-        for stream in self._layout.streams.values():
-            self.arrays[stream.name].fill(0)
+        for array in self._layout.of_operators():
+            self.arrays[array.name].fill(0)
 
     def save(self) -> dict[str, np.ndarray]:
         return {name: array.copy() for name, array in self._saved().items()}

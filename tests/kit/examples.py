@@ -19,6 +19,7 @@ from tests.backend_cpu.recurrent.test_lstm import bidirectional
 from tests.backend_cpu.recurrent.test_sequences import direction, svdf
 from tests.kit.builder import GraphBuilder, constant, model_of, one_operator, tensor
 from tests.kit.recurrent import Weights, basic_lstm, lstm
+from tests.kit.signal import signal_examples
 from tests.runtime.models import handle, one_step
 
 SHAPE = (2, 4, 4, 4)
@@ -34,7 +35,12 @@ EXPAND_DIMS REVERSE_V2"""
 @functools.cache
 def examples(type):
     """For each operator's name, a function that makes its model."""
-    return _single_operators(type) | _recurrent(type) | _with_other_graphs(type)
+    return (
+        _single_operators(type)
+        | _recurrent(type)
+        | signal_examples(type)
+        | _with_other_graphs(type)
+    )
 
 
 def _single_operators(type):

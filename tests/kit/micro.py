@@ -5,6 +5,7 @@ import importlib.util
 import pytest
 
 import qrt
+from qrt.format import load
 from tests.kit.oracle import assert_same, random_inputs
 
 needs_micro = pytest.mark.skipif(
@@ -17,14 +18,20 @@ ARENA_BYTES = 2**26
 
 
 def micro_runs(model, runs):
-    """The first output of each of consecutive runs. It is in this process, which may abort."""
+    """The first output of each of consecutive runs."""
+    return [outputs[0] for outputs in micro_outputs(model, runs, count=1)]
+
+
+def micro_outputs(model, runs, count=None):
+    """The outputs of each of consecutive runs. It is in this process, which may abort."""
     runtime = pytest.importorskip("tflite_micro").runtime
     interpreter, outputs = runtime.Interpreter.from_bytes(model, arena_size=ARENA_BYTES), []
+    count = count or len(load(model).graphs[0].outputs)
     for inputs in runs:
         for index, array in enumerate(inputs):
             interpreter.set_input(array, index)
         interpreter.invoke()
-        outputs.append(interpreter.get_output(0))
+        outputs.append([interpreter.get_output(at) for at in range(count)])
     return outputs
 
 

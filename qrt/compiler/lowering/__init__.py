@@ -27,7 +27,14 @@ from qrt.compiler.lowering import (  # noqa: F401
 )
 from qrt.compiler.lowering.context import Lowering
 from qrt.compiler.lowering.reusable import Origin
-from qrt.compiler.lowering.rules import LIVE_RULES, NATIVE_TYPES, RULES, require
+from qrt.compiler.lowering.rules import (
+    LIVE_RULES,
+    NATIVE_TYPES,
+    RULES,
+    UNSIGNED_RULES,
+    WIDE_UNSIGNED,
+    require,
+)
 from qrt.compiler.memory.composition import memory_order
 from qrt.compiler.memory.views import View
 from qrt.graph import Shape, Tensor
@@ -74,7 +81,9 @@ def _require_ordinary(
 ) -> None:
     """What every rule may take for granted."""
     tensors: list[View | Tensor] = [*operands, *outputs]
-    require(all(x.dtype in NATIVE_TYPES and len(x.shape) <= _MOST_AXES for x in tensors))
+    takes_unsigned = layer.role is Role.VIEW or layer.kernel in UNSIGNED_RULES
+    types = NATIVE_TYPES + WIDE_UNSIGNED if takes_unsigned else NATIVE_TYPES
+    require(all(x.dtype in types and len(x.shape) <= _MOST_AXES for x in tensors))
     # Only the parts of a concatenation or of a split may be empty.
     require(layer.kernel is concatenate or all(capacity(x.size) for x in operands))
     require(layer.kernel is slices or all(capacity(x.size) for x in outputs))

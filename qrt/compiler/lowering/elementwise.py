@@ -19,7 +19,7 @@ from qrt.compiler.ir.kernel import Kernel
 from qrt.compiler.ir.values import BOOL, F32, F64, I16, I32, I64, Value
 from qrt.compiler.lowering.context import Lowering
 from qrt.compiler.lowering.division import DIVISIONS, check_divisor, divide_integers
-from qrt.compiler.lowering.rules import constant, is_constant, lowers, require
+from qrt.compiler.lowering.rules import WIDE_UNSIGNED, constant, is_constant, lowers, require
 from qrt.compiler.memory.views import View
 
 if TYPE_CHECKING:
@@ -189,9 +189,11 @@ def _select(lower: Lowering, _: None, condition: View, a: View, b: View) -> View
     return lower.map(lambda k, choice, x, y: choice.select(x, y), a.dtype, condition, a, b)
 
 
-@lowers(functions.cast)
+@lowers(functions.cast, unsigned=True)
 def _cast(lower: Lowering, params: functions.CastParams, x: View) -> View:
     dtype = params.dtype
+    if dtype in WIDE_UNSIGNED or x.dtype in WIDE_UNSIGNED:
+        require(dtype.kind in "iu" and x.dtype.kind in "iu")
     if dtype == C64 != x.dtype:
         return lower.map(lambda k, x: complex_numbers.from_real(x.astype(F32)), C64, x)
     if x.dtype == C64 != dtype:

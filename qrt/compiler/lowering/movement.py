@@ -43,7 +43,7 @@ def _broadcast(lower: Lowering, params: views.BroadcastParams, x: View) -> View:
     return lower.fitted(lower.reshape(x, *params.shape).broadcast_to(params.target))
 
 
-@lowers(concatenation.concatenate, live=True)
+@lowers(concatenation.concatenate, live=True, unsigned=True)
 def _concatenate(lower: Lowering, params: concatenation.ConcatenateParams, *parts: View) -> View:
     def rescaled(x: View, table: np.ndarray | None) -> View:
         if table is None:

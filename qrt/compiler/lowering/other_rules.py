@@ -20,6 +20,8 @@ from qrt.compiler.lowering import (
     recurrent,
     resize,
     search,
+    signal_filter_bank,
+    signal_frames,
     spectral,
     svdf,
     unpooling,

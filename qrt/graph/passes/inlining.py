@@ -10,6 +10,7 @@ import numpy as np
 from qrt.graph import OMITTED, Graph, Model, Operator, Tensor
 from qrt.graph.calls import RANDOM_OPERATORS
 from qrt.graph.passes.origins import standing_for
+from qrt.graph.signal_state import SIGNAL_OPERATORS_WITH_STATE
 
 
 def inline_composites(model: Model, graph: Graph) -> Graph:
@@ -41,9 +42,10 @@ def _can_inline(composite: Operator, body: Graph, tensors: Sequence[Tensor]) -> 
         return False
     computed = {at for operator in body.operators for at in operator.outputs}
     outputs_are_its_own = len(computed.intersection(body.outputs)) == len(body.outputs)
-    # Variables and random streams belong to the graph that has them.
+    # Variables and operators' own state belong to the graph that has them.
     has_own_state = any(tensor.is_variable for tensor in body.tensors) or any(
-        operator.name in RANDOM_OPERATORS for operator in body.operators
+        operator.name in (*RANDOM_OPERATORS, *SIGNAL_OPERATORS_WITH_STATE)
+        for operator in body.operators
     )
     ends_agree = all(_alike(tensors[a], body.tensors[b]) for a, b in zip(outside, inside))
     return outputs_are_its_own and ends_agree and not has_own_state
