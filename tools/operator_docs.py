@@ -6,7 +6,7 @@ import functools
 from pathlib import Path
 
 from qrt.backend_cpu.custom import user_operators
-from qrt.backend_cpu.registry import ANY, INTERNAL, Registration, Trait, registrations
+from qrt.backend_cpu.registry import ANY, INTERNAL, NUMBERS, Registration, Trait, registrations
 from qrt.format.schema import CIRCLE
 from tests.kit.examples import examples
 from tests.kit.planning import is_native
@@ -50,7 +50,7 @@ def row(name: str, registration: Registration) -> list[str]:
     typed = f" (input {registration.data_input})" if registration.data_input else ""
     marks = [mark(name, column) for column in COLUMNS]
     others = ANY if registration.types == ANY else sorted(set(registration.types) - set(COLUMNS))
-    if not any(marks) and is_native(examples(others[0])[name]()):
+    if not any(marks) and set(others) <= set(NUMBERS) and is_native(examples(others[0])[name]()):
         others = [f"{other} {NATIVE}" for other in others]
     recipes = [recipe for recipe, trait in RECIPES.items() if trait in registration.traits]
     return [f"`{name}`{typed}", *marks, ", ".join(others), ", ".join(recipes)]
