@@ -10,7 +10,7 @@ import numpy as np
 from qrt.format.tensors import check_size
 from qrt.graph import Shape
 from qrt.graph.builder import with_changed_tensors, with_graph
-from qrt.interpreter.history import StateUse
+from qrt.interpreter.history import Runs, StateUse
 from qrt.interpreter.inputs import Input, runner
 from qrt.runtime.dispatch import Dispatcher
 from qrt.runtime.instance import Results
@@ -23,6 +23,7 @@ class Allocation:
     """`run` runs `program` on `inputs`, and gives the tensors in `returned`."""
 
     run: Callable[[], Results]
+    for_history: Runs  # if its runs are recorded
 
     def __init__(self, session: Session, index: int, state_use: StateUse) -> None:
         self._session, self._index, self._state_use = session, index, state_use
@@ -101,3 +102,6 @@ class Allocation:
         live, fill = None if may_repeat else program.live_inputs, program.instance.linked.fill
         for position, (at, input) in enumerate(self.inputs.items()):
             input.prepare(self.shapes[at], live[position] if live else None, fill, self.runs)
+        if self._state_use.is_recorded:
+            arrays = [input.array for input in self.inputs.values()]
+            self.for_history = Runs(program, arrays, self._state_use.is_changed)

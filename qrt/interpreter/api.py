@@ -12,6 +12,7 @@ import numpy as np
 
 from qrt.errors import InputError
 from qrt.format import load
+from qrt.graph import Shape
 from qrt.interpreter.details import Details, operator_details
 from qrt.interpreter.errors import ArgumentTypeError, DelegateError, raised_as
 from qrt.interpreter.history import History
@@ -21,6 +22,7 @@ from qrt.runtime.session import Options, Session
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
+_LARGEST_SIZE = 2**31 - 1
 _NO_DELEGATES = "qrt runs on the CPU with its own kernels, and cannot use a delegate"
 
 
@@ -100,13 +102,7 @@ class Interpreter:
         self, input_index: int, tensor_size: ArrayLike, strict: bool = False
     ) -> None:
         """With `strict`, only the dimensions that are -1 in `shape_signature` may change."""
-        try:
-            shape = np.array(tensor_size, np.int32)
-        except TypeError as error:
-            raise ArgumentTypeError(f"a shape holds whole numbers, not {tensor_size!r}") from error
-        if shape.ndim != 1:
-            raise InputError(f"a shape is a list of whole numbers, not {tensor_size!r}")
-        self._main.resize(input_index, tuple(shape.tolist()), strict)
+        self._main.resize(input_index, _as_shape(tensor_size), strict)
 
     def set_tensor(self, tensor_index: int, value: ArrayLike) -> None:
         """Copy a value of the tensor's exact type and shape into it."""
@@ -233,3 +229,19 @@ class SignatureRunner:
 
     def get_output_details(self) -> dict[str, Details]:
         return {name: self._subgraph.details(at) for name, at in self._outputs.items()}
+
+
+def _as_shape(sizes: Any) -> Shape:
+    if type(sizes) is tuple or type(sizes) is list:
+        for size in sizes:
+            if type(size) is not int or size > _LARGEST_SIZE:
+                break
+        else:
+            return tuple(sizes)  # NumPy would take as long as a small model's run.
+    try:
+        shape = np.array(sizes, np.int32)
+    except TypeError as error:
+        raise ArgumentTypeError(f"a shape holds whole numbers, not {sizes!r}") from error
+    if shape.ndim != 1:
+        raise InputError(f"a shape is a list of whole numbers, not {sizes!r}")
+    return tuple(shape.tolist())

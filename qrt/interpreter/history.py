@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from qrt.graph import Model
 from qrt.graph.calls import draws_random_numbers, has_state
-from qrt.interpreter.inputs import Input
 from qrt.runtime.program import Program
 from qrt.runtime.state import Snapshot, State
 
@@ -20,10 +19,6 @@ if TYPE_CHECKING:
 
 _MOST_RUNS = 256  # to replay
 _LEAST_BYTES = 1 << 20  # of inputs that may pile up, however small the state is
-
-Runs = list[tuple[Program, list[np.ndarray]]]
-RecordedRun = tuple[list[np.ndarray], Snapshot, Runs, int]
-"""A run's inputs, a snapshot, the runs since that, and how many of them came before this one."""
 
 
 class StateUse(NamedTuple):
@@ -46,38 +41,67 @@ class StateUse(NamedTuple):
         )
 
 
+class Runs:
+    """What the runs on one allocation have in common, so that each adds only its inputs' bytes."""
+
+    def __init__(self, program: Program, inputs: Sequence[np.ndarray], changes_state: bool) -> None:
+        """Each run finds its values in these arrays."""
+        self.program, self.changes_state = program, changes_state
+        self.nbytes = sum([x.nbytes for x in inputs])
+        # Bytes are much quicker to make and to free than arrays.
+        self.savers = [x.copy if x.dtype.hasobject else x.tobytes for x in inputs]
+        self._layouts = [(x.shape, x.dtype) for x in inputs]
+
+    def restored(self, saved: Iterator[Any]) -> list[np.ndarray]:
+        """One run's inputs, from the next values that `savers` gave."""
+        return [
+            x if dtype.hasobject else np.frombuffer(x, dtype).reshape(shape)
+            for (shape, dtype), x in zip(self._layouts, saved)
+        ]
+
+
+class Log(NamedTuple):
+    snapshot: Snapshot
+    runs: list[Runs]  # an entry for each run that has changed the state since then
+    inputs: list[Any]  # of all those runs
+
+
+RecordedRun = tuple[Log, int, Runs, list[Any] | None]
+"""How many runs of the log came before a run, and its inputs unless they are the log's next."""
+
+
 class History:
     """A snapshot of the state, and the runs that have changed it since, of any signature."""
 
     def __init__(self, state: State) -> None:
         self._state = state
-        self._snapshot: Snapshot
-        self._runs: Runs = []
-        self._bytes_left = 0
-        self.last_runs: weakref.WeakSet[LastRun] = (
-            weakref.WeakSet()
-        )  # of the graphs that it records
+        self._log: Log
+        self._count = self._bytes_left = 0
+        self.last_runs: weakref.WeakSet[LastRun] = weakref.WeakSet()
+        """Of the graphs that it records."""
 
-    def record(self, program: Program, inputs: Iterable[Input], changes_state: bool) -> RecordedRun:
+    def record(self, runs: Runs) -> RecordedRun:
         """Call it before each run."""
-        count = len(self._runs)
-        if self._state.last_editor is not self or count >= _MOST_RUNS or self._bytes_left <= 0:
-            state = self._state
-            self._snapshot, self._runs, state.last_editor = state.snapshot(), [], self
-            self._bytes_left, count = max(state.nbytes, _LEAST_BYTES), 0
-        copies = []
-        for input in inputs:  # For a small model, this is quicker than `map` and `sum`.
-            copies.append(input.array.copy())
-            self._bytes_left -= input.array.nbytes * changes_state
-        if changes_state:
-            self._runs.append((program, copies))
-        return copies, self._snapshot, self._runs, count
+        state = self._state
+        if state.last_editor is not self or self._count >= _MOST_RUNS or self._bytes_left <= 0:
+            self._log, self._count = Log(state.snapshot(), [], []), 0
+            self._bytes_left, state.last_editor = max(state.nbytes, _LEAST_BYTES), self
+        log, count = self._log, self._count
+        if not runs.changes_state:
+            return log, count, runs, [save() for save in runs.savers]
+        log.runs.append(runs)
+        for save in runs.savers:
+            log.inputs.append(save())
+        self._count += 1
+        self._bytes_left -= runs.nbytes
+        return log, count, runs, None
 
     @contextlib.contextmanager
     def before(self, record: RecordedRun) -> Iterator[list[np.ndarray]]:
         """Go back to the state that a run started from. It gives that run's inputs."""
-        inputs, snapshot, runs, count = record
-        with self._state.rewound(snapshot):
-            for program, earlier in runs[:count]:
-                program.replay(earlier)
-            yield inputs
+        log, count, runs, own_inputs = record
+        saved = iter(log.inputs)
+        with self._state.rewound(log.snapshot):
+            for earlier in log.runs[:count]:
+                earlier.program.replay(earlier.restored(saved))
+            yield runs.restored(saved if own_inputs is None else iter(own_inputs))

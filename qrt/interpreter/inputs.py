@@ -11,10 +11,13 @@ import numpy as np
 from qrt.bundle.spaces import Space, zeros
 from qrt.format.tensors import check_size
 from qrt.graph import Shape, Tensor
+from qrt.runtime import builtins
 from qrt.runtime.builtins import Fill
 from qrt.runtime.instance import GuardFailed, Results
 from qrt.runtime.live import LiveArray
 from qrt.runtime.program import Program
+
+_NO_RUN = -1
 
 
 def blank(tensor: Tensor, shape: Shape) -> np.ndarray:
@@ -26,6 +29,20 @@ def blank(tensor: Tensor, shape: Shape) -> np.ndarray:
     return array
 
 
+class _Memory:
+    """It grows, and as in the peers holds anything after a resize."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor, self._flat, self.address = tensor, np.empty(0), 0
+
+    def array(self, shape: Shape) -> np.ndarray:
+        size = math.prod(shape)
+        if not 0 < size <= self._flat.size:
+            self._flat = blank(self._tensor, shape).reshape(-1)
+            self.address = self._flat.ctypes.data
+        return self._flat[:size].reshape(shape)
+
+
 class Input:
     """It has two arrays, so that setting it keeps the value that repeating the last run needs.
 
@@ -33,85 +50,66 @@ class Input:
     """
 
     def __init__(self, tensor: Tensor, shape: Shape) -> None:
-        self.array = self._other = blank(tensor, shape)
-        self._is_text = tensor.dtype.hasobject  # which must be checked and encoded
-        self._fill: Fill | None = None
-        self.set_after = 0  # the number of runs before `array` was last swapped in
-        self._tensor, self._memory = tensor, self.array.reshape(-1)
+        self._memory, self._other_memory = _Memory(tensor), _Memory(tensor)
+        self.array = self._other = self._memory.array(shape)
+        self.is_plain = not tensor.dtype.hasobject  # Text must be checked and encoded.
+        self._fill: Fill = builtins.fill
+        self._set_after = 0  # the number of runs before `array` was last swapped in
         self._borrows = False  # whether one of the two lies in a plan's memory
-        self._addresses = [0, 0]  # of `array` and `_other`, once a plan reads them
         self._binding: tuple[memoryview, int, int] | None = None
 
     def prepare(self, shape: Shape, live: LiveArray | None, fill: Fill, runs: int) -> None:
-        """For another plan. A new shape lies in the plan's own `live` input, to save a copy.
-
-        As in the peers, its memory is then used again, and holds anything until it is set.
-        """
-        self.set_after, self._fill = runs, None if self._is_text else fill
+        """For another plan. A new shape lies in the plan's own `live` input, to save a copy."""
+        self._set_after = runs
+        if self.is_plain:
+            self._fill = fill
         if self._binding:
             self.unbind()
         if shape != self.array.shape:
-            self.array = self._other = live.part(shape) if live else self._own(shape)
+            self.array = self._other = live.part(shape) if live else self._memory.array(shape)
             self._borrows = live is not None
         elif self._borrows:
-            self._give_back()
+            self._give_back(self.array)
 
-    def _own(self, shape: Shape) -> np.ndarray:
-        size = math.prod(shape)
-        if not 0 < size <= self._memory.size:
-            self._memory = blank(self._tensor, shape).reshape(-1)
-        return self._memory[:size].reshape(shape)
-
-    def _give_back(self) -> None:
-        """Move to dense memory of its own, with the value that was set last."""
-        own = self._own(self.array.shape)
-        own[...] = self.array
+    def _give_back(self, value: np.ndarray) -> None:
+        """Move to dense memory of its own, with this value."""
+        own = self._memory.array(value.shape)
+        own[...] = value
         self.array = self._other = own
         self._borrows = False
 
     def set(self, value: object, runs: int) -> bool:
         """Whether it took the value, which it does if that needs no conversion."""
-        fill = self._fill
-        if fill is None or self.set_after == runs:
-            return fill is not None and fill((self.array,), (value,))
+        if self._set_after == runs:
+            return self._fill((self.array,), (value,))
         if self._other is self.array:
-            self._add_other()
-        if not fill((self._other,), (value,)):
+            self._other = self._other_memory.array(self.array.shape)
+        if not self._fill((self._other,), (value,)):
             return False
-        self._swap(runs)
+        self.array, self._other, self._set_after = self._other, self.array, runs
+        self._memory, self._other_memory = self._other_memory, self._memory
+        if self._binding:
+            addresses, buffer, _ = self._binding
+            addresses[buffer] = self._memory.address
         return True
 
-    def _add_other(self) -> None:
-        self._other = zeros(self.array.shape, self.array.dtype)
-        self._addresses = [self.array.ctypes.data, self._other.ctypes.data]
-
-    def _swap(self, runs: int) -> None:
-        """For the first write after a run."""
-        if self._other is self.array:
-            self._add_other()
-        self.array, self._other, self.set_after = self._other, self.array, runs
-        self._addresses.reverse()
-        if self._binding:
-            self._binding[0][self._binding[1]] = self._addresses[0]
-
     def writable(self, runs: int) -> np.ndarray:
+        present = self.array
         if self._borrows:  # A view must be dense.
-            last = self.of_last_run(runs).copy()
-            self._give_back()
-            self._swap(runs)
-            self.array[...], self._other[...] = self._other, last
-        if self.set_after != runs:
-            self._swap(runs)
-            self.array[...] = self._other
+            present = present.copy()
+            self._give_back(self.of_last_run(runs))
+            self._set_after = _NO_RUN
+        if self._set_after != runs:
+            self.set(present, runs)
         return self.array
 
     def of_last_run(self, runs: int) -> np.ndarray:
-        return self._other if self.set_after == runs else self.array
+        return self._other if self._set_after == runs else self.array
 
     def bind(self, addresses: memoryview, buffer: int) -> None:
         """Keep that entry of a plan's table of addresses pointing at `array`."""
         self._binding = addresses, buffer, addresses[buffer]
-        addresses[buffer] = self.array.ctypes.data
+        addresses[buffer] = self._memory.address
 
     def unbind(self) -> None:
         if self._binding:

@@ -37,7 +37,6 @@ class Subgraph:
         self._session = session
         state_use = StateUse.of(session.model, index)
         self._history = history if state_use.is_recorded else None
-        self._changes_state = state_use.is_changed
         self._variables = session.state.variables[index]
         self._allocation = Allocation(session, index, state_use)
         self._output_positions = {at: position for position, at in enumerate(self.graph.outputs)}
@@ -97,13 +96,11 @@ class Subgraph:
             with self._session.lock:
                 if last.needs_update:
                     allocation.update(last.prepare_next())
-                if self._history and allocation.program:
-                    last.record = self._history.record(
-                        allocation.program, allocation.inputs.values(), self._changes_state
-                    )
-                last.results = allocation.run()
-                if not self._history:
+                if self._history is None:
                     allocation.runs += 1
+                else:
+                    last.record = self._history.record(allocation.for_history)
+                last.results = allocation.run()
         except BaseException as error:  # After Ctrl-C too, there is no whole run to show or repeat.
             self._session.state.last_editor, last.results = None, None
             if isinstance(error, Error | MemoryError):
@@ -113,7 +110,8 @@ class Subgraph:
     def set(self, index: int, value: Any) -> None:
         allocation = self._allocation
         input = allocation.inputs.get(index) if type(index) is int else None
-        if input and allocation.is_ready and not self._loans and input.set(value, allocation.runs):
+        is_settled = allocation.is_ready and not self._loans
+        if is_settled and input and input.is_plain and input.set(value, allocation.runs):
             return
         at = self._checked(index)
         tensor, shape = self.graph.tensors[at], self._shape(at)

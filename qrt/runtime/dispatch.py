@@ -33,6 +33,8 @@ class Dispatcher:
         self._takes_batches: bool | None = None  # whole, once a plan has shown whether it does
 
     def get(self, shapes: Shapes, *, exact: bool = False) -> Program:
+        if program := self._whole.known_exact(shapes):
+            return program
         if not exact and (bucket := self._whole.known_bucket(shapes)):
             return self._whole.provisional(bucket, shapes)
         if batch := find_batch(shapes, self.inputs):

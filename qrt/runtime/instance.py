@@ -83,7 +83,7 @@ class Instance:
     def guesses_capacities(self) -> bool:
         return self.manifest.may_fail(OVER_CAPACITY)
 
-    @property
+    @functools.cached_property
     def output_spaces(self) -> set[Space]:
         """An output need not lie in the arena: it may be an input, a constant or state."""
         return {self._space_of(place.buffer) for place in self.manifest.outputs if place}

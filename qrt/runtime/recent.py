@@ -19,6 +19,11 @@ class Recent(Generic[Value]):
     def __contains__(self, key: Hashable) -> bool:
         return key in self._values
 
+    def find(self, key: Hashable) -> Value | None:
+        if (value := self._values.pop(key, None)) is not None:
+            self._values[key] = value
+        return value
+
     def get(self, key: Hashable, make: Callable[[], Value]) -> Value:
         value = self._values.pop(key) if key in self._values else make()
         self._values[key] = value

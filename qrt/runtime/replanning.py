@@ -81,6 +81,10 @@ class Replanner:
 
         return self._in_numpy.get(shapes, in_numpy)
 
+    def known_exact(self, shapes: Shapes) -> Program | None:
+        """The one that `get` has made for these shapes. It is quick."""
+        return self._exact.find(shapes)
+
     def known_bucket(self, shapes: Shapes) -> Program | None:
         """The one that `get` has chosen for these shapes, and would again. It is quick."""
         return None if shapes in self._exact else self._in_bucket.get(shapes)
