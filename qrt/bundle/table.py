@@ -17,6 +17,7 @@ ROW_FIELDS = (
     "begin",  # of the share; of JUMP_UNLESS, the flag's offset in its buffer
     "end",
     "parts",  # for threads: in an Image the most that the work allows, once linked what pays
+    "chunks",  # of each part, which other threads may take over; the linker sets it
     "cycles",  # a rough cost
     "target",  # the row that a jump goes to
 )
@@ -41,7 +42,7 @@ STATUS_WORDS = 3
 """A fault's number, or zero, and two details."""
 
 # The board is what a run shares with the worker threads. Its first line holds the context of the
-# run that has the workers, and the function that yields the core. Line p is part p's mailbox.
+# run that has the workers, and the function that yields the core. The others are mailboxes.
 BOARD_CONTEXT, BOARD_YIELD = 0, 1
 BOARD_LINE = 16  # words, so that no two mailboxes share a cache line or its neighbour
-MOST_THREADS = 64
+MOST_THREADS, MOST_CHUNKS = 64, 16  # Their product with a share must fit 32 bits.

@@ -1,8 +1,9 @@
 """The native loop that walks a table of steps, and the loop of the threads that help it.
 
-Each worker has a mailbox. For a step in several parts, the running thread posts the step's row to
-the mailboxes, does the first part, and then takes back whatever no worker has started. So a worker
-that is asleep or has lost its core costs nothing but its help.
+A shared step has a part for each thread, which is the same stretch of every step, so that a core
+keeps its rows. The running thread posts the step's row to the workers' mailboxes. Each thread
+claims the chunks of its own part one by one, and then those that are left of the others. So a
+worker that is slow, is asleep or has lost its core holds up the run by a chunk at most.
 """
 
 from __future__ import annotations
@@ -19,6 +20,8 @@ from qrt.compiler.ir.expansions import expansions_for
 from qrt.compiler.ir.values import BOOL, I64, Index, Pointer, Value, type_name
 from qrt.compiler.targets import INSTRUCTION_SETS, Isa
 
+# A mailbox has the step's row and its run's context, and counts the claimed chunks of its part.
+_ROW, _CONTEXT, _CLAIMED = range(3)
 _TAKEN = 1  # set in a posted address while its worker is at it
 _SPINS_PER_YIELD = 1024  # some tens of microseconds
 _YIELDS_BEFORE_PARKING = 8
@@ -78,15 +81,21 @@ class _Function(Builder):
         pair = self.name(f"cmpxchg {word}, {old}, {new} acq_rel acquire")
         return self.value(f"extractvalue {{{old.type}, i1}} {pair}, 1", BOOL)
 
+    def count(self, word: Pointer) -> Value:
+        """Add one to it, and give what it was."""
+        return self.value(f"atomicrmw add {word}, {self.word(1)} monotonic", self.index_type)
+
     def arguments(self, context: Value, row: Value) -> Pointer:
         return self.at(self.of_context(context, "arguments")) + self.of_row(row, "arguments")
 
-    def call_kernel(self, context: Value, row: Value, part: Index, parts: Index) -> None:
+    def call_kernel(
+        self, context: Value, row: Value, thread: Index = 0, chunk: Index = 0, chunks: Index = 1
+    ) -> None:
         first, last = self.of_row(row, "begin"), self.of_row(row, "end")
-        if isinstance(parts, Value):
-            first, last = [first + (last - first) * at / parts for at in (part, part + 1)]
+        if isinstance(chunks, Value):
+            first, last = [first + (last - first) * at / chunks for at in (chunk, chunk + 1)]
         pitch = self.of_context(context, "scratch_pitch")
-        scratch = self.at(self.of_context(context, "scratch") + pitch * part)
+        scratch = self.at(self.of_context(context, "scratch") + pitch * thread)
         kernel = self.at(self.of_context(context, "code") + self.of_row(row, "kernel"))
         tables = f"{self.arguments(context, row)}, {self.at(self.of_context(context, 'addresses'))}"
         share = f"{first.astype(I64)}, {last.astype(I64)}"
@@ -120,7 +129,7 @@ def _run(k: _Function) -> Value:
             with k.when(is_shared):
                 _share(k, context, board, row)
             with k.when(~is_shared):
-                k.call_kernel(context, row, 0, 1)
+                k.call_kernel(context, row)
         with k.when(action.differs(table.CALL), following):
             following[0] = _after_jump(k, context, row, number)
         position[:] = following[0], cycles_left - k.of_row(row, "cycles")
@@ -143,38 +152,63 @@ def _after_jump(k: _Function, context: Value, row: Value, number: Value) -> Valu
     return following[0]
 
 
+def _mailbox(board: Pointer, part: Index) -> Pointer:
+    return board + (part + 1) * BOARD_LINE
+
+
 def _share(k: _Function, context: Value, board: Pointer, row: Value) -> None:
     parts = k.of_row(row, "parts")
+    # A worker may start at once, and on any part, so all the counts come first.
+    for part in k.range(0, parts):
+        k.post(_mailbox(board, part) + _CLAIMED, 0)
     for part in k.range(1, parts):
-        k.post(board + part * BOARD_LINE, row)
-    k.call_kernel(context, row, 0, parts)
+        k.post(_mailbox(board, part) + _CONTEXT, context)
+        k.post(_mailbox(board, part) + _ROW, row)
+    _do_chunks(k, context, board, row, 0, parts)
     for part in k.range(1, parts):
-        mailbox = board + part * BOARD_LINE
-        with k.when(k.peek(mailbox).equals(row)), k.when(k.exchange(mailbox, row, 0)):
-            k.call_kernel(context, row, part, parts)
-        spins = [k.word(0)]
+        posted, spins = _mailbox(board, part) + _ROW, [k.word(0)]
+        with k.when(k.peek(posted).equals(row)):
+            k.exchange(posted, row, 0)
         with k.repeat(spins) as again:
-            is_busy = k.peek(mailbox).differs(0)
+            is_busy = k.peek(posted).differs(0)
             with k.when(is_busy):
                 k.spin(board, spins[0])
             spins[0] += 1
             again(is_busy)
 
 
+def _do_chunks(
+    k: _Function, context: Value, board: Pointer, row: Value, thread: Index, visits: Value
+) -> None:
+    """Those that nobody has claimed, of so many parts from the thread's own on."""
+    parts, chunks = k.of_row(row, "parts"), k.of_row(row, "chunks")
+    for visit in k.range(0, visits):
+        part = divmod(k.word(visit + thread), parts)[1]
+        with k.repeat() as again:
+            chunk = k.count(_mailbox(board, part) + _CLAIMED)
+            with k.when(chunk < chunks):
+                k.call_kernel(context, row, thread, part * chunks + chunk, parts * chunks)
+            again(chunk + 1 < chunks)
+
+
 def _serve(k: _Function) -> Value:
     """A worker's loop. It returns once no run has been under way for a while."""
     board, part = k.at(k.parameter("board")), k.parameter("part")
-    mailbox, idle = board + part * BOARD_LINE, [k.word(0)]
+    mailbox, idle = _mailbox(board, part), [k.word(0)]
     with k.repeat(idle) as again:
-        row = k.peek(mailbox)
+        row = k.peek(mailbox + _ROW)
         with k.when(row.equals(0)):
             k.spin(board, idle[0])
-        with k.when(row.differs(0)), k.when(k.exchange(mailbox, row, row | _TAKEN)):
-            k.call_kernel(k.peek(board + BOARD_CONTEXT), row, part, k.of_row(row, "parts"))
-            k.post(mailbox, 0)
+        with k.when(row.differs(0)), k.when(k.exchange(mailbox + _ROW, row, row | _TAKEN)):
+            # In a short step, a look at the other parts would only delay its end.
+            visits = (k.of_row(row, "chunks") > 1).select(k.of_row(row, "parts"), 1)
+            _do_chunks(k, k.peek(mailbox + _CONTEXT), board, row, part, visits)
+            k.post(mailbox + _ROW, 0)
         idle[0] = row.equals(0).select(idle[0] + 1, 0)
-        is_running = k.peek(board + BOARD_CONTEXT).differs(0)
-        again((idle[0] < _SPINS_PER_YIELD * _YIELDS_BEFORE_PARKING) | is_running)
+        with k.when((idle[0] & _SPINS_PER_YIELD - 1).equals(0) & row.equals(0), idle):
+            is_running = k.peek(board + BOARD_CONTEXT).differs(0)
+            idle[0] = is_running.select(k.word(0), idle[0])
+        again(idle[0] < _SPINS_PER_YIELD * _YIELDS_BEFORE_PARKING)
     return idle[0].astype(I64)
 
 

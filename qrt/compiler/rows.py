@@ -19,6 +19,7 @@ from qrt.compiler.steps import Jump, Label, NumpyStep, Step
 from qrt.graph import extents
 
 _CYCLES_PER_ROW = 20  # of the driver's own work, so that any loop uses up a call's cycles
+_MOST_PARTS = table.MOST_THREADS * table.MOST_CHUNKS
 
 
 class BufferNumbers:
@@ -89,7 +90,7 @@ class StepTable:
         pieces, arguments = _pieces(kernel), self._add_arguments(kernel.arguments)
         edges = [(piece << table.SHARE_BITS) // pieces for piece in range(pieces + 1)]
         for begin, end in itertools.pairwise(edges):
-            share = {"begin": begin, "end": end, "parts": min(kernel.tasks, table.MOST_THREADS)}
+            share = {"begin": begin, "end": end, "parts": min(kernel.tasks // pieces, _MOST_PARTS)}
             self._add_row(
                 table.CALL,
                 kernel.cycles / pieces,

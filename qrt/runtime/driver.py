@@ -6,7 +6,9 @@ thread API. `qrt/compiler/driver_code.py` has the native side.
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import functools
 import os
 import sys
 import threading
@@ -32,7 +34,7 @@ class Driver:
         self.run: Callable[[int, int], int] = builtin(start + code.symbols[f"builtin_run_{entry}"])
         self.fill: Fill = builtin(start + code.symbols[f"builtin_fill_{entry}"])
         self._serve = function(start + code.symbols[f"serve_{entry}"])
-        self._board = zeros((MOST_THREADS * BOARD_LINE,), np.dtype(np.int64))
+        self._board = zeros(((1 + MOST_THREADS) * BOARD_LINE,), np.dtype(np.int64))
         self.board = self._board.ctypes.data
         self._forget_workers()
         if hasattr(os, "register_at_fork"):
@@ -46,7 +48,7 @@ class Driver:
     def _forget_workers(self) -> None:
         """Threads do not survive a fork."""
         self._lock = threading.Lock()
-        self._alarms: dict[int, threading.Semaphore] = {}
+        self._workers: dict[int, _Worker] = {}
         self._serving: set[int] = set()
         self._awake = 1  # the workers of all parts below this one are serving
         self._board[:] = 0
@@ -55,25 +57,48 @@ class Driver:
     def _wake(self, threads: int) -> None:
         with self._lock:
             for part in set(range(1, threads)) - self._serving:
-                if part not in self._alarms:
-                    alarm = threading.Semaphore(0)
-                    worker = threading.Thread(None, self._work, f"qrt-{part}", (part, alarm))
-                    worker.daemon = True
+                if part not in self._workers:
                     try:
-                        worker.start()
+                        self._workers[part] = _Worker(part, self._work)
                     except RuntimeError:  # The system has no more threads: the others do its part.
                         continue
-                    self._alarms[part] = alarm
                 self._serving.add(part)
-                self._alarms[part].release()
+                self._workers[part].wake()
             self._awake = threads
 
-    def _work(self, part: int, alarm: threading.Semaphore) -> None:
-        while alarm.acquire():
-            self._serve(self.board, part)
-            with self._lock:
-                self._serving.discard(part)
-                self._awake = min(self._awake, part)
+    def _work(self, part: int) -> None:
+        self._serve(self.board, part)
+        with self._lock:
+            self._serving.discard(part)
+            self._awake = min(self._awake, part)
+
+
+class _Worker(threading.Thread):
+    """It does its work once each time that it is woken."""
+
+    def __init__(self, part: int, work: Callable[[int], None]) -> None:
+        super().__init__(name=f"qrt-{part}", daemon=True)
+        self._part, self._work, self._alarm = part, work, threading.Lock()
+        self._cores: set[int] = set()  # that it may use, while it is kept off one of them
+        self._alarm.acquire()
+        self.start()
+
+    def wake(self) -> None:
+        """On another core. Linux tends to choose the caller's, above all in a virtual machine."""
+        if sys.platform == "linux" and self.native_id:
+            self._cores = set()
+            with contextlib.suppress(OSError):  # It has no other core, or may not choose.
+                cores = os.sched_getaffinity(self.native_id)
+                os.sched_setaffinity(self.native_id, cores - {_c_library().sched_getcpu()})
+                self._cores = cores
+        self._alarm.release()
+
+    def run(self) -> None:
+        while self._alarm.acquire():
+            if sys.platform == "linux" and self._cores:
+                with contextlib.suppress(OSError):  # The process has lost those cores since.
+                    os.sched_setaffinity(0, self._cores)
+            self._work(self._part)
 
 
 _drivers: dict[bytes, Driver] = {}  # `setdefault` is atomic, so racing threads need no lock
@@ -87,4 +112,10 @@ def driver(code: Code) -> Driver:
 def _yield_function() -> ctypes._NamedFuncPointer:
     if sys.platform == "win32":
         return ctypes.windll.kernel32.SwitchToThread
-    return ctypes.CDLL(None).sched_yield
+    return _c_library().sched_yield
+
+
+@functools.cache
+def _c_library() -> ctypes.CDLL:
+    """Its functions keep the GIL, which a waking worker would take."""
+    return ctypes.PyDLL(None)

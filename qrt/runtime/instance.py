@@ -67,8 +67,8 @@ class Instance:
             self._link_numpy_steps(environment)
         self.start: Callable[[], int] = lambda: self._last_row
         """Runs as far as native code can. Unless it gives 0, `finish` must be called with that."""
-        if linked.walk and 0 not in self._numpy_steps and self._last_row:
-            self.start = functools.partial(linked.walk, 0)
+        if linked.start and 0 not in self._numpy_steps and self._last_row:
+            self.start = linked.start
         self._fill, self._input_tuple = linked.fill, tuple(self.inputs)
 
     @property

@@ -17,9 +17,13 @@ from qrt.executable import Executable
 from qrt.host import usable_cores
 from qrt.runtime.builtins import Fill, fill
 from qrt.runtime.driver import driver
+from qrt.runtime.trials import Trials
 
 CYCLES_PER_PART = 4_000
 """Less work than this does not repay handing it to another core."""
+
+CYCLES_PER_CHUNK = 40_000
+"""Beside this much work, it costs little to claim it and to call its kernel."""
 
 CYCLES_FOR_THREADS = 500_000
 """Unless threads are asked for, a run shorter than this does not repay waking them."""
@@ -51,6 +55,8 @@ class Linked:
         self.fill: Fill = fill
         self.walk: Callable[[int], int] | None = None
         """Runs native steps from a given row, and says where it stopped: see `table.FAULTED`."""
+        self.start: Callable[[], int] | None = None
+        """The same from the first row, with threads only if they make the run quicker."""
         if bundle.target and len(manifest.steps) > len(manifest.numpy_steps):
             self._link_code(threads)
 
@@ -78,7 +84,10 @@ class Linked:
         self._rows = rows = image.rows.copy()
         is_short = not manifest.loops and rows["cycles"].sum() < CYCLES_FOR_THREADS
         most = 1 if asked is None and is_short else most_threads(asked)
-        rows["parts"] = np.minimum(rows["parts"], rows["cycles"] // CYCLES_PER_PART).clip(1, most)
+        tasks, cycles = image.rows["parts"], image.rows["cycles"]
+        rows["parts"] = parts = np.minimum(tasks, cycles // CYCLES_PER_PART).clip(1, most)
+        chunks = np.minimum(tasks, cycles // CYCLES_PER_CHUNK) // parts
+        rows["chunks"] = chunks.clip(1, table.MOST_CHUNKS)
         threads = int(rows["parts"].max())
         pitch = manifest.scratch_bytes and manifest.scratch_bytes + SLACK
         self._scratch = self._allocate(pitch * threads)
@@ -99,7 +108,11 @@ class Linked:
         }.items():
             self.context[name] = value
         context = self.context.ctypes.data
-        if threads > 1:
-            self.walk = functools.partial(shared.run_on_threads, threads, context)
-        else:
-            self.walk = functools.partial(shared.run, context)
+        run = functools.partial(shared.run_on_threads, threads) if threads > 1 else shared.run
+        self.walk = functools.partial(run, context)
+        self.start = functools.partial(self.walk, 0)
+        if threads > 1 and not manifest.numpy_steps:  # With those, one call is not the whole run.
+            self._context_alone = self.context.copy()
+            self._context_alone["threads"] = 1
+            alone = functools.partial(shared.run, self._context_alone.ctypes.data, 0)
+            self.start = Trials(self.start, alone).run

@@ -13,7 +13,7 @@ from qrt.bundle import spaces
 from qrt.bundle.image import Region
 from qrt.bundle.spaces import Space
 from qrt.compiler.ir.assume import BrokenAssumption
-from qrt.runtime import linker, session
+from qrt.runtime import linker, session, trials
 from qrt.runtime.executor import plan_for
 from tests.kit import assert_same, random_inputs
 
@@ -70,8 +70,11 @@ def guard_pages(at_front):
 
 @contextlib.contextmanager
 def eager_threads():
-    """Split even the smallest step, however few cores there are."""
-    with mock.patch.multiple(linker, CYCLES_PER_PART=1, usable_cores=lambda: 8):
+    """Split even the smallest step, however few cores there are and however slow that is."""
+    with (
+        mock.patch.multiple(linker, CYCLES_PER_PART=1, CYCLES_PER_CHUNK=1, usable_cores=lambda: 8),
+        mock.patch.object(trials, "LONG_RUN_SECONDS", 0),
+    ):
         yield
 
 

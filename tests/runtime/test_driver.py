@@ -1,12 +1,14 @@
 """Threads, forks and long runs."""
 
 import os
+import queue
 import signal
 import subprocess
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,7 +16,8 @@ import pytest
 import qrt
 from qrt.bundle import keys, table
 from qrt.compiler import emit, libllvm
-from qrt.runtime import driver
+from qrt.host import usable_cores
+from qrt.runtime import driver, linker
 from qrt.runtime.executor import plan_for
 from tests.compiler.harness import eager_threads
 from tests.compiler.networks import Network
@@ -51,6 +54,29 @@ def test_idle_workers_park(case):
     while serving and time.time() < deadline:
         time.sleep(0.01)
     assert not serving
+
+
+@pytest.mark.skipif(sys.platform != "linux" or usable_cores() < 2, reason="needs Linux and 2 cores")
+def test_a_worker_is_woken_off_one_core_and_then_gets_it_back(monkeypatch):
+    cores, masks, seen = os.sched_getaffinity(0), [], queue.Queue()
+    set_affinity = os.sched_setaffinity
+    monkeypatch.setattr(os, "sched_setaffinity", lambda *x: (masks.append(x[1]), set_affinity(*x)))
+    driver._Worker(99, lambda part: seen.put(os.sched_getaffinity(0))).wake()
+    assert seen.get(timeout=60) == cores
+    assert len(cores - masks[0]) == 1
+
+
+def test_a_run_without_its_workers_gives_the_same(case, monkeypatch):
+    monkeypatch.setattr(linker, "Trials", lambda shared, alone: mock.Mock(run=alone))
+    monkeypatch.setattr(driver.Driver, "run_on_threads", mock.Mock(side_effect=AssertionError))
+    with eager_threads():
+        assert agrees(case, 3, runs=2)
+
+
+def test_the_parts_of_workers_that_never_come_are_taken_over(case, monkeypatch):
+    monkeypatch.setattr(driver.Driver, "_wake", lambda self, threads: None)
+    with eager_threads():
+        assert agrees(case, 8, runs=2)
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
