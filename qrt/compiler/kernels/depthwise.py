@@ -60,7 +60,7 @@ class Depthwise(Writer):
         op = replace(
             self, source=sized(self.source), expression=expression, destinations=destinations
         )
-        emitter_for(k.isa, dot)(k, op).emit()
+        emitter_for(k.isa, dot, op)(k, op).emit()
 
 
 def _flat(place: Destination) -> View | None:

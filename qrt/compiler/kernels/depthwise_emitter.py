@@ -6,27 +6,29 @@ import abc
 import functools
 import itertools
 import operator
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from qrt.cker.nn.window import Window
 from qrt.compiler.ir import expression as expressions
 from qrt.compiler.ir.kernel import Kernel
 from qrt.compiler.ir.loaded import Loaded
 from qrt.compiler.ir.tile import Piece, Tile
-from qrt.compiler.ir.values import F32, I8, I16, I32, I64, Pointer, Value
+from qrt.compiler.ir.values import F32, I8, I16, I32, I64, Index, Pointer, Value
 from qrt.compiler.kernels.elementwise import write_registers
 from qrt.compiler.kernels.products import Accumulation, ChannelTable, dot_for, weight_zero_point
 from qrt.compiler.memory.views import ceil_div
 from qrt.compiler.targets import Isa
 from qrt.compiler.targets.portable import Dot, with_sign
-from qrt.graph.extents import capacities
+from qrt.graph.extents import capacities, capacity
 
 if TYPE_CHECKING:
     from qrt.compiler.kernels.depthwise import Depthwise
 
-_MOST_ROWS = 8
+_MOST_ROWS, _MOST_ROWS_IN_LOOP = 8, 32
+_MOST_DOTS_ACROSS = 2  # in that loop. With more, loading their weights anew costs what it saves.
 _SHUFFLING_REGISTERS = 4  # for an input row's taps, while they are transposed
 _RELOADING_REGISTERS = 8  # for weights that do not stay in registers, since LLVM loads them early
 
@@ -36,10 +38,20 @@ _NARROWING = 4  # instructions
 _STALLS = 1.4  # how much longer a tile takes than its instructions alone
 
 
-def emitter_for(isa: Isa, dot: Dot) -> type[DepthwiseEmitter]:
+class _Constants(NamedTuple):
+    """Of one block of channels."""
+
+    starts: Sequence[Callable[[], Value]]  # of each register's sums
+    places: Mapping[tuple[int, int, int], Sequence[Pointer]]  # of the weights
+    load: Callable[[Pointer], Value]  # weights
+
+
+def emitter_for(isa: Isa, dot: Dot, op: Depthwise) -> type[DepthwiseEmitter]:
     if dot.halves > 1:  # It is no one instruction, so interleaving the taps would gain nothing.
         return _ByPairs
-    return _ByTransposedDots if isa.transposes_neighbours and dot.depth == 4 else _ByDots
+    if isa.transposes_neighbours and dot.depth == 4:
+        return _ByTransposedDots
+    return _DownColumns if _DownColumns.pays(isa, dot, op) else _ByDots
 
 
 def _addends(weights: np.ndarray, dtype: np.dtype, lowest: int) -> list[np.ndarray]:
@@ -58,7 +70,7 @@ class DepthwiseEmitter(abc.ABC):
     def __init__(self, k: Kernel, op: Depthwise) -> None:
         self.k, self.op, self.lanes = k, op, k.isa.lanes
         self.dot = dot = dot_for(k.isa, op.source.dtype)
-        self.block = self.lanes * dot.depth
+        self.block, self.registers = self.lanes * dot.depth, range(dot.depth)
         _, self.height, self.run = capacities(op.shape)
         self.channels = op.weights.shape[-1]
         by_channel = op.weights.reshape(-1, self.channels).T
@@ -92,7 +104,7 @@ class DepthwiseEmitter(abc.ABC):
             self._emit_tiles()
 
     def _emit_tiles(self) -> None:
-        k, op, dot, accumulation = self.k, self.op, self.dot, self.accumulation
+        k, op, dot = self.k, self.op, self.dot
         starts = np.minimum(np.arange(0, self.run, self.block), max(self.run - self.block, 0))
         # Blocks that start at the same channel are of one kind, and share their weights.
         first_channels = np.array(sorted(set((starts % self.channels).tolist())))
@@ -108,9 +120,10 @@ class DepthwiseEmitter(abc.ABC):
             kind = (kind_of_block + block).load() if has_kinds else 0
             table = ChannelTable(k, channels.reshape(-1, dot.depth, self.lanes), kind)
             corner = k.at(op.source, (image, y * op.window.stride[0])) + start
-            sums = [total for row in self._sum(table, corner) for total in row]
-            results = accumulation.finish_tile(table, sums)
-            self._write(accumulation, Tile(k, (image, y, start)), results)
+            self._emit_tile(table, corner, (image, y, start))
+
+    def _emit_tile(self, table: ChannelTable, corner: Pointer, place: Sequence[Index]) -> None:
+        self._write(table, Tile(self.k, place), self._sum(table, corner))
 
     def _tap(self, row: Pointer, cell: int) -> Value:
         """A block of an input row, as this column of the window sees it."""
@@ -121,9 +134,10 @@ class DepthwiseEmitter(abc.ABC):
         widens = dot.input_type.itemsize > stored.dtype.itemsize
         return stored.astype(dot.input_type) if widens else with_sign(stored, dot.input_type)
 
-    def _write(self, accumulation: Accumulation, tile: Tile, results: Iterable[Value]) -> None:
+    def _write(self, table: ChannelTable, tile: Tile, sums: list[list[Value]]) -> None:
         """Registers go out in their dealt order, and one shuffle after narrowing undoes that."""
-        k, depth = self.k, self.dot.depth
+        k, accumulation = self.k, self.accumulation
+        results = accumulation.finish_tile(table, [total for row in sums for total in row])
         natural = np.empty_like(self.order)
         natural[self.order] = np.arange(self.block)
 
@@ -135,8 +149,8 @@ class DepthwiseEmitter(abc.ABC):
         count = min(self.block, self.run)
         pieces = [
             [Piece(0, count, (y, 0))] if at == 0 else []
-            for y in range(self.rows)
-            for at in range(depth)
+            for y in range(len(sums))
+            for at in self.registers
         ]
         write_registers(tile, self.op, zip(results, pieces), narrow)
 
@@ -157,42 +171,56 @@ class _ByDots(DepthwiseEmitter):
         self.order = np.arange(self.block).reshape(-1, depth, lanes).swapaxes(0, 1).ravel()
 
     def _sum(self, table: ChannelTable, corner: Pointer) -> list[list[Value]]:
-        window, dot = self.op.window, self.dot
-        registers = range(dot.depth)
-        starts = [table.register(at).copies(self.accumulation.initial) for at in registers]
         sums: list[list[Value]] = []
-        reach: dict[int, list[tuple[int, int]]] = {}
-        for row in range(self.rows):
-            for cell in range(window.size[0]):
-                source_row = row * window.stride[0] + cell * window.dilation[0]
-                reach.setdefault(source_row, []).append((row, cell))
-
-        @functools.cache
-        def place(group: int, addend: int, cell: int, register: int) -> Pointer | None:
-            """Of weights. None where a further addend is all zeros, as most are."""
-            arranged = self.addends[addend][cell, group][table.channels[:, register]]
-            if addend and not arranged.any():
-                return None
-            by_term = arranged[..., self._taps_in_lane(group, register)]
-            return table.place(by_term.reshape(len(arranged), -1))
-
         load = operator.methodcaller("load", self.block)
         weights = functools.cache(load) if self._keeps_weights() else load
+        starts = [table.register(at).copies(self.accumulation.initial) for at in self.registers]
+        constants = _Constants(starts, self._places(table), weights)
+        self._add_rows(sums, corner, self._uses(self.rows), constants)
+        return sums
+
+    def _uses(self, rows: int) -> dict[int, list[tuple[int, int]]]:
+        """For each input row of so many output rows: those that it reaches, each with its cell."""
+        window, uses = self.op.window, dict[int, list[tuple[int, int]]]()
+        for row, cell in np.ndindex(rows, window.size[0]):
+            source_row = row * window.stride[0] + cell * window.dilation[0]
+            uses.setdefault(source_row, []).append((row, cell))
+        return dict(sorted(uses.items()))
+
+    def _places(self, table: ChannelTable) -> dict[tuple[int, int, int], list[Pointer]]:
+        """Of weights, by group, cell and register. Most further addends are zeros, and left out."""
+        cells, groups = self.addends[0].shape[:2]
+        places = {}
+        for group, cell, register in np.ndindex(groups, cells, self.dot.depth):
+            first, *further = (x[cell, group][table.channels[:, register]] for x in self.addends)
+            taps = self._taps_in_lane(group, register)
+            places[group, cell, register] = [
+                table.place(x[..., taps].reshape(len(x), -1))
+                for x in (first, *filter(np.any, further))
+            ]
+        return places
+
+    def _add_rows(
+        self,
+        sums: list[list[Value]],
+        corner: Pointer,
+        uses: Mapping[int, list[tuple[int, int]]],
+        constants: _Constants,
+    ) -> None:
+        """Add these input rows to the sums of the rows that they reach, which may be new ones."""
         for group in range(self.addends[0].shape[1]):
-            for source_row, uses in sorted(reach.items()):
+            for source_row, reached in uses.items():
                 first = corner + source_row * self.op.source.strides[1]
                 inputs = self._interleave([self._tap(first, cell) for cell in self._cells(group)])
-                if uses[-1][0] == len(sums):  # A row's sums start as late as they can.
-                    sums.append([start() for start in starts])
-                for register, x in enumerate(inputs):
-                    for (row, cell), addend in itertools.product(uses, range(len(self.addends))):
-                        if at := place(group, addend, cell, register):
-                            total = sums[row][register]
-                            sums[row][register] = dot.accumulate(total, x, weights(at))
+                if reached[-1][0] == len(sums):  # A row's sums start as late as they can.
+                    sums.append([start() for start in constants.starts])
+                for (register, x), (row, cell) in itertools.product(enumerate(inputs), reached):
+                    for place in constants.places[group, cell, register]:
+                        total = sums[row][register]
+                        sums[row][register] = self.dot.accumulate(total, x, constants.load(place))
                 # LLVM would reorder the additions or load early, and spill to make room.
-                if dot.temporaries or dot.depth == 4:
-                    self.k.isa.settle([total for row, _ in uses for total in sums[row]])
-        return sums
+                if self.dot.temporaries or self.dot.depth == 4:
+                    self.k.isa.settle([total for row, _ in reached for total in sums[row]])
 
     def _keeps_weights(self) -> bool:
         """Whether they stay in registers, or are loaded again for each input row."""
@@ -214,6 +242,64 @@ class _ByDots(DepthwiseEmitter):
             pairs = zip(_unpack(taps[0], taps[1], 1), _unpack(taps[2], taps[3], 1))
             return [quads for low, high in pairs for quads in _unpack(low, high, 2)]
         return _unpack(taps[0], taps[1], 1) if dot.depth == 2 else taps
+
+
+class _DownColumns(_ByDots):
+    """A tile is a loop down a tall column. Each turn takes the input rows that finish one row.
+
+    The sums of the next rows, which those reach too, pass on to the next turn. So a tile's height
+    takes no registers and no code, and few input rows are interleaved twice.
+    """
+
+    @classmethod
+    def pays(cls, isa: Isa, dot: Dot, op: Depthwise) -> bool:
+        """Floats have nothing to interleave, and a short column is mostly its start."""
+        is_tall = capacity(op.shape[1]) > _MOST_ROWS and op.window.dilation[0] == 1
+        is_hidden = isa.hides_index_arithmetic and dot.depth > 1
+        is_narrow = op.window.size[1] <= _MOST_DOTS_ACROSS * dot.depth
+        has_room = cls._spare_registers(isa, dot, op.window) >= 0
+        return is_tall and is_hidden and is_narrow and has_room
+
+    @classmethod
+    def _spare_registers(cls, isa: Isa, dot: Dot, window: Window) -> int:
+        """Beside the sums, an input row's taps, and those taps interleaved."""
+        return isa.registers - (cls._open_rows(window) + 3) * dot.depth - dot.temporaries
+
+    @staticmethod
+    def _open_rows(window: Window) -> int:
+        """How many rows have sums that are begun, between two turns."""
+        return (window.size[0] - 1) // window.stride[0]
+
+    def _rows_per_tile(self) -> int:
+        tiles = max(ceil_div(self.height, _MOST_ROWS_IN_LOOP), self.k.threads)
+        rows = ceil_div(int(self.height), int(tiles))
+        return Loaded(rows) if isinstance(self.height, Loaded) else rows
+
+    def _emit_tile(self, table: ChannelTable, corner: Pointer, place: Sequence[Index]) -> None:
+        k, window, depth, (image, y, start) = self.k, self.op.window, self.dot.depth, place
+        open_rows, cells = self._open_rows(window), window.size[0]
+        uses, first_new = self._uses(open_rows + 1), cells - window.stride[0]
+        constants = self._constants(table)
+        sums: list[list[Value]] = []
+        self._add_rows(sums, corner, {at: uses[at] for at in uses if at < first_new}, constants)
+        carry = [total for row in sums for total in row]
+        for row in k.range(0, self.rows, 1, carry):
+            sums = [carry[at : at + depth] for at in range(0, len(carry), depth)]
+            top = corner + row * (window.stride[0] * self.op.source.strides[1])
+            new = {at: uses[at] for at in uses if first_new <= at < cells}
+            self._add_rows(sums, top, new, constants)
+            self._write(table, Tile(k, (image, y + row, start)), sums[:1])
+            carry[:] = [total for later in sums[1:] for total in later]
+
+    def _constants(self, table: ChannelTable) -> _Constants:
+        """As many weights stay in registers as the sums and the inputs leave room for."""
+        places = self._places(table)
+        spare = self._spare_registers(self.k.isa, self.dot, self.op.window)
+        everywhere = [place for own in places.values() for place in own]
+        kept = {place: place.load(self.block) for place in everywhere[:spare]}
+        initial = [table.register(at).arrange(self.accumulation.initial) for at in self.registers]
+        starts = [functools.partial(table.place(x).load, self.lanes) for x in initial]
+        return _Constants(starts, places, lambda at: kept.get(at) or at.load(self.block))
 
 
 class _ByTransposedDots(_ByDots):

@@ -192,11 +192,10 @@ class MatmulEmitter:
         table: ChannelTable,
         corner: list[Index],
         channel: Index,
-        corrections: list[Pointer] | None,
     ) -> list[Value]:
         """By pixel, then by register."""
         op, registers = self.op, [table.register(at) for at in range(self.tile.registers)]
-        if not (op.initial or op.rows or corrections):
+        if not (op.initial or op.rows):
             starts = [register.copies(accumulation.initial) for register in registers]
             return [start() for _ in self.pixels for start in starts]
         initial = [register[accumulation.initial] for register in registers]
@@ -206,9 +205,6 @@ class MatmulEmitter:
         if op.rows:
             zero_points = [at.load() for at in self._at_pixels(op.rows.zero_points, corner)]
             return [value * zero_point for zero_point in zero_points for value in initial]
-        if corrections:
-            terms = [correction.load().splat(self.lanes) for correction in corrections]
-            return [value + term for term in terms for value in initial]
         return initial * len(self.pixels)
 
     def _emit_tile(
@@ -223,8 +219,11 @@ class MatmulEmitter:
         k, op, batch = self.k, self.op, corner[:-2]
         channel = start_within(block * self.block, self.block, self.channels)
         table = ChannelTable(k, self.table_channels, offset_of(batch, self.table_strides) + block)
-        sums = self._initial_sums(accumulation, table, corner, channel, corrections)
+        sums = self._initial_sums(accumulation, table, corner, channel)
         sums = self.microkernel.accumulate(k, sums, patches, self._panels(batch, channel), prefetch)
+        if corrections:  # They come last, so that the tile need not wait for them.
+            terms = [correction.load().splat(self.lanes) for correction in corrections]
+            sums = [total + terms[at // self.tile.registers] for at, total in enumerate(sums)]
 
         scales = self._at_pixels(op.rows.scales, corner) if op.rows else None
         biases = self._per_channel(self.loaded_bias, batch, channel) if self.loaded_bias else None
