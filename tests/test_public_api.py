@@ -38,8 +38,8 @@ qrt.Prediction(classes=None, rankings=None, boxes=None, poses=None, segments=Non
 step=None, start=None, end=None, outputs=None, notes=(), warnings=(), picture=None, threshold=0.0)
 qrt.Prediction.draw(self)
 qrt.Predictor(model, *, labels=None, top=None, threshold=None, decoder=None, resize=None, \
-pixels=None, mean=None, std=None, sample_rate=None, window=None, hop=None, stored=False, zeros=(), \
-tokenizer=None, threads=None, numerics='default', precision='float32', jit=True, \
+pixels=None, mean=None, std=None, fps=None, sample_rate=None, window=None, hop=None, stored=False, \
+zeros=(), tokenizer=None, threads=None, numerics='default', precision='float32', jit=True, \
 signature=None, compiled=None)
 qrt.Predictor.predict(self, source, *others, rate=None)
 qrt.Predictor.stream(self, source, *others, rate=None)
@@ -54,7 +54,7 @@ qrt.UnsupportedError
 qrt.limits
 qrt.quantize(model, inputs=None, output=None, *, weights=None, activations=None, io=None, \
 block_size=None, per_tensor_dense=False, equalize=True, keep=(), min_snr=None, \
-min_agreement=None, mean=None, std=None, tokenizer=None, signature=None, threads=None, \
+min_agreement=None, resize=None, mean=None, std=None, tokenizer=None, signature=None, threads=None, \
 numerics='default')
 qrt.register_operator(name, function, *, shapes=None)
 qrt.interpreter.CompiledModel(entries, environment)
@@ -140,7 +140,7 @@ RUN_FLAGS = f"{MODEL_FLAGS} --threads {INPUT_FLAGS}"
 PLAN_FLAGS = "--compiled --precision"
 FLAGS = {
     "run": f"{RUN_FLAGS} {PLAN_FLAGS} --labels --top --threshold --values --output --dequantize "
-    "--draw --resume --scheduler --decoder --hop --window",
+    "--draw --resume --scheduler --decoder --hop --window --fps",
     "eval": f"{RUN_FLAGS} {PLAN_FLAGS} --labels --plot --scheduler",
     "generate": "--help --json --no-jit --threads --tokenizer --context --system --raw "
     "--max-tokens --compiled --temperature --top-k --top-p --seed --repetition-penalty --stop "

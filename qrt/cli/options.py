@@ -134,5 +134,11 @@ def seconds(text: str) -> float:
     return float(text)
 
 
+def rate(text: str) -> float:
+    if number(text) <= 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
+    return float(text)
+
+
 def numbers(text: str) -> tuple[float, ...]:
     return tuple(number(part) for part in text.split(","))

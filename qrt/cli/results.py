@@ -71,7 +71,8 @@ def _show_labelled(found: Found, numbers: Columns, index_title: str = "class") -
 
 def _show_step(step: TimeStep, result: Result) -> None:
     """One line, printed as it comes, so its columns have fixed widths."""
-    classes = result.predictions[0].classes if result.predictions else None
+    found = result.predictions[0] if result.predictions else Prediction()
+    kind, cells = _in_a_line(found, result.threshold)
     if isinstance(step, TextStep):
         shown = " ".join(step.text[:_SHOWN_CHARACTERS].split())
         title = f"{'line':>6}  {'text':{_SHOWN_CHARACTERS}}"
@@ -81,12 +82,23 @@ def _show_step(step: TimeStep, result: Result) -> None:
     else:
         title, place = f"{'start':>9}  {'end':>9}", f"{step.start:9.3f}  {step.end:9.3f}"
     if step.step == 0:
-        terminal.show(f"{title}  {'top classes' if classes else 'values'}")
-    if classes:
-        cells = [f"{one.score:.3f} {name_of(one)}" for one in classes]
-    else:
+        terminal.show(f"{title}  {kind or 'values'}")
+    if not kind:
         cells = [_first_values(summary) for summary in result.summaries]
-    terminal.show(f"{place}  {' | '.join(cells)}")
+    terminal.show(f"{place}  {' | '.join(cells)}".rstrip())
+
+
+def _in_a_line(found: Prediction, threshold: float) -> tuple[str | None, list[str]]:
+    """A title for what was found, and a cell for each."""
+    named: dict[str, Sequence[Class | Box] | None]
+    named = {"boxes": found.boxes, "areas": found.segments, "top classes": found.classes}
+    for kind, each in named.items():
+        if each is not None:
+            return kind, [f"{one.score:.3f} {name_of(one)}" for one in each]
+    if found.poses:
+        seen = (point for point in found.poses[0] if point.score >= threshold)
+        return "keypoints", [f"{p.label or p.index} {p.x:.3f} {p.y:.3f}" for p in seen]
+    return None, []
 
 
 def _summary_row(summary: Summary) -> list[str]:

@@ -129,7 +129,7 @@ def fit_type(array: np.ndarray, tensor: Tensor) -> np.ndarray:
         raise InputError(f"it holds {has}, but input {tensor.name!r} takes {tensor.type}")
     with np.errstate(all="ignore"):
         converted = array.astype(tensor.dtype, order="C", copy=False)
-    if kind in "biu" and (lost := array[converted != array]).size:
+    if kind in "biu" and array.dtype != tensor.dtype and (lost := array[converted != array]).size:
         raise InputError(
             f"it holds {array.dtype} values, such as {lost[0]}, "
             f"but input {tensor.name!r} takes {tensor.type}"

@@ -17,7 +17,6 @@ from qrt.limits import limits
 
 _COMPRESSED_SUFFIXES = (".flac", ".mp3", ".ogg", ".oga", ".opus")
 SUFFIXES = (".wav", ".w64", *_COMPRESSED_SUFFIXES, ".aif", ".aiff", ".aifc", ".au", ".caf", ".sph")
-FOREIGN_SUFFIXES = (".m4a", ".aac", ".mp4", ".mov", ".webm", ".wma", ".amr", ".3gp")
 
 SPEECH_RATES = (8000, 16000)  # which nearly all small models take
 _SPARE_SECONDS = 0.01  # by which a window of whole frames may miss whole seconds

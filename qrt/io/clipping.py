@@ -12,17 +12,23 @@ from qrt.runtime.values import to_real
 MUCH_CLIPPING = 0.05
 
 
+def clipped(real: np.ndarray, stored: np.ndarray, tensor: Tensor, steps: float = 1.5) -> np.ndarray:
+    """Which values are off by more than so many steps.
+
+    The ends of a range often miss by one, as 1.0 does in steps of 1/128.
+    """
+    assert tensor.quantization
+    return np.abs(to_real(stored, tensor) - real) > steps * tensor.quantization.scales.max()
+
+
 def check_clipping(
     real: np.ndarray, stored: np.ndarray, tensor: Tensor, sample: Sample, may_clip: bool
 ) -> None:
     """Clipping is the model's own arithmetic. But values far outside are of another scale."""
-    assert tensor.quantization
-    ends, step = np.iinfo(tensor.dtype), tensor.quantization.scales.max()
-    excess = np.abs(to_real(stored, tensor) - real)
-    # The ends of a range often miss by a step, as 1.0 does in steps of 1/128.
-    clipped, far = excess > 1.5 * step, excess > (ends.max - ends.min) * step
-    if clipped.sum() <= MUCH_CLIPPING * clipped.size:
+    if clipped(real, stored, tensor).sum() <= MUCH_CLIPPING * real.size:
         return
+    ends = np.iinfo(tensor.dtype)
+    far = clipped(real, stored, tensor, steps=ends.max - ends.min)
     low, high = (to_real(np.full_like(stored, end), tensor) for end in (ends.min, ends.max))
     holds = f"input {tensor.name!r} holds {low.min():.4g} to {high.max():.4g}"
     is_of_another_scale = far.sum() > max(1, MUCH_CLIPPING * far.size)  # one may be a spike

@@ -14,7 +14,7 @@ import numpy as np
 
 from qrt.errors import InputError, OptionError, naming
 from qrt.graph import Tensor, is_quantized
-from qrt.io import arrays, audio, numbers, picture_files, sources, text_files
+from qrt.io import arrays, audio, numbers, picture_files, sources, text_files, video
 from qrt.io.clipping import check_clipping
 from qrt.io.files import File, Held, Line, Row
 from qrt.io.picture_layout import Normalization, PictureLayout
@@ -33,6 +33,8 @@ T = TypeVar("T")
 AnyFile = File | Row | Line | Held
 Files = Sequence[tuple[int, AnyFile]]  # each with the position of the input that it feeds
 Stream = Iterator[tuple[np.ndarray, TimeStep]]
+
+_LARGEST_FLAT_PICTURE = 96 * 96
 
 
 def read_sample(ports: Sequence[Port], files: Files) -> Sample:
@@ -105,6 +107,9 @@ def _open(
     if isinstance(file, File) and audio.is_sound(file.path):
         yield position, _sound(open_sound(file), port, position, sample)
         return
+    if isinstance(file, File) and video.needs_pyav(file.path):
+        yield position, _recording(file, port, position, sample)
+        return
     if isinstance(file, Held) and isinstance(file.value, Sound):
         yield position, _sound(nullcontext(file.value), port, position, sample)
         return
@@ -161,8 +166,26 @@ def _pictures_in(file: File | Row | Held, port: Port) -> tuple[int, Iterator[Ima
 def _picture_values(
     count: int, frames: Iterator[Image], port: Port, position: int, sample: Sample
 ) -> np.ndarray | Stream:
-    values = (_fit(from_picture(frame, port, position, sample), port, sample) for frame in frames)
+    values = (_picture(frame, port, position, sample) for frame in frames)
     return next(values) if count == 1 else zip(values, _steps(count))
+
+
+def _picture(picture: Image, port: Port, position: int, sample: Sample) -> np.ndarray:
+    return _fit(from_picture(picture, port, position, sample), port, sample)
+
+
+def _recording(file: File, port: Port, position: int, sample: Sample) -> Stream:
+    """A video's frames for a model of pictures, and its sound for any other."""
+    if not (video.is_video(file.path) and _takes_frames(port)):
+        return _sound(video.open_sound_track(file), port, position, sample)
+    frames = video.frames(file, port.fps, sample)
+    return ((_picture(frame, port, position, sample), step) for frame, step in frames)
+
+
+def _takes_frames(port: Port) -> bool:
+    """A flat input of a square size holds a picture, unless it is as long as a waveform."""
+    is_waveform = len(port.tensor.shape) == 2 and port.tensor.size > _LARGEST_FLAT_PICTURE
+    return bool(PictureLayout.of(port.tensor)) and not (port.sample_rate or is_waveform)
 
 
 def _steps(count: int) -> Iterator[TimeStep]:
@@ -197,8 +220,6 @@ def _parse(file: File, tensor: Tensor) -> np.ndarray | dict[str, np.ndarray]:
         return numbers.parse_json(data)
     if suffix in arrays.RAW_SUFFIXES:
         return arrays.parse_raw(data, tensor)
-    if suffix in audio.FOREIGN_SUFFIXES:
-        raise InputError(f"qrt reads no {suffix}: convert it with `ffmpeg -i FILE sound.wav`")
     raise InputError(f"its name must end in one of {' '.join(sources.SUFFIXES)}")
 
 

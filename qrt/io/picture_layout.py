@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 CAFFE_MEAN = (103.939, 116.779, 123.68)  # ImageNet's mean blue, green and red
 
 _UNIT_WEIGHT = 1 << 11
+_BAND_ROWS = 16  # so that the arrays in between stay in cache
 _LETTERBOX_GREY = 114  # what YOLO models are trained with
 
 
@@ -114,13 +116,24 @@ def _letterboxed(pixels: np.ndarray, size: tuple[int, int]) -> tuple[np.ndarray,
 def _interpolated(pixels: np.ndarray, width: int, height: int) -> np.ndarray:
     """Bilinear in OpenCV's fixed point, which YOLO is trained through. Pillow smooths first and
     rounds otherwise, and a quantized model shows even that in its scores."""
-    columns = _taps(pixels.shape[1], width)
-    total = np.zeros((height, width, pixels.shape[2]), np.int32)
-    for rows, row_weights in _taps(pixels.shape[0], height):
-        band = pixels[rows]
-        across = sum(band[:, at] * weights[:, None] for at, weights in columns)
-        total += (row_weights[:, None, None] * (across >> 4)) >> 16
-    return ((total + 2) >> 2).astype(np.uint8)  # 4 + 16 + 2 bits undo the two weights
+    if pixels.shape[:2] == (height, width):
+        return pixels
+    channels = pixels.shape[2]
+    # NumPy is slow along an axis of 3, so each row is flat, and the taps are those of its values.
+    flat = pixels.reshape(len(pixels), -1)
+    columns = [
+        ((at[:, None] * channels + np.arange(channels)).ravel(), weights.repeat(channels))
+        for at, weights in _taps(pixels.shape[1], width)
+    ]
+    row_taps, result = _taps(len(pixels), height), np.empty((height, width * channels), np.uint8)
+    for top in range(0, height, _BAND_ROWS):
+        band, total = slice(top, top + _BAND_ROWS), 2  # which rounds
+        for rows, row_weights in row_taps:
+            lines = flat[rows[band]]
+            left, right = (lines.take(at, axis=1) * weights for at, weights in columns)
+            total += (row_weights[band, None] * ((left + right) >> 4)) >> 16
+        result[band] = total >> 2  # 4 + 16 + 2 bits undo the two weights
+    return result.reshape(height, width, channels)
 
 
 def _taps(source: int, target: int) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -141,7 +154,7 @@ class Normalization:
     origin: str = field(default="", compare=False)
     is_stated: bool = field(default=False, compare=False)  # or proven, and so not only inferred
 
-    @property
+    @cached_property
     def is_bgr(self) -> bool:
         """Caffe's models take blue first. Their means show that, where no metadata could."""
         return len(self.mean) == 3 and bool(np.allclose(self.mean, CAFFE_MEAN, rtol=0, atol=1.5))

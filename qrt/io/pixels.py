@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from qrt.errors import InputError, OptionError
 from qrt.format.metadata import Preprocessing
-from qrt.graph import Tensor
+from qrt.graph import Tensor, is_quantized
+from qrt.io.clipping import MUCH_CLIPPING, clipped
 from qrt.io.picture_layout import Normalization, PictureLayout
 from qrt.io.samples import Port, Sample
+from qrt.runtime.values import as_input
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
+_LEVELS = 256
 _VERBS = {"stretch": "", "letterbox": " letterboxed", "crop": " cropped"}
 _NOTED_SCALE = re.compile(r"\d+x\d+ picture[^;]*; (.+?)(?: from |, by )")
+_NOTED_VERB = re.compile(r"\d+x\d+ picture( \w+|) to \d")
 _UNSCALED = "pixels as they are", "pixel - 128"  # in stored results, for an 8-bit input
 
 
@@ -54,12 +60,44 @@ def scaled(pixels: np.ndarray, scale: Normalization, tensor: Tensor) -> np.ndarr
     """From uint8[height, width, channels] to real or stored values, along the tensor's axes."""
     layout = PictureLayout.of(tensor)
     assert layout
-    values = scale(pixels)
+    height, width, channels = pixels.shape
+    levels = _levels(scale, tensor, channels)
+    if levels.are_kept:
+        return layout.arrange(pixels, tensor)
+    places = (pixels[..., ::-1] if scale.is_bgr else pixels).reshape(height, -1)
+    if levels.differ_by_channel:
+        places = places + np.tile(np.arange(channels, dtype=np.uint16) * _LEVELS, width)
+    # Real values go on to the check of clipping, which would only pass the others.
+    clips_much = levels.clips.any() and levels.clips.take(places).mean() > MUCH_CLIPPING
+    values = (levels.real if clips_much else levels.stored).take(places)
+    return layout.arrange(values.reshape(pixels.shape), tensor)
+
+
+class _Levels(NamedTuple):
+    """What each level of each channel becomes, as [channels, 256]."""
+
+    real: np.ndarray
+    stored: np.ndarray
+    clips: np.ndarray
+    differ_by_channel: bool
+    are_kept: bool
+
+
+@functools.lru_cache(maxsize=32)
+def _levels(scale: Normalization, tensor: Tensor, channels: int) -> _Levels:
+    greys = np.arange(_LEVELS, dtype=np.uint8)[:, None].repeat(channels, axis=1)
+    stored = real = np.ascontiguousarray(scale(greys).T)
+    clips = np.zeros(real.shape, bool)
     if restates_range(scale, tensor):  # where its rounding would move some pixels by one step
-        values = (pixels.astype(np.int16) + np.iinfo(tensor.dtype).min).astype(tensor.dtype)
-    elif tensor.dtype.kind != "f" and tensor.quantization is None:
-        values = np.rint(values)
-    return layout.arrange(values, tensor)
+        stored = (greys.T.astype(np.int16) + np.iinfo(tensor.dtype).min).astype(tensor.dtype, "C")
+    elif tensor.quantization is None and tensor.dtype.kind != "f":
+        stored = np.rint(real)
+    elif is_quantized(tensor) and tensor.quantization and tensor.quantization.scales.size == 1:
+        table = replace(tensor, shape=real.shape, shape_signature=None)
+        stored = as_input(real, table)
+        clips = clipped(real, stored, table)
+    are_kept = stored.dtype == np.uint8 and np.array_equal(stored, greys.T) and not scale.is_bgr
+    return _Levels(real, stored, clips, bool((real != real[0]).any()), are_kept)
 
 
 def restates_range(scale: Normalization, tensor: Tensor) -> bool:
@@ -74,6 +112,11 @@ def restates_range(scale: Normalization, tensor: Tensor) -> bool:
 def noted_scales(notes: Iterable[str]) -> set[str]:
     """The formulas in the notes of a stored result."""
     return {match[1] for match in map(_NOTED_SCALE.match, notes) if match}
+
+
+def noted_fits(notes: Iterable[str]) -> set[str]:
+    verbs = {match[1] for match in map(_NOTED_VERB.match, notes) if match}
+    return {fit for fit, verb in _VERBS.items() if verb in verbs}
 
 
 def formulas_of(port: Port) -> set[str]:

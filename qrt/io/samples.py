@@ -28,6 +28,7 @@ class Port:
     fit: Fit = "stretch"
     window: float | None = None  # seconds of sound in a run, where the model leaves that free
     hop: float | None = None  # seconds from one window's start to the next
+    fps: float | None = None  # the most frames to take from a second of video
     takes_any_rate: bool = False  # so that a sound's own is right, if none is stated
     has_state: bool = False  # of the model, so that an array may be a sequence of frames
     is_zeros: bool = False  # unless a file feeds it
@@ -47,7 +48,7 @@ class Port:
 
 @dataclass(frozen=True)
 class TimeStep:
-    """One window of a sound, with its times in seconds, or one frame of a sequence."""
+    """One window or frame. Those of a sound or a video have times, in seconds."""
 
     step: int
     last: bool | None  # None if the source is live, and finding out would delay this step

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from qrt.errors import InputError
 from qrt.graph import Tensor
-from qrt.io import arrays, audio, picture_files
+from qrt.io import arrays, audio, picture_files, video
 from qrt.io.files import File
 from qrt.io.picture_layout import PictureLayout
 
@@ -24,13 +24,14 @@ TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
 SUFFIXES = (
     *picture_files.FORMATS,
     *audio.SUFFIXES,
+    *video.SOUND_SUFFIXES,
+    *video.SUFFIXES,
     *NUMPY_SUFFIXES,
     *TABLE_SUFFIXES,
     ".json",
     *arrays.RAW_SUFFIXES,
 )
 
-_VIDEOS = (".mp4", ".mov", ".webm", ".3gp")  # which phones keep among their photos
 _MOST_LISTED = 6
 _DESKTOP_FILES = ("Thumbs.db", "desktop.ini", "__MACOSX")
 
@@ -64,12 +65,15 @@ def find_sources(
     tensors: Sequence[Tensor],
     warnings: list[str] | None = None,
     text: TextInputs | None = None,
+    *,
+    with_videos: bool = False,
 ) -> list[Source]:
     """Each argument is a file, a folder or NAME=FILE.
 
     A named file feeds its input in every run. The others make one run if there is one for each
     input that is left, and otherwise a run each. What is left out of a folder gets a warning.
-    A text file feeds several inputs, and so is always on its own.
+    A text file feeds several inputs, and so is always on its own. A folder's videos are left out
+    unless asked for, since the frames of one would outnumber the pictures beside it.
     """
     named: dict[int, Path] = {}
     paths = []
@@ -95,7 +99,7 @@ def find_sources(
         return [Source(" ".join(str(path) for _, path in files), files, shared)]
     sources = []
     left_out: list[Path] = []
-    for file in (file for path in paths for file in _files_in(path, left_out)):
+    for file in (file for path in paths for file in _files_in(path, left_out, with_videos)):
         at = next((at for at in left if _can_feed(file, tensors[at])), left[0])
         at = text.position if text and is_text(file) else at
         sources.append(Source(str(file), ((at, file), *named.items()), tuple(named.items())))
@@ -133,12 +137,18 @@ def _can_feed(path: Path, tensor: Tensor) -> bool:
     return not path.is_dir() and not (is_picture and PictureLayout.of(tensor) is None)
 
 
-def _files_in(path: Path, left_out: list[Path]) -> list[Path]:
+def _files_in(path: Path, left_out: list[Path], with_videos: bool) -> list[Path]:
     if not path.is_dir():
         return [path]
-    files = walk(path, left_out)
+    others: list[Path] = []
+    files = walk(path, others)
+    videos = {x for x in others if with_videos and video.is_video(x) and x.is_file()}
+    if videos and (video.has_pyav() or not files):  # or else the warning says what they need
+        files, others = sorted([*files, *videos]), [x for x in others if x not in videos]
+    left_out += others
     if not files:
-        raise InputError(f"{path} has no file that qrt reads: {' '.join(SUFFIXES)}")
+        read = (x for x in SUFFIXES if with_videos or is_input(x))
+        raise InputError(f"{path} has no file that qrt reads: {' '.join(read)}")
     return files
 
 
@@ -155,9 +165,9 @@ def folders_in(path: Path) -> list[Path]:
 
 
 def is_input(name: str) -> bool:
-    """Sounds that qrt cannot read count, so that each is refused with its way out."""
+    """Whether it may be a sample of a data set. Phones keep videos among their photos."""
     name = name.lower()
-    return name.endswith((*SUFFIXES, *audio.FOREIGN_SUFFIXES)) and not name.endswith(_VIDEOS)
+    return name.endswith(SUFFIXES) and not name.endswith(video.SUFFIXES)
 
 
 def walk(folder: Path, left_out: list[Path], above: tuple[Path, ...] = ()) -> list[Path]:
@@ -185,4 +195,6 @@ def about_left_out(paths: Sequence[Path]) -> list[str]:
         for path in paths
     )
     counts = ", ".join(f"{count} {kind}" for kind, count in kinds.most_common())
-    return [f"left out: {counts}, such as {paths[0]}"]
+    lacks_pyav = any(map(video.is_video, paths)) and not video.has_pyav()
+    hint = ". For videos, `qrt run` needs pip install 'qrt[video]'" if lacks_pyav else ""
+    return [f"left out: {counts}, such as {paths[0]}{hint}"]

@@ -12,7 +12,7 @@ from typing import BinaryIO
 from qrt.errors import InputError
 from qrt.graph.dynamic_range import has_dynamic_range
 from qrt.io.files import to_json
-from qrt.io.pixels import formulas_of, noted_scales
+from qrt.io.pixels import formulas_of, noted_fits, noted_scales
 from qrt.io.samples import Port
 from qrt.io.sources import Source
 from qrt.numerics import FLOAT32
@@ -39,8 +39,8 @@ def fingerprint(model: LoadedModel, report: ReportOptions) -> str:
         settings += f"{given.window} {given.hop} {given.decoder}"
     if model.options.precision != FLOAT32:
         settings += model.options.precision
-    if given.fit:
-        settings += f" {given.fit}"
+    if given.fps:
+        settings += f" {given.fps} fps"
     digest = hashlib.sha256(model.model.content)
     for weights in model.model.weights.values():
         digest.update(weights)
@@ -74,6 +74,7 @@ class Journal:
     ) -> None:
         self._path, self._job, self._resume = path, job, resume
         self._scales = {formula for port in ports if port.scales for formula in formulas_of(port)}
+        self._fits = {port.fit for port in ports if port.scales}
         self._folder = path.resolve().parent
         self._named = _digest(sources[0].shared)
         self._done: set[str] = set()
@@ -147,6 +148,10 @@ class Journal:
             raise InputError(
                 f"{where} was made with pictures scaled as {min(others)}, which is not the scale "
                 "that the model shows: write to another file, so that all results are alike"
+            )
+        if fits := noted_fits(record.get("notes", ())) - self._fits:
+            raise InputError(
+                f"{where} was made with --resize {min(fits)}: add that, or write to another file"
             )
         return record
 

@@ -23,6 +23,7 @@ from qrt.io.samples import Port
 from qrt.io.sources import AliasedInput, Source, find_sources, position_of
 from qrt.io.text import TextInputs
 from qrt.numerics import FLOAT32
+from qrt.predict import origins
 from qrt.predict.decoders import movenet, yolo, yolo_forms
 from qrt.predict.first_layer import has_weights, scales_in_graph
 from qrt.predict.heads import (
@@ -57,6 +58,7 @@ class InputOptions:
     sample_rate: int | None = None
     stored: bool = False
     fit: Fit | None = None
+    fps: float | None = None
     window: float | None = None
     hop: float | None = None
     decoder: str | None = None  # which also says how a picture goes in
@@ -168,9 +170,13 @@ class LoadedModel:
         return {position_of(name, self.inputs) for name in self.input_options.zeros}
 
     def find_sources(
-        self, arguments: Sequence[str | Path], warnings: list[str] | None = None
+        self,
+        arguments: Sequence[str | Path],
+        warnings: list[str] | None = None,
+        *,
+        with_videos: bool = False,
     ) -> list[Source]:
-        return find_sources(arguments, self.inputs, warnings, self.text)
+        return find_sources(arguments, self.inputs, warnings, self.text, with_videos=with_videos)
 
     def with_scales(self, scales: Mapping[int, tuple[Normalization, ...]]) -> LoadedModel:
         """The same model and Executor, with these pixel scales for the inputs at these places."""
@@ -212,6 +218,7 @@ class LoadedModel:
                 fit=options.fit or said.fit or fit,
                 window=options.window or said.window,
                 hop=options.hop,
+                fps=options.fps,
                 takes_any_rate=any_rate,
                 has_state=self.has_state,
                 is_zeros=at in self._zeros,
@@ -305,6 +312,13 @@ class LoadedModel:
             return yolo.NORMALIZATION, "letterbox"
         if movenet.has_shapes(shapes) and tensor.dtype.kind == "f":
             return movenet.NORMALIZATION, "stretch"
+        if origins.is_from_teachable_machine(self.graph):
+            return origins.TEACHABLE_MACHINE_SCALE, "crop"
+        # Metadata that states a scale is for runtimes that stretch, unless it says otherwise.
+        described = self._description.metadata
+        states_scale = described and any(said.mean for said in described.inputs)
+        if not states_scale and origins.is_from_torchvision(self.graph, layout):
+            return None, "crop"
         return None, "stretch"
 
 

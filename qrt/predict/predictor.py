@@ -35,6 +35,7 @@ class Predictor:
         decoder: how to read the outputs. By default, as they fit.
         resize: "stretch", "crop" or "letterbox". By default, as the model expects.
         pixels, mean, std: a usual scale by its name, or (pixel - mean) / std.
+        fps: the most frames to take from each second of a video.
         sample_rate: the one that the model takes. Sounds are resampled to it.
         window, hop: seconds of sound in a run, and from one run's start to the next.
         stored: arrays and numbers are a quantized input's stored integers.
@@ -55,6 +56,7 @@ class Predictor:
         pixels: str | None = None,
         mean: float | Sequence[float] | None = None,
         std: float | Sequence[float] | None = None,
+        fps: float | None = None,
         sample_rate: int | None = None,
         window: float | None = None,
         hop: float | None = None,
@@ -71,6 +73,7 @@ class Predictor:
         check_choice("decoder", decoder, DECODERS)
         check_number("top", top, is_whole=True)
         check_number("threshold", threshold, is_positive=False)
+        check_number("fps", fps)
         check_number("window", window)
         check_number("hop", hop)
         reading = read_input_options(
@@ -91,7 +94,7 @@ class Predictor:
             signature=signature,
             compiled=paths_of(compiled),
         )
-        reading = replace(reading, window=window, hop=hop, decoder=decoder)
+        reading = replace(reading, fps=fps, window=window, hop=hop, decoder=decoder)
         self._model = LoadedModel(model, running, reading)
         self._report = ReportOptions(_labels(labels), top, threshold)
         self._idle = [self._model]

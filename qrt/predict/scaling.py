@@ -15,7 +15,7 @@ from typing import TypeVar
 import numpy as np
 
 from qrt.errors import Error
-from qrt.io import picture_files
+from qrt.io import picture_files, video
 from qrt.io.datasets import Example, Label
 from qrt.io.files import Row
 from qrt.io.inputs import AnyFile, read_steps, rescaled
@@ -233,4 +233,5 @@ def _pictures(model: LoadedModel, inputs: Sequence[AnyInput]) -> Iterator[tuple[
 
 
 def _may_be_picture(file: AnyFile) -> bool:
-    return isinstance(file, Row) or file.path.suffix.lower() in picture_files.FORMATS
+    is_picture = file.path.suffix.lower() in picture_files.FORMATS
+    return isinstance(file, Row) or is_picture or video.is_video(file.path)

@@ -214,11 +214,6 @@ def test_an_unlikely_rate_is_refused_where_the_model_states_none(rate, frames, w
     assert sample.preprocessing[0].sample_rate == rate
 
 
-def test_a_voice_memo_is_told_how_to_convert(read):
-    with pytest.raises(InputError, match="ffmpeg"):
-        read("memo.m4a", b"\0\0\0\x20ftypM4A ", tensor((1, 4)))
-
-
 def test_a_flac_that_states_no_length():
     data = bytearray(encoded(RAMP, 8000, "FLAC"))
     data[21] &= 0xF0

@@ -1,8 +1,8 @@
 """Run a model, and print its top classes, its boxes or a summary of its outputs.
 
 With no arguments, a bundled model reads a handwritten digit. A folder, or several
-files, are run on all cores and give one line of JSON each. A long sound gives a line
-for each window, and a text file one for each of its lines.
+files, are run on all cores and give one line of JSON each. A video gives a line for
+each frame, a long sound for each window, and a text file for each of its lines.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ from qrt.io.audio import is_sound
 from qrt.io.files import check_destination
 from qrt.io.samples import TextStep
 from qrt.io.sources import Source
+from qrt.io.video import is_video, needs_pyav
 from qrt.predict.decoders import DECODERS
 from qrt.predict.decoders.base import DEFAULT_THRESHOLD, DEFAULT_TOP
 from qrt.predict.demo import demo_files
@@ -35,6 +36,7 @@ EXAMPLES = """
 qrt run
 qrt run mobilenet.tflite parrot.jpg --labels birds.txt
 qrt run yolo11n_int8.tflite street.jpg --draw boxes.png
+qrt run yolo11n_int8.tflite street.mp4 --fps 5 --draw boxes.mp4
 qrt run yamnet.tflite night.mp3 --hop 0.5 --top 2
 qrt run encoder.tflite ids=ids.npy mask=mask.csv -o outputs.npz
 qrt run minilm.tflite lines.txt --tokenizer tokenizer.json -o vectors.npy
@@ -50,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "inputs",
         nargs="*",
         metavar="INPUT",
-        help="a picture, a sound, text, .npy, .npz, .csv, .json or .bin, NAME=FILE, or a folder",
+        help="a picture, video, sound, text, .npy, .npz, .csv, .json, .bin, NAME=FILE or a folder",
     )
     add = parser.add_argument_group("results").add_argument
     add("--labels", type=Path, metavar="FILE", help="one a line (default: the model's own)")
@@ -77,8 +79,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "or inputs and outputs as a C header, .h",
     )
     add("--dequantize", action="store_true", help="save real values, not stored integers")
-    add("--draw", type=Path, metavar="FILE", help="paint the result on the picture")
-    add = parser.add_argument_group("long sounds").add_argument
+    add("--draw", type=Path, metavar="FILE", help="paint the result on the picture or video")
+    add = parser.add_argument_group("videos and long sounds").add_argument
+    add("--fps", type=options.rate, metavar="N", help="the most frames a second (default: all)")
     add(
         "--hop", type=options.seconds, metavar="SECONDS", help="between windows (default: a window)"
     )
@@ -108,7 +111,7 @@ def main(arguments: argparse.Namespace) -> int:
     saves_values = suffix not in (None, ".jsonl")
     report = replace(report, all_values=arguments.values, saves_values=saves_values)
     warnings: list[str] = []
-    sources = model.find_sources(arguments.inputs, warnings)
+    sources = model.find_sources(arguments.inputs, warnings, with_videos=True)
     terminal.tell_all([], warnings)
     _check_arguments(arguments, model, sources, suffix)
     if is_header:
@@ -122,7 +125,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _predictor(arguments: argparse.Namespace) -> Predictor:
-    own = "labels", "top", "threshold", "decoder", "window", "hop"
+    own = "labels", "top", "threshold", "decoder", "fps", "window", "hop"
     return Predictor(
         arguments.model,
         **{name: getattr(arguments, name) for name in own},
@@ -141,7 +144,10 @@ def _check_arguments(
         raise InputError("--resume needs the file of results: add -o FILE.jsonl")
     if arguments.dequantize and not arguments.output:
         raise InputError("--dequantize is for saved outputs: add -o FILE")
-    if (arguments.hop or arguments.window) and not any(map(is_sound, files)):
+    if arguments.fps and not any(map(is_video, files)):
+        raise InputError("--fps is for videos, and none of the inputs is one")
+    has_sound = any(is_sound(path) or needs_pyav(path) for path in files)
+    if (arguments.hop or arguments.window) and not has_sound:
         raise InputError("--hop and --window are for sounds, and none of the inputs is one")
 
 
@@ -153,9 +159,11 @@ def _run_one(
     output_file = _output_file(arguments, model) if arguments.output else None
     told = set[str]()
     in_pixels = any(port.fit == "letterbox" for port in model.ports)
-    for number, result in enumerate(run_files(model, source.read(), report)):
-        if arguments.draw and number == 0:
-            _draw(arguments.draw, result)
+    computed = run_files(model, source.read(), report)
+    if arguments.draw:
+        has_video = any(is_video(path) for _, path in source.files)
+        computed = (_drawn_as_video if has_video else _drawn)(computed, arguments.draw)
+    for number, result in enumerate(computed):
         if output_file:
             output_file.add_step(result.outputs)
             if result.sample.step is None or result.sample.step.last:
@@ -264,9 +272,21 @@ def _run_many(
     return 1 if monitor.failed else 0
 
 
-def _draw(path: Path, result: Result) -> None:
+def _drawn(computed: Iterator[Result], path: Path) -> Iterator[Result]:
     from qrt.predict.drawing import save_picture
 
-    if result.sample.picture and result.sample.step:
-        raise InputError("--draw paints one result, and these inputs give one for each step")
-    save_picture(path, result.answers()[0].draw())
+    for result in computed:
+        if result.sample.picture and result.sample.step:
+            raise InputError("--draw paints one result, and these inputs give one for each step")
+        save_picture(path, result.answers()[0].draw())
+        yield result
+
+
+def _drawn_as_video(computed: Iterator[Result], path: Path) -> Iterator[Result]:
+    from qrt.io.video_writer import writing_video
+
+    with writing_video(path) as video:
+        for result in computed:
+            found = result.answers()[0]
+            video.add(found.draw(), found.start or 0, found.end or 1)  # A lone frame has no times.
+            yield result

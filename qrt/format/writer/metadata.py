@@ -35,7 +35,6 @@ from qrt.graph.batches import without_batch_axis
 Files = dict[str, bytes]  # those that are zipped onto the model
 Editable = dict[str, Any]  # a table of the metadata
 
-_USUAL_FIT = "stretch"  # which goes without saying
 _RGB, _GRAYSCALE = 1, 2
 _SCORE_CALIBRATION, _SCORE_THRESHOLD = 2, 3  # members of the union UnitOptions
 _FIRST_VERSION, _AUDIO_VERSION = "1.0.0", "1.3.0"  # of the schema
@@ -79,7 +78,7 @@ class MetadataEditor:
                 record.setdefault("content", {})["properties"] = AUDIO, audio
                 version = self._root.get("min_parser_version", _FIRST_VERSION)
                 self._root["min_parser_version"] = max(version, _AUDIO_VERSION)
-            fit = extra.fit if used.fit in (None, _USUAL_FIT) else used.fit
+            fit = used.fit or extra.fit
             self._extras[position] = Preprocessing(fit=fit, window=used.window or extra.window)
             self._is_changed = True
 

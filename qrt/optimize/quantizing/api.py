@@ -16,6 +16,7 @@ from qrt.diagnose.micro import graph_faults
 from qrt.errors import Error, InputError
 from qrt.format import c_array, load
 from qrt.format.files import ModelFile, models_in
+from qrt.format.metadata import Preprocessing
 from qrt.format.writer.destination import Destination, Place, names_a_container
 from qrt.format.writer.metadata import with_preprocessing
 from qrt.graph import Model, is_quantized
@@ -30,10 +31,10 @@ from qrt.optimize.quantizing.recipe import Recipe
 from qrt.optimize.quantizing.report import Report, layer_reports, with_figures
 from qrt.optimize.quantizing.runtimes import LITERT_LM, MICRO
 from qrt.optimize.quantizing.samples import Progress, Samples, no_progress
-from qrt.predict.loaded import InputOptions, LoadedModel, ModelOptions
+from qrt.predict.keywords import read_input_options
+from qrt.predict.loaded import LoadedModel, ModelOptions
 from qrt.runtime.executor import Executor
 from qrt.runtime.values import as_input
-from qrt.tokenizing.files import read_tokenizer
 
 _TIMED_ROUNDS = 7
 _TRIAL_SAMPLES = 64  # on which a recipe is accepted or turned down
@@ -53,6 +54,7 @@ def quantize(
     keep: Sequence[str | int] = (),
     min_snr: float | None = None,
     min_agreement: float | None = None,
+    resize: str | None = None,
     mean: float | Sequence[float] | None = None,
     std: float | Sequence[float] | None = None,
     tokenizer: str | os.PathLike[str] | None = None,
@@ -76,6 +78,7 @@ def quantize(
         equalize: give an activation's channels similar ranges, at some cost in time for a swish.
         keep: layers that stay float, by number, operator or name.
         min_snr, min_agreement: layers move to more bits until the held-out inputs reach these.
+        resize: "stretch", "crop" or "letterbox", for picture files. The new file states it.
         mean, std: a picture file's pixels become (pixel - mean) / std.
         tokenizer: for text files, with a sample on each line. By default, the model's own.
         numerics: "micro" makes a file for TFLite Micro.
@@ -92,14 +95,13 @@ def quantize(
         min_snr,
         min_agreement,
     )
-    means, stds = (None if x is None else tuple(np.ravel(x).tolist()) for x in (mean, std))
     if isinstance(inputs, (str, os.PathLike)):
         inputs = [inputs]
     path = None if output is None else Path(output)
     loaded = LoadedModel(
         model,
         ModelOptions(threads, numerics, signature=signature),
-        InputOptions(means, stds, tokenizer=read_tokenizer(Path(tokenizer)) if tokenizer else None),
+        read_input_options(resize=resize, mean=mean, std=std, tokenizer=tokenizer),
         or_largest=inputs is None and names_a_container(path),
     )
     return quantize_loaded(loaded, inputs, path, recipe)
@@ -270,11 +272,18 @@ def _choice(
     def to_file(candidate: Candidate) -> bytes:
         quantized, files = recipe.runtime.finished(candidate.model, model.model), None
         # The ranges hold for inputs that are made as the samples were, so the file says how.
-        if reading.learnt and model.graph_index == 0:
-            quantized, files = with_preprocessing(quantized, reading.learnt)
+        if (stated := _chosen_fits(model) | reading.learnt) and model.graph_index == 0:
+            quantized, files = with_preprocessing(quantized, stated)
         return destination.model_bytes(quantized, files)
 
     return Chooser(model, recipe, samples, judge, to_file).choose()
+
+
+def _chosen_fits(model: LoadedModel) -> dict[int, Preprocessing]:
+    """They hold where the samples are arrays too, or where there are none."""
+    if not (fit := model.input_options.fit):
+        return {}
+    return {at: Preprocessing(fit=fit) for at, port in enumerate(model.ports) if port.scales}
 
 
 def _report(

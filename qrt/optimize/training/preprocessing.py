@@ -63,6 +63,8 @@ def known_preprocessing(model: LoadedModel) -> dict[int, Preprocessing]:
     for at, port in enumerate(model.ports):
         if port.scales and (port.scale.is_stated or port.scale == model.convention(port.tensor)[0]):
             known[at] = Preprocessing(port.scale.mean, port.scale.std, port.fit)
+        elif port.scales and (model.input_options.fit or port.fit != "stretch"):
+            known[at] = Preprocessing(fit=port.fit)
     if rate := model.input_options.sample_rate:
         known[0] = Preprocessing(sample_rate=rate, window=model.input_options.window)
     return known
