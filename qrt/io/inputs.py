@@ -76,7 +76,7 @@ def read_steps(ports: Sequence[Port], files: Files) -> Iterator[Sample]:
         found, step = fixed | {at: x for at, (x, _) in zip(streams, parts)}, parts[0][1]
         sample = replace(common, arrays=[found[at] for at in range(len(tensors))])
         is_alone = step.last and step.step == 0 and not isinstance(step, TextStep)
-        yield sample if is_alone else replace(sample, step=step)
+        yield replace(sample, only_step=step) if is_alone else replace(sample, step=step)
 
 
 def rescaled(

@@ -78,6 +78,7 @@ class Sample:
     pixels: dict[int, np.ndarray] = field(default_factory=dict)  # unscaled, by an input's position
     preprocessing: dict[int, Preprocessing] = field(default_factory=dict)  # as done, likewise
     step: TimeStep | None = None  # None if the files make only this run
+    only_step: TimeStep | None = None  # in that case, for the times of a short sound or video
 
     def assume(self, note: str) -> None:
         if note not in self.assumptions:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from qrt.errors import InputError
+from qrt.format import file_of
 from qrt.io.labels import read_labels
 from qrt.io.samples import Sample
 from qrt.io.values import read_run, read_stream
@@ -26,7 +27,7 @@ PathLike = str | os.PathLike[str]
 class Predictor:
     """`qrt run` as a library: it prepares the inputs, runs the model and decodes its outputs.
 
-    Threads may share a Predictor. A model with state starts afresh in each call.
+    Threads may share a Predictor, and it can be pickled. A model with state starts afresh in each call.
 
     Args:
         labels: a file of them, a list, or a dict by class number. By default, the model's own.
@@ -109,7 +110,7 @@ class Predictor:
         samples = read_run(self._model.ports, [source, *others], rate)
         with contextlib.closing(self._predictions(samples)) as predictions:
             first = next(predictions)
-            if first.step is not None or next(predictions, None):
+            if next(predictions, None):
                 raise InputError("it has several frames, windows or samples: use stream()")
         return first
 
@@ -122,6 +123,16 @@ class Predictor:
         check_number("rate", rate)
         predictions = self._predictions(read_stream(self._model.ports, [source, *others], rate))
         return (_with_start(found, at, rate or 1) for at, found in enumerate(predictions))
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        model = self._model
+        reading = replace(model.input_options, tokenizer=model.tokenizer)
+        return file_of(model.model), model.options, reading, self._report
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        *arguments, self._report = state
+        self._model = LoadedModel(*arguments)
+        self._idle = [self._model]
 
     def _predictions(self, samples: Iterator[Sample]) -> Generator[Prediction, None, None]:
         with self._borrowed() as model:

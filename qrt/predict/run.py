@@ -54,7 +54,7 @@ class Result:
 
     def answers(self) -> list[Prediction]:
         """The predictions, with what is known of their run. There is always one."""
-        sample, step = self.sample, self.sample.step
+        sample = self.sample
         about: dict[str, Any] = {
             "outputs": Outputs(self.outputs, self.tensors),
             "notes": tuple(sample.notes),
@@ -62,7 +62,7 @@ class Result:
             "picture": sample.picture,
             "threshold": self.threshold,
         }
-        if step:
+        if step := sample.step or sample.only_step:
             about |= {"step": step.step, "start": step.start, "end": step.end}
         return [replace(found, **about) for found in self.predictions or [Prediction()]]
 

@@ -14,7 +14,9 @@ def write_video(name, pictures, times=None, *, codec="h264", sound=None, prepare
     with av.open(str(name), "w", options=muxer) as container:
         if len(pictures):
             height, width, _ = pictures[0].shape
-            stream = container.add_stream(codec, 10, {"qmin": "1", "qmax": "2"}, width=width, height=height)
+            stream = container.add_stream(
+                codec, 10, {"crf": "2", "qmax": "2"}, width=width, height=height
+            )
             stream.pix_fmt = "yuv444p" if width % 2 else "yuv420p"
             if times is not None:
                 stream.codec_context.time_base = Fraction(1, TICKS)

@@ -288,5 +288,8 @@ def _drawn_as_video(computed: Iterator[Result], path: Path) -> Iterator[Result]:
     with writing_video(path) as video:
         for result in computed:
             found = result.answers()[0]
-            video.add(found.draw(), found.start or 0, found.end or 1)  # A lone frame has no times.
+            picture = found.draw()
+            if found.start is None or found.end is None:
+                raise InputError("--draw needs the video's times: give it as the first input")
+            video.add(picture, found.start, found.end)
             yield result

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from qrt.io.labels import fit_labels
+from qrt.io.picture_layout import Placement
 from qrt.predict.decoders.base import SCORERS, Run
 from qrt.predict.heads import Head
 from qrt.predict.predictions import Class, Labels, Prediction
@@ -54,4 +55,21 @@ def _prediction(run: Run, mask: np.ndarray, labels: Labels) -> Prediction:
     indices, counts = np.unique(mask, return_counts=True)
     by_area = sorted(zip(indices.tolist(), counts.tolist()), key=lambda pair: -pair[1])
     segments = [Class(index, labels.get(index), count / mask.size) for index, count in by_area]
+    if place and min(place.left, place.top) < 0:
+        mask = _uncropped(mask, place)
     return Prediction(segments=segments, mask=mask)
+
+
+def _uncropped(mask: np.ndarray, place: Placement) -> np.ndarray:
+    """Over the whole picture, and no finer than it. What the model did not see is background."""
+    height, width = mask.shape
+    rows = _cells(height, place.top, place.height, place.picture[1])
+    columns = _cells(width, place.left, place.width, place.picture[0])
+    return np.pad(mask, 1)[np.ix_(rows + 1, columns + 1)]
+
+
+def _cells(count: int, start: float, extent: float, most: int) -> np.ndarray:
+    """Along one axis of the picture: the mask's cell at each place, or -1 or `count` outside."""
+    size = min(round(count * extent), most)
+    centres = start + (np.arange(size) + 0.5) * extent / size
+    return np.floor(centres * count).astype(int).clip(-1, count)
