@@ -196,5 +196,5 @@ def about_left_out(paths: Sequence[Path]) -> list[str]:
     )
     counts = ", ".join(f"{count} {kind}" for kind, count in kinds.most_common())
     lacks_pyav = any(map(video.is_video, paths)) and not video.has_pyav()
-    hint = ". For videos, `qrt run` needs pip install 'qrt[video]'" if lacks_pyav else ""
+    hint = ". For videos, `qrt run` needs PyAV: pip install av" if lacks_pyav else ""
     return [f"left out: {counts}, such as {paths[0]}{hint}"]

@@ -68,7 +68,7 @@ def pyav() -> Any:
         import av
     except ImportError:
         raise UnsupportedError(
-            "videos, and sounds such as .m4a, need PyAV: pip install 'qrt[video]'"
+            "videos, and sounds such as .m4a, need PyAV, which is the extra `video`: pip install av"
         ) from None
     return av
 

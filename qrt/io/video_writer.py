@@ -62,7 +62,8 @@ class VideoWriter:
     def add(self, picture: Image, start: float, end: float) -> None:
         """It is shown between these times, in seconds."""
         # Colours are stored for blocks of 2x2 pixels, so an odd side repeats its edge.
-        pixels = np.pad(picture, [(0, picture.height % 2), (0, picture.width % 2), (0, 0)], "edge")
+        odd = (0, picture.height % 2), (0, picture.width % 2), (0, 0)
+        pixels = np.pad(np.asarray(picture), odd, "edge")
         stream = self._stream = self._stream or self._start(pixels.shape, end - start)
         frame = self._converter.reformat(
             pyav().VideoFrame.from_ndarray(pixels, "rgb24"),

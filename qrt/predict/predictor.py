@@ -27,7 +27,7 @@ PathLike = str | os.PathLike[str]
 class Predictor:
     """`qrt run` as a library: it prepares the inputs, runs the model and decodes its outputs.
 
-    Threads may share a Predictor, and it can be pickled. A model with state starts afresh in each call.
+    Threads may share it, and it can be pickled. A model with state starts afresh in each call.
 
     Args:
         labels: a file of them, a list, or a dict by class number. By default, the model's own.

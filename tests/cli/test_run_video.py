@@ -62,7 +62,7 @@ def test_a_job_takes_a_folders_videos_if_it_can(qrt, clip, three, monkeypatch):
     monkeypatch.setattr(video, "has_pyav", lambda: False)
     finished = qrt("run", DIGITS, "phone")
     assert finished.status == 0 and "left out: 1 .mp4" in finished.err
-    assert "qrt[video]" in finished.err
+    assert "pip install av" in finished.err
 
 
 def test_a_job_does_not_mix_two_ways_to_resize(qrt):

@@ -2,6 +2,7 @@
 
 import sys
 from fractions import Fraction
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -160,7 +161,7 @@ def test_a_model_of_sound_hears_the_sound_track(name, frames):
 def test_without_pyav_the_error_names_the_extra(monkeypatch):
     write_video("a.mp4", greys(1))
     monkeypatch.setitem(sys.modules, "av", None)
-    with pytest.raises(qrt.UnsupportedError, match=r"qrt\[video\]"):
+    with pytest.raises(qrt.UnsupportedError, match=r"extra `video`: pip install av"):
         read("a.mp4")
 
 
@@ -168,7 +169,7 @@ def test_without_pyav_the_error_names_the_extra(monkeypatch):
 def test_a_written_video_keeps_times_and_colours_at_any_size(name):
     times = [0, 0.04, 0.5, 0.52, 2]
     with writing_video(Path(name)) as writer:
-        for start, end in zip(times, times[1:]):
+        for start, end in pairwise(times):
             writer.add(Image.fromarray(QUARTERS[:-1, :-1]), start, end)
     frames = read(name)
     assert [*starts(frames), frames[-1][1].end] == pytest.approx(times)
