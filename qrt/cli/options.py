@@ -14,6 +14,8 @@ from qrt.numerics import FLOAT32, PRECISIONS, PROFILES
 from qrt.predict.keywords import FITS, read_input_options
 from qrt.predict.loaded import InputOptions, ModelOptions
 
+STAYS_FLOAT32 = "every product stays float32, since half would not be faster or safe here"
+
 
 def add_model_options(
     parser: argparse.ArgumentParser,

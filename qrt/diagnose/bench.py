@@ -11,12 +11,14 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from qrt.diagnose.peer import Peer
 from qrt.diagnose.peer.process import PeerError
 from qrt.diagnose.peer.worker import burst
+from qrt.diagnose.plans import half_format
 from qrt.predict.loaded import LoadedModel
 from qrt.runtime.executor import plan_for
 
@@ -116,7 +118,13 @@ def processor() -> str:
     return platform.processor() or platform.machine()
 
 
-def instruction_set(model: LoadedModel, inputs: Sequence[np.ndarray]) -> str | None:
-    """That of the code that runs these inputs. None if it all runs in NumPy."""
-    target = plan_for(model.executor, inputs, exact=False)[0].linked.bundle.target
-    return target.isa if target else None
+class Code(NamedTuple):
+    isa: str | None  # None if it all runs in NumPy
+    half: str | None  # the format of its products' factors, if any have 16 bits
+
+
+def code_for(model: LoadedModel, inputs: Sequence[np.ndarray]) -> Code:
+    """What runs these inputs."""
+    plan, _ = plan_for(model.executor, inputs, exact=False)
+    target = plan.linked.bundle.target
+    return Code(target.isa if target else None, half_format(plan))

@@ -16,7 +16,7 @@ from qrt.backend_cpu.layer import Context, NeedsData
 from qrt.diagnose.micro import micro_warnings, missing_kernels, resolver_methods
 from qrt.diagnose.peer import Peer
 from qrt.diagnose.peer.process import PeerError
-from qrt.diagnose.plans import PlanInfo, describe_plan
+from qrt.diagnose.plans import PlanInfo, describe_plan, half_format
 from qrt.errors import Error, InputError, ModelError
 from qrt.format.encodings import stored_size
 from qrt.format.metadata import read_metadata
@@ -79,6 +79,7 @@ class Inspection:
     weight_bytes: int
     arena_bytes: int | None  # None, like the multiply-adds, if there is no plan: see the warnings
     multiply_adds: int | None
+    half: str | None  # the format of its products' factors, if any have 16 bits
     has_state: bool
     graphs: int
     inputs: list[TensorInfo]
@@ -131,6 +132,7 @@ def inspect_model(
         weight_bytes=_weight_bytes(model),
         arena_bytes=arena_bytes,
         multiply_adds=sum(work.values()) if plan else None,
+        half=half_format(plan) if plan else None,
         has_state=has_state(model, entry),
         graphs=len(model.graphs),
         inputs=[_described(graph, at) for at in graph.inputs],

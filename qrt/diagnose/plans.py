@@ -61,3 +61,8 @@ def describe_plan(plan: Instance, graph: Graph) -> PlanInfo:
         for region, offset, nbytes in image.buffers.tolist()
     ]
     return PlanInfo(steps, buffers, len(image.code))
+
+
+def half_format(plan: Instance) -> str | None:
+    """What its products' factors are rounded to. None if they all keep float32."""
+    return next((step.half for step in plan.manifest.steps if step.half), None)

@@ -67,7 +67,7 @@ def compare_quantized(
 
 
 @dataclass
-class _Power:
+class Power:
     signal: float = 0.0
     noise: float = 0.0
 
@@ -92,8 +92,8 @@ class _Study:
         self._twins = _pair_tensors(original, quantized, inputs)
         if not any(self._name(at) not in ("input", *CONVERSIONS) for at in self._twins):
             raise InputError("the models have no layer in common: one must be made from the other")
-        self._own: dict[int, _Power] = defaultdict(_Power)
-        self._total: dict[int, _Power] = defaultdict(_Power)
+        self._own: dict[int, Power] = defaultdict(Power)
+        self._total: dict[int, Power] = defaultdict(Power)
         self._clipped: dict[int, list[int]] = defaultdict(lambda: [0, 0])
         self._agreements: list[bool | None] = []
 

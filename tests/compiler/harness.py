@@ -83,7 +83,7 @@ def steps_of(executor, inputs):
     return planned.time_steps(arrays)
 
 
-def assert_native(model, *inputs, tolerance=1e-5, numerics="tflite", threads=3):
+def assert_native(model, *inputs, tolerance=1e-5, numerics="tflite", threads=3, **options):
     """All of the model runs natively and equals NumPy, over two runs, since state carries over."""
     inputs = inputs or random_inputs(model)
     reference = qrt.Executor(model, jit=False, numerics=numerics)
@@ -94,14 +94,14 @@ def assert_native(model, *inputs, tolerance=1e-5, numerics="tflite", threads=3):
         (eager_threads(), threads),
     ):
         with setting:
-            executor = qrt.Executor(model, numerics=numerics, threads=count)
+            executor = qrt.Executor(model, numerics=numerics, threads=count, **options)
             for run in expected:
                 for index, (got, want) in enumerate(zip(executor.run(*inputs), run, strict=True)):
                     assert_same(got, want, tolerance, f"output {index}:")
     assert [step.operators for step in steps_of(executor, inputs) if not step.native] == []
 
 
-def assert_native_on(model, runs, tolerance=1e-5, falls_back=False):
+def assert_native_on(model, runs, tolerance=1e-5, falls_back=False, **options):
     """As `assert_native`, for a series of runs whose shapes differ, or lead to shapes that differ.
 
     With inputs of several shapes, all but the first two run on a plan with live extents. It gives
@@ -111,7 +111,7 @@ def assert_native_on(model, runs, tolerance=1e-5, falls_back=False):
     expected = [reference.run(*inputs) for inputs in runs]
     for setting, count in (guard_pages(True), 1), (guard_pages(False), 1), (eager_threads(), 3):
         with setting, recorded_plans() as plans:
-            executor = qrt.Executor(model, threads=count)
+            executor = qrt.Executor(model, threads=count, **options)
             for number, (inputs, run) in enumerate(zip(runs, expected)):
                 for got, want in zip(executor.run(*inputs), run, strict=True):
                     assert_same(got, want, tolerance, f"run {number}:")

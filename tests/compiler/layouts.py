@@ -170,6 +170,7 @@ class Sample(NamedTuple):
     numerics: str
     threads: int
     guards_the_front: bool  # of each buffer, or else its end
+    precision: str = "float32"
 
 
 def _result(run, inputs):
@@ -310,7 +311,9 @@ def _bucket(sample):
 def _native_runner(sample, threads):
     """As `Executor.run`, but without the exact plans that come before a bucket's."""
     executor, bucket = (
-        qrt.Executor(sample.model, threads=threads, numerics=sample.numerics),
+        qrt.Executor(
+            sample.model, threads=threads, numerics=sample.numerics, precision=sample.precision
+        ),
         _bucket(sample),
     )
 
@@ -332,7 +335,7 @@ def in_numpy(sample):
     return [_result(reference.run, inputs) for inputs in sample.runs]
 
 
-def assert_matches_numpy(sample):
+def assert_matches_numpy(sample, tolerance=1e-4):
     """Native code gives NumPy's results, and refuses what NumPy refuses."""
     expected = in_numpy(sample)
     setting = eager_threads() if sample.threads > 1 else guard_pages(sample.guards_the_front)
@@ -344,7 +347,7 @@ def assert_matches_numpy(sample):
             if want is None:
                 break  # The state is undefined after an error.
             for x, y in zip(got, want, strict=True):
-                assert_same(x, y, 1e-4, f"run {number}:")
+                assert_same(x, y, tolerance, f"run {number}:")
     if sample.must_be_native:
         assert not any(plan.manifest.numpy_steps for plan in plans), "a view made it run in NumPy"
 

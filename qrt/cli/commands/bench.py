@@ -12,10 +12,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from qrt.cli import options, terminal
-from qrt.diagnose.bench import ROUNDS, Timing, bench, instruction_set, mean_ratios, processor
+from qrt.diagnose.bench import ROUNDS, Timing, bench, code_for, mean_ratios, processor
 from qrt.diagnose.peer import NoPeerError, Peer, PeerVersion
 from qrt.diagnose.samples import one_case
 from qrt.errors import naming
+from qrt.numerics import HALF
 from qrt.predict.loaded import LoadedModel
 
 EXAMPLES = """
@@ -54,7 +55,7 @@ def main(arguments: argparse.Namespace) -> int:
     waiting = [LoadedModel(path, *chosen) for path in arguments.models]
     peer = _find_peer(arguments)
     kernels = ["xnnpack", *["reference"] * arguments.reference] if peer else []
-    timings, isas = [], []
+    timings, codes = [], []
     for path in arguments.models:
         if sys.stderr.isatty():  # not a progress bar, whose thread would take time from qrt's turn
             terminal.tell(f"timing {path}")
@@ -64,23 +65,29 @@ def main(arguments: argparse.Namespace) -> int:
             terminal.tell_all((), case.warnings)
             timing = bench(model, case.arrays, kernels, arguments.peer_python, arguments.rounds)
         timings.append(timing)
-        isas.append(instruction_set(model, case.arrays))
+        codes.append(code_for(model, case.arrays))
         failures = (f"{path}, {name}: {why}" for name, why in timing.failures.items())
         notes = [
             f"{path}: XNNPACK takes none of it, so the peer ran its {one.kernels} kernels"
             for name, one in timing.peers.items()
             if one.kernels != name
         ]
+        if arguments.precision == HALF and not codes[-1].half:
+            notes.append(f"{path}: {options.STAYS_FLOAT32}")
         terminal.tell_all(notes, failures)
     cpu, means = processor(), mean_ratios(timings)
-    isa = " and ".join(dict.fromkeys(filter(None, isas))) or None
+    isa, half = (" and ".join(dict.fromkeys(filter(None, x))) or None for x in zip(*codes))
     if arguments.json:
-        models = [{"model": path, **vars(one)} for path, one in zip(arguments.models, timings)]
+        models = [
+            {"model": path, "half": code.half, **vars(one)}
+            for path, code, one in zip(arguments.models, codes, timings)
+        ]
         setting = {"cpu": cpu, "isa": isa, "threads": arguments.threads, "peer": peer}
         terminal.show_json({**setting, "models": models, "mean_ratios": means})
     else:
         threads = f"{arguments.threads} thread{'s' * (arguments.threads > 1)}"
-        terminal.show(f"{cpu}, {isa or 'NumPy'}, {threads}" + (f"; {peer}" if peer else ""))
+        setup = ", ".join(filter(None, [cpu, isa or "NumPy", half, threads]))
+        terminal.show(setup + (f"; {peer}" if peer else ""))
         _show_table(arguments.models, timings, kernels, means)
     return 0
 

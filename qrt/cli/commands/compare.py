@@ -1,7 +1,8 @@
 """Check qrt against a real LiteRT, tflite-runtime or TFLite Micro, and exit with 1 if they differ.
 
 Without INPUT, it runs seeded random inputs. Given a float model and its quantized
-form, it needs no peer, and ranks the layers by the accuracy that they lose.
+form, it needs no peer, and ranks the layers by the accuracy that they lose. With
+--precision half, it needs none either, and shows what that costs beside float32.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ from qrt.cli import options, terminal
 from qrt.diagnose.compare import TOLERANCE, Comparison, Difference, LayerReport, compare
 from qrt.diagnose.peer import KERNELS, Peer
 from qrt.diagnose.plot import save_plot
+from qrt.diagnose.precision import PrecisionReport, compare_precisions
 from qrt.diagnose.quantization import QuantizationReport, compare_quantized, scaled_as_twin
 from qrt.diagnose.samples import Case, random_cases, read_cases
 from qrt.errors import InputError
@@ -25,6 +27,7 @@ from qrt.format.containers import MANIFEST, MODEL_SUFFIXES
 from qrt.format.files import file_at
 from qrt.io.charts import check_chart
 from qrt.io.files import check_destination
+from qrt.numerics import HALF
 from qrt.predict.loaded import LoadedModel
 from qrt.predict.scaling import require_agreement
 
@@ -34,11 +37,12 @@ qrt compare model.tflite --random 100 --kernels xnnpack
 qrt compare model.tflite --layers --peer-python old-env/bin/python
 qrt compare model.tflite --numerics micro --layers
 qrt compare float.tflite int8.tflite photos/ --plot loss.png
+qrt compare float.tflite photos/ --precision half
 """
 
 _RANDOM_RUNS = 10
 _MODEL_SUFFIXES = (*MODEL_SUFFIXES, ".zip", *c_array.SUFFIXES, ".ino")
-_FOR_A_PEER = ("kernels", "layers", "random", "seed", "tolerance", "peer_python")
+_FOR_A_PEER = ("kernels", "layers", "tolerance", "peer_python")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -66,7 +70,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     is_pair = arguments.inputs and _is_a_model(arguments.inputs[0])
-    return _with_quantized(arguments) if is_pair else _with_peer(arguments)
+    if is_pair:
+        return _with_quantized(arguments)
+    if arguments.plot:
+        raise InputError("--plot needs two models: qrt compare FLOAT QUANTIZED INPUT...")
+    if arguments.inputs and (arguments.random or arguments.seed is not None):
+        raise InputError("--random and --seed make the inputs: leave them out, or the files")
+    return _with_float32(arguments) if arguments.precision == HALF else _with_peer(arguments)
 
 
 def _is_a_model(name: str) -> bool:
@@ -74,11 +84,19 @@ def _is_a_model(name: str) -> bool:
     return file_at(Path(name)).suffix.lower() in _MODEL_SUFFIXES or Path(name, MANIFEST).is_file()
 
 
+def _cases(model: LoadedModel, arguments: argparse.Namespace) -> Iterable[Case]:
+    if arguments.inputs:
+        return read_cases(model, arguments.inputs)
+    return random_cases(model, arguments.random or _RANDOM_RUNS, arguments.seed or 0)
+
+
+def _refuse(arguments: argparse.Namespace, names: Iterable[str], reason: str) -> None:
+    for name in names:
+        if getattr(arguments, name) is not None:
+            raise InputError(f"--{name.replace('_', '-')} is for a peer, and {reason}")
+
+
 def _with_peer(arguments: argparse.Namespace) -> int:
-    if arguments.plot:
-        raise InputError("--plot needs two models: qrt compare FLOAT QUANTIZED INPUT...")
-    if arguments.inputs and (arguments.random or arguments.seed is not None):
-        raise InputError("--random and --seed make the inputs: leave them out, or the files")
     tolerance = arguments.tolerance
     if tolerance is not None and tolerance < 0:
         raise InputError("--tolerance cannot be negative")
@@ -90,11 +108,7 @@ def _with_peer(arguments: argparse.Namespace) -> int:
         model = LoadedModel(
             arguments.model, chosen, options.input_options(arguments, any_rate=True)
         )
-        if arguments.inputs:
-            cases = read_cases(model, arguments.inputs)
-        else:
-            cases = random_cases(model, arguments.random or _RANDOM_RUNS, arguments.seed or 0)
-        with _announced(cases, arguments) as shown:
+        with _announced(_cases(model, arguments), arguments) as shown:
             kernels, layers = arguments.kernels or "reference", bool(arguments.layers)
             found = compare(model, peer, shown, kernels=kernels, layers=layers, tolerance=tolerance)
     if found.kernels != kernels:
@@ -117,10 +131,20 @@ def _with_peer(arguments: argparse.Namespace) -> int:
     return int(not found.matches)
 
 
+def _with_float32(arguments: argparse.Namespace) -> int:
+    _refuse(arguments, _FOR_A_PEER, "--precision half is compared with qrt's own float32")
+    chosen = options.model_options(arguments), options.input_options(arguments, any_rate=True)
+    model = LoadedModel(arguments.model, *chosen)
+    with _announced(_cases(model, arguments), arguments) as shown:
+        report = compare_precisions(model, shown)
+    (terminal.show_json if arguments.json else _show_precisions)(report)
+    if not report.half:
+        terminal.tell(options.STAYS_FLOAT32)
+    return 0
+
+
 def _with_quantized(arguments: argparse.Namespace) -> int:
-    for name in _FOR_A_PEER:
-        if getattr(arguments, name) is not None:
-            raise InputError(f"--{name.replace('_', '-')} is for a peer, and two models need none")
+    _refuse(arguments, (*_FOR_A_PEER, "random", "seed"), "two models need none")
     paths, names = (arguments.model, Path(arguments.inputs[0])), arguments.inputs[1:]
     if not names:
         raise InputError("name some real inputs: random ones say little about quantization")
@@ -237,7 +261,7 @@ def _show_losses(report: QuantizationReport) -> None:
         (
             "" if layer.index is None else layer.index,
             layer.operator,
-            *("exact" if x == math.inf else f"{x:.1f}" for x in (layer.own_snr, layer.total_snr)),
+            *map(_decibels, (layer.own_snr, layer.total_snr)),
             f"{layer.saturation:.2%}",
             terminal.shortened(layer.tensor),
         )
@@ -249,6 +273,26 @@ def _show_losses(report: QuantizationReport) -> None:
     if report.unpaired:
         layers = ", ".join(map(str, report.unpaired))
         terminal.warn(f"these layers have no counterpart in the float model: {layers}")
+
+
+def _show_precisions(report: PrecisionReport) -> None:
+    terminal.show(f"{report.half or 'half'} against float32, {_runs(report.runs)}")
+    header = ("output", "type", "dB", "by up to", "same top class")
+    rows = [
+        (
+            output.name,
+            output.type,
+            "" if output.snr is None else _decibels(output.snr),
+            f"{output.largest_difference:.3g}",
+            "" if output.same_top_class is None else f"{output.same_top_class} of {report.runs}",
+        )
+        for output in report.outputs
+    ]
+    terminal.show_table(header, rows, right=header[2:])
+
+
+def _decibels(snr: float) -> str:
+    return "exact" if snr == math.inf else f"{snr:.1f}"
 
 
 def _cause(layer: LayerReport) -> str:

@@ -23,6 +23,7 @@ from qrt.diagnose.inspection import (
 from qrt.diagnose.plans import PlanInfo, StepInfo
 from qrt.format import load
 from qrt.graph import Quantization
+from qrt.numerics import HALF
 
 EXAMPLES = """
 qrt inspect model.tflite
@@ -67,7 +68,8 @@ def main(arguments: argparse.Namespace) -> int:
         _show_model(found)
         if arguments.layers:
             _show_layers(found)
-    terminal.tell_all((), found.warnings)
+    stays_float32 = chosen.precision == HALF and not found.half
+    terminal.tell_all([options.STAYS_FLOAT32] * stays_float32, found.warnings)
     return 0
 
 
@@ -85,6 +87,7 @@ def _show_model(found: Inspection) -> None:
         "weights": _amount(found.weight_bytes, " bytes"),
         "arena": None if found.micro else _amount(found.arena_bytes, " bytes"),
         "multiply-adds": _amount(found.multiply_adds),
+        "half precision": found.half,
         "state": "kept between runs" if found.has_state else "none",
         "graphs": found.graphs,
         **signatures,

@@ -13,18 +13,21 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
+
 from qrt.cker.arithmetic.products import FloatArithmetic
 from qrt.compiler.ir import assume
 from qrt.compiler.ir import expression as expressions
 from qrt.compiler.ir.kernel import Kernel, Op, start_within
 from qrt.compiler.ir.narrow import as_float, real
 from qrt.compiler.ir.scalar import each
-from qrt.compiler.ir.tile import Destination, Piece, Tile
-from qrt.compiler.ir.values import F32, Index, Pointer, Value, minimum, unravel
+from qrt.compiler.ir.tile import Destination, Piece, Tile, as_stored
+from qrt.compiler.ir.values import F32, Index, Pointer, Value, concatenate, minimum, unravel
 from qrt.compiler.kernels.elementwise import Writer, write_registers
 from qrt.compiler.kernels.matmul_tiles import TileShape, Walk, choose_tile
 from qrt.compiler.kernels.microkernel import Microkernel, Panels, Prefetch, moved
 from qrt.compiler.kernels.packing import Pack
+from qrt.compiler.kernels.products import dot_for
 from qrt.compiler.memory.views import Buffer, View, ceil_div
 from qrt.compiler.targets import Isa
 from qrt.graph.extents import capacities
@@ -61,7 +64,7 @@ class WeightOnlyMatmul(Writer):
         views = self.source, *self.weights, self.bias
         return super().reads() + [view.buffer for view in views if view]
 
-    def _streaming_tile(self, isa: Isa) -> TileShape | None:
+    def streaming_tile(self, isa: Isa) -> TileShape | None:
         """None for many rows, unless there is no RAM to spare for widened weights."""
         *batch, rows, channels = capacities(self.shape)
         tallest = isa.registers // _FEWEST_STREAMING_PANELS - _REGISTERS_TO_WIDEN
@@ -76,14 +79,15 @@ class WeightOnlyMatmul(Writer):
 
     def tiled(self, isa: Isa) -> list[Op]:
         rows, channels = capacities(self.shape[-2:])
-        dot, depth = isa.float_dot, self.source.shape[-1]
-        tile = self._streaming_tile(isa) or choose_tile(isa, dot, (1, rows, channels), depth, 1)
+        dot, depth = dot_for(isa, self.source.buffer.dtype), self.source.shape[-1]
+        dots = depth // dot.depth
+        tile = self.streaming_tile(isa) or choose_tile(isa, dot, (1, rows, channels), dots, 1)
         microkernel = Microkernel(isa, dot, tile, Walk.over((0,), depth, dot, tile, False))
 
         packs: list[Op] = []
 
         def packed(view: View) -> View:
-            layout = microkernel.layout(channels, 1, view.shape[1])
+            layout = replace(microkernel.layout(channels, 1, view.shape[1]), terms=1, half=None)
             pack = Pack.of(view, replace(layout, dots=view.shape[1], dtype=view.dtype))
             packs.append(pack)
             return pack.target
@@ -97,7 +101,7 @@ class WeightOnlyMatmul(Writer):
         assume.contiguous(self.source, *filter(None, [self.bias]))
         assume.fit(self.source, *self.views())
         emitter = _Emitter(k, self, self.microkernel)
-        if self._streaming_tile(k.isa):
+        if self.streaming_tile(k.isa):
             emitter.emit_streaming()
         else:
             emitter.emit_in_parts()
@@ -140,7 +144,8 @@ class _Emitter:
         bands = k.threads if row_count >= self.channels else 1
         per_tile = tile.cycles + expressions.cost(self.op.expression) * tile.width
         cycles = per_part * (self.cycles_to_widen + per_tile * tiles / bands)
-        scratch, per_band = k.scratch(F32, per_part * column_size), ceil_div(math.prod(grid), bands)
+        dot, per_band = self.microkernel.dot, ceil_div(math.prod(grid), bands)
+        scratch = k.scratch(dot.weight_type, per_part * column_size)
 
         def columns(part: Index) -> Iterator[tuple[Index, Pointer]]:
             first = part * per_part
@@ -149,18 +154,28 @@ class _Emitter:
 
         for part, band in k.share(ceil_div(self.columns, per_part), bands, cycles=cycles):
             for channel, widened in columns(part):
-                for term, weights in self._widened(channel):
-                    row = widened + term * self.width
-                    for panel, register in enumerate(weights):
-                        (row + panel * self.lanes).store(register)
+                self._widen_column(channel, widened)
             band, count, total = k.alike(band, per_band, math.prod(grid))
             for number in each(k, band * count, ((band + 1) * count).minimum(total)):
                 corner = self._corner(unravel(number, grid))
                 rows = self._rows(corner)
                 for channel, widened in columns(part):
-                    panels = Panels(widened, self.lanes, self.width)
+                    panels = Panels(widened, self.lanes * dot.depth, self.width * dot.depth)
                     sums = self.microkernel.accumulate(k, self._biases(channel), rows, panels)
                     self._write(corner, channel, sums)
+
+    def _widen_column(self, channel: Index, target: Pointer) -> None:
+        """As [dot, panel, lane, term]. A turn of the loop over the terms gives whole dots."""
+        dot, lanes, terms = self.microkernel.dot, self.lanes, []
+        order = np.arange(dot.depth * lanes).reshape(dot.depth, lanes).T.ravel().tolist()
+        for term, weights in self._widened(channel):
+            terms.append(weights)
+            if len(terms) == dot.depth:
+                row = target + (term - (dot.depth - 1)) * self.width
+                for panel, registers in enumerate(zip(*terms)):
+                    stored = as_stored(self.k, concatenate(registers), target.dtype)
+                    (row + panel * lanes * dot.depth).store(stored.shuffle(order))
+                terms.clear()
 
     def _corner(self, place: list[Index]) -> list[Index]:
         *batch, at = place

@@ -31,23 +31,22 @@ _SCALED_PEAK = 8
 """Scaled factors lie below twice this, so 128 of their products stay within float16's range."""
 
 
-def takes_half(lower: Lowering, filters: Filters, terms: int, channels: int, run: int) -> bool:
-    """The choice ignores the pixels, so that all of a model's shapes share packed weights.
+def gains_from_half(half: Half, terms: int, channels: int, run: int) -> bool:
+    """It ignores the pixels, so that all of a model's shapes share packed weights.
 
-    Dot products take pairs. After an odd `run` of adjoining inputs, a NaN could lie in wait.
+    Dot products take pairs. After an odd `run` of adjoining inputs, they could meet a NaN.
     """
-    if not (lower.half and isinstance(filters.arithmetic, FloatArithmetic)):
+    if is_live([terms, channels]):
         return False
-    if is_live([terms, channels]) or (
-        lower.half is Half.FLOAT16 and not _has_scales(filters.weights, channels, terms)
-    ):
-        return False
-    return run % 2 == 0 and terms >= _FEWEST_TERMS[lower.half] and channels >= _FEWEST_CHANNELS
+    return run % 2 == 0 and terms >= _FEWEST_TERMS[half] and channels >= _FEWEST_CHANNELS
 
 
-def _has_scales(weights: View, channels: int, terms: int) -> bool:
-    """Whether they are known, and the same for every sample."""
-    return weights.is_constant and weights.size == channels * terms
+def takes_half(lower: Lowering, filters: Filters, terms: int, channels: int, run: int) -> bool:
+    half, (arithmetic, weights, _) = lower.half, filters
+    if not (half and isinstance(arithmetic, FloatArithmetic)):
+        return False
+    can_be_scaled = weights.is_constant and weights.size == terms * channels
+    return (half is Half.BFLOAT16 or can_be_scaled) and gains_from_half(half, terms, channels, run)
 
 
 def within_range(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from qrt.cker.arithmetic.half import Half
 from qrt.cker.arithmetic.products import HybridArithmetic
 from qrt.cker.nn.narrow import NarrowProductParams, NarrowWeights, narrow_product
 from qrt.compiler.ir.expression import Computed
@@ -11,6 +12,7 @@ from qrt.compiler.ir.narrow import stored_view
 from qrt.compiler.ir.values import F32
 from qrt.compiler.kernels.weight_only_matmul import StoredWeights, WeightOnlyMatmul
 from qrt.compiler.lowering.context import Lowering
+from qrt.compiler.lowering.half import gains_from_half
 from qrt.compiler.lowering.hybrid import hybrid_product
 from qrt.compiler.lowering.products import as_rows
 from qrt.compiler.lowering.rules import lowers, require
@@ -31,16 +33,19 @@ def _narrow_product(
         for values in (weights.scales, weights.zero_points)
     )
     result = lower.new(F32, (*x.shape[:-1], channels))
-    lower.add(
-        WeightOnlyMatmul(
-            expression=Computed(F32),
-            destinations=[result],
-            source=lower.contiguous(x),
-            weights=StoredWeights(_words(weights), scales, zero_points),
-            bias=bias and lower.dense(lower.reshape(bias, -1)),
-            arithmetic=params.arithmetic,
-        )
+    op = WeightOnlyMatmul(
+        expression=Computed(F32),
+        destinations=[result],
+        source=lower.contiguous(x),
+        weights=StoredWeights(_words(weights), scales, zero_points),
+        bias=bias and lower.dense(lower.reshape(bias, -1)),
+        arithmetic=params.arithmetic,
     )
+    # A few rows take as long as the weights take to widen, which rounding them would add to.
+    may_be_half = lower.half is Half.BFLOAT16 and not op.streaming_tile(lower.isa)
+    if may_be_half and gains_from_half(Half.BFLOAT16, depth, channels, depth // weights.blocks):
+        op.source = lower.halved(x)
+    lower.add(op)
     return result
 
 

@@ -112,6 +112,7 @@ class Dot:
     def broadcast(self, inputs: Value, number: int, lanes: int) -> Value:
         """Of neighbouring inputs, those of the dot product with this number, in every lane."""
         element = self.input_type if self.depth == 1 else np.dtype(f"i{self.input_bytes}")
+        element = F32 if self.half else element  # LLVM takes bfdot by element only from these.
         return inputs.view(element).shuffle([number] * lanes).view(inputs.dtype)
 
 
