@@ -1,6 +1,6 @@
-"""The two functions that each run calls from Python, written as builtins of CPython.
+"""The functions that each run calls from Python, written as builtins of CPython.
 
-A call through ctypes, and the checks of an input in Python, each take as long as a small model.
+A call through ctypes, and checks and copies in Python, each take as long as a small model.
 `qrt/runtime/builtins.py` makes Python's objects of them.
 """
 
@@ -9,12 +9,15 @@ from __future__ import annotations
 from qrt.bundle.builtins import TABLE_FIELDS, TABLE_OFFSET
 from qrt.bundle.target import ARCHITECTURES
 from qrt.compiler.ir.builder import Builder
-from qrt.compiler.ir.values import I32, I64, Pointer, Value, type_name
+from qrt.compiler.ir.values import I32, I64, U8, Pointer, Value, type_name
 
 # The words after an array's header. NumPy compiles them into every extension, so they never move.
 _ARRAY_FIELDS = ("data", "ndim", "shape", "strides", "base", "dtype", "flags")
 _INT_FIELDS = ("ndim", "flags")
+_CLASS_FIELD = -1  # of any object
+_KIND_FIELD = 1  # of a dtype: a letter
 _C_CONTIGUOUS = 1  # a flag
+_C_ORDER = 0
 _EQUAL = 2  # Py_EQ
 
 _MOST_BYTES_MOVED = 1 << 14
@@ -47,19 +50,38 @@ class _Builtin(Builder):
         call = f"call {self._convention} {result} {function.base}({', '.join(map(str, arguments))})"
         return self.value(call, self.index_type)
 
-    def class_of(self, item: Value) -> Value:
-        return (self.words_at(item + self.of_table("header_bytes")) + -1).load()
+    def status_of(self, name: str, *arguments: Value) -> Value:
+        """Of a function whose int is negative if it has raised an exception, which is passed on."""
+        status = self.call_c(name, *arguments).astype(I32)
+        with self.when(status < 0):
+            self.leave(self.word(0))
+        return status
+
+    def new(self, name: str, *arguments: Value) -> Value:
+        """The same for a function that gives an object, or else null."""
+        result = self.call_c(name, *arguments)
+        with self.when(result.equals(0)):
+            self.leave(result)
+        return result
+
+    def leave(self, result: Value) -> None:
+        self.line(f"ret {result}")
+        self._begin(self.fresh())  # which nothing reaches
+
+    def fields_of(self, item: Value) -> Pointer:
+        """The words after an object's header."""
+        return self.words_at(item + self.of_table("header_bytes"))
 
     def of_array(self, array: Value, name: str) -> Value:
-        field = self.words_at(array + self.of_table("header_bytes")) + _ARRAY_FIELDS.index(name)
-        return (
-            field.view(I32).load().astype(self.index_type) if name in _INT_FIELDS else field.load()
-        )
+        field = self.fields_of(array) + _ARRAY_FIELDS.index(name)
+        return (field.view(I32) if name in _INT_FIELDS else field).load().astype(self.index_type)
 
-    def return_if(self, condition: Value, result: Value) -> None:
-        leave, stay = self.fresh(), self.fresh()
-        self.line(f"br {condition}, label %{leave}, label %{stay}\n{leave}:\nret {result}")
-        self._begin(stay)
+    def is_array(self, item: Value) -> Value:
+        """A subclass does not count."""
+        return (self.fields_of(item) + _CLASS_FIELD).load().equals(self.of_table("ndarray"))
+
+    def is_dense(self, array: Value) -> Value:
+        return (self.of_array(array, "flags") & _C_CONTIGUOUS).differs(0)
 
 
 def _run(k: _Builtin) -> Value:
@@ -72,7 +94,7 @@ def _run(k: _Builtin) -> Value:
 
 
 def _fill(k: _Builtin) -> Value:
-    """`fill(targets, values)`, which `qrt.runtime.builtins.fill` defines."""
+    """`fill(targets, values)`, as `qrt.runtime.copying` defines it."""
     targets, values = k.argument(0), k.argument(1)
     count, position = k.call_c("PyTuple_Size", targets), [k.word(0)]
     fits = [k.call_c("PyTuple_Size", values).equals(count)]
@@ -80,7 +102,7 @@ def _fill(k: _Builtin) -> Value:
         target, value = (k.call_c("PyTuple_GetItem", x, position[0]) for x in (targets, values))
         fits[0] = _is_like(k, value, target)
         with k.when(fits[0]):
-            _copy(k, value, target)
+            _assign(k, target, value)
         position[0] += 1
         again(fits[0] & (position[0] < count))
     return k.call_c("PyBool_FromLong", fits[0].astype(k.index_type))
@@ -88,11 +110,10 @@ def _fill(k: _Builtin) -> Value:
 
 def _is_like(k: _Builtin, value: Value, target: Value) -> Value:
     """Whether the value is a plain array of the target's shape and type."""
-    ndim, is_like = k.of_array(target, "ndim"), [k.class_of(value).equals(k.of_table("ndarray"))]
+    ndim, is_like = k.of_array(target, "ndim"), [k.is_array(value)]
     with k.when(is_like[0], is_like):
         dtypes = k.of_array(value, "dtype"), k.of_array(target, "dtype")
-        equal = k.call_c("PyObject_RichCompareBool", *dtypes, k.word(_EQUAL)).astype(I32)
-        k.return_if(equal < 0, k.word(0))  # with the exception
+        equal = k.status_of("PyObject_RichCompareBool", *dtypes, k.word(_EQUAL))
         is_like[0] = equal.equals(1) & k.of_array(value, "ndim").equals(ndim)
     with k.when(is_like[0] & (ndim > 0), is_like):
         ours, theirs = (k.words_at(k.of_array(x, "shape")) for x in (target, value))
@@ -101,26 +122,53 @@ def _is_like(k: _Builtin, value: Value, target: Value) -> Value:
     return is_like[0]
 
 
-def _copy(k: _Builtin, value: Value, target: Value) -> None:
-    ndim, flags = k.of_array(target, "ndim"), k.of_array(target, "flags")
-    are_dense = (flags & k.of_array(value, "flags") & _C_CONTIGUOUS).differs(0)
-    nbytes = [k.word(_MOST_BYTES_MOVED + 1)]
-    with k.when(are_dense & (ndim > 0), nbytes):
-        shape, strides = (k.words_at(k.of_array(target, name)) for name in ("shape", "strides"))
-        nbytes[0] = (strides + (ndim - 1)).load()
+def _copy(k: _Builtin) -> Value:
+    """`copy(result)`, as `qrt.runtime.copying` defines it."""
+    source = k.argument(0)
+    with k.when(k.is_array(source)):
+        nbytes = _bytes_to_move(k, source)
+        with k.when(nbytes >= 0):
+            same_dtype = no_subclass = k.word(0)
+            result = k.new(
+                "PyArray_NewLikeArray", source, k.word(_C_ORDER), same_dtype, no_subclass
+            )
+            k.call_c("memmove", k.of_array(result, "data"), k.of_array(source, "data"), nbytes)
+            k.leave(result)
+    method = k.new("PyObject_GetAttr", source, k.of_table("'copy'"))
+    result = k.call_c("PyObject_CallNoArgs", method)
+    k.call_c("Py_DecRef", method)
+    return result
+
+
+def _assign(k: _Builtin, target: Value, value: Value) -> None:
+    """`target[...] = value`, for arrays that are alike."""
+    nbytes = _bytes_to_move(k, target)
+    can_move = (nbytes >= 0) & k.is_dense(value)
+    with k.when(can_move):
+        k.call_c("memmove", k.of_array(target, "data"), k.of_array(value, "data"), nbytes)
+    with k.when(~can_move):
+        k.status_of("PyObject_SetItem", target, k.of_table("Ellipsis"), value)
+
+
+def _bytes_to_move(k: _Builtin, array: Value) -> Value:
+    """Its size, or -1 if copying it is NumPy's job."""
+    ndim, dtype = k.of_array(array, "ndim"), k.of_array(array, "dtype")
+    itemsize = k.words_at(dtype + k.of_table("itemsize_offset")).view(I32).load()
+    nbytes = [itemsize.astype(k.index_type)]
+    with k.when(ndim > 0, nbytes):
+        shape = k.words_at(k.of_array(array, "shape"))
         for axis in k.range(0, ndim, carry=nbytes):
             nbytes[0] *= (shape + axis).load()
-    with k.when(nbytes[0] <= _MOST_BYTES_MOVED):
-        k.call_c("memmove", k.of_array(target, "data"), k.of_array(value, "data"), nbytes[0])
-    with k.when(nbytes[0] > _MOST_BYTES_MOVED):
-        status = k.call_c("PyObject_SetItem", target, k.of_table("Ellipsis"), value).astype(I32)
-        k.return_if(status < 0, k.word(0))  # with the exception
+    kind = (k.fields_of(dtype) + _KIND_FIELD).view(U8).load()
+    holds_numbers = kind >= ord("a")  # Objects, text and records have capitals.
+    is_plain = k.is_dense(array) & holds_numbers & (nbytes[0] <= _MOST_BYTES_MOVED)
+    return is_plain.select(nbytes[0], -1)
 
 
 def builtin_functions(architecture: str, convention: str) -> dict[str, str]:
     """Each one's header and body, for the driver's module."""
     functions = {}
-    for name, write in (("run", _run), ("fill", _fill)):
+    for name, write in (("run", _run), ("fill", _fill), ("copy", _copy)):
         k = _Builtin(architecture, convention)
         header = (
             f"{type_name(k.index_type)} @builtin_{name}_{convention}(ptr %self, ptr %arguments)"

@@ -99,9 +99,9 @@ class Allocation:
     def _prepare_inputs(self, program: Program) -> None:
         # Repeating a run overwrites the inputs of the plans that it uses, so none may lie there.
         may_repeat = self._state_use.is_recorded or self.returned != self.graph.outputs
-        live, fill = None if may_repeat else program.live_inputs, program.instance.linked.fill
+        live = None if may_repeat else program.live_inputs
         for position, (at, input) in enumerate(self.inputs.items()):
-            input.prepare(self.shapes[at], live[position] if live else None, fill, self.runs)
+            input.prepare(self.shapes[at], live[position] if live else None, self.runs)
         if self._state_use.is_recorded:
             arrays = [input.array for input in self.inputs.values()]
             self.for_history = Runs(program, arrays, self._state_use.is_changed)

@@ -11,8 +11,7 @@ import numpy as np
 from qrt.bundle.spaces import Space, zeros
 from qrt.format.tensors import check_size
 from qrt.graph import Shape, Tensor
-from qrt.runtime import builtins
-from qrt.runtime.builtins import Fill
+from qrt.runtime import copying
 from qrt.runtime.instance import GuardFailed, Results
 from qrt.runtime.live import LiveArray
 from qrt.runtime.program import Program
@@ -53,16 +52,13 @@ class Input:
         self._memory, self._other_memory = _Memory(tensor), _Memory(tensor)
         self.array = self._other = self._memory.array(shape)
         self.is_plain = not tensor.dtype.hasobject  # Text must be checked and encoded.
-        self._fill: Fill = builtins.fill
         self._set_after = 0  # the number of runs before `array` was last swapped in
         self._borrows = False  # whether one of the two lies in a plan's memory
         self._binding: tuple[memoryview, int, int] | None = None
 
-    def prepare(self, shape: Shape, live: LiveArray | None, fill: Fill, runs: int) -> None:
+    def prepare(self, shape: Shape, live: LiveArray | None, runs: int) -> None:
         """For another plan. A new shape lies in the plan's own `live` input, to save a copy."""
         self._set_after = runs
-        if self.is_plain:
-            self._fill = fill
         if self._binding:
             self.unbind()
         if shape != self.array.shape:
@@ -81,10 +77,10 @@ class Input:
     def set(self, value: object, runs: int) -> bool:
         """Whether it took the value, which it does if that needs no conversion."""
         if self._set_after == runs:
-            return self._fill((self.array,), (value,))
+            return copying.fill((self.array,), (value,))
         if self._other is self.array:
             self._other = self._other_memory.array(self.array.shape)
-        if not self._fill((self._other,), (value,)):
+        if not copying.fill((self._other,), (value,)):
             return False
         self.array, self._other, self._set_after = self._other, self.array, runs
         self._memory, self._other_memory = self._other_memory, self._memory

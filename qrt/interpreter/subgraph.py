@@ -22,6 +22,7 @@ from qrt.interpreter.history import History, StateUse
 from qrt.interpreter.inputs import blank
 from qrt.interpreter.last_run import LastRun
 from qrt.interpreter.loans import Loans
+from qrt.runtime import copying
 from qrt.runtime.session import Session
 from qrt.runtime.values import as_array
 
@@ -135,7 +136,7 @@ class Subgraph:
             array = last.results[position]
         else:
             array = self._array(self._checked(index))
-        return array.copy() if array.ndim or array.dtype.hasobject else array[()]
+        return copying.copy(array) if array.ndim or array.dtype.hasobject else array[()]
 
     def view(self, index: int) -> np.ndarray:
         return self._loans.lend(self._writable(self._checked(index)))

@@ -21,7 +21,8 @@ from qrt.bundle.image import Code
 from qrt.bundle.spaces import zeros
 from qrt.bundle.table import BOARD_LINE, BOARD_YIELD, MOST_THREADS
 from qrt.executable import Executable
-from qrt.runtime.builtins import Fill, builtin
+from qrt.runtime import copying
+from qrt.runtime.builtins import builtin
 
 
 class Driver:
@@ -32,7 +33,9 @@ class Driver:
         function = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
         start, entry = self._executable.address, host.CALLING_CONVENTION
         self.run: Callable[[int, int], int] = builtin(start + code.symbols[f"builtin_run_{entry}"])
-        self.fill: Fill = builtin(start + code.symbols[f"builtin_fill_{entry}"])
+        self.fill, self.copy = (
+            builtin(start + code.symbols[f"builtin_{name}_{entry}"]) for name in ("fill", "copy")
+        )
         self._serve = function(start + code.symbols[f"serve_{entry}"])
         self._board = zeros(((1 + MOST_THREADS) * BOARD_LINE,), np.dtype(np.int64))
         self.board = self._board.ctypes.data
@@ -106,7 +109,9 @@ _drivers: dict[bytes, Driver] = {}  # `setdefault` is atomic, so racing threads 
 
 def driver(code: Code) -> Driver:
     """All the Bundles of one release and architecture have the same, and so share its workers."""
-    return _drivers.get(code.text) or _drivers.setdefault(code.text, Driver(code))
+    shared = _drivers.get(code.text) or _drivers.setdefault(code.text, Driver(code))
+    copying.fill, copying.copy = shared.fill, shared.copy  # A driver lasts as long as the process.
+    return shared
 
 
 def _yield_function() -> ctypes._NamedFuncPointer:

@@ -15,6 +15,7 @@ from qrt.graph import Graph, Model, Signature, Tensor
 from qrt.graph.calls import readable_tensors
 from qrt.graph.variables import Feedback
 from qrt.limits import out_of_memory
+from qrt.runtime import copying
 from qrt.runtime.dispatch import Dispatcher
 from qrt.runtime.feedback import feedback_pairs
 from qrt.runtime.instance import Instance, Results
@@ -81,7 +82,9 @@ class Executor:
                 if (results := self._shortcut(inputs)) is None:
                     results = self._compute(inputs)
                 for result in results:
-                    copies.append(result.copy())  # Before 3.12, a comprehension costs a call.
+                    copies.append(
+                        copying.copy(result)
+                    )  # Before 3.12, a comprehension costs a call.
         except MemoryError as error:
             raise out_of_memory(error) from error
         return Outputs(copies, self.outputs)

@@ -16,6 +16,7 @@ from qrt.bundle.image import OVER_CAPACITY, WRONG_GUESS, LoopRecord
 from qrt.bundle.request import Request
 from qrt.bundle.spaces import Space
 from qrt.limits import limits
+from qrt.runtime import copying
 from qrt.runtime.linker import Linked
 from qrt.runtime.live import LiveArray, array_at
 
@@ -69,7 +70,7 @@ class Instance:
         """Runs as far as native code can. Unless it gives 0, `finish` must be called with that."""
         if linked.start and 0 not in self._numpy_steps and self._last_row:
             self.start = linked.start
-        self._fill, self._input_tuple = linked.fill, tuple(self.inputs)
+        self._input_tuple = tuple(self.inputs)
 
     @property
     def configured(self) -> ConfiguredGraph:
@@ -137,7 +138,7 @@ class Instance:
 
         None if these are not arrays of the planned shapes and types, or if a guard fails.
         """
-        if not self._fill(self._input_tuple, inputs):
+        if not copying.fill(self._input_tuple, inputs):
             return None
         if rows_left := self.start():
             try:

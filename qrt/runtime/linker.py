@@ -15,7 +15,6 @@ from qrt.bundle.table import CONTEXT, MOST_THREADS
 from qrt.bundle.target import DEFAULT_MOST_THREADS
 from qrt.executable import Executable
 from qrt.host import usable_cores
-from qrt.runtime.builtins import Fill, fill
 from qrt.runtime.driver import driver
 from qrt.runtime.trials import Trials
 
@@ -52,7 +51,6 @@ class Linked:
         self.status = self.bytes_of(manifest.status).view(np.int64)
         self.extents = self.bytes_of(manifest.extents).view(np.int64)
         self.context = np.zeros((), CONTEXT)
-        self.fill: Fill = fill
         self.walk: Callable[[int], int] | None = None
         """Runs native steps from a given row, and says where it stopped: see `table.FAULTED`."""
         self.start: Callable[[], int] | None = None
@@ -92,7 +90,6 @@ class Linked:
         pitch = manifest.scratch_bytes and manifest.scratch_bytes + SLACK
         self._scratch = self._allocate(pitch * threads)
         shared = driver(self.bundle.driver)
-        self.fill = shared.fill
         for name, value in {
             "rows": rows.ctypes.data,
             "code": self._executable.address,

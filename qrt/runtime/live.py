@@ -9,6 +9,7 @@ import numpy as np
 
 from qrt.bundle.image import Place
 from qrt.graph import Shape
+from qrt.runtime import copying
 from qrt.runtime.linker import Linked
 
 _VIEWS_KEPT = 512  # Slicing takes longer than copying a small array.
@@ -39,7 +40,7 @@ class LiveArray:
         return self._view(self._sizes_in_shape(shape))
 
     def copy(self) -> np.ndarray:
-        return self._view(self._sizes_in_table(self._extents)).copy()
+        return copying.copy(self._view(self._sizes_in_table(self._extents)))
 
     def __setitem__(self, everything: object, value: np.ndarray) -> None:
         """`x[...] = value`, as for an array. It takes the value's shape, which must fit."""

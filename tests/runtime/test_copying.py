@@ -1,16 +1,18 @@
 """The native builtins, against their definitions in Python."""
 
+import inspect
 import pickle
 import subprocess
 import sys
 import threading
+import weakref
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
 import qrt
-from qrt.runtime import builtins
+from qrt.runtime import copying
 from qrt.runtime.executor import plan_for
 from tests.compiler.networks import Network
 from tests.kit import random_array, random_inputs
@@ -22,26 +24,41 @@ X = random_array((3, 4))
 LARGE = random_array((300, 400))
 
 
+VALUES = [
+    *(X, LARGE, X[:1, :1], X[:0], np.array(7), X > 0, X.astype(np.complex64)),
+    *(X.T, X[::-1], X[:, ::2], X[:, :1], LARGE.T, np.broadcast_to(X[0], (5, 4))),
+    pickle.loads(pickle.dumps(X)),  # whose dtype is equal, but another object
+    np.frombuffer(b"\0" + X.tobytes(), "f", offset=1),
+    *(np.array([b"a", b"bc"], object), X[0][:, None], X[:1, ::2][:, :1], X.T[:, :1]),
+]
+
+
 @pytest.fixture(scope="module")
 def fill():
-    plan, _ = plan_for(qrt.Executor(classifier()), [random_array((1, 6), "int8")])
-    assert plan.linked.fill is not builtins.fill
-    return plan.linked.fill
+    qrt.Executor(classifier()).run(random_array((1, 6), "int8"))
+    assert inspect.isbuiltin(copying.fill) and inspect.isbuiltin(copying.copy)
+    return copying.fill
 
 
-@pytest.mark.parametrize(
-    "value",
-    [
-        *(X, LARGE, X[:1, :1], X[:0], np.array(7), X > 0, X.astype(np.complex64)),
-        *(X.T, X[::-1], X[:, ::2], X[:, :1], LARGE.T, np.broadcast_to(X[0], (5, 4))),
-        pickle.loads(pickle.dumps(X)),  # whose dtype is equal, but another object
-        np.frombuffer(b"\0" + X.tobytes(), "f", offset=1),
-    ],
-)
+@pytest.mark.parametrize("value", VALUES)
+def test_a_copy_is_dense_and_the_callers_own(fill, value):
+    result = copying.copy(value)
+    assert (result.dtype, result.shape) == (value.dtype, value.shape)
+    assert result.flags.c_contiguous and result.flags.owndata and result.flags.writeable
+    assert_array_equal(result, value)
+
+
+def test_anything_else_copies_itself(fill):
+    assert copying.copy({1: 2}) == {1: 2}
+    with pytest.raises(AttributeError):
+        copying.copy(None)
+
+
+@pytest.mark.parametrize("value", VALUES)
 def test_fill_writes_its_target_and_nothing_else(fill, value):
     memory = np.zeros(value.size + 2, value.dtype.name)
     assert fill((memory[1:-1].reshape(value.shape),), (value,)) is True
-    assert_array_equal(memory, [0, *value.flat, 0])
+    assert memory.tolist() == [0, *value.flat, 0]
 
 
 def test_fill_leaves_the_gaps_between_a_targets_rows(fill):
@@ -59,14 +76,14 @@ def test_fill_leaves_the_gaps_between_a_targets_rows(fill):
     ],
 )
 def test_fill_stops_at_anything_else(fill, value):
-    for function in (fill, builtins.fill):
+    for function in (fill, copying.fill_in_python):
         targets = tuple(np.zeros_like(X) for _ in range(3))
         assert function(targets, (X, value, X)) is False
         assert_array_equal(targets, [X, 0 * X, 0 * X])
 
 
 def test_fill_takes_a_value_for_each_target(fill):
-    for function in (fill, builtins.fill):
+    for function in (fill, copying.fill_in_python):
         assert function((), ())
         assert not function((), (X,)) and not function((X.copy(),), ())
 
@@ -76,11 +93,21 @@ def test_fill_raises_what_numpy_does(fill):
         fill((np.broadcast_to(X[0], X.shape),), (X,))
 
 
-def test_fill_keeps_no_reference(fill):
-    value, target = X.T, X.T.copy()
+@pytest.mark.parametrize("value", [X, X.T])
+def test_no_reference_is_kept(fill, value):
+    target = copying.copy(value)
     counts = sys.getrefcount(value), sys.getrefcount(target)
-    assert fill((target,), (value,)) and not fill((target,), (X,))
+    assert fill((target,), (value,)) and not fill((target,), (value.T,))
+    dropped = weakref.ref(copying.copy(value))
+    assert dropped() is None
     assert (sys.getrefcount(value), sys.getrefcount(target)) == counts
+
+
+def test_objects_are_copied_with_their_references(fill):
+    value = np.array([item := object()])
+    count = sys.getrefcount(item)
+    arrays = copying.copy(value), np.empty(1, object)
+    assert fill(arrays[1:], (value,)) and sys.getrefcount(item) == count + 2
 
 
 def test_other_threads_run_during_a_run():
