@@ -20,6 +20,7 @@ from qrt.compiler.ir.kernel import Op
 from qrt.compiler.memory.arena import Arena
 from qrt.compiler.memory.coalescing import coalesce
 from qrt.compiler.passes.banding import band_rows
+from qrt.compiler.passes.chaining import chain_layers
 from qrt.compiler.passes.fusion import fuse
 from qrt.compiler.passes.hoisting import hoist_invariants
 from qrt.compiler.passes.packing import pack
@@ -84,7 +85,9 @@ def _image(
     isa = target and INSTRUCTION_SETS[target.isa]
     scheduled = schedule(configuration, isa)
     lowering, returned = scheduled.lowering, scheduled.returned
-    steps, homes = coalesce(optimize(scheduled, isa, pool), returned)
+    steps, homes = coalesce(
+        optimize(scheduled, isa, pool, target.threads if target else 1), returned
+    )
     arena = Arena(steps, returned, homes)
     ops = [step for step in steps if isinstance(step, Op)]
     code, kernels = emit(ops, target, lowering.extents, store.cache) if target else (b"", {})
@@ -105,12 +108,15 @@ def _image(
     )
 
 
-def optimize(scheduled: Schedule, isa: Isa | None, pool: Pool | None) -> list[Step]:
+def optimize(
+    scheduled: Schedule, isa: Isa | None, pool: Pool | None, threads: int = 1
+) -> list[Step]:
     saves_memory = bool(isa and isa.prefers_size)
     # What is hoisted stays live all through its loop.
     hoist = list if saves_memory else hoist_invariants
     steps = fuse(hoist(scheduled.lowering.steps), scheduled.returned, saves_memory=saves_memory)
     if isa and pool:
+        steps = chain_layers(steps, scheduled.returned, isa, threads)
         steps = hoist(pack(band_rows(steps, scheduled.returned, isa), isa, pool))
     return steps
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import functools
 import math
 import operator
@@ -199,18 +200,21 @@ class Kernel(Builder):
     def in_sequence(self, count: int) -> Iterator[Index]:
         """A loop whose iterations depend on each other, so that one thread does all the work."""
         for _ in self.share(1, cycles=0):
-            before, self._is_unshared = self.cycles, True
-            yield from self.range(0, count)
-            self.cycles = before + (self.cycles - before) * capacity(count)
-            self._is_unshared = False
+            with self.repeated(capacity(count)):
+                yield from self.range(0, count)
 
     def share_whole_ops(self, *shape: int) -> Iterator[list[Index]]:
         """Like `share`, for tasks that emit Ops: each does all their work, and costs as much."""
         for task in self.share(*shape, cycles=0):
-            before, self._is_unshared = self.cycles, True
-            yield task
-            self.cycles = before + (self.cycles - before) * math.prod(capacities(shape))
-            self._is_unshared = False
+            with self.repeated(math.prod(capacities(shape))):
+                yield task
+
+    @contextlib.contextmanager
+    def repeated(self, times: int) -> Iterator[None]:
+        """Around Ops in a loop of so many turns. One thread does all the work of a turn."""
+        before, was_unshared, self._is_unshared = self.cycles, self._is_unshared, True
+        yield
+        self.cycles, self._is_unshared = before + (self.cycles - before) * times, was_unshared
 
     def alias(self, buffer: Buffer, pointer: Pointer) -> None:
         """From here on, the buffer lies there."""

@@ -143,9 +143,13 @@ def has_border_step(frame: Frame, isa: Isa) -> bool:
     return frame.is_live or isa.prefers_size
 
 
+def stored_fill(frame: Frame) -> float:
+    return frame.fill + sign_offset(frame.dtype, frame.buffer.dtype)
+
+
 def fill_border(k: Kernel, frame: Frame) -> None:
     """The border shares the arena with other tensors, so every run draws it anew."""
-    number = frame.fill + sign_offset(frame.dtype, frame.buffer.dtype)
+    number = stored_fill(frame)
     if frame.is_live:
         _fill_border_by_rows(k, frame, number)
     elif k.isa.prefers_size:

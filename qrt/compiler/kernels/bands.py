@@ -6,12 +6,49 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from qrt.compiler.ir.kernel import Kernel, Op, start_within
-from qrt.compiler.ir.values import I64, offset_of
+from qrt.compiler.ir.tile import Destination, fill, fill_border, stored_fill
+from qrt.compiler.ir.values import I64, Index, Value, offset_of
+from qrt.compiler.kernels.copy import Copy
 from qrt.compiler.kernels.scan import tiled_body
-from qrt.compiler.memory.views import Buffer, View, ceil_div, dense_strides
+from qrt.compiler.memory.views import Buffer, Frame, View, ceil_div, dense_strides
 from qrt.compiler.targets import Isa
 from qrt.graph import Shape
 from qrt.on_demand import dataclass
+
+
+@dataclass(eq=False)
+class Lead:
+    """Makes the rows of a frame that a band's sliding windows reach, one at a time.
+
+    Neighbouring bands have rows in common. A thread that goes on to the next band keeps them.
+    """
+
+    op: Op  # writes `row`
+    windows: Mapping[Buffer, View]  # as those of Bands, for one row of the frame's images
+    frame: Frame  # as a whole, which never exists
+    row: Frame  # whose buffer stands for the row that is being made
+    band: View  # the planes of the rows that one band needs
+    stride: int  # the frame's rows for each row of results
+    kept: int  # rows at the end of a band, with which the next one starts
+
+    def reads(self) -> list[Buffer]:
+        return [self.windows[x].buffer if x in self.windows else x for x in self.op.reads()]
+
+    def emit(self, k: Kernel, batch: Sequence[Index], row: Index, goes_on: Value) -> None:
+        band, rows = self.band, self.band.shape[1]
+        if self.kept:
+            with k.when(goes_on):
+                Copy(*(band.narrow(1, at, self.kept) for at in (rows - self.kept, 0))).emit(k)
+        for at in k.range(goes_on.select(self.kept, 0), rows):
+            y, target = at + row * self.stride - self.frame.top, k.at(band, (0, at))
+            is_inside = (y >= 0) & (y < self.frame.shape[1])
+            with k.when(~is_inside):
+                fill(k, target, band.strides[1], stored_fill(self.frame))
+            with k.when(is_inside), k.repeated(rows - self.kept):
+                k.alias(self.row.buffer, target)
+                for buffer, starts in self.windows.items():
+                    k.alias(buffer, k.at(starts, (*batch, y)))
+                self.op.emit(k)
 
 
 @dataclass(eq=False)
@@ -25,11 +62,14 @@ class Bands(Op):
     height: int
     body: Sequence[Op]
     windows: Mapping[Buffer, View]  # each with a view of where its rows start: [*batch, row]
+    lead: Lead | None = None
+    frames: Sequence[Frame] = ()  # of which the body writes bands, and this step the borders
 
     def reads(self) -> list[Buffer]:
         local = self._locals()
         read = [buffer for op in self.body for buffer in op.reads() if buffer not in local]
-        return [self.windows[x].buffer if x in self.windows else x for x in read]
+        outside = [self.windows[x].buffer if x in self.windows else x for x in read]
+        return [*(self.lead.reads() if self.lead else ()), *outside]
 
     def writes(self) -> list[Buffer]:
         written = (buffer for op in self.body for buffer in op.writes())
@@ -37,15 +77,20 @@ class Bands(Op):
 
     def _locals(self) -> list[Buffer]:
         written = dict.fromkeys(buffer for op in self.body for buffer in op.writes())
-        return [buffer for buffer in written if buffer not in self.windows]
+        led = [self.lead.band.buffer] if self.lead else []
+        return led + [buffer for buffer in written if buffer not in self.windows]
 
     def tiled(self, isa: Isa) -> list[Op]:
         packs, body = tiled_body(self.body, isa)
-        return [*packs, replace(self, body=body)]
+        if not self.lead:
+            return [*packs, replace(self, body=body)]
+        first_packs, (op,) = tiled_body([self.lead.op], isa)
+        return [*first_packs, *packs, replace(self, body=body, lead=replace(self.lead, op=op))]
 
     def _split_body(self) -> tuple[list[Op], list[Op]]:
         """The Ops that are the same for all the bands of a matrix, and the others."""
         varying = {buffer for buffer, starts in self.windows.items() if starts.strides[-1]}
+        varying.update([self.lead.band.buffer] if self.lead else [])
         for op in self.body:
             if not varying.isdisjoint([*op.reads(), *op.writes()]):
                 varying.update(op.writes())
@@ -55,14 +100,22 @@ class Bands(Op):
     def emit(self, k: Kernel) -> None:
         *batch_shape, rows = self.shape
         per_matrix, per_band = self._split_body()
+        for frame in self.frames:
+            fill_border(k, frame)
         for buffer in self._locals():
             k.alias(buffer, k.scratch(buffer.dtype, buffer.size))
         prepared = k.scratch(I64, 1)  # the number of the matrix that this thread has prepared
         prepared.store(-1)
+        following = k.scratch(I64, 1)  # the row after this thread's last band
+        following.store(-1)
         for *batch, band in k.share_whole_ops(*batch_shape, ceil_div(rows, self.height)):
             row = start_within(band * self.height, self.height, rows)
             for buffer, starts in self.windows.items():
                 k.alias(buffer, k.at(starts, (*batch, row)))
+            if self.lead:
+                # A band at the top of an image never goes on from the last, which ends at `rows`.
+                self.lead.emit(k, batch, row, following.load().equals(row))
+                following.store(k.alike(row + self.height)[0])
             if per_matrix:
                 matrix = offset_of(batch, dense_strides(batch_shape))
                 with k.when(prepared.load().differs(matrix)):
@@ -86,6 +139,20 @@ class Windows(dict[Buffer, View]):
         self[window] = replace(view, shape=view.shape[:rank], strides=view.strides[:rank])
         shape = (self._height, *view.shape[rank:])
         return View(window, view.dtype, shape, view.strides[row_axis:])
+
+    def images(self, view: View, rows: int | None = None, stride: int = 1) -> View:
+        """The band of [batch, row, ...], as a batch of one. It may have more rows, and a stride."""
+        band = self.band(view.narrow(1, 0, view.shape[1], stride), 1)
+        return replace(
+            view, buffer=band.buffer, shape=(1, rows or self._height, *view.shape[2:]), offset=0
+        )
+
+    def places(self, places: Sequence[Destination]) -> list[Destination]:
+        return [self.images(x) if isinstance(x, View) else self._frame(x) for x in places]
+
+    def _frame(self, frame: Frame) -> Frame:
+        shape = (1, self._height, *frame.shape[2:])
+        return replace(frame, buffer=self.images(frame.planes).buffer, shape=shape, is_band=True)
 
     def matrix(self, view: View) -> View:
         """The whole of the current matrix, of a view whose leading axes are the batch."""

@@ -95,7 +95,7 @@ class Writer(Op):
                 self.fill_border(k, destination)
 
     def fill_border(self, k: Kernel, frame: Frame) -> None:
-        if not has_border_step(frame, k.isa):
+        if not (frame.is_band or has_border_step(frame, k.isa)):
             fill_border(k, frame)
 
 

@@ -267,6 +267,7 @@ class Frame:
     plane_pixels: int
     phases: int
     fill: float
+    is_band: bool = False  # some rows of a taller frame, whose border is drawn once for all
 
     @classmethod
     def around(
