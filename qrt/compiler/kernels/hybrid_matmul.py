@@ -27,7 +27,7 @@ from qrt.compiler.ir.values import F32, I8, I16, I32, Index, Pointer, Value, con
 from qrt.compiler.kernels.elementwise import Writer, write_registers
 from qrt.compiler.kernels.hybrid_packing import PackPanels, PanelLayout, hybrid_dot
 from qrt.compiler.kernels.hybrid_tiles import CHAINS, choose_tile
-from qrt.compiler.kernels.microkernel import Prefetch, moved
+from qrt.compiler.kernels.microkernel import Prefetch, moved, prefetch_results
 from qrt.compiler.memory.views import Buffer, View, ceil_div
 from qrt.compiler.targets import Isa
 from qrt.compiler.targets.portable import Dot
@@ -124,14 +124,20 @@ class _Emitter:
         self.totals = k.scratch(F32 if self.scales_blocks else I32, tile.rows * self.width)
 
     def _tiles_per_band(self) -> int:
-        """A band of rows stays in cache while all the weights pass. Threads each need a task."""
-        k, tiles = self.k, ceil_div(capacity(self.rows), self.tile.rows)
-        size = capacity(self.rows) * self.layout.depth * self.dot.input_type.itemsize
-        bands = ceil_div(size, k.isa.weight_cache_bytes)
+        """A band of rows stays in cache while all the weights pass. Threads each need a task.
+
+        Where the weights stay in cache too and the results outweigh them, bands are low. Whole rows
+        are then written in order, and each thread keeps those that it has quantized.
+        """
+        k, rows, depth = self.k, capacity(self.rows), self.layout.depth
+        are_cached = self.panels.buffer.nbytes <= 2 * k.isa.weight_cache_bytes
+        goes_by_rows = are_cached and rows * F32.itemsize >= depth
+        room = k.isa.costs.l1_bytes if goes_by_rows else k.isa.weight_cache_bytes
+        bands = ceil_div(rows * depth * self.dot.input_type.itemsize, room)
         columns = ceil_div(self.layout.channels, self.width)
-        if columns % k.threads and columns < _TASKS_PER_THREAD * k.threads:
+        if goes_by_rows or (columns % k.threads and columns < _TASKS_PER_THREAD * k.threads):
             bands = ceil_div(bands, k.threads) * k.threads
-        return ceil_div(tiles, bands)
+        return ceil_div(ceil_div(rows, self.tile.rows), bands)
 
     def emit(self) -> None:
         k, layout, tile = self.k, self.layout, self.tile
@@ -163,6 +169,7 @@ class _Emitter:
         panels = [first + at * layout.panel_bytes for at in range(len(starts))]
         is_one_stream = self.band == 1 and self.tile.panels == 1
         ahead = first + (_PREFETCH_DISTANCE if is_one_stream else self.tile_bytes)
+        prefetch_results(k, op, [*corner, column * self.width], self.tile.rows, channels)
         sums = self._accumulate(
             corner, panels, Prefetch.share(ahead, self.tile_bytes, turn, self.band)
         )

@@ -26,7 +26,14 @@ from qrt.compiler.ir.values import (
     reduce_each,
 )
 from qrt.compiler.kernels.elementwise import write_registers
-from qrt.compiler.kernels.microkernel import Microkernel, Panels, Prefetch, moved
+from qrt.compiler.kernels.microkernel import (
+    Microkernel,
+    Panels,
+    Prefetch,
+    moved,
+    outgrows_cache,
+    prefetch_results,
+)
 from qrt.compiler.kernels.packing import WeightLayout
 from qrt.compiler.kernels.products import Accumulation, ChannelTable, scale_count
 from qrt.compiler.memory.views import Frame, View, ceil_div, dense_strides
@@ -37,6 +44,7 @@ if TYPE_CHECKING:
     from qrt.compiler.kernels.matmul import Matmul
 
 _PREFETCHED_FROM = 128 << 10  # bytes of weights; a model of smaller layers may stay in cache
+_CYCLES_PER_MISS = 500
 
 
 class Tiling(NamedTuple):
@@ -106,21 +114,38 @@ class MatmulEmitter:
             first = part * per_part
             last = minimum(first + per_part, k.index(blocks))
             for block in k.range(first, last) if per_part > 1 else [part]:
-                prefetch = self._prefetch(last, per_part, turn + block - first, tiles * per_part)
-                self._emit_tile(accumulation, corner, block, patches, corrections, prefetch)
+                prefetches = [
+                    *self._next_weights(last, per_part, turn + block - first, tiles * per_part),
+                    *self._next_inputs(corner, block - first, per_part),
+                ]
+                self._emit_tile(accumulation, corner, block, patches, corrections, prefetches)
 
-    def _prefetch(self, block: Index, blocks: int, turn: Index, turns: int) -> Prefetch | None:
+    def _next_weights(self, block: Index, blocks: int, turn: Index, turns: int) -> list[Prefetch]:
         """A part's tiles take turns to fetch the blocks that follow it.
 
         After the last part those are the next layer's, since constants lie in their order of use.
         """
         weights, layout = self.tiling.weights, self.tiling.layout
         if not (layout and self.op.weights.is_constant and self.op.has_one_matrix):
-            return None
+            return []
         if weights.buffer.nbytes < _PREFETCHED_FROM:
-            return None
+            return []
         size = self.tile.registers * math.prod(layout.shape[1:])
-        return Prefetch.share(self.k.at(weights) + block * size, blocks * size, turn, turns)
+        return [Prefetch.share(self.k.at(weights) + block * size, blocks * size, turn, turns)]
+
+    def _next_inputs(self, corner: list[Index], turn: Index, turns: int) -> list[Prefetch]:
+        """Those of the next tile, if its patches are one stretch of memory."""
+        source, pitch = self.op.source, self.op.source.strides[-1]
+        is_one_stretch = len(self.op.runs) == 1 and 0 < pitch <= capacity(self.op.run)
+        if not (self._hides_misses and is_one_stretch and outgrows_cache(source)):
+            return []
+        size = self.tile.width * pitch
+        return [Prefetch.share(self.k.at(source, corner) + size, size, turn, turns)]
+
+    @property
+    def _hides_misses(self) -> bool:
+        """Whether a tile is one row of pixels, and takes longer than a load from memory."""
+        return self.tile.height == 1 and self.tile.cycles >= _CYCLES_PER_MISS
 
     def _blocks_per_part(self, tiles: int) -> int:
         if tiles == 1 and not (self.widens or self.tiling.excess):
@@ -214,13 +239,16 @@ class MatmulEmitter:
         block: Index,
         patches: list[Pointer],
         corrections: list[Pointer] | None,
-        prefetch: Prefetch | None,
+        prefetches: list[Prefetch],
     ) -> None:
         k, op, batch = self.k, self.op, corner[:-2]
         channel = start_within(block * self.block, self.block, self.channels)
+        if self._hides_misses:
+            prefetch_results(k, op, [*corner, channel], self.tile.width, self.block)
         table = ChannelTable(k, self.table_channels, offset_of(batch, self.table_strides) + block)
         sums = self._initial_sums(accumulation, table, corner, channel)
-        sums = self.microkernel.accumulate(k, sums, patches, self._panels(batch, channel), prefetch)
+        panels = self._panels(batch, channel)
+        sums = self.microkernel.accumulate(k, sums, patches, panels, prefetches)
         if corrections:  # They come last, so that the tile need not wait for them.
             terms = [correction.load().splat(self.lanes) for correction in corrections]
             sums = [total + terms[at // self.tile.registers] for at, total in enumerate(sums)]

@@ -12,14 +12,16 @@ import numpy as np
 from qrt.cker.arithmetic.half import Half
 from qrt.compiler.ir.kernel import Kernel
 from qrt.compiler.ir.values import I32, I64, U8, Index, Pointer, Value, concatenate
+from qrt.compiler.kernels.elementwise import Writer
 from qrt.compiler.kernels.matmul_tiles import TileShape, Walk
 from qrt.compiler.kernels.packing import WeightLayout
-from qrt.compiler.memory.views import ceil_div
+from qrt.compiler.memory.views import View, ceil_div
 from qrt.compiler.targets import Isa
 from qrt.compiler.targets.portable import Dot, with_sign
 from qrt.graph.extents import capacity
 
 CACHE_LINE = 64  # bytes
+_UNCACHED_FROM = 512 << 10  # bytes
 
 
 class Panels(NamedTuple):
@@ -36,7 +38,7 @@ class _Input(NamedTuple):
 
 
 class Prefetch(NamedTuple):
-    """Weights that a later tile needs. A tile's loop asks for them evenly, while it computes."""
+    """Operands that a later tile needs. A tile's loop asks for them evenly, while it computes."""
 
     first: Pointer
     size: int  # in elements
@@ -56,6 +58,19 @@ class Prefetch(NamedTuple):
         k.declare("llvm.prefetch.p0", "void", "ptr, i32, i32, i32")
         for at in range(0, step, CACHE_LINE):
             k.line(f"call void @llvm.prefetch.p0({start + at}, i32 0, i32 2, i32 1)")
+
+
+def outgrows_cache(view: View) -> bool:
+    """Whether a tensor has left the second-level cache by the time that a step comes to it."""
+    return view.buffer.nbytes >= _UNCACHED_FROM
+
+
+def prefetch_results(k: Kernel, op: Writer, corner: Sequence[Index], rows: int, width: int) -> None:
+    """What a tile's epilogue will load and store. It arrives while the sums are being made."""
+    views = [view for view in op.views() if outgrows_cache(view) and view.strides[-1] == 1]
+    for row in k.range(0, rows if views else 0):
+        for view in views:
+            Prefetch(k.at(view, corner) + row * view.strides[-2], width).emit(k, 0, 1)
 
 
 @dataclass(frozen=True)
@@ -124,7 +139,7 @@ class Microkernel:
         initial: list[Value],
         patches: Sequence[Pointer],
         weights: Panels,
-        prefetch: Prefetch | None = None,
+        prefetches: Sequence[Prefetch] = (),
     ) -> list[Value]:
         """The accumulators are listed by patch, then by register.
 
@@ -134,13 +149,13 @@ class Microkernel:
         iterations, is_float16 = self.walk.iterations, self.dot.half is Half.FLOAT16
         k.half = self.dot.half
         if self.walk.chunks == 1 and not is_float16:
-            return self._reduce(k, initial, patches, weights, 0, iterations, prefetch)
+            return self._reduce(k, initial, patches, weights, 0, iterations, prefetches)
         count = iterations // self.walk.chunks
         totals = [value if is_float16 else value.astype(I64) for value in initial]
         widen = k.isa.add_float16s if is_float16 else lambda x: x.astype(I64)
         for first in k.range(0, iterations, count, totals):
             zeros = [k.constant(0, self.dot.accumulator_type, k.isa.lanes)] * len(totals)
-            parts = self._reduce(k, zeros, patches, weights, first, count, prefetch)
+            parts = self._reduce(k, zeros, patches, weights, first, count, prefetches)
             totals[:] = [total + widen(part) for total, part in zip(totals, parts)]
         return totals
 
@@ -152,7 +167,7 @@ class Microkernel:
         weights: Panels,
         first: Index,
         count: int,
-        prefetch: Prefetch | None,
+        prefetches: Sequence[Prefetch],
     ) -> list[Value]:
         """`count` iterations of the walk. An input that several pixels need is loaded once."""
         dot, walk, registers = self.dot, self.walk, self.tile.registers
@@ -162,7 +177,7 @@ class Microkernel:
             inputs = moved(
                 patches, (offsets + iteration).load() if offsets else iteration * walk.spacing
             )
-            if prefetch:
+            for prefetch in prefetches:
                 prefetch.emit(k, iteration, capacity(walk.iterations))
             row = weights.first + iteration * (len(walk.deltas) * weights.dot_stride)
             products = self._products(inputs, weights._replace(first=row))

@@ -253,14 +253,14 @@ class _Emitter:
             carry, next_point = divmod(point + 1, self.points)
             upcoming = panels(next_point, block + carry).first
             for number in k.range(0, passes):
-                prefetch = None
+                prefetches = []
                 if not self.weights_stay_cached:
                     size = tile.registers * weights.panel_stride
-                    prefetch = Prefetch.share(upcoming, size, number, self.group // tile.width)
+                    prefetches = [Prefetch.share(upcoming, size, number, self.group // tile.width)]
                 first = number * tile.width
                 inputs = self.inputs + point * self.point_pitch + first * self.input_pitch
                 patches = [inputs + at * self.input_pitch for at in range(tile.width)]
-                sums = microkernel.accumulate(k, zeros, patches, weights, prefetch)
+                sums = microkernel.accumulate(k, zeros, patches, weights, prefetches)
                 target = self.products + point * microkernel.block + first * self.product_pitch
                 for at in range(tile.width):
                     own = sums[at * tile.registers :][: tile.registers]
