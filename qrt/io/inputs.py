@@ -256,7 +256,7 @@ def _fit(
     if from_text:  # which cannot tell 1 from 1.0
         sample.assume(f"numbers for {tensor.name!r} are read as real values (see --stored)")
     elif array.dtype.kind != "f":
-        if array.dtype.name != tensor.dtype.name:
+        if array.dtype.newbyteorder("=") != tensor.dtype:
             raise InputError(
                 f"it holds {array.dtype}, but input {tensor.name!r} takes {tensor.type}: "
                 f"give it {tensor.type}, or real values as floats"

@@ -89,8 +89,13 @@ def from_array(pixels: np.ndarray) -> Image:
     """uint8[height, width], with or without an axis of grey, RGB or RGBA."""
     from PIL import Image
 
-    picture = Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
-    return shown(picture, may_change=False)
+    if pixels.shape[2:] != (3,):
+        return shown(Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels))
+    # A camera's frames. NumPy is slow to copy OpenCV's `frame[..., ::-1]`, so Pillow turns it.
+    order, stored = ("BGR", pixels[..., ::-1]) if pixels.strides[2] < 0 else ("RGB", pixels)
+    picture = Image.new("RGB", pixels.shape[1::-1], None)
+    picture.frombytes(np.ascontiguousarray(stored).data, "raw", order)
+    return picture
 
 
 @contextlib.contextmanager

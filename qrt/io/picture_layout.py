@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -49,6 +49,7 @@ class PictureLayout:
     channels_first: bool = False
 
     @classmethod
+    @lru_cache(maxsize=64)
     def of(cls, tensor: Tensor) -> PictureLayout | None:
         """None if the tensor cannot hold one picture."""
         signature = tensor.shape_signature or tensor.shape
@@ -179,7 +180,7 @@ class Normalization:
             pixels = pixels[..., ::-1]
         return (pixels - np.array(self.mean, np.float32)) / np.array(self.std, np.float32)
 
-    @property
+    @cached_property
     def formula(self) -> str:
         mean, std = (",".join(f"{x:g}" for x in values) for values in (self.mean, self.std))
         return f"({'BGR ' * self.is_bgr}pixel - {mean}) / {std}"

@@ -15,6 +15,7 @@ import numpy as np
 
 from qrt.errors import InputError, UnsupportedError
 from qrt.io.files import File
+from qrt.io.picture_files import from_array
 from qrt.io.samples import Sample, TimeStep
 from qrt.io.sound_files import Sound
 from qrt.limits import limits
@@ -221,7 +222,7 @@ class _Screen:
         width = max(1, round(frame.width * self._aspect))
         limits.check("image_pixels", width * frame.height, "a frame")
         rgb = self._converter.reformat(frame, width, frame.height, "rgb24")
-        picture = Image.fromarray(rgb.to_ndarray())
+        picture = from_array(rgb.to_ndarray())
         return picture.transpose(Image.Transpose[self._turn]) if self._turn else picture
 
 
