@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 
 from qrt.errors import InputError
 from qrt.graph import Tensor
-from qrt.io.samples import Sample
 from qrt.runtime.values import to_real
+
+if TYPE_CHECKING:
+    from qrt.io.samples import Sample
 
 MUCH_CLIPPING = 0.05
 

@@ -17,8 +17,9 @@ from qrt.graph import Tensor, is_quantized
 from qrt.io import arrays, audio, numbers, picture_files, sources, text_files, video
 from qrt.io.clipping import check_clipping
 from qrt.io.files import File, Held, Line, Row
-from qrt.io.picture_layout import Normalization, PictureLayout
-from qrt.io.pixels import from_picture, scaled
+from qrt.io.picture_layout import Normalization
+from qrt.io.pixel_table import PixelTable
+from qrt.io.pixels import from_picture
 from qrt.io.samples import Port, Sample, TextStep, TimeStep
 from qrt.io.sound_files import Sound, open_sound
 from qrt.limits import limits
@@ -86,7 +87,7 @@ def rescaled(
     changed = list(sample.arrays)
     for at, scale in scales.items():
         tensor = ports[at].tensor
-        changed[at] = as_input(scaled(sample.pixels[at], scale, tensor), tensor)
+        changed[at] = as_input(PixelTable(scale, tensor)(sample.pixels[at]), tensor)
     return changed
 
 
@@ -158,7 +159,7 @@ def _pictures_in(file: File | Row | Held, port: Port) -> tuple[int, Iterator[Ima
         return (1, iter([file.value])) if picture_files.is_picture(file.value) else None
     array, *others = file.arrays.values()
     is_picture = array.dtype == np.uint8 and array.ndim > 1 and array.shape[2:] in ((), (1,), (3,))
-    if others or not is_picture or port.stored or not PictureLayout.of(port.tensor):
+    if others or not is_picture or port.stored or not port.layout:
         return None
     return 1, iter([picture_files.from_array(array)])
 
@@ -185,7 +186,7 @@ def _recording(file: File, port: Port, position: int, sample: Sample) -> Stream:
 def _takes_frames(port: Port) -> bool:
     """A flat input of a square size holds a picture, unless it is as long as a waveform."""
     is_waveform = len(port.tensor.shape) == 2 and port.tensor.size > _LARGEST_FLAT_PICTURE
-    return bool(PictureLayout.of(port.tensor)) and not (port.sample_rate or is_waveform)
+    return bool(port.layout) and not (port.sample_rate or is_waveform)
 
 
 def _steps(count: int) -> Iterator[TimeStep]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -49,7 +49,6 @@ class PictureLayout:
     channels_first: bool = False
 
     @classmethod
-    @lru_cache(maxsize=64)
     def of(cls, tensor: Tensor) -> PictureLayout | None:
         """None if the tensor cannot hold one picture."""
         signature = tensor.shape_signature or tensor.shape

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from qrt.format.metadata import Fit, Preprocessing
 from qrt.graph import Tensor
-from qrt.io.picture_layout import Normalization, Placement
+from qrt.io.picture_layout import Normalization, PictureLayout, Placement
+from qrt.io.pixel_table import PixelTable
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -44,6 +46,14 @@ class Port:
     def rivals(self) -> tuple[Normalization, ...]:
         """The others that no evidence has ruled out."""
         return self.scales[1:]
+
+    @cached_property
+    def layout(self) -> PictureLayout | None:
+        return PictureLayout.of(self.tensor)
+
+    @cached_property
+    def pixel_table(self) -> PixelTable:
+        return PixelTable(self.scale, self.tensor)
 
 
 @dataclass(frozen=True)

@@ -16,10 +16,10 @@ from qrt.io import picture_files, sources
 from qrt.io.audio import SPEECH_RATES
 from qrt.io.files import File, Held, Line
 from qrt.io.inputs import Files, read_steps
-from qrt.io.picture_layout import PictureLayout
 from qrt.io.samples import Port, Sample, TextStep, TimeStep
 from qrt.io.sound_files import BLOCK_FRAMES, Sound
 
+_LOWEST_RATE = 4000  # of sound. A lower one is that of a sensor's rows.
 _MOST_CHANNELS = 8  # of sound. An array with more columns has its samples along the other axis.
 
 
@@ -42,7 +42,8 @@ def read_stream(
     items = iter(source)
     for first in items:  # which tells what they all are
         items = itertools.chain([first], items)
-        if isinstance(first, np.ndarray) and (sound := _sound(first, ports[0], rate, items)):
+        is_array = hasattr(first, "__array__") or isinstance(first, list)
+        if is_array and (sound := _sound(_array(first), ports[0], rate, items)):
             yield from read_run(ports, [sound, *others], None)
         else:
             yield from _frames(ports, items, others, rate or 1)
@@ -65,8 +66,9 @@ def _frames(
 
 
 def _is_series(value: Any, port: Port) -> bool:
-    if isinstance(value, np.ndarray):
-        return value.ndim == 4 and len(value) > 0 and _is_picture(value[0], port)
+    if hasattr(value, "__array__"):
+        array = _array(value)
+        return array.ndim == 4 and len(array) > 0 and _is_picture(array[0], port)
     return isinstance(value, Iterable) and not isinstance(value, (str, bytes, Mapping))
 
 
@@ -124,7 +126,7 @@ def _array(value: Any) -> np.ndarray:
 
 def _is_picture(array: np.ndarray, port: Port) -> bool:
     """uint8[height, width], with or without an axis of grey, RGB or RGBA."""
-    if array.dtype != np.uint8 or port.stored or not PictureLayout.of(port.tensor):
+    if array.dtype != np.uint8 or port.stored or not port.layout:
         return False
     if array.ndim == 2:  # unless each row is a whole input
         return array.size > 0 and array.shape[1] != port.tensor.size
@@ -142,10 +144,13 @@ def _sound(
     channels = first.shape[1] if first.ndim == 2 else 1
     if first.ndim not in (1, 2) or port.stored or channels > _MOST_CHANNELS:
         return None
+    if first.dtype == port.tensor.dtype and first.dtype.kind != "f" and first.dtype != np.int16:
+        return None  # stored values, or tokens
     is_one_second = len(shape) == 1 and shape[0] in SPEECH_RATES
     said = port.sample_rate or (shape[0] if is_one_second else None)
     is_waveform = len(shape) == 1 or (len(shape) == 2 and shape[1] == channels > 1)
-    if not (said or is_waveform):
+    counts_rows = rate is not None and rate < _LOWEST_RATE
+    if not said and (counts_rows or not is_waveform):
         return None
     if rate := rate or said:
         if rate != int(rate):

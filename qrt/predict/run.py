@@ -12,7 +12,6 @@ import numpy as np
 from qrt.errors import InputError
 from qrt.graph import Tensor
 from qrt.io.inputs import Files, read_steps, rescaled
-from qrt.io.picture_layout import PictureLayout
 from qrt.io.pixel_scales import flags_of, names_of
 from qrt.io.samples import Sample, TextStep
 from qrt.predict import decoders
@@ -182,8 +181,8 @@ def box_threshold(model: LoadedModel, options: ReportOptions) -> float:
 
 def picture_size(model: LoadedModel, sample: Sample) -> tuple[int, int] | None:
     """The height and width at which the model saw a picture, if it takes one."""
-    for tensor, array in zip(model.inputs, sample.arrays):
-        layout = PictureLayout.of(tensor)
+    for port, array in zip(model.ports, sample.arrays):
+        layout = port.layout
         if layout and (sample.picture or array.ndim == 4):
             if layout.height and layout.width:
                 return layout.height, layout.width

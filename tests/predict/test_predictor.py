@@ -69,6 +69,11 @@ def test_a_picture_is_turned_by_its_exif_and_is_not_changed():
     assert np.array_equal(picture, PIXELS)
 
 
+def test_any_view_of_a_frame_is_read_as_its_copy():
+    for view in PIXELS[..., ::-1], PIXELS[::-1, 2::2], PIXELS[:, ::-1, ::-1]:
+        assert np.array_equal(seen(view), seen(Image.fromarray(view.copy())))
+
+
 def test_the_ways_to_resize():
     wide = PIXELS[:6, :12]
     stretched = Image.fromarray(wide).resize((6, 6), Image.Resampling.BILINEAR)
@@ -153,7 +158,13 @@ def test_blocks_of_any_size_give_the_windows_of_the_file(length, hop, tmp_path):
     assert windows(sound) == windows((sound * 2**15).astype(np.int16)) == expected
     for size in 1, 4, 7:
         blocks = np.split(sound, range(0, length, size))  # The first is empty.
+        assert windows(x.tolist() for x in blocks) == expected
         assert windows(blocks) == windows([np.stack([x, x], 1) for x in blocks]) == expected
+
+
+def test_a_sensors_rows_are_no_sound():
+    rows = list(echo(1, 3).stream(iter(np.eye(3)), rate=50))
+    assert [x.start for x in rows] == [0, 0.02, 0.04] and rows[2].outputs[0].tolist() == [[0, 0, 1]]
 
 
 def test_a_microphones_window_comes_at_once_though_its_buffer_is_reused():
