@@ -65,7 +65,7 @@ class FmaRescale(NamedTuple):
             for x in (rescale.multiplier, -rescale.shift, lowest, highest)
         )
         sums = np.array(ends)
-        if np.ldexp(np.abs(sums), np.maximum(-right, 0)).max() >= 2**31:  # The reference wraps.
+        if (np.abs(sums) * 2.0 ** np.maximum(-right, 0)).max() >= 2**31:  # The reference wraps.
             return None
         levels = multiply_by_quantized_multiplier(sums, multiplier, -right).clip(0, top)
         if (lines := _lines(multiplier, right, levels)) is None:
@@ -123,9 +123,9 @@ def _fit(
 
     No float64 here is rounded, but for a quotient that is too far from an integer to cross one.
     """
-    slope = np.ldexp(multiplier, -31 - right)
+    slope = multiplier * 2.0 ** (-31 - right)
     scale = (slope.astype(F32).view(I32) + neighbour).view(F32).astype(F64)
-    halves = 0.5 + np.where(right > 0, np.ldexp(0.5, -right), 0)  # that the two roundings add
+    halves = 0.5 + np.where(right > 0, 2.0 ** (-1 - right), 0)  # that the two roundings add
     stepped = np.minimum.outer(np.arange(1.0, levels.max() + 1), levels[1].astype(F64))
     if levels[0].any():
         np.maximum(stepped, levels[0] + 1.0, out=stepped)
