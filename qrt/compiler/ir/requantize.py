@@ -62,16 +62,24 @@ def rescaler(
     may come out as any value up to zero. Both allow shorter code.
     """
     if rescale.rounding is Rounding.FLOAT64:
-        real = columns[rescale.real]
-        return lambda x: (
-            round_half_away(x.astype(F64) * real).clamp(INT32_MIN, INT32_MAX).astype(I32)
-        )
+        return _float64_rescaler(columns, rescale, bound)
     if rescale.rounding is Rounding.WIDE:
         return _wide_rescaler(columns, rescale, bound)
     multiplier, shift = columns.arrange(rescale.multiplier), columns.arrange(rescale.shift)
     isa = columns.k.isa
     double_rounding = isa.rescaler(columns.constants, multiplier, shift, bound, negatives_matter)
     return lambda x: double_rounding(x.astype(I32))
+
+
+def _float64_rescaler(columns: Columns, rescale: Rescale, bound: int) -> Callable[[Value], Value]:
+    real = columns[rescale.real]
+    always_fits = bound < ANY_INT32 and np.abs(rescale.real).max() <= 1
+
+    def rescale_lanes(x: Value) -> Value:
+        moved = with_half_added(x.astype(F64) * real)  # The conversion truncates.
+        return (moved if always_fits else moved.clamp(INT32_MIN, INT32_MAX)).astype(I32)
+
+    return rescale_lanes
 
 
 def _wide_rescaler(columns: Columns, rescale: Rescale, bound: int) -> Callable[[Value], Value]:
