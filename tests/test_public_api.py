@@ -35,7 +35,8 @@ qrt.Outputs(arrays, tensors)
 qrt.Outputs.keys(self)
 qrt.Outputs.real(self, key=0)
 qrt.Prediction(classes=None, rankings=None, boxes=None, poses=None, segments=None, mask=None, \
-step=None, start=None, end=None, outputs=None, notes=(), warnings=(), picture=None, threshold=0.0)
+values=None, step=None, start=None, end=None, outputs=None, notes=(), warnings=(), picture=None, \
+threshold=0.0)
 qrt.Prediction.draw(self)
 qrt.Predictor(model, *, labels=None, top=None, threshold=None, decoder=None, resize=None, \
 pixels=None, mean=None, std=None, fps=None, sample_rate=None, window=None, hop=None, stored=False, \
@@ -141,7 +142,7 @@ PLAN_FLAGS = "--compiled --precision"
 FLAGS = {
     "run": f"{RUN_FLAGS} {PLAN_FLAGS} --labels --top --threshold --values --output --dequantize "
     "--draw --resume --scheduler --decoder --hop --window --fps",
-    "eval": f"{RUN_FLAGS} {PLAN_FLAGS} --labels --plot --scheduler",
+    "eval": f"{RUN_FLAGS} {PLAN_FLAGS} --labels --plot --scheduler --target --task",
     "generate": "--help --json --no-jit --threads --tokenizer --context --system --raw "
     "--max-tokens --compiled --temperature --top-k --top-p --seed --repetition-penalty --stop "
     "--precision --thinking --no-thinking --json-schema --template",
@@ -149,7 +150,8 @@ FLAGS = {
     "--per-tensor-dense --no-equalize --min-snr --min-agreement --keep",
     "train": f"--help --json --threads {INPUT_FLAGS} --output --trainable --window "
     "--keep-head --plot --checkpoint --resume --epochs --batch-size --validation --seed --loss "
-    "--optimizer --learning-rate --momentum --weight-decay",
+    "--optimizer --learning-rate --momentum --weight-decay --no-balance --flip --crop "
+    "--target --task",
     "export": "--help --json --output --name --target --list-targets --numerics --signature "
     "--shape --tensor --feedback --capacity-scale",
     "compile": "--help --json --output --target --shape --numerics --precision --tensor "

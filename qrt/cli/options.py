@@ -7,9 +7,11 @@ import math
 import re
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
+from qrt.format.metadata import LearningTask
 from qrt.io.pixel_scales import USUAL_SCALES
+from qrt.io.targets import Wanted
 from qrt.numerics import FLOAT32, PRECISIONS, PROFILES
 from qrt.predict.keywords import FITS, read_input_options
 from qrt.predict.loaded import InputOptions, ModelOptions
@@ -100,6 +102,18 @@ def input_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
     """As the library takes them."""
     names = "resize", "pixels", "mean", "std", "sample_rate", "stored", "zeros", "tokenizer"
     return {name: getattr(arguments, name) for name in names}
+
+
+def add_label_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("label options").add_argument
+    summary = "a table's column of labels, by its title or its number from 1; once for each"
+    add("--target", action="append", default=[], metavar="COLUMN", help=summary)
+    summary = "one class for a sample, several labels, or quantities (default: as the labels show)"
+    add("--task", choices=get_args(LearningTask), help=summary)
+
+
+def wanted(arguments: argparse.Namespace) -> Wanted:
+    return Wanted(arguments.task, arguments.target)
 
 
 def add_peer_option(parser: argparse._ActionsContainer) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from qrt.cli import terminal
 from qrt.io.samples import TextStep, TimeStep
-from qrt.predict.predictions import Box, Class, Keypoint, Prediction, Summary, name_of
+from qrt.predict.predictions import Box, Class, Keypoint, Prediction, Summary, Value, name_of
 from qrt.predict.run import Result
 
 Found = Sequence[Class | Box | Keypoint]
@@ -24,6 +24,9 @@ def show(result: Result, *, in_pixels: bool) -> None:
     if not result.predictions:
         header = ("output", "type", "min", "max", "mean", "values")
         terminal.show_table(header, map(_summary_row, result.summaries), right=header[2:5])
+    elif result.predictions[0].values:
+        _show_values([prediction.values or [] for prediction in result.predictions])
+        return
     for number, prediction in enumerate(result.predictions):
         if len(result.predictions) > 1:
             terminal.show(f"sample {number}")
@@ -47,6 +50,12 @@ def _show_prediction(prediction: Prediction, threshold: float, in_pixels: bool) 
             _show_labelled(ranking.classes, _decimals(ranking.classes, "score"))
     elif prediction.classes:
         _show_labelled(prediction.classes, _decimals(prediction.classes, "score"))
+
+
+def _show_values(samples: Sequence[Sequence[Value]]) -> None:
+    header = ["sample", *(one.label or f"value {one.index}" for one in samples[0])]
+    rows = ([at, *(f"{one.value:.6g}" for one in own)] for at, own in enumerate(samples))
+    terminal.show_table(header, rows, right=header)
 
 
 def _show_boxes(boxes: Sequence[Box], in_pixels: bool) -> None:
@@ -95,6 +104,8 @@ def _in_a_line(found: Prediction, threshold: float) -> tuple[str | None, list[st
     for kind, each in named.items():
         if each is not None:
             return kind, [f"{one.score:.3f} {name_of(one)}" for one in each]
+    if found.values:
+        return "values", [f"{one.value:.6g} {one.label or ''}".strip() for one in found.values]
     if found.poses:
         seen = (point for point in found.poses[0] if point.score >= threshold)
         return "keypoints", [f"{p.label or p.index} {p.x:.3f} {p.y:.3f}" for p in seen]

@@ -15,7 +15,7 @@ from qrt.graph import Model
 
 BUFFER_NAME = "TFLITE_METADATA"
 IDENTIFIER = b"M001"
-# For what that schema has no field: JSON, a list with a "fit" or a "window" for each input.
+# For what that schema has no field: JSON, a list with a "fit", "window" or "columns" by input.
 EXTRA_BUFFER_NAME = "qrt_inputs"
 # Hugging Face's names. That schema has no unit for the first, so a model's file is known by these.
 HUB_TOKENIZERS = ("tokenizer.json", "tokenizer.model")
@@ -24,6 +24,10 @@ NORMALIZATION = 1  # a member of the union UnitOptions
 AXIS_LABELS, VALUE_LABELS, CALIBRATION = 2, 3, 4  # the types of files
 
 Fit = Literal["stretch", "letterbox", "crop"]
+# The last two are the names that `qrt train` gives to such an output. The schema has no field.
+LearningTask = Literal["classification", "multilabel", "regression"]
+# The titles of a table's features. If it had none: "" for a feature, and None for another column.
+Columns = tuple[str | None, ...]
 
 # All of version 1.5, since `qrt.format.writer.metadata` carries over only what is listed here.
 SCHEMA = Schema(
@@ -71,13 +75,14 @@ _TRANSFORMATIONS = {0: "IDENTITY", 1: "LOG", 2: "INVERSE_LOGISTIC"}
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """How pictures or sounds become an input's values. A field that is empty says nothing."""
+    """How pictures, sounds or tables become an input's values. An empty field says nothing."""
 
     mean: tuple[float, ...] = ()  # real = (pixel - mean) / std, for all channels or for each
     std: tuple[float, ...] = ()
     fit: Fit | None = None
     sample_rate: int | None = None
     window: float | None = None  # seconds of sound in a run, where the input leaves that free
+    columns: Columns = ()
 
 
 @dataclass(frozen=True)
@@ -90,6 +95,10 @@ class TensorMetadata(Preprocessing):
     score_transformation: str | None = None  # applied before that sigmoid; None if there is none
     default_score: float = 0.0  # for a class that the calibration leaves out
     threshold: float | None = None  # the lowest score that is worth reporting
+
+    @property
+    def task(self) -> LearningTask | None:
+        return next((task for task in get_args(LearningTask) if task == self.name), None)
 
 
 @dataclass(frozen=True)
@@ -125,7 +134,10 @@ def read_metadata(model: Model) -> Metadata:
     except ModelError as error:
         raise ModelError(f"the model's {BUFFER_NAME} cannot be read: {error}") from error
     extras = extra_preprocessing(model)
-    inputs = tuple(replace(x, fit=own.fit, window=own.window) for x, own in zip(inputs, extras))
+    inputs = tuple(
+        replace(x, fit=own.fit, window=own.window, columns=own.columns)
+        for x, own in zip(inputs, extras)
+    )
     about = {name: root[name] for name in ("name", "description", "version", "author", "license")}
     return Metadata(inputs, outputs, files, **about, tokenizer=tokenizer)
 
@@ -138,13 +150,18 @@ def root_record(model: Model) -> Record:
 
 
 def extra_preprocessing(model: Model) -> list[Preprocessing]:
-    """The fit and the window of each input of the first graph."""
+    """The fit, the window and the columns of each input of the first graph."""
     count = len(model.graphs[0].inputs)
     if EXTRA_BUFFER_NAME not in model.metadata:
         return [Preprocessing()] * count
     try:
         entries = json.loads(bytes(model.metadata[EXTRA_BUFFER_NAME]))
-        extras = [Preprocessing(fit=x.get("fit"), window=x.get("window")) for x in entries]
+        extras = [
+            Preprocessing(
+                fit=x.get("fit"), window=x.get("window"), columns=tuple(x.get("columns", ()))
+            )
+            for x in entries
+        ]
         is_valid = len(extras) == count and all(map(_is_valid, extras))
     except (ValueError, TypeError, AttributeError, RecursionError):
         is_valid = False
@@ -155,7 +172,8 @@ def extra_preprocessing(model: Model) -> list[Preprocessing]:
 
 def _is_valid(extra: Preprocessing) -> bool:
     is_length = extra.window is None or 0 < extra.window < math.inf
-    return is_length and extra.fit in (None, *get_args(Fit))
+    are_titles = all(title is None or isinstance(title, str) for title in extra.columns)
+    return is_length and are_titles and extra.fit in (None, *get_args(Fit))
 
 
 def _tokenizer(subgraph: Record) -> TokenizerMetadata | None:

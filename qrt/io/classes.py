@@ -26,7 +26,7 @@ def class_numbers(
     without labels are numbered in sorted order, as Keras and torchvision number folders.
     """
     classes = dataset.classes
-    by_name = _by_name(classes, labels)
+    by_name = numbers_by_name(classes, labels)
     if len(by_name) == len(classes) and max(by_name.values()) < count:
         return by_name
     numerals = {x: n for x in dataset.all_classes if (n := whole_number(str(x))) is not None}
@@ -35,7 +35,7 @@ def class_numbers(
         return {label: by_number[numerals[label]] for label in classes}
     unknown = [label for label in classes if by_name.get(label, count) >= count]
     if count == 2 and labels.keys() == {1}:  # one score: the class that it does not name is 0
-        others = set(dataset.all_classes) - set(_by_name(dataset.all_classes, labels))
+        others = set(dataset.all_classes) - set(numbers_by_name(dataset.all_classes, labels))
         if len(others) == 1 < len(dataset.all_classes):
             return by_name | dict.fromkeys(unknown, 0)
     if not labels and len(ordered := dataset.all_classes) == count:
@@ -74,7 +74,7 @@ def _by_number(numbers: set[int], labels: Mapping[int, str], count: int) -> dict
     return {number: number for number in numbers}
 
 
-def _by_name(classes: Iterable[Label], labels: Mapping[int, str]) -> dict[Label, int]:
+def numbers_by_name(classes: Iterable[Label], labels: Mapping[int, str]) -> dict[Label, int]:
     """A name matches exactly, or else loosely, or else as one of "n02123045 tabby, tabby cat"."""
     exact, loose, synonyms = (defaultdict[str, list[int]](list) for _ in range(3))
     for number, label in labels.items():

@@ -1,4 +1,4 @@
-"""Labelled data: a folder for each class, a CSV of files and labels, or an .npz.
+"""Labelled data: a folder for each class, a table of files or of features, or an .npz.
 
 Text may also have a file for each class, or stand in the table itself.
 """
@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -17,16 +17,20 @@ from typing import Literal
 import numpy as np
 
 from qrt.errors import InputError, naming
-from qrt.io import sources, text_tables
+from qrt.format.metadata import Columns, LearningTask
+from qrt.io import label_columns, numbers, sources, targets, text_tables
 from qrt.io.files import File, Line, Row
-from qrt.io.label_columns import LABEL_TITLES
-from qrt.io.manifests import is_manifest, read_manifest
+from qrt.io.label_columns import LABEL_TITLES, Labelling
+from qrt.io.manifests import is_manifest, read_manifest, starts_with_numbers
 from qrt.io.rows import ArrayOnDisk, open_arrays, read_row
+from qrt.io.sample_tables import SampleTable
+from qrt.io.samples import Port
 from qrt.io.splits import Split, split_folders, split_of, splits_among
 from qrt.io.tables import as_title, whole_number
+from qrt.io.targets import Label, Values, Wanted
 from qrt.io.text_files import read_texts
 
-Label = int | str  # a class number, or the text that the data has
+Content = Path | Line | Callable[[], Row]
 IsText = Callable[[Path], bool]  # whether the model takes that file as text
 
 _CLASS_LIST_NAMES = ("classes", "class_names", "label_names", "target_names")
@@ -38,8 +42,9 @@ _ANNOTATED_PARTS = {"images", "labels", "annotations", "masks"}
 @dataclass(frozen=True, eq=False)
 class Example:
     name: str
-    label: Label
-    content: Path | Line | Callable[[], Row]
+    label: Label  # empty where it has `values`
+    content: Content
+    values: Values = ()  # one for each of the dataset's `targets`
 
     def read(self) -> list[tuple[int, File | Row | Line]]:
         """What `read_steps` takes."""
@@ -57,15 +62,23 @@ class Dataset:
     warnings: list[str] = field(default_factory=list)
     validation: Sequence[Example] = ()  # beside a train split, if the data has such a split
     unused: Sequence[Example] = ()  # of the other splits
+    task: LearningTask = "classification"
+    targets: Sequence[Label] = ()  # the names of the quantities, or of the labels of "multilabel"
+    has_label_lists: bool = False  # and not a column for each of the targets
+    columns: Columns | None = None  # of the features, if it is a table of them
 
     @property
     def classes(self) -> list[Label]:
-        """The distinct labels of `examples` and `validation`, sorted."""
+        """The distinct labels of `examples` and `validation`, sorted. Or else the `targets`."""
+        if self.targets:
+            return list(self.targets)
         return sorted({example.label for example in (*self.examples, *self.validation)})
 
     @cached_property
     def all_classes(self) -> list[Label]:
         """Of every split."""
+        if self.targets:
+            return self.classes
         return sorted({*self.classes, *(example.label for example in self.unused)})
 
     @property
@@ -80,51 +93,122 @@ Parts = dict[Split | None, list[Example]]  # data without splits has the one key
 
 
 def read_dataset(
-    path: Path, split: Literal["train", "test"] = "test", is_text: IsText | None = None
+    path: Path,
+    split: Literal["train", "test"] = "test",
+    is_text: IsText | None = None,
+    wanted: Wanted = Wanted(),  # noqa: B008, as it is frozen
+    ports: Sequence[Port] = (),
 ) -> Dataset:
-    """Lists the examples, without opening their files, unless those are text."""
+    """Lists the examples, without opening their files, unless those are text.
+
+    A table of features needs the model's `ports`.
+    """
     suffix = path.suffix.lower()
     notes: list[str] = []
     warnings: list[str] = []
+    titles: Sequence[Label] = [""]
+    columns = None
     path.stat()  # so that a missing file is reported as that, whatever its suffix
     with naming(path):
+        if wanted.columns and (path.is_dir() or suffix == ".npz"):
+            raise InputError("it is no table, so it has no columns: leave out --target")
         if path.is_dir():
             parts = _from_folder(path, warnings, is_text)
+            wanted = replace(wanted, task=wanted.task or "classification")
         elif is_text and is_text(path) and not is_manifest(path):
-            parts = _from_text_table(path, notes)
+            lines, labelling = text_tables.labelled_texts(File(path), wanted, notes)
+            parts, titles = _from_rows(labelling, [(f"{path}:{x.number}", x) for x in lines])
         elif suffix == ".npz":
-            parts = _from_arrays(path)
+            parts, titles = _from_arrays(path)
+        elif suffix in sources.TABLE_SUFFIXES and ports and _has_features(path):
+            table = _sample_table(path, ports, wanted)
+            parts, titles = _from_samples(path, table, wanted, notes)
+            columns = table.columns
         elif suffix in sources.TABLE_SUFFIXES:
-            parts = _from_manifest(path, notes)
+            files, labelling = read_manifest(path, wanted, notes)
+            parts, titles = _from_rows(labelling, [(str(file), file) for file in files])
         else:
             raise InputError(
                 "labelled data is a folder with a folder for each class, "
-                "a .csv of files and labels, or an .npz"
+                "a .csv of files or features with their labels, or an .npz"
             )
         if is_text:
             parts = {x: _line_by_line(part, is_text) for x, part in parts.items()}
-        parts = _spelled_alike(parts, notes)
-        if None in parts:
-            return Dataset(path, parts[None], notes, warnings)
-        chosen = _choose_split(parts, split)
+        every = [example for part in parts.values() for example in part]
+        task, names, settled = _settled(every, titles, wanted, notes)
+        in_order = iter(settled)
+        parts = {x: [next(in_order) for _ in part] for x, part in parts.items()}
+        chosen = None if None in parts else _choose_split(parts, split)
     examples = parts.pop(chosen)
     validation = parts.pop("validation", []) if split == "train" else []
-    notes.append(f"of {path}, the {chosen} split is used")
+    if chosen:
+        notes.append(f"of {path}, the {chosen} split is used")
     unused = [example for part in parts.values() for example in part]
-    return Dataset(path, examples, notes, warnings, validation, unused)
+    has_lists = task == "multilabel" and not every[0].values
+    about = task, names, has_lists, columns
+    return Dataset(path, examples, notes, warnings, validation, unused, *about)
 
 
-def _spelled_alike(parts: Parts, notes: list[str]) -> Parts:
+def _settled(
+    examples: Sequence[Example], titles: Sequence[Label], wanted: Wanted, notes: list[str]
+) -> tuple[LearningTask, list[Label], list[Example]]:
+    """The task, the names of its targets, and the examples with their labels as it takes them."""
+    labels, title = [x.label for x in examples], str(titles[0])
+    names: list[Label] = [name if name != "" else at for at, name in enumerate(titles)]
+    if examples and examples[0].values:
+        values = np.array([x.values for x in examples])
+        task = targets.task_of_columns(values, wanted)
+        labels = [names[at] for at in values.argmax(1)]
+    elif (task := targets.infer_task(labels, title, wanted, notes)) == "regression":
+        values = _quantities(examples)[:, None]
+    elif task == "multilabel":
+        names, values = _flags(targets.label_lists(list(map(str, labels)), title), notes)
+    if task == "classification":
+        usual = _spellings(labels, notes)
+        _require_decoded(usual)
+        return task, [], [replace(x, label=usual[y], values=()) for x, y in zip(examples, labels)]
+    _require_decoded(names)
+    rows = map(tuple, values.tolist())
+    return task, names, [replace(x, label="", values=row) for x, row in zip(examples, rows)]
+
+
+def _quantities(examples: Sequence[Example]) -> np.ndarray:
+    values = numbers.column_values([str(example.label) for example in examples])
+    for example, value in zip(examples, values):
+        if not np.isfinite(value):
+            raise InputError(
+                f"the label of {example.name} is {example.label!r}, but a quantity is a plain "
+                "number, such as -1234.5. For classes, add --task classification"
+            )
+    return values
+
+
+def _flags(lists: Sequence[Sequence[str]], notes: list[str]) -> tuple[list[Label], np.ndarray]:
+    """The labels that occur, and [sample, label]. Numerals go by their values."""
+    usual = _spellings([label for labels in lists for label in labels], notes)
+    if not usual:
+        raise InputError("none of its samples has a label")
+    are_numerals = all(whole_number(str(label)) is not None for label in usual)
+    names: list[Label] = sorted(set(usual.values()), key=float if are_numerals else str)
+    places, flags = {name: at for at, name in enumerate(names)}, np.zeros((len(lists), len(names)))
+    for row, labels in zip(flags, lists):
+        row[[places[usual[label]] for label in labels]] = 1
+    return names, flags
+
+
+def _require_decoded(labels: Iterable[Label]) -> None:
+    if spoilt := [label for label in labels if "\N{REPLACEMENT CHARACTER}" in str(label)]:
+        raise InputError(f"{spoilt[0]!r} is not UTF-8: save it as UTF-8 (in Excel, as CSV UTF-8)")
+
+
+def _spellings(labels: Sequence[Label], notes: list[str]) -> dict[Label, Label]:
     """dog, Dog and "dog." are one class, under its commonest spelling."""
-    uses = Counter(example.label for part in parts.values() for example in part)
+    uses = Counter(labels)
     commonest: dict[Label, Label] = {}
     ranked = sorted(uses, key=lambda label: (-uses[label], label != _plainly(label)))
     usual = {x: commonest.setdefault(_plainly(x), x) for x in ranked}
     notes += [f"{x!r} is taken for the class {usual[x]!r}" for x in usual if usual[x] != x]
-    return {
-        split: [x if usual[x.label] == x.label else replace(x, label=usual[x.label]) for x in part]
-        for split, part in parts.items()
-    }
+    return usual
 
 
 def _plainly(label: Label) -> Label:
@@ -224,13 +308,6 @@ def _text_example(line: Line, label: Label) -> Example:
     return Example(f"{line.path}:{line.number}", label, line)
 
 
-def _from_text_table(path: Path, notes: list[str]) -> Parts:
-    parts: Parts = defaultdict(list)
-    for line, label, split in text_tables.labelled_texts(File(path), notes):
-        parts[split].append(_text_example(line, label))
-    return parts
-
-
 def _class_files(folder: Path, left_out: list[Path], warnings: list[str]) -> list[Path]:
     unread: list[Path] = []
     files = sources.walk(folder, unread)
@@ -250,44 +327,108 @@ def _is_doubled(folder: Path) -> bool:
     return sources.folders_in(folder) == [folder / folder.name]
 
 
-def _from_manifest(path: Path, notes: list[str]) -> Parts:
+def _example(name: str, label: Label | Values, content: Content) -> Example:
+    if isinstance(label, tuple):
+        return Example(name, "", content, label)
+    return Example(name, label, content)
+
+
+def _from_rows(
+    labelling: Labelling, samples: Sequence[tuple[str, Content]]
+) -> tuple[Parts, Sequence[Label]]:
+    """Of each row, `samples` has the name and the content."""
     parts: Parts = defaultdict(list)
-    for file, label, split in read_manifest(path, notes):
-        parts[split].append(Example(str(file), label, file))
-    return parts
+    for (name, content), (_, label, split) in zip(samples, labelling.rows):
+        parts[split].append(_example(name, label, content))
+    return parts, labelling.titles
 
 
-def _from_arrays(path: Path) -> Parts:
+def _from_samples(
+    path: Path, table: SampleTable, wanted: Wanted, notes: list[str]
+) -> tuple[Parts, Sequence[Label]]:
+    table.targets = label_columns.labels_among(table.table, table.targets, wanted)
+    notes += (f"{path}: {note}" for note in table.notes(with_targets=True))
+    labelling = label_columns.read_labels(table.table, table.targets, table.splits, wanted)
+    samples = dict(zip((row.line for row in table.table.rows), _rows_of(path, table)))
+    return _from_rows(labelling, [samples[one.row.line] for one in labelling.rows])
+
+
+def feature_rows(path: Path, ports: Sequence[Port]) -> Dataset | None:
+    """The train split without labels, if it is a table with a sample in each row beside others."""
+    if path.suffix.lower() not in sources.TABLE_SUFFIXES or not path.is_file() or ports[0].text:
+        return None
+    try:
+        table = _sample_table(path, ports, Wanted())
+    except InputError:  # Reading it as plain numbers reports that.
+        return None
+    if not table.has_more_than_numbers:
+        return None
+    notes = [f"{path}: {note}" for note in table.notes(with_targets=False)]
+    split = "train" if "train" in table.splits else table.splits[0]
+    if split:
+        notes.append(f"of {path}, the {split} split is used")
+    rows = (row for row, own in zip(_rows_of(path, table), table.splits) if own == split)
+    return Dataset(path, [Example(name, "", content) for name, content in rows], notes)
+
+
+def _has_features(path: Path) -> bool:
+    return not is_manifest(path) and starts_with_numbers(path)
+
+
+def _sample_table(path: Path, ports: Sequence[Port], wanted: Wanted) -> SampleTable:
+    if len(ports) != 1:
+        raise InputError(f"a table feeds one input, and the model has {len(ports)}: use an .npz")
+    return SampleTable(path.read_bytes(), ports[0], wanted)
+
+
+def _rows_of(path: Path, table: SampleTable) -> list[tuple[str, Content]]:
+    """A row with a gap fails when it is read, as a damaged file does."""
+
+    def read(name: str, at: int) -> Row:
+        with naming(name):
+            return Row(Path(name), {"": table.sample(at)})
+
+    names = (f"{path}:{row.line}" for row in table.table.rows)
+    return [(name, partial(read, name, at)) for at, name in enumerate(names)]
+
+
+def _from_arrays(path: Path) -> tuple[Parts, Sequence[Label]]:
     arrays = open_arrays(path)
     if isinstance(arrays, ArrayOnDisk):
         raise InputError("it holds one array: write it with numpy.savez(file, x=..., y=...)")
-    class_list = next((arrays.pop(name) for name in _CLASS_LIST_NAMES if name in arrays), None)
+    listed = next((arrays.pop(name) for name in _CLASS_LIST_NAMES if name in arrays), None)
+    names = (
+        [] if listed is None else list(map(str, _labels_of(listed.whole(), "the list of classes")))
+    )
     by_split: dict[Split | None, dict[str, ArrayOnDisk]] = defaultdict(dict)
     for name, array in arrays.items():
         by_split[split_of(name)][name] = array
     labelled = {x: part for x, part in by_split.items() if x and _label_candidates(part)}
-    if not labelled or len(by_split) == 1:  # x_test and y_test that were saved apart are no split
-        return {None: _examples_in(path, arrays, class_list)}
-    return {split: _examples_in(path, part, class_list) for split, part in labelled.items()}
+    is_whole = not labelled or len(by_split) == 1  # x_test and y_test that were saved apart
+    parts: Parts = {None: _examples_in(path, arrays, names)} if is_whole else {}
+    parts = parts or {split: _examples_in(path, part, names) for split, part in labelled.items()}
+    widths = {len(part[0].values) for part in parts.values()}
+    if len(widths) > 1:
+        raise InputError("the labels of its splits differ in shape")
+    width = widths.pop() or 1
+    return parts, names if len(names) == width else [""] * width
 
 
-def _examples_in(
-    path: Path, arrays: dict[str, ArrayOnDisk], class_list: ArrayOnDisk | None
-) -> list[Example]:
+def _examples_in(path: Path, arrays: dict[str, ArrayOnDisk], names: Sequence[str]) -> list[Example]:
     key = _label_array(arrays)
     labels = _labels_of(arrays.pop(key).whole(), key)
-    if class_list is not None and isinstance(labels[0], int):
-        names = dict(enumerate(_labels_of(class_list.whole(), "the list of classes")))
-        if unnamed := set(labels) - set(names):
-            raise InputError(f"it names {len(names)} classes, but {key!r} has {min(unnamed)}")
-        labels = [str(names[int(label)]) for label in labels]
+    if len(names) > 1 and isinstance(labels[0], int):
+        by_number: dict[Label | Values, str] = dict(enumerate(names))
+        if unnamed := [label for label in labels if label not in by_number]:
+            raise InputError(f"it names {len(names)} classes, but {key!r} has {unnamed[0]}")
+        labels = [by_number[label] for label in labels]
     for name, array in arrays.items():
         if array.shape[:1] != (len(labels),):
             raise InputError(
                 f"it has {len(labels)} labels, but {name!r} has shape {list(array.shape)}"
             )
     return [
-        Example(f"{path}[{at}]", label, partial(read_row, path, arrays, at))
+        _example(f"{path}[{at}]", label, partial(read_row, path, arrays, at))
         for at, label in enumerate(labels)
     ]
 
@@ -310,19 +451,21 @@ def _label_array(arrays: Mapping[str, ArrayOnDisk]) -> str:
     return found[0]
 
 
-def _labels_of(array: np.ndarray, name: str) -> list[Label]:
+def _labels_of(array: np.ndarray, name: str) -> Sequence[Label | Values]:
     if array.ndim == 2 and array.shape[1] == 1:
         array = array[:, 0]
-    elif array.ndim == 2 and array.dtype.kind in "biuf" and ((array != 0).sum(1) == 1).all():
-        array = (array != 0).argmax(1)  # one-hot rows
-    if array.ndim == 1 and array.size:
-        if array.dtype.kind in "SU":
-            return [
-                x.decode(errors="replace") if isinstance(x, bytes) else x for x in array.tolist()
-            ]
-        if array.dtype.kind in "biuf" and np.isfinite(array).all() and (array % 1 == 0).all():
-            return [int(x) for x in array.tolist()]
+    if array.ndim == 1 and array.size and array.dtype.kind in "SU":
+        return [x.decode(errors="replace") if isinstance(x, bytes) else x for x in array.tolist()]
+    if (
+        array.ndim in (1, 2)
+        and array.size
+        and array.dtype.kind in "biuf"
+        and np.isfinite(array).all()
+    ):
+        if array.ndim == 2:
+            return list(map(tuple, array.astype(float).tolist()))
+        return [int(x) if x % 1 == 0 else str(x) for x in array.tolist()]
     raise InputError(
         f"{name!r} is {array.dtype}{list(array.shape)}, "
-        "but labels are whole numbers, names or one-hot rows"
+        "but each sample's label is a name, a finite number or a row of those numbers"
     )

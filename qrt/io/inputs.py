@@ -14,7 +14,7 @@ import numpy as np
 
 from qrt.errors import InputError, OptionError, naming
 from qrt.graph import Tensor, is_quantized
-from qrt.io import arrays, audio, numbers, picture_files, sources, text_files, video
+from qrt.io import arrays, audio, numbers, picture_files, sample_tables, sources, text_files, video
 from qrt.io.clipping import check_clipping
 from qrt.io.files import File, Held, Line, Row
 from qrt.io.picture_layout import Normalization
@@ -117,7 +117,7 @@ def _open(
     if pictures := _pictures_in(file, port):
         yield position, _picture_values(*pictures, port, position, sample)
         return
-    content = _arrays_in(file, port.tensor)
+    content = _arrays_in(file, port, sample)
     from_text = file.path.suffix.lower() in (*sources.TABLE_SUFFIXES, ".json")
     tensors = [port.tensor for port in ports]
     given = assign(content, position, tensors) if isinstance(content, dict) else {position: content}
@@ -203,25 +203,42 @@ def _sound(
             yield _fit(fitted, port, sample, may_clip=True), step
 
 
-def _arrays_in(file: File | Row | Held, tensor: Tensor) -> np.ndarray | dict[str, np.ndarray]:
+def _arrays_in(
+    file: File | Row | Held, port: Port, sample: Sample
+) -> np.ndarray | dict[str, np.ndarray]:
     if isinstance(file, Held):
         return np.asarray(file.value)
-    return dict(file.arrays) if isinstance(file, Row) else _parse(file, tensor)
+    return dict(file.arrays) if isinstance(file, Row) else _parse(file, port, sample)
 
 
-def _parse(file: File, tensor: Tensor) -> np.ndarray | dict[str, np.ndarray]:
+def _parse(file: File, port: Port, sample: Sample) -> np.ndarray | dict[str, np.ndarray]:
     suffix, data = file.path.suffix.lower(), file.data
     if not data:
         raise InputError("the file is empty")
     if suffix in sources.NUMPY_SUFFIXES:
         return arrays.parse_numpy(data)
     if suffix in sources.TABLE_SUFFIXES:
-        return _parse_numbers(file, tensor)
+        return _parse_table(file, port, sample)
     if suffix == ".json":
         return numbers.parse_json(data)
     if suffix in arrays.RAW_SUFFIXES:
-        return arrays.parse_raw(data, tensor)
+        return arrays.parse_raw(data, port.tensor)
     raise InputError(f"its name must end in one of {' '.join(sources.SUFFIXES)}")
+
+
+def _parse_table(file: File, port: Port, sample: Sample) -> np.ndarray:
+    """Plain numbers, or a sample in each row beside its label or its id."""
+    if any(port.columns) and (rows := sample_tables.features(file.data, port, sample)) is not None:
+        return rows
+    try:
+        matrix = _parse_numbers(file, port.tensor)
+        if not (port.has_state and arrays.as_frames(matrix, port.tensor) is not None):
+            arrays.fit_shape(matrix, port.tensor)
+    except InputError:
+        if (rows := sample_tables.features(file.data, port, sample)) is None:
+            raise
+        return rows
+    return matrix
 
 
 def _parse_numbers(file: File, tensor: Tensor) -> np.ndarray:

@@ -6,22 +6,31 @@ from pathlib import Path
 
 from qrt.errors import InputError
 from qrt.io.files import decode
-from qrt.io.label_columns import labelled_rows
+from qrt.io.label_columns import Labelling, labelled_rows
+from qrt.io.numbers import has_values
 from qrt.io.sources import is_input
-from qrt.io.splits import Split
-from qrt.io.tables import read_table
+from qrt.io.tables import IsData, Table, read_table
+from qrt.io.targets import Wanted
 
 _SAMPLED_BYTES = 2**16  # less than the longest cell that `csv` takes, which a stray quote opens
 
 
 def is_manifest(path: Path) -> bool:
-    with path.open("rb") as file:
-        table = read_table(decode(file.read(_SAMPLED_BYTES), errors="replace"), _lists_a_file)
+    table = _first_rows(path, _lists_a_file)
     return 2 * sum(_lists_a_file(cells) for _, cells in table.rows) > len(table.rows)
 
 
-def read_manifest(path: Path, notes: list[str]) -> list[tuple[Path, str, Split | None]]:
-    """Each file, label and split."""
+def starts_with_numbers(path: Path) -> bool:
+    return bool(_first_rows(path, has_values).rows)
+
+
+def _first_rows(path: Path, is_data: IsData) -> Table:
+    with path.open("rb") as file:
+        return read_table(decode(file.read(_SAMPLED_BYTES), errors="replace"), is_data)
+
+
+def read_manifest(path: Path, wanted: Wanted, notes: list[str]) -> tuple[list[Path], Labelling]:
+    """The file of each row that has a label."""
     table = read_table(decode(path.read_bytes()), _lists_a_file)
     if not table.rows:
         raise InputError(
@@ -33,12 +42,12 @@ def read_manifest(path: Path, notes: list[str]) -> list[tuple[Path, str, Split |
     for (line, _), name in zip(table.rows, names):
         if not is_input(name):
             raise InputError(f"line {line} has no file that qrt reads: mend or remove the line")
-    labelled = labelled_rows(table, at_file, path, notes, names=names)
+    labelled = labelled_rows(table, at_file, path, wanted, notes, names=names)
     folder = next((f for f in (path.parent, Path()) if any((f / n).is_file() for n in names)), None)
     if folder is None:
         raise InputError(f"none of its files, such as {names[0]}, is in {path.resolve().parent}")
     by_line = {row.line: name for row, name in zip(table.rows, names)}
-    return [(folder / by_line[row.line], label, split) for row, label, split in labelled]
+    return [folder / by_line[one.row.line] for one in labelled.rows], labelled
 
 
 def _lists_a_file(cells: list[str]) -> bool:

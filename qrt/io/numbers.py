@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -25,6 +25,7 @@ _NEARLY_A_VALUE = re.compile(
     r"(?i)((about|around|approx\w*|ca|circa|roughly|over|under)\.? ?|[<>=~\u2248\u00b1+-]+ ?)?\d.*"
     r"|[lo]\.\d+|[-\u2013\u2014]|tbd|missing|unknown|n\.a\.|error"
 )
+_QUANTITY = re.compile(r"[-+($€£ ]*\d[\d.,' ]*([eE][-+]?\d+)? ?[^\d\s]{0,4}")
 _BOOLEANS = {"true": 1, "false": 0}
 _LONGEST_CHANCE_COUNT = 3  # a row of data may well be 0,1,2
 
@@ -32,9 +33,8 @@ _LONGEST_CHANCE_COUNT = 3  # a row of data may well be 0,1,2
 def parse_table(data: bytes, fits: Fits = lambda _: True) -> np.ndarray:
     """A matrix. Where the text can be read in two ways, only `fits` may choose between them."""
     # Words are only skipped here, so it does not matter which encoding they have.
-    text = unicodedata.normalize("NFKC", decode(data, errors="replace"))
-    text = _COMMENT.sub("", text.replace("\N{MINUS SIGN}", "-").replace("\t# ", " # "))
-    table = read_table(text, _has_values)
+    text = _COMMENT.sub("", _plain(decode(data, errors="replace")).replace("\t# ", " # "))
+    table = read_table(text, has_values)
     if not table.rows:
         raise InputError("there are no numbers in it")
     rows = _without_words(_without_row_numbers(table), fits)
@@ -49,10 +49,10 @@ def parse_table(data: bytes, fits: Fits = lambda _: True) -> np.ndarray:
     return matrix
 
 
-def _has_values(cells: list[str]) -> bool:
+def has_values(cells: list[str]) -> bool:
     """A first value that is missing or mistyped is an error, and must not pass for a title."""
     is_mistyped = all(_MISTYPED.fullmatch(cell) for cell in cells)
-    return is_mistyped or any(_is_number(cell) or MISSING.fullmatch(cell) for cell in cells)
+    return is_mistyped or any(is_number(cell) or MISSING.fullmatch(cell) for cell in cells)
 
 
 def _without_row_numbers(table: Table) -> list[TableRow]:
@@ -68,9 +68,9 @@ def _without_row_numbers(table: Table) -> list[TableRow]:
 def _without_words(rows: list[TableRow], fits: Fits) -> list[TableRow]:
     """Columns of remarks or dates are left out, if the input has no room for them."""
     width = len(rows[0].cells)
-    if all(map(_is_number, rows[0].cells)) or any(len(cells) != width for _, cells in rows):
+    if all(map(is_number, rows[0].cells)) or any(len(cells) != width for _, cells in rows):
         return rows
-    kept = [at for at in range(width) if any(_has_values([cells[at]]) for _, cells in rows)]
+    kept = [at for at in range(width) if any(has_values([cells[at]]) for _, cells in rows)]
     has_gaps = not all(cell for _, cells in rows for cell in cells)
     if has_gaps or fits(np.empty((len(rows), width))) or not fits(np.empty((len(rows), len(kept)))):
         return rows
@@ -81,7 +81,7 @@ def _has_decimal_commas(table: Table, fits: Fits) -> bool:
     """Whether lines such as 1,5 are one number each."""
     lines = [",".join(cells) for _, cells in table.rows]
     titles = len(table.above[-1].cells) if table.above else 0
-    if table.delimiter != "," or table.width != 2 or titles == 2 or not all(map(_is_number, lines)):
+    if table.delimiter != "," or table.width != 2 or titles == 2 or not all(map(is_number, lines)):
         return False
     column_fits, pairs_fit = (fits(np.empty((len(lines), width))) for width in (1, 2))
     is_shown = titles == 1 or any("," not in x or _SURELY_DECIMAL.fullmatch(x) for x in lines)
@@ -136,14 +136,14 @@ def _starts_with_column_numbers(matrix: np.ndarray, fits: Fits) -> bool:
 
 
 def _matrix(rows: list[TableRow]) -> np.ndarray:
-    _refuse_ambiguous_commas(rows)
+    _refuse_ambiguous_commas([(line, cell) for line, row in rows for cell in row])
     width = len(rows[0].cells)
     matrix = []
     for line, cells in rows:
         try:
             matrix.append([_number(cell) for cell in cells])
         except ValueError:
-            column, cell = next((at, c) for at, c in enumerate(cells, 1) if not _is_number(c))
+            column, cell = next((at, c) for at, c in enumerate(cells, 1) if not is_number(c))
             raise InputError(
                 f"line {line}, column {column}: {cell!r} is not a plain number, such as -1234.5"
             ) from None
@@ -154,9 +154,35 @@ def _matrix(rows: list[TableRow]) -> np.ndarray:
     return np.array(matrix)
 
 
-def _refuse_ambiguous_commas(rows: list[TableRow]) -> None:
+def column_values(cells: Sequence[str]) -> np.ndarray:
+    """With NaN for each cell that is no number."""
+    try:
+        return np.array(cells, float)
+    except ValueError:
+        plain = {cell: _plain(cell) for cell in set(cells)}
+        known = {cell: _number(text) for cell, text in plain.items() if is_number(text)}
+        return np.array([known.get(cell, np.nan) for cell in cells], float)
+
+
+def _plain(text: str) -> str:
+    """With ASCII's digits, signs and spaces."""
+    return unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-")
+
+
+def looks_like_a_quantity(cell: str) -> bool:
+    """Even with a unit, a currency or grouped digits."""
+    return bool(_QUANTITY.fullmatch(_plain(cell)))
+
+
+def refuse_ambiguous_commas(table: Table, columns: Sequence[int]) -> None:
+    """In those columns."""
+    if any("," in "".join(cells) for _, cells in table.rows):
+        lines = [row.line for row in table.rows]
+        _refuse_ambiguous_commas([x for at in columns for x in zip(lines, table.column(at))])
+
+
+def _refuse_ambiguous_commas(cells: list[tuple[int, str]]) -> None:
     """1,234 is a fraction only in a file whose other numbers show that commas are decimal."""
-    cells = [(line, cell) for line, row in rows for cell in row]
     commas = [(line, cell) for line, cell in cells if _DECIMAL_COMMA.fullmatch(cell)]
     if commas and (
         all(_THOUSANDS.fullmatch(cell) for _, cell in commas) or any("." in c for _, c in cells)
@@ -176,7 +202,7 @@ def _number(cell: str) -> int | float:
     return float(cell.replace(",", ".") if _DECIMAL_COMMA.fullmatch(cell) else cell)
 
 
-def _is_number(cell: str) -> bool:
+def is_number(cell: str) -> bool:
     try:
         _number(cell)
     except ValueError:

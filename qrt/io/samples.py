@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from qrt.format.metadata import Fit, Preprocessing
+from qrt.format.metadata import Columns, Fit, Preprocessing
 from qrt.graph import Tensor
 from qrt.io.picture_layout import Normalization, PictureLayout, Placement
 from qrt.io.pixel_table import PixelTable
@@ -31,6 +31,7 @@ class Port:
     window: float | None = None  # seconds of sound in a run, where the model leaves that free
     hop: float | None = None  # seconds from one window's start to the next
     fps: float | None = None  # the most frames to take from a second of video
+    columns: Columns = ()  # of the table that the model was trained on
     takes_any_rate: bool = False  # so that a sound's own is right, if none is stated
     has_state: bool = False  # of the model, so that an array may be a sequence of frames
     is_zeros: bool = False  # unless a file feeds it

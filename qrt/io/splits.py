@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 from qrt.io import sources
+from qrt.io.tables import title_words
 
 Split = Literal["train", "validation", "test"]
 
@@ -56,5 +57,4 @@ def training_folders(path: Path, notes: list[str]) -> list[Path]:
 
 
 def _words(name: str) -> list[str]:
-    words = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)
-    return [re.sub("(?<=.)set$", "", word.lower()) for word in words]  # as in trainset
+    return [re.sub("(?<=.)set$", "", word) for word in title_words(name)]  # as in trainset

@@ -54,6 +54,16 @@ class Table:
         places = [{as_title(cell): at for at, cell in enumerate(cells)} for cells in headers]
         return [found[title] for title in titles for found in places if title in found]
 
+    def title(self, at: int) -> str:
+        """From the first header, since a second has the units."""
+        headers = (cells for _, cells in self.above if len(cells) >= self.usual_width)
+        header = max(headers, key=len, default=[])
+        return header[at] if at < len(header) else ""
+
+    def name_of(self, at: int) -> str:
+        """For a message: a column's title, or else its number."""
+        return repr(self.title(at)) if self.title(at) else str(at + 1)
+
     def refuse_long_rows(self) -> None:
         """A cell that holds the delimiter, and lacks quotes, moves those after it."""
         width = len(self.header)
@@ -68,6 +78,11 @@ class Table:
 def as_title(cell: str) -> str:
     """Class Name, class_name and className are one title."""
     return re.sub(r"[\W_]", "", cell).lower()
+
+
+def title_words(cell: str) -> list[str]:
+    """Of Sample ID, sample_id or sampleId."""
+    return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", cell)]
 
 
 def whole_number(cell: str) -> int | None:

@@ -18,9 +18,9 @@ from pathlib import Path
 
 from qrt.errors import InputError
 from qrt.io.files import File, Line, read_lines
-from qrt.io.label_columns import LABEL_TITLES, labelled_rows
-from qrt.io.splits import Split
+from qrt.io.label_columns import LABEL_TITLES, Labelling, labelled_rows
 from qrt.io.tables import Table, TableRow, as_title, declared_delimiter, split_rows, usual_width
+from qrt.io.targets import Wanted
 
 _TEXT_TITLES = (
     *("text", "texts", "sentence", "sentences", "review", "comment", "message", "tweet"),
@@ -51,15 +51,15 @@ def texts(file: File) -> Iterator[Line]:
         yield Line(file.path, line, cells[at] if at < len(cells) else "")
 
 
-def labelled_texts(file: File, notes: list[str]) -> list[tuple[Line, str, Split | None]]:
-    """Each text that is not empty, with its label and its split."""
+def labelled_texts(file: File, wanted: Wanted, notes: list[str]) -> tuple[list[Line], Labelling]:
+    """Each text that is not empty, and has a label."""
     table, rest = _open(file)
     at = _text_column(table)
     if table.usual_width < 2:
         raise InputError("it must have a text and its label on each line, with a tab or a comma")
     rows = [row for row in itertools.chain(table.rows, rest) if any(row.cells[at : at + 1])]
-    labelled = labelled_rows(replace(table, rows=rows), at, file.path, notes, _LABEL_TITLES)
-    return [(Line(file.path, x.line, x.cells[at]), label, split) for x, label, split in labelled]
+    labelled = labelled_rows(replace(table, rows=rows), at, file.path, wanted, notes, _LABEL_TITLES)
+    return [Line(file.path, row.line, row.cells[at]) for row, _, _ in labelled.rows], labelled
 
 
 def _open(file: File) -> tuple[Table, Iterator[TableRow]]:

@@ -26,7 +26,8 @@ class Answer:
 
     def agrees_with(self, other: Answer) -> bool:
         """On what was found and where. Scores may differ."""
-        if not self.predictions or len(self.predictions) != len(other.predictions):
+        are_values = not self.predictions or self.predictions[0].values
+        if are_values or len(self.predictions) != len(other.predictions):
             return self.has_values_of(other)
         pairs = zip(self.predictions, other.predictions)
         return all(_is_same(a, b, self.run.threshold) for a, b in pairs)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from qrt.errors import InputError, ModelError, naming
-from qrt.format.metadata import Metadata, TensorMetadata
+from qrt.format.metadata import LearningTask, Metadata, TensorMetadata
 from qrt.format.ultralytics import Export, is_export_file
 from qrt.graph import Graph, Operator, Tensor
 from qrt.io.labels import class_count, embedded_labels, fit_labels, readings_of
@@ -91,6 +91,7 @@ class Head:
     owns_labels: bool = False  # or else they are the model's, and any output may be theirs
     calibration: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = None
     threshold: float | None = None  # the lowest score that the metadata recommends
+    task: LearningTask | None = None  # if the metadata states it
 
     @property
     def label_count(self) -> int:

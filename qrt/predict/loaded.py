@@ -219,6 +219,7 @@ class LoadedModel:
                 window=options.window or said.window,
                 hop=options.hop,
                 fps=options.fps,
+                columns=said.columns,
                 takes_any_rate=any_rate,
                 has_state=self.has_state,
                 is_zeros=at in self._zeros,
@@ -250,6 +251,7 @@ class LoadedModel:
                     owns_labels=are_owned,
                     calibration=calibration_of(metadata, metadata.outputs[at]),
                     threshold=metadata.outputs[at].threshold,
+                    task=metadata.outputs[at].task,
                 )
         return heads
 

@@ -30,6 +30,15 @@ class Class:
 
 
 @dataclass(frozen=True)
+class Value:
+    """A quantity that a regressor predicts."""
+
+    index: int
+    label: str | None
+    value: float
+
+
+@dataclass(frozen=True)
 class Ranking:
     """The top classes of one output."""
 
@@ -85,6 +94,7 @@ class Prediction:
     poses: list[list[Keypoint]] | None = None  # in the order of the boxes, if there are any
     segments: list[Class] | None = None
     mask: np.ndarray | None = field(default=None, repr=False)  # each pixel's class
+    values: list[Value] | None = None
 
     # The rest is about the run, and is added after decoding.
     step: int | None = None  # the number of the frame or window

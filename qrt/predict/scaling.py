@@ -93,22 +93,22 @@ def narrowed_by_labels(
     outsiders = [x for x in usual_scales(layout.channels) if may_overrule and x not in port.scales]
     if not port.rivals and not outsiders:
         return model
-    read = _features(model) if classes is None else _probabilities(model)
+    read = head_features(model) if classes is None else _probabilities(model)
     left, count = list(port.scales), 0
     for most in _LABELLED_ROUNDS:
         if read is None or len(left + outsiders) == 1 or count == len(examples):
             break
         tried = left + outsiders
-        labels, vectors = _readings(model, spread(examples, most), tried, read)
-        if not labels:
+        read_well, vectors = _readings(model, spread(examples, most), tried, read)
+        if not read_well:
             break
-        trials = [
-            _new_head(x, labels) if classes is None else _own_head(x, [classes[y] for y in labels])
-            for x in vectors
-        ]
+        if classes is None:
+            trials = [_new_head(x, read_well) for x in vectors]
+        else:
+            trials = [_own_head(x, [classes[one.label] for one in read_well]) for x in vectors]
         if not any(trial.beats_guessing for trial in trials):
             break  # wrong labels would favour the scale that gives the flattest scores
-        left, outsiders, count = _survivors(dict(zip(tried, trials)), left), [], len(labels)
+        left, outsiders, count = _survivors(dict(zip(tried, trials)), left), [], len(read_well)
     if not count or (left == [port.scale] and not port.rivals):
         return model
     origin = f"{count} labelled picture{'s' * (count > 1)}"
@@ -119,14 +119,14 @@ def narrowed_by_labels(
 
 
 @dataclass(frozen=True, eq=False)
-class _Trial:
-    """How one scale does on the labelled pictures."""
+class Trial:
+    """How one scale does on the labelled samples."""
 
     errors: np.ndarray  # for each picture
     right: int = 0  # how many get their own class, if the model has it
     beats_guessing: bool = True
 
-    def clearly_beats(self, other: _Trial) -> bool:
+    def clearly_beats(self, other: Trial) -> bool:
         """A paired test, which takes more than four pictures to pass."""
         leads = other.errors - self.errors
         is_significant = leads.sum() > _SIGNIFICANT * np.linalg.norm(leads)
@@ -134,7 +134,7 @@ class _Trial:
 
 
 def _survivors(
-    trials: Mapping[Normalization, _Trial], left: Sequence[Normalization]
+    trials: Mapping[Normalization, Trial], left: Sequence[Normalization]
 ) -> list[Normalization]:
     """Of those left, all that none clearly beats. An outsider must clearly beat them all."""
     ranked = sorted(trials, key=lambda scale: trials[scale].errors.sum())
@@ -145,38 +145,46 @@ def _survivors(
     return sorted(survivors, key=lambda scale: -trials[scale].right)
 
 
-def _own_head(probabilities: np.ndarray, numbers: Sequence[int]) -> _Trial:
+def _own_head(probabilities: np.ndarray, numbers: Sequence[int]) -> Trial:
     """By Brier's score, which tells scales apart on fewer pictures than accuracy does."""
     truths = np.arange(probabilities.shape[1]) == np.array(numbers)[:, None]
     errors = np.square(probabilities - truths).sum(axis=1)
     right = int(np.sum(probabilities.argmax(axis=1) == numbers))
-    return _Trial(errors, right, right > 0 and errors.mean() < 1 - 1 / probabilities.shape[1])
+    return Trial(errors, right, right > 0 and errors.mean() < 1 - 1 / probabilities.shape[1])
 
 
-def _new_head(features: np.ndarray, labels: Sequence[Label]) -> _Trial:
-    """An error for each picture that a ridge regression on all the others puts in a wrong class."""
-    numbers = np.unique(list(map(str, labels)), return_inverse=True)[1]
-    targets = np.eye(numbers.max() + 1)[numbers]
+def _new_head(features: np.ndarray, examples: Sequence[Example]) -> Trial:
+    """For each picture, the error of a ridge regression on all the others: 1 for a wrong class."""
+    if examples[0].values:
+        values = np.array([example.values for example in examples])
+        targets = (values - values.mean(0)) / np.where(values.std(0), values.std(0), 1)
+        return Trial(np.square(left_out_predictions(features, targets) - targets).mean(1))
+    numbers = np.unique([str(example.label) for example in examples], return_inverse=True)[1]
+    predicted = left_out_predictions(features, np.eye(numbers.max() + 1)[numbers])
+    return Trial((predicted.argmax(axis=1) != numbers).astype(float))
+
+
+def left_out_predictions(features: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """For each row, that of a ridge regression on all the other rows."""
     centred = features - features.mean(axis=0)
     gram = centred @ centred.T
     gram = gram / (gram.diagonal().mean() or 1) + 1  # the 1 stands for a bias
     inverse = np.linalg.inv(gram + _RIDGE * np.eye(len(gram)))
-    predicted = targets - inverse @ targets / inverse.diagonal()[:, None]
-    return _Trial((predicted.argmax(axis=1) != numbers).astype(float))
+    return targets - inverse @ targets / inverse.diagonal()[:, None]
 
 
 def _readings(
     model: LoadedModel, examples: Sequence[Example], scales: Sequence[Normalization], read: Reader
-) -> tuple[list[Label], Iterable[np.ndarray]]:
-    """The labels of the pictures that run, and for each scale in turn [pictures, values]."""
-    labels, rows = [], []
+) -> tuple[list[Example], Iterable[np.ndarray]]:
+    """The examples whose pictures run, and for each scale in turn [pictures, values]."""
+    read_well, rows = [], []
     for example, sample in _pictures(model, examples):
         with contextlib.suppress(Error):  # which the command reports in its turn
             rows.append([read(rescaled(sample, model.ports, {0: scale})) for scale in scales])
-            labels.append(example.label)
+            read_well.append(example)
     if len({vector.shape for row in rows for vector in row}) != 1:
         return [], []
-    return labels, (
+    return read_well, (
         np.nan_to_num(np.array(x, float), copy=False, posinf=0, neginf=0) for x in zip(*rows)
     )
 
@@ -197,7 +205,7 @@ def _probabilities(model: LoadedModel) -> Reader:
     return read
 
 
-def _features(model: LoadedModel) -> Reader | None:
+def head_features(model: LoadedModel) -> Reader | None:
     """What the last layer with weights is given, as a mean over any places in the picture."""
     last = next((op for op in reversed(model.graph.operators) if op.name in WEIGHTED), None)
     if last is None:

@@ -108,8 +108,10 @@ class Classifier:
         self.name = name
         self.notes: list[str] = []
         heads = labelled(model.heads, labels)
-        shapes = _output_shapes(model, dataset)
+        shapes = output_shapes(model, dataset)
         self.output = _class_output(heads, shapes)
+        if heads[self.output].task == "regression":
+            raise InputError("it predicts quantities, but the data's labels are taken for classes")
         count = class_count(shapes[self.output]) or 0
         labels = class_labels(heads[self.output], count)
         if count == 1:
@@ -233,7 +235,7 @@ def _unique_names(labels: Mapping[int, str], numbers: Mapping[Label, int], count
     return [name if uses[name] == 1 else f"{name} ({at})" for at, name in enumerate(names)]
 
 
-def _output_shapes(model: LoadedModel, dataset: Dataset) -> list[Shape]:
+def output_shapes(model: LoadedModel, dataset: Dataset) -> list[Shape]:
     """From a run, since a file's own shapes may be stale or missing."""
     for example in dataset.examples[:_MOST_TRIED]:
         with contextlib.suppress(Error, OSError):  # the job reports it
@@ -251,7 +253,13 @@ def _class_output(heads: Sequence[Head], shapes: Sequence[Shape]) -> int:
 
 
 def _rank(model: LoadedModel, files: Files, output: int) -> Record:
-    """The job's task: the best classes for one example.
+    """The job's task: the best classes for one example."""
+    scores, said = mean_scores(model, files, output)
+    return {"best": best_first(class_scores(model.heads[output], scores), TOP), **said}
+
+
+def mean_scores(model: LoadedModel, files: Files, output: int) -> tuple[np.ndarray, Record]:
+    """An output's values for one example, and what a Monitor tells of it.
 
     Of a long sound or a sequence, a model with state has the last word. Without state, the
     windows' scores are averaged.
@@ -267,5 +275,4 @@ def _rank(model: LoadedModel, files: Files, output: int) -> Record:
     scores = total / steps
     if np.isnan(scores).any():
         raise InputError("the model's scores for it are NaN")
-    best = best_first(class_scores(head, scores), TOP)
-    return {"best": best, "assumptions": sample.assumptions, "warnings": sample.warnings}
+    return scores, {"assumptions": sample.assumptions, "warnings": sample.warnings}

@@ -156,7 +156,7 @@ def test_a_model_that_training_only_harmed_is_not_written(qrt, train, folder):
     good = (folder / "out.tflite").read_bytes()
     np.savez("wrong.npz", x_train=x, y_train=(y + 1) % 3, x_val=x_val, y_val=y_val)
     finished = train(good, "wrong.npz", "--keep-head", "--learning-rate", 10)
-    assert finished.status == 1 and "right on 100.0% of the held-out samples before" in finished.err
+    assert finished.status == 1 and "on the held-out samples was 100.0% before" in finished.err
     assert (folder / "out.tflite").read_bytes() == good
 
 

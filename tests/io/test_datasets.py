@@ -87,7 +87,7 @@ def test_archives(tmp_path, arrays, labels):
         ({"a": X, "b": X}, "the labels as y"),
         ({"x": X, "y": [0, 1]}, "it has 2 labels, but 'x' has shape"),
         ({"x": np.array([{}] * 3), "y": [0, 1, 2]}, "pickled objects"),
-        ({"x": X, "y": [0.5, 1, 2]}, "labels are whole numbers"),
+        ({"x": X, "y": [np.nan, 1, 2]}, "a finite number"),
     ],
 )
 def test_an_unclear_archive_is_refused(tmp_path, arrays, message):

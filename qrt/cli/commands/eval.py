@@ -1,6 +1,6 @@
 """Score classifiers on labelled data, side by side.
 
-DATA is a folder with a folder for each class, a CSV of files and labels, or an .npz
+DATA is a folder with a folder for each class, a CSV of files or features with labels, or an .npz
 with the samples as x and the labels as y. Text may also have a file for each class,
 or be a table of texts and labels.
 """
@@ -12,12 +12,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from qrt.cli import options, terminal
+from qrt.cli.eval_targets import score_estimators
 from qrt.cli.jobs import Remarks
 from qrt.errors import naming
 from qrt.io.charts import check_chart
-from qrt.io.datasets import read_dataset
+from qrt.io.datasets import Dataset, read_dataset
 from qrt.io.files import check_destination
 from qrt.io.labels import read_labels
+from qrt.predict.estimating import wanted_by
 from qrt.predict.loaded import LoadedModel
 from qrt.predict.predictions import Labels
 from qrt.predict.scaling import scaled_alike
@@ -40,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--labels", type=Path, metavar="FILE", help="one a line (default: each model's own)")
     add("--plot", type=Path, metavar="FILE", help="draw the confusion matrix: .png, .svg or .pdf")
     add("--scheduler", metavar="ADDRESS", help="run on this Dask cluster")
+    options.add_label_options(parser)
     options.add_input_options(parser)
     options.add_model_options(parser)
 
@@ -49,13 +52,13 @@ def main(arguments: argparse.Namespace) -> int:
     models = scaled_alike([LoadedModel(path, *chosen) for path in arguments.models])
     labels = arguments.labels and read_labels(arguments.labels)
     remarks = Remarks()
-    scored, count = _score_classifiers(arguments, models, labels, remarks)
+    scored, count = _score_labelled(arguments, models, labels, remarks)
     if remarks.failed:
         terminal.tell(f"{scored} scored, {count - scored} failed")
     return 1 if remarks.failed else 0
 
 
-def _score_classifiers(
+def _score_labelled(
     arguments: argparse.Namespace,
     models: Sequence[LoadedModel],
     labels: Labels | None,
@@ -63,7 +66,20 @@ def _score_classifiers(
 ) -> tuple[int, int]:
     """Returns how many samples were scored, and of how many."""
     text = next((model.text for model in models if model.text), None)
-    dataset = read_dataset(arguments.data, is_text=text.takes if text else None)
+    wanted = wanted_by(models[0], labels, options.wanted(arguments))
+    is_text = text.takes if text else None
+    dataset = read_dataset(arguments.data, "test", is_text, wanted, models[0].ports)
+    score = score_estimators if dataset.targets else _score_classifiers
+    return score(arguments, models, dataset, labels, remarks)
+
+
+def _score_classifiers(
+    arguments: argparse.Namespace,
+    models: Sequence[LoadedModel],
+    dataset: Dataset,
+    labels: Labels | None,
+    remarks: Remarks,
+) -> tuple[int, int]:
     read = [*dataset.files, *filter(None, [arguments.labels])]
     classifiers = []
     for path, model in zip(arguments.models, models):

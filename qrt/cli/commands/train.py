@@ -1,9 +1,10 @@
 """Fine-tune a model on labelled data.
 
-DATA is a folder with a folder for each class, a CSV of files and labels, or an .npz
-with the samples as x and the labels as y. Text may also have a file for each class,
-or be a table of texts and labels. By default, a new head for its classes takes the
-place of the model's own, and only that trains.
+DATA is a folder with a folder for each class, a CSV with a label beside each file or
+each row of features, or an .npz with the samples as x and the labels as y. Text may
+also have a file for each class, or be a table of texts and labels. A label is a class,
+several classes, or quantities. By default, a new head for them takes the place of the
+model's own, and only that trains.
 """
 
 from __future__ import annotations
@@ -13,22 +14,26 @@ import contextlib
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from qrt.cli import options, terminal
 from qrt.cli.jobs import Monitor
-from qrt.errors import InputError, naming
+from qrt.errors import InputError, UnsupportedError, naming
+from qrt.format.metadata import Preprocessing
 from qrt.format.writer.destination import Destination
 from qrt.io.charts import check_chart
 from qrt.io.datasets import Dataset, Example, read_dataset
 from qrt.io.files import check_destination
+from qrt.io.sources import some_of
+from qrt.optimize.training.augmenting import Augmentation
 from qrt.optimize.training.checkpoint import Checkpoint
 from qrt.optimize.training.classes import Classes, new_classes, own_classes
 from qrt.optimize.training.curves import save_curves
 from qrt.optimize.training.examples import Examples, UnlikeShapes, read_example
 from qrt.optimize.training.fitting import Epoch, Fitting, Schedule
 from qrt.optimize.training.learner import BadSample, Diverged, Learner
-from qrt.optimize.training.losses import LOSSES
+from qrt.optimize.training.losses import LOSSES, TASK_LOSSES
 from qrt.optimize.training.migration import migrated
 from qrt.optimize.training.optimizers import OPTIMIZERS
 from qrt.optimize.training.preprocessing import (
@@ -38,6 +43,8 @@ from qrt.optimize.training.preprocessing import (
     with_pixel_scale,
 )
 from qrt.optimize.training.settings import Settings
+from qrt.optimize.training.standardizing import is_dense, with_standard_features
+from qrt.predict.estimating import wanted_by
 from qrt.predict.job import Job, Record
 from qrt.predict.loaded import LoadedModel
 
@@ -46,7 +53,11 @@ qrt train mobilenet.tflite photos/ -o flowers.tflite
 qrt train mobilenet.tflite photos/ -o flowers.tflite --trainable all --plot curves.png
 qrt train mobilenet.tflite photos/ -o flowers.tflite --trainable all --epochs 40 --resume
 qrt train minilm.tflite tickets.csv --tokenizer tokenizer.json -o topics.tflite
+qrt train sensors.tflite weather.csv --target Rainfall -o rain.tflite
 """
+
+
+_TABLE_RATE = 0.003
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,8 +65,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("model", type=Path, metavar="MODEL", help="a classifier or an embedding model")
     add("data", type=Path, metavar="DATA", help="a folder, .csv or .npz")
     add("-o", "--output", type=Path, required=True, metavar="OUT", help="the trained model")
-    summary = "head, all, or how many of the last layers (default: head)"
-    add("--trainable", type=_layers, default="head", metavar="LAYERS", help=summary)
+    summary = "head, all, or how many of the last layers (default: head, or all for a table)"
+    add("--trainable", type=_layers, metavar="LAYERS", help=summary)
     add("--keep-head", action="store_true", help="train on the model's own classes")
     summary = "cut sounds into windows, for a model that takes any length"
     add("--window", type=options.seconds, metavar="SECONDS", help=summary)
@@ -72,13 +83,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     summary = "the share of each class to hold out, unless DATA has such a split (default: 0.2)"
     add("--validation", type=_share, default=0.2, metavar="SHARE", help=summary)
     add("--seed", type=options.natural, default=0, metavar="N", help="of the split and the order")
-    add("--loss", choices=list(LOSSES), default="categorical_crossentropy")
+    summary = "let each sample count alike, and not each class"
+    add("--no-balance", dest="balance", action="store_false", help=summary)
+    add("--flip", action="store_true", help="also learn from the pictures' mirror images")
+    add("--crop", action="store_true", help="also learn from random crops of the pictures")
+    add("--loss", choices=list(LOSSES), help="default: the usual one for the task")
     add("--optimizer", choices=list(OPTIMIZERS), default="adam")
-    summary = "default: 0.01 for a new head, 0.001 for a kept one, 0.0001 for more layers"
+    summary = "default: 0.01 for a new head, 0.001 for a kept one, 0.0001 for more layers; "
+    summary += f"{_TABLE_RATE} for a table"
     add("--learning-rate", type=options.number, metavar="RATE", help=summary)
     summary = "SGD's (default: 0), or Adam's first beta (default: 0.9)"
     add("--momentum", type=options.number, metavar="M", help=summary)
     add("--weight-decay", type=options.number, default=0.0, metavar="D", help="default: 0")
+    options.add_label_options(parser)
     options.add_input_options(parser)
 
 
@@ -86,7 +103,7 @@ def main(arguments: argparse.Namespace) -> int:
     # A new head learns from sounds at whatever rate they have, and OUT states it.
     given = options.input_options(arguments, any_rate=not arguments.keep_head)
     model = LoadedModel(arguments.model, input_options=replace(given, window=arguments.window))
-    dataset = read_dataset(arguments.data, "train", model.text.takes if model.text else None)
+    dataset = _dataset(arguments, model)
     output: Path = arguments.output
     checkpoint = arguments.checkpoint or output.with_name(f"{output.name}.checkpoint")
     _check_destinations([output, checkpoint, arguments.plot], [*model.files, *dataset.files])
@@ -103,52 +120,60 @@ def main(arguments: argparse.Namespace) -> int:
             classes = own_classes(model, dataset, notes)
         else:
             classes = new_classes(dataset, earlier)
-        learner = _learner(arguments, model, classes)
+        learner = _learner(arguments, model, dataset, classes, notes)
     if earlier:
         with naming(checkpoint):
             learner = learner.matching(earlier)
-    kept_numbers = classes.numbers if arguments.keep_head else None
-    model = with_pixel_scale(model, dataset.examples, kept_numbers, earlier)
+    model = with_pixel_scale(model, dataset, classes, earlier)
     warnings = [*dataset.warnings, *model.warnings]
     terminal.tell_all(notes, warnings)
 
     monitor = Monitor()
-    schedule = Schedule(arguments.batch_size, arguments.validation, arguments.seed)
-    examples = Examples(learner, dataset, classes.numbers, checkpoint.parent)
-    failures = _read(examples, model, dataset, monitor)
+    schedule = _schedule(arguments, earlier)
+    examples = Examples(learner, dataset, classes, checkpoint.parent)
+    failures = _read(examples, model, dataset, Augmentation(schedule.flip, schedule.crop), monitor)
     examples.split(schedule.validation, schedule.seed)
+    if (schedule.flip or schedule.crop) and not any(one.views for one in examples.training):
+        raise InputError("--flip and --crop are for pictures, and the data has none")
     fitting = Fitting(learner, examples, schedule, checkpoint)
+    if not arguments.keep_head:
+        fitting.start_new_head()
     terminal.tell(
         f"training {learner.network.size:,} weights on {len(examples.training)} samples "
-        f"of {len(classes.numbers)} classes, with {len(examples.validation)} held out"
+        f"{_about(classes)}, with {len(examples.validation)} held out"
     )
     preprocessing = known_preprocessing(model) | examples.preprocessing
+    if dataset.columns:
+        preprocessing[0] = Preprocessing(columns=dataset.columns)
 
     def save() -> list[str]:
         names, tokenizer = classes.missing_names, given.tokenizer
-        return learner.save(destination, fitting.weights, preprocessing, names, tokenizer)
+        return learner.save(
+            destination, fitting.weights, preprocessing, names, tokenizer, classes.scale
+        )
 
     is_comparable = arguments.keep_head and examples.validation
-    accuracy_before = fitting.measure(examples.validation).accuracy if is_comparable else 0
+    score_before = fitting.measure(examples.validation).score if is_comparable else -math.inf
     if earlier:
         about_data = fitting.resume(earlier, arguments.learning_rate)
         terminal.tell_all([], about_data)
         warnings += about_data
     with _resumable(checkpoint):
         best = _train(fitting, arguments, save)
-        _require_no_harm(fitting, accuracy_before, output)
+        _require_no_harm(fitting, score_before, output)
         lost = save()
     fitting.finish()
 
     about_lost = [f"signature {key!r} is left out, as it still had the old weights" for key in lost]
     terminal.tell_all(about_lost, [])
     if arguments.plot:
-        save_curves(arguments.plot, fitting.epochs, best, str(output))
+        save_curves(arguments.plot, fitting.epochs, best, str(output), fitting.score_name)
     if arguments.json:
         terminal.show_json(
             {
                 "output": output,
                 "checkpoint": checkpoint,
+                "task": classes.task,
                 "classes": {str(label): number for label, number in classes.numbers.items()},
                 "training_samples": len(examples.training),
                 "validation_samples": len(examples.validation),
@@ -160,18 +185,58 @@ def main(arguments: argparse.Namespace) -> int:
             }
         )
     else:
-        terminal.show(f"wrote {output}, from {_summary(best)}")
+        terminal.show(f"wrote {output}, from {_summary(best, fitting.score_name)}")
     if failures:
         count = len(dataset.examples) + len(dataset.validation)
         terminal.tell(f"{count - len(failures)} read, {len(failures)} skipped")
     return 1 if failures else 0
 
 
-def _learner(arguments: argparse.Namespace, model: LoadedModel, classes: Classes) -> Learner:
-    chosen = arguments.loss, arguments.optimizer, arguments.momentum, arguments.weight_decay
-    settings = Settings(*chosen, arguments.trainable, classes.new_names)
-    rate, threads = arguments.learning_rate, arguments.threads
-    learner = Learner(model.model, settings, rate, threads, classes.output)
+def _dataset(arguments: argparse.Namespace, model: LoadedModel) -> Dataset:
+    wanted = options.wanted(arguments)
+    if arguments.keep_head:
+        wanted = wanted_by(model, None, wanted)
+    is_text = model.text.takes if model.text else None
+    return read_dataset(arguments.data, "train", is_text, wanted, model.ports)
+
+
+def _schedule(arguments: argparse.Namespace, earlier: Checkpoint | None) -> Schedule:
+    """A run that began without balance goes on so."""
+    recorded = earlier.header.get("run") if earlier else None
+    balance = arguments.balance and not (isinstance(recorded, dict) and not recorded["balance"])
+    order = arguments.batch_size, arguments.validation, arguments.seed
+    return Schedule(*order, balance, arguments.flip, arguments.crop)
+
+
+def _learner(
+    arguments: argparse.Namespace,
+    model: LoadedModel,
+    dataset: Dataset,
+    classes: Classes,
+    notes: list[str],
+) -> Learner:
+    chosen = (
+        arguments.loss or TASK_LOSSES[classes.task][0],
+        arguments.optimizer,
+        arguments.momentum,
+        arguments.weight_decay,
+    )
+    source, is_table = model.model, dataset.columns is not None
+    if is_table:
+        source = with_standard_features(model, dataset.examples, classes, notes)
+
+    def make(trainable: str | int, rate: float | None) -> Learner:
+        settings = Settings(*chosen, trainable, classes.new_names, classes.task)
+        rate = rate if arguments.learning_rate is None else arguments.learning_rate
+        return Learner(
+            source, settings, rate, arguments.threads, classes.output, trains_scaling=not is_table
+        )
+
+    # What a few dense layers learned from one table seldom serves another, and they train quickly.
+    if is_table and classes.new_names and is_dense(model.graph) and arguments.trainable != "head":
+        with contextlib.suppress(UnsupportedError):  # as for a quantized model
+            return make(arguments.trainable or "all", _TABLE_RATE)
+    learner = make(arguments.trainable or "head", None)
     if arguments.keep_head and math.prod(learner.network.output_shape[:-1]) > 1:
         raise InputError(
             "it scores several places in a sample, which has one label: leave out --keep-head"
@@ -180,12 +245,17 @@ def _learner(arguments: argparse.Namespace, model: LoadedModel, classes: Classes
 
 
 def _read(
-    examples: Examples, model: LoadedModel, dataset: Dataset, monitor: Monitor
+    examples: Examples,
+    model: LoadedModel,
+    dataset: Dataset,
+    augmentation: Augmentation,
+    monitor: Monitor,
 ) -> list[Record]:
     """Returns the records of those that are skipped."""
     wanted = [*dataset.examples, *dataset.validation]
+    task = partial(read_example, augmentation=augmentation)
     try:
-        return _add(examples, model, wanted, monitor)
+        return _add(examples, Job(model, task), wanted, monitor)
     except UnlikeShapes:
         used = examples.preprocessing.get(0)
         if used and used.sample_rate and not used.window:
@@ -195,14 +265,12 @@ def _read(
         else:
             raise
     examples.clear()
-    return _add(examples, model, wanted, monitor)
+    return _add(examples, Job(model, task), wanted, monitor)
 
 
-def _add(
-    examples: Examples, model: LoadedModel, wanted: list[Example], monitor: Monitor
-) -> list[Record]:
+def _add(examples: Examples, job: Job, wanted: list[Example], monitor: Monitor) -> list[Record]:
     failures = []
-    with monitor.running(Job(model, read_example), wanted, None) as results:
+    with monitor.running(job, wanted, None) as results:
         for example, record in results:
             if "error" in record:
                 failures.append(record)
@@ -223,7 +291,7 @@ def _train(fitting: Fitting, arguments: argparse.Namespace, save: Callable[[], o
             with terminal.progress(batches, len(batches), title) as tracked:
                 for batch in tracked:
                     fitting.learn(batch)
-            terminal.tell(_summary(fitting.end_epoch()))
+            terminal.tell(_summary(fitting.end_epoch(), fitting.score_name))
     except Diverged as error:
         save()
         kept = f"epoch {fitting.best.epoch}" if fitting.best else "the last good weights"
@@ -242,13 +310,13 @@ def _resumable(checkpoint: Path) -> Iterator[None]:
         raise
 
 
-def _require_no_harm(fitting: Fitting, accuracy_before: float, output: Path) -> None:
-    accuracy = fitting.best.validation_accuracy if fitting.best else None
-    if accuracy is not None and accuracy < accuracy_before:
+def _require_no_harm(fitting: Fitting, score_before: float, output: Path) -> None:
+    score = fitting.best.validation_score if fitting.best else None
+    if score is not None and score < score_before:
         fitting.finish()
         raise InputError(
-            f"the model was right on {accuracy_before:.1%} of the held-out samples before, and on "
-            f"{accuracy:.1%} after its best epoch, so {output} is not written: lower the "
+            f"the model's {fitting.score_name} on the held-out samples was {score_before:.1%} "
+            f"before, and {score:.1%} after its best epoch, so {output} is not written: lower the "
             "--learning-rate, or keep the last epoch with --validation 0"
         )
 
@@ -276,12 +344,24 @@ def _check_destinations(paths: list[Path | None], inputs: list[Path]) -> None:
         check_destination(path, inputs)
 
 
-def _summary(epoch: Epoch) -> str:
-    text = f"epoch {epoch.epoch}: loss {epoch.loss:.4f}, accuracy {epoch.accuracy:.1%}"
+def _about(classes: Classes) -> str:
+    if classes.task == "regression":
+        return f"to predict {some_of(list(map(str, classes.numbers)))}"
+    return f"of {len(classes.numbers)} {'labels' if classes.task == 'multilabel' else 'classes'}"
+
+
+def _summary(epoch: Epoch, score_name: str) -> str:
+    text = f"epoch {epoch.epoch}: {_figures(epoch.loss, epoch.accuracy)}"
     if epoch.validation_loss is None:
         return text
-    held_out = f"loss {epoch.validation_loss:.4f}, accuracy {epoch.validation_accuracy:.1%}"
-    return f"{text}; validation {held_out}"
+    text += f"; validation {_figures(epoch.validation_loss, epoch.validation_accuracy)}"
+    if epoch.validation_score is None or score_name == "accuracy":
+        return text
+    return f"{text}, {score_name} {epoch.validation_score:.1%}"
+
+
+def _figures(loss: float, accuracy: float | None) -> str:
+    return f"loss {loss:.4f}" + ("" if accuracy is None else f", accuracy {accuracy:.1%}")
 
 
 def _layers(text: str) -> str | int:

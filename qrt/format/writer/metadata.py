@@ -23,6 +23,7 @@ from qrt.format.metadata import (
     NORMALIZATION,
     SCHEMA,
     VALUE_LABELS,
+    LearningTask,
     Preprocessing,
     extra_preprocessing,
     root_record,
@@ -79,7 +80,9 @@ class MetadataEditor:
                 version = self._root.get("min_parser_version", _FIRST_VERSION)
                 self._root["min_parser_version"] = max(version, _AUDIO_VERSION)
             fit = used.fit or extra.fit
-            self._extras[position] = Preprocessing(fit=fit, window=used.window or extra.window)
+            self._extras[position] = Preprocessing(
+                fit=fit, window=used.window or extra.window, columns=used.columns or extra.columns
+            )
             self._is_changed = True
 
     def set_tokenizer(self, name: str, content: bytes) -> None:
@@ -110,6 +113,11 @@ class MetadataEditor:
             subgraph.pop(field, None)
         subgraph["outputs"] = [{"name": "probability", "content": {"properties": (FEATURE, {})}}]
         self._drop_files(stale)
+        self._is_changed = True
+
+    def set_task(self, task: LearningTask, output: int) -> None:
+        """Without it, an output with labels is a classifier's."""
+        self._subgraph["outputs"][output]["name"] = task
         self._is_changed = True
 
     def set_labels(self, labels: Sequence[str], output: int = 0) -> None:

@@ -20,7 +20,7 @@ from qrt.io import text_tables
 from qrt.io.arrays import fit_shape, fit_type
 from qrt.io.batches import samples_in
 from qrt.io.classes import class_numbers
-from qrt.io.datasets import Dataset, IsText, is_labelled, read_dataset
+from qrt.io.datasets import Dataset, IsText, feature_rows, is_labelled, read_dataset
 from qrt.io.files import describe
 from qrt.io.inputs import Files, read_steps
 from qrt.io.picture_layout import Normalization
@@ -28,6 +28,7 @@ from qrt.io.samples import Port, TextStep
 from qrt.io.sources import Source, find_sources, listed
 from qrt.io.splits import training_folders
 from qrt.io.spool import Spool
+from qrt.io.targets import Wanted
 from qrt.io.text_files import may_be_text
 from qrt.optimize.quantizing.samples import Arrays, Progress, Samples
 from qrt.predict.decoders.classes import class_count, class_outputs
@@ -37,6 +38,7 @@ from qrt.predict.scaling import narrowed_by_labels, require_agreement
 from qrt.runtime.values import as_array
 
 _MOST_COMPILED_SHAPES = 2  # compiling does not pay where the shapes keep changing
+_ANY_LABELS = Wanted(needs_task=False)
 
 
 @dataclass
@@ -128,13 +130,17 @@ def _inputs(
         is_dataset = len(names) == 1 and path.is_file() and is_labelled(path, len(model.inputs))
     is_text = model.text.takes if model.text else None
     if is_dataset or (len(names) == 1 and is_text and _is_table_with_splits(path, is_text)):
-        dataset = read_dataset(path, "train", is_text)
+        dataset = read_dataset(path, "train", is_text, _ANY_LABELS)
         reading.files += dataset.files
         reading.notes |= dict.fromkeys(dataset.notes)
         reading.warnings |= dict.fromkeys(dataset.warnings)
         model = _scaled_by_labels(model, dataset)
         require_agreement(model, dataset.examples)
         return model.ports, dataset.examples
+    if len(names) == 1 and (rows := feature_rows(path, model.ports)):
+        reading.files += rows.files
+        reading.notes |= dict.fromkeys(rows.notes)
+        return model.ports, rows.examples
     left_out: list[str] = []
     notes: list[str] = []
     names = [one for name in names for one in _for_training(name, notes)]
@@ -154,7 +160,7 @@ def _is_table_with_splits(path: Path, is_text: IsText) -> bool:
     """Of texts. Any other table of them needs no labels, and serves whole."""
     with suppress(InputError):
         if text_tables.is_table(path) and is_text(path):
-            dataset = read_dataset(path, "train", is_text)
+            dataset = read_dataset(path, "train", is_text, _ANY_LABELS)
             return bool(dataset.validation or dataset.unused)
     return False
 
@@ -162,6 +168,8 @@ def _is_table_with_splits(path: Path, is_text: IsText) -> bool:
 def _scaled_by_labels(model: LoadedModel, dataset: Dataset) -> LoadedModel:
     """Labels tell the pixel scale, if they are the model's own classes."""
     shapes = [tensor.shape for tensor in model.outputs]
+    if dataset.targets:
+        return model
     try:
         (at,) = class_outputs(model.heads, shapes, any_vector=True)
         numbers = class_numbers(dataset, model.labels, class_count(shapes[at]) or 0, [])

@@ -12,5 +12,6 @@
 | `anatomy`, `migration` | A checkpoint's record of what trains; those of version 1 |
 | `trainer` | `qrt.Trainer` |
 | `classes`, `preprocessing`, `examples` | How `qrt train` reads and splits a data set |
-| `fitting`, `curves` | Its epochs, and their plot |
+| `augmenting`, `standardizing` | Other views of its pictures; like sizes for a table's features |
+| `objective`, `fitting`, `curves` | Its balance and its score; its epochs; their plot |
 """

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from qrt.errors import InputError
 from qrt.graph import Model
@@ -15,6 +15,7 @@ class Anatomy:
     output: int  # the position of the one that the loss is taken from
     new_head: Attachment | None
     trains_front_end: bool = False  # of a sound model, such as its filter bank
+    trains_scaling: bool = True  # the constants before the first layer
 
     @classmethod
     def recorded(cls, checkpoint: Checkpoint, model: Model) -> Anatomy:
@@ -29,4 +30,4 @@ class Anatomy:
             fits = False
         if not fits:
             raise InputError("it is damaged: what it trained does not fit the model")
-        return cls(anatomy.output, head, anatomy.trains_front_end)
+        return replace(anatomy, new_head=head)

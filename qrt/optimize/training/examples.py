@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,9 +12,11 @@ import numpy as np
 
 from qrt.errors import InputError, naming
 from qrt.format.metadata import Preprocessing
-from qrt.io.datasets import Dataset, Example, Label
+from qrt.io.datasets import Dataset, Example
 from qrt.io.inputs import Files, read_steps
 from qrt.io.spool import Spool
+from qrt.optimize.training.augmenting import Augmentation
+from qrt.optimize.training.classes import Classes
 from qrt.optimize.training.learner import Features, Learner
 from qrt.optimize.training.network import TrainablePart
 from qrt.predict.job import Record
@@ -25,14 +27,21 @@ class UnlikeShapes(InputError):
     """The layers that train are compiled for one shape, and samples give them several."""
 
 
-def read_example(model: LoadedModel, files: Files) -> Record:
+def read_example(
+    model: LoadedModel, files: Files, augmentation: Augmentation | None = None
+) -> Record:
     """A job's task. A long sound, or a sequence for a model with state, takes several runs."""
     runs, digest = Spool[list[np.ndarray]](), hashlib.sha256()
     for sample in read_steps(model.ports, files):
         runs.append(sample.arrays)
         digest.update(b"".join(map(_content, sample.arrays)))
+    # By its content, a picture has the same views in a run that resumes.
+    views = (
+        augmentation.views(sample, model.ports, int(digest.hexdigest(), 16)) if augmentation else ()
+    )
     return {
         "runs": runs,
+        "views": list(views),
         "digest": digest.hexdigest(),
         "preprocessing": sample.preprocessing,
         "assumptions": sample.assumptions,
@@ -48,17 +57,16 @@ def _content(array: np.ndarray) -> bytes:
 class Stored:
     """An example that was read."""
 
-    class_number: int
+    target: int | np.ndarray  # its class, or what the output should be
     rows: range  # of the spool
+    views: int  # how many rows follow its one row, with other views of the same picture
     digest: str  # of its inputs' values
 
 
 class Examples:
     """`add` each that could be read, in any order, and then `split` them."""
 
-    def __init__(
-        self, learner: Learner, dataset: Dataset, classes: Mapping[Label, int], folder: Path
-    ) -> None:
+    def __init__(self, learner: Learner, dataset: Dataset, classes: Classes, folder: Path) -> None:
         self._learner, self._dataset, self._classes = learner, dataset, classes
         self._folder = folder  # The system's own for temporary files is often in memory.
         self.clear()
@@ -76,10 +84,11 @@ class Examples:
 
     def add(self, example: Example, record: Record) -> None:
         """From a record of `read_example`. After a BadSample, others can be added."""
-        start = len(self._spool)
-        for features in self._learner.checked_features(record["runs"]):
-            with naming(example.name):
-                self._append(features)
+        start, views = len(self._spool), record["views"]
+        for runs in record["runs"], *([view] for view in views):
+            for features in self._learner.checked_features(runs):
+                with naming(example.name):
+                    self._append(features)
         for position, used in record["preprocessing"].items():
             rates = used.sample_rate, self.preprocessing.setdefault(position, used).sample_rate
             if rates[0] != rates[1]:
@@ -87,8 +96,8 @@ class Examples:
                     f"{example.name} is at {rates[0]} Hz and other sounds at {rates[1]} Hz, and "
                     "the model states no rate: give the one that it was trained on as --sample-rate"
                 )
-        rows = range(start, len(self._spool))
-        self._stored[example] = Stored(self._classes[example.label], rows, record["digest"])
+        rows, target = range(start, len(self._spool) - len(views)), self._classes.target_of(example)
+        self._stored[example] = Stored(target, rows, len(views), record["digest"])
 
     @property
     def digest(self) -> str:
@@ -96,7 +105,7 @@ class Examples:
         total = 0
         for place, example in enumerate((*self._dataset.examples, *self._dataset.validation)):
             if one := self._stored.get(example):
-                text = f"{place} {one.class_number} {one.digest}"
+                text = f"{place} {example.values or one.target} {one.digest}"
                 total ^= int(hashlib.sha256(text.encode()).hexdigest(), 16)
         return f"{total:064x}"
 
@@ -107,18 +116,12 @@ class Examples:
         """
         given = self._read(self._dataset.examples)
         held = self._read(self._dataset.validation) if share else []
-        by_class = defaultdict(list)
-        for one in given:
-            by_class[one.class_number].append(one)
-        rng, chosen = np.random.default_rng(seed), set[str]()
-        for label, number in self._classes.items():
-            if not (own := by_class[number]):
-                raise InputError(f"no training sample of the class {label!r} could be read")
-            if not held:
-                count = min(int(share * len(own) + 0.5), len(own) - 1)
-                chosen |= _drawn(own, count, rng)
+        strata, rng, chosen = self._strata(given), np.random.default_rng(seed), set[str]()
+        for own in [] if held else strata:
+            count = min(int(share * len(own) + 0.5), len(own) - 1)
+            chosen |= _drawn(own, count, rng)
         # Equal values under two labels must not cost a class all its examples.
-        for own in by_class.values():
+        for own in strata:
             if all(one.digest in chosen for one in own):
                 chosen.discard(own[0].digest)
         self.training = [one for one in given if one.digest not in chosen]
@@ -129,6 +132,25 @@ class Examples:
         assert self._part and self._record.names
         records = np.frombuffer(b"".join(self._spool[row] for row in rows), self._record)
         return Features(self._part, [records[name] for name in self._record.names])
+
+    def _strata(self, examples: Sequence[Stored]) -> list[list[Stored]]:
+        """By class. An example with several labels goes by its rarest."""
+        if not examples and self._classes.task != "classification":
+            raise InputError("no training sample could be read")
+        keys = np.array([one.target for one in examples])
+        if self._classes.task == "regression":
+            keys = np.zeros(len(examples), int)
+        elif self._classes.task == "multilabel":
+            keys = np.where(keys.any(1), np.where(keys, keys.sum(0), np.inf).argmin(1), -1)
+        strata = defaultdict(list)
+        for key, one in zip(keys.tolist(), examples):
+            strata[key].append(one)
+        if self._classes.task != "classification":
+            return list(strata.values())
+        for label, number in self._classes.numbers.items():
+            if number not in strata:
+                raise InputError(f"no training sample of the class {label!r} could be read")
+        return [strata[number] for number in self._classes.numbers.values()]
 
     def _append(self, run: Features) -> None:
         if self._part is None:

@@ -6,17 +6,18 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from qrt.errors import InputError, naming
+from qrt.optimize.training import objective
 from qrt.optimize.training.checkpoint import Checkpoint
 from qrt.optimize.training.examples import Examples, Stored
 from qrt.optimize.training.learner import WEIGHT_ARRAYS, Learner, Metrics
 
 CHECKPOINT_SECONDS = 60  # within an epoch; the end of each has a checkpoint too
-_RUN = np.dtype([("row", int), ("class_number", int), ("example", int)])
+_RUN = np.dtype([("row", int), ("views", int), ("example", int)])
 _BEST = "best_"  # starts the names of the best epoch's arrays in a checkpoint
 
 
@@ -25,6 +26,9 @@ class Schedule:
     batch_size: int
     validation: float  # the share of each class that is held out
     seed: int
+    balance: bool  # whether rare classes count as much as common ones
+    flip: bool
+    crop: bool
 
 
 @dataclass(frozen=True)
@@ -33,15 +37,22 @@ class Epoch:
 
     epoch: int  # from 1
     loss: float
-    accuracy: float
+    accuracy: float | None  # None unless each sample has one class
     validation_loss: float | None
     validation_accuracy: float | None
+    validation_score: float | None = None  # the figure that `objective.score_name` names
 
     def rank(self) -> tuple[float, float]:
-        """The best is the most accurate, then the surest. Without validation, it is the last."""
-        if self.validation_accuracy is None or self.validation_loss is None:
+        """The best has the highest score, then the least loss. Or else it is the last."""
+        if self.validation_loss is None:
             return 0, self.epoch
-        return self.validation_accuracy, -self.validation_loss
+        return self.validation_score or self.validation_accuracy or 0, -self.validation_loss
+
+
+class Measured(NamedTuple):
+    loss: float
+    accuracy: float | None
+    score: float
 
 
 @dataclass
@@ -82,6 +93,9 @@ class Fitting:
         self._schedule, self._checkpoint = schedule, checkpoint
         self._identity: dict[str, Any] = {"data": examples.digest, **asdict(schedule)}
         self._training = _runs_of(examples.training)
+        self._targets = np.array([one.target for one in examples.training])
+        self._sample_weights = self._weights_of(self._targets, self._training)
+        self.score_name = objective.score_name(learner.task, schedule.balance)
         self._history = History()
         self._best_weights: Mapping[str, np.ndarray] = {}
         self._saved_at = time.monotonic()
@@ -97,30 +111,44 @@ class Fitting:
     def batches(self) -> list[np.ndarray]:
         """Those that are left of the epoch at hand."""
         rng = np.random.default_rng([self._schedule.seed, len(self.epochs) + 1])
-        order = rng.permutation(len(self._training))[self._history.begun.count :]
-        return self._in_batches(self._training[order])
+        order = rng.permutation(len(self._training))
+        runs = self._training[order]
+        runs["row"] += rng.integers(runs["views"] + 1)
+        return self._in_batches(runs[self._history.begun.count :])
+
+    def start_new_head(self) -> None:
+        """At each label's odds. A bias that starts at zero would take many epochs to get there."""
+        if self._learner.task == "multilabel":
+            present = self._targets.sum(0)
+            self._learner.set_bias(np.log((present + 1) / (len(self._targets) - present + 1)))
 
     def learn(self, batch: np.ndarray) -> None:
-        metrics = self._learner.learn(self._examples.features(batch["row"]), batch["class_number"])
+        features, own = self._examples.features(batch["row"]), batch["example"]
+        metrics = self._learner.learn(features, self._targets[own], self._sample_weights[own])
         self._history.begun.add(metrics, len(batch))
         if time.monotonic() - self._saved_at >= CHECKPOINT_SECONDS:
             self._write_checkpoint(self._learner.snapshot())
 
-    def measure(self, examples: Sequence[Stored], *, strict: bool = False) -> Metrics:
-        """As in `qrt eval`, an example's class follows from the sum of its runs' scores."""
-        runs, loss = _runs_of(examples), 0.0
-        scores = np.zeros((len(examples), self._learner.network.output_shape[-1]))
+    def measure(self, examples: Sequence[Stored], *, strict: bool = False) -> Measured:
+        """As in `qrt eval`, an example's answer follows from the mean of its runs' outputs."""
+        learner, runs, loss = self._learner, _runs_of(examples), 0.0
+        targets = np.array([one.target for one in examples])
+        weights = self._weights_of(targets, runs)
+        sums = np.zeros((len(examples), learner.network.output_shape[-1]))
         for batch in self._in_batches(runs):
-            features = self._examples.features(batch["row"])
-            result = self._learner.forward(features, batch["class_number"], strict=strict)
+            features, own = self._examples.features(batch["row"]), batch["example"]
+            result = learner.forward(features, targets[own], weights[own], strict=strict)
             loss += result.loss * len(batch)
-            np.add.at(scores, batch["example"], result.outputs[:, 0])
-        predicted = self._learner.classes_of(scores / np.bincount(runs["example"])[:, None])
-        is_right = predicted == [example.class_number for example in examples]
-        return Metrics(loss / len(runs), float(is_right.mean()))
+            np.add.at(sums, own, result.outputs[:, 0])
+        answers = learner.answers(sums / np.bincount(runs["example"])[:, None])
+        accuracy = float(np.mean(answers == targets)) if learner.task == "classification" else None
+        score = objective.score(learner.task, targets, answers, self._schedule.balance)
+        return Measured(loss / len(runs), accuracy, score)
 
     def end_epoch(self) -> Epoch:
-        epoch = Epoch(len(self.epochs) + 1, *self._history.begun.means(), *self._validate())
+        loss, accuracy = self._history.begun.means()
+        share = accuracy if self._learner.task == "classification" else None
+        epoch = Epoch(len(self.epochs) + 1, loss, share, *self._validate())
         is_best = self.best is None or epoch.rank() > self.best.rank()
         best = epoch.epoch if is_best else self._history.best
         self._history = History([*self.epochs, epoch], best=best)
@@ -162,11 +190,19 @@ class Fitting:
             "that it learned is kept, so it may have seen samples that are held out from here on"
         ]
 
-    def _validate(self) -> tuple[float, float] | tuple[None, None]:
+    def _validate(self) -> Measured | tuple[None, None, None]:
         """Where nothing is held out, one batch still shows whether the last update did harm."""
         held_out, one_batch = self._examples.validation, slice(self._schedule.batch_size)
         found = self.measure(held_out or self._examples.training[one_batch], strict=True)
-        return (found.loss, found.accuracy) if held_out else (None, None)
+        return found if held_out else (None, None, None)
+
+    def _weights_of(self, targets: np.ndarray, runs: np.ndarray) -> np.ndarray:
+        """By example. A long sound counts once for each of its windows."""
+        weights = np.ones(len(targets))
+        if self._schedule.balance:
+            own = runs["example"]
+            weights[own] = objective.balancing_weights(self._learner.task, targets[own])
+        return weights
 
     def _in_batches(self, runs: np.ndarray) -> list[np.ndarray]:
         size = self._schedule.batch_size
@@ -193,5 +229,5 @@ def _history_in(checkpoint: Checkpoint) -> History:
 
 
 def _runs_of(examples: Sequence[Stored]) -> np.ndarray:
-    runs = [(row, one.class_number, at) for at, one in enumerate(examples) for row in one.rows]
+    runs = [(row, one.views, at) for at, one in enumerate(examples) for row in one.rows]
     return np.array(runs, _RUN)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from qrt.errors import UnsupportedError
+from qrt.format.metadata import LearningTask
 from qrt.format.schema import default_options
 from qrt.graph import OMITTED, Graph, Model, Operator, Quantization, Shape, Tensor, is_quantized
 from qrt.graph.builder import GraphBuilder, activation, constant, needed_operators, with_graph
@@ -101,10 +102,13 @@ def _without(shape: Shape, axes: tuple[int, ...]) -> Shape:
     return tuple(size for axis, size in enumerate(shape) if axis not in axes)
 
 
-def with_new_head(model: Model, probe: Probe, attachment: Attachment, classes: int) -> Model:
-    """A FULLY_CONNECTED of zeros and a SOFTMAX take the place of all that follows the features.
+def with_new_head(
+    model: Model, probe: Probe, attachment: Attachment, classes: int, task: LearningTask
+) -> Model:
+    """A FULLY_CONNECTED of zeros and the task's activation replace all that follows the features.
 
-    The head is quantized if its features are, and the output keeps its name and its type.
+    The head is quantized if its features are, and the output keeps its name and its type. But
+    quantities are always float: 8 bits would round them, and clip those beyond the data's range.
     """
     graph, features, averaged = model.graphs[0], attachment.features, attachment.averaged
     builder, old_output = GraphBuilder.rewriting(graph), graph.tensors[graph.outputs[0]]
@@ -128,11 +132,18 @@ def with_new_head(model: Model, probe: Probe, attachment: Attachment, classes: i
         axes = constant("head/axes", np.array(averaged, np.int32))
         pooled = rows("head/features", source.shape[-1], source.dtype, source.quantization)
         features = add("MEAN", [features, axes], replace(pooled, shape=pooled_shape))
+    if task == "regression" and is_quantized(source):
+        source = activation("head/real_features", pooled_shape)
+        source = replace(source, shape_signature=builder.tensors[features].shape_signature)
+        features = add("DEQUANTIZE", [features], source)
     weights, bias = _zero_weights(source, classes, attachment.depth)
     logits = rows("head/logits", classes, source.dtype, _covering(-1, 1, source.dtype))
     scores = rows("head/scores", classes, source.dtype, _of_probabilities(source.dtype))
     output = add("FULLY_CONNECTED", [features, weights, bias], logits)
-    output = add("SOFTMAX", [output], scores, beta=1.0)
+    if task == "classification":
+        output = add("SOFTMAX", [output], scores, beta=1.0)
+    elif task == "multilabel":
+        output = add("LOGISTIC", [output], scores)
     if is_quantized(source) and old_output.dtype != source.dtype:
         dtype = old_output.dtype if is_quantized(old_output) else np.dtype(np.float32)
         conversion = "DEQUANTIZE" if dtype.kind == "f" else "QUANTIZE"
@@ -219,5 +230,5 @@ def _covering(low: float, high: float, dtype: np.dtype) -> Quantization | None:
 
 
 def _of_probabilities(dtype: np.dtype) -> Quantization | None:
-    """What the format fixes for a SOFTMAX's output."""
+    """What the format fixes for the output of a SOFTMAX or a LOGISTIC."""
     return None if dtype.kind == "f" else fixed_grid(0, 1, dtype.name)

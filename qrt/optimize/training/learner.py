@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from qrt.errors import Error, InputError, UnsupportedError
-from qrt.format.metadata import Preprocessing
+from qrt.format.metadata import LearningTask, Preprocessing
 from qrt.format.writer.destination import Destination
 from qrt.format.writer.metadata import MetadataEditor
 from qrt.graph import Model
@@ -20,8 +20,9 @@ from qrt.optimize.training.anatomy import Anatomy
 from qrt.optimize.training.checkpoint import Checkpoint
 from qrt.optimize.training.head import find_attachment, with_new_head
 from qrt.optimize.training.inputs import Inputs, as_samples, as_targets
-from qrt.optimize.training.losses import CROSSENTROPY
+from qrt.optimize.training.losses import CROSSENTROPY, SQUARED_ERROR
 from qrt.optimize.training.network import Network, TrainablePart
+from qrt.optimize.training.parameters import find_parameters
 from qrt.optimize.training.probe import probe, with_probed_shapes
 from qrt.optimize.training.settings import Settings, number
 from qrt.optimize.training.signatures import with_first_output, without_outdated_signatures
@@ -75,6 +76,7 @@ class Learner:
         threads: int | None,
         output: int = 0,
         anatomy: Anatomy | None = None,
+        trains_scaling: bool = True,
     ) -> None:
         """The loss is taken from the `output` at that position, unless an `anatomy` is given."""
         rate = settings.default_learning_rate if learning_rate is None else learning_rate
@@ -82,12 +84,18 @@ class Learner:
         self._source, self._settings, labels = model, settings, settings.labels
         model = with_first_output(model, anatomy.output if anatomy else output)
         probed = probe(model)
-        anatomy = anatomy or Anatomy(output, find_attachment(probed) if labels else None)
+        if anatomy is None:
+            new_head = find_attachment(probed) if labels else None
+            anatomy = Anatomy(output, new_head, trains_scaling=trains_scaling)
         self._anatomy = anatomy
         model = with_probed_shapes(model, probed)
         if anatomy.new_head:
-            model = with_new_head(model, probed, anatomy.new_head, len(labels))
-        network = Network(model, settings.trainable, threads, anatomy.trains_front_end)
+            model = with_new_head(model, probed, anatomy.new_head, len(labels), settings.task)
+        layers = settings.trainable
+        if not anatomy.trains_scaling:  # Counted layers start at the first one's weights.
+            count = len(find_parameters(model.graphs[0], None, anatomy.trains_front_end).layers)
+            layers = min(layers or count, count)
+        network = Network(model, layers, threads, anatomy.trains_front_end)
         self.network, self._steps = network, TrainingSteps(network, settings)
         self._updates = self._largest_batch = 0
         self._calibration = np.zeros((0, network.head_depth if network.head else 0), np.float32)
@@ -109,11 +117,18 @@ class Learner:
         if self.network.has_state:
             yield features
 
-    def forward(self, features: Features, targets: ArrayLike, *, strict: bool = False) -> Result:
+    def forward(
+        self,
+        features: Features,
+        targets: ArrayLike,
+        sample_weights: ArrayLike = 1,
+        *,
+        strict: bool = False,
+    ) -> Result:
         """If `strict`, a loss that is not finite has the consequences that it has in `learn`."""
         wanted = self._targets(features, targets)
         step = self._steps.select(features.part, self._largest_batch or len(features))
-        result = step.forward(features.arrays, wanted)
+        result = step.forward(features.arrays, wanted, sample_weights)
         if strict:
             self._require_finite(result, step, features, wanted)
         return result
@@ -121,17 +136,29 @@ class Learner:
     def evaluate(self, features: Features, targets: ArrayLike) -> Metrics:
         return self._metrics(self.forward(features, targets), self._targets(features, targets))
 
-    def classes_of(self, scores: np.ndarray) -> np.ndarray:
-        """The class that each row of the output's values names."""
-        return _classes(scores, self._threshold)
+    @property
+    def task(self) -> LearningTask:
+        return self._settings.task
 
-    def learn(self, features: Features, targets: ArrayLike) -> Metrics:
+    def answers(self, outputs: np.ndarray) -> np.ndarray:
+        """For each row of the output's values: its class, its labels, or its quantities."""
+        return _answers(self.task, outputs, self._threshold)
+
+    def set_bias(self, bias: np.ndarray) -> None:
+        """Of a new head, before it learns."""
+        weights = self._steps.variables()["weights"].copy()
+        weights[-len(bias) :] = bias
+        self._steps.assign({"weights": weights, "previous_weights": weights})
+
+    def learn(
+        self, features: Features, targets: ArrayLike, sample_weights: ArrayLike = 1
+    ) -> Metrics:
         """One update. The metrics are from before it."""
         wanted, is_first = self._targets(features, targets), not self._largest_batch
         step = self._steps.select(features.part, max(self._largest_batch, len(features)))
         if is_first and self._settings.has_new_head:
             self._standardize(step.forward(features.arrays, wanted))
-        result = step.backward(features.arrays, wanted)
+        result = step.backward(features.arrays, wanted, sample_weights)
         self._require_finite(result, step, features, wanted)
         self._updates += 1
         self._largest_batch = max(self._largest_batch, len(features))
@@ -178,10 +205,12 @@ class Learner:
         preprocessing: Mapping[int, Preprocessing],
         class_names: Sequence[str] = (),
         tokenizer: TokenizerFile | None = None,
+        target_scale: tuple[np.ndarray, np.ndarray] | None = None,
     ) -> list[str]:
         """The model with a snapshot's weights. Returns the keys of the signatures that it lost.
 
-        `class_names` are for a head that was kept, and has none.
+        `class_names` are for a head that was kept, and has none. `target_scale` has the means and
+        the deviations of the quantities that a new head learned in standard form.
         """
         weights, labels = arrays["weights"].copy(), self._settings.labels
         if labels:  # The standardization of the features goes into the head.
@@ -189,6 +218,10 @@ class Learner:
             matrix = weights[-classes * (depth + 1) : -classes].reshape(classes, depth)
             matrix *= arrays["head_scale"]
             weights[-classes:] -= matrix.astype(np.float64) @ arrays["head_mean"]
+            if target_scale:
+                means, deviations = target_scale
+                matrix *= deviations[:, None]
+                weights[-classes:] = weights[-classes:] * deviations + means
         trained = self.network.with_weights(weights, arrays["calibration"])
         trained = without_outdated_signatures(trained, self._source)
         description = MetadataEditor(with_first_output(trained, self._anatomy.output))
@@ -198,6 +231,8 @@ class Learner:
         description.drop_score_tuning()
         if labels:
             description.replace_outputs()
+        if self.task != "classification":
+            description.set_task(self.task, self._anatomy.output)
         if labels or class_names:
             description.set_labels(labels or class_names, self._anatomy.output)
         model, files = description.finished()
@@ -206,10 +241,10 @@ class Learner:
 
     @functools.cached_property
     def _threshold(self) -> float:
-        """Of a single score. Only cross-entropy trains one as a logit."""
+        """Of a score that stands alone. Only cross-entropy trains one as a logit."""
         graph = self.network.model.graphs[0]
         output = Head(graph.tensors[graph.outputs[0]], *producer(graph, graph.outputs[0]))
-        return 0 if output.gives_logits and self._settings.loss == CROSSENTROPY else 0.5
+        return 0 if output.gives_logits and self._settings.loss != SQUARED_ERROR else 0.5
 
     @functools.cached_property
     def _identity(self) -> dict[str, Any]:
@@ -242,7 +277,10 @@ class Learner:
     def _targets(self, features: Features, targets: ArrayLike) -> np.ndarray:
         wanted = as_targets(targets, len(features), features.part.output.shape)
         is_binary = wanted.shape[-1] == 1 and self._settings.loss == CROSSENTROPY
-        if is_binary and (wrong := wanted[(wanted < 0) | (wanted > 1)]).size:
+        wrong = wanted[(wanted < 0) | (wanted > 1)]
+        if self.task == "multilabel" and wrong.size:
+            raise InputError(f"the target of each label is from 0 to 1, but one is {wrong[0]:g}")
+        if is_binary and wrong.size:
             raise InputError(
                 f"the model's one score tells class 1 from class 0, but a target is {wrong[0]:g}: "
                 "use mean_squared_error for a quantity, or a new head for more classes"
@@ -250,7 +288,7 @@ class Learner:
         return wanted
 
     def _metrics(self, result: Result, targets: np.ndarray) -> Metrics:
-        is_right = self.classes_of(result.outputs) == _classes(targets, threshold=0.5)
+        is_right = self.answers(result.outputs) == _answers(self.task, targets, threshold=0.5)
         return Metrics(result.loss, float(is_right.mean()))
 
     def _standardize(self, first_batch: Result) -> None:
@@ -294,6 +332,8 @@ def _is_finite(value: float) -> bool:
     return abs(value) < _LARGEST
 
 
-def _classes(scores: np.ndarray, threshold: float) -> np.ndarray:
-    """A single score names class 1 if it is above the threshold."""
+def _answers(task: LearningTask, scores: np.ndarray, threshold: float) -> np.ndarray:
+    """A label's score, or a single one for class 1, counts if it is above the threshold."""
+    if task != "classification":
+        return scores > threshold if task == "multilabel" else scores
     return scores.argmax(-1) if scores.shape[-1] > 1 else (scores[..., 0] > threshold).astype(int)

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
+from qrt.format.metadata import LearningTask
 from qrt.optimize.training.trace import Symbol, concatenate
 
-CROSSENTROPY = "categorical_crossentropy"
+CROSSENTROPY, BINARY_CROSSENTROPY = "categorical_crossentropy", "binary_crossentropy"
+SQUARED_ERROR = "mean_squared_error"
 _LEAST_PROBABILITY = 1e-20  # as in onert
 
 
@@ -21,19 +23,27 @@ def categorical_crossentropy(output: Symbol, targets: Symbol) -> Loss:
 
     A single value is the score of class 1 against class 0, which gives the binary cross-entropy.
     """
+    if output.shape[-1] == 1:
+        return binary_crossentropy(output, targets)
     last, scores = output.unshaped.source, output.unshaped
     logits = output
-    if output.shape[-1] == 1:
-        scores = last.input().unshaped if last and last.name == "LOGISTIC" else scores
-        logit = scores.reshape(*output.shape)
-        logits = concatenate([logit * -0.5, logit * 0.5], axis=1)
-        targets = concatenate([1 - targets, targets], axis=1)
-    elif last and last.name == "SOFTMAX" and last.output.shape[-1] == output.shape[-1]:
+    if last and last.name == "SOFTMAX" and last.output.shape[-1] == output.shape[-1]:
         scores = last.input().unshaped
         logits = scores.reshape(*output.shape) * last.options["beta"]
     elif last and last.name == "LOGISTIC":  # As in Keras, they are scaled to sum to one.
         logits = output.maximum(_LEAST_PROBABILITY).apply("LOG")
     return Loss(-(logits.apply("LOG_SOFTMAX") * targets).sum(1), scores)
+
+
+def binary_crossentropy(output: Symbol, targets: Symbol) -> Loss:
+    """Each value scores a label against its absence: a logit, unless it comes from a LOGISTIC."""
+    last, scores = output.unshaped.source, output.unshaped
+    if last and last.name == "LOGISTIC":
+        scores = last.input().unshaped
+    logit, present = scores.reshape(-1, 1), targets.reshape(-1, 1)
+    logits = concatenate([logit * -0.5, logit * 0.5], axis=1)
+    likelihoods = logits.apply("LOG_SOFTMAX") * concatenate([1 - present, present], axis=1)
+    return Loss(likelihoods.reshape(output.shape[0], -1).sum(1) / -output.shape[1], scores)
 
 
 def mean_squared_error(output: Symbol, targets: Symbol) -> Loss:
@@ -42,5 +52,12 @@ def mean_squared_error(output: Symbol, targets: Symbol) -> Loss:
 
 LOSSES: dict[str, Callable[[Symbol, Symbol], Loss]] = {
     CROSSENTROPY: categorical_crossentropy,
-    "mean_squared_error": mean_squared_error,
+    BINARY_CROSSENTROPY: binary_crossentropy,
+    SQUARED_ERROR: mean_squared_error,
+}
+# Those that suit a task, with the usual one first.
+TASK_LOSSES: dict[LearningTask, tuple[str, ...]] = {
+    "classification": (CROSSENTROPY, SQUARED_ERROR),
+    "multilabel": (BINARY_CROSSENTROPY,),
+    "regression": (SQUARED_ERROR,),
 }

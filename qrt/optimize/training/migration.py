@@ -1,4 +1,4 @@
-"""From version 1 of the checkpoint to 2: what its runs took for granted is written down."""
+"""From older checkpoints to today's: what their runs took for granted is written down."""
 
 from __future__ import annotations
 
@@ -17,10 +17,24 @@ from qrt.optimize.training.fitting import Epoch
 from qrt.optimize.training.head import Attachment, find_head, last_computation
 from qrt.predict.loaded import LoadedModel
 
+# Version 2 has gained these settings. A run from before them had these values.
+_LATER_SETTINGS: dict[str, dict[str, Any]] = {
+    "trainer": {"task": "classification"},
+    "run": {"balance": False, "flip": False, "crop": False},
+}
+
 
 def migrated(checkpoint: Checkpoint, model: Model) -> Checkpoint:
-    if checkpoint.header["version"] == VERSION:
-        return checkpoint
+    if checkpoint.header["version"] < VERSION:
+        checkpoint = _from_version_1(checkpoint, model)
+    header = dict(checkpoint.header)
+    for section, defaults in _LATER_SETTINGS.items():
+        if isinstance(header.get(section), dict):
+            header[section] = defaults | header[section]
+    return Checkpoint(header, checkpoint.arrays)
+
+
+def _from_version_1(checkpoint: Checkpoint, model: Model) -> Checkpoint:
     mean = checkpoint.arrays.get("head_mean")
     head = None if mean is None else _attachment(model.graphs[0], mean.size)
     added: dict[str, Any] = {"anatomy": asdict(Anatomy(0, head, trains_front_end=True))}

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from qrt.errors import InputError
 from qrt.format.metadata import Preprocessing
-from qrt.io.datasets import Example, Label
+from qrt.io.datasets import Dataset, Example
 from qrt.io.picture_layout import Normalization
 from qrt.optimize.training.checkpoint import Checkpoint
+from qrt.optimize.training.classes import Classes
 from qrt.optimize.training.examples import read_example
 from qrt.predict.job import Job, run_job
 from qrt.predict.loaded import LoadedModel
@@ -20,10 +21,7 @@ _LONGEST_WINDOW = 4  # in median lengths, so that one long recording does not pa
 
 
 def with_pixel_scale(
-    model: LoadedModel,
-    examples: Sequence[Example],
-    own_classes: Mapping[Label, int] | None,
-    earlier: Checkpoint | None,
+    model: LoadedModel, dataset: Dataset, classes: Classes, earlier: Checkpoint | None
 ) -> LoadedModel:
     """With one scale. Whichever the data favours is the trained model's from then on."""
     recorded = earlier.header.get("pixel_scale") if earlier else None
@@ -33,7 +31,8 @@ def with_pixel_scale(
         except (TypeError, ValueError) as error:
             raise InputError("the checkpoint is damaged: its pixel scale cannot be read") from error
         return model.with_scales({0: (Normalization(mean, std, "the checkpoint"),)})
-    return narrowed_by_labels(model, examples, own_classes).with_likeliest_scales()
+    own_classes = None if classes.new_names or dataset.targets else classes.numbers
+    return narrowed_by_labels(model, dataset.examples, own_classes).with_likeliest_scales()
 
 
 def with_common_window(model: LoadedModel, examples: Sequence[Example]) -> LoadedModel:

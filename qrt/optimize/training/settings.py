@@ -8,7 +8,8 @@ from numbers import Integral, Real
 
 from qrt.cker.arguments import require_choice
 from qrt.errors import InputError
-from qrt.optimize.training.losses import LOSSES
+from qrt.format.metadata import LearningTask
+from qrt.optimize.training.losses import BINARY_CROSSENTROPY, LOSSES, TASK_LOSSES
 from qrt.optimize.training.optimizers import OPTIMIZERS, Optimizer
 
 
@@ -23,8 +24,12 @@ class Settings:
         weight_decay: float,
         trainable: str | int,
         labels: Iterable[object] | None,
+        task: LearningTask | None = None,
     ) -> None:
         require_choice("loss", loss, LOSSES)
+        self.task = task or ("multilabel" if loss == BINARY_CROSSENTROPY else "classification")
+        if loss not in (suitable := TASK_LOSSES[self.task]):
+            raise InputError(f"the loss for {self.task} is {' or '.join(suitable)}, not {loss}")
         require_choice("optimizer", optimizer, OPTIMIZERS)
         if momentum is None:
             momentum = 0.9 if optimizer == "adam" else 0.0
@@ -32,7 +37,8 @@ class Settings:
         self.momentum = number("momentum", momentum, below=1)
         self.weight_decay = number("weight_decay", weight_decay)
         self.trainable = _layer_count(trainable)  # how many of the last layers, or None for all
-        self.labels = [] if labels is None else _names(labels)  # of a new head, if there is one
+        fewest = 2 if self.task == "classification" else 1
+        self.labels = [] if labels is None else _names(labels, fewest)  # of any new head
 
     @property
     def has_new_head(self) -> bool:
@@ -64,13 +70,12 @@ def _layer_count(trainable: object) -> int | None:
     raise InputError(f"trainable must be 'head', 'all' or a number of layers, not {trainable!r}")
 
 
-def _names(labels: Iterable[object]) -> list[str]:
+def _names(labels: Iterable[object], fewest: int) -> list[str]:
     is_list = isinstance(labels, Iterable) and not isinstance(labels, str)
     names = [str(label).strip() for label in labels] if is_list else []
-    if len(names) < 2 or len(set(names)) < len(names):
-        raise InputError(
-            f"a new head needs the distinct names of two classes or more, not {labels!r}"
-        )
+    if len(names) < fewest or len(set(names)) < len(names):
+        what = "two classes or more" if fewest > 1 else "its targets"
+        raise InputError(f"a new head needs the distinct names of {what}, not {labels!r}")
     for name in names:
         if len(name.splitlines()) != 1:
             raise InputError(f"a class's name must be one line of text, not {name!r}")

@@ -17,6 +17,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from qrt.graph import Graph, Model, Signature
 from qrt.optimize.training.gradients import gradients
@@ -84,15 +85,19 @@ class TrainingStep:
         del state[_PREFIX + "gradient"]
         return {name.removeprefix(_PREFIX): value for name, value in state.items()}
 
-    def forward(self, features: Sequence[np.ndarray], targets: np.ndarray) -> Result:
-        runs = [self._forward.run(*inputs) for inputs in self._micro_batches(features, targets)]
-        return _joined(runs, len(targets))
+    def forward(
+        self, features: Sequence[np.ndarray], targets: np.ndarray, sample_weights: ArrayLike = 1
+    ) -> Result:
+        batches = self._micro_batches(features, targets, sample_weights)
+        return _joined([self._forward.run(*inputs) for inputs in batches], len(targets))
 
-    def backward(self, features: Sequence[np.ndarray], targets: np.ndarray) -> Result:
+    def backward(
+        self, features: Sequence[np.ndarray], targets: np.ndarray, sample_weights: ArrayLike
+    ) -> Result:
         """Leaves the gradient of the mean loss for `update`."""
         runs = [
             self._backward.run(*inputs, np.array([at == 0]))
-            for at, inputs in enumerate(self._micro_batches(features, targets))
+            for at, inputs in enumerate(self._micro_batches(features, targets, sample_weights))
         ]
         return _joined(runs, len(targets))
 
@@ -101,13 +106,14 @@ class TrainingStep:
         return self._update.run(*np.array(numbers, F32)[:, None])[0].item()
 
     def _micro_batches(
-        self, features: Sequence[np.ndarray], targets: np.ndarray
+        self, features: Sequence[np.ndarray], targets: np.ndarray, sample_weights: ArrayLike
     ) -> Iterator[list[np.ndarray]]:
         """The last is filled up with copies of a sample, whose share of the loss is zero."""
         count, positions, _ = targets.shape
+        every_share = np.append(np.broadcast_to(sample_weights, count), 0) / (count * positions)
         for start in range(0, count, self._samples):
             wanted = np.arange(start, start + self._samples)
-            shares = ((wanted < count) / (count * positions)).astype(F32)
+            shares = every_share.take(wanted, mode="clip").astype(F32)
             yield [*(array.take(wanted, 0, mode="clip") for array in (*features, targets)), shares]
 
     def _traced_loss(self, name: str) -> tuple[Forward, Loss, Symbol]:

@@ -25,7 +25,8 @@ class Trainer:
     """Fine-tunes a model, given as a path or as bytes, on batches of any size.
 
     Args:
-        loss: "categorical_crossentropy" or "mean_squared_error", of the model's first output.
+        loss: "categorical_crossentropy", "mean_squared_error" or, for several labels a sample,
+            "binary_crossentropy". It is that of the model's first output.
         optimizer: "adam" or "sgd".
         learning_rate: by default 0.01 for a new head alone, 0.001 for the model's own head, and
             0.0001 where more layers train.

@@ -7,12 +7,13 @@ prediction for each sample, or None if the outputs are not of its kind.
 from __future__ import annotations
 
 from qrt.errors import OptionError
-from qrt.predict.decoders import classes, mask, movenet, ssd, yolo
+from qrt.predict.decoders import classes, mask, movenet, ssd, values, yolo
 from qrt.predict.decoders.base import Run
 from qrt.predict.predictions import Prediction
 
 # They are tried in this order, from the most particular.
 DECODERS = {
+    "values": values.decode,
     "ssd": ssd.decode,
     "yolo": yolo.decode,
     "movenet": movenet.decode,
