@@ -39,7 +39,8 @@ values=None, step=None, start=None, end=None, outputs=None, notes=(), warnings=(
 threshold=0.0)
 qrt.Prediction.draw(self)
 qrt.Predictor(model, *, labels=None, top=None, threshold=None, decoder=None, resize=None, \
-pixels=None, mean=None, std=None, fps=None, sample_rate=None, window=None, hop=None, stored=False, \
+pixels=None, mean=None, std=None, fps=None, sample_rate=None, window=None, hop=None, \
+front_end=None, frame_hop=None, stored=False, \
 zeros=(), tokenizer=None, threads=None, numerics='default', precision='float32', jit=True, \
 signature=None, compiled=None)
 qrt.Predictor.predict(self, source, *others, rate=None)
@@ -137,6 +138,7 @@ qrt.cker.softmax_backward(params, dst, diff_dst)
 
 MODEL_FLAGS = "--help --json --numerics --no-jit --signature"
 INPUT_FLAGS = "--resize --pixels --mean --std --sample-rate --stored --zeros --tokenizer"
+INPUT_FLAGS += " --front-end --frame-hop"
 RUN_FLAGS = f"{MODEL_FLAGS} --threads {INPUT_FLAGS}"
 PLAN_FLAGS = "--compiled --precision"
 FLAGS = {

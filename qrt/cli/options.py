@@ -80,6 +80,10 @@ def add_input_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--sample-rate", type=positive, metavar="HZ", help="resample sounds to this rate"
     )
+    summary = "a model that turns sound into the features that this one takes"
+    group.add_argument("--front-end", type=Path, metavar="MODEL", help=summary)
+    summary = "between the front end's frames (default: as the models' shapes tell)"
+    group.add_argument("--frame-hop", type=seconds, metavar="SECONDS", help=summary)
     group.add_argument(
         "--stored",
         action="store_true",
@@ -101,7 +105,7 @@ def input_options(arguments: argparse.Namespace, *, any_rate: bool = False) -> I
 def input_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
     """As the library takes them."""
     names = "resize", "pixels", "mean", "std", "sample_rate", "stored", "zeros", "tokenizer"
-    return {name: getattr(arguments, name) for name in names}
+    return {name: getattr(arguments, name) for name in (*names, "front_end", "frame_hop")}
 
 
 def add_label_options(parser: argparse.ArgumentParser) -> None:

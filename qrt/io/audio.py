@@ -24,6 +24,10 @@ _LONG_SECONDS = 60
 _COARSEST_SCALE = 1 / 32  # four times that of a waveform in 8 bits
 _FREE = -1
 _INT16_RANGE = 1 << 15
+_FEATURES_ADVICE = (
+    "if it takes features, such as a spectrogram, name the model that makes them as "
+    "--front-end MODEL, or give them as .npy"
+)
 
 
 def is_sound(path: Path) -> bool:
@@ -36,18 +40,18 @@ def windows(
     """The waveform of each run. What was done to the sound is noted in `sample`."""
     length, is_mono = _waveform_shape(port.tensor, sound.channels)
     _require_fine_steps(port.tensor)
+    if port.is_folded and not port.sample_rate and length < min(SPEECH_RATES):
+        raise InputError(
+            f"the model folds its {port.tensor} into rows, as is done with flattened features: "
+            f"{_FEATURES_ADVICE}. If it does take a waveform, give its --sample-rate"
+        )
     if not port.sample_rate and not port.takes_any_rate:
         if port.damage:
             raise OptionError(f"{port.damage}. It may state a rate: give that as --sample-rate")
         _require_likely_rate(sound, length)
     rate = port.sample_rate or sound.rate
     sample.preprocessing[position] = Preprocessing(sample_rate=rate, window=port.window)
-    blocks = sound.blocks
-    if is_mono:
-        blocks = (block.mean(axis=1) for block in blocks)
-    if rate != sound.rate:
-        blocks = _resampled(blocks, sound.rate, rate, 1 if is_mono else sound.channels)
-    sample.assume(_treatment(sound, port, is_mono))
+    blocks = waveform(sound, port, sample, is_mono)
     length, hop = _length_and_hop(length, rate, port)
     if hop != length and port.has_state:
         raise OptionError(
@@ -55,18 +59,27 @@ def windows(
             "once: drop --hop. If it was trained on frames that overlap, give those as .npy"
         )
     if length == _FREE:
-        whole = _whole(blocks)
-        if len(whole) > _LONG_SECONDS * rate:
+        samples = whole(blocks)
+        if len(samples) > _LONG_SECONDS * rate:
             sample.assume("the whole sound is one run: --window gives a line for each part")
-        blocks, length, hop = iter([whole]), len(whole), len(whole)
+        blocks, length, hop = iter([samples]), len(samples), len(samples)
     is_live = sound.frames is None
-    for number, (window, is_last) in enumerate(_slide(blocks, length, hop, is_live)):
+    for number, (window, is_last) in enumerate(slide(blocks, length, hop, is_live)):
         if number == 0:
-            _note_length(sample, len(window), length, None if is_last else hop, rate)
+            note_length(sample, len(window), length, None if is_last else hop, rate)
         start = number * hop
         step = TimeStep(number, is_last, start / rate, (start + len(window)) / rate)
         silence = np.zeros((length - len(window), *window.shape[1:]), np.float32)
-        yield _levels(np.concatenate([window, silence]), port.tensor), step
+        yield levels(np.concatenate([window, silence]), port.tensor), step
+
+
+def waveform(sound: Sound, port: Port, sample: Sample, is_mono: bool) -> Iterator[np.ndarray]:
+    """In blocks, at the port's rate if it has one."""
+    sample.assume(_treatment(sound, port, is_mono))
+    blocks = (block.mean(axis=1) for block in sound.blocks) if is_mono else sound.blocks
+    if port.sample_rate is None or port.sample_rate == sound.rate:
+        return blocks
+    return _resampled(blocks, sound.rate, port.sample_rate, 1 if is_mono else sound.channels)
 
 
 def _resampled(
@@ -96,12 +109,11 @@ def _waveform_shape(tensor: Tensor, channels: int) -> tuple[int, bool]:
         case [length, width] if length and width == channels:
             return length, False
     raise InputError(
-        f"the model takes {tensor}, which is no waveform of {channels} channels: "
-        "if it takes features, such as a spectrogram, give them as .npy"
+        f"the model takes {tensor}, which is no waveform of {channels} channels: {_FEATURES_ADVICE}"
     )
 
 
-def _takes_pcm(tensor: Tensor) -> bool:
+def takes_pcm(tensor: Tensor) -> bool:
     """Whether its values are a sound file's 16-bit levels."""
     quantization = tensor.quantization
     return tensor.dtype == np.int16 and (not quantization or quantization.scale > _COARSEST_SCALE)
@@ -110,10 +122,10 @@ def _takes_pcm(tensor: Tensor) -> bool:
 def _require_fine_steps(tensor: Tensor) -> None:
     """Flattened spectrograms have a waveform's shape, but a much wider range."""
     scale = tensor.quantization.scales.max() if tensor.quantization else 0
-    if is_quantized(tensor) and scale > _COARSEST_SCALE and not _takes_pcm(tensor):
+    if is_quantized(tensor) and scale > _COARSEST_SCALE and not takes_pcm(tensor):
         raise InputError(
             f"input {tensor.name!r} is quantized in steps of {scale:.3g}, too coarse for a "
-            "waveform from -1 to 1: if it takes features, such as a spectrogram, give them as .npy"
+            f"waveform from -1 to 1: {_FEATURES_ADVICE}"
         )
 
 
@@ -145,7 +157,7 @@ def _length_and_hop(length: int, rate: int, port: Port) -> tuple[int, int]:
     return length, length if port.hop is None else max(1, round(port.hop * rate))
 
 
-def _whole(blocks: Iterable[np.ndarray]) -> np.ndarray:
+def whole(blocks: Iterable[np.ndarray]) -> np.ndarray:
     kept, size = [], 0
     for block in blocks:
         size += block.nbytes
@@ -154,7 +166,7 @@ def _whole(blocks: Iterable[np.ndarray]) -> np.ndarray:
     return np.concatenate(kept) if kept else np.zeros(0, np.float32)
 
 
-def _slide(
+def slide(
     blocks: Iterable[np.ndarray], length: int, hop: int, is_live: bool
 ) -> Iterator[tuple[np.ndarray, bool | None]]:
     """Each window, and whether it is the last: the one that reaches the end, and may be short.
@@ -189,7 +201,7 @@ def _treatment(sound: Sound, port: Port, is_mono: bool) -> str:
     return note
 
 
-def _note_length(sample: Sample, first: int, length: int, hop: int | None, rate: int) -> None:
+def note_length(sample: Sample, first: int, length: int, hop: int | None, rate: int) -> None:
     window = f"{length} samples ({length / rate:g} s)"
     if hop is not None:
         sample.assume(f"a window of {window} every {hop / rate:g} s, the last padded with silence")
@@ -197,7 +209,7 @@ def _note_length(sample: Sample, first: int, length: int, hop: int | None, rate:
         sample.assume(f"a short sound is padded with silence to {window}")
 
 
-def _levels(waveform: np.ndarray, tensor: Tensor) -> np.ndarray:
-    if _takes_pcm(tensor):
-        return np.rint(waveform * _INT16_RANGE).clip(-_INT16_RANGE, _INT16_RANGE - 1)
-    return waveform
+def levels(samples: np.ndarray, tensor: Tensor) -> np.ndarray:
+    if takes_pcm(tensor):
+        return np.rint(samples * _INT16_RANGE).clip(-_INT16_RANGE, _INT16_RANGE - 1)
+    return samples

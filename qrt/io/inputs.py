@@ -14,7 +14,17 @@ import numpy as np
 
 from qrt.errors import InputError, OptionError, naming
 from qrt.graph import Tensor, is_quantized
-from qrt.io import arrays, audio, numbers, picture_files, sample_tables, sources, text_files, video
+from qrt.io import (
+    arrays,
+    audio,
+    front_end,
+    numbers,
+    picture_files,
+    sample_tables,
+    sources,
+    text_files,
+    video,
+)
 from qrt.io.clipping import check_clipping
 from qrt.io.files import File, Held, Line, Row
 from qrt.io.picture_layout import Normalization
@@ -197,10 +207,14 @@ def _sound(
     opening: AbstractContextManager[Sound], port: Port, position: int, sample: Sample
 ) -> Stream:
     with opening as sound:
-        for waveform, step in audio.windows(sound, port, position, sample):
-            fitted = arrays.fit_shape(waveform, port.tensor)
-            # A sound's scale is not in doubt, so a loud one clips just as it would on a device.
-            yield _fit(fitted, port, sample, may_clip=True), step
+        if port.front_end:
+            windows = front_end.windows(sound, port, sample)
+        else:
+            windows = audio.windows(sound, port, position, sample)
+        for window, step in windows:
+            fitted = arrays.fit_shape(window, port.tensor)
+            # A waveform's scale is not in doubt, so a loud one clips just as it would on a device.
+            yield _fit(fitted, port, sample, may_clip=not port.front_end), step
 
 
 def _arrays_in(

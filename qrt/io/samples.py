@@ -16,6 +16,7 @@ from qrt.io.pixel_table import PixelTable
 if TYPE_CHECKING:
     from PIL.Image import Image
 
+    from qrt.io.front_end import FrontEnd
     from qrt.io.text import TextInputs
 
 
@@ -30,6 +31,9 @@ class Port:
     fit: Fit = "stretch"
     window: float | None = None  # seconds of sound in a run, where the model leaves that free
     hop: float | None = None  # seconds from one window's start to the next
+    front_end: FrontEnd | None = None  # which makes this input from a sound
+    frame_hop: float | None = None  # seconds from one of its frames to the next
+    is_folded: bool = False  # into rows, by the model, before a convolution
     fps: float | None = None  # the most frames to take from a second of video
     columns: Columns = ()  # of the table that the model was trained on
     takes_any_rate: bool = False  # so that a sound's own is right, if none is stated

@@ -150,7 +150,7 @@ def _sound(
     said = port.sample_rate or (shape[0] if is_one_second else None)
     is_waveform = len(shape) == 1 or (len(shape) == 2 and shape[1] == channels > 1)
     counts_rows = rate is not None and rate < _LOWEST_RATE
-    if not said and (counts_rows or not is_waveform):
+    if not said and (counts_rows or not (is_waveform or port.front_end)):
         return None
     if rate := rate or said:
         if rate != int(rate):

@@ -145,6 +145,18 @@ def has_weights(graph: Graph) -> bool:
     )
 
 
+def is_folded(graph: Graph, index: int) -> bool:
+    """Whether a flat input is only reshaped on its way to a convolution, and gains an axis."""
+    reached = {index}
+    for op in graph.operators:
+        if op.inputs and op.inputs[0] in reached:
+            if op.name in ("CONV_2D", "DEPTHWISE_CONV_2D"):
+                return sum(size > 1 for size in graph.tensors[op.inputs[0]].shape) > 1
+            if op.name in KEEP_MEANING:
+                reached.update(op.outputs)
+    return False
+
+
 def _quantized_copy(graph: Graph, index: int) -> int | None:
     """What QUANTIZE makes of a float input's very values."""
     copies = {index}

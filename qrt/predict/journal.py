@@ -46,6 +46,9 @@ def fingerprint(model: LoadedModel, report: ReportOptions) -> str:
         digest.update(weights)
     if given.tokenizer:
         digest.update(given.tokenizer.content)
+    if given.front_end:
+        digest.update(given.front_end.model.content)
+        settings += f" {given.frame_hop}"
     digest.update(settings.encode())
     return digest.hexdigest()[:_DIGEST_DIGITS]
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from qrt.errors import InputError
 from qrt.format.metadata import Fit
+from qrt.io.front_end import FrontEndFile
 from qrt.io.pixel_scales import USUAL_SCALES
 from qrt.predict.loaded import InputOptions
 from qrt.tokenizing.files import read_tokenizer
@@ -27,6 +28,8 @@ def read_input_options(
     mean: float | Sequence[float] | None = None,
     std: float | Sequence[float] | None = None,
     sample_rate: int | None = None,
+    front_end: str | os.PathLike[str] | bytes | None = None,
+    frame_hop: float | None = None,
     stored: bool = False,
     zeros: Sequence[str | int] = (),
     tokenizer: str | os.PathLike[str] | None = None,
@@ -34,6 +37,9 @@ def read_input_options(
     check_choice("resize", resize, FITS)
     check_choice("pixels", pixels, USUAL_SCALES)
     check_number("sample_rate", sample_rate, is_whole=True)
+    check_number("frame_hop", frame_hop)
+    if frame_hop and front_end is None:
+        raise InputError("--frame-hop is that of a front end: add --front-end MODEL")
     if pixels:
         if mean is not None or std is not None:
             raise InputError("--pixels stands for a --mean and a --std: give it, or them")
@@ -44,6 +50,8 @@ def read_input_options(
         sample_rate,
         stored,
         fit=cast("Fit | None", resize),
+        front_end=None if front_end is None else FrontEndFile.read(front_end),
+        frame_hop=frame_hop,
         zeros=tuple(map(str, [zeros] if isinstance(zeros, (str, int)) else zeros)),
         tokenizer=read_tokenizer(Path(tokenizer)) if tokenizer else None,
     )

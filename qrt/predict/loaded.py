@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
-from qrt.errors import ModelError
+from qrt.errors import ModelError, OptionError
 from qrt.format.archive import Archive
 from qrt.format.files import ModelFile, file_at
 from qrt.format.metadata import Fit, Metadata, TensorMetadata, read_metadata
@@ -17,6 +17,7 @@ from qrt.format.model import load_with_file
 from qrt.format.ultralytics import Export, read_export
 from qrt.graph import Model, Signature, Tensor, is_quantized
 from qrt.graph.calls import has_state
+from qrt.io.front_end import FrontEnd, FrontEndFile
 from qrt.io.picture_layout import Normalization, PictureLayout
 from qrt.io.pixel_scales import fits_range
 from qrt.io.samples import Port
@@ -25,7 +26,7 @@ from qrt.io.text import TextInputs
 from qrt.numerics import FLOAT32
 from qrt.predict import origins
 from qrt.predict.decoders import movenet, yolo, yolo_forms
-from qrt.predict.first_layer import has_weights, scales_in_graph
+from qrt.predict.first_layer import has_weights, is_folded, scales_in_graph
 from qrt.predict.heads import (
     Head,
     UnreadableCalibration,
@@ -61,6 +62,8 @@ class InputOptions:
     fps: float | None = None
     window: float | None = None
     hop: float | None = None
+    front_end: FrontEndFile | None = None
+    frame_hop: float | None = None
     decoder: str | None = None  # which also says how a picture goes in
     zeros: tuple[str, ...] = ()  # the inputs that are zeros, by name or position
     any_rate: bool = False  # the work is right at any rate or scale, as timing it is
@@ -122,7 +125,8 @@ class LoadedModel:
     def files(self) -> list[Path]:
         """Those that the model consists of, and that no output may replace."""
         own = [file_at(self._path), *self._path.rglob("*")] if self._path else []
-        tokenizer = self.input_options.tokenizer
+        tokenizer, front_end = self.input_options.tokenizer, self.input_options.front_end
+        own += [front_end.path] if front_end and front_end.path else []
         return [*own, Path(tokenizer.name)] if tokenizer else own
 
     @property
@@ -220,6 +224,7 @@ class LoadedModel:
                 hop=options.hop,
                 fps=options.fps,
                 columns=said.columns,
+                is_folded=is_folded(self.graph, index),
                 takes_any_rate=any_rate,
                 has_state=self.has_state,
                 is_zeros=at in self._zeros,
@@ -227,7 +232,20 @@ class LoadedModel:
                 text=self.text,
             )
             ports.append(port)
-        return ports
+        return self._with_front_end(ports, options.front_end) if options.front_end else ports
+
+    def _with_front_end(self, ports: list[Port], file: FrontEndFile) -> list[Port]:
+        """It feeds the first input that holds its frames."""
+        front_end = FrontEnd(file, threads=1, numerics=self.options.numerics, jit=self.options.jit)
+        for at, port in enumerate(ports):
+            if not port.is_zeros and front_end.feeds(port.tensor):
+                rate, hop = port.sample_rate or front_end.sample_rate, self.input_options.frame_hop
+                ports[at] = replace(port, front_end=front_end, sample_rate=rate, frame_hop=hop)
+                return ports
+        raise OptionError(
+            f"the front end gives frames of {front_end.output}, but the model takes "
+            f"{', '.join(map(str, self.inputs))}: use the front end that it was trained with"
+        )
 
     @cached_property
     def heads(self) -> list[Head]:

@@ -39,6 +39,8 @@ class Predictor:
         fps: the most frames to take from each second of a video.
         sample_rate: the one that the model takes. Sounds are resampled to it.
         window, hop: seconds of sound in a run, and from one run's start to the next.
+        front_end: a model that turns sound into the features that this one takes.
+        frame_hop: seconds from one of its frames to the next, if the shapes do not tell.
         stored: arrays and numbers are a quantized input's stored integers.
         zeros: the inputs that are zeros, by name or position.
         tokenizer: for text. By default, the model's own.
@@ -61,6 +63,8 @@ class Predictor:
         sample_rate: int | None = None,
         window: float | None = None,
         hop: float | None = None,
+        front_end: PathLike | bytes | None = None,
+        frame_hop: float | None = None,
         stored: bool = False,
         zeros: Sequence[str | int] = (),
         tokenizer: PathLike | None = None,
@@ -83,6 +87,8 @@ class Predictor:
             mean=mean,
             std=std,
             sample_rate=sample_rate,
+            front_end=front_end,
+            frame_hop=frame_hop,
             stored=stored,
             zeros=zeros,
             tokenizer=tokenizer,

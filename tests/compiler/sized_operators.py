@@ -339,7 +339,7 @@ def kinds():
     """By name, a function from a Case to its model, and the types to choose from."""
     found = {make.__name__: (make, types) for make, types in FAMILIES.items()}
     for name in examples("float32"):
-        registration = registrations()[name]
-        if types := [type for type in TYPES if registration.accepts(type)] or registration.types:
+        accepts = registrations()[name].accepts
+        if types := [*filter(accepts, TYPES)] or [*filter(accepts, ("uint32", "uint64"))]:
             found[name] = functools.partial(example, name=name), types
     return found

@@ -150,6 +150,7 @@ def _single_operators(type):
             [x(4), ones()], edge_padding_low=[1], edge_padding_high=[1], interior_padding=[0]
         ),
         "STABLEHLO_REDUCE_WINDOW": op([x(4), ones()], window_dimensions=[2], body_subgraph_index=1),
+        "STABLEHLO_RNG_BIT_GENERATOR": op([x(2)], [x(2), ints(4)]),
         "STABLEHLO_SCATTER": op(
             [x(4), ints(3, 1), x(3)],
             index_vector_dim=1,

@@ -132,7 +132,7 @@ def signal_examples(type):
     }
 
 
-CHANNELS, FEATURE_SCALE = 8, 0.1
+RATE, CHANNELS, FEATURE_SCALE = 16000, 8, 0.1
 
 
 def front_end(type="int8", length=480, step=None):
@@ -166,3 +166,25 @@ def front_end(type="int8", length=480, step=None):
         x = add("ADD", [add("CAST", [x], wide), constant(-128)], wide)
         x = add("CAST", [x], tensor((CHANNELS,), type))
     return graph.model(x, *flags)
+
+
+def tone(channel, rate=RATE, seed=0):
+    """A second of it, which is loudest in that feature of `front_end`."""
+    phases = 2 * np.pi * 500 * (channel + 1) * np.arange(rate) / rate
+    return 0.3 * np.sin(phases) + np.random.default_rng(seed).normal(0, 0.001, rate)
+
+
+def keyword_spotter():
+    """It takes a second of `front_end`'s floats, flat. Its classes are their channels."""
+    graph, scores = GraphBuilder(), tensor((1, CHANNELS))
+    shape, window = (1, 49, 1, CHANNELS), {"padding": "VALID", "stride_h": 1, "stride_w": 1}
+    x = graph.operator("RESHAPE", [tensor((1, 49 * CHANNELS)), constant(shape)], tensor(shape))
+    mean = [constant(np.full(shape, 1 / 49, np.float32)), constant([0.0] * CHANNELS)]
+    x = graph.operator(
+        "DEPTHWISE_CONV_2D", [x, *mean], tensor((1, 1, 1, CHANNELS)), depth_multiplier=1, **window
+    )
+    x = graph.operator("RESHAPE", [x, constant([1, CHANNELS])], scores)
+    x = graph.operator(
+        "FULLY_CONNECTED", [x, constant(np.eye(CHANNELS, dtype=np.float32)), mean[1]], scores
+    )
+    return graph.model(graph.operator("SOFTMAX", [x], scores, beta=1.0))

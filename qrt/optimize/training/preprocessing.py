@@ -64,6 +64,7 @@ def known_preprocessing(model: LoadedModel) -> dict[int, Preprocessing]:
             known[at] = Preprocessing(port.scale.mean, port.scale.std, port.fit)
         elif port.scales and (model.input_options.fit or port.fit != "stretch"):
             known[at] = Preprocessing(fit=port.fit)
-    if rate := model.input_options.sample_rate:
+    # A model that states a rate takes a waveform.
+    if (rate := model.input_options.sample_rate) and not model.input_options.front_end:
         known[0] = Preprocessing(sample_rate=rate, window=model.input_options.window)
     return known
