@@ -98,7 +98,7 @@ def _sizes(tensor: Tensor) -> list[int]:
 
 
 class _Layout(NamedTuple):
-    count: int  # of frames, or _FREE
+    frames: int  # or _FREE
     is_time_last: bool = False
 
 
@@ -126,9 +126,9 @@ def windows(sound: Sound, port: Port, sample: Sample) -> Iterator[tuple[np.ndarr
             "give the one that the model was trained at as --sample-rate"
         )
     are_stored = _gives_stored_values(front_end.output, port.tensor)
-    hop = _frame_hop(front_end, port, layout.count, rate)
+    hop = _frame_hop(front_end, port, layout.frames, rate)
     period, is_live = hop * front_end.runs_per_frame, sound.frames is None
-    count, stride = _count_and_stride(front_end, port, layout.count, period, rate)
+    count, stride = _count_and_stride(front_end, port, layout.frames, period, rate)
     blocks = audio.waveform(sound, port, sample, is_mono=True)
     sample.assume(
         f"the front end makes a frame of {front_end.length} samples at {rate} Hz every "

@@ -236,7 +236,8 @@ class LoadedModel:
 
     def _with_front_end(self, ports: list[Port], file: FrontEndFile) -> list[Port]:
         """It feeds the first input that holds its frames."""
-        front_end = FrontEnd(file, threads=1, numerics=self.options.numerics, jit=self.options.jit)
+        options = replace(self.options, threads=1, signature=None, precision=FLOAT32)
+        front_end = FrontEnd(file, **asdict(options))
         for at, port in enumerate(ports):
             if not port.is_zeros and front_end.feeds(port.tensor):
                 rate, hop = port.sample_rate or front_end.sample_rate, self.input_options.frame_hop

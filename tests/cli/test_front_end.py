@@ -19,7 +19,9 @@ def files(folder, saved):
 
 
 def best_class(qrt, model):
-    return qrt("run", model, "clips/2/0.wav", *FRONT_END, "--json").json["classes"][0]["index"]
+    return qrt("run", model, "clips/2/0.wav", *FRONT_END, "--json").json["predictions"][0][
+        "classes"
+    ][0]["index"]
 
 
 def test_run_and_eval(qrt):
