@@ -6,7 +6,7 @@ import contextlib
 import math
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -53,14 +53,17 @@ class FrontEnd:
         self._model, self._options = file.model, executor_options
         with naming("the front end"):
             executor = Executor(self._model, **executor_options)
-            self.input, self.output = _ends(executor)
+            self.input, declared = _ends(executor)
+            # A run checks the operators' options, and gives a shape that the file may have stale.
+            outputs = executor.run(np.zeros(self.input.shape, self.input.dtype))
+            self.output = replace(declared, shape=outputs[executor.outputs.index(declared)].shape)
             stated = read_metadata(self._model).inputs[0].sample_rate
         self._idle = [executor]
         options = {op.name: op.options for op in self._model.graphs[0].operators}
         self.cuts_its_frames = "SignalFramer" in options
-        self.length = options.get("SignalFramer", {}).get("frame_size", self.input.size)
+        self.length = int(options.get("SignalFramer", {}).get("frame_size", self.input.size))
         """The samples that a frame is made from."""
-        self.runs_per_frame = options.get("SignalStacker", {}).get("stacker_step", 1)
+        self.runs_per_frame = int(options.get("SignalStacker", {}).get("stacker_step", 1))
         self.sample_rate = stated or (_USUAL_RATE if self.length in _USUAL_LENGTHS else None)
 
     def feeds(self, tensor: Tensor) -> bool:
@@ -83,7 +86,7 @@ def _ends(executor: Executor) -> tuple[Tensor, Tensor]:
     """Any further outputs are flags, which say whether a run gave a frame."""
     inputs, outputs = executor.inputs, executor.outputs
     values = [x for x in outputs if x.type != "bool"]
-    if len(inputs) == len(values) == 1 and values[0].size and values[0].dtype.kind in "fiu":
+    if len(inputs) == len(values) == 1 and values[0].dtype.kind in "fiu":
         sizes = _sizes(inputs[0])
         if len(sizes) == 1 and sizes[0] > 0 and inputs[0].type in ("float32", "int16"):
             return inputs[0], values[0]
@@ -105,6 +108,8 @@ class _Layout(NamedTuple):
 def _layout(frame: Tensor, tensor: Tensor) -> _Layout | None:
     """How a tensor holds whole frames: flat, or along its first or last axis."""
     sizes, own = _sizes(tensor), [size for size in frame.shape if size != 1]
+    if not (frame.size and tensor.size):
+        return None
     if len(sizes) == 1 and sizes[0] > 0 and sizes[0] % frame.size == 0:
         return _Layout(sizes[0] // frame.size)
     if sizes == own:

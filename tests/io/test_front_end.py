@@ -148,3 +148,16 @@ def test_a_cluster_gets_the_front_end_itself(tmp_path):
     sent = pickle.dumps(FrontEndFile.read(tmp_path / "front.tflite"))
     (tmp_path / "front.tflite").unlink()
     assert pickle.loads(sent).model.content == BYTES
+
+
+def test_a_stacker_that_skips_frames_stretches_the_time():
+    graph, frame = GraphBuilder(), tensor((480,), "int16")
+    context = {"stacker_left_context": 1, "stacker_right_context": 0, "stacker_step": 2}
+    outputs = [tensor((960,), "int16"), tensor((), "bool")]
+    stacking = graph.model(
+        *graph.operator("SignalStacker", [frame], outputs, num_channels=480, **context)
+    )
+    model = echo(1, 960, type="int16", has_state=True)
+    found = list(qrt.Predictor(model, front_end=stacking, frame_hop=0.03).stream(sound(0.15)))
+    assert [one.start for one in found] == [0, 0.06, 0.12]
+    np.testing.assert_array_equal(found[2].outputs[0], sound(0.15)[3 * 480 :])
