@@ -39,9 +39,9 @@ def test_padding_and_concatenation(type):
 def test_resize(name, type):
     net = Network(type)
     cases = [(1, {}), (21, {"align_corners": True}), (70, {"half_pixel_centers": True})]
-    assert_native(
-        net.model(*(net.resize(name, net.input(2, 5, 9, n), 11, 4, **how) for n, how in cases))
-    )
+    mixed = (net.resize(name, net.input(2, 5, 9, n), 11, 4, **how) for n, how in cases)
+    enlarged = net.resize(name, net.input(1, 2, 3, 21), 3, 14, half_pixel_centers=True)
+    assert_native(net.model(*mixed, enlarged))
 
 
 @pytest.mark.parametrize("at_front", [True, False])

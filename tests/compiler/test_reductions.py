@@ -33,7 +33,7 @@ def test_arg_max_takes_the_first_of_equals(type):
     outputs = [
         net.arg_max(x, axis, name) for axis, name in enumerate(["ARG_MAX", "ARG_MIN", "ARG_MAX"])
     ]
-    values = np.random.default_rng(0).integers(0, 4, (19, 21, 3)).astype(type)
+    values = np.random.default_rng(0).integers(-2, 2, (19, 21, 3)).astype(type)
     if type == "float32":
         values[::3, ::2], values[4] = np.nan, np.nan
     assert_native(net.model(*outputs), values)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 
 import numpy as np
@@ -16,6 +17,7 @@ from qrt.compiler.targets.portable import with_sign
 from qrt.graph.extents import capacity
 
 _REGISTERS_PER_PIXEL = 4  # the most that one pixel's channels take at once
+_LEAST_FACTOR_TO_HOLD = 4
 _CYCLES_PER_REGISTER = 4
 _TAP_COST = 8  # of loading a pixel's two indices and its weight, in channels
 
@@ -38,6 +40,9 @@ def bilinear(k: Kernel, source: View, *views: View) -> None:
     most_lanes = _REGISTERS_PER_PIXEL * k.isa.lanes
     lanes = min(most_lanes, next_power_of_two(channels))
     weighted_rows = [k.scratch(wide, row_size + most_lanes) for _ in range(2 if in_floats else 1)]
+    # Where many outputs lie between two inputs, those stay in registers.
+    is_enlarged = capacity(width) >= _LEAST_FACTOR_TO_HOLD * capacity(source.shape[2])
+    holds_inputs = is_enlarged and channels <= lanes and not k.isa.prefers_size
 
     def neighbours(taps: Sequence[View], at: Index) -> tuple[Value, Value, Value]:
         """The two input positions of an output position, and the weight of the second."""
@@ -55,14 +60,17 @@ def bilinear(k: Kernel, source: View, *views: View) -> None:
             parts = [top.astype(wide) * (one - y_weight), bottom.astype(wide) * y_weight]
             for row, part in zip(weighted_rows, parts if in_floats else [parts[0] + parts[1]]):
                 (row + at).store(part)
-        for x in k.range(0, width):
+        held = [k.constant(-1, I64), *[k.constant(0, wide, lanes)] * 2 * len(weighted_rows)]
+        for x in k.range(0, width, 1, held if holds_inputs else None):
             left, right, x_weight = neighbours(columns, x)
+            weights = [weight for weight in (one - x_weight, x_weight) for _ in weighted_rows]
             for at in k.cover(channels, lanes):
-                first, *rest = (
-                    (row + (column * channels + at)).load(lanes) * weight
-                    for column, weight in ((left, one - x_weight), (right, x_weight))
-                    for row in weighted_rows
-                )
+                starts = (column * channels + at for column in (left, right))
+                inputs = ((row + start).load(lanes) for start in starts for row in weighted_rows)
+                if holds_inputs:  # The sum of the two columns tells a pair of neighbours.
+                    with k.when(held[0].differs(left + right), held):
+                        held[:] = [left + right, *inputs]
+                first, *rest = map(operator.mul, held[1:] if holds_inputs else inputs, weights)
                 result = k.at(target, (image, y, x, at))
                 rounded = _rounded(k, sum(rest, first), source.dtype)
                 result.store(with_sign(rounded, result.dtype), min(lanes, channels))

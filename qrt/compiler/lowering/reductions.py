@@ -16,7 +16,7 @@ from qrt.compiler.ir import costs, functions, requantize
 from qrt.compiler.ir import expression as expressions
 from qrt.compiler.ir.expression import Computed, Expression, apply
 from qrt.compiler.ir.kernel import Kernel
-from qrt.compiler.ir.values import F32, F64, I32, I64, Value
+from qrt.compiler.ir.values import F32, F64, I8, I16, I32, I64, U8, Value
 from qrt.compiler.kernels.reduce import Reduce, chains, largest_or_nan, rounded_mean
 from qrt.compiler.lowering.context import Lowering
 from qrt.compiler.lowering.rules import lowers, require
@@ -28,6 +28,7 @@ Combine = Callable[[Value, Value], Value]
 _MOST_POOL_TAPS = 32  # along one axis, since the code is unrolled over them
 _LEAST_COUNT_TO_SPLIT = 64  # a shorter reduction gains less than a second pass costs
 _FLOAT32_EXACT_BELOW = 2**24  # for integers
+_POSITION_MASK = 0xFFFF  # the low half of a key for ARG_MAX
 
 
 def largest(a: Value, b: Value) -> Value:
@@ -182,9 +183,12 @@ def _quantized_mean(lower: Lowering, params: reduce.QuantizedReduceParams, x: Vi
 
 @lowers(reduce.arg_extreme, live=True)
 def _arg_extreme(lower: Lowering, params: reduce.ArgParams, x: View) -> View:
-    """Two reductions: the extreme value, then the lowest position that holds it."""
+    """In general two reductions: the extreme value, then the lowest position that holds it."""
     x = around_axes(lower, x, (params.axis,))
     count = capacity(x.shape[-2])
+    positions = positions_up_to(x.shape[-2]).regrouped(x.shape[-2], 1)
+    if x.dtype in (U8, I8, I16) and 0 < count <= _POSITION_MASK and not x.is_live:
+        return _arg_extreme_by_keys(lower, params, x, positions)
 
     def position_if_best(k: Kernel, x: Value, best: Value, position: Value) -> Value:
         return x.astype(best.dtype).equals(best).select(position, count)
@@ -193,10 +197,27 @@ def _arg_extreme(lower: Lowering, params: reduce.ArgParams, x: View) -> View:
         """In a row of NaNs nothing equals the extreme, and the result is 0."""
         return (position < count).select(position, 0).astype(params.dtype)
 
-    positions = positions_up_to(x.shape[-2]).regrouped(x.shape[-2], 1)
     operands = lower.broadcast(x, extreme(lower, x, params.largest), positions)
     first = fold(lower, apply(position_if_best, I32, *operands), smallest, count)
     return lower.map(as_result, params.dtype, first)
+
+
+def _arg_extreme_by_keys(
+    lower: Lowering, params: reduce.ArgParams, x: View, positions: View
+) -> View:
+    """One reduction, of keys that have a short integer in their high half and a position below."""
+    # Among equal values, the lowest position must have the extreme key.
+    flip, limits = _POSITION_MASK if params.largest else 0, np.iinfo(I32)
+
+    def key(k: Kernel, x: Value, position: Value) -> Value:
+        return x.astype(I32) << _POSITION_MASK.bit_length() | position ^ flip
+
+    keys = apply(key, I32, *lower.broadcast(x, positions))
+    combine, identity = (largest, limits.min) if params.largest else (smallest, limits.max)
+    best = fold(lower, keys, combine, identity)
+    return lower.map(
+        lambda k, key: (key & _POSITION_MASK ^ flip).astype(params.dtype), params.dtype, best
+    )
 
 
 def padded_extent(window: Window) -> tuple[int, ...]:
