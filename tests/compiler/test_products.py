@@ -69,6 +69,7 @@ def test_convolution(type):
         ((2, 6, 6, 12), 18, {"size": 3, "groups": 3}),
         ((2, 5, 16, 3), 2, {"size": 3}),
         ((1, 7, 7, 16), 24, {"stride": 2}),
+        ((1, 3, 4, 40), 20, {}),  # With 8 lanes or 16, two pixels share the last register.
     ]
     assert_native(
         each_of(type, lambda net, shape, n, how: net.conv(net.input(*shape), n, **how), cases)

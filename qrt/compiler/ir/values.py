@@ -33,6 +33,8 @@ _TYPE_NAMES = {BOOL: "i1", BFLOAT: "bfloat", F16: "half", F32: "float", F64: "do
 Operand: TypeAlias = "Value | int | float | np.ndarray | np.generic"
 Index: TypeAlias = "Value | int"
 
+_BYTES_PER_SHUFFLE = 16  # LLVM moves bytes across such a boundary one by one
+
 UNUSED = -1
 """In a shuffle, a lane whose value does not matter."""
 
@@ -317,11 +319,16 @@ def concatenate(parts: Sequence[Value]) -> Value:
     return low.shuffle(_in_order(2 * low.lanes), high.slice(0, low.lanes))
 
 
-def reduce_each(rows: Sequence[Value], combine: Callable[[Value, Value], Value]) -> Value:
-    """Lane n combines all the lanes of row n. There are at most as many rows as lanes."""
+def reduce_each(
+    rows: Sequence[Value], combine: Callable[[Value, Value], Value], per_value: int = 1
+) -> Value:
+    """Lane n combines all the lanes of row n. There are at most as many rows as lanes.
+
+    Each Value may hold several rows side by side.
+    """
     lanes = rows[0].lanes
     halves = [range(first, 2 * lanes, 2) for first in (0, 1)]
-    for _ in range(lanes.bit_length() - 1):
+    for _ in range((lanes // per_value).bit_length() - 1):
         pairs = zip(rows[::2], [*rows[1::2], rows[-1]])
         rows = [combine(*(a.shuffle(half, b) for half in halves)) for a, b in pairs]
     return rows[0]
@@ -410,6 +417,10 @@ class Pointer:
         count = count or value.lanes
         head = next_power_of_two(count + 1) // 2
         self.code.line(f"store {value.slice(0, head)}, {self}, {self.align}")
-        if count > head:  # a second store, which may overlap the first
-            tail = next_power_of_two(count - head)
+        if count == head:
+            return
+        tail = next_power_of_two(count - head)
+        if head >= _BYTES_PER_SHUFFLE and value.dtype.itemsize == 1:
+            (self + head).store(value.slice(head, tail), count - head)
+        else:  # a second store, which may overlap the first
             (self + (count - tail)).store(value.slice(count - tail, tail))

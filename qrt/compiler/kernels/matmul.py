@@ -21,7 +21,7 @@ from qrt.compiler.ir.values import F32, I8
 from qrt.compiler.kernels.elementwise import Sweep, Writer
 from qrt.compiler.kernels.matmul_emitter import MatmulEmitter, Tiling
 from qrt.compiler.kernels.matmul_tiles import MOST_SHARED_ROWS, Walk, choose_tile
-from qrt.compiler.kernels.microkernel import Microkernel
+from qrt.compiler.kernels.microkernel import Microkernel, PairedMicrokernel
 from qrt.compiler.kernels.packing import Pack
 from qrt.compiler.kernels.products import dot_for, weight_zero_point
 from qrt.compiler.memory.views import Buffer, Frame, View, ceil_div
@@ -171,7 +171,7 @@ class Matmul(Writer):
         shares_rows = runs_are_rows and len(runs) <= MOST_SHARED_ROWS and shape[-1] <= isa.lanes
         shared_rows = len(runs) if shares_rows and not (is_int16 or dot.word_terms) else 1
         dots = len(runs) * ceil_div(capacity(run), dot.depth)
-        tile = choose_tile(isa, dot, shape[-3:], dots, shared_rows)
+        tile = choose_tile(isa, dot, shape[-3:], dots, shared_rows, not is_live(self.shape[-1:]))
         walk = Walk.over(runs, run, dot, tile, is_int16)
         # If each weight is read once, memory sets the pace, and bytes are fetched sooner.
         matrices = self.weights.without_repeats().shape[:-2]
@@ -183,7 +183,7 @@ class Matmul(Writer):
         offset = weight_zero_point(self.arithmetic) + excess
         if self.weights.is_constant:
             dot = dot.for_weights(self.weights.without_repeats().values(), offset)
-        return Microkernel(
+        return (PairedMicrokernel if tile.is_paired else Microkernel)(
             isa, dot, tile, walk, offset, self.weights.dtype if stays_bytes else None
         )
 

@@ -6,6 +6,7 @@ import functools
 import math
 import operator
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -37,13 +38,13 @@ from qrt.compiler.kernels.microkernel import (
 from qrt.compiler.kernels.packing import WeightLayout
 from qrt.compiler.kernels.products import Accumulation, ChannelTable, scale_count
 from qrt.compiler.memory.views import Frame, View, ceil_div, dense_strides
-from qrt.compiler.targets.portable import with_sign
-from qrt.graph.extents import capacities, capacity
+from qrt.compiler.targets.portable import in_groups, with_sign
+from qrt.graph.extents import capacities, capacity, is_live
 
 if TYPE_CHECKING:
     from qrt.compiler.kernels.matmul import Matmul
 
-_PREFETCHED_FROM = 128 << 10  # bytes of weights; a model of smaller layers may stay in cache
+_PREFETCHED_FROM = 16 << 10  # bytes of weights; a model of smaller layers may stay in cache
 _CYCLES_PER_MISS = 500
 
 
@@ -110,7 +111,7 @@ class MatmulEmitter:
             x = start_within(x * tile.width, tile.width, self.width)
             corner = [*batch, y, x]
             patches = self._patches(corner)
-            corrections = self._corrections(patches) if self.tiling.excess else None
+            corrections = self._corrections(corner, patches) if self.tiling.excess else None
             first = part * per_part
             last = minimum(first + per_part, k.index(blocks))
             for block in k.range(first, last) if per_part > 1 else [part]:
@@ -176,18 +177,33 @@ class MatmulEmitter:
         self, patches: list[Pointer], lanes: int, carry: list[Value] | None = None
     ) -> Iterator[tuple[Index, Index, list[Pointer]]]:
         """A loop through the patches, `lanes` at a time: the run, the place in it, the pointers."""
-        k, op = self.k, self.op
-        runs = k.table(np.array(op.runs, I64)) if len(op.runs) > 1 else None
-        for run in k.range(0, len(op.runs), 1, carry):
-            offset = (runs + run).load() if runs else op.runs[0]
-            for at in k.range(0, op.run, lanes, carry):
+        for run, offset in self._through_runs(carry):
+            for at in self.k.range(0, self.op.run, lanes, carry):
                 yield run, at, moved(patches, offset + at)
 
-    def _corrections(self, patches: list[Pointer]) -> list[Pointer]:
+    def _through_runs(self, carry: list[Value] | None) -> Iterator[tuple[Index, Index]]:
+        """A loop through a patch's runs: the number of each, and its offset."""
+        k, runs = self.k, self.op.runs
+        offsets = k.table(np.array(runs, I64)) if len(runs) > 1 else None
+        for run in k.range(0, len(runs), 1, carry):
+            yield run, (offsets + run).load() if offsets else runs[0]
+
+    def _corrections(self, corner: Sequence[Index], patches: list[Pointer]) -> list[Pointer]:
         """Each patch's sum times the weights' excess."""
+        k, op = self.k, self.op
+        share = max(next_power_of_two(capacity(op.run)), I32.itemsize)
+        per_register = 1 if is_live([op.run]) else max(k.isa.vector_bytes // share, 1)
+        sums = self._short_sums(corner, share) if per_register > 1 else self._long_sums(patches)
+        scratch = k.scratch(I32, len(patches) + self.lanes)
+        for at, group in enumerate(in_groups(sums, self.lanes // per_register)):
+            totals = reduce_each(group, operator.add, per_register)
+            (scratch + at * self.lanes).store(totals * self.tiling.excess)
+        return [scratch + at for at in range(len(patches))]
+
+    def _long_sums(self, patches: list[Pointer]) -> list[Value]:
+        """A register of partial sums for each patch."""
         k, run = self.k, capacity(self.op.run)
-        dot = k.isa.byte_dot
-        width = self.lanes * dot.depth
+        dot, width = k.isa.byte_dot, k.isa.vector_bytes
         ones = k.table((np.arange(run + width) < run).astype(I8))
         ones += run - self.op.run  # so that they end where a live run does
         sums = [k.constant(0, I32, self.lanes)] * len(patches)
@@ -195,11 +211,23 @@ class MatmulEmitter:
             inputs = (with_sign(source.load(width), dot.input_type) for source in sources)
             weights = (ones + at).load(width)
             sums[:] = [dot.accumulate(total, x, weights) for total, x in zip(sums, inputs)]
-        scratch = k.scratch(I32, len(patches) + self.lanes)
-        for at in range(0, len(patches), self.lanes):
-            totals = reduce_each(sums[at:][: self.lanes], operator.add)
-            (scratch + at).store(totals * self.tiling.excess)
-        return [scratch + at for at in range(len(patches))]
+        return sums
+
+    def _short_sums(self, corner: Sequence[Index], share: int) -> list[Value]:
+        """Where each of a patch's runs fits in `share` bytes, several pixels take one register."""
+        k, op, dot, width = self.k, self.op, self.k.isa.byte_dot, self.k.isa.vector_bytes
+        runs = replace(op.source, shape=(*op.source.shape, op.run), strides=(*op.source.strides, 1))
+        ones = k.constant(np.arange(width) % share < op.run, I8)
+        groups = [
+            [Piece(at * share, op.run, (y, x, 0)) for at, (y, x) in enumerate(pixels)]
+            for pixels in in_groups(self.pixels, width // share)
+        ]
+        sums = [k.constant(0, I32, self.lanes)] * len(groups)
+        for _, offset in self._through_runs(sums):
+            tile = Tile(k, [*corner, offset])
+            inputs = (with_sign(tile.load(runs, own, width), dot.input_type) for own in groups)
+            sums[:] = [dot.accumulate(total, x, ones) for total, x in zip(sums, inputs)]
+        return sums
 
     def _panels(self, batch: Sequence[Index], channel: Index) -> Panels:
         weights, layout = self.tiling.weights, self.tiling.layout

@@ -20,6 +20,7 @@ from qrt.graph.extents import capacity, is_live
 
 MOST_SHARED_ROWS = 5
 _MOST_PIXELS = 16
+_PAIRING_REGISTERS = 2  # for a second pixel's input, and the blend
 INT16_TERMS = 256  # products of int16 and int8 that an int32 is sure to hold
 
 _MOST_UNROLLED = 4
@@ -33,6 +34,7 @@ class TileShape(NamedTuple):
     shared_rows: int  # rows of the window that one iteration takes, so that pixels share inputs
     cycles: float
     is_tight: bool  # LLVM would spill, since it needs every register or takes inputs by element
+    is_paired: bool = False  # whether each two pixels share their last register
 
     @property
     def accumulators(self) -> int:
@@ -40,10 +42,14 @@ class TileShape(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def choose_tile(isa: Isa, dot: Dot, output: Shape, dots: int, shared_rows: int) -> TileShape:
+def choose_tile(
+    isa: Isa, dot: Dot, output: Shape, dots: int, shared_rows: int, may_pair: bool = False
+) -> TileShape:
     """The tile that covers [height, width, channel] in the fewest cycles, for sums of `dots`."""
     height, width, channels = output
     panels, costs, candidates = ceil_div(channels, isa.lanes), isa.costs, []
+    is_half_empty = panels > 1 and 0 < channels % isa.lanes <= isa.lanes // 2
+    may_pair &= is_half_empty and isa.blends_beside_dots
     fits_l1 = panels * dots * dot.pixels * isa.vector_bytes <= costs.l1_bytes
     cycles_per_weight_register = 0 if fits_l1 else isa.vector_bytes / costs.l2_bytes_per_cycle
     for registers in range(1, min(panels, MOST_PANELS_PER_TILE) + 1):
@@ -60,10 +66,13 @@ def choose_tile(isa: Isa, dot: Dot, output: Shape, dots: int, shared_rows: int) 
             if rows * columns > most:
                 continue
             accumulators = ceil_div(rows * columns, dot.pixels) * dot.pixels * registers
+            is_paired = may_pair and registers == panels and rows * columns % 2 == 0
+            is_paired &= accumulators - rows * columns // 2 + _PAIRING_REGISTERS <= spare
+            products = accumulators - is_paired * rows * columns // 2
             inputs = (rows + shared_rows - 1) * columns / shared_rows
             hidden = inputs * costs.hidden_input + weights * costs.hidden_weights
             cycles_per_dot = hidden + max(
-                accumulators * dot.cycles(costs),
+                products * dot.cycles(costs),
                 (inputs + weights) * costs.load,
                 weights * cycles_per_weight_register,
                 costs.dot_latency,
@@ -74,7 +83,7 @@ def choose_tile(isa: Isa, dot: Dot, output: Shape, dots: int, shared_rows: int) 
             count = ceil_div(height, rows) * ceil_div(width, columns) * ceil_div(panels, registers)
             code_penalty = 1 + accumulators / costs.costly_accumulators
             is_tight = dot.by_element or accumulators >= spare
-            tile = TileShape(rows, columns, registers, shared_rows, cycles, is_tight)
+            tile = TileShape(rows, columns, registers, shared_rows, cycles, is_tight, is_paired)
             candidates.append((count * cycles * code_penalty, tile))
     return min(candidates)[1]
 

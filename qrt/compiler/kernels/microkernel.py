@@ -17,7 +17,7 @@ from qrt.compiler.kernels.matmul_tiles import TileShape, Walk
 from qrt.compiler.kernels.packing import WeightLayout
 from qrt.compiler.memory.views import View, ceil_div
 from qrt.compiler.targets import Isa
-from qrt.compiler.targets.portable import Dot, with_sign
+from qrt.compiler.targets.portable import Dot, in_groups, with_sign
 from qrt.graph.extents import capacity
 
 CACHE_LINE = 64  # bytes
@@ -170,8 +170,7 @@ class Microkernel:
         prefetches: Sequence[Prefetch],
     ) -> list[Value]:
         """`count` iterations of the walk. An input that several pixels need is loaded once."""
-        dot, walk, registers = self.dot, self.walk, self.tile.registers
-        sums = dot.joined(initial, registers)
+        walk, sums = self.walk, self._joined(initial)
         offsets = None if walk.is_even else k.table_for(walk, lambda: walk.offsets)
         for iteration in [first] if count == 1 else k.range(first, first + count, 1, sums):
             inputs = moved(
@@ -180,15 +179,25 @@ class Microkernel:
             for prefetch in prefetches:
                 prefetch.emit(k, iteration, capacity(walk.iterations))
             row = weights.first + iteration * (len(walk.deltas) * weights.dot_stride)
-            products = self._products(inputs, weights._replace(first=row))
-            load_weights, loaded = functools.cache(self._load_weights), dict[Pointer, Value]()
-            for (places, element), uses in products.items():
-                x = self._inputs(places, element, loaded)
-                for at, factor in uses:
-                    sums[at] = dot.accumulate(sums[at], x, load_weights(factor))
-                if self.tile.is_tight:  # LLVM would load early, and spill a sum to make room.
-                    k.isa.settle([part for at, _ in uses for part in sums[at].split(k.isa.lanes)])
-        return dot.apart(sums, registers)[: len(initial)]
+            self._add_products(sums, inputs, weights._replace(first=row))
+        return self._apart(sums)[: len(initial)]
+
+    def _joined(self, sums: Sequence[Value]) -> list[Value]:
+        """From sums by pixel and then by register, to those that the loop keeps."""
+        return self.dot.joined(sums, self.tile.registers)
+
+    def _apart(self, sums: Sequence[Value]) -> list[Value]:
+        return self.dot.apart(sums, self.tile.registers)
+
+    def _add_products(self, sums: list[Value], inputs: Sequence[Pointer], weights: Panels) -> None:
+        """Those of one iteration."""
+        load_weights, loaded = functools.cache(self._load_weights), dict[Pointer, Value]()
+        for (places, element), uses in self._products(inputs, weights).items():
+            x = self._inputs(places, element, loaded)
+            for at, factor in uses:
+                sums[at] = self.dot.accumulate(sums[at], x, load_weights(factor))
+            if self.tile.is_tight:  # LLVM would load early, and spill a sum to make room.
+                self.isa.settle([part for at, _ in uses for part in sums[at].split(self.isa.lanes)])
 
     def _products(
         self, inputs: Sequence[Pointer], weights: Panels
@@ -238,6 +247,45 @@ class Microkernel:
         terms = pointer if self.dot.depth == 1 else pointer.view(I32)
         inputs = terms.load().splat(self.isa.lanes).view(pointer.dtype)
         return with_sign(inputs, self.dot.input_type)
+
+
+class PairedMicrokernel(Microkernel):
+    """Where the last register of channels is half empty, two pixels share it.
+
+    A blend of their inputs then takes the place of a dot product. The loop keeps each pair's sums
+    as the first pixel's whole registers, the second's, and the shared one.
+    """
+
+    def _joined(self, sums: Sequence[Value]) -> list[Value]:
+        pixels, half = in_groups(sums, self.tile.registers), self.isa.lanes // 2
+        return [
+            total
+            for (*a, last_a), (*b, last_b) in in_groups(pixels, 2)
+            for total in (*a, *b, concatenate([last_a.slice(0, half), last_b.slice(0, half)]))
+        ]
+
+    def _apart(self, sums: Sequence[Value]) -> list[Value]:
+        whole, lanes = self.tile.registers - 1, self.isa.lanes
+        return [
+            total
+            for *own, shared in in_groups(sums, 2 * whole + 1)
+            for total in (*own[:whole], shared, *own[whole:], shared.slice(lanes // 2, lanes))
+        ]
+
+    def _add_products(self, sums: list[Value], inputs: Sequence[Pointer], weights: Panels) -> None:
+        size, per_pair = self.isa.lanes * self.dot.depth, 2 * self.tile.registers - 1
+        twice, blend = [*range(size // 2)] * 2, [*range(size // 2), *range(3 * size // 2, 2 * size)]
+        for number, delta in enumerate(self.walk.deltas):
+            start = weights.first + number * weights.dot_stride
+            panels = (start + at * weights.panel_stride for at in range(self.tile.registers))
+            *whole, last = map(self._load_weights, panels)
+            factors = [*whole, *whole, last.shuffle(twice)]
+            for pair, places in enumerate(in_groups(inputs, 2)):
+                a, b = (self._broadcast(place + delta) for place in places)
+                terms = [*[a] * len(whole), *[b] * len(whole), a.shuffle(blend, b)]
+                own = slice(pair * per_pair, (pair + 1) * per_pair)
+                sums[own] = map(self.dot.accumulate, sums[own], terms, factors)
+                self.isa.settle(sums[own])
 
 
 def moved(pointers: Sequence[Pointer], by: Index) -> list[Pointer]:

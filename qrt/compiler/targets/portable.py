@@ -93,17 +93,17 @@ class Dot:
     def together(self, by_pixel: Sequence[T]) -> list[tuple[T, ...]]:
         """In the groups that it takes at once. The last pixel repeats to fill its group."""
         repeats = [by_pixel[-1]] * (-len(by_pixel) % self.pixels)
-        return _in_groups([*by_pixel, *repeats], self.pixels)
+        return in_groups([*by_pixel, *repeats], self.pixels)
 
     def joined(self, sums: Sequence[Value], panels: int) -> list[Value]:
         """From sums by pixel and then by panel, to its own: by group of pixels, then by panel."""
-        groups = self.together(_in_groups(sums, panels))
+        groups = self.together(in_groups(sums, panels))
         return [self.reorder(concatenate(own)) for group in groups for own in zip(*group)]
 
     def apart(self, sums: Sequence[Value], panels: int) -> list[Value]:
         """Undoes `joined`, but keeps a repeated last pixel."""
         split = [self.reorder(total).split(total.lanes // self.pixels) for total in sums]
-        return [x for group in _in_groups(split, panels) for pixel in zip(*group) for x in pixel]
+        return [x for group in in_groups(split, panels) for pixel in zip(*group) for x in pixel]
 
     def reorder(self, sums: Value) -> Value:
         """From its pixels' registers side by side to the order that it keeps, or back."""
@@ -116,7 +116,7 @@ class Dot:
         return inputs.view(element).shuffle([number] * lanes).view(inputs.dtype)
 
 
-def _in_groups(items: Sequence[T], size: int) -> list[tuple[T, ...]]:
+def in_groups(items: Sequence[T], size: int) -> list[tuple[T, ...]]:
     return [tuple(items[at : at + size]) for at in range(0, len(items), size)]
 
 
@@ -191,6 +191,7 @@ class Portable:
     spills_small_tiles = False  # whether even a few sums need `settle`
     copies_cost_arithmetic = False  # whether to copy a register takes a dot product's turn
     transposes_neighbours = False  # whether one shuffle zips the even lanes of two registers
+    blends_beside_dots = False  # whether a blend of two registers takes no dot product's turn
     costs = SKYLAKE
 
     matrix_dot: Dot | None = None  # for 8-bit operands of several pixels

@@ -45,6 +45,7 @@ class Avx2(Portable):
     converts_halves = True
     rescales_in_floats = True
     hides_index_arithmetic = True
+    blends_beside_dots = True
 
     def _call(self, instruction: str, dtype: np.dtype, *operands: Value) -> Value:
         """The intrinsic for this vector width, whose result is a register of `dtype`."""
