@@ -34,9 +34,9 @@ qrt.ModelError
 qrt.Outputs(arrays, tensors)
 qrt.Outputs.keys(self)
 qrt.Outputs.real(self, key=0)
-qrt.Prediction(classes=None, rankings=None, boxes=None, poses=None, segments=None, mask=None, \
-values=None, step=None, start=None, end=None, outputs=None, notes=(), warnings=(), picture=None, \
-threshold=0.0)
+qrt.Prediction(classes=None, rankings=None, boxes=None, poses=None, masks=None, segments=None, \
+mask=None, values=None, class_names=None, step=None, start=None, end=None, outputs=None, \
+notes=(), warnings=(), picture=None, threshold=0.0)
 qrt.Prediction.draw(self)
 qrt.Predictor(model, *, labels=None, top=None, threshold=None, decoder=None, resize=None, \
 pixels=None, mean=None, std=None, fps=None, sample_rate=None, window=None, hop=None, \

@@ -9,9 +9,11 @@ from __future__ import annotations
 import importlib
 import json
 import os
+import pickle
 import subprocess
 import sys
 import tempfile
+from itertools import zip_longest
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +24,9 @@ THRESHOLD = 0.3
 # Each looks this far below the threshold, so that a box at the threshold finds its twin.
 MOST_SCORE_GAP = 0.001
 LEAST_OVERLAP, MOST_KEYPOINT_GAP = 0.99, 0.002
+LEAST_MASK_OVERLAP = 0.98
+
+Found = tuple[np.ndarray, np.ndarray | None]  # an object's row, and its mask
 
 
 def use_qrts_kernels() -> None:
@@ -46,18 +51,22 @@ def use_qrts_kernels() -> None:
 
 
 def predict(model: str, destination: str) -> None:
-    """In the peer's Python: for each photo, rows of corners, score, class and any keypoints."""
+    """In the peer's Python: for each photo, rows of corners, score, class and any keypoints, and
+    any masks."""
     use_qrts_kernels()
     from ultralytics import ASSETS, YOLO
 
     detector, found = YOLO(model), {}
     for photo in sorted(ASSETS.glob("*.jpg")):
-        (result,) = detector(photo, conf=THRESHOLD - MOST_SCORE_GAP, verbose=False)
+        (result,) = detector(
+            photo, conf=THRESHOLD - MOST_SCORE_GAP, retina_masks=True, verbose=False
+        )
         columns = [result.boxes.data.numpy()]
         if result.keypoints is not None:
             columns.append(result.keypoints.xyn.flatten(1).numpy())
-        found[str(photo)] = np.hstack(columns).tolist()
-    Path(destination).write_text(json.dumps(found))
+        masks = result.masks.data.numpy() > 0 if result.masks is not None else []
+        found[str(photo)] = list(zip_longest(np.hstack(columns), masks))
+    Path(destination).write_bytes(pickle.dumps(found))
 
 
 def output_of(*command: object, **environment: str) -> str:
@@ -70,14 +79,20 @@ def output_of(*command: object, **environment: str) -> str:
     return child.stdout
 
 
-def qrt_rows(model: Path, photo: str) -> list[list[float]]:
+def qrt_objects(model: Path, photo: str) -> list[Found]:
+    from pycocotools.mask import decode
+
     flags = "--json", "--threshold", THRESHOLD - MOST_SCORE_GAP
     text = output_of(sys.executable, "-m", "qrt", "run", model, photo, *flags)
     (prediction,) = json.loads(text)["predictions"]
     rows = [[*box["pixels"], box["score"], box["index"]] for box in prediction["boxes"]]
     for row, pose in zip(rows, prediction.get("poses", [])):
         row += np.clip([(point["x"], point["y"]) for point in pose], 0, 1).ravel().tolist()
-    return rows
+    masks = [decode(mask) > 0 for mask in prediction.get("masks", [])]
+    # Ultralytics drops a box whose mask is empty.
+    return [
+        (np.array(x), mask) for x, mask in zip_longest(rows, masks) if mask is None or mask.any()
+    ]
 
 
 def overlap(a: np.ndarray, b: np.ndarray) -> float:
@@ -87,39 +102,48 @@ def overlap(a: np.ndarray, b: np.ndarray) -> float:
     return float(shared / union) if a[5] == b[5] else 0.0
 
 
-def gaps(rows: np.ndarray, others: np.ndarray) -> list[tuple[float, float, float]]:
-    """For each row above the threshold: its overlap with the nearest of the others, and how far
-    their scores and keypoints are apart."""
+def mask_overlap(a: np.ndarray | None, b: np.ndarray | None) -> float:
+    return float(a is b) if a is None or b is None else (a & b).sum() / (a | b).sum()
+
+
+def gaps(objects: list[Found], others: list[Found]) -> list[tuple[float, ...]]:
+    """For each object above the threshold: how its box and its mask overlap those of the nearest
+    of the others, and how far their scores and keypoints are apart."""
     found = []
-    for row in (row for row in rows if row[4] >= THRESHOLD):
-        twin = max(others, key=lambda other: overlap(row, other), default=0 * row)
+    for row, mask in (one for one in objects if one[0][4] >= THRESHOLD):
+        twin, its_mask = max(others, key=lambda x: overlap(row, x[0]), default=(0 * row, None))
         keypoints = np.abs(row[6:] - twin[6:]).max(initial=0)
-        found.append((overlap(row, twin), abs(row[4] - twin[4]), keypoints))
+        found.append(
+            (overlap(row, twin), mask_overlap(mask, its_mask), abs(row[4] - twin[4]), keypoints)
+        )
     return found
 
 
 def compare(python: str, model: Path) -> bool:
     """A model that finds nothing proves nothing, so it fails."""
     with tempfile.TemporaryDirectory() as folder:
-        results = Path(folder, "boxes.json")
+        results = Path(folder, "objects.pickle")
         quiet = {"YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false", "YOLO_CONFIG_DIR": folder}
         output_of(python, __file__, model, results, **quiet)
-        peer = json.loads(results.read_text())
+        peer = pickle.loads(results.read_bytes())
     theirs, ours = [], []
-    for photo, rows in peer.items():
-        want, got = np.array(rows), np.array(qrt_rows(model, photo))
+    for photo, want in peer.items():
+        got = qrt_objects(model, photo)
         theirs += gaps(want, got)
         ours += gaps(got, want)
-    overlaps, scores, keypoints = np.transpose(theirs + ours or [(0, 0, 0)])
+    overlaps, masks, scores, keypoints = np.transpose(theirs + ours or [(0, 0, 0, 0)])
+    has_masks = any(mask is not None for want in peer.values() for _, mask in want)
     matches = (
         overlaps.min() >= LEAST_OVERLAP
+        and masks.min() >= LEAST_MASK_OVERLAP
         and scores.max() <= MOST_SCORE_GAP
         and keypoints.max() <= MOST_KEYPOINT_GAP
     )
     print(
         f"{model.name} {'matches' if matches else 'DIFFERS'}: {len(ours)} boxes beside "
         f"{len(theirs)}, IoU from {overlaps.min():.3f}, scores off by {scores.max():.3f}"
-        + (f", keypoints by {keypoints.max():.3f}" if keypoints.any() else ""),
+        + (f", keypoints by {keypoints.max():.3f}" if keypoints.any() else "")
+        + (f", masks' IoU from {masks.min():.3f}" if has_masks else ""),
         flush=True,
     )
     return bool(matches)

@@ -80,6 +80,14 @@ def fit_labels(labels: Mapping[int, str], count: int) -> Mapping[int, str]:
     )
 
 
+def labels_without_background(labels: Mapping[int, str], count: int) -> Mapping[int, str]:
+    """Label maps keep class 0 for the background, which a detector leaves out of its numbers."""
+    for reading in readings_of(labels):
+        if class_count(reading) == count + 1 and (0 not in reading or is_background(reading[0])):
+            return {index - 1: name for index, name in reading.items() if index}
+    return fit_labels(labels, count)
+
+
 def _readings(text: str) -> list[Names]:
     """The likeliest first."""
     text = unicodedata.normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ")

@@ -38,6 +38,9 @@ class Placement:
         """[..., (x, y)] from fractions of the input to fractions of the picture."""
         return (points - np.array([self.left, self.top])) / np.array([self.width, self.height])
 
+    def to_input(self, points: np.ndarray) -> np.ndarray:
+        return points * np.array([self.width, self.height]) + np.array([self.left, self.top])
+
 
 @dataclass(frozen=True)
 class PictureLayout:

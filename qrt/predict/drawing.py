@@ -39,6 +39,12 @@ def draw(picture: Image.Image, prediction: Prediction, threshold: float) -> Imag
     if prediction.mask is not None:
         overlay = _overlay(prediction.mask).resize(canvas.size, Image.Resampling.NEAREST)
         canvas.paste(overlay, mask=overlay)
+    for box, mask in reversed(list(zip(prediction.boxes or [], prediction.masks or []))):
+        corner, patch = mask.patch()
+        if patch.size:
+            canvas.paste(
+                _colour(box.index), corner, Image.fromarray(patch * np.uint8(_MASK_OPACITY))
+            )
     pen = _Pen(canvas)
     for pose in prediction.poses or []:
         pen.pose([point for point in pose if point.score >= threshold])

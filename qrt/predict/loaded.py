@@ -25,7 +25,7 @@ from qrt.io.sources import AliasedInput, Source, find_sources, position_of
 from qrt.io.text import TextInputs
 from qrt.numerics import FLOAT32
 from qrt.predict import origins
-from qrt.predict.decoders import movenet, yolo, yolo_forms
+from qrt.predict.decoders import fomo, movenet, yolo, yolo_forms
 from qrt.predict.first_layer import has_weights, is_folded, scales_in_graph
 from qrt.predict.heads import (
     Head,
@@ -284,6 +284,15 @@ class LoadedModel:
         return self._description.export
 
     @cached_property
+    def is_fomo(self) -> bool:
+        chosen = self.input_options.decoder
+        return chosen == "fomo" or (chosen in (None, "none") and fomo.has_graph(self.graph))
+
+    @cached_property
+    def takes_channels_first(self) -> bool:
+        return any(x.channels_first for x in map(PictureLayout.of, self.inputs) if x)
+
+    @cached_property
     def _description(self) -> _Description:
         """It is of the first graph only. Arrays run well without it."""
         metadata = None
@@ -331,6 +340,8 @@ class LoadedModel:
         shapes, size = [x.shape for x in self.outputs], (layout.height or 0, layout.width or 0)
         if chosen == "yolo" or (chosen is None and yolo_forms.has_shapes(shapes, size)):
             return yolo.NORMALIZATION, "letterbox"
+        if self.is_fomo:
+            return fomo.NORMALIZATION, "crop"
         if movenet.has_shapes(shapes) and tensor.dtype.kind == "f":
             return movenet.NORMALIZATION, "stretch"
         if origins.is_from_teachable_machine(self.graph):

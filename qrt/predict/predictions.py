@@ -15,7 +15,10 @@ from qrt.runtime.values import Outputs, to_real
 if TYPE_CHECKING:
     from PIL.Image import Image
 
+    from qrt.predict.masks import Mask
+
 Labels = Mapping[int, str]
+ClassNames = tuple[str | None, ...]  # for each of a model's classes, its label if it has one
 
 _SHOWN_VALUES = 8
 
@@ -92,9 +95,11 @@ class Prediction:
     rankings: list[Ranking] | None = None  # if several outputs have labels of their own
     boxes: list[Box] | None = None
     poses: list[list[Keypoint]] | None = None  # in the order of the boxes, if there are any
+    masks: list[Mask] | None = None  # of the objects, in the order of the boxes
     segments: list[Class] | None = None
     mask: np.ndarray | None = field(default=None, repr=False)  # each pixel's class
     values: list[Value] | None = None
+    class_names: ClassNames | None = field(default=None, repr=False)  # if a detector shows them
 
     # The rest is about the run, and is added after decoding.
     step: int | None = None  # the number of the frame or window

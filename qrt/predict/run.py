@@ -16,6 +16,7 @@ from qrt.io.pixel_scales import flags_of, names_of
 from qrt.io.samples import Sample, TextStep
 from qrt.predict import decoders
 from qrt.predict.agreement import Answer
+from qrt.predict.decoders import fomo
 from qrt.predict.decoders.base import DEFAULT_THRESHOLD, Run
 from qrt.predict.heads import Head
 from qrt.predict.loaded import LoadedModel
@@ -67,18 +68,21 @@ class Result:
 
     def record(self) -> dict[str, Any]:
         """What is worth keeping as JSON."""
-        predictions = [
-            {kind: found for kind, found in vars(prediction).items() if isinstance(found, list)}
-            for prediction in self.predictions
-        ]
         step = vars(self.sample.step) if self.sample.step else {}
         return {
             **{key: value for key, value in step.items() if value is not None},
-            "predictions": predictions,
+            "predictions": list(map(_record_of, self.predictions)),
             "outputs": self.summaries,
             "notes": self.sample.notes,
             "warnings": self.warnings,
         }
+
+
+def _record_of(prediction: Prediction) -> dict[str, Any]:
+    lists = {kind: found for kind, found in vars(prediction).items() if isinstance(found, list)}
+    if prediction.masks:
+        lists["masks"] = [mask.record() for mask in prediction.masks]
+    return lists
 
 
 def run_steps(model: LoadedModel, files: Files) -> Iterator[tuple[Sample, list[np.ndarray]]]:
@@ -148,8 +152,10 @@ def _answer(
         labelled(model.heads, options.labels),
         list(map(to_real, outputs, model.outputs)),
         size=picture_size(model, sample),
+        channels_first=model.takes_channels_first,
         placement=sample.placement,
         export=model.export,
+        is_fomo=model.is_fomo,
         decoder=model.input_options.decoder,
         top=options.top,
         threshold=box_threshold(model, options),
@@ -175,7 +181,8 @@ def labelled(heads: Sequence[Head], labels: Labels | None) -> Sequence[Head]:
 
 
 def box_threshold(model: LoadedModel, options: ReportOptions) -> float:
-    choices = options.threshold, *(head.threshold for head in model.heads), DEFAULT_THRESHOLD
+    usual = fomo.THRESHOLD if model.is_fomo else DEFAULT_THRESHOLD
+    choices = options.threshold, *(head.threshold for head in model.heads), usual
     return next(choice for choice in choices if choice is not None)
 
 

@@ -7,7 +7,7 @@ prediction for each sample, or None if the outputs are not of its kind.
 from __future__ import annotations
 
 from qrt.errors import OptionError
-from qrt.predict.decoders import classes, mask, movenet, ssd, values, yolo
+from qrt.predict.decoders import classes, fomo, mask, movenet, ssd, values, yolo
 from qrt.predict.decoders.base import Run
 from qrt.predict.predictions import Prediction
 
@@ -17,6 +17,7 @@ DECODERS = {
     "ssd": ssd.decode,
     "yolo": yolo.decode,
     "movenet": movenet.decode,
+    "fomo": fomo.decode,
     "mask": mask.decode,
     "classes": classes.decode,
     "none": lambda run: [],

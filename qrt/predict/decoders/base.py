@@ -10,7 +10,7 @@ import numpy as np
 from qrt.format.ultralytics import Export
 from qrt.io.picture_layout import Placement
 from qrt.predict.heads import Head
-from qrt.predict.predictions import Box, Keypoint, Labels
+from qrt.predict.predictions import Box, ClassNames, Keypoint, Labels
 
 DEFAULT_TOP = 5
 DEFAULT_THRESHOLD = 0.3
@@ -31,8 +31,10 @@ class Run:
     heads: Sequence[Head]
     outputs: Sequence[np.ndarray]  # real values
     size: tuple[int, int] | None = None  # the height and width of the input, if it is a picture
+    channels_first: bool = False  # of that input
     placement: Placement | None = None  # of the picture file, if one was given
     export: Export | None = None
+    is_fomo: bool = False  # by its graph
     decoder: str | None = None  # the one that the user chose
     top: int | None = None
     threshold: float = DEFAULT_THRESHOLD
@@ -58,3 +60,7 @@ class Run:
         names = dict(enumerate(COCO_KEYPOINTS)) if len(points) == len(COCO_KEYPOINTS) else {}
         found = enumerate(zip(self.in_picture(points).tolist(), scores.tolist()))
         return [Keypoint(at, names.get(at), score, x, y) for at, ((x, y), score) in found]
+
+
+def class_names(labels: Labels, count: int | None) -> ClassNames | None:
+    return tuple(map(labels.get, range(count))) if count else None

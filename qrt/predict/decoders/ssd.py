@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from qrt.io.labels import class_count, fit_labels, is_background, readings_of
-from qrt.predict.decoders.base import Run
+from qrt.io.labels import labels_without_background
+from qrt.predict.decoders.base import Run, class_names
 from qrt.predict.heads import SSD_OPERATOR
-from qrt.predict.predictions import Labels, Prediction
+from qrt.predict.predictions import Prediction
 
 _BOXES, _CLASSES, _SCORES, _COUNT = range(4)
 
@@ -22,7 +22,7 @@ def decode(run: Run) -> list[Prediction] | None:
     heads = [run.heads[found[position]] for position in (_CLASSES, _SCORES, _BOXES, _COUNT)]
     labels = next((head.labels for head in heads if head.labels), {})
     if count := heads[0].class_count:
-        labels = _without_background(labels, count)
+        labels = labels_without_background(labels, count)
     scorer = next((head for head in heads if head.calibration), heads[0])
     predictions = []
     for edges, classes, scores, found_count in zip(*(run.outputs[found[at]] for at in range(4))):
@@ -36,13 +36,5 @@ def decode(run: Run) -> list[Prediction] | None:
         ]
         kept.sort(key=lambda at: -scores[at])
         boxes = [run.box(int(classes[at]), labels, scores[at], corners[at]) for at in kept]
-        predictions.append(Prediction(boxes=boxes))
+        predictions.append(Prediction(boxes=boxes, class_names=class_names(labels, count)))
     return predictions
-
-
-def _without_background(labels: Labels, count: int) -> Labels:
-    """Label maps keep class 0 for the background, which the operator leaves out of its numbers."""
-    for reading in readings_of(labels):
-        if class_count(reading) == count + 1 and (0 not in reading or is_background(reading[0])):
-            return {index - 1: name for index, name in reading.items() if index}
-    return fit_labels(labels, count)

@@ -8,19 +8,20 @@ import numpy as np
 
 from qrt.errors import InputError
 from qrt.io.labels import class_count, fit_labels, is_background
-from qrt.io.picture_layout import Normalization
-from qrt.predict.decoders.base import Run
+from qrt.io.picture_layout import Normalization, Placement
+from qrt.predict.decoders.base import Run, class_names
 from qrt.predict.decoders.yolo_forms import (
     EDGES,
     MOST_BOXES,
     HeadForm,
     as_rows,
     corners_of,
+    find_prototypes,
     form_of,
     has_shapes,
-    mask_channels,
 )
-from qrt.predict.predictions import Labels, Prediction
+from qrt.predict.masks import Mask
+from qrt.predict.predictions import ClassNames, Labels, Prediction
 
 NORMALIZATION = Normalization((0,), (255,), "YOLO's convention")
 
@@ -35,6 +36,7 @@ class _Detections(NamedTuple):
     scores: np.ndarray
     classes: np.ndarray
     keypoints: np.ndarray  # [count, keypoints, (x, y) and perhaps a score]
+    coefficients: np.ndarray  # [count, prototypes]
 
     def take(self, indices: np.ndarray) -> _Detections:
         return _Detections(*(field[indices] for field in self))
@@ -52,7 +54,8 @@ def decode(run: Run) -> list[Prediction] | None:
     if len(found) != 1 or not all(shapes[found[0]]) or (export and export.task not in _TASKS):
         return None
     head, tables = run.heads[found[0]], as_rows(run.outputs[found[0]].astype(np.float32), run.size)
-    masks = mask_channels(shapes, run.size)
+    prototypes = _prototypes(run, run.size)
+    masks = 0 if prototypes is None else prototypes.shape[-1]
     form = form_of(tables[0], head, run.size, masks, export)
     if form is None:
         if export:
@@ -64,14 +67,25 @@ def decode(run: Run) -> list[Prediction] | None:
     if form.task == "obb":
         run.warnings.append("YOLO's rotated boxes are not decoded, so these are its numbers")
         return []
-    if masks:
-        run.warnings.append("YOLO's masks are not decoded, only its boxes")
-    samples = [_detections(table, form, run.size).best_first(run.threshold) for table in tables]
+    samples = [_detections(x, form, run.size, masks).best_first(run.threshold) for x in tables]
     if form.classes is not None and not (export and export.is_detr):
         samples = list(map(_suppress, samples))
     count = form.classes or len(export.names if export else ())
     labels = fit_labels(head.labels, count or _least_class_count(tables, head.labels))
-    return [_prediction(run, each, labels, form) for each in samples]
+    names = class_names(labels, count or class_count(labels))
+    predictions = [_prediction(run, each, labels, form, names) for each in samples]
+    if prototypes is not None:
+        placement = run.placement or Placement(run.size[::-1])
+        for prediction, each, own in zip(predictions, samples, prototypes):
+            pairs = zip(each.coefficients, run.in_picture(each.corners).clip(0, 1))
+            prediction.masks = [Mask(own, *pair, placement) for pair in pairs]
+    return predictions
+
+
+def _prototypes(run: Run, size: tuple[int, int]) -> np.ndarray | None:
+    """A segmenter's, as [samples, height, width, channels]."""
+    place = find_prototypes([real.shape for real in run.outputs], size, run.channels_first)
+    return np.moveaxis(run.outputs[place[0]], place[1], -1) if place else None
 
 
 def _least_class_count(tables: np.ndarray, labels: Labels) -> int:
@@ -80,7 +94,9 @@ def _least_class_count(tables: np.ndarray, labels: Labels) -> int:
     return max(named, round(float(tables[..., EDGES + 1].max())) + 1)
 
 
-def _detections(table: np.ndarray, form: HeadForm, size: tuple[int, int]) -> _Detections:
+def _detections(
+    table: np.ndarray, form: HeadForm, size: tuple[int, int], masks: int
+) -> _Detections:
     """Each row's best class, with its box and keypoints in fractions of the input."""
     table = table[table[:, :EDGES].any(axis=1)]
     values, extras = table[:, EDGES : form.extras_start], table[:, form.extras_start :]
@@ -95,7 +111,7 @@ def _detections(table: np.ndarray, form: HeadForm, size: tuple[int, int]) -> _De
     keypoints = extras[:, : count * each].reshape(len(table), count, each).copy()
     if count:
         keypoints[..., :2] /= _unit(keypoints[..., :2].mean(axis=1), size)
-    return _Detections(corners, scores, classes, keypoints)
+    return _Detections(corners, scores, classes, keypoints, table[:, table.shape[1] - masks :])
 
 
 def _unit(points: np.ndarray, size: tuple[int, int]) -> np.ndarray:
@@ -120,14 +136,16 @@ def _suppress(found: _Detections) -> _Detections:
     return found.take(np.array(kept, np.intp))
 
 
-def _prediction(run: Run, found: _Detections, labels: Labels, form: HeadForm) -> Prediction:
+def _prediction(
+    run: Run, found: _Detections, labels: Labels, form: HeadForm, names: ClassNames | None
+) -> Prediction:
     corners = run.in_picture(found.corners).clip(0, 1)
     boxes = [
         run.box(int(index), labels, score, each)
         for index, score, each in zip(found.classes, found.scores, corners)
     ]
     if form.task != "pose":
-        return Prediction(boxes=boxes)
+        return Prediction(boxes=boxes, class_names=names)
     points, has_scores = found.keypoints[..., :2], form.keypoints[1] > 2
     scores = found.keypoints[..., 2] if has_scores else np.ones(points.shape[:2])
-    return Prediction(boxes=boxes, poses=list(map(run.pose, points, scores)))
+    return Prediction(boxes=boxes, poses=list(map(run.pose, points, scores)), class_names=names)

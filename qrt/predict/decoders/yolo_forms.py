@@ -15,7 +15,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import takewhile
+from itertools import product, takewhile
 
 import numpy as np
 
@@ -29,6 +29,7 @@ MOST_BOXES = 300  # an end-to-end head has a row for each anchor, up to this man
 
 _FINISHED_WIDTH = EDGES + 2  # with a score and a class
 _GRIDS = (8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32)  # their strides
+_PROTOTYPE_STRIDES = 4, 2  # half that of the finest grid
 _V5_ANCHORS_PER_CELL = 3
 _COCO_POSE = 17, 3
 _CONFIDENT = 0.5
@@ -57,7 +58,8 @@ class HeadForm:
 def has_shapes(shapes: Sequence[Shape], size: tuple[int, int]) -> bool:
     """For a model without metadata: a row for each anchor of the grids, or 300 finished ones."""
     heads = [shape for shape in shapes if len(shape) == 3]
-    masks = mask_channels(shapes, size)
+    place = find_prototypes(shapes, size)
+    masks = shapes[place[0]][place[1]] if place else 0
     if len(heads) != 1 or len(shapes) != 1 + bool(masks):
         return False
     for rows, width in heads[0][1:], heads[0][:0:-1]:
@@ -69,13 +71,19 @@ def has_shapes(shapes: Sequence[Shape], size: tuple[int, int]) -> bool:
     return False
 
 
-def mask_channels(shapes: Sequence[Shape], size: tuple[int, int]) -> int:
-    """A segmenter's second output has its masks' prototypes, at a quarter of the input's size."""
-    quarter = size[0] // 4, size[1] // 4
-    for shape in shapes:
-        if len(shape) == 4 and quarter in (shape[1:3], shape[2:]):
-            return shape[3] if shape[1:3] == quarter else shape[1]
-    return 0
+def find_prototypes(
+    shapes: Sequence[Shape], size: tuple[int, int], channels_first: bool = False
+) -> tuple[int, int] | None:
+    """Which output has the prototypes of a segmenter's masks, and the axis of their channels.
+
+    Where either axis fits, as in [1, 32, 32, 32], they are laid out as the input is.
+    """
+    for stride, (at, shape) in product(_PROTOTYPE_STRIDES, enumerate(shapes)):
+        for axis in (1, 3) if channels_first else (3, 1):
+            sides = shape[1:axis] + shape[axis + 1 :]
+            if len(shape) == 4 and sides == (size[0] // stride, size[1] // stride):
+                return at, axis
+    return None
 
 
 def as_rows(output: np.ndarray, size: tuple[int, int]) -> np.ndarray:
