@@ -144,7 +144,8 @@ PLAN_FLAGS = "--compiled --precision"
 FLAGS = {
     "run": f"{RUN_FLAGS} {PLAN_FLAGS} --labels --top --threshold --values --output --dequantize "
     "--draw --resume --scheduler --decoder --hop --window --fps",
-    "eval": f"{RUN_FLAGS} {PLAN_FLAGS} --labels --plot --scheduler --target --task",
+    "eval": f"{RUN_FLAGS} {PLAN_FLAGS} --labels --plot --scheduler --target --task "
+    "--threshold --decoder",
     "generate": "--help --json --no-jit --threads --tokenizer --context --system --raw "
     "--max-tokens --compiled --temperature --top-k --top-p --seed --repetition-penalty --stop "
     "--precision --thinking --no-thinking --json-schema --template",

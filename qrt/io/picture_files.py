@@ -69,6 +69,14 @@ def open_frames(data: bytes) -> tuple[int, Iterator[Image]]:
     return len(numbers), map(frame, numbers)
 
 
+def orientation_of(data: bytes) -> int:
+    """EXIF's, which is 1 for a picture that is stored upright."""
+    from PIL import Image
+
+    with _decoding():
+        return Image.open(io.BytesIO(data), formats=_formats(data)).getexif().get(_ORIENTATION, 1)
+
+
 def is_picture(value: object) -> TypeGuard[Image]:
     """Without importing Pillow, which a program that has a picture has done."""
     return "PIL.Image" in sys.modules and isinstance(value, sys.modules["PIL.Image"].Image)

@@ -85,13 +85,17 @@ def box_overlaps(first: Sequence[Box], second: Sequence[Box]) -> np.ndarray:
         np.reshape([(x.left, x.top, x.right, x.bottom, x.index) for x in boxes], (-1, 5))
         for boxes in (first, second)
     )
+    return overlaps(a[:, :4], b[:, :4]) * (a[:, None, 4] == b[:, 4])
+
+
+def overlaps(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Intersection over union for each pair of rows, which have a left, top, right and bottom."""
     a, b = a[:, None], b[None]
     sides = np.minimum(a[..., 2:4], b[..., 2:4]) - np.maximum(a[..., :2], b[..., :2])
     shared = sides.clip(0).prod(-1)
     union = sum((x[..., 2:4] - x[..., :2]).clip(0).prod(-1) for x in (a, b)) - shared
     # Boxes that lie wholly outside the picture have no area to differ by.
-    overlaps = np.divide(shared, union, out=np.ones_like(shared), where=union > 0)
-    return overlaps * (a[..., 4] == b[..., 4])
+    return np.divide(shared, union, out=np.ones_like(shared), where=union > 0)
 
 
 def _is_near(a: Keypoint, b: Keypoint, threshold: float) -> bool:

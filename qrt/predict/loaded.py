@@ -28,6 +28,7 @@ from qrt.predict import origins
 from qrt.predict.decoders import fomo, movenet, yolo, yolo_forms
 from qrt.predict.first_layer import has_weights, is_folded, scales_in_graph
 from qrt.predict.heads import (
+    SSD_OPERATOR,
     Head,
     UnreadableCalibration,
     calibration_of,
@@ -287,6 +288,14 @@ class LoadedModel:
     def is_fomo(self) -> bool:
         chosen = self.input_options.decoder
         return chosen == "fomo" or (chosen in (None, "none") and fomo.has_graph(self.graph))
+
+    @property
+    def is_detector(self) -> bool:
+        """As far as that shows without a run."""
+        if self.export:
+            return self.export.task in ("detect", "segment", "pose")
+        is_yolo = any(self.convention(x) == (yolo.NORMALIZATION, "letterbox") for x in self.inputs)
+        return is_yolo or self.is_fomo or any(x.operator == SSD_OPERATOR for x in self.heads)
 
     @cached_property
     def takes_channels_first(self) -> bool:

@@ -111,6 +111,24 @@ def narrowed_by_labels(
         left, outsiders, count = _survivors(dict(zip(tried, trials)), left), [], len(read_well)
     if not count or (left == [port.scale] and not port.rivals):
         return model
+    return _with_scales_left(model, left, count)
+
+
+def narrowed_by_errors(
+    model: LoadedModel, errors_of: Callable[[LoadedModel], np.ndarray]
+) -> LoadedModel:
+    """Likewise, by any measure that gives an error for each labelled picture."""
+    port = model.ports[0]
+    if not port.rivals:
+        return model
+    trials = {x: _Trial(errors_of(model.with_scales({0: (x,)}))) for x in port.scales}
+    count = len(trials[port.scale].errors)
+    if not count or any(len(trial.errors) != count for trial in trials.values()):
+        return model
+    return _with_scales_left(model, _survivors(trials, port.scales), count)
+
+
+def _with_scales_left(model: LoadedModel, left: Sequence[Normalization], count: int) -> LoadedModel:
     origin = f"{count} labelled picture{'s' * (count > 1)}"
     if len(left) > 1:
         origin += f", which leave {names_of(left[1:])} open"

@@ -1,24 +1,28 @@
-"""Score classifiers on labelled data, side by side.
+"""Score classifiers or detectors on labelled data, side by side.
 
 DATA is a folder with a folder for each class, a CSV of files or features with labels, or an .npz
 with the samples as x and the labels as y. Text may also have a file for each class,
-or be a table of texts and labels.
+or be a table of texts and labels. For detectors, it is a COCO JSON or a YOLO folder.
 """
 
 from __future__ import annotations
 
 import argparse
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from qrt.cli import options, terminal
+from qrt.cli.eval_detectors import score_detectors
 from qrt.cli.eval_targets import score_estimators
 from qrt.cli.jobs import Remarks
-from qrt.errors import naming
+from qrt.errors import InputError, naming
+from qrt.io import detection
 from qrt.io.charts import check_chart
 from qrt.io.datasets import Dataset, read_dataset
 from qrt.io.files import check_destination
 from qrt.io.labels import read_labels
+from qrt.predict.detector_scoring import THRESHOLD
 from qrt.predict.estimating import wanted_by
 from qrt.predict.loaded import LoadedModel
 from qrt.predict.predictions import Labels
@@ -30,6 +34,7 @@ qrt eval mobilenet.tflite photos/
 qrt eval float.tflite int8.tflite test.npz --plot confusion.png
 qrt eval keywords.tflite clips/labels.csv --labels words.txt
 qrt eval sentiment.tflite reviews.csv --tokenizer tokenizer.json
+qrt eval yolo_float.tflite yolo_int8.tflite annotations/instances_val.json
 """
 
 _MOST_CLASSES, _MOST_CONFUSIONS, _MOST_EXAMPLES = 20, 5, 5
@@ -37,22 +42,33 @@ _MOST_CLASSES, _MOST_CONFUSIONS, _MOST_EXAMPLES = 20, 5, 5
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("models", nargs="+", type=Path, metavar="MODEL", help="a classifier")
-    add("data", type=Path, metavar="DATA", help="a folder, .csv or .npz")
+    add("models", nargs="+", type=Path, metavar="MODEL", help="a classifier or a detector")
+    add("data", type=Path, metavar="DATA", help="a folder, .csv, .npz, COCO .json or data.yaml")
     add("--labels", type=Path, metavar="FILE", help="one a line (default: each model's own)")
     add("--plot", type=Path, metavar="FILE", help="draw the confusion matrix: .png, .svg or .pdf")
     add("--scheduler", metavar="ADDRESS", help="run on this Dask cluster")
     options.add_label_options(parser)
+    add = parser.add_argument_group("detectors").add_argument
+    summary = f"the least for a box (default: {THRESHOLD})"
+    add("--threshold", type=options.number, metavar="SCORE", help=summary)
+    add("--decoder", choices=["yolo", "fomo"], help="for outputs that do not show their kind")
     options.add_input_options(parser)
     options.add_model_options(parser)
 
 
 def main(arguments: argparse.Namespace) -> int:
-    chosen = options.model_options(arguments), options.input_options(arguments)
+    reading = replace(options.input_options(arguments), decoder=arguments.decoder)
+    chosen = options.model_options(arguments), reading
     models = scaled_alike([LoadedModel(path, *chosen) for path in arguments.models])
     labels = arguments.labels and read_labels(arguments.labels)
     remarks = Remarks()
-    scored, count = _score_labelled(arguments, models, labels, remarks)
+    are_detectors = any(model.is_detector for model in models)
+    if are_detectors or arguments.data.suffix.lower() in detection.SUFFIXES:
+        scored, count = score_detectors(arguments, models, labels, remarks)
+    elif arguments.threshold is not None:
+        raise InputError("--threshold is for detectors, and these models are none")
+    else:
+        scored, count = _score_labelled(arguments, models, labels, remarks)
     if remarks.failed:
         terminal.tell(f"{scored} scored, {count - scored} failed")
     return 1 if remarks.failed else 0

@@ -21,6 +21,7 @@ from qrt.io.arrays import fit_shape, fit_type
 from qrt.io.batches import samples_in
 from qrt.io.classes import class_numbers
 from qrt.io.datasets import Dataset, IsText, feature_rows, is_labelled, read_dataset
+from qrt.io.detection import is_detection_data, read_detection_data
 from qrt.io.files import describe
 from qrt.io.inputs import Files, read_steps
 from qrt.io.picture_layout import Normalization
@@ -32,13 +33,15 @@ from qrt.io.targets import Wanted
 from qrt.io.text_files import may_be_text
 from qrt.optimize.quantizing.samples import Arrays, Progress, Samples
 from qrt.predict.decoders.classes import class_count, class_outputs
+from qrt.predict.detector_scoring import narrowed_by_objects
 from qrt.predict.job import Input
 from qrt.predict.loaded import LoadedModel
-from qrt.predict.scaling import narrowed_by_labels, require_agreement
+from qrt.predict.scaling import narrowed_by_labels, require_agreement, spread
 from qrt.runtime.values import as_array
 
 _MOST_COMPILED_SHAPES = 2  # compiling does not pay where the shapes keep changing
 _ANY_LABELS = Wanted(needs_task=False)
+_MOST_ANNOTATED = 500  # pictures: a detector's data may have 100,000, and each is kept decoded
 
 
 @dataclass
@@ -126,7 +129,10 @@ def _inputs(
     model: LoadedModel, names: Sequence[str | Path], reading: Reading
 ) -> tuple[Sequence[Port], Sequence[Input]]:
     """Labelled data is read as `qrt train` reads it, and anything else as `qrt run` does."""
-    with naming(path := Path(names[0])):
+    path = Path(names[0])
+    if len(names) == 1 and model.ports[0].scales and is_detection_data(path):
+        return _annotated_pictures(model, path, reading)
+    with naming(path):
         is_dataset = len(names) == 1 and path.is_file() and is_labelled(path, len(model.inputs))
     is_text = model.text.takes if model.text else None
     if is_dataset or (len(names) == 1 and is_text and _is_table_with_splits(path, is_text)):
@@ -154,6 +160,21 @@ def _inputs(
     require_agreement(model, sources)
     # Only in labelled data is a row of uint8 a picture.
     return [replace(port, stored=True) for port in model.ports], sources
+
+
+def _annotated_pictures(
+    model: LoadedModel, path: Path, reading: Reading
+) -> tuple[Sequence[Port], Sequence[Input]]:
+    data = read_detection_data(path, "train")
+    reading.files += [*data.files, *(picture.path for picture in data.pictures)]
+    pictures = spread(data.pictures, _MOST_ANNOTATED)
+    reading.notes |= dict.fromkeys(data.notes)
+    if len(pictures) < len(data.pictures):
+        reading.notes[f"{len(pictures)} of its {len(data.pictures)} pictures are used"] = None
+    if model.is_detector and any(picture.objects for picture in pictures):
+        model = narrowed_by_objects(model, pictures)
+    require_agreement(model, pictures)
+    return model.ports, pictures
 
 
 def _is_table_with_splits(path: Path, is_text: IsText) -> bool:

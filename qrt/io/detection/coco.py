@@ -1,0 +1,186 @@
+"""COCO's JSON, in the folders that COCO, Roboflow, CVAT and others put it in."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from qrt.errors import InputError
+from qrt.io import sources
+from qrt.io.detection.annotations import (
+    Annotation,
+    DetectionData,
+    Picture,
+    Readers,
+    Size,
+    plain_name,
+)
+from qrt.io.files import decode
+from qrt.io.splits import Split, split_of
+
+_KEY = re.compile(r'"(images|annotations|categories)"\s*:\s*\[')
+_SNIFFED_BYTES = 1 << 16
+_MOST_SNIFFED = 32  # a folder with more JSON files holds samples
+_MOST_PROBED = 200  # pictures, to find the folder that has them
+_PICTURE_FOLDERS = ("images", "data", "JPEGImages")
+
+
+def is_file(path: Path) -> bool:
+    if path.suffix.lower() != ".json" or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return bool(_KEY.search(decode(file.read(_SNIFFED_BYTES), errors="ignore")))
+
+
+def files_in(folder: Path) -> list[Path]:
+    """In the folder itself, in its annotations/, or in the folders of its splits."""
+    inner = [x for x in sources.folders_in(folder) if x.name == "annotations" or split_of(x.name)]
+    found = []
+    for holder in folder, *inner:
+        files = [x for x in sources.visible(holder) if x.suffix.lower() == ".json"]
+        found += filter(is_file, files[:_MOST_SNIFFED])
+    # COCO has captions and keypoints beside these.
+    return [file for file in found if file.name.startswith("instances")] or found
+
+
+def readers(files: Sequence[Path]) -> Readers:
+    by_split: dict[Split | None, list[Path]] = defaultdict(list)
+    for file in files:
+        by_split[_split_of(file) if len(files) > 1 else None].append(file)
+    return {split: partial(_read_only_one, each) for split, each in by_split.items()}
+
+
+def _split_of(file: Path) -> Split | None:
+    return split_of(file.stem) or split_of(file.absolute().parent.name)
+
+
+def _read_only_one(files: Sequence[Path]) -> DetectionData:
+    if len(files) > 1:
+        raise InputError(f"it has {sources.some_of(list(map(str, files)))}: name one of them")
+    return read(files[0])
+
+
+def read(path: Path) -> DetectionData:
+    try:
+        content = json.loads(decode(path.read_bytes()))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise InputError(f"it is not JSON: {error}") from error
+    if not (isinstance(content, dict) and content.get("images")):
+        raise InputError("it lists no 'images', so it is not COCO's JSON of annotations")
+    categories = list(_entries(content, "categories", _category))
+    images = _by_id(list(_entries(content, "images", _image)), "images")
+    objects: dict[object, list[Annotation]] = {key: [] for key in images}
+    for image, annotation in _entries(content, "annotations", _annotation):
+        if image not in objects:
+            raise InputError(f"an annotation is of image {image!r}, which 'images' does not list")
+        objects[image].append(annotation)
+    names = _names(categories, objects)
+    # pycocotools breaks ties between scores in the order of the ids.
+    order = sorted(images, key=lambda key: (isinstance(key, str), key))
+    paths = _located(path, [images[key][0] for key in order])
+    pictures = [Picture(file, objects[key], images[key][1]) for key, file in zip(order, paths)]
+    return DetectionData(pictures, names, files=[path])
+
+
+def _entries(content: dict[str, Any], key: str, parse: Callable[[Any], Any]) -> Iterator[Any]:
+    entries = content.get(key) or []
+    if not isinstance(entries, list):
+        raise InputError(f"its {key!r} must be a list")
+    for at, entry in enumerate(entries):
+        try:
+            yield parse(entry)
+        except KeyError as error:
+            raise InputError(f"{key}[{at}] has no {error}") from error
+        except (TypeError, ValueError, AttributeError, OverflowError) as error:
+            raise InputError(f"{key}[{at}] is not as COCO has it: {error}") from error
+
+
+def _id(value: object) -> int | str:
+    """Some tools write the same id as a number in one place and as text in another."""
+    return int(text) if (text := str(value).removesuffix(".0")).isdecimal() else str(value)
+
+
+def _category(entry: dict[str, Any]) -> tuple[int, tuple[str, object]]:
+    return int(entry["id"]), (str(entry.get("name", "")), entry.get("supercategory"))
+
+
+def _image(entry: dict[str, Any]) -> tuple[int | str, tuple[str, Size | None]]:
+    size = float(entry.get("width") or 0), float(entry.get("height") or 0)
+    return _id(entry["id"]), (entry["file_name"].replace("\\", "/"), size if all(size) else None)
+
+
+def _annotation(entry: dict[str, Any]) -> tuple[int | str, Annotation]:
+    box = [float(value) for value in entry["bbox"]]
+    if len(box) != 4 or not all(map(math.isfinite, box)) or min(box[2:]) < 0:
+        raise ValueError(f"its bbox must be [left, top, width, height], and is {entry['bbox']}")
+    left, top, width, height = box
+    area, is_crowd = float(entry.get("area") or 0) or None, bool(int(entry.get("iscrowd") or 0))
+    annotation = Annotation(int(entry["category_id"]), left, top, width, height, area, is_crowd)
+    return _id(entry["image_id"]), annotation
+
+
+def _by_id(pairs: Sequence[tuple[Any, Any]], what: str) -> dict[Any, Any]:
+    found: dict[Any, Any] = {}
+    for key, value in pairs:
+        if found.setdefault(key, value) != value:
+            raise InputError(f"two of its {what} have the id {key!r}: give each its own")
+    return found
+
+
+def _names(
+    categories: Sequence[tuple[int, tuple[str, object]]], objects: dict[object, list[Annotation]]
+) -> dict[int, str | None]:
+    """Without the parent of all classes, which Roboflow lists ahead of them."""
+    declared = _by_id(categories, "categories")
+    used = {one.category for each in objects.values() for one in each}
+    if not declared:
+        return dict.fromkeys(sorted(used))
+    if unknown := used - declared.keys():
+        raise InputError(
+            f"an annotation has category {min(unknown)}, which 'categories' does not list"
+        )
+    parents = {plain_name(str(parent)) for name, parent in declared.values() if parent != name}
+    first = min(declared)
+    others = {plain_name(name) for key, (name, _) in declared.items() if key != first}
+    if first not in used and plain_name(declared[first][0]) in parents | others:
+        del declared[first]
+    return {key: declared[key][0] or None for key in sorted(declared)}
+
+
+def _located(path: Path, names: Sequence[str]) -> list[Path]:
+    """In the folder that has most of them. A name may start with another machine's folders."""
+    folders = list(dict.fromkeys(_picture_folders(path)))
+    parts = [PurePosixPath(name).parts for name in names]
+    probed = parts[:: math.ceil(len(parts) / _MOST_PROBED)]
+    for dropped in range(max(map(len, probed))):
+        rests = [each[min(dropped, len(each) - 1) :] for each in probed]
+        counts = [sum(os.path.isfile(x.joinpath(*rest)) for rest in rests) for x in folders]
+        if max(counts):
+            folder = folders[counts.index(max(counts))]
+            return [folder.joinpath(*each[min(dropped, len(each) - 1) :]) for each in parts]
+    raise InputError(
+        f"its pictures, such as {names[0]}, are in none of the usual folders: "
+        f"put them in {path.parent}, or in {path.parent / 'images'}"
+    )
+
+
+def _picture_folders(path: Path) -> Iterator[Path]:
+    """The likeliest first. Another split's folder may have pictures of the same names."""
+    own, split = path.parent, _split_of(path)
+    above = Path(os.path.normpath(own / os.pardir))
+    for base in own, above:
+        holders = [base, *(base / name for name in _PICTURE_FOLDERS)]
+        for folder in (x for holder in holders for x in sources.folders_in(holder)):
+            # instances_val2017.json is for val2017/, and val.json may be too.
+            is_named = path.stem == folder.name or path.stem.endswith(f"_{folder.name}")
+            if is_named or (split and split_of(folder.name) == split):
+                yield from (folder, folder / "images")
+        yield from holders
+    yield Path()
