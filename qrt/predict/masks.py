@@ -41,10 +41,14 @@ class Mask:
         (left, top), (right, bottom) = edges.tolist()
         if right <= left or bottom <= top:
             return (0, 0), np.zeros((0, 0), bool)
-        logits = Image.fromarray(np.float32(self.prototypes @ self.coefficients))
-        extent = place.to_input(edges / place.picture) * logits.size
+        grid = self.prototypes.shape[1::-1]
+        # A letterbox's bars are cut off first, or they would eat into an object at the edge.
+        near, far = (place.to_input(np.array([[0, 0], [1, 1]])).clip(0, 1) * grid).round(3)
+        (x0, y0), (x1, y1) = np.floor(near).astype(int), np.ceil(far).astype(int)
+        logits = np.asarray(self.prototypes[y0:y1, x0:x1] @ self.coefficients, np.float32)
+        extent = place.to_input(edges / place.picture) * grid - (x0, y0)
         # What the model did not see of a cropped picture becomes 0, which is no object.
-        enlarged = logits.transform(
+        enlarged = Image.fromarray(logits).transform(
             (right - left, bottom - top),
             Image.Transform.EXTENT,
             extent.ravel().tolist(),

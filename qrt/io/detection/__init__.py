@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -41,10 +42,10 @@ def read_detection_data(path: Path, split: Literal["train", "test"] = "test") ->
 
 def _readers(path: Path) -> Readers:
     if path.is_dir():
-        return coco.readers(coco.files_in(path)) or yolo.folder_readers(path)
+        return coco.folder_readers(path) or yolo.folder_readers(path)
     if path.suffix.lower() in yolo.YAML_SUFFIXES:
         return yolo.yaml_readers(path)
-    return coco.readers([path]) if path.suffix.lower() == ".json" else {}
+    return {None: partial(coco.read, path)} if path.suffix.lower() == ".json" else {}
 
 
 def _why_not(path: Path, readers: Readers) -> str:

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from qrt.errors import InputError
+from qrt.errors import InputError, naming
 from qrt.io import sources
 from qrt.io.detection.annotations import (
     Annotation,
@@ -39,7 +39,7 @@ def is_file(path: Path) -> bool:
         return bool(_KEY.search(decode(file.read(_SNIFFED_BYTES), errors="ignore")))
 
 
-def files_in(folder: Path) -> list[Path]:
+def _files_in(folder: Path) -> list[Path]:
     """In the folder itself, in its annotations/, or in the folders of its splits."""
     inner = [x for x in sources.folders_in(folder) if x.name == "annotations" or split_of(x.name)]
     found = []
@@ -50,21 +50,19 @@ def files_in(folder: Path) -> list[Path]:
     return [file for file in found if file.name.startswith("instances")] or found
 
 
-def readers(files: Sequence[Path]) -> Readers:
+def folder_readers(folder: Path) -> Readers:
     by_split: dict[Split | None, list[Path]] = defaultdict(list)
-    for file in files:
-        by_split[_split_of(file) if len(files) > 1 else None].append(file)
+    for file in _files_in(folder):
+        split = split_of(file.stem) or split_of(file.parent.relative_to(folder).name)
+        by_split[split].append(file)
     return {split: partial(_read_only_one, each) for split, each in by_split.items()}
-
-
-def _split_of(file: Path) -> Split | None:
-    return split_of(file.stem) or split_of(file.absolute().parent.name)
 
 
 def _read_only_one(files: Sequence[Path]) -> DetectionData:
     if len(files) > 1:
         raise InputError(f"it has {sources.some_of(list(map(str, files)))}: name one of them")
-    return read(files[0])
+    with naming(files[0].name):
+        return read(files[0])
 
 
 def read(path: Path) -> DetectionData:
@@ -155,7 +153,7 @@ def _names(
 
 
 def _located(path: Path, names: Sequence[str]) -> list[Path]:
-    """In the folder that has most of them. A name may start with another machine's folders."""
+    """In the likeliest folder that has many of them. A name may be another machine's path."""
     folders = list(dict.fromkeys(_picture_folders(path)))
     parts = [PurePosixPath(name).parts for name in names]
     probed = parts[:: math.ceil(len(parts) / _MOST_PROBED)]
@@ -163,7 +161,7 @@ def _located(path: Path, names: Sequence[str]) -> list[Path]:
         rests = [each[min(dropped, len(each) - 1) :] for each in probed]
         counts = [sum(os.path.isfile(x.joinpath(*rest)) for rest in rests) for x in folders]
         if max(counts):
-            folder = folders[counts.index(max(counts))]
+            folder = next(x for x, count in zip(folders, counts) if 2 * count > max(counts))
             return [folder.joinpath(*each[min(dropped, len(each) - 1) :]) for each in parts]
     raise InputError(
         f"its pictures, such as {names[0]}, are in none of the usual folders: "
@@ -173,7 +171,7 @@ def _located(path: Path, names: Sequence[str]) -> list[Path]:
 
 def _picture_folders(path: Path) -> Iterator[Path]:
     """The likeliest first. Another split's folder may have pictures of the same names."""
-    own, split = path.parent, _split_of(path)
+    own, split = path.parent, split_of(path.stem)
     above = Path(os.path.normpath(own / os.pardir))
     for base in own, above:
         holders = [base, *(base / name for name in _PICTURE_FOLDERS)]
