@@ -111,7 +111,9 @@ def gaps(objects: list[Found], others: list[Found]) -> list[tuple[float, ...]]:
     of the others, and how far their scores and keypoints are apart."""
     found = []
     for row, mask in (one for one in objects if one[0][4] >= THRESHOLD):
-        twin, its_mask = max(others, key=lambda x: overlap(row, x[0]), default=(0 * row, None))
+        # Boxes that reach past the picture are cut to the same edges, and differ only in score.
+        nearness = [overlap(row, other) - abs(row[4] - other[4]) for other, _ in others]
+        twin, its_mask = others[np.argmax(nearness)] if others else (0 * row, None)
         keypoints = np.abs(row[6:] - twin[6:]).max(initial=0)
         found.append(
             (overlap(row, twin), mask_overlap(mask, its_mask), abs(row[4] - twin[4]), keypoints)

@@ -42,7 +42,7 @@ def is_file(path: Path) -> bool:
 def _files_in(folder: Path) -> list[Path]:
     """In the folder itself, in its annotations/, or in the folders of its splits."""
     inner = [x for x in sources.folders_in(folder) if x.name == "annotations" or split_of(x.name)]
-    found = []
+    found: list[Path] = []
     for holder in folder, *inner:
         files = [x for x in sources.visible(holder) if x.suffix.lower() == ".json"]
         found += filter(is_file, files[:_MOST_SNIFFED])

@@ -87,9 +87,10 @@ def _picture_folders(path: Path) -> dict[Split | None, list[Path]]:
             pictures = folder / "images" if (folder / "images").is_dir() else folder
             if split := split_of(folder.name):
                 splits.setdefault(split, []).append(pictures)
-        for found in splits, {None: [holder]}:
-            if any(_has_labels(folder) for each in found.values() for folder in each):
-                return found
+        if any(_has_labels(folder) for each in splits.values() for folder in each):
+            return splits
+        if _has_labels(holder):
+            return {None: [holder]}
     return {}
 
 
