@@ -121,11 +121,12 @@ def narrowed_by_errors(
     port = model.ports[0]
     if not port.rivals:
         return model
-    trials = {x: _Trial(errors_of(model.with_scales({0: (x,)}))) for x in port.scales}
+    trials = {x: Trial(errors_of(model.with_scales({0: (x,)}))) for x in port.scales}
     count = len(trials[port.scale].errors)
     if not count or any(len(trial.errors) != count for trial in trials.values()):
         return model
-    return _with_scales_left(model, _survivors(trials, port.scales), count)
+    left = sorted(_survivors(trials, port.scales), key=lambda scale: trials[scale].errors.sum())
+    return _with_scales_left(model, left, count)
 
 
 def _with_scales_left(model: LoadedModel, left: Sequence[Normalization], count: int) -> LoadedModel:
