@@ -66,11 +66,22 @@ class Line:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
+class Frame:
+    """A picture as uint8[height, width], with or without an axis of grey, RGB or RGBA."""
+
+    pixels: np.ndarray
+
+    @property
+    def is_rgb(self) -> bool:
+        return self.pixels.shape[2:] == (3,)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Held:
     """What a program has in memory. `path` is only its name in messages."""
 
     path: Path
-    value: Image | Sound | np.ndarray = dataclasses.field(repr=False)
+    value: Image | Frame | Sound | np.ndarray = dataclasses.field(repr=False)
 
 
 def _at_path(kind: type, path: str, *content: object) -> Any:

@@ -26,7 +26,7 @@ from qrt.io import (
     video,
 )
 from qrt.io.clipping import check_clipping
-from qrt.io.files import File, Held, Line, Row
+from qrt.io.files import File, Frame, Held, Line, Row
 from qrt.io.picture_layout import Normalization
 from qrt.io.pixel_table import PixelTable
 from qrt.io.pixels import from_picture
@@ -160,13 +160,15 @@ def _named(stream: Stream, file: AnyFile) -> Stream:
         yield from stream
 
 
-def _pictures_in(file: File | Row | Held, port: Port) -> tuple[int, Iterator[Image]] | None:
+def _pictures_in(file: File | Row | Held, port: Port) -> tuple[int, Iterator[Image | Frame]] | None:
     """Their number, and each one. A dataset's uint8 array counts as the same picture in a file."""
     if isinstance(file, File):
         is_picture = file.path.suffix.lower() in picture_files.FORMATS
         return picture_files.open_frames(file.data) if is_picture else None
     if isinstance(file, Held):
-        return (1, iter([file.value])) if picture_files.is_picture(file.value) else None
+        if isinstance(file.value, Frame) or picture_files.is_picture(file.value):
+            return 1, iter([file.value])
+        return None
     array, *others = file.arrays.values()
     is_picture = array.dtype == np.uint8 and array.ndim > 1 and array.shape[2:] in ((), (1,), (3,))
     if others or not is_picture or port.stored or not port.layout:
@@ -175,13 +177,13 @@ def _pictures_in(file: File | Row | Held, port: Port) -> tuple[int, Iterator[Ima
 
 
 def _picture_values(
-    count: int, frames: Iterator[Image], port: Port, position: int, sample: Sample
+    count: int, frames: Iterator[Image | Frame], port: Port, position: int, sample: Sample
 ) -> np.ndarray | Stream:
     values = (_picture(frame, port, position, sample) for frame in frames)
     return next(values) if count == 1 else zip(values, _steps(count))
 
 
-def _picture(picture: Image, port: Port, position: int, sample: Sample) -> np.ndarray:
+def _picture(picture: Image | Frame, port: Port, position: int, sample: Sample) -> np.ndarray:
     return _fit(from_picture(picture, port, position, sample), port, sample)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -22,6 +23,16 @@ CAFFE_MEAN = (103.939, 116.779, 123.68)  # ImageNet's mean blue, green and red
 _UNIT_WEIGHT = 1 << 11
 _BAND_ROWS = 16  # so that the arrays in between stay in cache
 _LETTERBOX_GREY = 114  # what YOLO models are trained with
+
+Region = tuple[float, float, float, float]  # left, top, right and bottom, in pixels
+Resize = Callable[["Image", tuple[int, int], Region], np.ndarray]
+
+
+def resized(picture: Image, size: tuple[int, int], region: Region) -> np.ndarray:
+    """That part of the picture, as uint8[height, width, channels]."""
+    from PIL import Image
+
+    return np.atleast_3d(np.asarray(picture.resize(size, Image.Resampling.BILINEAR, region)))
 
 
 @dataclass(frozen=True)
@@ -74,25 +85,25 @@ class PictureLayout:
                 return cls(math.isqrt(size), math.isqrt(size), 1)
         return None
 
-    def place(self, picture: Image, fit: Fit) -> tuple[np.ndarray, Placement]:
+    def place(
+        self, picture: Image, fit: Fit, resize: Resize = resized
+    ) -> tuple[np.ndarray, Placement]:
         """The picture at this size, as uint8[height, width, channels]."""
-        from PIL import Image, ImageOps
-
         size = self.width or picture.width, self.height or picture.height
         limits.check("image_pixels", math.prod(size), "the model's picture")
         if self.channels == 1:
             picture = picture.convert("L")
         if fit == "letterbox":
             return _letterboxed(np.atleast_3d(np.asarray(picture)), size)
-        if fit == "crop":
-            placed = ImageOps.fit(picture, size, Image.Resampling.BILINEAR)
-            ratios = np.divide(picture.size, size)
-            width, height = (ratios / ratios.min()).tolist()
-            placement = Placement(picture.size, (1 - width) / 2, (1 - height) / 2, width, height)
-        else:
-            placed = picture.resize(size, Image.Resampling.BILINEAR)
-            placement = Placement(picture.size)
-        return np.atleast_3d(np.asarray(placed)), placement
+        width, height = own = picture.size
+        if fit == "stretch":
+            return resize(picture, size, (0, 0, *own)), Placement(own)
+        aspect = size[0] / size[1]
+        kept = min(width, height * aspect), min(height, width / aspect)
+        left, top = (width - kept[0]) / 2, (height - kept[1]) / 2
+        fractions = -left / kept[0], -top / kept[1], width / kept[0], height / kept[1]
+        region = left, top, width - left, height - top
+        return resize(picture, size, region), Placement(own, *fractions)
 
     def arrange(self, pixels: np.ndarray, tensor: Tensor) -> np.ndarray:
         """From [height, width, channels] to the tensor's axes."""

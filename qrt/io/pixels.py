@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from qrt.errors import InputError, OptionError
 from qrt.format.metadata import Preprocessing
+from qrt.io.files import Frame
+from qrt.io.picture_files import from_array
+from qrt.io.picture_layout import Resize, resized
 from qrt.io.pixel_table import restates_range
 from qrt.io.samples import Port, Sample
 
@@ -22,13 +26,17 @@ _NOTED_VERB = re.compile(r"\d+x\d+ picture( \w+|) to \d")
 _UNSCALED = "pixels as they are", "pixel - 128"  # in stored results, for an 8-bit input
 
 
-def from_picture(picture: Image, port: Port, position: int, sample: Sample) -> np.ndarray:
+def from_picture(source: Image | Frame, port: Port, position: int, sample: Sample) -> np.ndarray:
     tensor, layout = port.tensor, port.layout
     if layout is None:
         raise InputError(f"input {tensor.name!r} takes {tensor}, which is not a picture's shape")
     if port.damage and not port.scale.is_stated:
         raise OptionError(f"{port.damage}. It may state the pixel scale: give that as --pixels")
-    pixels, placement = layout.place(picture, port.fit)
+    picture = from_array(source.pixels) if isinstance(source, Frame) else source
+    resize: Resize = resized
+    if isinstance(source, Frame) and source.is_rgb and layout.channels == 3 and port.resizer:
+        resize = partial(port.resizer, source.pixels)
+    pixels, placement = layout.place(picture, port.fit, resize)
     is_later_frame = position in sample.pixels
     sample.pixels = sample.pixels | {position: pixels}  # earlier steps keep their own
     if position == next(iter(sample.pixels)):

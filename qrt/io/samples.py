@@ -16,6 +16,7 @@ from qrt.io.pixel_table import PixelTable
 if TYPE_CHECKING:
     from PIL.Image import Image
 
+    from qrt.io.frame_resizer import FrameResizer
     from qrt.io.front_end import FrontEnd
     from qrt.io.text import TextInputs
 
@@ -29,6 +30,7 @@ class Port:
     sample_rate: int | None = None
     stored: bool = False  # numbers in text are the stored integers, not real values
     fit: Fit = "stretch"
+    resizer: FrameResizer | None = None  # None where nothing may be compiled
     window: float | None = None  # seconds of sound in a run, where the model leaves that free
     hop: float | None = None  # seconds from one window's start to the next
     front_end: FrontEnd | None = None  # which makes this input from a sound

@@ -14,7 +14,7 @@ import numpy as np
 from qrt.errors import InputError, naming
 from qrt.io import picture_files, sources
 from qrt.io.audio import SPEECH_RATES
-from qrt.io.files import File, Held, Line
+from qrt.io.files import File, Frame, Held, Line
 from qrt.io.inputs import Files, read_steps
 from qrt.io.samples import Port, Sample, TextStep, TimeStep
 from qrt.io.sound_files import BLOCK_FRAMES, Sound
@@ -106,7 +106,7 @@ def _file(
     if array.shape[:1] == (1,) and array.ndim == 4 and _is_picture(array[0], port):
         array = array[0]
     if _is_picture(array, port):
-        return position, Held(Path("the picture"), picture_files.from_array(array))
+        return position, Held(Path("the picture"), Frame(array))
     if sound := _sound(array, port, rate):
         return position, Held(Path("the sound"), sound)
     return position, Held(Path("the array"), array)

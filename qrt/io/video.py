@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from qrt.errors import InputError, UnsupportedError
-from qrt.io.files import File
+from qrt.io.files import File, Frame
 from qrt.io.picture_files import from_array
 from qrt.io.samples import Sample, TimeStep
 from qrt.io.sound_files import Sound
@@ -74,7 +74,9 @@ def pyav() -> Any:
     return av
 
 
-def frames(file: File, fps: float | None, sample: Sample) -> Iterator[tuple[Image, TimeStep]]:
+def frames(
+    file: File, fps: float | None, sample: Sample
+) -> Iterator[tuple[Image | Frame, TimeStep]]:
     """Each frame, or the first in each 1 / fps seconds. It lasts until the next of those."""
     with _opened(file) as container:
         still = pyav().stream.Disposition.attached_pic  # such as an album's cover
@@ -88,7 +90,7 @@ def frames(file: File, fps: float | None, sample: Sample) -> Iterator[tuple[Imag
         kept, kept_start, end = next(timed)
         screen, number = _Screen(stream, kept, sample), 0
 
-        def until(time: Fraction, *, is_last: bool = False) -> tuple[Image, TimeStep]:
+        def until(time: Fraction, *, is_last: bool = False) -> tuple[Image | Frame, TimeStep]:
             return screen.show(kept), TimeStep(number, is_last, float(kept_start), float(time))
 
         try:
@@ -216,14 +218,15 @@ class _Screen:
         if first.color_trc in _HDR_TRANSFERS:
             sample.warnings.append("the video is HDR, and is not tone-mapped: colours are paler")
 
-    def show(self, frame: Any) -> Image:
+    def show(self, frame: Any) -> Image | Frame:
         from PIL import Image
 
         width = max(1, round(frame.width * self._aspect))
         limits.check("image_pixels", width * frame.height, "a frame")
         rgb = self._converter.reformat(frame, width, frame.height, "rgb24")
-        picture = from_array(rgb.to_ndarray())
-        return picture.transpose(Image.Transpose[self._turn]) if self._turn else picture
+        if self._turn:
+            return from_array(rgb.to_ndarray()).transpose(Image.Transpose[self._turn])
+        return Frame(rgb.to_ndarray())
 
 
 def _turn_of(frame: Any) -> str | None:

@@ -17,6 +17,7 @@ from qrt.format.model import load_with_file
 from qrt.format.ultralytics import Export, read_export
 from qrt.graph import Model, Signature, Tensor, is_quantized
 from qrt.graph.calls import has_state
+from qrt.io.frame_resizer import FrameResizer
 from qrt.io.front_end import FrontEnd, FrontEndFile
 from qrt.io.picture_layout import Normalization, PictureLayout
 from qrt.io.pixel_scales import fits_range
@@ -35,7 +36,7 @@ from qrt.predict.heads import (
     labels_by_output,
     producer,
 )
-from qrt.runtime.executor import Executor
+from qrt.runtime.executor import Executor, uses_jit
 from qrt.tokenizing.files import TokenizerFile, own_tokenizer
 
 
@@ -222,6 +223,7 @@ class LoadedModel:
                 stored=options.stored,
                 fit=options.fit or said.fit or fit,
                 window=options.window or said.window,
+                resizer=FrameResizer() if uses_jit(self.executor) else None,
                 hop=options.hop,
                 fps=options.fps,
                 columns=said.columns,

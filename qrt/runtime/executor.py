@@ -205,6 +205,12 @@ class Executor:
         return "; ".join(problems)
 
 
+def uses_jit(executor: Executor) -> bool:
+    """Whether it compiles here, and no precompiled file is meant to spare it that."""
+    bundles = executor._session.bundles
+    return bundles.has_jit and not bundles.precompiled.bundles
+
+
 def dispatcher_of(executor: Executor) -> Dispatcher:
     return executor._dispatcher
 

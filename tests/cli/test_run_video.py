@@ -45,7 +45,7 @@ def test_a_video_is_drawn_as_a_video(qrt, clip, three):
     frames = list(video.frames(File(Path("out.mp4")), None, Sample()))
     assert [step.end for _, step in frames] == pytest.approx([0.2, 0.4, 0.6])
     drawn = np.asarray(Predictor(DIGITS).predict(three).draw(), int)
-    assert np.abs(drawn - frames[1][0]).mean() < np.abs(drawn - three).mean() / 4
+    assert np.abs(drawn - frames[1][0].pixels).mean() < np.abs(drawn - three).mean() / 4
     assert "must end in .mp4" in qrt("run", DIGITS, clip, "--draw", "out.png").err
     assert "--fps is for videos" in qrt("run", DIGITS, "models/digits_sample.png", "--fps=1").err
 

@@ -31,7 +31,8 @@ def in_a_folder(tmp_path, monkeypatch):
 
 
 def read(name, fps=None):
-    return list(video.frames(File(Path(name)), fps, Sample()))
+    frames = video.frames(File(Path(name)), fps, Sample())
+    return [(getattr(frame, "pixels", frame), step) for frame, step in frames]
 
 
 def numbers(frames):
