@@ -1,12 +1,17 @@
 """YOLO's masks. tools/yolo_client.py holds them against Ultralytics itself."""
 
+import json
+
 import numpy as np
 import pytest
 from PIL import Image
 
+from qrt import Predictor
+from qrt.cli import main
 from qrt.io.picture_layout import Placement
 from qrt.predict.drawing import draw
 from qrt.predict.masks import Mask
+from tests.optimize.quantizing.networks import Network
 from tests.predict.test_yolo import BOX, finished, predict, scene
 
 WHOLE = np.array([[0.0, 0.0], [1.0, 1.0]])
@@ -57,6 +62,38 @@ def test_a_mask_lies_in_the_picture_and_is_drawn_there(placement, edges):
     prediction.masks = None
     changed = (masked != np.asarray(draw(picture, prediction, 0))).any(axis=2)
     assert not changed[~expected].any() and changed[expected].mean() > 0.9  # all but the outline
+
+
+def test_yolov5s_coefficients_follow_its_objectness_and_classes():
+    rows = np.zeros((3 * 84, 4 + 1 + 2 + 8))
+    rows[7] = 0.5, 0.5, 0.5, 0.25, 0.9, 0, 1, *np.eye(8)[3]
+    prototypes = np.full((1, 16, 16, 8), -1.0)
+    prototypes[0, :8, :, 3] = 1
+    (prediction,) = predict(("ADD", rows[None]), ("MUL", prototypes), size=(64, 64))
+    np.testing.assert_array_equal(prediction.masks[0], rectangle((64, 64), 16, 24, 48, 32))
+
+
+def test_the_predictor_and_the_command_give_the_same_mask(tmp_path, capsys):
+    """The picture's red is the one prototype, and the rows are constant."""
+    net, rows = Network(1, 64, 64, 3), np.c_[scene(64, 3)[0], np.ones(84)].T[None]
+    window = dict.fromkeys(["filter_height", "filter_width", "stride_h", "stride_w"], 4)
+    cells = net.apply("AVERAGE_POOL_2D", net.x, shape=(1, 16, 16, 3), padding="VALID", **window)
+    prototypes = net.dense(cells, 1, matrix=[[1, 0, 0]], bias=[-0.5])
+    zero = net.dense(net.reshape(cells, 1, 768), 1, matrix=np.zeros((1, 768)))
+    model, picture = tmp_path / "model.tflite", tmp_path / "picture.png"
+    model.write_bytes(
+        net.model(net.apply("ADD", zero, np.float32(rows), shape=rows.shape), prototypes)
+    )
+    Image.fromarray(rectangle((128, 64), 0, 0, 80, 64)).save(picture)
+    (mask,) = Predictor(model, jit=False, pixels="0..1").predict(picture).masks
+    np.testing.assert_array_equal(mask, rectangle((128, 64), 32, 16, 80, 48))
+    main(["run", str(model), str(picture), "--no-jit", "--pixels=0..1", "--json"])
+    assert json.loads(capsys.readouterr().out)["predictions"][0]["masks"] == [mask.record()]
+
+
+def test_a_letterboxs_bars_take_nothing_from_a_mask():
+    logits = np.pad(np.ones((2, 4, 1)), [(1, 1), (0, 0), (0, 0)], constant_values=-9)
+    assert np.all(Mask(logits, np.ones(1), WHOLE, Placement((64, 32), 0, 0.25, 1, 0.5)))
 
 
 def test_what_a_crop_hid_is_no_part_of_a_mask():
