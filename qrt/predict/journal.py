@@ -19,7 +19,7 @@ from qrt.numerics import FLOAT32
 from qrt.predict.decoders.base import DEFAULT_THRESHOLD, DEFAULT_TOP
 from qrt.predict.job import Record
 from qrt.predict.loaded import LoadedModel
-from qrt.predict.run import ReportOptions
+from qrt.predict.run import ReportOptions, box_threshold
 from qrt.writing import appending, writing
 
 _DIGEST_DIGITS = 12
@@ -39,6 +39,8 @@ def fingerprint(model: LoadedModel, report: ReportOptions) -> str:
         settings += f"{given.window} {given.hop} {given.decoder}"
     if model.options.precision != FLOAT32:
         settings += model.options.precision
+    if model.is_fomo and given.decoder != "none":  # It has another threshold, and gave no boxes.
+        settings += f" FOMO {box_threshold(model, report)}"
     if given.fps:
         settings += f" {given.fps} fps"
     digest = hashlib.sha256(model.model.content)

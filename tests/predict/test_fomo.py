@@ -2,6 +2,9 @@ import numpy as np
 import pytest
 
 import qrt
+from qrt.predict.journal import fingerprint
+from qrt.predict.loaded import LoadedModel
+from qrt.predict.run import ReportOptions
 from tests.optimize.quantizing.networks import STRIDE_1, Network
 
 RED, GREEN = (255, 0, 0), (0, 255, 0)
@@ -73,6 +76,12 @@ def test_labels_may_leave_out_the_background(labels):
 
 def test_it_sees_the_middle_of_a_wide_picture():
     assert objects(predict({(1, 1): RED, (7, 3): RED}, width=128)) == [(0, 7, 3, 8, 4)]
+
+
+def test_results_at_its_own_threshold_do_not_resume_at_the_usual_one():
+    model = LoadedModel(grid_model())
+    default, usual = (fingerprint(model, ReportOptions(threshold=x)) for x in (None, 0.3))
+    assert default != usual
 
 
 def test_another_stride_needs_fomos_head_or_the_option():
