@@ -131,6 +131,8 @@ def _mistyped():
         (_mistyped, "option T says int16"),
         (lambda: signal.energy(end=22), "end_index must be from 0 to 21"),
         (lambda: signal.filter_bank(bins=20), "band 3 reaches past the 20 bins"),
+        (lambda: signal.filter_bank((0, 0), (0, 0), bins=0), "has no bins"),
+        (lambda: signal.delay(length=2**24), "delay_length must be from 0"),
         (lambda: signal.filter_bank(starts=(0, -1, 3, 9)), "band 1 lies outside"),
         (lambda: signal.subtraction(num_channels=3), "num_channels is 3"),
         (lambda: signal.pcan(entries=124), "needs 125 values"),

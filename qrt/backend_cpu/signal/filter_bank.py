@@ -39,14 +39,14 @@ def configure_filter_bank(node: Node) -> Layer:
     """
     require_outputs(node, "uint64")
     (bins,), channels = node.input(rank=1).shape, count_option(node, "num_channels", 1)
+    node.require(bins > 0, "input 0 has no bins")
     falling, rising = _table(node, 1), _table(node, 2)
+    stored = min(len(falling), len(rising))
     bands = zip(*(_table(node, at, channels + 1)[: channels + 1].tolist() for at in (3, 4, 5)))
     limits.check("tensor_bytes", 8 * (channels + 2) * bins, "the filter bank")
     weights = np.zeros((channels + 2, bins), np.int32)  # with a spare channel at either end
     for band, (first_bin, first_weight, width) in enumerate(bands):
-        fits = min(first_bin, first_weight, width) >= 0 and first_weight + width <= min(
-            len(falling), len(rising)
-        )
+        fits = min(first_bin, first_weight, width) >= 0 and first_weight + width <= stored
         node.require(fits, f"band {band} lies outside its weights")
         slopes = np.stack([side[first_weight : first_weight + width] for side in (falling, rising)])
         covered = weights[band : band + 2, first_bin : first_bin + width]

@@ -77,9 +77,9 @@ class Complex:
 
 def _unit_circle(angles: np.ndarray, dtype: np.dtype) -> np.ndarray:
     points = np.stack([np.cos(angles), np.sin(angles)], -1)
-    return (points if dtype.kind == "f" else np.floor(0.5 + np.iinfo(dtype).max * points)).astype(
-        dtype
-    )
+    if dtype.kind != "f":
+        points = np.floor(0.5 + np.iinfo(dtype).max * points)
+    return points.astype(dtype)
 
 
 def factors(count: int) -> list[int]:
@@ -197,9 +197,8 @@ def _mirror(params: FFTParams, source: np.ndarray, target: np.ndarray) -> None:
     low = np.arange(1, len(params.mirror_roots) + 1)
     high = len(params.roots) - low
     pair = _points(source[:, low]), _points(source[:, high])
-    target[:, low], target[:, high] = map(
-        _pairs, mirrored(params, *pair, _points(params.mirror_roots))
-    )
+    rising, falling = mirrored(params, *pair, _points(params.mirror_roots))
+    target[:, low], target[:, high] = _pairs(rising), _pairs(falling)
 
 
 def rfft(params: FFTParams, x: np.ndarray) -> np.ndarray:

@@ -101,10 +101,8 @@ def pcan(params: PCANParams, x: np.ndarray, noise: np.ndarray) -> np.ndarray:
     gain = np.where(noise <= LAST_LISTED_NOISE, listed, curve.astype(np.int16)).astype(U32)
     snr = (x.astype(U64) * gain >> params.snr_shift).astype(U32)
     # snr^2 / 4 up to 2, and snr - 1 from there.
-    below, above = (
-        snr * snr >> 2 * SNR_BITS + 2 - PCAN_BITS,
-        (snr >> SNR_BITS - PCAN_BITS) - (1 << PCAN_BITS),
-    )
+    below = snr * snr >> 2 * SNR_BITS + 2 - PCAN_BITS
+    above = (snr >> SNR_BITS - PCAN_BITS) - (1 << PCAN_BITS)
     return np.where(snr < 2 << SNR_BITS, below, above)
 
 
@@ -137,6 +135,5 @@ def log(params: LogParams, x: np.ndarray) -> np.ndarray:
     log2 = (octave << LOG_BITS) + t + low + ((high - low) * place >> LOG_BITS)
     half = 1 << LOG_BITS - 1
     ln = ((log2.astype(U64) * LN_2 + half) >> LOG_BITS).astype(U32)
-    return np.minimum((ln * U32(params.output_scale) + half) >> LOG_BITS, LARGEST_LOG).astype(
-        np.int16
-    )
+    scaled = (ln * U32(params.output_scale) + half) >> LOG_BITS
+    return np.minimum(scaled, LARGEST_LOG).astype(np.int16)

@@ -40,10 +40,8 @@ def _weighted_sums(weights: np.ndarray, k: Kernel, energies: View, sums: View) -
             carry = [k.constant(0, I64), *cursor]
             for at in k.range(start, stop, carry=carry):
                 total, place = carry
-                product = k.at(energies, (at,)).load().astype(I64) * (table + place).load().astype(
-                    I64
-                )
-                carry[:] = total + product, place + 1
+                energy, weight = k.at(energies, (at,)).load(), (table + place).load()
+                carry[:] = total + energy.astype(I64) * weight.astype(I64), place + 1
             k.at(sums, (channel,)).store(carry[0])
             cursor[0] = carry[1]
 
@@ -130,10 +128,7 @@ def _log(lower: Lowering, params: bank.LogParams, x: View) -> View:
         log2 = (octave << bank.LOG_BITS) + t + low + ((high - low) * place >> bank.LOG_BITS)
         half = 1 << bank.LOG_BITS - 1
         ln = ((log2.view(U32).astype(U64) * bank.LN_2 + half) >> bank.LOG_BITS).astype(U32)
-        return (
-            ((ln * params.output_scale + half) >> bank.LOG_BITS)
-            .minimum(bank.LARGEST_LOG)
-            .astype(I16)
-        )
+        scaled = (ln * params.output_scale + half) >> bank.LOG_BITS
+        return scaled.minimum(bank.LARGEST_LOG).astype(I16)
 
     return lower.map(log, I16, x, cost=costs.FIXED_POINT_FUNCTION)

@@ -36,11 +36,8 @@ def _step(lower: Lowering, params: StepParams, x: View) -> list[View]:
 @lowers(frames.window)
 def _window(lower: Lowering, params: frames.WindowParams, x: View, weights: View) -> View:
     def weighted(k: Kernel, x: Value, weight: Value) -> Value:
-        return (
-            (x.astype(I32) * weight.astype(I32) >> params.shift)
-            .clamp(-(2**15), 2**15 - 1)
-            .astype(I16)
-        )
+        product = x.astype(I32) * weight.astype(I32) >> params.shift
+        return product.clamp(-(2**15), 2**15 - 1).astype(I16)
 
     return lower.map(weighted, I16, lower.reshape(x, -1, weights.size), weights, cost=costs.NARROW)
 
@@ -50,14 +47,11 @@ def _headroom(k: Kernel, x: View, bits: View) -> None:
     for _ in k.share(1, cycles=3 * x.size):
         peak = [k.constant(0, I32)]
         for at in k.range(0, x.size, carry=peak):
-            sample = k.at(x, (at,)).load()
-            wide, negated = sample.astype(I32), -sample.astype(I32)
-            peak[0] = (wide > peak[0]).select(
-                wide, (negated > peak[0]).select((-sample).astype(I32), peak[0])
-            )
-        k.at(bits).store(
-            (peak[0] > 0).select(peak[0].leading_zeros() - (32 - frames.SAMPLE_BITS), 0)
-        )
+            sample = k.at(x, (at,)).load().astype(I32)
+            largest = (sample > peak[0]).select(sample, peak[0].maximum(-sample))
+            peak[0] = largest.astype(I16).astype(I32)
+        unused = peak[0].leading_zeros() - (32 - frames.SAMPLE_BITS)
+        k.at(bits).store((peak[0] > 0).select(unused, 0))
 
 
 @lowers(frames.auto_scale)
@@ -137,10 +131,8 @@ def _stacker(
         history = lower.map(
             lambda k, run, x, old: run.equals(0).select(x, old), I16, run, x, history
         )
-    stack, number = (
-        lower.concatenate([history, lower.reshape(x, 1, -1)], 0),
-        lower.map(wrapped, I32, run),
-    )
+    stack = lower.concatenate([history, lower.reshape(x, 1, -1)], 0)
+    number = lower.map(wrapped, I32, run)
     return [
         stack,
         lower.map(lambda k, number: number.equals(params.first), BOOL, number),
