@@ -56,7 +56,8 @@ qrt.UnsupportedError
 qrt.limits
 qrt.quantize(model, inputs=None, output=None, *, weights=None, activations=None, io=None, \
 block_size=None, per_tensor_dense=False, equalize=True, keep=(), min_snr=None, \
-min_agreement=None, resize=None, mean=None, std=None, tokenizer=None, signature=None, \
+min_agreement=None, resize=None, mean=None, std=None, sample_rate=None, front_end=None, \
+frame_hop=None, tokenizer=None, signature=None, \
 threads=None, numerics='default')
 qrt.register_operator(name, function, *, shapes=None)
 qrt.interpreter.CompiledModel(entries, environment)

@@ -40,9 +40,9 @@ def windows(
     """The waveform of each run. What was done to the sound is noted in `sample`."""
     length, is_mono = _waveform_shape(port.tensor, sound.channels)
     _require_fine_steps(port.tensor)
-    if port.is_folded and not port.sample_rate and length < min(SPEECH_RATES):
+    if port.is_flat_picture and not port.sample_rate and length < min(SPEECH_RATES):
         raise InputError(
-            f"the model folds its {port.tensor} into rows, as is done with flattened features: "
+            f"the model reads its {port.tensor} as a picture, and so is unlikely to take samples: "
             f"{_FEATURES_ADVICE}. If it does take a waveform, give its --sample-rate"
         )
     if not port.sample_rate and not port.takes_any_rate:
@@ -167,13 +167,14 @@ def whole(blocks: Iterable[np.ndarray]) -> np.ndarray:
 
 
 def slide(
-    blocks: Iterable[np.ndarray], length: int, hop: int, is_live: bool
+    blocks: Iterable[np.ndarray], length: int, hop: int, is_live: bool, spare: int = 0
 ) -> Iterator[tuple[np.ndarray, bool | None]]:
     """Each window, and whether it is the last: the one that reaches the end, and may be short.
 
     A live sound's window comes as soon as it is full, when that is not yet known.
+    The `spare` items after a window are not worth another.
     """
-    reach = max(length, hop)  # a window has a successor if the sound goes on past this
+    reach = max(length + spare, hop)  # a window has a successor if the sound goes on past this
     pending, came_early = None, False
     for block in filter(len, blocks):
         pending = block if pending is None else np.concatenate([pending, block])

@@ -29,6 +29,10 @@ _USUAL_RATE = 16000
 _USUAL_LENGTHS = (*range(400, 641), _USUAL_RATE)  # at that rate: 25 to 40 ms, or a second
 _USUAL_HOPS = (0.01, 0.02)
 _USUAL_WINDOWS = (1, 1.5, 2)
+_KEYWORD_SECONDS = (0.5, 2)  # Windows of such a length overlap, so that one holds each word whole.
+_HOPS_PER_WINDOW = 5
+_BYTES_RANGE = 26  # TFLite Micro's features, from 0 up, which its front end spreads over a byte
+_RANGE_TOLERANCE = 0.03  # for a range that was calibrated on such features
 _FREE = -1
 _MOST_RUNS_PER_FRAME = 1000  # while a framer or a stacker fills up
 
@@ -130,10 +134,13 @@ def windows(sound: Sound, port: Port, sample: Sample) -> Iterator[tuple[np.ndarr
             f"the front end takes {front_end.length} samples, and does not say at which rate: "
             "give the one that the model was trained at as --sample-rate"
         )
-    are_stored = _gives_stored_values(front_end.output, port.tensor)
+    are_stored = _gives_stored_values(front_end.output, port)
     hop = _frame_hop(front_end, port, layout.frames, rate)
     period, is_live = hop * front_end.runs_per_frame, sound.frames is None
-    count, stride = _count_and_stride(front_end, port, layout.frames, period, rate)
+    count = _count(front_end, port, layout.frames, period, rate)
+    # So many frames start within a window's samples and end past them. Only state needs them all.
+    spare = 0 if port.has_state or count == 1 else math.ceil(front_end.length / period) - 1
+    stride = _stride(port, count, spare, period, rate)
     blocks = audio.waveform(sound, port, sample, is_mono=True)
     sample.assume(
         f"the front end makes a frame of {front_end.length} samples at {rate} Hz every "
@@ -149,7 +156,8 @@ def windows(sound: Sound, port: Port, sample: Sample) -> Iterator[tuple[np.ndarr
             frames, count, stride = iter([whole]), len(whole), len(whole)
         shape = without_batch_axis(port.tensor)
         length = (count - 1) * period + front_end.length
-        for number, (window, is_last) in enumerate(audio.slide(frames, count, stride, is_live)):
+        sliding = audio.slide(frames, count, stride, is_live, spare)
+        for number, (window, is_last) in enumerate(sliding):
             start = number * stride * period
             end = min(start + length, listener.heard)
             if number == 0:
@@ -205,16 +213,32 @@ class _Listener:
         return outputs[self._features].reshape(1, -1)
 
 
-def _gives_stored_values(frame: Tensor, tensor: Tensor) -> bool:
-    """Integers with no scale are what the model stores. As real values, bytes would be nonsense."""
+def _gives_stored_values(frame: Tensor, port: Port) -> bool:
+    """Bytes with no scale were scaled for one range of input. Any other values are real."""
+    tensor = port.tensor
     if is_quantized(frame) or frame.dtype.kind == "f":
         return False
-    if frame.dtype.itemsize == 1 and frame.type != tensor.type:
+    if frame.type == tensor.type and (port.stored or not is_quantized(tensor)):
+        return True
+    if frame.dtype.itemsize > 1:
+        return False
+    problem = f"the front end gives {frame.type} values with no scale"
+    if frame.type != tensor.type:
         raise OptionError(
-            f"the front end gives {frame.type} values with no scale, which only an {frame.type} "
-            f"model can read, but this one takes {tensor}: use a front end that gives floats"
+            f"{problem}, which only an {frame.type} model can read, but this one takes {tensor}: "
+            "use a front end that gives floats"
         )
-    return frame.type == tensor.type
+    ends = np.iinfo(tensor.dtype)
+    low, high = (
+        to_real(np.full(tensor.shape, x, ends.dtype), tensor) for x in (ends.min, ends.max)
+    )
+    if max(abs(low).max(), abs(high - _BYTES_RANGE).max()) > _RANGE_TOLERANCE * _BYTES_RANGE:
+        raise OptionError(
+            f"{problem}. Those of TFLite Micro stand for 0 to {_BYTES_RANGE}, but the model's "
+            f"stand for {low.min():.4g} to {high.max():.4g}: use a front end that gives floats, "
+            "or add --stored if this one was scaled for this model"
+        )
+    return True
 
 
 def _frame_hop(front_end: FrontEnd, port: Port, count: int, rate: int) -> int:
@@ -229,7 +253,7 @@ def _frame_hop(front_end: FrontEnd, port: Port, count: int, rate: int) -> int:
     if port.frame_hop:
         return max(1, round(port.frame_hop * rate))
     if count == 1 and not port.has_state:  # A frame is a window.
-        return max(1, round(port.hop * rate)) if port.hop else length
+        return max(1, round(port.hop * rate)) if port.hop else _usual_hop(length, length / rate)
     usual = [round(seconds * rate) for seconds in _USUAL_HOPS]
     if port.has_state:  # It moves on by a frame's length in each run.
         fitting = [hop for hop in usual if count * hop == length]
@@ -244,23 +268,32 @@ def _frame_hop(front_end: FrontEnd, port: Port, count: int, rate: int) -> int:
     )
 
 
-def _count_and_stride(
-    front_end: FrontEnd, port: Port, count: int, period: int, rate: int
-) -> tuple[int, int]:
-    """The frames in a window, and from one window's start to the next."""
+def _count(front_end: FrontEnd, port: Port, count: int, period: int, rate: int) -> int:
+    """The frames in a window."""
     if port.window is not None:
         asked = 1 + max(0, round(port.window * rate) - front_end.length) // period
         if count not in (_FREE, asked):
             raise OptionError(f"the model fixes its window at {count} frames: drop --window")
         count = asked
     limits.check("tensor_bytes", 4 * count * front_end.output.size, "a window")
+    return count
+
+
+def _stride(port: Port, count: int, spare: int, period: int, rate: int) -> int:
+    """The frames from one window's start to the next."""
     if port.hop is None:
-        # Without state, a window starts where the last one's samples end.
-        overlap = math.ceil(front_end.length / period) - 1
-        return count, count if port.has_state or count == 1 else count + overlap
+        if port.has_state or count == _FREE:
+            return count
+        return _usual_hop(count + spare, (count + spare) * period / rate)
     if count == _FREE:
         raise OptionError("the model takes a sound of any length, so --hop needs --window")
     stride = max(1, round(port.hop * rate / period))
     if port.has_state and stride != count:
         raise OptionError("the model has state, so it must hear each frame once: drop --hop")
-    return count, stride
+    return stride
+
+
+def _usual_hop(window: int, seconds: float) -> int:
+    """In the unit of `window`, which lasts so many seconds."""
+    shortest, longest = _KEYWORD_SECONDS
+    return max(1, window // _HOPS_PER_WINDOW) if shortest <= seconds <= longest else window

@@ -213,6 +213,7 @@ def _sound(
             windows = front_end.windows(sound, port, sample)
         else:
             windows = audio.windows(sound, port, position, sample)
+        port = replace(port, stored=False)  # A window's floats are always real values.
         for window, step in windows:
             fitted = arrays.fit_shape(window, port.tensor)
             # A waveform's scale is not in doubt, so a loud one clips just as it would on a device.

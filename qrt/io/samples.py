@@ -35,7 +35,7 @@ class Port:
     hop: float | None = None  # seconds from one window's start to the next
     front_end: FrontEnd | None = None  # which makes this input from a sound
     frame_hop: float | None = None  # seconds from one of its frames to the next
-    is_folded: bool = False  # into rows, by the model, before a convolution
+    is_flat_picture: bool = False  # such as a spectrogram, which the model folds into rows
     fps: float | None = None  # the most frames to take from a second of video
     columns: Columns = ()  # of the table that the model was trained on
     takes_any_rate: bool = False  # so that a sound's own is right, if none is stated

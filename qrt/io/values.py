@@ -142,7 +142,8 @@ def _sound(
     """
     shape = [size for size in port.tensor.shape_signature or port.tensor.shape if size != 1]
     channels = first.shape[1] if first.ndim == 2 else 1
-    if first.ndim not in (1, 2) or port.stored or channels > _MOST_CHANNELS:
+    is_stored = port.stored and not port.front_end
+    if first.ndim not in (1, 2) or is_stored or channels > _MOST_CHANNELS:
         return None
     if first.dtype == port.tensor.dtype and first.dtype.kind != "f" and first.dtype != np.int16:
         return None  # stored values, or tokens

@@ -145,13 +145,17 @@ def has_weights(graph: Graph) -> bool:
     )
 
 
-def is_folded(graph: Graph, index: int) -> bool:
-    """Whether a flat input is only reshaped on its way to a convolution, and gains an axis."""
+def is_flat_picture(graph: Graph, index: int) -> bool:
+    """Whether an input is only reshaped for a filter that spans, and slides along, two axes.
+
+    A waveform may be folded into rows too, but its filters move along time alone.
+    """
     reached = {index}
     for op in graph.operators:
         if op.inputs and op.inputs[0] in reached:
             if op.name in ("CONV_2D", "DEPTHWISE_CONV_2D"):
-                return sum(size > 1 for size in graph.tensors[op.inputs[0]].shape) > 1
+                picture, filter = (graph.tensors[at].shape[1:3] for at in op.inputs[:2])
+                return all(1 < taps < size for taps, size in zip(filter, picture))
             if op.name in KEEP_MEANING:
                 reached.update(op.outputs)
     return False

@@ -27,7 +27,7 @@ from qrt.io.text import TextInputs
 from qrt.numerics import FLOAT32
 from qrt.predict import origins
 from qrt.predict.decoders import fomo, movenet, yolo, yolo_forms
-from qrt.predict.first_layer import has_weights, is_folded, scales_in_graph
+from qrt.predict.first_layer import has_weights, is_flat_picture, scales_in_graph
 from qrt.predict.heads import (
     SSD_OPERATOR,
     Head,
@@ -227,7 +227,7 @@ class LoadedModel:
                 hop=options.hop,
                 fps=options.fps,
                 columns=said.columns,
-                is_folded=is_folded(self.graph, index),
+                is_flat_picture=is_flat_picture(self.graph, index),
                 takes_any_rate=any_rate,
                 has_state=self.has_state,
                 is_zeros=at in self._zeros,

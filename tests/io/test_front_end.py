@@ -4,6 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
+import soundfile
 
 import qrt
 from qrt.io.front_end import FrontEndFile
@@ -25,9 +26,9 @@ def micro_frames(samples, hop, count, model=BYTES):
     return np.stack(micro_runs(model, [[padded[None, n * hop :][:, :480]] for n in range(count)]))
 
 
-def echo(*shape, type="int8", has_state=False, signature=None):
+def echo(*shape, type="int8", has_state=False, signature=None, scale=(FEATURE_SCALE, -128)):
     """A model that gives its input back."""
-    graph, scale = GraphBuilder(), (FEATURE_SCALE, -128) if type == "int8" else ()
+    graph, scale = GraphBuilder(), scale if type == "int8" else ()
     x = graph.input(tensor(shape, type, *scale, signature=signature))
     if has_state:
         graph.operator("ASSIGN_VARIABLE", [handle(graph), x], [])
@@ -60,7 +61,7 @@ def test_a_short_sound_is_padded_with_silence(seconds):
     np.testing.assert_array_equal(given([found])[0], micro_frames(sound(seconds), 320, 49))
 
 
-@pytest.mark.parametrize(("hop", "firsts"), [(None, [0, 50, 100]), (0.5, [0, 25, 50, 75])])
+@pytest.mark.parametrize(("hop", "firsts"), [(None, range(0, 80, 10)), (1, [0, 50, 100])])
 @pytest.mark.parametrize("is_live", [False, True])
 def test_the_front_end_hears_a_long_sound_without_a_break(hop, firsts, is_live):
     samples, frames = sound(2.3), micro_frames(sound(2.3), 320, 150)
@@ -97,20 +98,58 @@ def test_a_model_of_any_length_gets_the_whole_sound_or_a_window():
     model, want = echo(1, 1, CHANNELS, signature=(1, -1, CHANNELS)), micro_frames(sound(1), 160, 98)
     whole = qrt.Predictor(model, front_end=BYTES, frame_hop=0.01).predict(sound(1))
     np.testing.assert_array_equal(given([whole])[0], want)
-    halves = qrt.Predictor(model, front_end=BYTES, frame_hop=0.01, window=0.5).stream(sound(1))
-    np.testing.assert_array_equal(given(halves), [want[:48], want[50:]])
+    parts = qrt.Predictor(model, front_end=BYTES, frame_hop=0.01, window=0.25).stream(sound(1))
+    np.testing.assert_array_equal(given(parts), [want[at : at + 23] for at in range(0, 98, 25)])
 
 
 def test_a_front_end_may_make_a_whole_window_from_floats():
     folding = one_operator("RESHAPE", [tensor((1, RATE)), constant([100, 160])], tensor((100, 160)))
-    predictor = qrt.Predictor(echo(1, 100, 160, 1, type="float32"), front_end=folding, hop=0.5)
-    got = [one.outputs[0] * 2**15 for one in predictor.stream(sound(1.5))]
-    np.testing.assert_array_equal(got, [sound(1.5)[:RATE], sound(1.5)[RATE // 2 :]])
+    predictor = qrt.Predictor(echo(1, 100, 160, 1, type="float32"), front_end=folding)
+    got = [one.outputs[0] * 2**15 for one in predictor.stream(sound(1.2))]
+    np.testing.assert_array_equal(got, [sound(1.2)[:RATE], sound(1.2)[-RATE:]])
 
 
 def test_real_features_are_quantized_for_the_model():
     found = qrt.Predictor(echo(1, 49, CHANNELS), front_end=FLOATS).predict(sound(1))
     np.testing.assert_array_equal(given([found])[0], micro_frames(sound(1), 320, 49))
+
+
+@pytest.mark.parametrize("front", [BYTES, FLOATS], ids=["bytes", "floats"])
+def test_stored_is_said_of_bytes_and_leaves_real_features_real(front):
+    model = echo(1, 49, CHANNELS, scale=(0.5 if front is BYTES else FEATURE_SCALE, -128))
+    found = qrt.Predictor(model, front_end=front, stored=True).predict(sound(1))
+    np.testing.assert_array_equal(given([found])[0], micro_frames(sound(1), 320, 49))
+
+
+def test_wider_integers_mean_the_same_to_a_model_and_to_its_quantized_twin():
+    samples = tensor((480,), "int16")
+    passing = one_operator("RESHAPE", [samples, constant([480])], samples)
+    for type in [("float32",), ("int16", 2.0, 0)]:
+        model = one_operator(
+            "RESHAPE", [tensor((1, 480), *type), constant([-1])], tensor((480,), *type)
+        )
+        (got,) = qrt.Predictor(model, front_end=passing).predict(2 * sound(0.03)).outputs
+        np.testing.assert_array_equal(got, sound(0.03) * (2 if type == ("float32",) else 1))
+
+
+@pytest.mark.parametrize(
+    ("shape", "taps"), [((1, 1, 10, 160), (1, 3)), ((1, 10, 160, 1), (2, 160))], ids=str
+)
+def test_a_model_that_folds_a_waveform_into_frames_needs_no_front_end(shape, taps):
+    graph, window = GraphBuilder(), {"padding": "VALID", "stride_h": 1, "stride_w": 1}
+    x = graph.operator("RESHAPE", [tensor((1, 1600)), constant(shape)], tensor(shape))
+    weights = constant(np.ones((1, *taps, shape[3]), np.float32)), constant([0.0])
+    sums = tensor((1, shape[1] - taps[0] + 1, shape[2] - taps[1] + 1, 1))
+    model = graph.model(graph.operator("CONV_2D", [x, *weights], sums, **window))
+    (got,) = qrt.Predictor(model).predict(np.full(1600, 0.5), rate=RATE).outputs
+    assert (got == 0.5 * np.prod(taps) * shape[3]).all()
+
+
+def test_quantize_takes_a_front_end(tmp_path):
+    for channel in range(5):
+        soundfile.write(tmp_path / f"{channel}.wav", tone(channel), RATE)
+    report = qrt.quantize(keyword_spotter(), tmp_path, front_end=FLOATS, activations="int8")
+    assert qrt.Predictor(report.content, front_end=FLOATS).predict(tone(3)).classes[0].index == 3
 
 
 def test_a_sound_is_resampled_to_the_front_ends_rate():
@@ -127,6 +166,8 @@ def test_a_sound_is_resampled_to_the_front_ends_rate():
         (echo(1, 49, CHANNELS), {"window": 2}, "drop --window"),
         (echo(1, 49, 7), {}, "the front end that it was trained with"),
         (echo(1, 49, CHANNELS, type="float32"), {}, "a front end that gives floats"),
+        (echo(1, 49, CHANNELS, scale=(0.09, -128)), {}, "stand for 0 to 22.95"),
+        (echo(1, 49, CHANNELS, scale=(0.2, 0)), {}, "stand for -25.6 to 25.4"),
         (echo(1, 49, CHANNELS), {"front_end": front_end(length=240)}, "--sample-rate"),
         (
             echo(1, 49, CHANNELS),

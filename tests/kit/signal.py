@@ -177,14 +177,11 @@ def tone(channel, rate=RATE, seed=0):
 def keyword_spotter():
     """It takes a second of `front_end`'s floats, flat. Its classes are their channels."""
     graph, scores = GraphBuilder(), tensor((1, CHANNELS))
-    shape, window = (1, 49, 1, CHANNELS), {"padding": "VALID", "stride_h": 1, "stride_w": 1}
+    shape, window = (1, 49, CHANNELS, 1), {"padding": "SAME", "stride_h": 1, "stride_w": 1}
     x = graph.operator("RESHAPE", [tensor((1, 49 * CHANNELS)), constant(shape)], tensor(shape))
-    mean = [constant(np.full(shape, 1 / 49, np.float32)), constant([0.0] * CHANNELS)]
-    x = graph.operator(
-        "DEPTHWISE_CONV_2D", [x, *mean], tensor((1, 1, 1, CHANNELS)), depth_multiplier=1, **window
-    )
-    x = graph.operator("RESHAPE", [x, constant([1, CHANNELS])], scores)
-    x = graph.operator(
-        "FULLY_CONNECTED", [x, constant(np.eye(CHANNELS, dtype=np.float32)), mean[1]], scores
-    )
+    centre = np.pad(np.ones((1, 1, 1, 1), np.float32), [(0, 0), (1, 1), (1, 1), (0, 0)])
+    x = graph.operator("CONV_2D", [x, constant(centre), constant([0.0])], tensor(shape), **window)
+    x = graph.operator("MEAN", [x, constant([1, 3])], scores, keep_dims=False)
+    dense = constant(np.eye(CHANNELS, dtype=np.float32)), constant([0.0] * CHANNELS)
+    x = graph.operator("FULLY_CONNECTED", [x, *dense], scores)
     return graph.model(graph.operator("SOFTMAX", [x], scores, beta=1.0))

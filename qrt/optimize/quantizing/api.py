@@ -57,6 +57,9 @@ def quantize(
     resize: str | None = None,
     mean: float | Sequence[float] | None = None,
     std: float | Sequence[float] | None = None,
+    sample_rate: int | None = None,
+    front_end: str | os.PathLike[str] | bytes | None = None,
+    frame_hop: float | None = None,
     tokenizer: str | os.PathLike[str] | None = None,
     signature: str | None = None,
     threads: int | None = None,
@@ -80,6 +83,7 @@ def quantize(
         min_snr, min_agreement: layers move to more bits until the held-out inputs reach these.
         resize: "stretch", "crop" or "letterbox", for picture files. The new file states it.
         mean, std: a picture file's pixels become (pixel - mean) / std.
+        sample_rate, front_end, frame_hop: for sound files, as for the Predictor.
         tokenizer: for text files, with a sample on each line. By default, the model's own.
         numerics: "micro" makes a file for TFLite Micro.
     """
@@ -98,10 +102,19 @@ def quantize(
     if isinstance(inputs, (str, os.PathLike)):
         inputs = [inputs]
     path = None if output is None else Path(output)
+    input_options = read_input_options(
+        resize=resize,
+        mean=mean,
+        std=std,
+        sample_rate=sample_rate,
+        front_end=front_end,
+        frame_hop=frame_hop,
+        tokenizer=tokenizer,
+    )
     loaded = LoadedModel(
         model,
         ModelOptions(threads, numerics, signature=signature),
-        read_input_options(resize=resize, mean=mean, std=std, tokenizer=tokenizer),
+        input_options,
         or_largest=inputs is None and names_a_container(path),
     )
     return quantize_loaded(loaded, inputs, path, recipe)
