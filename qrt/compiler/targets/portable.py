@@ -36,6 +36,7 @@ Constants = Callable[[np.ndarray], Value]
 channels, and the kernel indexes them at run time."""
 
 SIGN_BIT = 0x80  # of a byte
+_FLOAT16_OVERHEAD = 1.5  # for broadcasting pairs, scaling inputs and moving sums to float32
 _BYTES_BY_ELEMENT = 16  # of the register that a dot product picks its inputs from
 
 T = TypeVar("T")
@@ -68,7 +69,9 @@ class Dot:
 
     def cycles(self, costs: CostModel) -> float:
         """Between one and the next. A Target has a `half_dot` only if it keeps pace with floats."""
-        return costs.float_dot if self.half else costs.dot(self.weight_type.itemsize)
+        if not self.half:
+            return costs.dot(self.weight_type.itemsize)
+        return costs.float_dot * (_FLOAT16_OVERHEAD if self.half is Half.FLOAT16 else 1)
 
     @property
     def input_bytes(self) -> int:
@@ -112,7 +115,6 @@ class Dot:
     def broadcast(self, inputs: Value, number: int, lanes: int) -> Value:
         """Of neighbouring inputs, those of the dot product with this number, in every lane."""
         element = self.input_type if self.depth == 1 else np.dtype(f"i{self.input_bytes}")
-        element = F32 if self.half else element  # LLVM takes bfdot by element only from these.
         return inputs.view(element).shuffle([number] * lanes).view(inputs.dtype)
 
 
