@@ -245,14 +245,6 @@ def _smmla(sums: Value, x: Value, weights: Value) -> Value:
     )
 
 
-class _BfloatDot(Dot):
-    def broadcast(self, inputs: Value, number: int, lanes: int) -> Value:
-        """LLVM takes bfdot by element only from bfloat16, and a fence keeps that type."""
-        floats = inputs.view(BFLOAT)
-        fenced = floats.code.call(f"llvm.arithmetic.fence.v{floats.lanes}bf16", floats, floats)
-        return super().broadcast(fenced, number, lanes)
-
-
 def _bfdot(total: Value, x: Value, weights: Value) -> Value:
     name = "llvm.aarch64.neon.bfdot.v4f32.v8bf16"
     return total.code.call(name, total, total, weights.view(BFLOAT), x.view(BFLOAT))
@@ -263,7 +255,14 @@ class NeonI8mm(NeonDot):
 
     name = "neoni8mm"
     matrix_dot = _MatrixDot(8, I8, I8, _smmla, by_element=True, pixels=2)
-    half_dot = _BfloatDot(2, HALF, HALF, _bfdot, by_element=True, half=Half.BFLOAT16)
+    half_dot = Dot(2, HALF, HALF, _bfdot, by_element=True, half=Half.BFLOAT16)
 
     def to_half(self, x: Value) -> Value:
         return x.astype(BFLOAT).view(HALF)
+
+    def pinned(self, value: Value) -> Value:
+        """LLVM takes bfdot by element only from bfloat16, and a fence keeps that type."""
+        if value.dtype != HALF:
+            return _pinned(value)
+        floats, fence = _pinned(value).view(BFLOAT), f"llvm.arithmetic.fence.v{value.lanes}bf16"
+        return value.code.call(fence, floats, floats).view(HALF)
