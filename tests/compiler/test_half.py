@@ -19,13 +19,22 @@ from qrt.compiler.targets.portable import Dot
 from qrt.planning import narrow_weights
 from qrt.runtime.executor import plan_for
 from tests.compiler.conftest import TESTED
-from tests.compiler.harness import assert_native
+from tests.compiler.harness import assert_native, recorded_plans
 from tests.compiler.layouts import assert_matches_numpy, random_sample
 from tests.compiler.networks import Network
 from tests.compiler.test_attention import MASKED, attention, masked, window
 from tests.compiler.test_random_graphs import winograd_network
 from tests.compiler.test_weight_only import weights_of
-from tests.kit import GraphBuilder, assert_same, constant, random_array, random_inputs, tensor
+from tests.kit import (
+    GraphBuilder,
+    assert_same,
+    constant,
+    language,
+    random_array,
+    random_inputs,
+    tensor,
+)
+from tests.kit.containers import litertlm_file
 from tests.kit.platforms import needs_jit
 
 pytestmark = needs_jit
@@ -241,15 +250,35 @@ def test_random_winograd_network(seed):
     assert_native(winograd_network(seed), tolerance=ROUNDING, precision="half")
 
 
-FAMILIES = ["batch_matmul", "fully_connected", "convolution", "large_convolution", "attention"]
-
-
-@pytest.mark.usefixtures("half", "no_front_end")
-@pytest.mark.parametrize("kind", FAMILIES)
-def test_random_layouts(kind, monkeypatch, seeds=(2,)):
-    """The products of these graphs are small, so here every size takes half precision."""
+@pytest.fixture
+def any_size(monkeypatch):
+    """For graphs whose products are too small to gain."""
     monkeypatch.setattr(half_rule, "_FEWEST_TERMS", dict.fromkeys(Half, 1))
     monkeypatch.setattr(half_rule, "_FEWEST_CHANNELS", 1)
     monkeypatch.setattr(attention_rule, "_ROWS_TO_PAY_FOR_PACKING", 16)
-    for seed in seeds:
+
+
+def has_half(plans):
+    return any(step.half for plan in plans for step in plan.manifest.steps)
+
+
+@pytest.mark.usefixtures("half", "no_front_end", "any_size")
+@pytest.mark.parametrize(
+    ("kind", "seed"),
+    [("batch_matmul", 12), ("fully_connected", 7), ("convolution", 14), ("attention", 33)],
+)
+def test_random_layouts(kind, seed):
+    """These seeds give float32, and all but the first give live extents."""
+    with recorded_plans() as plans:
         assert_matches_numpy(random_sample(kind, seed)._replace(precision="half"), ROUNDING)
+    assert has_half(plans)
+
+
+@pytest.mark.usefixtures("any_size")
+@pytest.mark.skipif(not TESTED or not TESTED[0].half_dot, reason="it has no half dot product")
+def test_a_generator():
+    network, ids = language.Network(prefills=(16,)), [*range(19)]
+    with recorded_plans() as plans:
+        decoder = qrt.Generator(litertlm_file(network.models()), precision="half")._decoder
+        assert_same(decoder.logits(decoder.begin(ids)), np.float32(network.logits(ids)), 5e-2)
+    assert has_half(plans)

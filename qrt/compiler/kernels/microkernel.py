@@ -147,7 +147,7 @@ class Microkernel:
         float16 moves to float32 in the same way.
         """
         iterations, is_float16 = self.walk.iterations, self.dot.half is Half.FLOAT16
-        k.half = self.dot.half
+        k.half = k.half or self.dot.half
         if self.walk.chunks == 1 and not is_float16:
             return self._reduce(k, initial, patches, weights, 0, iterations, prefetches)
         count = iterations // self.walk.chunks
