@@ -225,7 +225,8 @@ class Kernel(Builder):
         counts = [ceil_div(size, step) for size, step in zip(shape, tile)]
         most = capacities(counts)
         shared = 1
-        while shared < len(counts) and math.prod(most[:shared]) < _ENOUGH_TASKS:
+        enough = 1 if self._is_unshared else _ENOUGH_TASKS
+        while shared < len(counts) and math.prod(most[:shared]) < enough:
             shared += 1
 
         def inner(place: list[Index]) -> Iterator[list[Index]]:

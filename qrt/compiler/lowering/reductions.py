@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -265,7 +265,8 @@ def _in_one_pass(lower: Lowering, window: Window, x: View, *, is_average: bool) 
 def _pooled(lower: Lowering, window: Window, x: View, combine: Combine, identity: float) -> View:
     """Combine each window's values. Integer sums are widened.
 
-    A global pool is a reduction. Any other is separable: one pass down, then one across.
+    A global pool is a reduction. Any other is separable: one pass down, then one across,
+    unless windows overlap so little that this would save no loads.
     """
     batch, *_, channels = x.shape
     is_sum = combine is operator.add
@@ -282,10 +283,17 @@ def _pooled(lower: Lowering, window: Window, x: View, combine: Combine, identity
     def combined(k: Kernel, *taps: Value) -> Value:
         return functools.reduce(combine, (tap.astype(dtype) for tap in taps))
 
-    for axis, (count, size, stride) in enumerate(zip(window.output, window.size, window.stride), 1):
-        taps = [x.narrow(axis, tap, count, stride) for tap in range(size)]
-        x = lower.compute(apply(combined, dtype, *taps, cost=len(taps)))
-    return x
+    def along(axis: int, x: View) -> list[View]:
+        count, stride = window.output[axis], window.stride[axis]
+        return [x.narrow(axis + 1, tap, count, stride) for tap in range(window.size[axis])]
+
+    def of(taps: Sequence[Expression]) -> Expression:
+        return apply(combined, dtype, *taps, cost=len(taps))
+
+    height, width = window.size
+    if height * width <= min(height * window.stride[1] + width, _MOST_POOL_TAPS):
+        return lower.compute(of([of(along(0, column)) for column in along(1, x)]))
+    return lower.compute(of(along(1, lower.compute(of(along(0, x))))))
 
 
 @lowers(pool.max_pool, live=True)
