@@ -54,6 +54,7 @@ class Kernel(Builder):
         self.isa, self.threads = INSTRUCTION_SETS[target.isa], target.threads
         self._extents = extents
         self.arguments: list[Buffer] = []
+        self.windows: dict[Buffer, Buffer] = {}  # each stands for a band of a larger tensor
         self.scratch_bytes = 0
         self.cycles = 0.0  # a rough cost, which decides what is worth a second thread
         self.tasks = 1  # into how many shares the work can be split

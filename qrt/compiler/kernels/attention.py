@@ -34,8 +34,8 @@ from qrt.compiler.ir.values import (
     reduce_each,
 )
 from qrt.compiler.kernels.elementwise import Writer, write_registers
-from qrt.compiler.kernels.microkernel import Prefetch
 from qrt.compiler.kernels.packing import Pack, WeightLayout
+from qrt.compiler.kernels.prefetch import Prefetch
 from qrt.compiler.memory.views import Buffer, View, ceil_div
 from qrt.compiler.targets import Isa
 from qrt.graph.extents import capacities, capacity, is_live

@@ -100,6 +100,7 @@ class Bands(Op):
     def emit(self, k: Kernel) -> None:
         *batch_shape, rows = self.shape
         per_matrix, per_band = self._split_body()
+        k.windows |= {buffer: starts.buffer for buffer, starts in self.windows.items()}
         for frame in self.frames:
             fill_border(k, frame)
         for buffer in self._locals():

@@ -17,6 +17,7 @@ from qrt.compiler.ir.kernel import Kernel, Op
 from qrt.compiler.ir.tile import Destination, Piece, Tile, fill_border, has_border_step
 from qrt.compiler.ir.values import Value, concatenate, next_power_of_two
 from qrt.compiler.kernels.copy import Copy
+from qrt.compiler.kernels.prefetch import prefetch_ahead
 from qrt.compiler.memory.views import Buffer, Frame, View, merge_axes
 from qrt.compiler.targets import Isa
 from qrt.compiler.targets.portable import with_sign
@@ -181,6 +182,7 @@ class Map(Writer):
             / _INSTRUCTIONS_PER_CYCLE
         )
         for corner in k.tiles(self.shape, (*[1] * len(outer), rows, columns), cycles):
+            prefetch_ahead(k, self.views(), corner, columns)
             Tile(k, corner).write(self.expression, self.destinations, pieces, lanes)
 
 

@@ -27,7 +27,8 @@ from qrt.compiler.ir.values import F32, I8, I16, I32, Index, Pointer, Value, con
 from qrt.compiler.kernels.elementwise import Writer, write_registers
 from qrt.compiler.kernels.hybrid_packing import PackPanels, PanelLayout, hybrid_dot
 from qrt.compiler.kernels.hybrid_tiles import CHAINS, choose_tile
-from qrt.compiler.kernels.microkernel import Prefetch, moved, prefetch_results
+from qrt.compiler.kernels.microkernel import moved
+from qrt.compiler.kernels.prefetch import Prefetch, prefetch_tile
 from qrt.compiler.memory.views import Buffer, View, ceil_div
 from qrt.compiler.targets import Isa
 from qrt.compiler.targets.portable import Dot
@@ -169,7 +170,7 @@ class _Emitter:
         panels = [first + at * layout.panel_bytes for at in range(len(starts))]
         is_one_stream = self.band == 1 and self.tile.panels == 1
         ahead = first + (_PREFETCH_DISTANCE if is_one_stream else self.tile_bytes)
-        prefetch_results(k, op, [*corner, column * self.width], self.tile.rows, channels)
+        prefetch_tile(k, op.views(), [*corner, column * self.width], self.tile.rows, channels)
         sums = self._accumulate(
             corner, panels, Prefetch.share(ahead, self.tile_bytes, turn, self.band)
         )

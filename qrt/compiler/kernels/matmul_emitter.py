@@ -27,15 +27,9 @@ from qrt.compiler.ir.values import (
     reduce_each,
 )
 from qrt.compiler.kernels.elementwise import write_registers
-from qrt.compiler.kernels.microkernel import (
-    Microkernel,
-    Panels,
-    Prefetch,
-    moved,
-    outgrows_cache,
-    prefetch_results,
-)
+from qrt.compiler.kernels.microkernel import Microkernel, Panels, moved
 from qrt.compiler.kernels.packing import WeightLayout
+from qrt.compiler.kernels.prefetch import Prefetch, outgrows_cache, prefetch_tile
 from qrt.compiler.kernels.products import Accumulation, ChannelTable, scale_count
 from qrt.compiler.memory.views import Frame, View, ceil_div, dense_strides
 from qrt.compiler.targets.portable import in_groups, with_sign
@@ -138,7 +132,7 @@ class MatmulEmitter:
         """Those of the next tile, if its patches are one stretch of memory."""
         source, pitch = self.op.source, self.op.source.strides[-1]
         is_one_stretch = len(self.op.runs) == 1 and 0 < pitch <= capacity(self.op.run)
-        if not (self._hides_misses and is_one_stretch and outgrows_cache(source)):
+        if not (self._hides_misses and is_one_stretch and outgrows_cache(self.k, source)):
             return []
         size = self.tile.width * pitch
         return [Prefetch.share(self.k.at(source, corner) + size, size, turn, turns)]
@@ -272,7 +266,7 @@ class MatmulEmitter:
         k, op, batch = self.k, self.op, corner[:-2]
         channel = start_within(block * self.block, self.block, self.channels)
         if self._hides_misses:
-            prefetch_results(k, op, [*corner, channel], self.tile.width, self.block)
+            prefetch_tile(k, op.views(), [*corner, channel], self.tile.width, self.block)
         table = ChannelTable(k, self.table_channels, offset_of(batch, self.table_strides) + block)
         sums = self._initial_sums(accumulation, table, corner, channel)
         panels = self._panels(batch, channel)

@@ -11,17 +11,14 @@ import numpy as np
 
 from qrt.cker.arithmetic.half import Half
 from qrt.compiler.ir.kernel import Kernel
-from qrt.compiler.ir.values import I32, I64, U8, Index, Pointer, Value, concatenate
-from qrt.compiler.kernels.elementwise import Writer
+from qrt.compiler.ir.values import I32, I64, Index, Pointer, Value, concatenate
 from qrt.compiler.kernels.matmul_tiles import TileShape, Walk
 from qrt.compiler.kernels.packing import WeightLayout
-from qrt.compiler.memory.views import View, ceil_div
+from qrt.compiler.kernels.prefetch import Prefetch
+from qrt.compiler.memory.views import ceil_div
 from qrt.compiler.targets import Isa
 from qrt.compiler.targets.portable import Dot, in_groups, with_sign
 from qrt.graph.extents import capacity
-
-CACHE_LINE = 64  # bytes
-_UNCACHED_FROM = 512 << 10  # bytes
 
 
 class Panels(NamedTuple):
@@ -35,42 +32,6 @@ class Panels(NamedTuple):
 class _Input(NamedTuple):
     places: tuple[Pointer, ...]  # where each of its pixels' inputs are loaded from
     element: int  # which dot product of that load it is
-
-
-class Prefetch(NamedTuple):
-    """Operands that a later tile needs. A tile's loop asks for them evenly, while it computes."""
-
-    first: Pointer
-    size: int  # in elements
-
-    @classmethod
-    def share(cls, first: Pointer, size: int, number: Index, shares: int) -> Prefetch:
-        """One of the equal pieces of a range."""
-        piece = ceil_div(size, shares)
-        return cls(first + number * piece, piece)
-
-    def emit(self, k: Kernel, iteration: Index, iterations: int) -> None:
-        """Into the second-level cache. An address outside any buffer does no harm."""
-        if k.isa.prefers_size:  # A microcontroller has no such cache.
-            return
-        step = ceil_div(self.size * self.first.dtype.itemsize, iterations)
-        start = self.first.view(U8) + iteration * step
-        k.declare("llvm.prefetch.p0", "void", "ptr, i32, i32, i32")
-        for at in range(0, step, CACHE_LINE):
-            k.line(f"call void @llvm.prefetch.p0({start + at}, i32 0, i32 2, i32 1)")
-
-
-def outgrows_cache(view: View) -> bool:
-    """Whether a tensor has left the second-level cache by the time that a step comes to it."""
-    return view.buffer.nbytes >= _UNCACHED_FROM
-
-
-def prefetch_results(k: Kernel, op: Writer, corner: Sequence[Index], rows: int, width: int) -> None:
-    """What a tile's epilogue will load and store. It arrives while the sums are being made."""
-    views = [view for view in op.views() if outgrows_cache(view) and view.strides[-1] == 1]
-    for row in k.range(0, rows if views else 0):
-        for view in views:
-            Prefetch(k.at(view, corner) + row * view.strides[-2], width).emit(k, 0, 1)
 
 
 @dataclass(frozen=True)

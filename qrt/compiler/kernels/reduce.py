@@ -27,6 +27,7 @@ from qrt.compiler.ir.values import (
     reduce_each,
 )
 from qrt.compiler.kernels.elementwise import Writer
+from qrt.compiler.kernels.prefetch import prefetch_ahead
 from qrt.compiler.memory.views import Buffer, View
 from qrt.compiler.targets import Isa
 from qrt.compiler.targets.portable import with_sign
@@ -188,6 +189,7 @@ class Reduce(Writer):
             last = self._load(Tile(k, (*row, whole)), terms, rest, lanes)
             total[0] = self.combine(identity, inside.select(last, identity))
         for at in k.range(0, whole, lanes, total):
+            prefetch_ahead(k, expressions.views(terms), (*row, at), lanes)
             total[0] = self.combine(total[0], self._load(Tile(k, (*row, at)), terms, lanes, lanes))
         return total[0]
 

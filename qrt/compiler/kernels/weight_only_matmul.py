@@ -25,8 +25,9 @@ from qrt.compiler.ir.tile import Destination, Piece, Tile, as_stored
 from qrt.compiler.ir.values import F32, Index, Pointer, Value, concatenate, minimum, unravel
 from qrt.compiler.kernels.elementwise import Writer, write_registers
 from qrt.compiler.kernels.matmul_tiles import TileShape, Walk, choose_tile
-from qrt.compiler.kernels.microkernel import Microkernel, Panels, Prefetch, moved
+from qrt.compiler.kernels.microkernel import Microkernel, Panels, moved
 from qrt.compiler.kernels.packing import Pack
+from qrt.compiler.kernels.prefetch import Prefetch
 from qrt.compiler.kernels.products import dot_for
 from qrt.compiler.memory.views import Buffer, View, ceil_div
 from qrt.compiler.targets import Isa

@@ -36,8 +36,9 @@ from qrt.compiler.ir.values import (
 from qrt.compiler.kernels.elementwise import Writer, write_registers
 from qrt.compiler.kernels.matmul import RowQuantization
 from qrt.compiler.kernels.matmul_tiles import Walk, choose_tile
-from qrt.compiler.kernels.microkernel import CACHE_LINE, Microkernel, Panels, Prefetch
+from qrt.compiler.kernels.microkernel import Microkernel, Panels
 from qrt.compiler.kernels.packing import WeightLayout
+from qrt.compiler.kernels.prefetch import CACHE_LINE, Prefetch
 from qrt.compiler.kernels.products import Accumulation, ChannelTable, dot_for, weight_zero_point
 from qrt.compiler.kernels.winograd_filters import TransformFilters
 from qrt.compiler.kernels.winograd_transforms import Transform, gain, multiply

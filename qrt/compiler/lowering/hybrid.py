@@ -27,6 +27,7 @@ from qrt.compiler.targets.portable import sign_offset
 
 # In vector instructions, with a division counted as about ten.
 _ROW_FORMULA_COST, _QUANTIZE_COST = 30, 7
+_LONG_ROW, _SHORTEST_PIECE, _LONGEST_PIECE = 1 << 15, 128, 512  # in elements
 
 
 class _Quantized(NamedTuple):
@@ -45,11 +46,23 @@ def _most_negative(a: Value, b: Value) -> Value:
     return a.view(U32).maximum(b.view(U32)).view(F32)
 
 
+def _range(lower: Lowering, x: View) -> tuple[View, View]:
+    """Of [..., row, depth, 1]. A long row goes in pieces, which threads share and read once."""
+    *rows, depth, _ = x.shape
+    lows = highs = x
+    if not (x.is_live or lower.isa.prefers_size) and depth >= _LONG_ROW:
+        piece = max(n for n in range(1, _LONGEST_PIECE + 1) if depth % n == 0)
+        if piece >= _SHORTEST_PIECE:
+            ends = _range(lower, lower.reshape(x, *rows, -1, piece, 1))
+            lows, highs = (lower.reshape(end, *rows, -1, 1) for end in ends)
+    # As bits, -0.0 is above every positive float, so a row without negatives has a `low` of zero.
+    return fold(lower, lows, _most_negative, -0.0), fold(lower, highs, _most_positive, 0)
+
+
 def _quantized(lower: Lowering, x: View, asymmetric: bool, zero_point_last: bool) -> _Quantized:
     """Of [..., row, depth, 1]."""
     quantizer = RowQuantizer(asymmetric, zero_point_last, Value.select, requantize.round_half_away)
-    # As bits, -0.0 is above every positive float, so a row without negatives has a `low` of zero.
-    low, high = fold(lower, x, _most_negative, -0.0), fold(lower, x, _most_positive, 0)
+    low, high = _range(lower, x)
 
     def for_each_row(formula: Callable[[Value, Value], Value], dtype: np.dtype = F32) -> View:
         def of_ends(k: Kernel, low: Value, high: Value) -> Value:
