@@ -20,6 +20,7 @@ from qrt.compiler.targets import Isa
 
 _BAND_BYTES = 12 << 10  # of the widest tensor, so that a few such fit in the L1 cache
 _LEAST_BANDS = 4
+_LOWEST_BAND = 4  # rows, which share the work that a band does once
 
 
 def band_rows(steps: Sequence[Step], outputs: Collection[Buffer], isa: Isa) -> list[Step]:
@@ -96,6 +97,8 @@ def _as_bands(run: Sequence[Writer], users: Counter[Buffer], isa: Isa) -> Bands 
     widest = max(x.shape[1] * x.dtype.itemsize for op in run for x in _views(op))
     tiles = 1 if isa.prefers_size else max(_BAND_BYTES // (widest * isa.lanes), 1)
     height = tiles * isa.lanes  # A Reduce's tile is so high.
+    while height > _LOWEST_BAND and height * widest > 2 * _BAND_BYTES:
+        height //= 2
     if rows < _LEAST_BANDS * height:
         return None
     inside = Counter(buffer for op in run for buffer in _buffers(op))
