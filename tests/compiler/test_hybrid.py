@@ -6,6 +6,7 @@ import pytest
 import qrt
 from tests.backend_cpu.nn.test_convolution import conv, depthwise, transposed
 from tests.backend_cpu.nn.test_matmul import dense, matmul
+from tests.compiler.harness import assert_native
 from tests.kit import assert_same, random_inputs
 from tests.kit.products import KINDS
 
@@ -34,3 +35,12 @@ def test_a_nan_or_an_infinity_makes_its_own_row_nan(name, nan):
     )
     assert np.isnan(numpy[:3]).all() and np.isfinite(numpy[3:]).all()
     assert_same(native, numpy)
+
+
+@pytest.mark.parametrize("shape", [(2, 64, 64, 8), (2, 181, 191, 1)], ids=["in pieces", "whole"])
+@pytest.mark.parametrize("last", [-9, 9, np.nan])
+def test_the_range_of_a_large_image_reaches_its_last_value(shape, last):
+    model = conv(PER_CHANNEL, shape, (2, 1, 1, shape[-1]))
+    (x,) = random_inputs(model)
+    x[0, -1, -1, -1] = last
+    assert_native(model, x)

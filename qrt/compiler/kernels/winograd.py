@@ -174,7 +174,7 @@ class _Emitter:
         if self.weights_stay_cached:
             return width
         groups = max(round(self.tiles / most), 1)
-        if groups > 1:
+        if groups > 1 or self.blocks < self.k.threads:
             groups = ceil_div(groups, self.k.threads) * self.k.threads
         return ceil_div(self.tiles, groups * width) * width
 
