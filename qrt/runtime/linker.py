@@ -18,7 +18,7 @@ from qrt.host import usable_cores
 from qrt.runtime.driver import driver
 from qrt.runtime.trials import Trials
 
-CYCLES_PER_PART = 4_000
+CYCLES_PER_PART = 2_000
 """Less work than this does not repay handing it to another core."""
 
 CYCLES_PER_CHUNK = 40_000
