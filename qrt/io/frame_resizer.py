@@ -113,7 +113,7 @@ def _resizing(shape: Shape, size: tuple[int, int], region: Region, is_across_fir
 
 def _taps(length: int, count: int, start: float, end: float) -> tuple[np.ndarray, np.ndarray]:
     """The source pixels under each result's triangle, and their weights, as [taps, count]."""
-    first, last = np.float32([start, end])
+    first, last = np.float32(start), np.float32(end)  # as Pillow holds them
     step = float(last - first) / count
     reach = max(step, 1)
     centres = float(first) + (np.arange(count) + 0.5) * step
