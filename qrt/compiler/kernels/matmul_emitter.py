@@ -267,7 +267,9 @@ class MatmulEmitter:
         channel = start_within(block * self.block, self.block, self.channels)
         if self._hides_misses:
             prefetch_tile(k, op.views(), [*corner, channel], self.tile.width, self.block)
-        table = ChannelTable(k, self.table_channels, offset_of(batch, self.table_strides) + block)
+        row = offset_of(batch, self.table_strides) + block
+        is_one_row = capacities((self.height, self.width)) == (1, 1)
+        table = ChannelTable(k, self.table_channels, row, is_read_once=is_one_row)
         sums = self._initial_sums(accumulation, table, corner, channel)
         panels = self._panels(batch, channel)
         sums = self.microkernel.accumulate(k, sums, patches, panels, prefetches)

@@ -37,15 +37,22 @@ if TYPE_CHECKING:
     from qrt.compiler.ir.halves_rescale import HalvesRescale
 
 _LARGEST_BYTE_PRODUCT = 255 * 255  # of an input and a weight, each less its zero point
+_LEAST_LANES_TO_SPLAT = 8  # With fewer, Arm's extra instruction for the address would cost more.
 _RESULTS_PER_MODE_CHANGE = 1024  # Fewer do not pay for setting and restoring the rounding mode.
 
 
 class ChannelTable:
     """Per-channel numbers, laid out in the order in which each block of channels loads them."""
 
-    def __init__(self, k: Kernel, channels: np.ndarray, block: Index) -> None:
-        """`channels` is [blocks, registers, lanes]; `block` is the one that the code is at."""
+    def __init__(
+        self, k: Kernel, channels: np.ndarray, block: Index, *, is_read_once: bool = False
+    ) -> None:
+        """`channels` is [blocks, registers, lanes]; `block` is the one that the code is at.
+
+        A table that is read once costs its bytes, so there a register of equal lanes is one number.
+        """
         self.k, self.channels = k, channels
+        self._splats = is_read_once and k.isa.lanes >= _LEAST_LANES_TO_SPLAT
         self._entries: dict[int, np.ndarray] = {}  # by offset
         self._bytes = 0  # in whole words, so that words stay aligned
         self._gap = 0  # where the unused bytes of a word start, if there are any
@@ -59,7 +66,10 @@ class ChannelTable:
 
     def add(self, arranged: np.ndarray) -> Value:
         """Append [blocks, lanes] to the table, and load the current block."""
-        return self.place(arranged).load(arranged.shape[1])
+        lanes, first = arranged.shape[1], arranged[:, :1]
+        if self._splats and first.repeat(lanes, 1).tobytes() == arranged.tobytes():
+            return self.place(first).load().splat(lanes)
+        return self.place(arranged).load(lanes)
 
     def place(self, arranged: np.ndarray) -> Pointer:
         """Append [blocks, lanes] to the table. The result points at the current block."""
