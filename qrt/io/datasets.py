@@ -300,12 +300,9 @@ def _line_by_line(examples: Sequence[Example], is_text: IsText) -> list[Example]
             found.append(example)
             continue
         with naming(path):
-            found += (_text_example(x, example.label) for x in read_texts(File(path)) if x.text)
+            lines = (line for line in read_texts(File(path)) if line.text)
+            found += (replace(example, name=f"{path}:{x.number}", content=x) for x in lines)
     return found
-
-
-def _text_example(line: Line, label: Label) -> Example:
-    return Example(f"{line.path}:{line.number}", label, line)
 
 
 def _class_files(folder: Path, left_out: list[Path], warnings: list[str]) -> list[Path]:
@@ -346,6 +343,8 @@ def _from_rows(
 def _from_samples(
     path: Path, table: SampleTable, wanted: Wanted, notes: list[str]
 ) -> tuple[Parts, Sequence[Label]]:
+    if not table.has_a_whole_row:
+        table.samples()  # which names the first gap, once
     table.targets = label_columns.labels_among(table.table, table.targets, wanted)
     notes += (f"{path}: {note}" for note in table.notes(with_targets=True))
     labelling = label_columns.read_labels(table.table, table.targets, table.splits, wanted)

@@ -106,13 +106,16 @@ def named_columns(
     def headed(titles: Sequence[str]) -> list[int]:
         return [at for at in table.headed(map(as_title, titles)) if at in among]
 
-    if wanted.names and len(set(found := headed(wanted.names))) == len(wanted.names):
-        return found
+    outputs = headed(wanted.names)
+    if len(set(outputs)) < len(wanted.names):
+        outputs = []
+    if outputs and wanted.task in ("regression", "multilabel"):
+        return outputs
     if headed(["x"]):  # Then y is a coordinate.
         titles = [title for title in titles if title != "y"]
     prefixed = [at for at in among if title_words(table.title(at))[:1] in (["label"], ["target"])]
     filled = [at for at in headed(titles) if any(table.column(at))]
-    return filled[:1] or headed(titles)[:1] or (prefixed if len(prefixed) > 1 else [])
+    return filled[:1] or headed(titles)[:1] or outputs or (prefixed if len(prefixed) > 1 else [])
 
 
 def _column_called(name: str, table: Table, among: Sequence[int]) -> int:
@@ -154,6 +157,8 @@ def labels_among(table: Table, places: Sequence[int], wanted: Wanted) -> list[in
         return list(places)
     if len(known := [at for at in places if cells[at] <= set(wanted.names)]) == 1:
         return known
+    if not wanted.needs_task:
+        return list(places[-1:])
     raise InputError(
         f"the labels could be column {' or '.join(str(at + 1) for at in places)}: "
         "head the right one with 'label', or name each with --target"

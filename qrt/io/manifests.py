@@ -34,8 +34,8 @@ def read_manifest(path: Path, wanted: Wanted, notes: list[str]) -> tuple[list[Pa
     table = read_table(decode(path.read_bytes()), _lists_a_file)
     if not table.rows:
         raise InputError(
-            "it must have a file's name, with its suffix, and a label on each line. "
-            "A table of texts and labels needs --tokenizer"
+            "it must have a file's name, with its suffix, and a label on each line, or else "
+            "numbers and a label. A table of texts and labels needs --tokenizer"
         )
     at_file = max(range(table.width), key=lambda at: sum(map(is_input, table.column(at))))
     names = [name.replace("\\", "/") for name in table.column(at_file)]  # Windows accepts both

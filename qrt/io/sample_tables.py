@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -14,10 +16,11 @@ from qrt.io import label_columns, numbers
 from qrt.io.files import decode
 from qrt.io.samples import Port, Sample
 from qrt.io.sources import some_of
-from qrt.io.tables import Table, as_title, read_table, title_words
+from qrt.io.tables import MISSING, Table, TableRow, as_title, read_table, title_words
 from qrt.io.targets import Wanted, are_class_numbers
 
 _TIME_WORDS = {"time", "timestamp", "date", "datetime", "epoch", "millis"}
+_TOTALS = ("total", "totals", "grandtotal", "sum", "mean", "average")
 _DATE = re.compile(r"\d+([-/.])\w+\1\d+|\d+:\d\d")
 _DELIMITER = re.compile(r"[;\t|]")
 _UNDECODED = "\N{REPLACEMENT CHARACTER}"
@@ -36,6 +39,8 @@ class SampleTable:
         if not table.rows:
             raise InputError("there are no numbers in it")
         table.refuse_long_rows()
+        self._totals = _totals(table)
+        table = replace(table, rows=table.rows[: len(table.rows) - len(self._totals)])
         self.table, self._port, self._wanted = table, port, wanted
         self._cells = [table.column(at) for at in range(table.width)]
         self._values = [numbers.column_values(cells) for cells in self._cells]
@@ -66,6 +71,10 @@ class SampleTable:
         return self._matrix
 
     @property
+    def has_a_whole_row(self) -> bool:
+        return bool(np.isfinite(self._matrix).all(axis=1).any())
+
+    @property
     def has_more_than_numbers(self) -> bool:
         """Other columns, or titles that give the features' order."""
         return bool(self._others or (self.table.header and self._as_trained()))
@@ -81,7 +90,7 @@ class SampleTable:
 
     def notes(self, *, with_targets: bool) -> list[str]:
         """On the choices that the titles do not make plain."""
-        notes = []
+        notes = [f"line {row.line} is no sample, and is left out" for row in self._totals]
         is_plain = self._wanted.columns or label_columns.are_titled(self.table, self.targets)
         if with_targets and not is_plain:
             notes.append(f"the labels are column {self._names(self.targets)} (see --target)")
@@ -121,7 +130,8 @@ class SampleTable:
         if not any(trained):
             places = [at for at, title in enumerate(trained) if title is not None]
             is_alike = len(trained) == table.width and all(map(self._is_numeric, places))
-            return places if is_alike else []
+            titled = label_columns.named_columns(table, range(table.width), self._wanted)
+            return places if is_alike and set(places).isdisjoint(titled) else []
         found = {title: table.headed([as_title(title)])[:1] for title in filter(None, trained)}
         absent = [repr(title) for title, places in found.items() if not places]
         if 0 < len(absent) < len(found):
@@ -161,8 +171,12 @@ class SampleTable:
         )
 
     def _is_numeric(self, at: int) -> bool:
-        filled = sum(map(bool, self._cells[at]))
-        return 2 * np.count_nonzero(~np.isnan(self._values[at])) > filled
+        """Also with 1 250 or 45%, so that no other column takes a feature's place unnoticed."""
+        cells = self._cells[at]
+        if 2 * np.count_nonzero(~np.isnan(self._values[at])) > len(cells):
+            return True
+        filled = [cell for cell in cells if cell and not MISSING.fullmatch(cell)]
+        return 2 * sum(numbers.has_values([x]) and not _DATE.match(x) for x in filled) > len(filled)
 
     def _has_classes(self, at: int) -> bool:
         values = self._values[at]
@@ -215,6 +229,14 @@ def _is_data(cells: list[str]) -> bool:
     return numbers.has_values(cells) and (
         not miscut or miscut <= sum(map(numbers.is_number, cells))
     )
+
+
+def _totals(table: Table) -> list[TableRow]:
+    """The rows that a spreadsheet has below its data."""
+    firsts = Counter(map(as_title, table.column(0)))
+    titles = {title for title in _TOTALS if firsts[title] == 1}
+    below = itertools.takewhile(lambda x: as_title(x.cells[0]) in titles, table.rows[:0:-1])
+    return list(below)[::-1]
 
 
 def _with_header(table: Table) -> Table:

@@ -76,7 +76,8 @@ def _task_of_whole_numbers(
     is_headed_so = as_title(title) in CLASS_TITLES
     if not wanted.needs_task:
         return "classification"
-    if len(values) <= _FEW_CLASSES or is_headed_so or (are_numbered and min(cells.values()) > 1):
+    are_few = len(values) <= _FEW_CLASSES and (are_numbered or max(cells.values()) > 1)
+    if len(values) <= 2 or are_few or is_headed_so or (are_numbered and min(cells.values()) > 1):
         if len(values) > 2:
             notes.append(f"{span}, which are taken for classes (see --task regression)")
         return "classification"

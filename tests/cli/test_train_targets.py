@@ -76,6 +76,15 @@ def test_humidity_counts_beside_pressure(qrt, train, scores, folder):
     assert np.mean([one["classes"][0]["label"] for one in found] == labels) > 0.95
 
 
+def test_a_scaling_for_other_data_is_replaced(train, folder):
+    """Taking 1e9 from a humidity leaves nothing of it."""
+    net = Network("float32")
+    x = net.elementwise("SUB", net.input(1, 3), net.graph.add(constant(np.full(3, 1e9, "f4"))))
+    write_table(folder / "data.csv", ["Rain"], Z[:, 2])
+    content = net.model(net.dense(net.dense(x, 8), 2))
+    assert train(content, "data.csv").json["best"]["validation_score"] > 0.95
+
+
 def test_a_kept_head_keeps_the_sizes_that_its_weights_were_made_for(train, folder):
     weights = np.array([[1, -1, 1], [-1, 1, -1]]) / DEVIATION
     content = dense((weights, -weights @ MEAN), (np.eye(2), np.zeros(2)))
@@ -94,6 +103,7 @@ def test_quantities_of_any_scale(qrt, train, scores, folder):
     assert exact["mae"] == pytest.approx(metrics.mean_absolute_error(y, outputs()), 1e-4)
     assert exact["rmse"] == pytest.approx(metrics.root_mean_squared_error(y, outputs()), 1e-4)
     assert exact["r2"] == pytest.approx(metrics.r2_score(y, outputs()), 1e-4)
+    assert library.Executor("int8.tflite").outputs[0].type == "float32"
     last = qrt("run", "out.tflite", "data.csv", "--json").json["predictions"][-1]["values"]
     assert [one["label"] for one in last] == ["Price", "Strain"]
     assert [one["value"] for one in last] == pytest.approx(outputs()[-1], 1e-4)
@@ -214,3 +224,24 @@ def test_crops_change_what_is_learned_and_resume_exactly(train, folder):
     assert trained("--crop", "--epochs", 3, "--resume") == whole != plain
     uneven("data.npz")
     assert "are for pictures" in train(untrained(), "data.npz", "--crop").err
+
+
+def test_a_regressor_trains_on_with_its_own_head(qrt, train, folder):
+    pytest.importorskip("matplotlib")
+    write_table(folder / "data.csv", ["Level"], Z[:, 1] + 0.1)
+    content = dense((np.array([[0, 1 / 6, 0]]), np.array([-3])))
+    options = "--keep-head", "--plot", "curves.svg"
+    assert train(content, "data.csv", *options).json["best"]["validation_score"] > 0.999
+    (found, *_) = qrt("run", "out.tflite", "data.csv", "--json").json["predictions"]
+    assert found["values"][0]["label"] == "Level" and (folder / "curves.svg").exists()
+
+
+def test_the_binary_cross_entropy_is_scikit_learns(folder):
+    trainer = library.Trainer(untrained(), loss="binary_crossentropy", labels=["a", "b", "c"])
+    x, flags = Z.astype("f4"), Z > 0.5
+    for _ in range(20):
+        trainer.step(x, flags)
+    trainer.save("out.tflite")
+    found, scores = trainer.evaluate(x, flags), outputs(x)
+    assert found.loss == pytest.approx(metrics.log_loss(flags.ravel(), scores.ravel()), 1e-4)
+    assert found.loss < 0.5 and found.accuracy == pytest.approx(np.mean((scores > 0.5) == flags))

@@ -103,18 +103,17 @@ def main(arguments: argparse.Namespace) -> int:
     # A new head learns from sounds at whatever rate they have, and OUT states it.
     given = options.input_options(arguments, any_rate=not arguments.keep_head)
     model = LoadedModel(arguments.model, input_options=replace(given, window=arguments.window))
-    dataset = _dataset(arguments, model)
     output: Path = arguments.output
     checkpoint = arguments.checkpoint or output.with_name(f"{output.name}.checkpoint")
+    notes: list[str] = []
+    earlier = _earlier_run(checkpoint, arguments.resume, notes)
+    earlier = earlier and migrated(earlier, model.model)
+    dataset = _dataset(arguments, model, earlier)
     _check_destinations([output, checkpoint, arguments.plot], [*model.files, *dataset.files])
     if arguments.plot:
         check_chart(arguments.plot)
     destination = Destination(output, model.model, model.file)
-    notes = [*dataset.notes, *destination.notes]
-    earlier = _earlier_run(checkpoint, arguments.resume, notes)
-    earlier = earlier and migrated(earlier, model.model)
-    if earlier and not earlier.header.get("has_validation_split"):  # It holds out what it did.
-        dataset = replace(dataset, validation=(), unused=[*dataset.unused, *dataset.validation])
+    notes += [*dataset.notes, *destination.notes]
     with naming(arguments.model):
         if arguments.keep_head:
             classes = own_classes(model, dataset, notes)
@@ -192,18 +191,25 @@ def main(arguments: argparse.Namespace) -> int:
     return 1 if failures else 0
 
 
-def _dataset(arguments: argparse.Namespace, model: LoadedModel) -> Dataset:
+def _dataset(
+    arguments: argparse.Namespace, model: LoadedModel, earlier: Checkpoint | None
+) -> Dataset:
+    """A run keeps its task, and holds out what it did."""
     wanted = options.wanted(arguments)
+    if earlier and not wanted.task and (task := earlier.setting("trainer", "task")) in TASK_LOSSES:
+        wanted = replace(wanted, task=task)
     if arguments.keep_head:
         wanted = wanted_by(model, None, wanted)
     is_text = model.text.takes if model.text else None
-    return read_dataset(arguments.data, "train", is_text, wanted, model.ports)
+    dataset = read_dataset(arguments.data, "train", is_text, wanted, model.ports)
+    if earlier and not earlier.header.get("has_validation_split"):
+        return replace(dataset, validation=(), unused=[*dataset.unused, *dataset.validation])
+    return dataset
 
 
 def _schedule(arguments: argparse.Namespace, earlier: Checkpoint | None) -> Schedule:
     """A run that began without balance goes on so."""
-    recorded = earlier.header.get("run") if earlier else None
-    balance = arguments.balance and not (isinstance(recorded, dict) and not recorded["balance"])
+    balance = arguments.balance and (not earlier or bool(earlier.setting("run", "balance")))
     order = arguments.batch_size, arguments.validation, arguments.seed
     return Schedule(*order, balance, arguments.flip, arguments.crop)
 

@@ -99,6 +99,8 @@ class FloatEnds:
         return f"it leaves the first layer a signal to noise of {snr:.1f} dB"
 
     def _harm_to_outputs(self, tensors: Set[int]) -> str | None:
+        if self._judge.predicts_quantities:
+            return "its quantities would be clipped to the range of the samples"
         if step := self._coarse_score_step(tensors):
             return f"its scores share a scale with larger values, and move in steps of {step:.2g}"
         executor = self._judge.samples.executor(self._with_rounded(tensors))

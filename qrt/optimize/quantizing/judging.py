@@ -44,6 +44,10 @@ class Judge:
         first = self._decoded(next(iter(samples)), next(self._expected()))
         self._kinds = list(self._output_kinds(first[0] if first else Prediction()))
 
+    @property
+    def predicts_quantities(self) -> bool:
+        return any(head.task == "regression" for head in self._model.heads)
+
     def on(self, samples: Samples) -> Judge:
         return Judge(self._model, samples, self.executor)
 

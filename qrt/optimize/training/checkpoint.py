@@ -54,6 +54,11 @@ class Checkpoint:
             )
         return cls(header, arrays)
 
+    def setting(self, section: str, name: str) -> Any:
+        """None if it has none, which `require` reports."""
+        stored = self.header.get(section)
+        return stored.get(name) if isinstance(stored, dict) else None
+
     def require(self, section: str, settings: Mapping[str, Any]) -> None:
         """Refuse a checkpoint of a run that this one would not continue."""
         stored = self.header.get(section)

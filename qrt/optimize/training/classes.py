@@ -49,8 +49,7 @@ def new_classes(dataset: Dataset, earlier: Checkpoint | None) -> Classes:
     if _are_numerals(labels):
         labels.sort(key=float)
     names = [str(label).strip() for label in labels]
-    settings = earlier.header.get("trainer") if earlier else None
-    recorded = settings.get("labels") if isinstance(settings, dict) else None
+    recorded = earlier.setting("trainer", "labels") if earlier else None
     if isinstance(recorded, list) and all(name in recorded for name in names):
         names = recorded
     numbers = {name: number for number, name in enumerate(names)}

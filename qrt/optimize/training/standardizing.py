@@ -7,8 +7,8 @@ have been made for such values, or for standard ones. The labels tell which.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -27,7 +27,29 @@ from qrt.runtime.executor import Executor
 Arrays = Sequence[np.ndarray]
 
 _MOST_MEASURED, _MOST_TRIED = 2000, 300  # rows
+_AFFINE = ("ADD", "SUB", "MUL", "DIV")
 _UNLIKE = 10  # as a ratio of two sizes
+
+
+@dataclass(frozen=True)
+class _Statistics:
+    """Of a tensor, for each place along its last axis."""
+
+    tensor: int
+    mean: np.ndarray
+    deviation: np.ndarray  # 1 where it is constant
+    are_unlike: bool  # each other, or the unit spread around zero that a layer is made for
+
+    @classmethod
+    def of(cls, model: LoadedModel, tensor: int, inputs: Iterable[Arrays]) -> _Statistics:
+        front = Executor(model.model, outputs=[tensor], jit=False)
+        given = np.array([front.run(*arrays).real() for arrays in inputs], float)
+        rows = np.nan_to_num(given.reshape(-1, given.shape[-1]), posinf=0, neginf=0)
+        mean, deviation = rows.mean(0), np.where(np.ptp(rows, axis=0) > 0, rows.std(0), 1)
+        sizes, is_off_centre = np.append(deviation, 1), (np.abs(mean) > _UNLIKE * deviation).any()
+        return cls(
+            tensor, mean, deviation, bool(is_off_centre or sizes.max() > _UNLIKE * sizes.min())
+        )
 
 
 def with_standard_features(
@@ -38,17 +60,13 @@ def with_standard_features(
     layer = next((graph.operators[at] for at in sorted(layers_of(graph))), None)
     if layer is None or graph.tensors[layer.inputs[0]].type != "float32" or len(inputs) < 2:
         return model.model
-    front = Executor(model.model, outputs=layer.inputs[:1], jit=False)
-    given = np.array([front.run(*arrays).real() for arrays in inputs.values()], float)
-    rows = given.reshape(-1, given.shape[-1])
-    mean, deviation, varies = rows.mean(0), rows.std(0), np.ptp(rows, axis=0) > 0
-    if not np.isfinite(rows).all() or not _are_unlike(mean[varies], deviation[varies]):
+    own = _Statistics.of(model, layer.inputs[0], inputs.values())
+    if not own.are_unlike:
         return model.model
-    deviation[~varies] = 1
-    standard, same = (
-        with_graph(model.model, 0, _standardized(graph, layer, mean, deviation, keeps_function=x))
-        for x in (False, True)
-    )
+    # A scaling that the model has for other data can round these values away.
+    raw = _Statistics.of(model, _unscaled(graph, own.tensor), inputs.values())
+    standard = with_graph(model.model, 0, _standardized(graph, layer, raw, keeps_function=False))
+    same = with_graph(model.model, 0, _standardized(graph, layer, own, keeps_function=True))
     tried = spread(list(inputs), _MOST_TRIED)
     targets = np.array([classes.target_of(example) for example in tried])
     if classes.task == "classification":
@@ -76,10 +94,15 @@ def _readable(model: LoadedModel, examples: Sequence[Example]) -> dict[Example, 
     return inputs
 
 
-def _are_unlike(means: np.ndarray, deviations: np.ndarray) -> bool:
-    """Each other, or the unit spread around zero that a layer is made for."""
-    sizes = np.append(deviations, 1)
-    return bool(sizes.max() > _UNLIKE * sizes.min() or (np.abs(means) > _UNLIKE * deviations).any())
+def _unscaled(graph: Graph, tensor: int) -> int:
+    """What the tensor is a shift and a multiple of."""
+    for operator in reversed(graph.operators):
+        is_affine = operator.name in _AFFINE and operator.outputs == (tensor,)
+        if is_affine and operator.options.get("fused_activation_function", "NONE") == "NONE":
+            source, operand = (graph.tensors[at] for at in operator.inputs)
+            if operand.data is not None and source.shape == graph.tensors[tensor].shape:
+                tensor = operator.inputs[0]
+    return tensor
 
 
 def _trial(
@@ -91,15 +114,16 @@ def _trial(
 
 
 def _standardized(
-    graph: Graph, layer: Operator, mean: np.ndarray, deviation: np.ndarray, *, keeps_function: bool
+    graph: Graph, layer: Operator, source: _Statistics, *, keeps_function: bool
 ) -> Graph:
     """To keep the function, the layer's weights undo the scaling. Only a dense layer's can."""
     builder, raw = GraphBuilder.rewriting(graph), layer.inputs[0]
+    mean, deviation = source.mean, source.deviation
     if keeps_function and not _can_undo(graph, layer, len(mean)):
         return graph
     first = next(at for at, operator in enumerate(graph.operators) if raw in operator.inputs)
     builder.operators += graph.operators[:first]
-    scaled = raw
+    scaled = source.tensor
     for name, operand, result in ("SUB", mean, "centred"), ("MUL", 1 / deviation, "standard"):
         values = constant(f"features/{name.lower()}", operand.astype(np.float32))
         output = replace(graph.tensors[raw], name=f"features/{result}")
