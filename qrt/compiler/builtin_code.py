@@ -16,7 +16,7 @@ _ARRAY_FIELDS = ("data", "ndim", "shape", "strides", "base", "dtype", "flags")
 _INT_FIELDS = ("ndim", "flags")
 _CLASS_FIELD = -1  # of any object
 _KIND_FIELD = 1  # of a dtype: a letter
-_C_CONTIGUOUS = 1  # a flag
+_C_CONTIGUOUS, _WRITEABLE = 0x1, 0x400  # flags
 _C_ORDER = 0
 _EQUAL = 2  # Py_EQ
 
@@ -80,8 +80,8 @@ class _Builtin(Builder):
         """A subclass does not count."""
         return (self.fields_of(item) + _CLASS_FIELD).load().equals(self.of_table("ndarray"))
 
-    def is_dense(self, array: Value) -> Value:
-        return (self.of_array(array, "flags") & _C_CONTIGUOUS).differs(0)
+    def has_flag(self, array: Value, flag: int) -> Value:
+        return (self.of_array(array, "flags") & flag).differs(0)
 
 
 def _run(k: _Builtin) -> Value:
@@ -143,7 +143,7 @@ def _copy(k: _Builtin) -> Value:
 def _assign(k: _Builtin, target: Value, value: Value) -> None:
     """`target[...] = value`, for arrays that are alike."""
     nbytes = _bytes_to_move(k, target)
-    can_move = (nbytes >= 0) & k.is_dense(value)
+    can_move = (nbytes >= 0) & k.has_flag(value, _C_CONTIGUOUS) & k.has_flag(target, _WRITEABLE)
     with k.when(can_move):
         k.call_c("memmove", k.of_array(target, "data"), k.of_array(value, "data"), nbytes)
     with k.when(~can_move):
@@ -161,8 +161,8 @@ def _bytes_to_move(k: _Builtin, array: Value) -> Value:
             nbytes[0] *= (shape + axis).load()
     kind = (k.fields_of(dtype) + _KIND_FIELD).view(U8).load()
     holds_numbers = kind >= ord("a")  # Objects, text and records have capitals.
-    is_plain = k.is_dense(array) & holds_numbers & (nbytes[0] <= _MOST_BYTES_MOVED)
-    return is_plain.select(nbytes[0], -1)
+    is_small = nbytes[0] <= _MOST_BYTES_MOVED
+    return (k.has_flag(array, _C_CONTIGUOUS) & holds_numbers & is_small).select(nbytes[0], -1)
 
 
 def builtin_functions(architecture: str, convention: str) -> dict[str, str]:

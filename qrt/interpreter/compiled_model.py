@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
 
-from qrt.errors import InputError
+from qrt.errors import Error, InputError
 from qrt.format import Source, load
 from qrt.format.tensors import check_size
 from qrt.graph import Graph, Shape, Signature, Tensor
-from qrt.interpreter.errors import RunError, raised_as, require_resizable
+from qrt.interpreter.errors import RunError, converted, raised_as, require_resizable
 from qrt.interpreter.options import (
     CpuKernelMode,
     CpuOptions,
@@ -107,23 +107,26 @@ class _Entry:
                 f"the signature needs a buffer for each of {self.names()}, "
                 f"but got {len(inputs)} and {len(outputs)}"
             )
-        arrays = [self._input(end, buffer._array) for end, buffer in zip(self.inputs, inputs)]
-        for buffer, result in zip(outputs, self._results(arrays)):
+        for buffer, result in zip(outputs, self._results(map(self._input, self.inputs, inputs))):
             buffer._store(result)
 
-    def _input(self, end: _End, array: np.ndarray) -> np.ndarray:
+    def _input(self, end: _End, buffer: TensorBuffer) -> np.ndarray:
         """As in LiteRT, a buffer of another shape resizes the input's free dimensions."""
+        array = buffer._array
         if array.dtype != end.tensor.dtype:
             raise RunError(f"{end.name!r} is {end.tensor.dtype}, but its buffer is {array.dtype}")
+        if array.shape == end.shape:
+            return array
         if array.shape == (math.prod(end.shape),):
             return array.reshape(end.shape)
-        if array.shape != end.shape:
-            self.resize(end, array.shape, strict=True)
+        self.resize(end, array.shape, strict=True)
         return array
 
-    def _results(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-        with raised_as(RunError):
-            results = list(self._executor.run(*arrays))
+    def _results(self, arrays: Iterable[np.ndarray]) -> list[np.ndarray]:
+        try:
+            results = self._executor.run(*arrays)[:]
+        except Error as error:
+            raise converted(error, RunError) from error
         for end, result in zip(self._outputs, results):
             end.shape = result.shape
         self._resized = False

@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike
 
 from qrt.errors import InputError
 from qrt.interpreter.errors import RunError
+from qrt.runtime import copying
 
 
 class TensorBuffer:
@@ -27,6 +28,8 @@ class TensorBuffer:
 
     def write(self, data_array: np.ndarray) -> None:
         """Copy the array to the buffer's start."""
+        if copying.fill((self._array,), (data_array,)):
+            return
         data = _bytes_of(np.ascontiguousarray(_checked(data_array)))
         self._start(data.size)[:] = data
 
@@ -36,7 +39,8 @@ class TensorBuffer:
             result = _checked(np.empty(num_elements, output_dtype))
         except (TypeError, ValueError) as error:
             raise InputError(f"cannot read {num_elements!r} of {output_dtype!r}") from error
-        _bytes_of(result)[:] = self._start(result.nbytes)
+        if not copying.fill((result,), (self._array.ravel(),)):
+            _bytes_of(result)[:] = self._start(result.nbytes)
         return result
 
     def get_tensor_details(self) -> dict[str, Any]:
@@ -58,7 +62,7 @@ class TensorBuffer:
         if self._borrowed:
             self.write(result)
         else:
-            self._memory = np.require(result, requirements=["C_CONTIGUOUS", "WRITEABLE"])
+            self._memory = result
 
     def _start(self, size: int) -> np.ndarray:
         if size > self._array.nbytes:

@@ -90,7 +90,7 @@ def test_fill_takes_a_value_for_each_target(fill):
 
 def test_fill_raises_what_numpy_does(fill):
     with pytest.raises(ValueError, match="read-only"):
-        fill((np.broadcast_to(X[0], X.shape),), (X,))
+        fill((np.frombuffer(bytes(16), "f"),), (X[0],))
 
 
 @pytest.mark.parametrize("value", [X, X.T])
