@@ -123,7 +123,8 @@ class MatmulEmitter:
         weights, layout = self.tiling.weights, self.tiling.layout
         if not (layout and self.op.weights.is_constant and self.op.has_one_matrix):
             return []
-        if weights.buffer.nbytes < _PREFETCHED_FROM:
+        is_streamed = turns == blocks  # by one tile, so hints would only compete with its loads
+        if is_streamed or weights.buffer.nbytes < _PREFETCHED_FROM:
             return []
         size = self.tile.registers * math.prod(layout.shape[1:])
         return [Prefetch.share(self.k.at(weights) + block * size, blocks * size, turn, turns)]

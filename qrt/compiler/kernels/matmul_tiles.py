@@ -50,7 +50,11 @@ def choose_tile(
     panels, costs, candidates = ceil_div(channels, isa.lanes), isa.costs, []
     is_half_empty = panels > 1 and 0 < channels % isa.lanes <= isa.lanes // 2
     may_pair &= is_half_empty and isa.blends_beside_dots
-    fits_l1 = panels * dots * dot.pixels * isa.vector_bytes <= costs.l1_bytes
+    weight_bytes = panels * dots * dot.pixels * isa.vector_bytes
+    fits_l1 = weight_bytes <= costs.l1_bytes
+    # One pixel's tile is little code at any width, and needs many sums to keep up with the cache.
+    is_width_free = height * width == 1 and weight_bytes <= costs.cached_bytes
+    is_width_free &= not isa.prefers_size
     cycles_per_weight_register = 0 if fits_l1 else isa.vector_bytes / costs.l2_bytes_per_cycle
     for registers in range(1, min(panels, MOST_PANELS_PER_TILE) + 1):
         # One register holds the broadcast input, and others the weights.
@@ -81,7 +85,7 @@ def choose_tile(
             epilogue = costs.epilogue_per_four * ceil_div(accumulators, 4)
             cycles = dots * cycles_per_dot + epilogue + setup
             count = ceil_div(height, rows) * ceil_div(width, columns) * ceil_div(panels, registers)
-            code_penalty = 1 + accumulators / costs.costly_accumulators
+            code_penalty = 1 if is_width_free else 1 + accumulators / costs.costly_accumulators
             is_tight = dot.by_element or accumulators >= spare
             tile = TileShape(rows, columns, registers, shared_rows, cycles, is_tight, is_paired)
             candidates.append((count * cycles * code_penalty, tile))
