@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -132,6 +133,8 @@ class Microkernel:
     ) -> list[Value]:
         """`count` iterations of the walk. An input that several pixels need is loaded once."""
         walk, sums = self.walk, self._joined(initial)
+        kept = len(sums)
+        sums += [k.constant(0, sums[0].dtype, sums[0].lanes)] * (kept * (self._chains - 1))
         offsets = None if walk.is_even else k.table_for(walk, lambda: walk.offsets)
         for iteration in [first] if count == 1 else k.range(first, first + count, 1, sums):
             inputs = moved(
@@ -141,7 +144,16 @@ class Microkernel:
                 prefetch.emit(k, iteration, capacity(walk.iterations))
             row = weights.first + iteration * (len(walk.deltas) * weights.dot_stride)
             self._add_products(sums, inputs, weights._replace(first=row))
-        return self._apart(sums)[: len(initial)]
+        totals = [functools.reduce(operator.add, sums[at::kept]) for at in range(kept)]
+        return self._apart(totals)[: len(initial)]
+
+    @property
+    def _chains(self) -> int:
+        """A tile of too few sums would wait for each, so an iteration's dots have their own."""
+        tile, costs = self.tile, self.isa.costs
+        waits = 2 * tile.accumulators * self.dot.cycles(costs) <= costs.dot_latency
+        is_one_pixel = tile.height * tile.width == self.dot.pixels == 1
+        return len(self.walk.deltas) if waits and is_one_pixel else 1
 
     def _joined(self, sums: Sequence[Value]) -> list[Value]:
         """From sums by pixel and then by register, to those that the loop keeps."""
@@ -172,7 +184,7 @@ class Microkernel:
             element = number % self._dots_per_load
             for at, group in enumerate(groups):
                 places = tuple(place + (delta - element * self.dot.depth) for place in group)
-                uses = enumerate(factors, at * registers)
+                uses = enumerate(factors, (number % self._chains + at) * registers)
                 products.setdefault(_Input(places, element), []).extend(uses)
         return products
 
