@@ -13,7 +13,7 @@ from qrt.io import numbers
 from qrt.io.sources import is_input, some_of
 from qrt.io.splits import Split, split_of, splits_among
 from qrt.io.tables import MISSING, Table, TableRow, as_title, title_words
-from qrt.io.targets import Values, Wanted, list_separator
+from qrt.io.targets import Values, Wanted, is_quantity, list_separator
 
 LABEL_TITLES = ("label", "labels", "y", "target", "targets", "class", "category", "classname")
 
@@ -148,12 +148,11 @@ def labels_among(table: Table, places: Sequence[int], wanted: Wanted) -> list[in
         return list(places)
     cells = {at: {x for x in table.column(at) if x and not MISSING.fullmatch(x)} for at in places}
     values = [_numbers(list(own)) for own in cells.values()]
-    are_flags = [bool(np.isin(own, (0, 1)).all()) for own in values]
-    is_stated = wanted.task == "regression"
-    are_quantities = not any(np.isnan(own).any() for own in values) and (
-        is_stated or (not any(are_flags) and any((own % 1).any() for own in values))
-    )
-    if all(are_flags) or are_quantities:
+    are_flags = all(np.isin(own, (0, 1)).all() for own in values)
+    are_numbers = not any(np.isnan(own).any() for own in values)
+    if are_flags or (
+        are_numbers and (wanted.task == "regression" or all(map(is_quantity, values)))
+    ):
         return list(places)
     if len(known := [at for at in places if cells[at] <= set(wanted.names)]) == 1:
         return known

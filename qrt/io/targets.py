@@ -91,6 +91,12 @@ def _is_scattered(distinct: int, count: int) -> bool:
     return distinct > _FEW_CLASSES and _LEAST_CLASS_SIZE * distinct > count
 
 
+def is_quantity(distinct: np.ndarray) -> bool:
+    """Of one column among several, which cannot all be the class."""
+    is_wide = len(distinct) > _FEW_CLASSES and not are_class_numbers(distinct.tolist())
+    return is_wide or bool((distinct % 1).any())
+
+
 def are_class_numbers(values: Collection[float]) -> bool:
     """Whether distinct values count from 0 or 1 with no gap, or are -1 and 1."""
     ordered = sorted(values)

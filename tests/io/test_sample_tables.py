@@ -159,6 +159,15 @@ def test_whole_numbers_are_never_taken_for_either_in_silence(read):
     assert "--task classification" in read(labelled(range(1000, 1900, 9))).notes[0]
 
 
+def test_several_columns_of_whole_numbers_are_quantities_unless_one_has_classes(read):
+    def table(last):
+        return "p,h,u,v\n" + "".join(f"0.5,{n}.5,{9 * n},{last(n)}\n" for n in range(20))
+
+    assert read(table(lambda n: 7 * n)).targets == ["u", "v"]
+    with pytest.raises(InputError, match="--target"):
+        read(table(lambda n: n % 3))
+
+
 def test_prices_with_a_currency_do_not_become_classes(read):
     with pytest.raises(InputError, match=r"'\$100', but a quantity is a plain number"):
         read(labelled(f"${price}" for price in range(100, 200, 5)))
@@ -172,7 +181,7 @@ def test_prices_with_a_currency_do_not_become_classes(read):
         ("file,bus,car,train\na.png,1,0,1\nb.png,0,1,0\n", "multilabel", [(1, 0, 1), (0, 1, 0)]),
         ("file,cat,dog\na.png,1,0\nb.png,0,1\n", "classification", [(), ()]),
         ("file;age\na.png;3,5\nb.png;40\n", "regression", [(3.5,), (40,)]),
-        ("id,file,x,y\n7,a.png,0.5,2\n3,b.png,1,3\n", "regression", [(0.5, 2), (1, 3)]),
+        ("id,file,x,y\n7,a.png,0.5,2\n3,b.png,1,3.5\n", "regression", [(0.5, 2), (1, 3.5)]),
     ],
 )
 def test_a_manifest_has_the_same_targets(read, tmp_path, text, task, values):

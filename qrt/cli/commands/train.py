@@ -43,7 +43,7 @@ from qrt.optimize.training.preprocessing import (
     with_pixel_scale,
 )
 from qrt.optimize.training.settings import Settings
-from qrt.optimize.training.standardizing import is_dense, with_standard_features
+from qrt.optimize.training.standardizing import is_perceptron, with_standard_features
 from qrt.predict.estimating import wanted_by
 from qrt.predict.job import Job, Record
 from qrt.predict.loaded import LoadedModel
@@ -239,7 +239,8 @@ def _learner(
         )
 
     # What a few dense layers learned from one table seldom serves another, and they train quickly.
-    if is_table and classes.new_names and is_dense(model.graph) and arguments.trainable != "head":
+    starts_afresh = is_table and classes.new_names and is_perceptron(model.graph)
+    if starts_afresh and arguments.trainable != "head":
         with contextlib.suppress(UnsupportedError):  # as for a quantized model
             return make(arguments.trainable or "all", _TABLE_RATE)
     learner = make(arguments.trainable or "head", None)

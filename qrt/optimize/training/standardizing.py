@@ -82,8 +82,10 @@ def with_standard_features(
     return other if trial(other).clearly_beats(trial(usual)) else usual
 
 
-def is_dense(graph: Graph) -> bool:
-    return {graph.operators[at].name for at in layers_of(graph)} == {"FULLY_CONNECTED"}
+def is_perceptron(graph: Graph) -> bool:
+    """Whether it has several layers, which are all dense."""
+    names = [graph.operators[at].name for at in layers_of(graph)]
+    return len(names) > 1 and set(names) == {"FULLY_CONNECTED"}
 
 
 def _readable(model: LoadedModel, examples: Sequence[Example]) -> dict[Example, Arrays]:
