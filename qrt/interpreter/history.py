@@ -12,7 +12,7 @@ import numpy as np
 from qrt.graph import Model
 from qrt.graph.calls import draws_random_numbers, has_state
 from qrt.runtime.program import Program
-from qrt.runtime.state import Snapshot, State
+from qrt.runtime.state import State
 
 if TYPE_CHECKING:
     from qrt.interpreter.last_run import LastRun
@@ -60,10 +60,14 @@ class Runs:
         ]
 
 
-class Log(NamedTuple):
-    snapshot: Snapshot
-    runs: list[Runs]  # an entry for each run that has changed the state since then
-    inputs: list[Any]  # of all those runs
+class Log:
+    """A snapshot of the state, and the runs that have changed it since, of any signature."""
+
+    def __init__(self, state: State) -> None:
+        self.snapshot = state.snapshot()
+        self.runs: list[Runs] = []  # an entry for each
+        self.inputs: list[Any] = []  # of them all
+        self.bytes_left, self.is_full = max(state.nbytes, _LEAST_BYTES), False
 
 
 RecordedRun = tuple[Log, int, Runs, list[Any] | None]
@@ -71,29 +75,28 @@ RecordedRun = tuple[Log, int, Runs, list[Any] | None]
 
 
 class History:
-    """A snapshot of the state, and the runs that have changed it since, of any signature."""
+    """It starts a new Log when the last is full, or something else has changed the state."""
 
     def __init__(self, state: State) -> None:
         self._state = state
         self._log: Log
-        self._count = self._bytes_left = 0
         self.last_runs: weakref.WeakSet[LastRun] = weakref.WeakSet()
         """Of the graphs that it records."""
 
     def record(self, runs: Runs) -> RecordedRun:
         """Call it before each run."""
         state = self._state
-        if state.last_editor is not self or self._count >= _MOST_RUNS or self._bytes_left <= 0:
-            self._log, self._count = Log(state.snapshot(), [], []), 0
-            self._bytes_left, state.last_editor = max(state.nbytes, _LEAST_BYTES), self
-        log, count = self._log, self._count
+        if state.last_editor is not self or self._log.is_full:
+            self._log, state.last_editor = Log(state), self
+        log = self._log
+        count = len(log.runs)
         if not runs.changes_state:
             return log, count, runs, [save() for save in runs.savers]
         log.runs.append(runs)
         for save in runs.savers:
             log.inputs.append(save())
-        self._count += 1
-        self._bytes_left -= runs.nbytes
+        log.bytes_left -= runs.nbytes
+        log.is_full = count + 1 >= _MOST_RUNS or log.bytes_left <= 0
         return log, count, runs, None
 
     @contextlib.contextmanager
