@@ -35,6 +35,7 @@ _MIDDLE_BITS = int(F32.type(_MIDDLE).view(I32))  # whose low word is zero
 _INFINITY_BITS = int(F32.type(np.inf).view(I32))
 _MOST_RIGHT_SHIFT = 22  # up to which the search is exact in float64
 _NEIGHBOURS = (0, -1, 1, -2, 2)  # the float32s to try, counted from the one nearest the slope
+_CHANNELS_AT_ONCE = 48  # Larger arrays would each take fresh pages from the system.
 _CONVERGENTS = 24  # Each at least halves the error of the one before.
 
 
@@ -73,12 +74,11 @@ class FmaRescale(NamedTuple):
         origin, scale, addend = lines
         # A dead channel's bias may be huge, and must not make its sums a NaN.
         start = origin.astype(F32).view(I32) - np.where(scale == 0, sums[0], 0)
-        at_ends = (start + sums).clip(0, _INFINITY_BITS).astype(I32).view(F32) * scale + addend
-        is_positive = (start + sums).min() > 0 and at_ends.min() > -_REACH
-        is_finite = (start + sums).max() < _INFINITY_BITS
-        if not (
-            is_positive and is_finite and np.array_equal(np.rint(at_ends).clip(0, top), levels)
-        ):
+        bits = start + sums
+        if bits.min() <= 0 or bits.max() >= _INFINITY_BITS:
+            return None
+        at_ends = bits.astype(I32).view(F32) * scale + addend
+        if at_ends.min() <= -_REACH or not np.array_equal(np.rint(at_ends).clip(0, top), levels):
             return None
         zero = stage.zero_point + sign_offset(stage.dtype, U8)
         fits_words = bool(np.abs(at_ends + zero).max() < np.iinfo(I16).max)
@@ -109,10 +109,9 @@ def _lines(multiplier: np.ndarray, right: np.ndarray, levels: np.ndarray) -> np.
         return None
     for neighbour in _NEIGHBOURS:
         if pending.size:
-            line, is_exact = _fit(
-                multiplier[pending], right[pending], levels[:, pending], neighbour
-            )
-            lines[:, pending], pending = line, pending[~is_exact]
+            own = multiplier[pending], right[pending], levels[:, pending]
+            lines[:, pending], is_exact = _fit(*own, neighbour)
+            pending = pending[~is_exact]
     return None if pending.size else lines
 
 
@@ -126,22 +125,31 @@ def _fit(
     slope = multiplier * 2.0 ** (-31 - right)
     scale = (slope.astype(F32).view(I32) + neighbour).view(F32).astype(F64)
     halves = 0.5 + np.where(right > 0, 2.0 ** (-1 - right), 0)  # that the two roundings add
-    stepped = np.minimum.outer(np.arange(1.0, levels.max() + 1), levels[1].astype(F64))
-    if levels[0].any():
-        np.maximum(stepped, levels[0] + 1.0, out=stepped)
-    steps = stepped - halves
-    np.ceil(np.divide(steps, slope, out=steps), out=steps)  # the least sum of each level
-    last_step = steps[-1].copy()
-    # Rounded down, the line reaches a level at its step with this offset, and not one sum sooner.
-    needed = np.subtract(stepped, np.multiply(steps, scale, out=steps), out=steps)
-    least, most = needed.max(0), needed.min(0) + scale
+    by_channel = np.array([slope, halves, scale, levels[0] + 1, levels[1]])[..., None]
+    starts = range(0, len(slope), _CHANNELS_AT_ONCE)
+    windows = [_window(*by_channel[:, at : at + _CHANNELS_AT_ONCE]) for at in starts]
+    least, most = np.concatenate(windows, axis=1)
     # It is rounded to the nearest, and the window is open, so no step is a tie.
     offset, tolerance = (least + most - 1) / 2, (most - least) / 2
     origin = _MIDDLE + _multiple_near(scale, offset - _MIDDLE * scale % 1, tolerance)
-    is_in_reach = np.abs(origin - _MIDDLE) + last_step < _REACH
+    is_in_reach = np.abs(origin - _MIDDLE) + levels[1] / slope + 1 < _REACH
     addend = np.rint(offset - origin * scale)
     is_in_window = np.abs(origin * scale + addend - offset) < tolerance
     return np.array([origin, scale, addend]), is_in_reach & is_in_window
+
+
+def _window(
+    slope: np.ndarray, halves: np.ndarray, scale: np.ndarray, first: np.ndarray, last: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The offsets at which a line, rounded down, steps to each of these levels where it must."""
+    levels = np.arange(first.min(), last.max() + 1)
+    if first.max() > levels[0] or last.min() < levels[-1]:
+        levels = np.maximum(np.minimum(levels, last), first)
+    steps = levels - halves
+    np.ceil(np.divide(steps, slope, out=steps), out=steps)  # the least sum of each level
+    # With this offset it just reaches the level there. With `scale` more, it would one sum sooner.
+    needed = np.subtract(levels, np.multiply(steps, scale, out=steps), out=steps)
+    return needed.max(1), needed.min(1) + scale[:, 0]
 
 
 def _multiple_near(scale: np.ndarray, target: np.ndarray, tolerance: np.ndarray) -> np.ndarray:

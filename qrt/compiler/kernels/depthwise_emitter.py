@@ -22,13 +22,14 @@ from qrt.compiler.kernels.products import Accumulation, ChannelTable, dot_for, w
 from qrt.compiler.memory.views import ceil_div
 from qrt.compiler.targets import Isa
 from qrt.compiler.targets.portable import Dot, with_sign
-from qrt.graph.extents import capacities, capacity
+from qrt.graph.extents import capacities, capacity, is_live
 
 if TYPE_CHECKING:
     from qrt.compiler.kernels.depthwise import Depthwise
 
 _MOST_ROWS, _MOST_ROWS_IN_LOOP = 8, 32
 _MOST_DOTS_ACROSS = 2  # in that loop. With more, loading their weights anew costs what it saves.
+_LONG_PIXEL, _BLOCKS_PER_STRIPE = 512, 4  # The first is in bytes.
 _SHUFFLING_REGISTERS = 4  # for an input row's taps, while they are transposed
 _RELOADING_REGISTERS = 8  # for weights that do not stay in registers, since LLVM loads them early
 
@@ -105,22 +106,35 @@ class DepthwiseEmitter(abc.ABC):
 
     def _emit_tiles(self) -> None:
         k, op, dot = self.k, self.op, self.dot
-        starts = np.minimum(np.arange(0, self.run, self.block), max(self.run - self.block, 0))
+        starts = self._block_starts()
         # Blocks that start at the same channel are of one kind, and share their weights.
         first_channels = np.array(sorted(set((starts % self.channels).tolist())))
         kinds = first_channels.searchsorted(starts % self.channels)
         channels = (first_channels[:, None] + self.order) % self.channels
-        kind_of_block = k.table(kinds.astype(I64))
+        blocks = k.table(np.stack([starts, kinds], 1).astype(I64))
         has_kinds = len(first_channels) > 1 or isinstance(self.run, Loaded)
         per_register = self.products + expressions.cost(op.expression) + _NARROWING
         cycles = self.rows * dot.depth * per_register * (_STALLS * k.isa.costs.instruction)
 
-        for image, y, start in k.tiles(op.shape, (1, self.rows, self.block), cycles):
-            block, _ = divmod(start + (self.block - 1), self.block)
-            kind = (kind_of_block + block).load() if has_kinds else 0
+        grid = (*op.shape[:2], ceil_div(op.shape[2], self.block))
+        for image, y, block in k.tiles(grid, (1, self.rows, 1), cycles):
+            entry = blocks + block * 2
+            start, kind = k.index(entry.load()), (entry + 1).load() if has_kinds else 0
             table = ChannelTable(k, channels.reshape(-1, dot.depth, self.lanes), kind)
             corner = k.at(op.source, (image, y * op.window.stride[0])) + start
             self._emit_tile(table, corner, (image, y, start))
+
+    def _block_starts(self) -> np.ndarray:
+        """In the order of the tiles. The last block of the run steps back.
+
+        Where pixels are long, a few blocks of channels go along the whole row before the next few.
+        Their weights then stay in the L1 cache, and so do the inputs that neighbours share.
+        """
+        starts = np.minimum(np.arange(0, self.run, self.block), max(self.run - self.block, 0))
+        if self.channels * self.op.source.dtype.itemsize < _LONG_PIXEL or is_live(self.op.shape):
+            return starts
+        stripes = starts % self.channels // (_BLOCKS_PER_STRIPE * self.block)
+        return starts[np.lexsort((starts, stripes))]
 
     def _emit_tile(self, table: ChannelTable, corner: Pointer, place: Sequence[Index]) -> None:
         self._write(table, Tile(self.k, place), self._sum(table, corner))
@@ -254,7 +268,8 @@ class _DownColumns(_ByDots):
     @classmethod
     def pays(cls, isa: Isa, dot: Dot, op: Depthwise) -> bool:
         """Floats have nothing to interleave, and a short column is mostly its start."""
-        is_tall = capacity(op.shape[1]) > _MOST_ROWS and op.window.dilation[0] == 1
+        first_rows = op.window.size[0] - op.window.stride[0]
+        is_tall = capacity(op.shape[1]) > 2 * first_rows and op.window.dilation[0] == 1
         is_hidden = isa.hides_index_arithmetic and dot.depth > 1
         is_narrow = op.window.size[1] <= _MOST_DOTS_ACROSS * dot.depth
         has_room = cls._spare_registers(isa, dot, op.window) >= 0
