@@ -5,6 +5,7 @@ None may become a call into the C library: generated code is loaded without a sy
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -32,6 +33,7 @@ _LOG2_NEGLIGIBLE_WEIGHT = -64
 _EXP_OVERFLOWS = 89  # e^x is infinite above this
 _EXP_DWARFS_ONE = 20  # in float32, e^20 + 1 is e^20, and e^-20 - 1 is -1
 _NORMAL_TAIL_VANISHES = 6  # standard deviations, past which the tail is below 1e-9
+_TAIL_PIECES_PER_UNIT, _TAIL_DEGREE = 2.375, 5  # The last of 16 pieces starts past that.
 _GELU_CUBIC = 0.044715  # from the definition of GELU's tanh approximation
 _ATANH_TERMS = {F32: 5, F64: 12}  # enough for the type, with |z| < 0.172
 
@@ -138,12 +140,40 @@ def tanh(x: Value) -> Value:
 
 
 def gelu_erf(x: Value) -> Value:
-    """x P(X < x) for a standard normal X. By symmetry, that is max(x, 0) - |x| P(X > |x|)."""
-    magnitude = abs(x)
+    """x P(X < x) for a standard normal X. By symmetry, that is max(x, 0) - |x| P(X > |x|).
+
+    Where a register can be a table, the tail takes half the multiplications.
+    """
+    magnitude, isa = abs(x), _kernel_of(x).isa
+    if isa.permutes_floats:
+        near = clamp(magnitude, high=(isa.lanes - 1) / _TAIL_PIECES_PER_UNIT)
+        tail = _in_pieces(near, _TAIL_PIECES_PER_UNIT, _normal_tail_pieces(isa.lanes))
+        return tail.multiply_add(-near, clamp(x, low=0))
     log2_tail = polynomial(magnitude, _LOG2_NORMAL_TAIL)
     minus_n, scale = _nearest_power_of_two(log2_tail, 1)
     correction = polynomial(log2_tail + minus_n, _EXP2) * (scale * magnitude)
     return clamp(x, low=0) - (magnitude < _NORMAL_TAIL_VANISHES).select(correction, 0)
+
+
+@functools.cache
+def _normal_tail_pieces(count: int) -> np.ndarray:
+    """P(X > a) for `_in_pieces`, through Chebyshev's nodes. In the last piece it has vanished."""
+    nodes = np.cos(np.linspace(0, np.pi, 2 * _TAIL_DEGREE + 3)[1::2]) / 2
+    places = np.add.outer(nodes, np.arange(count)) / _TAIL_PIECES_PER_UNIT
+    tails = np.vectorize(math.erfc)(places / math.sqrt(2)) / 2
+    tails[:, -1] = 0
+    return np.polyfit(nodes, tails, _TAIL_DEGREE).astype(F32)
+
+
+def _in_pieces(x: Value, per_unit: float, coefficients: np.ndarray) -> Value:
+    """Piece n is a polynomial in x * per_unit - n, where that is at most a half.
+
+    `coefficients` is [power, piece], with the highest power first and a piece for each lane.
+    """
+    k, rounded = _kernel_of(x), x.multiply_add(per_unit, _ROUNDER)
+    within = x.multiply_add(per_unit, _ROUNDER - rounded)
+    terms = (k.isa.permute_floats(k.constant(row, F32), rounded.view(I32)) for row in coefficients)
+    return functools.reduce(lambda total, term: total.multiply_add(within, term), terms)
 
 
 def gelu_tanh(x: Value) -> Value:

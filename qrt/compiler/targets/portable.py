@@ -180,6 +180,7 @@ class Portable:
     alignment = ALIGNMENT  # of buffers
     slack_bytes = SLACK  # how far a kernel may read past a buffer
     weight_cache_bytes = 384 * 1024  # the block of weights that all pixels reuse: well within an L2
+    permutes_floats = False  # whether it has `permute_floats`, and at least 16 lanes
     map_registers = 1  # of floats, that a turn of an elementwise loop takes to repay its indexing
     converts_slowly = False  # whether an int32 takes longer to become a float than to be added
     byte_type = U8  # how 8-bit tensors are held between native kernels
@@ -362,6 +363,10 @@ class Portable:
     def broadcast_float(self, pointer: Pointer) -> Value:
         """Load one into every lane of a register."""
         return pointer.load().splat(self.lanes)
+
+    def permute_floats(self, table: Value, indices: Value) -> Value:
+        """The lanes of one register that the lowest bits of the int32 indices name."""
+        raise NotImplementedError
 
     def larger_floats(self, a: Value, b: Value) -> Value:
         """Where `b` is NaN, the result is either of them."""

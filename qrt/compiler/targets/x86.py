@@ -11,7 +11,7 @@ import numpy as np
 
 from qrt.cker.arithmetic.half import Half
 from qrt.compiler.ir.builder import Builder
-from qrt.compiler.ir.values import BFLOAT, HALF, I8, I16, I32, I64, U8, Pointer, Value
+from qrt.compiler.ir.values import F32, BFLOAT, HALF, I8, I16, I32, I64, U8, Pointer, Value
 from qrt.compiler.targets.portable import (
     SIGN_BIT,
     Constants,
@@ -205,6 +205,10 @@ class Avx512(Avx2):
     vector_bytes = 64
     registers = 32
     weight_cache_bytes = Portable.weight_cache_bytes
+    permutes_floats = True
+
+    def permute_floats(self, table: Value, indices: Value) -> Value:
+        return by_register(lambda x: self._call("permvar.sf", F32, table, x), self.lanes, indices)
 
 
 class Avx512Vnni(Avx512, AvxVnni):
