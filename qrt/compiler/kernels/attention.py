@@ -35,7 +35,7 @@ from qrt.compiler.ir.values import (
 )
 from qrt.compiler.kernels.elementwise import Writer, write_registers
 from qrt.compiler.kernels.packing import Pack, WeightLayout
-from qrt.compiler.kernels.prefetch import Prefetch
+from qrt.compiler.kernels.prefetch import Prefetch, outgrows_cache
 from qrt.compiler.memory.views import Buffer, View, ceil_div
 from qrt.compiler.targets import Isa
 from qrt.graph.extents import capacities, capacity, is_live
@@ -275,11 +275,22 @@ class _Strips(_Emitter):
         first = self.k.at(values, (*batch, column, start))
         return _Rows([first + n * values.strides[-2] for n in range(width)], values.strides[-1])
 
+    def _prefetch(self, batch: Sequence[Index], key: Index) -> None:
+        """A tile's values, and the next one's keys. Each may be far away, or in another core."""
+        k, keys, values = self.k, self.op.keys, self.op.values.swap_last_axes()
+        if k.threads == 1 and not outgrows_cache(k, keys):
+            return
+        for at in k.range(0, self.broadcasts):
+            for view, row in (keys, key + self.broadcasts), (values, key):
+                if view.is_contiguous_along(-1):
+                    Prefetch(k.at(view, (*batch, row + at)), capacity(view.shape[-1])).emit(k, 0, 1)
+
     def _score(self, batch: Sequence[Index], row: Index, start: Value, count: Value) -> None:
         """A tile that overhangs the chunk repeats its last key."""
         k, lines = self.k, self.depth // self.terms
         for at in k.range(0, count, self.broadcasts):
             numbers = [start + (count - 1).minimum(at + n) for n in range(self.broadcasts)]
+            self._prefetch(batch, start + at)
             zeros = self.zeros(self.registers * self.broadcasts)
             tile = self._multiply(zeros, self.queries, lines, self._keys(batch, numbers))
             peaks = self._load(self.peaks)
@@ -374,6 +385,9 @@ class _HalfStrips(_Strips):
         places = (divmod(row, self.lanes) for row in rows)
         starts = [self.k.at(packed, (*batch, panel, pair)).view(F32) + n for panel, n in places]
         return _Rows(starts, self.lanes)
+
+    def _prefetch(self, batch: Sequence[Index], key: Index) -> None:
+        """The panels are read in order, so they need no hints."""
 
     def _keys(self, batch: Sequence[Index], numbers: Sequence[Index]) -> _Rows:
         return self._in_panels(self.packed_keys, batch, numbers, 0)
