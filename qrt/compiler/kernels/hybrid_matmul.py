@@ -52,9 +52,9 @@ _BIAS_BITS = int(np.float32(_BIAS).view(I32))
 class QuantizedRows(NamedTuple):
     """A hybrid product's input. The axes of each view follow [*batch, row]."""
 
-    levels: View  # [depth], signed, in the type that the dot product takes
+    levels: View  # [depth], in the type that the dot product takes
     scales: View  # [1], or [block] if the arithmetic has an `input_block_size`
-    zero_points: View | None  # [1] of int32, if it is asymmetric
+    zero_points: View | None  # [1] of int32, if it is asymmetric or the levels are unsigned
     corrections: View | None  # [block]: minus its levels' total, times the weights' offset
 
 

@@ -28,14 +28,17 @@ def hybrid_dot(isa: Isa, arithmetic: HybridArithmetic) -> Dot:
     """Blocks of weights are too short to repay turning a matrix product's sums around."""
     if isa.matrix_dot and not arithmetic.block_size:
         return isa.matrix_dot
-    return isa.nibble_dot if arithmetic.weight_bits <= _NIBBLE_BITS else isa.hybrid_dot
+    if arithmetic.weight_bits <= _NIBBLE_BITS:
+        return isa.nibble_dot
+    # With one scale for a whole sum, a zero point makes up for unsigned inputs at no cost.
+    return isa.hybrid_dot if arithmetic.scaled_block_size else isa.byte_dot
 
 
 def weight_offset(isa: Isa, arithmetic: HybridArithmetic) -> int:
     """What packing adds to each weight. An unsigned field needs no sign extension."""
     if arithmetic.weight_bits <= _NIBBLE_BITS:
         return 2 ** (arithmetic.weight_bits - 1)
-    return 128 if isa.hybrid_dot.weight_type == U8 else 0
+    return 128 if hybrid_dot(isa, arithmetic).weight_type == U8 else 0
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from qrt.cker.nn.narrow import NarrowWeights
 from qrt.compiler.ir import requantize
 from qrt.compiler.ir.expression import Computed, Expression, apply
 from qrt.compiler.ir.kernel import Kernel
-from qrt.compiler.ir.values import F32, I8, I32, U32, Value
+from qrt.compiler.ir.values import F32, I8, I32, U8, U32, Value
 from qrt.compiler.kernels.hybrid_matmul import HybridMatmul, QuantizedRows
 from qrt.compiler.kernels.hybrid_packing import TERMS_PER_LOAD, hybrid_dot, weight_offset
 from qrt.compiler.lowering.context import Lowering
@@ -136,22 +136,26 @@ def _quantized_input(lower: Lowering, arithmetic: HybridArithmetic, x: View) -> 
     dtype = hybrid_dot(lower.isa, arithmetic).input_type
     blocks = in_blocks(x, arithmetic.input_block_size)
     key = blocks, arithmetic.asymmetric, arithmetic.zero_point_last, dtype
-    levels, scales, zero_points = lower.once(key, lambda: _signed_levels(lower, *key))
+    levels, scales, zero_points = lower.once(key, lambda: _stored_levels(lower, *key))
     levels, corrections = levels.regrouped(*x.shape), None
     if offset := weight_offset(lower.isa, arithmetic):
         terms = in_blocks(levels, arithmetic.scaled_block_size)
         corrections = lower.once((terms, offset), lambda: _corrections(lower, terms, offset))
         corrections = lower.reshape(corrections, *rows, -1)
-    zero_points = lower.reshape(zero_points, *rows, 1) if arithmetic.asymmetric else None
+    has_zero_points = arithmetic.asymmetric or dtype == U8
+    zero_points = lower.reshape(zero_points, *rows, 1) if has_zero_points else None
     return QuantizedRows(levels, lower.reshape(scales, *rows, -1), zero_points, corrections)
 
 
-def _signed_levels(
+def _stored_levels(
     lower: Lowering, x: View, asymmetric: bool, zero_point_last: bool, dtype: np.dtype
 ) -> tuple[View, View, View]:
     """The levels are stored as `dtype`, whichever sign other kernels prefer."""
     levels, scales, zero_points = _quantized(lower, x, asymmetric, zero_point_last)
     stored = View.new(dtype, x.shape)
+    if offset := sign_offset(I8, dtype):
+        lower.write(levels, replace(stored, dtype=I8))
+        return stored, scales, lower.map(lambda k, zero: zero + offset, I32, zero_points)
     lower.write(apply(lambda k, level: level.astype(dtype), dtype, levels), stored)
     return stored, scales, zero_points
 
