@@ -11,7 +11,7 @@ import numpy as np
 
 from qrt.cker.arithmetic.half import Half
 from qrt.compiler.ir.builder import Builder
-from qrt.compiler.ir.values import F32, BFLOAT, HALF, I8, I16, I32, I64, U8, Pointer, Value
+from qrt.compiler.ir.values import BFLOAT, F32, HALF, I8, I16, I32, I64, U8, Pointer, Value
 from qrt.compiler.targets.portable import (
     SIGN_BIT,
     Constants,
