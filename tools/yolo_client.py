@@ -103,21 +103,29 @@ def overlap(a: np.ndarray, b: np.ndarray) -> float:
 
 
 def mask_overlap(a: np.ndarray | None, b: np.ndarray | None) -> float:
-    return float(a is b) if a is None or b is None else (a & b).sum() / (a | b).sum()
+    if a is None or b is None:
+        return float(a is b)
+    return np.count_nonzero(a & b) / np.count_nonzero(a | b)
+
+
+def gap(one: Found, other: Found) -> tuple[float, ...]:
+    """How their boxes and their masks overlap, and how far their scores and keypoints are apart."""
+    (a, its_mask), (b, other_mask) = one, other
+    keypoints = np.abs(a[6:] - b[6:]).max(initial=0)
+    return overlap(a, b), mask_overlap(its_mask, other_mask), abs(a[4] - b[4]), keypoints
 
 
 def gaps(objects: list[Found], others: list[Found]) -> list[tuple[float, ...]]:
-    """For each object above the threshold: how its box and its mask overlap those of the nearest
-    of the others, and how far their scores and keypoints are apart."""
-    found = []
-    for row, mask in (one for one in objects if one[0][4] >= THRESHOLD):
-        # Boxes that reach past the picture are cut to the same edges, and differ only in score.
-        nearness = [overlap(row, other) - abs(row[4] - other[4]) for other, _ in others]
-        twin, its_mask = others[np.argmax(nearness)] if others else (0 * row, None)
-        keypoints = np.abs(row[6:] - twin[6:]).max(initial=0)
-        found.append(
-            (overlap(row, twin), mask_overlap(mask, its_mask), abs(row[4] - twin[4]), keypoints)
-        )
+    """From each object above the threshold to its twin. None of the others is the twin of two."""
+    found, left = [], dict(enumerate(others))
+    for one in (one for one in objects if one[0][4] >= THRESHOLD):
+        # Boxes that reach past the picture are cut to the same edges, and a quantized model gives
+        # them the same score too. Only their masks tell them apart.
+        near = [at for at in left if overlap(one[0], left[at][0]) >= LEAST_OVERLAP]
+        each = {at: gap(one, left[at]) for at in near} or {None: (0, 0, 1, 0)}
+        twin = max(each, key=lambda at: np.dot(each[at], (1, 1, -1, -1)))
+        found.append(each[twin])
+        left.pop(twin, None)
     return found
 
 

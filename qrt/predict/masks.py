@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from qrt.io.picture_layout import Placement
 
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+_DIVISIONS = 1, 2, 4  # of a prototype's cell, which is 4 of the input's pixels wide
 _DIGIT_BITS = 5  # of a count, in each character of COCO's run-length text
 _FIRST_CHARACTER = ord("0")
 
@@ -41,20 +45,32 @@ class Mask:
         (left, top), (right, bottom) = edges.tolist()
         if right <= left or bottom <= top:
             return (0, 0), np.zeros((0, 0), bool)
-        grid = self.prototypes.shape[1::-1]
-        # A letterbox's bars are cut off first, or they would eat into an object at the edge.
-        near, far = (place.to_input(np.array([[0, 0], [1, 1]])).clip(0, 1) * grid).round(3)
-        (x0, y0), (x1, y1) = np.floor(near).astype(int), np.ceil(far).astype(int)
-        logits = np.asarray(self.prototypes[y0:y1, x0:x1] @ self.coefficients, np.float32)
-        extent = place.to_input(edges / place.picture) * grid - (x0, y0)
+        logits, start, end = self._logits()
+        extent = (place.to_input(edges / place.picture) - start) / (end - start) * logits.size
         # What the model did not see of a cropped picture becomes 0, which is no object.
-        enlarged = Image.fromarray(logits).transform(
+        enlarged = logits.transform(
             (right - left, bottom - top),
             Image.Transform.EXTENT,
             extent.ravel().tolist(),
             Image.Resampling.BILINEAR,
         )
         return (left, top), np.asarray(enlarged) > 0
+
+    def _logits(self) -> tuple[Image, np.ndarray, np.ndarray]:
+        """Without a letterbox's bars, which would eat into an object at the edge, and the corners
+        of what is left, in fractions of the input.
+
+        Where a bar ends inside a cell, the cells are first divided, as Ultralytics divides them.
+        """
+        from PIL import Image
+
+        seen = self.placement.to_input(np.array([[0, 0], [1, 1]])).clip(0, 1)
+        cells = (seen * self.prototypes.shape[1::-1]).round(3)
+        parts = next((n for n in _DIVISIONS if not (cells * n % 1).any()), _DIVISIONS[-1])
+        size = np.ceil((cells[1] - cells[0]) * parts).astype(int).tolist()
+        whole = Image.fromarray(np.asarray(self.prototypes @ self.coefficients, np.float32))
+        logits = whole.resize(size, Image.Resampling.BILINEAR, cells.ravel().tolist())
+        return logits, seen[0], seen[1]
 
     def record(self) -> dict[str, Any]:
         """In COCO's run-length encoding, which goes down the columns and starts outside."""

@@ -10,8 +10,11 @@ from tests.optimize.quantizing.networks import STRIDE_1, Network
 RED, GREEN = (255, 0, 0), (0, 255, 0)
 
 
-def grid_model(stride=8, *, hidden=0, has_softmax=True, is_enlarged=False):
-    """Its classes are the background, red and green, for pictures of 64 pixels."""
+def grid_model(stride=8, *, widths=(6, 3), has_softmax=True, is_enlarged=False):
+    """Its classes are the background, red and green, for pictures of 64 pixels.
+
+    `widths` are those of the 1x1 convolutions ahead of the logits.
+    """
     net, side, cell = (
         Network(1, 64, 64, 3),
         64 // stride // (1 + is_enlarged),
@@ -19,16 +22,16 @@ def grid_model(stride=8, *, hidden=0, has_softmax=True, is_enlarged=False):
     )
 
     def convolution(x, matrix, bias):
-        kernel, shape = np.float32(matrix)[:, None, None], (*net.shape(x)[:3], 3)
+        kernel, shape = np.float32(matrix)[:, None, None], (*net.shape(x)[:3], len(matrix))
         return net.apply("CONV_2D", x, kernel, np.float32(bias), shape=shape, **STRIDE_1)
 
     window = dict.fromkeys(["filter_height", "filter_width", "stride_h", "stride_w"], cell)
     x = net.apply("AVERAGE_POOL_2D", net.x, shape=(1, side, side, 3), padding="VALID", **window)
     if is_enlarged:
         x = net.apply("RESIZE_BILINEAR", x, [2 * side] * 2, shape=(1, 2 * side, 2 * side, 3))
-    for _ in range(hidden):
-        x = convolution(x, np.eye(3), [0, 0, 0])
-    x = convolution(x, 10 * np.eye(3, k=-1), [5, 0, 0])
+    for width in widths:
+        x = convolution(x, np.eye(width, net.shape(x)[3]), np.zeros(width))
+    x = convolution(x, 10 * np.eye(3, net.shape(x)[3], k=-1), [5, 0, 0])
     return net.model(net.apply("SOFTMAX", x, beta=1.0) if has_softmax else x)
 
 
@@ -84,11 +87,12 @@ def test_results_at_its_own_threshold_do_not_resume_at_the_usual_one():
     assert default != usual
 
 
-def test_another_stride_needs_fomos_head_or_the_option():
+@pytest.mark.parametrize("stride", [4, 8])
+def test_a_grid_needs_fomos_head_or_the_option(stride):
     cells, expected = {(1, 1): RED}, [(0, 1, 1, 2, 2)]
-    assert predict(cells, grid_model(4)).boxes is None
-    assert objects(predict(cells, grid_model(4), decoder="fomo")) == expected
-    assert objects(predict(cells, grid_model(4, hidden=2))) == expected
+    assert objects(predict(cells, grid_model(stride))) == expected
+    assert predict(cells, grid_model(stride, widths=())).boxes is None
+    assert objects(predict(cells, grid_model(stride, widths=()), decoder="fomo")) == expected
 
 
 @pytest.mark.parametrize(
@@ -96,6 +100,8 @@ def test_another_stride_needs_fomos_head_or_the_option():
     [
         ({"is_enlarged": True}, {"labels": ["background", "a", "b"]}),
         ({"has_softmax": False}, {"labels": ["background", "a", "b"]}),
+        ({"widths": (6,)}, {"labels": ["background", "a", "b"]}),
+        ({"widths": (3, 6)}, {"labels": ["background", "a", "b"]}),
         ({}, {"labels": ["road", "car", "sky"]}),
         ({}, {"decoder": "mask"}),
     ],

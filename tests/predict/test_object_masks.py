@@ -96,6 +96,12 @@ def test_a_letterboxs_bars_take_nothing_from_a_mask():
     assert np.all(Mask(logits, np.ones(1), WHOLE, Placement((64, 32), 0, 0.25, 1, 0.5)))
 
 
+def test_a_bar_that_ends_inside_a_cell_is_cut_off_there():
+    """At 1.5 cells the logit is -1, but the nearest that is kept, at 1.75 cells, is 1."""
+    logits = np.float32([-9, -1, 7, 7, -1, -9]).reshape(6, 1, 1)
+    assert np.all(Mask(logits, np.ones(1), WHOLE, Placement((16, 48), 0, 0.25, 1, 0.5)))
+
+
 def test_what_a_crop_hid_is_no_part_of_a_mask():
     mask = Mask(np.ones((4, 4, 1)), np.ones(1), WHOLE, Placement((16, 8), -0.5, 0, 2, 1))
     np.testing.assert_array_equal(mask, rectangle((16, 8), 4, 0, 12, 8))

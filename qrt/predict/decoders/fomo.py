@@ -16,8 +16,7 @@ from qrt.predict.predictions import Labels, Prediction
 NORMALIZATION = Normalization((0,), (255,), "Edge Impulse's convention")
 THRESHOLD = 0.5  # Edge Impulse's default
 
-_USUAL_STRIDE = 8
-_OTHER_STRIDES = 2, 4, 16  # of a MobileNetV2 that is cut at another layer
+_STRIDES = 2, 4, 8, 16  # MobileNetV2 is usually cut at 8
 # A segmenter enlarges its features again, or gathers context. FOMO does neither.
 _SEGMENTERS_OPERATORS = (
     *("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR", "TRANSPOSE_CONV", "DEPTH_TO_SPACE"),
@@ -37,9 +36,8 @@ def has_graph(graph: Graph) -> bool:
     layers = [op for op in graph.operators if op.name not in KEEP_MEANING]
     if not layers or layers[-1].name != "SOFTMAX" or any(map(_is_a_segmenters, layers)):
         return False
-    strides = (_USUAL_STRIDE, *(_OTHER_STRIDES if _ends_in_its_head(graph, layers) else ()))
-    grids = [(math.ceil(layout.height / x), math.ceil(layout.width / x)) for x in strides]
-    return grid.shape[1:3] in grids and min(grid.shape[1:]) > 1
+    grids = [(math.ceil(layout.height / x), math.ceil(layout.width / x)) for x in _STRIDES]
+    return grid.shape[1:3] in grids and min(grid.shape[1:]) > 1 and _has_its_head(graph, layers)
 
 
 def _is_a_segmenters(operator: Operator) -> bool:
@@ -47,10 +45,13 @@ def _is_a_segmenters(operator: Operator) -> bool:
     return is_dilated or operator.name in _SEGMENTERS_OPERATORS
 
 
-def _ends_in_its_head(graph: Graph, layers: list[Operator]) -> bool:
+def _has_its_head(graph: Graph, layers: list[Operator]) -> bool:
     """The backbone's last expansion, a hidden layer and the logits are all 1x1 convolutions."""
     filters = [graph.tensors[op.inputs[1]].shape for op in layers[-4:-1] if op.name == "CONV_2D"]
-    return [shape[1:3] for shape in filters] == [(1, 1)] * 3
+    if [shape[1:3] for shape in filters] != [(1, 1)] * 3:
+        return False
+    outputs, _, _, inputs = filters[0]
+    return outputs > inputs
 
 
 def decode(run: Run) -> list[Prediction] | None:
