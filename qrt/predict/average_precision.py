@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
@@ -36,7 +36,7 @@ class Precision:
     recall: float | None
 
     @classmethod
-    def mean(cls, classes: Sequence[Precision]) -> Precision:
+    def mean(cls, classes: Iterable[Precision]) -> Precision:
         counts, *figures = zip(*(vars(one).values() for one in classes))
         known = [[x for x in figure if x is not None] for figure in figures]
         return cls(sum(counts), *(sum(x) / len(x) if x else None for x in known))
@@ -80,7 +80,7 @@ def by_category(
 
 
 def _entry(picture: int, box: list[float], area: float | None, **more: object) -> dict[str, Any]:
-    area = area or box[2] * box[3]
+    area = box[2] * box[3] if area is None else area
     return {"image_id": picture, "category_id": 1, "bbox": box, "area": area, **more}
 
 

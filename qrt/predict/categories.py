@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from qrt.errors import InputError
 from qrt.io.detection.annotations import DetectionData, plain_name
@@ -36,6 +36,8 @@ _COCO_CLASSES = {  # by a model's number of classes, its class for each id
 _SYNONYMS = {"aeroplane": "airplane", "motorbike": "motorcycle", "sofa": "couch", "tvmonitor": "tv"}
 _PLACEHOLDER = re.compile(r"(?i)(class|category|label)?[ _]?\d+")
 _BY_CHANCE = 0.02
+_NEAR_ZERO = 0.02  # an mAP that stray boxes can reach
+_CLEAR_LEAD = 4  # of one numbering's mAP over another's, as a factor
 _SHOWN = 12
 
 
@@ -51,6 +53,7 @@ class Matching:
         labels = {at: name for at, name in enumerate(classes or ()) if name}
         names = {x: name for x in data.used if (name := data.names.get(x))}
         by_name = _by_name(names, labels)
+        self._coco_ids = {x: _COCO_IDS.get(_key(names.get(x, "")), 0) for x in data.used}
         self._is_by_name = len(by_name) == len(data.used) or all(map(_has_words, (names, labels)))
         if self._is_by_name:
             self._check_unmatched(by_name, labels)
@@ -63,23 +66,41 @@ class Matching:
                 f"the data's, {self._listed(data.used)}: {self._advice}"
             )
 
-    def settle(self, answers: Answers) -> Numbering:
+    def settle(self, answers: Answers, map_of: Callable[[Numbering], float]) -> Numbering:
         """A category that the model has no class for is left out."""
         if self._is_by_name:
             return self._choices[0]
-        best, *others = sorted(self._choices, key=lambda x: -_right(x, answers))
-        if rival := next((x for x in others if not _clearly_beats(best, x, answers)), None):
-            raise InputError(
-                f"no names tie its classes to the data's, and its answers do not show whether it "
-                f"has {self._described(best)}, or {self._described(rival)}: {self._advice}"
-            )
-        if moved := _other_order(best, answers):
+        best = max(self._choices, key=lambda x: _right(x, answers))
+        left = [x for x in self._choices if not _clearly_beats(best, x, answers)]
+        best = self._by_figures(left, map_of) if len(left) > 1 else best
+        if moved := _other_order(best, answers, self._may_be_any_class):
             raise InputError(
                 "no names tie its classes to the data's, and they are numbered differently: "
                 f"it answers {self._described(moved)}. To score it, {self._advice}"
             )
         self.notes.append(f"without names to match, it is taken to have {self._described(best)}")
         return best
+
+    def _by_figures(
+        self, numberings: Sequence[Numbering], map_of: Callable[[Numbering], float]
+    ) -> Numbering:
+        """A model that finds nothing under any of them gets the most usual one."""
+        ranked = sorted(((map_of(x), x) for x in numberings), key=lambda pair: -pair[0])
+        (highest, best), (second, rival) = ranked[:2]
+        if highest < _NEAR_ZERO:
+            return numberings[0]
+        if highest < _CLEAR_LEAD * second:
+            raise InputError(
+                f"no names tie its classes to the data's, and its answers do not show whether it "
+                f"has {self._described(best)}, or {self._described(rival)}: {self._advice}"
+            )
+        return best
+
+    @property
+    def _may_be_any_class(self) -> bool:
+        """Whether the data has just one of the model's classes, and nothing says which."""
+        is_cocos = self._count in _COCO_CLASSES and all(self._coco_ids.values())
+        return len(self._data.used) == 1 and len(self._data.names) != self._count and not is_cocos
 
     def _check_unmatched(self, by_name: Numbering, labels: Mapping[int, str]) -> None:
         """A name that is missing on each side may be one class, under two spellings."""
@@ -104,10 +125,10 @@ class Matching:
                 yield dict(zip(used, classes))
 
     def _conventions(self) -> Iterator[Numbering]:
-        data, count = self._data, self._count
+        """The most usual first."""
+        data, count, ids = self._data, self._count, self._coco_ids
         names = {category: name or "" for category, name in data.names.items()}
         coco = [each for size, each in _COCO_CLASSES.items() if count in (size, None)]
-        ids = {category: _COCO_IDS.get(_key(names[category]), 0) for category in data.used}
         if coco and all(ids.values()):
             yield from ({x: classes[ids[x]] for x in ids} for classes in coco)
             if count:
@@ -184,16 +205,20 @@ def _clearly_beats(a: Numbering, b: Numbering, answers: Answers) -> bool:
     return won > lost and mcnemar(won, lost) < _BY_CHANCE
 
 
-def _other_order(numbering: Numbering, answers: Answers) -> Numbering:
-    """The categories that mostly get another class of their own, if that explains many objects.
-
-    A broken model that gives every object the same class is no such case.
-    """
-    usual: Numbering = {}
-    for (category, answer), _ in answers.most_common():
-        if category not in usual and answer not in usual.values():
-            usual[category] = answer
-    moved = {x: usual[x] for x in sorted(usual) if usual[x] != numbering[x]}
-    is_order = len(moved) > 1 or len(numbering) == 1
+def _other_order(numbering: Numbering, answers: Answers, may_be_any_class: bool) -> Numbering:
+    """The categories that mostly get another class of their own, if that explains many objects."""
+    objects: Counter[int] = Counter()
+    for (category, _), count in answers.items():
+        objects[category] += count
+    owners: dict[int, int] = {}  # of each class, the commonest category that mostly gets it
+    for (category, answer), count in answers.most_common():
+        if 2 * count > objects[category]:
+            owners.setdefault(answer, category)
+    moved = {x: answer for answer, x in owners.items() if answer != numbering[x]}
+    # A poor model gives most objects one class, so the commonest category proves nothing alone.
+    # Nor does a category's first answer, which fits some order whatever it is.
+    telling = dict(list(moved.items())[0 if may_be_any_class else 1 :])
+    repeats = answers - Counter(moved.items())
     is_common = 4 * _right(moved, answers) > answers.total()
-    return moved if is_order and is_common and _clearly_beats(moved, numbering, answers) else {}
+    is_order = is_common and _clearly_beats(telling, numbering, repeats)
+    return dict(sorted(moved.items())) if is_order else {}

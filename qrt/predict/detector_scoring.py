@@ -14,7 +14,7 @@ from qrt.io.detection.annotations import DetectionData, Picture, as_shown
 from qrt.io.inputs import Files
 from qrt.predict.agreement import LEAST_OVERLAP, overlaps
 from qrt.predict.average_precision import BOX, CLASS, SCORE, Precision, by_category
-from qrt.predict.categories import Answers, Matching
+from qrt.predict.categories import Answers, Matching, Numbering
 from qrt.predict.job import Job, Record
 from qrt.predict.loaded import LoadedModel
 from qrt.predict.predictions import Labels
@@ -69,13 +69,17 @@ class Detector:
         for picture, rows in zip(shown.values(), found):
             answers.update(_answers(picture, rows))
         truths = [picture.objects for picture in shown.values()]
-        figures = by_category(truths, found, self.matching.settle(answers))
+
+        def map_of(numbering: Numbering) -> float:
+            return Precision.mean(by_category(truths, found, numbering).values()).map or 0
+
+        figures = by_category(truths, found, self.matching.settle(answers, map_of))
         uses = Counter(map(self._data.name_of, figures))
         classes = {}
         for category, precision in figures.items():
             name = self._data.name_of(category)
             classes[name if uses[name] == 1 else f"{name} ({category})"] = precision
-        return DetectorScore(self.name, Precision.mean(list(figures.values())), classes)
+        return DetectorScore(self.name, Precision.mean(figures.values()), classes)
 
 
 def narrowed_by_objects(

@@ -10,6 +10,7 @@ import pytest
 from PIL import Image
 
 from qrt import Predictor
+from qrt.io.detection import read_detection_data
 from tests.optimize.quantizing.networks import detector, ssd
 from tests.predict.test_fomo import grid_model
 
@@ -164,6 +165,32 @@ def test_cocos_layouts(data, expected, write, scored, pictures, name, given, pre
     assert figure(scored(given)) == expected
 
 
+def test_pictures_come_in_the_order_that_pycocotools_breaks_ties_in(data, write):
+    for ids, names in ([2, 10], ["0.png", "1.png"]), (["2", "10"], ["1.png", "0.png"]):
+        images = [{"id": x, "file_name": f"{n}.png"} for n, x in enumerate(ids)]
+        one = {"image_id": 2, "category_id": "1", "bbox": [0, 0, 9, 9]}
+        write(".", {"images": images, "annotations": [one]})
+        assert [x.name for x in read_detection_data(Path("truth.json")).pictures] == names
+
+
+def test_a_model_that_finds_nothing_scores_0_under_any_numbering(data, write, scored):
+    data["annotations"] = [data["annotations"][0] | {"bbox": [20, 20, 100, 70]}]
+    data["categories"].pop()
+    data["annotations"][0]["category_id"] = 1
+    write(".", data)
+    assert figure(scored()) == 0
+
+
+def test_a_data_yaml_may_name_a_neighbours_pictures(data, expected, write, scored):
+    write("other/images/val")
+    write_labels("other/labels/val", data)
+    write("d/images/val")
+    Path("other/labels/val/lost.txt").touch()
+    Path("d/data.yaml").write_text("val: ../other/images/val\rnames: [red, green]", "utf-16")
+    finished = scored("d")
+    assert figure(finished) == expected and "left out: lost.txt" in finished.err
+
+
 def test_a_train_split_is_scored_only_by_name(data, expected, write, scored):
     write("d/train", data, "d/train/_annotations.coco.json")
     assert "no labelled test or validation split" in scored("d").err
@@ -196,6 +223,7 @@ def test_roboflows_parent_category_and_ids_from_0(data, expected, write, scored)
 def test_yolos_layouts(data, expected, write, scored, pictures, labels, description, given):
     write(pictures)
     write_labels(labels, data)
+    Path("d/notes.json").write_text('{"categories": []}')  # as Label Studio adds
     if description:
         Path("d/data.yaml").write_text(f"{description}\nnames: [red, green]")
         Path("d/list.txt").write_text("".join(f"./images/val/{n}.png\n" for n in range(COUNT)))
@@ -213,8 +241,9 @@ def test_yolos_layouts(data, expected, write, scored, pictures, labels, descript
         (lambda x, y, w, h: (x, y, x + w, y + h / 2, x + w / 3, y + h), ""),
         (lambda x, y, w, h: (x + w / 2, y + h / 2, w, h, 0.9), ""),
         (lambda x, y, w, h: (x + w / 2, y + h / 2, w, h, x, y), "kpt_shape: [1, 2]"),
+        (lambda x, y, w, h: (x + w / 2, y + h / 2, w, h, x, y, 2, 0, 0, 0), ""),
     ],
-    ids=["polygon", "score", "keypoint"],
+    ids=["polygon", "score", "keypoint", "keypoints with visibilities"],
 )
 def test_yolos_other_lines(data, expected, write, scored, form, description):
     write("d/images")
@@ -289,6 +318,12 @@ def test_yolo_classes_from_1_are_refused(data, write, scored):
         (lambda x: x["annotations"][2].update(category_id=7), "has category 7"),
         (lambda x: x["images"][2].update(id=0), "two of its images have the id 0"),
         (lambda x: x.pop("annotations"), "none of its pictures has an object"),
+        (lambda x: [one.update(bbox=[0.5] * 4) for one in x["annotations"]], "are fractions"),
+        (
+            lambda x: [one.update(file_name=f"{one['id']}/0.png") for one in x["images"]],
+            "0.png could be 0/0.png or 1/0.png",
+        ),
+        (lambda x: x["categories"][0].update(id="red"), "must be a whole number"),
         (lambda x: x.pop("images"), "not COCO's JSON"),
         (lambda x: [one.update(file_name="x.png") for one in x["images"]], "such as x.png"),
     ],
@@ -304,6 +339,8 @@ def test_a_bad_json_says_why(data, scored, change, message):
     ("line", "message"),
     [
         ("0 100 100 20 20", "must be fractions"),
+        ("0 0.1 0.1 0.3 0.1 0.3 0.3 0.9", "neither a box nor a polygon"),
+        ("0 0.5 0.5 0.1 0.1 0.9 17", "Remove any track ids"),
         ("red 0.5 0.5 0.1 0.1", "must have a class number"),
         ("2 0.5 0.5 0.1 0.1", "the names go from 0 to 1"),
     ],

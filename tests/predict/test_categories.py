@@ -1,6 +1,7 @@
 from collections import Counter
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from qrt import InputError
@@ -11,12 +12,13 @@ GAPS = {12, 26, 29, 30, 45, 66, 68, 69, 71, 83}
 COCO_IDS = [at for at in range(1, 91) if at not in GAPS]
 
 
-def settled(names, classes, answers=(), *, used=None, is_yolo=False):
-    """`classes` are the model's labels, or their number. Each answer is given for ten objects."""
+def settled(names, classes, answers=(), *, used=None, is_yolo=False, maps=lambda _: 0.3):
+    """`classes` are the model's labels, or their number. A dict's answers are ten objects each."""
     objects = [Annotation(category, 0, 0, 1, 1) for category in used or names]
     data = DetectionData([Picture(Path("a.png"), objects)], names, is_yolo)
     classes = (None,) * classes if isinstance(classes, int) else classes
-    return Matching(data, classes).settle(Counter(dict.fromkeys(dict(answers).items(), 10)))
+    counts = dict.fromkeys(answers.items(), 10) if isinstance(answers, dict) else answers
+    return Matching(data, classes).settle(Counter(counts), maps)
 
 
 @pytest.mark.parametrize(
@@ -47,6 +49,28 @@ def test_another_order_is_refused_but_a_model_with_one_answer_is_scored():
         settled(names, 3, {1: 1, 2: 0, 3: 2})
     with pytest.raises(InputError, match="it answers 1 for '0'"):
         settled({0: None}, ("cat", "dog"), {0: 1}, is_yolo=True)
+
+
+def test_figures_choose_where_there_are_too_few_answers():
+    names = {1: "a", 2: "b"}
+    assert settled(names, 3, maps=lambda x: 0.6 if x[1] == 1 else 0.1) == {1: 1, 2: 2}
+    assert settled(names, 3, maps=lambda x: 0.01 if x[1] == 1 else 0) == {1: 0, 2: 1}
+
+
+@pytest.mark.parametrize(("count", "objects"), [(2, 200), (3, 200), (80, 40), (80, 400)])
+@pytest.mark.parametrize("bias", [0, 0.9])
+def test_a_model_that_guesses_is_scored(count, objects, bias):
+    rng, names = np.random.default_rng(0), dict.fromkeys(range(count))
+    for _ in range(20):
+        truths, guesses = rng.integers(count, size=(2, objects))
+        truths[rng.random(objects) < bias / 2], guesses[rng.random(objects) < bias] = 0, 1
+        answers = list(zip(truths.tolist(), guesses.tolist()))
+        assert settled(names, count, answers, is_yolo=True) == {x: x for x in names}
+
+
+def test_one_class_that_is_mistaken_for_another_is_scored():
+    assert settled({1: "truck"}, 80, {1: 2}) == {1: 7}
+    assert settled({1: "a", 2: "b"}, 2, {1: 1}, used=[1]) == {1: 0}
 
 
 def test_names_are_matched_across_spellings():

@@ -51,8 +51,8 @@ def _readers(path: Path) -> Readers:
 def _why_not(path: Path, readers: Readers) -> str:
     if "train" in readers:
         return (
-            "it has no labelled test or validation split: to score the train split instead, "
-            "name its folder or its JSON"
+            "it has no labelled test or validation split, or its pictures are not where it says: "
+            "to score the train split instead, name its folder or its JSON"
         )
     if readers:
         return (

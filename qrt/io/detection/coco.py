@@ -6,7 +6,7 @@ import json
 import math
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path, PurePosixPath
@@ -23,9 +23,11 @@ from qrt.io.detection.annotations import (
     plain_name,
 )
 from qrt.io.files import decode
+from qrt.io.labels import is_background
 from qrt.io.splits import Split, split_of
+from qrt.io.tables import whole_number
 
-_KEY = re.compile(r'"(images|annotations|categories)"\s*:\s*\[')
+_KEY = re.compile(r'"(images|annotations)"\s*:\s*\[')  # YOLO folders may list "categories" too
 _SNIFFED_BYTES = 1 << 16
 _MOST_SNIFFED = 32  # a folder with more JSON files holds samples
 _MOST_PROBED = 200  # pictures, to find the folder that has them
@@ -80,8 +82,11 @@ def read(path: Path) -> DetectionData:
             raise InputError(f"an annotation is of image {image!r}, which 'images' does not list")
         objects[image].append(annotation)
     names = _names(categories, objects)
-    # pycocotools breaks ties between scores in the order of the ids.
-    order = sorted(images, key=lambda key: (isinstance(key, str), key))
+    _require_pixels([one for each in objects.values() for one in each])
+    # pycocotools breaks ties between scores in the order of the ids, as they are written.
+    written = {_id(entry["id"]): entry["id"] for entry in content["images"]}
+    are_numbers = all(isinstance(x, (int, float)) for x in written.values())
+    order = sorted(images, key=lambda key: written[key] if are_numbers else str(written[key]))
     paths = _located(path, [images[key][0] for key in order])
     pictures = [Picture(file, objects[key], images[key][1]) for key, file in zip(order, paths)]
     return DetectionData(pictures, names, files=[path])
@@ -105,8 +110,18 @@ def _id(value: object) -> int | str:
     return int(text) if (text := str(value).removesuffix(".0")).isdecimal() else str(value)
 
 
+def _category_id(value: object) -> int:
+    if (number := whole_number(str(value))) is None:
+        raise ValueError(f"a category's id must be a whole number, and not {value!r}")
+    return number
+
+
 def _category(entry: dict[str, Any]) -> tuple[int, tuple[str, object]]:
-    return int(entry["id"]), (str(entry.get("name", "")), entry.get("supercategory"))
+    name = entry.get("name")
+    return _category_id(entry["id"]), (
+        "" if name is None else str(name),
+        entry.get("supercategory"),
+    )
 
 
 def _image(entry: dict[str, Any]) -> tuple[int | str, tuple[str, Size | None]]:
@@ -119,9 +134,18 @@ def _annotation(entry: dict[str, Any]) -> tuple[int | str, Annotation]:
     if len(box) != 4 or not all(map(math.isfinite, box)) or min(box[2:]) < 0:
         raise ValueError(f"its bbox must be [left, top, width, height], and is {entry['bbox']}")
     left, top, width, height = box
-    area, is_crowd = float(entry.get("area") or 0) or None, bool(int(entry.get("iscrowd") or 0))
-    annotation = Annotation(int(entry["category_id"]), left, top, width, height, area, is_crowd)
-    return _id(entry["image_id"]), annotation
+    area = None if entry.get("area") in (None, "") else float(entry["area"])
+    is_crowd = bool(int(entry.get("iscrowd") or 0))
+    category = _category_id(entry["category_id"])
+    return _id(entry["image_id"]), Annotation(category, left, top, width, height, area, is_crowd)
+
+
+def _require_pixels(objects: Sequence[Annotation]) -> None:
+    if objects and all(max(x.left, x.top, x.width, x.height) <= 1 for x in objects):
+        raise InputError(
+            "its boxes are fractions of their pictures, where COCO has pixels: "
+            "multiply them by the width and the height"
+        )
 
 
 def _by_id(pairs: Sequence[tuple[Any, Any]], what: str) -> dict[Any, Any]:
@@ -135,7 +159,7 @@ def _by_id(pairs: Sequence[tuple[Any, Any]], what: str) -> dict[Any, Any]:
 def _names(
     categories: Sequence[tuple[int, tuple[str, object]]], objects: dict[object, list[Annotation]]
 ) -> dict[int, str | None]:
-    """Without the parent of all classes, which Roboflow lists ahead of them."""
+    """Without a background ahead of the classes, or their parent, which Roboflow lists there."""
     declared = _by_id(categories, "categories")
     used = {one.category for each in objects.values() for one in each}
     if not declared:
@@ -147,7 +171,8 @@ def _names(
     parents = {plain_name(str(parent)) for name, parent in declared.values() if parent != name}
     first = min(declared)
     others = {plain_name(name) for key, (name, _) in declared.items() if key != first}
-    if first not in used and plain_name(declared[first][0]) in parents | others:
+    name, _ = declared[first]
+    if first not in used and (is_background(name) or plain_name(name) in parents | others):
         del declared[first]
     return {key: declared[key][0] or None for key in sorted(declared)}
 
@@ -162,11 +187,23 @@ def _located(path: Path, names: Sequence[str]) -> list[Path]:
         counts = [sum(os.path.isfile(x.joinpath(*rest)) for rest in rests) for x in folders]
         if max(counts):
             folder = next(x for x, count in zip(folders, counts) if 2 * count > max(counts))
-            return [folder.joinpath(*each[min(dropped, len(each) - 1) :]) for each in parts]
+            paths = [folder.joinpath(*each[min(dropped, len(each) - 1) :]) for each in parts]
+            _require_own_files(dict(zip(parts, paths)))
+            return paths
     raise InputError(
         f"its pictures, such as {names[0]}, are in none of the usual folders: "
         f"put them in {path.parent}, or in {path.parent / 'images'}"
     )
+
+
+def _require_own_files(paths: dict[tuple[str, ...], Path]) -> None:
+    """Without their folders, day/1.jpg and night/1.jpg would be one picture."""
+    ((path, uses),) = Counter(paths.values()).most_common(1)
+    if uses > 1:
+        names = [str(PurePosixPath(*name)) for name in paths if paths[name] == path]
+        raise InputError(
+            f"{path} could be {' or '.join(names[:2])}: keep the pictures in those folders"
+        )
 
 
 def _picture_folders(path: Path) -> Iterator[Path]:

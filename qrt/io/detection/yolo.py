@@ -21,7 +21,7 @@ from qrt.io.tables import whole_number
 YAML_SUFFIXES = (".yaml", ".yml")
 
 _SPLIT_KEYS = "train", "val", "valid", "validation", "test"
-_DESCRIPTION = re.compile(rb"(?m)^(\xef\xbb\xbf)?(names|nc) *:")  # as other YAML files lack
+_DESCRIPTION = re.compile(r"(^|[\r\n])(names|nc) *:")  # as other YAML files lack
 _NAME_FILES = "classes.txt", "obj.names", "_darknet.labels", "labels.txt"
 _FOLDERS_ABOVE = 2  # data.yaml lies so far above images/val
 _LARGEST_FRACTION = 1.5  # a box may reach over the edge, but pixels are far larger
@@ -60,7 +60,8 @@ def _fields(path: Path) -> dict[str, Any]:
 
 def _yaml_in(folder: Path) -> Path | None:
     files = [x for x in sources.visible(folder) if x.suffix.lower() in YAML_SUFFIXES]
-    files = [x for x in files if x.is_file() and _DESCRIPTION.search(x.read_bytes())]
+    texts = {x: decode(x.read_bytes(), errors="ignore") for x in files if x.is_file()}
+    files = [x for x, text in texts.items() if _DESCRIPTION.search(text)]
     found = [x for x in files if x.stem == "data"] or files
     if len(found) > 1:
         raise InputError(f"it has {sources.some_of(list(map(str, found)))}: name one of them")
@@ -75,7 +76,7 @@ def _located(base: Path, root: str, entry: str) -> Path | None:
     last = max((at for at, part in enumerate(parts) if split_of(part)), default=len(parts) - 1)
     inside = [base.joinpath(*parts[at:]) for at in range(last + 1)]
     is_relative = not (root or written.is_absolute())
-    places = [*inside, base / written] if is_relative else [base / written, *inside]
+    places = [*inside[: 1 if is_relative else 0], base / written, *inside]
     return next(filter(os.path.exists, [*places, Path(written)]), None)
 
 
@@ -127,7 +128,8 @@ def _read_folder(folders: Sequence[Path], root: Path) -> DetectionData:
 
 def _read(places: Sequence[Path], description: Path | None) -> DetectionData:
     """`places` are folders of pictures, or files that list them."""
-    fields = _fields(description) if description and description.suffix in YAML_SUFFIXES else None
+    is_yaml = description and description.suffix.lower() in YAML_SUFFIXES
+    fields = _fields(description) if description and is_yaml else None
     has_names = fields is None or fields.get("names")
     names = dict(read_labels(description)) if description and has_names else {}
     has_keypoints = "kpt_shape" in (fields or {})
@@ -145,7 +147,17 @@ def _read(places: Sequence[Path], description: Path | None) -> DetectionData:
     data = DetectionData(pictures, names or dict.fromkeys(used), True, files)
     if bare := len(pictures) - len(label_files):
         data.notes.append(f"{bare} of {len(pictures)} pictures have no label file, so no objects")
+    if unused := _without_pictures(label_files, places):
+        listed = sources.some_of([file.name for file in unused])
+        data.notes.append(f"these label files have no picture, and are left out: {listed}")
     return data
+
+
+def _without_pictures(label_files: Sequence[Path], places: Sequence[Path]) -> list[Path]:
+    """A list of pictures may leave out any on purpose."""
+    folders = {_label_folder(place) for place in places if place.is_dir()}.difference(places)
+    files = {file for folder in folders for file in folder.glob("[!.]*.txt")}
+    return sorted(x for x in files.difference(label_files) if x.name not in _NAME_FILES)
 
 
 def _pictures_in(place: Path) -> Iterator[Path]:
@@ -180,7 +192,13 @@ def _object(cells: Sequence[str], names: Mapping[int, str], has_keypoints: bool)
         raise InputError(
             f"it has class {category}, but the names go from {min(names)} to {max(names)}"
         )
-    if len(values) > 4 and len(values) % 2 == 0 and not has_keypoints:
+    is_box = has_keypoints or len(values) <= 5 or _are_keypoints(values[4:])
+    if not is_box and len(values) % 2:
+        raise InputError(
+            f"its {len(values)} values are neither a box nor a polygon: remove any scores, "
+            "or give kpt_shape in data.yaml if they are keypoints"
+        )
+    if not is_box:
         xs, ys = values[::2], values[1::2]
         box = min(xs), min(ys), max(xs) - min(xs), max(ys) - min(ys)
     else:
@@ -189,6 +207,13 @@ def _object(cells: Sequence[str], names: Mapping[int, str], has_keypoints: bool)
     if max(values) > _LARGEST_FRACTION or min(box[2:]) < 0:
         raise InputError(
             "its values must be fractions of the picture: divide pixels by its width and height. "
-            "If they are keypoints, give kpt_shape in data.yaml"
+            "Remove any track ids, and give kpt_shape in data.yaml for keypoints"
         )
     return Annotation(category, *box)
+
+
+def _are_keypoints(values: Sequence[float]) -> bool:
+    """Triples that end in a visibility. An even count is a polygon's, unless it has a 2."""
+    visibilities = values[2::3]
+    are_triples = len(values) % 3 == 0 and set(visibilities) <= {0, 1, 2}
+    return are_triples and (len(values) % 2 == 1 or 2 in visibilities)
