@@ -17,7 +17,6 @@ _INT_FIELDS = ("ndim", "flags")
 _CLASS_FIELD = -1  # of any object
 _KIND_FIELD = 1  # of a dtype: a letter
 _C_CONTIGUOUS, _WRITEABLE = 0x1, 0x400  # flags
-_C_ORDER = 0
 _EQUAL = 2  # Py_EQ
 
 _MOST_BYTES_MOVED = 1 << 14
@@ -128,10 +127,8 @@ def _copy(k: _Builtin) -> Value:
     with k.when(k.is_array(source)):
         nbytes = _bytes_to_move(k, source)
         with k.when(nbytes >= 0):
-            same_dtype = no_subclass = k.word(0)
-            result = k.new(
-                "PyArray_NewLikeArray", source, k.word(_C_ORDER), same_dtype, no_subclass
-            )
+            c_order = same_dtype = no_subclass = k.word(0)
+            result = k.new("PyArray_NewLikeArray", source, c_order, same_dtype, no_subclass)
             k.call_c("memmove", k.of_array(result, "data"), k.of_array(source, "data"), nbytes)
             k.leave(result)
     method = k.new("PyObject_GetAttr", source, k.of_table("'copy'"))
@@ -170,8 +167,6 @@ def builtin_functions(architecture: str, convention: str) -> dict[str, str]:
     functions = {}
     for name, write in (("run", _run), ("fill", _fill), ("copy", _copy)):
         k = _Builtin(architecture, convention)
-        header = (
-            f"{type_name(k.index_type)} @builtin_{name}_{convention}(ptr %self, ptr %arguments)"
-        )
-        functions[f"{convention} {header}"] = k.body(write(k))
+        header = f"{convention} {type_name(k.index_type)} @builtin_{name}_{convention}"
+        functions[f"{header}(ptr %self, ptr %arguments)"] = k.body(write(k))
     return functions

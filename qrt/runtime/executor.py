@@ -81,10 +81,8 @@ class Executor:
             with self._session.lock:
                 if (results := self._shortcut(inputs)) is None:
                     results = self._compute(inputs)
-                for result in results:
-                    copies.append(
-                        copying.copy(result)
-                    )  # Before 3.12, a comprehension costs a call.
+                for result in results:  # Before Python 3.12, a comprehension costs a call.
+                    copies.append(copying.copy(result))
         except MemoryError as error:
             raise out_of_memory(error) from error
         return Outputs(copies, self.outputs)
