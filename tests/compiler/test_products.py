@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import qrt
 from tests.compiler.harness import assert_native
 from tests.compiler.networks import Network
 from tests.kit import constant, one_operator, random_array, tensor
@@ -60,6 +61,15 @@ def test_two_products_of_the_lowest_bytes(type, zero_point, apart):
     assert_native(model, np.full((3, 12), lowest, type))
 
 
+@pytest.mark.parametrize("last", [0.5, 1 + 2**-20, 1e6], ids=["all fit", "too fine", "too large"])
+def test_float_weights_are_narrowed_only_if_that_is_exact(last):
+    data = random_array((20, 9)).astype(np.float16).astype(np.float32)
+    data[-1, -1] = last
+    model = one_operator("FULLY_CONNECTED", [tensor((1, 9)), constant(data)], [tensor((1, 20))])
+    (result,) = qrt.Executor(model).run(np.eye(9, dtype=np.float32)[-1:])
+    np.testing.assert_array_equal(result[0], data[:, -1])
+
+
 @every_type
 def test_convolution(type):
     cases = [
@@ -85,6 +95,8 @@ def test_depthwise_convolution(type):
         ((1, 9, 8, 24), {"dilation": 2, "padding": "VALID"}),
         ((1, 6, 10, 3), {"size": (2, 4), "stride": (1, 3), "multiplier": 3}),
         ((1, 4, 4, 1), {"multiplier": 8}),
+        ((1, 35, 2, 5), {"size": (4, 2)}),  # two tall tiles, of which the second steps back
+        ((1, 2, 3, 520), {}),  # in stripes of channels
     ]
     assert_native(
         each_of(type, lambda net, shape, how: net.depthwise(net.input(*shape), **how), cases)

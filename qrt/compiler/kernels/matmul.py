@@ -17,7 +17,7 @@ import numpy as np
 from qrt.cker.arithmetic.products import Arithmetic, IntegerArithmetic
 from qrt.compiler.ir import assume
 from qrt.compiler.ir.kernel import Kernel, Op
-from qrt.compiler.ir.values import F32, I8
+from qrt.compiler.ir.values import F16, F32, I8
 from qrt.compiler.kernels.elementwise import Sweep, Writer
 from qrt.compiler.kernels.matmul_emitter import MatmulEmitter, Tiling
 from qrt.compiler.kernels.matmul_tiles import MOST_SHARED_ROWS, Walk, choose_tile
@@ -167,25 +167,37 @@ class Matmul(Writer):
     ) -> Microkernel:
         shape, is_int16 = capacities(self.shape), self.source.dtype.itemsize == 2
         # With one register of channels the loads set the pace, so a tall tile shares its rows.
-        runs_are_rows = set(np.diff(runs)) == {self.source.strides[-2]}
+        pitch = self.source.strides[-2]
+        runs_are_rows = len(set(np.diff(runs))) == 1 and any(x - runs[0] == pitch for x in runs[1:])
         shares_rows = runs_are_rows and len(runs) <= MOST_SHARED_ROWS and shape[-1] <= isa.lanes
         shared_rows = len(runs) if shares_rows and not (is_int16 or dot.word_terms) else 1
         dots = len(runs) * ceil_div(capacity(run), dot.depth)
         tile = choose_tile(isa, dot, shape[-3:], dots, shared_rows, not is_live(self.shape[-1:]))
         walk = Walk.over(runs, run, dot, tile, is_int16)
-        # If each weight is read once, memory sets the pace, and bytes are fetched sooner.
+        # If each weight is read once, memory sets the pace, and narrow ones are fetched sooner.
         matrices = self.weights.without_repeats().shape[:-2]
         is_read_once = (
             math.prod(shape[:-1]) == math.prod(capacities(matrices)) * tile.height * tile.width
         )
-        is_narrow = self.weights.dtype.itemsize < dot.weight_type.itemsize
-        stays_bytes = is_read_once and is_narrow and self.weights.is_constant
+        narrow_type = self._narrow_type(isa, dot) if is_read_once else None
         offset = weight_zero_point(self.arithmetic) + excess
         if self.weights.is_constant:
             dot = dot.for_weights(self.weights.without_repeats().values(), offset)
         return (PairedMicrokernel if tile.is_paired else Microkernel)(
-            isa, dot, tile, walk, offset, self.weights.dtype if stays_bytes else None
+            isa, dot, tile, walk, offset, narrow_type
         )
+
+    def _narrow_type(self, isa: Isa, dot: Dot) -> np.dtype | None:
+        """One that holds the weights exactly, in fewer bytes than the dot product takes."""
+        if not self.weights.is_constant:
+            return None
+        if self.weights.dtype.itemsize < dot.weight_type.itemsize:
+            return self.weights.dtype
+        if dot.weight_type != F32 or not isa.converts_halves:
+            return None
+        values = self.weights.without_repeats().values()  # They may have been float16 in the file.
+        parts = (values[..., :1, :], values)  # One channel is enough to rule most others out.
+        return F16 if all(np.array_equal(x.astype(F16), x) for x in parts) else None
 
     def excess(self, dot: Dot) -> int:
         """What a byte dot product must leave out of each weight, for it to fit int8.

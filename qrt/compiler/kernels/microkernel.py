@@ -44,7 +44,7 @@ class Microkernel:
     tile: TileShape
     walk: Walk
     offset: int = 0  # taken from each weight before the dot product sees it
-    byte_type: np.dtype | None = None  # of weights that stay bytes until they are loaded
+    narrow_type: np.dtype | None = None  # of weights that stay so until they are loaded
 
     @property
     def block(self) -> int:
@@ -52,7 +52,7 @@ class Microkernel:
         return self.tile.registers * self.isa.lanes
 
     def layout(self, channels: int, runs: int, run: int) -> WeightLayout:
-        widens_on_load = self.byte_type is not None
+        widens_on_load = self.narrow_type is not None
         return WeightLayout(
             channels=channels,
             lanes=self.isa.lanes,
@@ -62,7 +62,7 @@ class Microkernel:
             run=run,
             dots=self.walk.dots,
             runs_interleave=self.tile.shared_rows > 1,
-            dtype=self.dot.weight_type if self.byte_type is None else self.byte_type,
+            dtype=self.dot.weight_type if self.narrow_type is None else self.narrow_type,
             offset=0 if widens_on_load else self.offset,
             padding=self.offset if widens_on_load else 0,
             only_block=self.block if self.isa.prefers_size else 0,
@@ -206,7 +206,7 @@ class Microkernel:
 
     def _load_weights(self, pointer: Pointer) -> Value:
         weights = pointer.load(self.isa.lanes * self.dot.depth)
-        if self.byte_type is None:
+        if self.narrow_type is None:
             return weights
         return weights.astype(self.dot.weight_type) - self.offset
 

@@ -282,6 +282,8 @@ class Accumulation:
             # Each is computed only as it is stored, or LLVM loads all addends first, and spills.
             rescalers = [self.shortcut.rescaler(table.register(at)) for at in registers]
             return (rescale(x) for rescale, x in zip(itertools.cycle(rescalers), sums))
+        if isinstance(self.shortcut, FmaRescale) and self.shortcut.scale.size == 1:
+            return list(map(self.shortcut.rescaler(table.register(0)), sums))
         results = list(sums)
         for register in registers:  # One at a time, few of their constants take up registers.
             finish = self.epilogue(table.register(register), biases[register] if biases else None)
