@@ -198,7 +198,8 @@ class MatmulEmitter:
     def _long_sums(self, patches: list[Pointer]) -> list[Value]:
         """A register of partial sums for each patch."""
         k, run = self.k, capacity(self.op.run)
-        dot, width = k.isa.byte_dot, k.isa.vector_bytes
+        dot = k.isa.byte_dot
+        width = self.lanes * dot.depth
         ones = k.table((np.arange(run + width) < run).astype(I8))
         ones += run - self.op.run  # so that they end where a live run does
         sums = [k.constant(0, I32, self.lanes)] * len(patches)
