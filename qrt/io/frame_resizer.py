@@ -1,4 +1,4 @@
-"""Pillow's bilinear resizing as a model, which the JIT runs in a third of Pillow's time.
+"""Pillow's bilinear resizing as a model, which the JIT runs in about half of Pillow's time.
 
 Resizing a camera's frame would otherwise take as long as running a MobileNet on it.
 """
@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from qrt.errors import LimitError
+from qrt.format.files import ModelFile
+from qrt.format.model import load
 from qrt.graph import Model, Shape
 from qrt.graph.builder import GraphBuilder, activation, constant
 from qrt.io.picture_files import from_array
@@ -34,11 +36,12 @@ Geometry = tuple[Shape, tuple[int, int], Region]  # of a frame, of its result, a
 class FrameResizer:
     """As `resized`, with the same bytes, for a picture whose pixels are also at hand as an array.
 
-    Threads may share it.
+    Threads may share it. Its code is cached on disk only if that of the user's model is.
     """
 
-    def __init__(self) -> None:
-        self._compiled: dict[Geometry, Executor | None] = {}
+    def __init__(self, *, is_on_disk: bool) -> None:
+        self._is_on_disk = is_on_disk
+        self._executors: dict[Geometry, Executor | None] = {}
         self._latest: Geometry | None = None
         self._repeats = 0
 
@@ -48,12 +51,12 @@ class FrameResizer:
         geometry = pixels.shape, size, region
         self._repeats = self._repeats + 1 if geometry == self._latest else 1
         self._latest = geometry
-        is_new = geometry not in self._compiled and len(self._compiled) < _MOST_COMPILED
+        is_new = geometry not in self._executors and len(self._executors) < _MOST_COMPILED
         if is_new and self._repeats >= _LIKE_FRAMES and _pays(picture.size, size):
-            self._compiled[geometry] = None  # so that other threads go on with Pillow
+            self._executors[geometry] = None  # so that other threads go on with Pillow
             with contextlib.suppress(LimitError):
-                self._compiled[geometry] = _compiled(*geometry)
-        if (executor := self._compiled.get(geometry)) is None:
+                self._executors[geometry] = _compiled(*geometry, self._is_on_disk)
+        if (executor := self._executors.get(geometry)) is None:
             return resized(picture, size, region)
         order = -1 if pixels.strides[2] < 0 else 1  # OpenCV's `frame[..., ::-1]` needs no copy
         return executor.run(pixels[..., ::order])[0][..., ::order]
@@ -64,7 +67,9 @@ def _pays(source: tuple[int, int], size: tuple[int, int]) -> bool:
     return source[0] * source[1] >= _LEAST_PIXELS and 1 < shrinking <= _MOST_SHRINKING
 
 
-def _compiled(shape: Shape, size: tuple[int, int], region: Region) -> Executor | None:
+def _compiled(
+    shape: Shape, size: tuple[int, int], region: Region, is_on_disk: bool = False
+) -> Executor | None:
     """None unless it gives this Pillow's bytes: its versions round differently."""
     from qrt.format.writer import write_model
 
@@ -75,7 +80,8 @@ def _compiled(shape: Shape, size: tuple[int, int], region: Region) -> Executor |
     narrow = resized(picture, (size[0], picture.height), (left, 0, right, picture.height))
     across_first = resized(from_array(narrow), size, (0, top, size[0], bottom))
     model = _resizing(shape, size, region, np.array_equal(across_first, expected))
-    executor = Executor(write_model(model), threads=1)
+    file = ModelFile(memoryview(write_model(model)), is_on_disk=is_on_disk)
+    executor = Executor(load(file), threads=1)
     is_exact = np.array_equal(executor.run(noise)[0], expected)
     return executor if is_exact and uses_jit(executor) else None
 

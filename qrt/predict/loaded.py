@@ -211,7 +211,7 @@ class LoadedModel:
         options, described = self.input_options, self._description.metadata
         any_rate = options.any_rate or not has_weights(self.graph)
         damage = "" if options.any_rate else self._description.damage
-        ports = []
+        compiles, ports = uses_jit(self.executor), []
         for at, (tensor, index) in enumerate(zip(self.inputs, self.input_indices)):
             said = described.inputs[at] if described else TensorMetadata()
             convention, fit = self.convention(tensor)
@@ -223,7 +223,7 @@ class LoadedModel:
                 stored=options.stored,
                 fit=options.fit or said.fit or fit,
                 window=options.window or said.window,
-                resizer=FrameResizer() if uses_jit(self.executor) else None,
+                resizer=FrameResizer(is_on_disk=self.model.is_on_disk) if compiles else None,
                 hop=options.hop,
                 fps=options.fps,
                 columns=said.columns,

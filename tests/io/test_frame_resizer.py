@@ -1,5 +1,8 @@
 """Compiled resizing, against Pillow's."""
 
+import os
+import subprocess
+import sys
 from functools import partial
 
 import numpy as np
@@ -47,6 +50,20 @@ def test_like_frames_leave_pillow_and_keep_its_bytes(jit, monkeypatch):
     found.append(next(stream))
     assert np.array_equal([x.outputs[0][0] for x in found], expected)
     assert bool(calls) != jit
+
+
+@needs_jit
+def test_a_warm_start_resizes_without_llvm(tmp_path):
+    (tmp_path / "echo.tflite").write_bytes(ECHO)
+    script = (
+        "import sys, numpy, qrt\n"
+        "predictor = qrt.Predictor('echo.tflite', pixels='0..255')\n"
+        "list(predictor.stream(numpy.zeros((3, 240, 320, 3), 'uint8')))\n"
+        "print('llvmlite' in sys.modules)"
+    )
+    env = os.environ | {"QRT_CACHE_DIR": str(tmp_path / "cache")}
+    run = partial(subprocess.check_output, [sys.executable, "-c", script], cwd=tmp_path, env=env)
+    assert [run().strip(), run().strip()] == [b"True", b"False"]
 
 
 def test_a_pillow_that_rounds_otherwise_keeps_the_work(monkeypatch):
