@@ -15,7 +15,7 @@ from qrt.io.files import File
 from qrt.io.samples import Sample
 from qrt.io.video_writer import writing_video
 from tests.kit import one_operator, tensor
-from tests.kit.videos import greys, write_video
+from tests.kit.videos import greys, tag_rotation, write_video
 
 av = pytest.importorskip("av")
 
@@ -88,9 +88,7 @@ def test_time_goes_on_where_recordings_were_joined():
 @pytest.mark.parametrize("mirrored", [False, True])
 @pytest.mark.parametrize("degrees", [0, 90, 180, -90])
 def test_a_rotation_tag_is_honoured(degrees, mirrored):
-    write_video(
-        "a.mp4", [QUARTERS] * 2, prepare=lambda x: x.set_display_rotation(degrees, hflip=mirrored)
-    )
+    tag_rotation(write_video("a.mp4", [QUARTERS] * 2), degrees, mirrored)
     turned = np.rot90(QUARTERS, degrees // 90)  # counterclockwise, and then mirrored
     assert_looks_like(read("a.mp4")[1][0], turned[:, ::-1] if mirrored else turned)
 
@@ -98,9 +96,9 @@ def test_a_rotation_tag_is_honoured(degrees, mirrored):
 def test_pixels_are_made_square_before_the_turn():
     def prepare(stream):
         stream.codec_context.sample_aspect_ratio = Fraction(2)
-        stream.set_display_rotation(90)
 
-    ((picture, _),) = read(write_video("a.mp4", [QUARTERS], prepare=prepare))
+    tag_rotation(write_video("a.mp4", [QUARTERS], prepare=prepare), 90)
+    ((picture, _),) = read("a.mp4")
     assert_looks_like(picture, np.rot90(QUARTERS.repeat(2, axis=1)))
 
 

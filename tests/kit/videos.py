@@ -1,6 +1,7 @@
 """Small videos and .m4a sounds, as recorders write them."""
 
 from fractions import Fraction
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -34,6 +35,17 @@ def write_video(name, pictures, times=None, *, codec="h264", sound=None, prepare
         if len(pictures):
             container.mux(stream.encode())
     return str(name)
+
+
+def tag_rotation(name, degrees, mirrored=False):
+    """Counterclockwise, in the matrix of an MP4's track header. PyAV 17 cannot write that."""
+    cos, sin = np.cos(np.radians(degrees)), np.sin(np.radians(degrees))
+    across = -1 if mirrored else 1
+    matrix = np.rint(np.array([across * cos, -sin, 0, across * sin, cos]) * 2**16)
+    data = bytearray(Path(name).read_bytes())
+    at = data.index(b"tkhd") + 44
+    data[at : at + 20] = matrix.astype(">i4").tobytes()
+    Path(name).write_bytes(data)
 
 
 def greys(count, height=16, width=16):
