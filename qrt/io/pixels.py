@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from qrt.errors import InputError, OptionError
-from qrt.format.metadata import Preprocessing
+from qrt.format.metadata import Fit, Preprocessing
 from qrt.io.files import Frame
 from qrt.io.picture_files import from_array
 from qrt.io.picture_layout import Resize, resized
@@ -20,7 +20,7 @@ from qrt.io.samples import Port, Sample
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-_VERBS = {"stretch": "", "letterbox": " letterboxed", "crop": " cropped"}
+_VERBS: dict[Fit, str] = {"stretch": "", "letterbox": " letterboxed", "crop": " cropped"}
 _NOTED_SCALE = re.compile(r"\d+x\d+ picture[^;]*; (.+?)(?: from |, by )")
 _NOTED_VERB = re.compile(r"\d+x\d+ picture( \w+|) to \d")
 _UNSCALED = "pixels as they are", "pixel - 128"  # in stored results, for an 8-bit input
@@ -62,7 +62,7 @@ def noted_scales(notes: Iterable[str]) -> set[str]:
     return {match[1] for match in map(_NOTED_SCALE.match, notes) if match}
 
 
-def noted_fits(notes: Iterable[str]) -> set[str]:
+def noted_fits(notes: Iterable[str]) -> set[Fit]:
     verbs = {match[1] for match in map(_NOTED_VERB.match, notes) if match}
     return {fit for fit, verb in _VERBS.items() if verb in verbs}
 

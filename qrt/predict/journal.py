@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import json
 import os
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
@@ -59,6 +61,22 @@ def _numerics(model: LoadedModel) -> str:
     """The default gives the results of "tflite", unless the model has a dynamic-range product."""
     name = model.options.numerics
     return "tflite" if name == "default" and not has_dynamic_range(model.model) else name
+
+
+def resized_as_in(path: Path, model: LoadedModel) -> LoadedModel:
+    """A job goes on resizing as its results were made, unless the user says otherwise."""
+    if model.input_options.fit:
+        return model
+    # What cannot be read is for the Journal to report.
+    with (
+        contextlib.suppress(OSError, ValueError, TypeError, AttributeError),
+        path.open("rb") as lines,
+    ):
+        noted = (noted_fits(json.loads(line).get("notes", ())) for line in lines if line.strip())
+        fits = next(filter(None, noted), set())
+        if len(fits) == 1:
+            return model.with_input_options(replace(model.input_options, fit=fits.pop()))
+    return model
 
 
 class Journal:

@@ -29,11 +29,12 @@ def is_from_teachable_machine(graph: Graph) -> bool:
 def is_from_torchvision(graph: Graph, layout: PictureLayout) -> bool:
     """Or from timm, which crops alike.
 
-    PyTorch's converter names each tensor after its module's class. Without those names,
-    ImageNet's classes and PyTorch's order of axes tell.
+    Only their ImageNet classifiers are known to: one that was tuned for other classes may as well
+    have seen stretched pictures. PyTorch's converter names each tensor after its module's class.
+    Without those names, PyTorch's order of axes tells.
     """
     shapes = [graph.tensors[at].shape for at in graph.outputs]
-    if len(shapes) != 1 or len(shapes[0]) != 2 or layout.channels != 3:
+    if len(shapes) != 1 or shapes[0][1:] != (_IMAGENET_CLASSES,) or layout.channels != 3:
         return False
     is_named = any(name in x.name for x in graph.tensors for name in _CROPPING_LIBRARIES)
-    return is_named or (layout.channels_first and shapes[0][1] == _IMAGENET_CLASSES)
+    return is_named or layout.channels_first

@@ -71,6 +71,14 @@ def test_a_job_does_not_mix_two_ways_to_resize(qrt):
     assert "was made with --resize stretch" in qrt(*job, "--resize=crop").err
 
 
+def test_a_job_is_resumed_with_its_own_way_to_resize(qrt, three):
+    three.save("later.png")
+    first, results = ("run", DIGITS, "models/digits_sample.png"), ("-o", "all.jsonl")
+    qrt(*first, *results, "--resize=crop")
+    assert "1 done, 1 done earlier" in qrt(*first, "later.png", *results, "--resume").err
+    assert Path("all.jsonl").read_text().count("picture cropped") == 2
+
+
 def test_train_and_quantize_save_the_way_to_resize(qrt, three):
     for number in range(8):
         Path(f"data/{number % 2}").mkdir(parents=True, exist_ok=True)

@@ -36,7 +36,8 @@ def port(model, **options):
         ({"bias": 0}, "crop"),
         ({"bias": 1}, "stretch"),
         ({"widths": (1280, 128, 4)}, "stretch"),
-        ({"widths": (8, 8, 4), "name": "torchvision.models.resnet.ResNet;1"}, "crop"),
+        ({"widths": (8, 8, 1000), "name": "torchvision.models.resnet.ResNet;1"}, "crop"),
+        ({"widths": (8, 8, 4), "name": "torchvision.models.resnet.ResNet;1"}, "stretch"),
         ({"widths": (8, 8, 1000), "shape": (1, 3, 8, 8)}, "crop"),
         ({"widths": (8, 8, 1000)}, "stretch"),
         ({"widths": (8, 8, 4), "shape": (1, 3, 8, 8)}, "stretch"),
@@ -52,6 +53,6 @@ def test_teachable_machine_has_one_pixel_scale():
 
 
 def test_a_torchvision_model_that_was_tuned_on_stretched_pictures_keeps_them():
-    model = load(classifier(widths=(8, 8, 4), name="torchvision.models.resnet.ResNet;1"))
+    model = load(classifier(widths=(8, 8, 1000), name="torchvision.models.resnet.ResNet;1"))
     tuned, _ = with_preprocessing(model, {0: Preprocessing((0,), (255,))})
     assert port(tuned).fit == "stretch"

@@ -107,7 +107,8 @@ def main(arguments: argparse.Namespace) -> int:
     if is_header:  # which is for firmware
         arguments.numerics = arguments.numerics or "micro"
     model, report = settings_of(_predictor(arguments))
-    model = model.with_input_options(replace(model.input_options, any_rate=is_header))
+    if is_header:
+        model = model.with_input_options(replace(model.input_options, any_rate=True))
     saves_values = suffix not in (None, ".jsonl")
     report = replace(report, all_values=arguments.values, saves_values=saves_values)
     warnings: list[str] = []
@@ -235,7 +236,7 @@ def _run_many(
 ) -> int:
     from qrt.cli.jobs import Monitor
     from qrt.predict.job import Job
-    from qrt.predict.journal import Journal, fingerprint
+    from qrt.predict.journal import Journal, fingerprint, resized_as_in
     from qrt.predict.scaling import require_agreement
 
     is_for_arrays = arguments.output and arguments.output.suffix.lower() != ".jsonl"
@@ -244,6 +245,8 @@ def _run_many(
             "--draw, --dequantize and -o for arrays take a single input: "
             "for many, use -o FILE.jsonl, with --values to keep every value"
         )
+    if arguments.resume:
+        model = resized_as_in(arguments.output, model)
     require_agreement(model, sources, report)
     job, monitor = Job(model, partial(record_files, options=report)), Monitor()
     with contextlib.ExitStack() as stack:
