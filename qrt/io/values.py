@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -13,6 +14,7 @@ import numpy as np
 
 from qrt.errors import InputError, naming
 from qrt.io import picture_files, sources
+from qrt.io.arrays import as_frames, fit_shape
 from qrt.io.audio import SPEECH_RATES
 from qrt.io.files import File, Frame, Held, Line
 from qrt.io.inputs import Files, read_steps
@@ -20,6 +22,7 @@ from qrt.io.samples import Port, Sample, TextStep, TimeStep
 from qrt.io.sound_files import BLOCK_FRAMES, Sound
 
 _LOWEST_RATE = 4000  # of sound. A lower one is that of a sensor's rows.
+_ENCODED = bytes, bytearray, io.IOBase  # which may be a file's content, or bare samples
 _MOST_CHANNELS = 8  # of sound. An array with more columns has its samples along the other axis.
 
 
@@ -69,7 +72,7 @@ def _is_series(value: Any, port: Port) -> bool:
     if hasattr(value, "__array__"):
         array = _array(value)
         return array.ndim == 4 and len(array) > 0 and _is_picture(array[0], port)
-    return isinstance(value, Iterable) and not isinstance(value, (str, bytes, Mapping))
+    return isinstance(value, Iterable) and not isinstance(value, (str, Mapping, *_ENCODED))
 
 
 def _files(ports: Sequence[Port], values: Sequence[Any], rate: float | None) -> Files:
@@ -109,15 +112,19 @@ def _file(
         return position, Held(Path("the picture"), Frame(array))
     if sound := _sound(array, port, rate):
         return position, Held(Path("the sound"), sound)
+    _require_fit(array, port)
     return position, Held(Path("the array"), array)
 
 
 def _array(value: Any) -> np.ndarray:
     if not (hasattr(value, "__array__") or isinstance(value, (list, tuple, int, float))):
-        hint = ": give it to stream()" if isinstance(value, Iterator) else ""
-        raise InputError(
-            f"an input is a path, a Pillow image or an array, not {type(value).__name__}{hint}"
-        )
+        problem = f"an input is a path, a Pillow image or an array, not {type(value).__name__}"
+        if isinstance(value, _ENCODED):
+            raise InputError(
+                f"{problem}: open a picture with PIL.Image.open(io.BytesIO(data)), "
+                "or read bare samples with numpy.frombuffer(data, 'int16')"
+            )
+        raise InputError(problem + ": give it to stream()" * isinstance(value, Iterator))
     try:
         return np.asarray(value)
     except ValueError as error:
@@ -131,6 +138,24 @@ def _is_picture(array: np.ndarray, port: Port) -> bool:
     if array.ndim == 2:  # unless each row is a whole input
         return array.size > 0 and array.shape[1] != port.tensor.size
     return array.size > 0 and array.shape[2:] in ((1,), (3,), (4,))
+
+
+def _require_fit(array: np.ndarray, port: Port) -> None:
+    """Says how to give what looks like a picture or a sound, if it is no tensor either."""
+    if port.has_state and as_frames(array, port.tensor) is not None:
+        return
+    try:
+        fit_shape(array, port.tensor)
+    except InputError as error:
+        hint = ""
+        if port.layout and array.ndim in (3, 4):
+            hint = (
+                ". Only a uint8[height, width, 3] picture is resized and scaled, "
+                "and several go to stream()"
+            )
+        elif (port.front_end or port.sample_rate) and array.ndim == 2:
+            hint = ". A sound is [samples] or [samples, channels]"
+        raise InputError(f"the array: {error}{hint}") from None
 
 
 def _sound(

@@ -39,10 +39,10 @@ def read_input_options(
     check_number("sample_rate", sample_rate, is_whole=True)
     check_number("frame_hop", frame_hop)
     if frame_hop and front_end is None:
-        raise InputError("--frame-hop is that of a front end: add --front-end MODEL")
+        raise InputError("a frame hop is that of a front end: give the front end too")
     if pixels:
         if mean is not None or std is not None:
-            raise InputError("--pixels stands for a --mean and a --std: give it, or them")
+            raise InputError("`pixels` stands for a `mean` and a `std`: give it, or them")
         mean, std = USUAL_SCALES[pixels].mean, USUAL_SCALES[pixels].std
     return InputOptions(
         _per_channel("mean", mean),

@@ -95,9 +95,9 @@ class Prediction:
     rankings: list[Ranking] | None = None  # if several outputs have labels of their own
     boxes: list[Box] | None = None
     poses: list[list[Keypoint]] | None = None  # in the order of the boxes, if there are any
-    masks: list[Mask] | None = None  # of the objects, in the order of the boxes
+    masks: list[Mask] | None = field(default=None, compare=False)  # in the order of the boxes
     segments: list[Class] | None = None
-    mask: np.ndarray | None = field(default=None, repr=False)  # each pixel's class
+    mask: np.ndarray | None = field(default=None, repr=False, compare=False)  # each pixel's class
     values: list[Value] | None = None
     class_names: ClassNames | None = field(default=None, repr=False)  # if a detector shows them
 
@@ -116,7 +116,7 @@ class Prediction:
         from qrt.predict.drawing import draw
 
         if self.picture is None:
-            raise InputError("--draw needs a picture among the inputs")
+            raise InputError("drawing needs a picture among the inputs")
         if (self.classes, self.boxes, self.poses, self.segments) == (None,) * 4:
             raise InputError(
                 "there is nothing to draw: the outputs are no classes, boxes, pose or mask"

@@ -4,24 +4,27 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from qrt.errors import InputError
 from qrt.format import file_of
-from qrt.io.labels import read_labels
-from qrt.io.samples import Sample
+from qrt.io.labels import LabelFile, read_labels
+from qrt.io.samples import Port, Sample
 from qrt.io.values import read_run, read_stream
 from qrt.predict.decoders import DECODERS
 from qrt.predict.keywords import check_choice, check_number, read_input_options
 from qrt.predict.loaded import LoadedModel, ModelOptions
 from qrt.predict.predictions import Labels, Prediction
 from qrt.predict.run import ReportOptions, run_samples
+from qrt.predict.wording import naming_keywords, with_keywords
 from qrt.runtime.precompiled import Paths, paths_of
 
 PathLike = str | os.PathLike[str]
+_Reader = Callable[[Sequence[Port]], Iterator[Sample]]
 
 
 class Predictor:
@@ -103,6 +106,7 @@ class Predictor:
         )
         reading = replace(reading, fps=fps, window=window, hop=hop, decoder=decoder)
         self._model = LoadedModel(model, running, reading)
+        _ = self._model.ports  # so that a service learns of a wrong front end as it starts
         self._report = ReportOptions(_labels(labels), top, threshold)
         self._idle = [self._model]
 
@@ -113,8 +117,8 @@ class Predictor:
         array of sound, if it is not the model's.
         """
         check_number("rate", rate)
-        samples = read_run(self._model.ports, [source, *others], rate)
-        with contextlib.closing(self._predictions(samples)) as predictions:
+        read = partial(read_run, values=[source, *others], rate=rate)
+        with contextlib.closing(self._predictions(read)) as predictions:
             first = next(predictions)
             if next(predictions, None):
                 raise InputError("it has several frames, windows or samples: use stream()")
@@ -127,7 +131,7 @@ class Predictor:
         be endless. `rate` is an iterable's or an array's frames or samples a second.
         """
         check_number("rate", rate)
-        predictions = self._predictions(read_stream(self._model.ports, [source, *others], rate))
+        predictions = self._predictions(partial(read_stream, values=[source, *others], rate=rate))
         return (_with_start(found, at, rate or 1) for at, found in enumerate(predictions))
 
     def __getstate__(self) -> tuple[Any, ...]:
@@ -140,10 +144,10 @@ class Predictor:
         self._model = LoadedModel(*arguments)
         self._idle = [self._model]
 
-    def _predictions(self, samples: Iterator[Sample]) -> Generator[Prediction, None, None]:
-        with self._borrowed() as model:
-            for result in run_samples(model, samples, self._report):
-                yield from result.answers()
+    def _predictions(self, read: _Reader) -> Generator[Prediction, None, None]:
+        with naming_keywords(), self._borrowed() as model:
+            for result in run_samples(model, read(model.ports), self._report):
+                yield from result.answers(with_keywords)
 
     @contextlib.contextmanager
     def _borrowed(self) -> Iterator[LoadedModel]:
@@ -180,6 +184,6 @@ def _labels(labels: PathLike | Sequence[str] | Mapping[int, str] | None) -> Labe
         return None
     pairs = labels.items() if isinstance(labels, Mapping) else enumerate(labels)
     try:
-        return {int(index): str(name) for index, name in pairs}
+        return LabelFile("the list of labels", [{int(index): str(name) for index, name in pairs}])
     except ValueError as error:
         raise InputError("a dict of labels has the classes' numbers as its keys") from error

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -52,13 +52,13 @@ class Result:
         pairs = zip(self.tensors, self.outputs)
         return [summarize(tensor, array, all_values=self.all_values) for tensor, array in pairs]
 
-    def answers(self) -> list[Prediction]:
+    def answers(self, worded: Callable[[str], str] = str) -> list[Prediction]:
         """The predictions, with what is known of their run. There is always one."""
         sample = self.sample
         about: dict[str, Any] = {
             "outputs": Outputs(self.outputs, self.tensors),
-            "notes": tuple(sample.notes),
-            "warnings": tuple(self.warnings),
+            "notes": tuple(map(worded, sample.notes)),
+            "warnings": tuple(map(worded, self.warnings)),
             "picture": sample.picture,
             "threshold": self.threshold,
         }

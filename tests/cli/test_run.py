@@ -172,7 +172,7 @@ def test_a_segmenter_prints_and_draws_its_mask(qrt):
         (f"{DEMO} {SAMPLE} -o absent/y.npy", "there is no folder absent"),
         (f"{DEMO} {SAMPLE} -o {DEMO}", "would be overwritten"),
         (f"{DEMO} x.npy -o models/../x.npy", "would be overwritten"),
-        (f"{DEMO} x.npy --draw y.png", "--draw needs a picture"),
+        (f"{DEMO} x.npy --draw y.png", "drawing needs a picture"),
         (f"{DEMO} x.npy x.npy -o y.npy", "take a single input"),
         (f"{DEMO} x.npy --resume", "add -o FILE.jsonl"),
         ("custom.tflite x.npy", "Mystery"),

@@ -160,22 +160,22 @@ def test_a_sound_is_resampled_to_the_front_ends_rate():
 @pytest.mark.parametrize(
     ("model", "options", "advice"),
     [
-        (echo(1, 1, CHANNELS, has_state=True), {}, "--frame-hop"),
-        (echo(1, 30, CHANNELS), {}, "--frame-hop"),
-        (echo(1, 3, CHANNELS, has_state=True), {"hop": 0.5}, "drop --hop"),
-        (echo(1, 49, CHANNELS), {"window": 2}, "drop --window"),
+        (echo(1, 1, CHANNELS, has_state=True), {}, "frame_hop="),
+        (echo(1, 30, CHANNELS), {}, "frame_hop="),
+        (echo(1, 3, CHANNELS, has_state=True), {"hop": 0.5}, "drop hop="),
+        (echo(1, 49, CHANNELS), {"window": 2}, "drop window="),
         (echo(1, 49, 7), {}, "the front end that it was trained with"),
         (echo(1, 49, CHANNELS, type="float32"), {}, "a front end that gives floats"),
         (echo(1, 49, CHANNELS, scale=(0.09, -128)), {}, "stand for 0 to 22.95"),
         (echo(1, 49, CHANNELS, scale=(0.2, 0)), {}, "stand for -25.6 to 25.4"),
-        (echo(1, 49, CHANNELS), {"front_end": front_end(length=240)}, "--sample-rate"),
+        (echo(1, 49, CHANNELS), {"front_end": front_end(length=240)}, "sample_rate="),
         (
             echo(1, 49, CHANNELS),
             {"front_end": front_end(step=160), "frame_hop": 1},
             "fixes its hop",
         ),
         (echo(1, 49, CHANNELS), {"front_end": echo(1, 49, CHANNELS)}, "float32 or int16 samples"),
-        (echo(1, 49, CHANNELS), {"front_end": None, "frame_hop": 0.01}, "add --front-end"),
+        (echo(1, 49, CHANNELS), {"front_end": None, "frame_hop": 0.01}, "front end too"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -12,6 +12,7 @@ import pytest
 from PIL import Image
 
 import qrt
+from qrt.predict.wording import with_keywords
 from tests.kit import constant, one_operator, tensor, variable
 
 MODELS = Path(__file__).parents[2] / "models"
@@ -87,7 +88,7 @@ def test_a_cropped_pictures_mask_lies_where_the_model_looked():
     green = np.full((12, 24, 3), (0, 255, 0), np.uint8)
     found = echo(1, 6, 6, 3, pixels="0..1", decoder="mask", resize="crop").predict(green)
     assert found.mask.tolist() == [[0] * 3 + [1] * 6 + [0] * 3] * 6
-    assert found.segments[0].score == 1
+    assert found.segments[0].score == 1 and found == pickle.loads(pickle.dumps(found))
 
 
 def test_a_prediction_draws_on_a_copy(digits):
@@ -104,6 +105,8 @@ def test_labels_are_a_file_a_list_or_a_dict(tmp_path):
     for labels in tmp_path / "labels.txt", ["a", "b", "c"], {2: "c", 1: "b", 0: "a"}:
         found = echo(1, 3, labels=labels, top=2).predict([0.2, 0.1, 0.7])
         assert [x.label for x in found.classes] == ["c", "a"]
+    with pytest.raises(qrt.InputError, match="but the list of labels has 2 names"):
+        echo(1, 3, labels=["a", "b"]).predict([0.2, 0.1, 0.7])
 
 
 def test_several_inputs_go_in_order_or_by_name():
@@ -160,6 +163,11 @@ def test_blocks_of_any_size_give_the_windows_of_the_file(length, hop, tmp_path):
         blocks = np.split(sound, range(0, length, size))  # The first is empty.
         assert windows(x.tolist() for x in blocks) == expected
         assert windows(blocks) == windows([np.stack([x, x], 1) for x in blocks]) == expected
+
+
+def test_sound_with_its_channels_first_is_told_the_order():
+    with pytest.raises(qrt.InputError, match=r"\[samples, channels\]"):
+        echo(1, 4, sample_rate=8).predict(RAMP[None])
 
 
 def test_a_sensors_rows_are_no_sound():
@@ -252,16 +260,43 @@ def test_a_bad_option_is_named(options):
         echo(1, 4, **options)
 
 
+def test_errors_and_notes_name_keywords():
+    with pytest.raises(qrt.InputError, match=r"drop window=$"):
+        echo(1, 4, sample_rate=8, window=2).predict(RAMP)
+    with pytest.raises(qrt.InputError, match="decoder='ssd' cannot"):
+        next(echo(1, 4, decoder="ssd").stream([RAMP[:4]]))
+    model = one_operator("SUB", [tensor((1, 2), name=x) for x in ("a", "b c")], [tensor((1, 2))])
+    with pytest.raises(qrt.InputError, match=r"each input, or zeros=\['b c'\] if"):
+        qrt.Predictor(model, jit=False).predict([1, 2])
+    assert "(see sample_rate=)" in echo(1, 4).predict(RAMP[:4], rate=8000).notes[0]
+
+
+@pytest.mark.parametrize(
+    ("flags", "keywords"),
+    [
+        ("--pixels 0..1, or --mean 0 --std 255", "pixels='0..1', or mean=0, std=255"),
+        ("--pixels -1..1, or --mean 1.5,-2,3 --std 4", "pixels='-1..1', or mean=(1.5,-2,3), std=4"),
+        ("--sample-rate 8000 keeps it (--stored)", "sample_rate=8000 keeps it (stored=True)"),
+        ("as --front-end MODEL, or --hop needs", "as front_end=MODEL, or hop= needs"),
+        ("a--hop.wav: pip install --upgrade", "a--hop.wav: pip install --upgrade"),
+    ],
+)
+def test_flags_are_spelled_as_keywords(flags, keywords):
+    assert with_keywords(flags) == keywords
+
+
 @pytest.mark.parametrize(
     ("source", "reason"),
     [
         (None, "not NoneType"),
-        (b"\x89PNG", "not bytes"),
+        (b"\x89PNG", "not bytes: open a picture with PIL"),
+        (io.BytesIO(b"\x89PNG"), "not BytesIO: open a picture with PIL"),
         (iter([]), r"give it to stream\(\)"),
         (MODELS, "is a folder"),
         (Image.new("RGB", (0, 3)), "no pixels"),
         (Image.new("F", (3, 3)), "no fixed range"),
-        (PIXELS / 255, r"its shape is \[12, 20, 3\]"),
+        (PIXELS / 255, r"its shape is \[12, 20, 3\].* Only a uint8"),
+        (PIXELS.transpose(2, 0, 1), r"Only a uint8\[height, width, 3\]"),
     ],
 )
 def test_a_bad_source_says_why(digits, source, reason):
