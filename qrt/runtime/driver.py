@@ -19,7 +19,7 @@ import numpy as np
 from qrt import host
 from qrt.bundle.image import Code
 from qrt.bundle.spaces import zeros
-from qrt.bundle.table import BOARD_LINE, BOARD_YIELD, MOST_THREADS
+from qrt.bundle.table import BOARD_CONTEXT, BOARD_LINE, BOARD_YIELD, MOST_THREADS
 from qrt.executable import Executable
 from qrt.runtime import copying
 from qrt.runtime.builtins import builtin
@@ -70,10 +70,15 @@ class Driver:
             self._awake = threads
 
     def _work(self, part: int) -> None:
-        self._serve(self.board, part)
-        with self._lock:
-            self._serving.discard(part)
-            self._awake = min(self._awake, part)
+        """A run may begin while the worker, on its way to sleep, still waits for the GIL."""
+        while True:
+            self._serve(self.board, part)
+            with self._lock:
+                if not self._board[BOARD_CONTEXT]:
+                    self._workers[part].allow_all_cores()
+                    self._serving.discard(part)
+                    self._awake = min(self._awake, part)
+                    return
 
 
 class _Worker(threading.Thread):
@@ -82,26 +87,28 @@ class _Worker(threading.Thread):
     def __init__(self, part: int, work: Callable[[int], None]) -> None:
         super().__init__(name=f"qrt-{part}", daemon=True)
         self._part, self._work, self._alarm = part, work, threading.Lock()
-        self._cores: set[int] = set()  # that it may use, while it is kept off one of them
+        self._all_cores: set[int] = set()  # while it is kept off one of them
         self._alarm.acquire()
         self.start()
+
+    def run(self) -> None:
+        while self._alarm.acquire():
+            self._work(self._part)
 
     def wake(self) -> None:
         """On another core. Linux tends to choose the caller's, above all in a virtual machine."""
         if sys.platform == "linux" and self.native_id:
-            self._cores = set()
             with contextlib.suppress(OSError):  # It has no other core, or may not choose.
                 cores = os.sched_getaffinity(self.native_id)
                 os.sched_setaffinity(self.native_id, cores - {_c_library().sched_getcpu()})
-                self._cores = cores
+                self._all_cores = cores
         self._alarm.release()
 
-    def run(self) -> None:
-        while self._alarm.acquire():
-            if sys.platform == "linux" and self._cores:
-                with contextlib.suppress(OSError):  # The process has lost those cores since.
-                    os.sched_setaffinity(0, self._cores)
-            self._work(self._part)
+    def allow_all_cores(self) -> None:
+        cores, self._all_cores = self._all_cores, set()
+        if sys.platform == "linux" and self.native_id and cores:
+            with contextlib.suppress(OSError):  # The process has lost them since.
+                os.sched_setaffinity(self.native_id, cores)
 
 
 _drivers: dict[bytes, Driver] = {}  # `setdefault` is atomic, so racing threads need no lock

@@ -57,13 +57,20 @@ def test_idle_workers_park(case):
 
 
 @pytest.mark.skipif(sys.platform != "linux" or usable_cores() < 2, reason="needs Linux and 2 cores")
-def test_a_worker_is_woken_off_one_core_and_then_gets_it_back(monkeypatch):
-    cores, masks, seen = os.sched_getaffinity(0), [], queue.Queue()
-    set_affinity = os.sched_setaffinity
-    monkeypatch.setattr(os, "sched_setaffinity", lambda *x: (masks.append(x[1]), set_affinity(*x)))
-    driver._Worker(99, lambda part: seen.put(os.sched_getaffinity(0))).wake()
-    assert seen.get(timeout=60) == cores
-    assert len(cores - masks[0]) == 1
+def test_a_worker_is_woken_off_one_core_and_then_gets_it_back():
+    cores, seen = os.sched_getaffinity(0), queue.Queue()
+    worker = driver._Worker(99, lambda part: seen.put(os.sched_getaffinity(0)))
+    worker.wake()
+    assert len(cores - seen.get(timeout=60)) == 1
+    worker.allow_all_cores()
+    assert os.sched_getaffinity(worker.native_id) == cores
+
+
+def test_a_worker_stays_for_a_run_that_began_as_it_left():
+    shared, running = mock.MagicMock(_board={}, _serving={1}, _awake=2), [1234, 0]
+    shared._serve.side_effect = lambda *_: shared._board.update({0: running.pop(0)})
+    driver.Driver._work(shared, 1)
+    assert (running, shared._serving, shared._awake) == ([], set(), 1)
 
 
 def test_a_run_without_its_workers_gives_the_same(case, monkeypatch):
