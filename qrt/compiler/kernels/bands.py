@@ -40,7 +40,8 @@ class Lead:
             with k.when(goes_on):
                 Copy(*(band.narrow(1, at, self.kept) for at in (rows - self.kept, 0))).emit(k)
         for at in k.range(goes_on.select(self.kept, 0), rows):
-            y, target = at + row * self.stride - self.frame.top, k.at(band, (0, at))
+            (y,) = k.alike(at + row * self.stride - self.frame.top)
+            target = k.at(band, (0, at))
             is_inside = (y >= 0) & (y < self.frame.shape[1])
             with k.when(~is_inside):
                 fill(k, target, band.strides[1], stored_fill(self.frame))
