@@ -1,7 +1,8 @@
-"""Remove the channels of 8-bit tensors that no result depends on.
+"""Remove the channels that no result depends on.
 
-Training leaves many whose value is the same for every input. A product that reads one takes its
-share into the bias, and gives the same bytes.
+Training leaves many whose 8-bit value is the same for every input. A product that reads one takes
+its share into the bias, and gives the same bytes. In floats, the weights that read such a channel
+have decayed to almost nothing, far below the rounding of their sums.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ import numpy as np
 from qrt.backend_cpu.layer import Layer, Role
 from qrt.backend_cpu.registry import BYTES
 from qrt.cker.arithmetic.fixed_point import INT32_MAX
-from qrt.cker.arithmetic.products import IntegerArithmetic
+from qrt.cker.arithmetic.products import FloatArithmetic, IntegerArithmetic
 from qrt.cker.arithmetic.rescale import Rounding
 from qrt.cker.nn.convolution import conv, depthwise_conv
 from qrt.cker.nn.matmul import fully_connected
@@ -24,6 +25,9 @@ from qrt.planning.configure import Call, Configuration, configure_operator
 
 _BY_CHANNEL = ("AVERAGE_POOL_2D", "MAX_POOL_2D", "PAD", "RESHAPE", "SQUEEZE", "EXPAND_DIMS")
 _LARGEST_STEP = 255  # between two bytes
+# Of a float channel's largest weight or bias. A weight below this share could show in a result
+# only with an input that is 2^48 times the others.
+_NEGLIGIBLE = 2.0**-72
 
 
 class _Range(NamedTuple):
@@ -42,7 +46,7 @@ class _Channels:
 
     def __init__(self, count: int) -> None:
         self.needed = np.zeros(count, bool)  # for each, whether a result depends on it
-        self.readers: list[_Product] = []
+        self.readers: list[_Product | _FloatProduct] = []
 
     def round_up(self, multiple: int) -> None:
         """Keep some more, so that their count is a multiple and is not zero."""
@@ -70,18 +74,6 @@ class _Product:
         """The weights without their zero point, as [output channel, tap, input channel]."""
         given = np.zeros(channels) if bias is None else bias.data
         self.bias = np.asarray(given, np.int64).reshape(-1)
-
-    @classmethod
-    def of(cls, call: Call) -> _Product | None:
-        layer = call.layer
-        if not (layer and layer.kernel in (conv, depthwise_conv, fully_connected)):
-            return None
-        x, weights, *bias = (call.tensors[at] for at in call.operands if at != OMITTED)
-        result = call.tensors[call.results[0]]
-        depth = result.shape[-1] if layer.kernel is depthwise_conv else weights.shape[-1]
-        is_plain = _has_channels(call, x) and _has_channels(call, result) and x.shape[-1] == depth
-        is_constant = all(tensor.data is not None for tensor in (weights, *bias))
-        return cls(call, layer) if is_plain and is_constant and not weights.sparsity else None
 
     def steps(self, source: _Range) -> _Range:
         """What its taps may meet, from the zero point. Padding is at the zero point."""
@@ -140,10 +132,58 @@ class _Product:
         ]
 
 
+class _FloatProduct:
+    """As `_Product`. Its channels have no bounds, so none is constant."""
+
+    def __init__(self, call: Call, layer: Layer) -> None:
+        self.call, self.is_depthwise = call, layer.kernel is depthwise_conv
+        self.source, self.result = call.operands[0], call.results[0]
+        weights, *bias = (call.tensors[at].data for at in call.operands[1:] if at != OMITTED)
+        self.weights, channels = np.asarray(weights), call.tensors[self.result].shape[-1]
+        self.bias = np.asarray(bias[0]).reshape(-1) if bias else np.zeros(channels, np.float32)
+
+    def range(self, source: _Range) -> _Range:
+        return _any_value(self.call.tensors[self.result])
+
+    def needs(self, source: _Range, results: np.ndarray) -> np.ndarray:
+        return np.count_nonzero(~self.negligible(results), axis=0) > 0
+
+    def negligible(self, results: np.ndarray | slice) -> np.ndarray:
+        """For each of these output channels, which input channels it all but ignores."""
+        rows = np.abs(self.weights[results])
+        by_input = rows.reshape(len(rows), -1, rows.shape[-1]).max(axis=1)
+        largest = np.maximum(by_input.max(axis=1), np.abs(self.bias[results]))
+        return by_input < largest[:, None] * _NEGLIGIBLE
+
+    def pruned(self, source: _Range, inputs: np.ndarray, results: np.ndarray) -> list[Tensor]:
+        kept = (
+            self.weights[..., results] if self.is_depthwise else self.weights[results][..., inputs]
+        )
+        arrays = {"weights": np.ascontiguousarray(kept), "bias": self.bias[results]}
+        return [Tensor(name, x.shape, "float32", x.dtype, data=x) for name, x in arrays.items()]
+
+
+def _product(call: Call) -> _Product | _FloatProduct | None:
+    layer = call.layer
+    if not (layer and layer.kernel in (conv, depthwise_conv, fully_connected)):
+        return None
+    x, weights, *bias = (call.tensors[at] for at in call.operands if at != OMITTED)
+    result = call.tensors[call.results[0]]
+    depth = result.shape[-1] if layer.kernel is depthwise_conv else weights.shape[-1]
+    is_plain = _has_channels(call, x) and _has_channels(call, result) and x.shape[-1] == depth
+    if not is_plain or weights.sparsity or not all(own.has_data for own in (weights, *bias)):
+        return None
+    if isinstance(layer.params.arithmetic, IntegerArithmetic):
+        return _Product(call, layer)
+    is_float = all(own.type == "float32" for own in (x, weights, *bias))
+    return _FloatProduct(call, layer) if is_float else None
+
+
 def _has_channels(call: Call, tensor: Tensor) -> bool:
     is_per_tensor = tensor.quantization is not None and tensor.quantization.per_tensor
-    is_plain = not call.is_live and not tensor.is_variable and tensor.type in BYTES
-    return is_plain and is_per_tensor and len(tensor.shape) > 0 and tensor.size > 0
+    is_known = tensor.type == "float32" or (tensor.type in BYTES and is_per_tensor)
+    is_plain = not call.is_live and not tensor.is_variable
+    return is_plain and is_known and len(tensor.shape) > 0 and tensor.size > 0
 
 
 def _keeps_channels_apart(call: Call) -> bool:
@@ -153,6 +193,8 @@ def _keeps_channels_apart(call: Call) -> bool:
     x, result = (call.tensors[at] for at in call.operands + call.results)
     if not (_has_channels(call, x) and _has_channels(call, result)):
         return False
+    if (x.type in BYTES) != (result.type in BYTES):
+        return False
     if call.operator.name == "MEAN":
         return len(x.shape) - 1 not in call.layer.params.axes
     is_known = call.layer.role is Role.ELEMENTWISE or call.operator.name in _BY_CHANNEL
@@ -160,6 +202,8 @@ def _keeps_channels_apart(call: Call) -> bool:
 
 
 def _any_value(tensor: Tensor) -> _Range:
+    if tensor.type not in BYTES:
+        return _Range(*(np.full(tensor.shape[-1], end) for end in (-np.inf, np.inf)))
     limits = np.iinfo(tensor.dtype)
     return _Range(*(np.full(tensor.shape[-1], end, np.int64) for end in (limits.min, limits.max)))
 
@@ -179,7 +223,7 @@ class _Analysis:
     """Ranges go forward through the graph, and needs go backward."""
 
     def __init__(self, calls: Sequence[Call], returned: Collection[int]) -> None:
-        self.products: dict[Call, _Product] = {}
+        self.products: dict[Call, _Product | _FloatProduct] = {}
         self.channels: dict[int, _Channels] = {}  # by tensor
         self._ranges: dict[int, _Range] = {}
         self._made: list[_Channels] = []
@@ -194,7 +238,7 @@ class _Analysis:
 
     def _add(self, call: Call) -> None:
         source = self.channels.get(call.operands[0]) if call.operands else None
-        if product := _Product.of(call):
+        if product := _product(call):
             self.products[call] = product
             self._ranges[product.result] = own = product.range(self.range(call))
             if not product.is_depthwise:
@@ -228,12 +272,18 @@ class _Analysis:
 
 
 def seems_to_have_constant_channels(configuration: Configuration, least: int) -> bool:
-    """A guess that reads no weights, from channels whose scale leaves any term under one step."""
+    """A quick guess: from scales that leave any term under one step, or from one row of floats."""
     for call in configuration.main.calls:
         arithmetic = getattr(call.layer and call.layer.params, "arithmetic", None)
         if isinstance(arithmetic, IntegerArithmetic):
             largest_term = arithmetic.stage.rescale.real * _LARGEST_STEP**2 / 2
             if np.count_nonzero(largest_term < 1) >= least:
+                return True
+        elif isinstance(arithmetic, FloatArithmetic):
+            product = _product(call)
+            if not isinstance(product, _FloatProduct) or product.is_depthwise:
+                continue
+            if np.count_nonzero(product.negligible(np.s_[:1])) >= least:
                 return True
     return False
 

@@ -8,7 +8,10 @@ import pytest
 
 import qrt
 from qrt.compiler import schedule
-from qrt.planning.constant_channels import without_constant_channels
+from qrt.planning.constant_channels import (
+    seems_to_have_constant_channels,
+    without_constant_channels,
+)
 from tests.compiler.harness import assert_native, kinds_of_steps
 from tests.compiler.networks import Network
 from tests.compiler.test_random_graphs import grow
@@ -34,6 +37,19 @@ class Pruned(Network):
             quantization = replace(quantization, scales=quantization.scales * factor)
             bias = replace(bias, data=(bias.data / factor).clip(-(2**30), 2**30).astype("i4"))
         return replace(weights, data=np.moveaxis(values, 0, axis), quantization=quantization), bias
+
+
+class Decayed(Network):
+    """Floats whose products all but ignore their input channels past the first twelve."""
+
+    def __init__(self, factor, seed=0):
+        super().__init__("float32", seed)
+        self.factor = np.float32(factor)
+
+    def weights_and_bias(self, x, shape, axis):
+        weights, bias = super().weights_and_bias(x, shape, axis)
+        factors = np.where((np.arange(shape[-1]) >= 12) & (axis == 0), self.factor, np.float32(1))
+        return replace(weights, data=weights.data * factors), bias
 
 
 def first_twelve_live(rng, count):
@@ -63,6 +79,25 @@ def test_they_go_from_every_tensor_between_two_products(type, numerics):
     model = net.model(net.dense(net.reshape(x, 1, 64), 40))
     assert channels_left(model) == [12] * 8 + [40]
     assert_native(model, numerics=numerics)
+
+
+@pytest.mark.parametrize(("factor", "left"), [(1e-30, 12), (0, 12), (1e-15, 48)])
+def test_float_channels_go_if_their_readers_weights_have_decayed(factor, left):
+    net = Decayed(factor)
+    x = net.depthwise(net.conv(net.input(1, 6, 6, 3), 48, 3, activation="RELU"))
+    x = net.reduce("MEAN", net.elementwise("HARD_SWISH", net.conv(x, 48, 3)), 1, 2)
+    model = net.model(net.dense(x, 40))
+    assert channels_left(model) == [left] * 5 + [40]
+    assert seems_to_have_constant_channels(configuration_of(model), 16) == (left == 12)
+    assert_native(model)
+
+
+def test_float_weights_that_are_all_tiny_still_count():
+    net = Network("float32")
+    x = net.dense(net.dense(net.input(2, 8), 48), 8)
+    for at in net.graph.operators[1].inputs[1:]:
+        net.graph.tensors[at] = replace(own := net.graph.tensors[at], data=own.data * 2.0**-100)
+    assert channels_left(net.model(x)) == [48, 8]
 
 
 @pytest.mark.parametrize(("padding", "is_removed"), [("VALID", True), ("SAME", False)])
@@ -102,11 +137,11 @@ def test_a_numpy_step_gets_all_the_channels():
 
 
 @pytest.mark.usefixtures("always_searching")
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(9))
 def test_random_network(seed):
-    net = Pruned(("int8", "uint8")[seed % 2], seed)
+    net = Pruned(("int8", "uint8")[seed % 2], seed) if seed < 6 else Decayed(1e-30, seed)
     tensors = [net.conv(net.input(1, 7, 6, 3), 64)]
     for _ in range(3):
         tensors.append(grow(net, tensors[-1], tensors))
         tensors.append(net.conv(tensors[-1], 64, net.choose(1, 1, 3), activation="RELU"))
-    assert_native(net.model(tensors[-1]))
+    assert_native(net.model(tensors[-1]), tolerance=1e-4)
