@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from qrt.predict.predictions import Prediction
     from qrt.predict.predictor import Predictor
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "CustomOperator",
