@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from qrt.compiler.ir.values import F32, HALF
 from qrt.diagnose import work
 from qrt.diagnose.peer.worker import burst
 from qrt.diagnose.rates import Rates
@@ -105,7 +106,10 @@ def profile(model: LoadedModel, inputs: Sequence[np.ndarray], runs: int = RUNS) 
     steps = [step for step in typical if layers.keys() >= set(step.operators)]
     groups = _add_times(layers, steps, timings)
     fused_products: dict[int, Counter[np.dtype]] = defaultdict(Counter)
+    in_half = {index for step in plan.manifest.steps if step.half for index in step.operators}
     for index, group in groups.items():
+        if index in in_half and F32 in products[index]:
+            products[index][HALF] = products[index].pop(F32)
         fused_products[group] += products[index]
     total = sum(layer.seconds for layer in layers.values())
     for group, own in fused_products.items():
@@ -113,7 +117,8 @@ def profile(model: LoadedModel, inputs: Sequence[np.ndarray], runs: int = RUNS) 
         layers[group].multiply_adds_per_second = own.total() / layers[group].seconds or None
     rates = _rates(plan)
     if rates:
-        _add_floors(layers, fused_products, work.traffic(configured, groups), rates)
+        halved = {group for group, own in fused_products.items() if HALF in own}
+        _add_floors(layers, fused_products, work.traffic(configured, groups, halved), rates)
     return Profile(
         list(layers.values()),
         total,

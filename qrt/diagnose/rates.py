@@ -39,15 +39,16 @@ class Rates:
         self.bytes_per_second: dict[int, float] = {}  # by the size of what is read repeatedly
 
     def arithmetic(self, dtype: np.dtype) -> float:
-        if dtype.name not in self.multiply_adds_per_second:
-            dot, dots = dot_for(self._isa, dtype), _TILE_ROWS * _TILE_REGISTERS
+        dot, dots = dot_for(self._isa, dtype), _TILE_ROWS * _TILE_REGISTERS
+        name = dot.half.value if dot.half else dtype.name
+        if name not in self.multiply_adds_per_second:
             if self._isa.matrix_dot and dtype.itemsize == 1:
                 dot = self._isa.matrix_dot
             count = _DOTS_PER_TRIAL // dots
             seconds = self._time(functools.partial(_multiply, self._isa, dot), _LEAST_BYTES, count)
             work = self._threads * count * dots * self._isa.lanes * dot.depth * dot.pixels
-            self.multiply_adds_per_second[dtype.name] = work / seconds
-        return self.multiply_adds_per_second[dtype.name]
+            self.multiply_adds_per_second[name] = work / seconds
+        return self.multiply_adds_per_second[name]
 
     def memory(self, working_set: int) -> float:
         """For the power of two below it, which fits the same caches or faster ones."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -59,10 +59,13 @@ def _product_type(call: Call) -> np.dtype:
     return np.dtype(np.int16 if 2 in sizes else np.int8 if 1 in sizes else np.float32)
 
 
-def traffic(graph: ConfiguredGraph, groups: Mapping[int, int]) -> dict[int, Traffic]:
+def traffic(
+    graph: ConfiguredGraph, groups: Mapping[int, int], halved: Container[int]
+) -> dict[int, Traffic]:
     """For each group of fused operators, the tensors that enter and leave it, each once.
 
     `groups` has the group of each operator that takes time. The others only change strides.
+    The `halved` groups may read and write each float32 in 16 bits.
     """
     tensors = graph.tensors
     sources: dict[int, tuple[int, int]] = {}  # of a view: the tensor behind it, and the bytes seen
@@ -99,7 +102,7 @@ def traffic(graph: ConfiguredGraph, groups: Mapping[int, int]) -> dict[int, Traf
         written.update(results)
     for at in graph.graph.outputs:
         leaves_its_group(behind(at)[0])
-    return {group: _by_kind(tensors, sizes) for group, sizes in moved.items()}
+    return {group: _by_kind(tensors, sizes, group in halved) for group, sizes in moved.items()}
 
 
 def _read_tensors(call: Call) -> Sequence[int]:
@@ -109,7 +112,9 @@ def _read_tensors(call: Call) -> Sequence[int]:
     return call.operator.inputs[weights_position(call.operator)], *call.operands
 
 
-def _by_kind(tensors: Sequence[Tensor], sizes: Mapping[int, int]) -> Traffic:
+def _by_kind(tensors: Sequence[Tensor], sizes: Mapping[int, int], is_halved: bool) -> Traffic:
+    if is_halved:
+        sizes = {at: n // 2 if tensors[at].type == "float32" else n for at, n in sizes.items()}
     constant = sum(size for at, size in sizes.items() if tensors[at].has_data)
     return Traffic(constant, sum(sizes.values()) - constant)
 

@@ -28,6 +28,14 @@ def test_commands_name_the_format_and_what_it_costs(qrt, model):
     assert f", {name}, 1 thread" in qrt("bench", model, *HALF, "--rounds", 1).out
 
 
+@pytest.mark.skipif(not DOT, reason="this processor has no half dot product")
+def test_the_floor_of_a_half_product_has_its_own_rate_and_half_the_bytes(qrt, model):
+    found = qrt("profile", model, *HALF, "--runs", 1, "--json").json
+    assert list(found["peak_multiply_adds_per_second"]) == ["float32", DOT.half.value]
+    first, second = (layer["traffic_bytes"] for layer in found["layers"])
+    assert (first, second) == (4 * (8 + 8 * 128 + 128 + 128), 2 * (128 + 128 * 16 + 16 + 16))
+
+
 @pytest.mark.parametrize("command", ["compare", "inspect", "bench --rounds 1"])
 def test_commands_say_where_it_stays_float32(qrt, model, command):
     done = qrt(*command.split(), model, *HALF, "--no-jit")
