@@ -43,7 +43,10 @@ _X86_FEATURES = {
     "avx512vnni": (7, 0, _ECX, 11, _ZMM),
     "avx512bf16": (7, 1, _EAX, 5, _ZMM),
 }
-_AMD = int.from_bytes(b"Auth", "little")  # leaf 0's ebx, with which "AuthenticAMD" starts
+_INTEL = int.from_bytes(b"Genu", "little")  # leaf 0's ebx, with which "GenuineIntel" starts
+
+_MIDR = "/sys/devices/system/cpu/cpu0/regs/identification/midr_el1"  # where Linux shows it
+_APPLE = 0x61  # as the implementer, in the MIDR's bits from 24 up
 
 _AT_HWCAP, _AT_HWCAP2 = 16, 26
 _ARMV7_NEON = 12  # its bit of AT_HWCAP in a 32-bit process
@@ -87,24 +90,35 @@ def features() -> frozenset[str]:
     return frozenset()
 
 
-def _x86_features() -> frozenset[str]:
-    @functools.cache  # In a virtual machine, each cpuid takes tens of microseconds.
-    def ask(instruction: str, eax: int, ecx: int) -> list[int]:
-        code = executable.Executable(bytes.fromhex(_ADDRESS_TO_R8 + _LOAD + instruction + _STORE))
-        registers = (ctypes.c_uint32 * 4)(eax, 0, ecx, 0)
-        ctypes.CFUNCTYPE(None, ctypes.c_void_p)(code.address)(registers)
-        return list(registers)
+@functools.cache
+def has_slow_bfloat16() -> bool:
+    """Intel's `vdpbf16ps` and Apple's `bfdot` multiply at about half the rate of float32."""
+    if architecture() == "x86_64":
+        return _ask(_CPUID, 0, 0)[_EBX] == _INTEL
+    try:
+        with open(_MIDR, encoding="ascii") as file:
+            return int(file.read(), 16) >> 24 == _APPLE
+    except OSError:
+        return sys.platform == "darwin"
 
-    last_leaf = ask(_CPUID, 0, 0)[_EAX]
-    saved = ask(_XGETBV, 0, 0)[_EAX] if ask(_CPUID, 1, 0)[_ECX] >> _OSXSAVE & 1 else 0
-    found = frozenset(
+
+@functools.cache  # In a virtual machine, each cpuid takes tens of microseconds.
+def _ask(instruction: str, eax: int, ecx: int) -> list[int]:
+    code = executable.Executable(bytes.fromhex(_ADDRESS_TO_R8 + _LOAD + instruction + _STORE))
+    registers = (ctypes.c_uint32 * 4)(eax, 0, ecx, 0)
+    ctypes.CFUNCTYPE(None, ctypes.c_void_p)(code.address)(registers)
+    return list(registers)
+
+
+def _x86_features() -> frozenset[str]:
+    last_leaf = _ask(_CPUID, 0, 0)[_EAX]
+    saved = _ask(_XGETBV, 0, 0)[_EAX] if _ask(_CPUID, 1, 0)[_ECX] >> _OSXSAVE & 1 else 0
+    return frozenset(
         name
         for name, (leaf, subleaf, register, bit, state) in _X86_FEATURES.items()
         if leaf <= last_leaf and saved & state == state
-        if ask(_CPUID, leaf, subleaf)[register] >> bit & 1
+        if _ask(_CPUID, leaf, subleaf)[register] >> bit & 1
     )
-    # Intel's vdpbf16ps takes at least as long as the two multiply-adds that it stands for.
-    return found if ask(_CPUID, 0, 0)[_EBX] == _AMD else found - {"avx512bf16"}
 
 
 def _arm_has(vector: int, bit: int, sysctl: bytes, windows_number: int) -> bool:

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Runs the native kernels' tests under qemu-user, for processors that this machine is not:
 #
-#     tools/emulate.sh [neon] [neondot] [neoni8mm] [avx2] [-- PYTEST ARGUMENTS]
+#     tools/emulate.sh [neon] [neondot] [neonbf16] [avx2] [-- PYTEST ARGUMENTS]
 #
 # Each target is an emulated processor whose best instruction set is the one named, so detection
 # is tested too. Emulation shows correctness, never speed. It needs Debian 12 on x86-64 with
@@ -16,12 +16,12 @@ source tools/debian.sh
 targets=()
 while [[ $# -gt 0 && $1 != -- ]]; do targets+=("$1") && shift; done
 [[ $# -gt 0 ]] && shift
-[[ ${#targets[@]} -gt 0 ]] || targets=(neon neondot neoni8mm avx2)
+[[ ${#targets[@]} -gt 0 ]] || targets=(neon neondot neonbf16 avx2)
 # Tests that fork or start a process are left out: qemu-user cannot follow them.
 [[ $# -gt 0 ]] || set -- tests/compiler -k "not (forked or llvmlite)"
 
 # Scalable vectors and signed pointers would only slow the emulation down.
-declare -A arm_cpus=([neon]=cortex-a72 [neondot]=cortex-a76 [neoni8mm]=max,sve=off,sme=off,pauth=off)
+declare -A arm_cpus=([neon]=cortex-a72 [neondot]=cortex-a76 [neonbf16]=max,sve=off,sme=off,pauth=off)
 
 unpack_arm_python() {
     unpack_debian_packages "$ROOT" arm64 bookworm python3.11 libstdc++6
@@ -34,13 +34,13 @@ unpack_arm_python() {
 
 for target in "${targets[@]}"; do
     case $target in
-    neon | neondot | neoni8mm)
+    neon | neondot | neonbf16)
         [[ -e $ROOT/ready ]] || unpack_arm_python
         python=(env "PYTHONPATH=$ROOT/site" "PYTHONHOME=$ROOT/usr"
             qemu-aarch64 -cpu "${arm_cpus[$target]}" -L "$ROOT" "$ROOT/usr/bin/python3.11")
         ;;
     avx2) python=(qemu-x86_64 -cpu Haswell-noTSX,check=off "$("$PYTHON" -c 'import sys; print(sys.executable)')") ;;
-    *) echo "unknown target '$target': choose from neon, neondot, neoni8mm, avx2" >&2 && exit 2 ;;
+    *) echo "unknown target '$target': choose from neon, neondot, neonbf16, avx2" >&2 && exit 2 ;;
     esac
     echo "== $target"
     env -u OPENBLAS_CORETYPE -u PYTHONDONTWRITEBYTECODE OPENBLAS_NUM_THREADS=1 \

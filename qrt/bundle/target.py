@@ -116,13 +116,17 @@ BEST_FIRST = (
     Target("x86-64-v4", "x86_64", "avx512", _AVX512),
     Target("alderlake", "x86_64", "avxvnni", (*_AVX2, "avxvnni")),
     Target("x86-64-v3", "x86_64", "avx2", _AVX2),
-    Target("neoverse-v1", "aarch64", "neoni8mm", (*_NEON_DOT, "i8mm", "bf16")),
+    Target("neoverse-v1", "aarch64", "neonbf16", (*_NEON_DOT, "i8mm", "bf16")),
+    Target("apple-m2", "aarch64", "neoni8mm", (*_NEON_DOT, "i8mm")),
     Target("cortex-a76", "aarch64", "neondot", _NEON_DOT),
     Target("cortex-a72", "aarch64", "neon", ("neon",)),
     Target("x86-64-v2", "x86_64", "generic", ("sse4.1",)),  # Without it, rounding calls libm.
     Target("aarch64-generic", "aarch64", "generic", ("neon",)),
     Target("armv7-a", "armv7", "armv7", ("neon",)),
 )
+
+WITH_BFLOAT16 = {"avx512bf16": "avx512vbmi", "neonbf16": "neoni8mm"}
+"""Each of these instruction sets differs from the next best only under half precision."""
 
 EXPORTED = (
     *BEST_FIRST,
@@ -153,14 +157,8 @@ _SAME_CODE: dict[str, tuple[str, ...]] = {
     "alderlake": ("raptorlake", "meteorlake", "arrowlake"),
     "x86-64-v3": ("haswell", "broadwell", "skylake", "znver1", "znver2", "znver3"),
     "x86-64-v2": ("nehalem", "sandybridge", "goldmont", "tremont"),
-    "neoverse-v1": (
-        "neoverse-n2",
-        "neoverse-v2",
-        "cortex-a710",
-        "apple-m2",
-        "apple-m3",
-        "apple-m4",
-    ),
+    "neoverse-v1": ("neoverse-n2", "neoverse-v2", "cortex-a710"),
+    "apple-m2": ("apple-m3", "apple-m4"),
     "cortex-a76": ("cortex-a55", "cortex-a78", "cortex-x1", "neoverse-n1", "apple-m1"),
     "cortex-a72": ("armv8-a", "cortex-a35", "cortex-a53", "cortex-a57", "cortex-a73"),
     "armv7-a": ("armv7", "cortex-a7", "cortex-a8", "cortex-a9", "cortex-a15", "cortex-a17"),
@@ -174,12 +172,15 @@ _SAME_CODE: dict[str, tuple[str, ...]] = {
 
 def runnable() -> list[Target]:
     """Those that this processor runs, best first, from the instruction set of QRT_ISA down."""
-    isas = [target.isa for target in BEST_FIRST]
-    cap = os.environ.get("QRT_ISA") or isas[0]
-    if cap not in isas:
-        raise InputError(f"QRT_ISA={cap} is unknown: choose from {', '.join(dict.fromkeys(isas))}")
-    return [
+    isas, named = [target.isa for target in BEST_FIRST], os.environ.get("QRT_ISA")
+    if named and named not in isas:
+        known = ", ".join(dict.fromkeys(isas))
+        raise InputError(f"QRT_ISA={named} is unknown: choose from {known}")
+    found = [
         target
-        for target in BEST_FIRST[isas.index(cap) :]
+        for target in BEST_FIRST[isas.index(named) if named else 0 :]
         if target.architecture == host.architecture() and host.features() >= set(target.features)
     ]
+    if found and found[0].isa in WITH_BFLOAT16.keys() - {named} and host.has_slow_bfloat16():
+        found[0], found[1] = found[1], found[0]
+    return found

@@ -7,7 +7,7 @@ import pytest
 
 import qrt
 from qrt import host
-from qrt.bundle.target import BEST_FIRST, Target
+from qrt.bundle.target import BEST_FIRST, Target, runnable
 
 NEEDED = {feature for target in BEST_FIRST for feature in target.features}
 
@@ -33,6 +33,31 @@ def test_qrt_isa_is_a_cap(processor, cap, expected, monkeypatch):
     monkeypatch.setattr(host, "features", lambda: {*own.features, "sse4.1"})
     monkeypatch.setenv("QRT_ISA", cap)
     assert (Target.host().isa, Target.host().architecture) == (expected, own.architecture)
+
+
+@pytest.mark.parametrize(
+    ("own", "next_best"), [("znver4", "icelake-server"), ("neoverse-v1", "apple-m2")]
+)
+def test_slow_bfloat16_runs_but_is_chosen_only_by_name(own, next_best, monkeypatch):
+    target = Target.named(own)
+    monkeypatch.setattr(host, "architecture", lambda: target.architecture)
+    monkeypatch.setattr(host, "features", lambda: set(target.features))
+    for is_slow, cap, expected in [
+        (False, "", [own, next_best]),
+        (True, "", [next_best, own]),
+        (True, target.isa, [own, next_best]),
+    ]:
+        monkeypatch.setattr(host, "has_slow_bfloat16", lambda is_slow=is_slow: is_slow)
+        monkeypatch.setenv("QRT_ISA", cap)
+        assert [x.name for x in runnable()[:2]] == expected
+
+
+@pytest.mark.parametrize(("midr", "is_slow"), [(0x611F_0380, True), (0x411F_D401, False)])
+def test_apple_is_known_under_linux(midr, is_slow, tmp_path, monkeypatch):
+    (tmp_path / "midr").write_text(f"{midr:#018x}\n")
+    monkeypatch.setattr(host, "_MIDR", tmp_path / "midr")
+    monkeypatch.setattr(host, "architecture", lambda: "aarch64")
+    assert host.has_slow_bfloat16.__wrapped__() == is_slow
 
 
 def test_an_unknown_cap_lists_the_known(monkeypatch):

@@ -3,11 +3,11 @@ from collections import defaultdict
 
 import pytest
 
-from tests.kit.planning import AVAILABLE
+from tests.kit.planning import AVAILABLE, distinct
 
 # tools/emulate.sh sets this to what the emulated processor should be found to have.
 EXPECTED = os.environ.get("QRT_EXPECTED_ISA")
-TESTED = AVAILABLE[:1] if EXPECTED else AVAILABLE
+TESTED = AVAILABLE[:1] if EXPECTED else distinct(AVAILABLE)
 BY_WIDTH = {(isa.name == "generic", isa.vector_bytes): isa for isa in TESTED}
 
 

@@ -19,7 +19,7 @@ from tests.compiler.networks import Network
 from tests.compiler.sized_operators import FAMILIES
 from tests.kit import tensor
 from tests.kit.examples import examples
-from tests.kit.planning import AVAILABLE, UNDER_PYTHON, compiled
+from tests.kit.planning import AVAILABLE, UNDER_PYTHON, compiled, distinct
 
 pytest.importorskip("llvmlite")
 
@@ -63,7 +63,7 @@ def models():
 # The other tests compile, and also run, those that this processor has.
 for_other_processors = pytest.mark.parametrize(
     "isa",
-    [isa for isa in UNDER_PYTHON if isa not in AVAILABLE],
+    [isa for isa in distinct(UNDER_PYTHON) if isa not in AVAILABLE],
     ids=lambda isa: isa.name,
 )
 

@@ -2,7 +2,7 @@
 
 from qrt.backend_cpu.layer import Context
 from qrt.bundle.request import Request
-from qrt.bundle.target import BEST_FIRST, EXPORTED, runnable
+from qrt.bundle.target import BEST_FIRST, EXPORTED, WITH_BFLOAT16, runnable
 from qrt.compiler.pipeline import compile
 from qrt.compiler.schedule import schedule
 from qrt.compiler.steps import NumpyStep
@@ -17,6 +17,12 @@ AVAILABLE = [INSTRUCTION_SETS[target.isa] for target in runnable()] if jit_targe
 
 UNDER_PYTHON = [INSTRUCTION_SETS[name] for name in dict.fromkeys(x.isa for x in BEST_FIRST)]
 """Those that the JIT or a precompiled file can run somewhere. The others are only exported."""
+
+
+def distinct(isas):
+    """Without those whose code another of them has too, but for half precision."""
+    repeated = {WITH_BFLOAT16.get(isa.name) for isa in isas}
+    return [isa for isa in isas if isa.name not in repeated]
 
 
 def target_of(isa):
@@ -45,7 +51,8 @@ def is_native(model, numerics="tflite"):
     return not any(isinstance(step, NumpyStep) for step in steps)
 
 
-def compiled(model, isa, shapes=None, numerics="tflite", capacity_scale=1):
+def compiled(model, isa, shapes=None, numerics="tflite", capacity_scale=1, precision="float32"):
     """The model's Image. This processor need not be able to run it."""
     model, request = _request(model, shapes, numerics, capacity_scale)
+    request = request._replace(precision=precision)
     return compile(model, [request], target_of(isa)).images[request]

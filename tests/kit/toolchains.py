@@ -84,6 +84,6 @@ def toolchain_for(target: Target):
     if target.architecture == "armv7":
         return _linux("arm-linux-gnueabihf", "cortex-a8")
     if target.architecture == "aarch64":
-        cpu = {"neoni8mm": "max", "neondot": "cortex-a76"}.get(target.isa, "cortex-a72")
-        return _linux("aarch64-linux-gnu", cpu)
+        cpu = "cortex-a76" if "dotprod" in target.features else "cortex-a72"
+        return _linux("aarch64-linux-gnu", "max" if "i8mm" in target.features else cpu)
     return None  # qemu has no AVX-512.

@@ -14,6 +14,7 @@ _CLASSES = {  # by name, each with its module
     "avx512": "x86.Avx512",
     "avxvnni": "x86.AvxVnni",
     "avx2": "x86.Avx2",
+    "neonbf16": "arm.NeonBf16",
     "neoni8mm": "arm.NeonI8mm",
     "neondot": "arm.NeonDot",
     "neon": "arm.Neon",

@@ -1,4 +1,4 @@
-"""64-bit Arm NEON: alone, with the dot product, and with matrix products of bytes (i8mm)."""
+"""64-bit Arm NEON: alone, and with the dot product, matrix products of bytes and bfloat16."""
 
 from __future__ import annotations
 
@@ -245,16 +245,18 @@ def _smmla(sums: Value, x: Value, weights: Value) -> Value:
     )
 
 
+class NeonI8mm(NeonDot):
+    name = "neoni8mm"
+    matrix_dot = _MatrixDot(8, I8, I8, _smmla, by_element=True, pixels=2)
+
+
 def _bfdot(total: Value, x: Value, weights: Value) -> Value:
     name = "llvm.aarch64.neon.bfdot.v4f32.v8bf16"
     return total.code.call(name, total, total, weights.view(BFLOAT), x.view(BFLOAT))
 
 
-class NeonI8mm(NeonDot):
-    """Armv8.6 brought bfloat16 along with i8mm."""
-
-    name = "neoni8mm"
-    matrix_dot = _MatrixDot(8, I8, I8, _smmla, by_element=True, pixels=2)
+class NeonBf16(NeonI8mm):
+    name = "neonbf16"
     half_dot = Dot(2, HALF, HALF, _bfdot, by_element=True, half=Half.BFLOAT16)
 
     def to_half(self, x: Value) -> Value:

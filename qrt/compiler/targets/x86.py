@@ -240,8 +240,6 @@ def _vdpbf16ps(total: Value, x: Value, weights: Value) -> Value:
 
 
 class Avx512Bf16(Avx512Vbmi):
-    """AMD's processors from Zen 4 on, where a dot product of bfloat16 is as quick as an FMA."""
-
     name = "avx512bf16"
     half_dot = Dot(2, HALF, HALF, _vdpbf16ps, half=Half.BFLOAT16)
 
