@@ -3,8 +3,8 @@
     python -m tools.random_graphs [--minutes N] [--first-seed N] [--kinds NAME...]
         [--export-for TARGET...]
 
-Each graph draws an instruction set. It runs if this processor has that, and is otherwise only
-compiled. A failure names its kind and its seed, which together repeat it.
+Each graph draws an instruction set, and a product also a precision. It runs if this processor has
+that set, and is otherwise only compiled. A failure names its kind and its seed, which repeat it.
 
 With `--export-for`, it draws one of those targets, and runs in a C program. A graph that
 `qrt export` refuses, or that passes a capacity, is counted apart.
@@ -21,10 +21,12 @@ import sys
 import time
 from unittest import mock
 
+from qrt.numerics import PRECISIONS
 from tests.compiler.layouts import (
     assert_compiles,
     assert_exported,
     assert_matches_numpy,
+    half_everywhere,
     random_sample,
 )
 from tests.compiler.sized_operators import FAMILIES, kinds
@@ -32,6 +34,10 @@ from tests.kit.firmware import is_refused
 from tests.kit.planning import AVAILABLE, UNDER_PYTHON
 
 _FAMILY_WEIGHT = 6  # They have far more cases than the other operators.
+_PRODUCTS = (
+    *("attention", "batch_matmul", "fully_connected", "pruned_fully_connected"),
+    *("convolution", "large_convolution", "transposed_convolution"),
+)
 
 
 def check(kind: str, seed: int, targets: list[str] | None) -> None:
@@ -40,11 +46,14 @@ def check(kind: str, seed: int, targets: list[str] | None) -> None:
         assert_exported(sample, draw(targets))
         return
     isa = draw(UNDER_PYTHON)
-    if isa not in AVAILABLE:
-        assert_compiles(sample, isa)
-        return
-    with mock.patch.dict(os.environ, QRT_ISA=isa.name):
-        assert_matches_numpy(sample)
+    if isa.half_dot and kind in _PRODUCTS:
+        sample = sample._replace(precision=draw(PRECISIONS))
+    with half_everywhere():
+        if isa not in AVAILABLE:
+            assert_compiles(sample, isa)
+            return
+        with mock.patch.dict(os.environ, QRT_ISA=isa.name):
+            assert_matches_numpy(sample)
 
 
 def main(arguments: list[str] | None = None) -> int:

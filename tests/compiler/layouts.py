@@ -8,13 +8,17 @@ import functools
 import zlib
 from dataclasses import replace
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 
 import qrt
 from qrt.backend_cpu.registry import INTERNAL
 from qrt.bundle.request import holds
+from qrt.cker.arithmetic.half import Half
+from qrt.compiler import schedule
 from qrt.compiler.ir.assume import BrokenAssumption
+from qrt.compiler.lowering import attention, half
 from qrt.format.schema import default_options
 from qrt.graph import OMITTED, Model, Quantization
 from qrt.numerics import PROFILES
@@ -28,6 +32,7 @@ from tests.kit.planning import compiled, is_native
 INDEX, FLAG = tensor((), "int32"), tensor((), "bool")
 _ATTEMPTS = 200  # to find sizes that the operator takes
 _PASSES = 2  # of a loop
+HALF_TOLERANCE = 2e-2  # of the largest result, where NumPy does not round the same factors
 
 
 class Builder(GraphBuilder):
@@ -179,7 +184,7 @@ def _result(run, inputs):
         return list(run(*inputs))
 
 
-def _with_free_inputs(model, shapes):
+def with_free_inputs(model, shapes):
     graph, tensors = model.graphs[0], list(model.graphs[0].tensors)
     for at, shape in zip(graph.inputs, shapes):
         tensors[at] = replace(tensors[at], shape=shape, shape_signature=(-1,) * len(shape))
@@ -213,7 +218,7 @@ def _operator(kind, seed):
         ]
         model, weights = _with_fed_constants(case, model)
         runs = [[*inputs, *weights] for inputs in runs]
-        model = _with_free_inputs(model, [x.shape for x in runs[0]])
+        model = with_free_inputs(model, [x.shape for x in runs[0]])
         if (results := _result(qrt.Executor(model, jit=False).run, runs[0])) is not None:
             return case, model, runs, results
     raise AssertionError(f"{kind} takes none of the sizes that were tried")
@@ -335,8 +340,9 @@ def in_numpy(sample):
     return [_result(reference.run, inputs) for inputs in sample.runs]
 
 
-def assert_matches_numpy(sample, tolerance=1e-4):
+def assert_matches_numpy(sample):
     """Native code gives NumPy's results, and refuses what NumPy refuses."""
+    tolerance = HALF_TOLERANCE if sample.precision == "half" else 1e-4
     expected = in_numpy(sample)
     setting = eager_threads() if sample.threads > 1 else guard_pages(sample.guards_the_front)
     with setting, recorded_plans() as plans:
@@ -350,6 +356,17 @@ def assert_matches_numpy(sample, tolerance=1e-4):
                 assert_same(x, y, tolerance, f"run {number}:")
     if sample.must_be_native:
         assert not any(plan.manifest.numpy_steps for plan in plans), "a view made it run in NumPy"
+
+
+@contextlib.contextmanager
+def half_everywhere():
+    """Half precision also takes first layers, and products that are too small to gain."""
+    with (
+        mock.patch.object(schedule, "past_the_front_end", lambda g: {x.number for x in g.calls}),
+        mock.patch.multiple(half, _FEWEST_TERMS=dict.fromkeys(Half, 1), _FEWEST_CHANNELS=1),
+        mock.patch.object(attention, "_ROWS_TO_PAY_FOR_PACKING", 16),
+    ):
+        yield
 
 
 def assert_exported(sample, target):
@@ -367,7 +384,7 @@ def assert_exported(sample, target):
 def assert_compiles(sample, isa):
     """For an instruction set that this processor need not have."""
     try:
-        compiled(sample.model, isa, _bucket(sample), sample.numerics)
+        compiled(sample.model, isa, _bucket(sample), sample.numerics, precision=sample.precision)
     except BrokenAssumption:
         raise
     except qrt.LimitError:  # A guessed capacity is the cause, and the runtime would guess none.

@@ -12,15 +12,21 @@ from qrt.cker.arithmetic.half import Half
 from qrt.cker.arithmetic.products import FloatArithmetic
 from qrt.compiler import schedule
 from qrt.compiler.ir.values import F16, F32, HALF, I32, U32
-from qrt.compiler.lowering import attention as attention_rule
-from qrt.compiler.lowering import half as half_rule
 from qrt.compiler.targets import INSTRUCTION_SETS
 from qrt.compiler.targets.portable import Dot
+from qrt.format import load
 from qrt.planning import narrow_weights
 from qrt.runtime.executor import plan_for
 from tests.compiler.conftest import TESTED
 from tests.compiler.harness import assert_native, recorded_plans
-from tests.compiler.layouts import assert_matches_numpy, random_sample
+from tests.compiler.layouts import (
+    HALF_TOLERANCE,
+    Sample,
+    assert_matches_numpy,
+    half_everywhere,
+    random_sample,
+    with_free_inputs,
+)
 from tests.compiler.networks import Network
 from tests.compiler.test_attention import MASKED, attention, masked, window
 from tests.compiler.test_random_graphs import winograd_network
@@ -35,11 +41,10 @@ from tests.kit import (
     tensor,
 )
 from tests.kit.containers import litertlm_file
+from tests.kit.planning import AVAILABLE, UNDER_PYTHON, compiled
 from tests.kit.platforms import needs_jit
 
 pytestmark = needs_jit
-
-ROUNDING = 2e-2  # of the largest result, where NumPy does not round the same factors
 
 
 def _to_bfloat16(x):
@@ -154,6 +159,30 @@ def test_a_product_is_the_sum_of_its_rounded_factors(half, kind):
     assert bool(steps_in_half(model)) == (half is Half.BFLOAT16 or kind not in NOT_IN_FLOAT16)
 
 
+@pytest.mark.usefixtures("no_front_end")
+@pytest.mark.parametrize(
+    "other", [x for x in UNDER_PYTHON if x.half_dot and x not in TESTED], ids=lambda isa: isa.name
+)
+def test_products_compile_for_other_processors(other):
+    net = Network("float32")
+    image = compiled(net.model(*(make(net) for make in PRODUCTS.values())), other, precision="half")
+    assert {step.half for step in image.manifest.steps} == {None, other.half_dot.half.value}
+
+
+@pytest.mark.usefixtures("half", "no_front_end")
+def test_two_products_scale_one_input_each_in_its_own_way():
+    """Live rows keep their axes. Each has its own scale, but a window needs one for them all."""
+    net = Network("float32")
+    x = net.elementwise("ABS", net.input(1, 4, 4, 128))
+    rows = net.matmul(x, net.constant(1, 1, 128, 16))
+    model = with_free_inputs(
+        load(net.model(rows, net.conv(x, 16, size=2, stride=2))), [(1, 4, 4, 128)]
+    )
+    images = [random_array((1, n, n + 1, 128)) for n in (3, 5, 4)]
+    runs = [[x * np.arange(1, x.shape[2] + 1, dtype=np.float32)[:, None]] for x in images]
+    assert_matches_numpy(Sample(model, runs, False, "default", 1, False, "half"))
+
+
 @pytest.mark.usefixtures("half", "no_front_end")
 def test_rows_and_channels_of_any_size_and_long_sums_keep_their_accuracy():
     sizes, g = np.float32(10) ** np.linspace(-9, 9, 16, dtype=np.float32)[:, None], GraphBuilder()
@@ -193,7 +222,7 @@ def test_attention(rows, keys, depth, columns, turned):
     model = attention(rows, keys, depth, columns, logits=masked, turned=turned)
     mask = np.where(window(rows, keys, keys // 3 - rows // 8, keys - 3), 0, MASKED)
     inputs = *random_inputs(model)[:3], mask.astype(np.float32)
-    assert_native(model, *inputs, tolerance=ROUNDING, precision="half")
+    assert_native(model, *inputs, tolerance=HALF_TOLERANCE, precision="half")
     assert [kind for kind, _ in steps_in_half(model, *inputs)] == ["Attention"]
 
 
@@ -203,7 +232,7 @@ def test_a_residual_sum_keeps_its_digits():
     x = net.dense(net.input(4, 8), 128)
     stream = net.elementwise("ADD", x, net.graph.add(constant(np.float32([1e4]))))
     model = net.model(net.elementwise("ADD", net.dense(x, 128), stream))
-    assert_native(model, tolerance=ROUNDING / 1e4, precision="half")
+    assert_native(model, tolerance=HALF_TOLERANCE / 1e4, precision="half")
     assert steps_in_half(model)
 
 
@@ -245,40 +274,30 @@ def test_the_cache_and_pickles_keep_the_precisions_apart(tmp_path):
 
 
 @pytest.mark.usefixtures("half", "no_front_end")
-@pytest.mark.parametrize("seed", [1])
-def test_random_winograd_network(seed):
-    assert_native(winograd_network(seed), tolerance=ROUNDING, precision="half")
-
-
-@pytest.fixture
-def any_size(monkeypatch):
-    """For graphs whose products are too small to gain."""
-    monkeypatch.setattr(half_rule, "_FEWEST_TERMS", dict.fromkeys(Half, 1))
-    monkeypatch.setattr(half_rule, "_FEWEST_CHANNELS", 1)
-    monkeypatch.setattr(attention_rule, "_ROWS_TO_PAY_FOR_PACKING", 16)
+def test_a_winograd_network():
+    assert_native(winograd_network(1), tolerance=HALF_TOLERANCE, precision="half")
 
 
 def has_half(plans):
     return any(step.half for plan in plans for step in plan.manifest.steps)
 
 
-@pytest.mark.usefixtures("half", "no_front_end", "any_size")
+@pytest.mark.usefixtures("half")
 @pytest.mark.parametrize(
     ("kind", "seed"),
     [("batch_matmul", 12), ("fully_connected", 7), ("convolution", 14), ("attention", 33)],
 )
 def test_random_layouts(kind, seed):
     """These seeds give float32, and all but the first give live extents."""
-    with recorded_plans() as plans:
-        assert_matches_numpy(random_sample(kind, seed)._replace(precision="half"), ROUNDING)
+    with half_everywhere(), recorded_plans() as plans:
+        assert_matches_numpy(random_sample(kind, seed)._replace(precision="half"))
     assert has_half(plans)
 
 
-@pytest.mark.usefixtures("any_size")
-@pytest.mark.skipif(not TESTED or not TESTED[0].half_dot, reason="it has no half dot product")
+@pytest.mark.skipif(not AVAILABLE or not AVAILABLE[0].half_dot, reason="it has no half dot product")
 def test_a_generator():
     network, ids = language.Network(prefills=(16,)), [*range(19)]
-    with recorded_plans() as plans:
+    with half_everywhere(), recorded_plans() as plans:
         decoder = qrt.Generator(litertlm_file(network.models()), precision="half")._decoder
         assert_same(decoder.logits(decoder.begin(ids)), np.float32(network.logits(ids)), 5e-2)
     assert has_half(plans)

@@ -69,7 +69,7 @@ def within_range(
     steps = np.maximum((peaks.view(I32) & _EXPONENT_MASK).view(F32), _LEAST_PEAK) / _SCALED_PEAK
     plain = FloatArithmetic(-math.inf, math.inf)
     scaled = filters._replace(arithmetic=plain, weights=View.of(values / steps), bias=None)
-    inputs, input_steps = lower.once((Half.FLOAT16, x), lambda: _scaled(lower, x, samples))
+    inputs, input_steps = lower.once((_scaled, x, samples), lambda: _scaled(lower, x, samples))
 
     def restored(k: Kernel, sums: Value, input_step: Value, step: Value, bias: Value) -> Value:
         real = (sums * input_step).multiply_add(step, bias)
