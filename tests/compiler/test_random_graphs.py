@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from qrt.compiler.kernels import matmul_emitter, prefetch
 from tests.compiler.harness import assert_native
 from tests.compiler.networks import ACTIVATIONS, Network
 
@@ -86,3 +87,10 @@ def test_random_network(seed):
 @pytest.mark.parametrize("seed", range(8))
 def test_random_winograd_network(seed):
     assert_native(winograd_network(seed), tolerance=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(30, 35))
+def test_random_network_whose_tensors_all_count_as_large(seed, monkeypatch):
+    monkeypatch.setattr(prefetch, "_UNCACHED_FROM", 0)
+    monkeypatch.setattr(matmul_emitter, "_CYCLES_PER_MISS", 0)
+    assert_native(random_network(seed), tolerance=1e-4)
