@@ -15,7 +15,7 @@ from qrt.graph.extents import capacity
 
 CACHE_LINE = 64  # bytes
 _UNCACHED_FROM = 512 << 10  # bytes
-_BYTES_AHEAD = int(__import__("os").environ.get("BA", 4096))
+_BYTES_AHEAD = 4096
 
 
 class Prefetch(NamedTuple):
