@@ -8,7 +8,7 @@ TABLE_OFFSET = 64
 """From the address of `self`. The header of an object is shorter than this in every build."""
 
 PYTHON_FUNCTIONS = (
-    *("PyEval_SaveThread", "PyEval_RestoreThread", "Py_DecRef"),
+    *("PyEval_SaveThread", "PyEval_RestoreThread", "Py_DecRef", "PyErr_BadArgument"),
     *("PyLong_AsVoidPtr", "PyLong_FromSsize_t", "PyBool_FromLong"),
     *("PyTuple_Size", "PyTuple_GetItem"),
     *("PyObject_RichCompareBool", "PyObject_SetItem", "PyObject_GetAttr", "PyObject_CallNoArgs"),

@@ -36,8 +36,12 @@ class _Builtin(Builder):
     def words_at(self, address: Value) -> Pointer:
         return Pointer(self, self.name(f"inttoptr {address} to ptr"), self.index_type)
 
-    def argument(self, position: int) -> Value:
-        return (Pointer(self, "%arguments", self.index_type) + position).load()
+    def arguments(self, count: int) -> list[Value]:
+        """Any other number of them raises TypeError."""
+        with self.when(Value(self, "%count", self.index_type).differs(count)):
+            self.call_c("PyErr_BadArgument")
+            self.leave(self.word(0))
+        return [(Pointer(self, "%arguments", self.index_type) + at).load() for at in range(count)]
 
     def of_table(self, name: str) -> Value:
         table = Pointer(self, "%self", self.index_type, TABLE_OFFSET)
@@ -84,8 +88,8 @@ class _Builtin(Builder):
 
 
 def _run(k: _Builtin) -> Value:
-    """`run(context, row)` is the driver's loop, during which other threads run."""
-    context, row = (k.call_c("PyLong_AsVoidPtr", k.argument(at)).astype(I64) for at in range(2))
+    """`run(context, row)` is the driver's loop, during which other threads run. It trusts both."""
+    context, row = (k.call_c("PyLong_AsVoidPtr", x).astype(I64) for x in k.arguments(2))
     thread = k.call_c("PyEval_SaveThread")
     rows_left = k.value(f"call i64 @run_ccc({context}, {row})", I64)
     k.call_c("PyEval_RestoreThread", thread)
@@ -94,7 +98,7 @@ def _run(k: _Builtin) -> Value:
 
 def _fill(k: _Builtin) -> Value:
     """`fill(targets, values)`, as `qrt.runtime.copying` defines it."""
-    targets, values = k.argument(0), k.argument(1)
+    targets, values = k.arguments(2)
     count, position = k.call_c("PyTuple_Size", targets), [k.word(0)]
     fits = [k.call_c("PyTuple_Size", values).equals(count)]
     with k.when(fits[0] & (count > 0), fits), k.repeat(position, fits) as again:
@@ -108,22 +112,23 @@ def _fill(k: _Builtin) -> Value:
 
 
 def _is_like(k: _Builtin, value: Value, target: Value) -> Value:
-    """Whether the value is a plain array of the target's shape and type."""
-    ndim, is_like = k.of_array(target, "ndim"), [k.is_array(value)]
+    """Whether both are plain arrays, of one shape and type."""
+    is_like = [k.is_array(value) & k.is_array(target)]
     with k.when(is_like[0], is_like):
         dtypes = k.of_array(value, "dtype"), k.of_array(target, "dtype")
         equal = k.status_of("PyObject_RichCompareBool", *dtypes, k.word(_EQUAL))
+        ndim = k.of_array(target, "ndim")
         is_like[0] = equal.equals(1) & k.of_array(value, "ndim").equals(ndim)
-    with k.when(is_like[0] & (ndim > 0), is_like):
-        ours, theirs = (k.words_at(k.of_array(x, "shape")) for x in (target, value))
-        for axis in k.range(0, ndim, carry=is_like):
-            is_like[0] &= (ours + axis).load().equals((theirs + axis).load())
+        with k.when(is_like[0] & (ndim > 0), is_like):
+            ours, theirs = (k.words_at(k.of_array(x, "shape")) for x in (target, value))
+            for axis in k.range(0, ndim, carry=is_like):
+                is_like[0] &= (ours + axis).load().equals((theirs + axis).load())
     return is_like[0]
 
 
 def _copy(k: _Builtin) -> Value:
     """`copy(result)`, as `qrt.runtime.copying` defines it."""
-    source = k.argument(0)
+    (source,) = k.arguments(1)
     with k.when(k.is_array(source)):
         nbytes = _bytes_to_move(k, source)
         with k.when(nbytes >= 0):
@@ -167,6 +172,7 @@ def builtin_functions(architecture: str, convention: str) -> dict[str, str]:
     functions = {}
     for name, write in (("run", _run), ("fill", _fill), ("copy", _copy)):
         k = _Builtin(architecture, convention)
-        header = f"{convention} {type_name(k.index_type)} @builtin_{name}_{convention}"
-        functions[f"{header}(ptr %self, ptr %arguments)"] = k.body(write(k))
+        word = type_name(k.index_type)
+        header = f"{convention} {word} @builtin_{name}_{convention}"
+        functions[f"{header}(ptr %self, ptr %arguments, {word} %count)"] = k.body(write(k))
     return functions

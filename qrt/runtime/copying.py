@@ -13,11 +13,12 @@ import numpy as np
 
 
 def fill_in_python(targets: tuple[np.ndarray, ...], values: tuple[Any, ...]) -> bool:
-    """Copy each value into its target, or stop at one that is no array of that shape and type."""
+    """Copy each value into its target, until two are not plain arrays of one shape and type."""
     if len(values) != len(targets):
         return False
     for target, x in zip(targets, values):
-        if type(x) is not np.ndarray or x.shape != target.shape or x.dtype != target.dtype:
+        are_arrays = type(x) is type(target) is np.ndarray
+        if not are_arrays or x.shape != target.shape or x.dtype != target.dtype:
             return False
         target[...] = x
     return True

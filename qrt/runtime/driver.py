@@ -26,15 +26,15 @@ from qrt.runtime.builtins import builtin
 
 
 class Driver:
-    """Its workers help one run at a time."""
+    """It lasts as long as the process. Its workers help one run at a time."""
 
     def __init__(self, code: Code) -> None:
         self._executable = Executable(code.text)
         function = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
         start, entry = self._executable.address, host.CALLING_CONVENTION
-        self.run: Callable[[int, int], int] = builtin(start + code.symbols[f"builtin_run_{entry}"])
-        self.fill, self.copy = (
-            builtin(start + code.symbols[f"builtin_{name}_{entry}"]) for name in ("fill", "copy")
+        self.run, self.fill, self.copy = (
+            builtin(name, start + code.symbols[f"builtin_{name}_{entry}"], self)
+            for name in ("run", "fill", "copy")
         )
         self._serve = function(start + code.symbols[f"serve_{entry}"])
         self._board = zeros(((1 + MOST_THREADS) * BOARD_LINE,), np.dtype(np.int64))
@@ -117,7 +117,7 @@ _drivers: dict[bytes, Driver] = {}  # `setdefault` is atomic, so racing threads 
 def driver(code: Code) -> Driver:
     """All the Bundles of one release and architecture have the same, and so share its workers."""
     shared = _drivers.get(code.text) or _drivers.setdefault(code.text, Driver(code))
-    copying.fill, copying.copy = shared.fill, shared.copy  # A driver lasts as long as the process.
+    copying.fill, copying.copy = shared.fill, shared.copy
     return shared
 
 

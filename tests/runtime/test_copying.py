@@ -30,6 +30,8 @@ VALUES = [
     pickle.loads(pickle.dumps(X)),  # whose dtype is equal, but another object
     np.frombuffer(b"\0" + X.tobytes(), "f", offset=1),
     *(np.array([b"a", b"bc"], object), X[0][:, None], X[:1, ::2][:, :1], X.T[:, :1]),
+    *(X.astype(">f"), X.astype("g"), X.astype("m8[s]"), X.astype("M8[s]"), np.zeros((0, 3)).T),
+    *(np.array([b"a", b"bc"]), np.array(["a", "bc"]), np.ones(2, "i1,O"), np.ones((1,) * 32)),
 ]
 
 
@@ -56,9 +58,10 @@ def test_anything_else_copies_itself(fill):
 
 @pytest.mark.parametrize("value", VALUES)
 def test_fill_writes_its_target_and_nothing_else(fill, value):
-    memory = np.zeros(value.size + 2, value.dtype.name)
+    memory = np.zeros(value.size + 2, value.dtype)
+    (zero,) = memory[:1].tolist()
     assert fill((memory[1:-1].reshape(value.shape),), (value,)) is True
-    assert memory.tolist() == [0, *value.flat, 0]
+    assert memory.tolist() == [zero, *value.ravel().tolist(), zero]
 
 
 def test_fill_leaves_the_gaps_between_a_targets_rows(fill):
@@ -86,6 +89,25 @@ def test_fill_takes_a_value_for_each_target(fill):
     for function in (fill, copying.fill_in_python):
         assert function((), ())
         assert not function((), (X,)) and not function((X.copy(),), ())
+
+
+@pytest.mark.parametrize("target", [None, 1.5, bytearray(48), np.ma.zeros((3, 4), "f")])
+def test_fill_stops_at_a_target_that_is_no_plain_array(fill, target):
+    assert fill((target,), (X,)) is copying.fill_in_python((target,), (X,)) is False
+
+
+@pytest.mark.parametrize("count", [0, 3])
+def test_arguments_are_counted(fill, count):
+    for function in (fill, copying.copy):
+        with pytest.raises(TypeError):
+            function(*[(X,)] * count)
+
+
+@pytest.mark.parametrize("shift", [-1, 0, 1])
+def test_a_value_may_overlap_its_target(fill, shift):
+    memory = np.arange(300)
+    assert fill((memory[1:-1],), (memory[1 + shift : 299 + shift],))
+    assert memory[1:-1].tolist() == list(range(1 + shift, 299 + shift))
 
 
 def test_fill_raises_what_numpy_does(fill):
@@ -143,3 +165,17 @@ def test_a_process_ends_cleanly_while_daemon_threads_are_in_runs(tmp_path):
     command = [sys.executable, "-c", script, tmp_path / "model.tflite"]
     child = subprocess.run(command, capture_output=True, timeout=120)
     assert (child.returncode, child.stderr) == (0, b"")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="uses the C library's __cxa_atexit")
+def test_the_drivers_code_outlasts_the_interpreter(tmp_path):
+    """A long run in a daemon thread returns to it then. Here, a C exit handler reads it."""
+    (tmp_path / "model.tflite").write_bytes(classifier())
+    script = """if True:
+        import ctypes, sys, numpy, qrt
+        qrt.Executor(sys.argv[1]).run(numpy.zeros((1, 6), "int8"))
+        (driver,) = qrt.runtime.driver._drivers.values()
+        c = ctypes.CDLL(None)
+        c.__cxa_atexit(c.strlen, ctypes.c_void_p(driver._executable.address), None)
+    """
+    subprocess.run([sys.executable, "-c", script, tmp_path / "model.tflite"], check=True)
