@@ -108,6 +108,10 @@ class Microkernel:
         int16 inputs could overflow a long sum, so it moves to 64 bits chunk by chunk. A sum in
         float16 moves to float32 in the same way.
         """
+        for prefetch in prefetches:
+            if prefetch.is_short:
+                prefetch.emit(k, 0, 1)
+        prefetches = [prefetch for prefetch in prefetches if not prefetch.is_short]
         iterations, is_float16 = self.walk.iterations, self.dot.half is Half.FLOAT16
         k.half = k.half or self.dot.half
         if self.walk.chunks == 1 and not is_float16:

@@ -16,6 +16,7 @@ from qrt.graph.extents import capacity
 CACHE_LINE = 64  # bytes
 _UNCACHED_FROM = 512 << 10  # bytes
 _BYTES_AHEAD = 4096
+_MOST_LINES_AT_ONCE = 8
 
 
 class Prefetch(NamedTuple):
@@ -29,6 +30,11 @@ class Prefetch(NamedTuple):
         """One of the equal pieces of a range."""
         piece = ceil_div(size, shares)
         return cls(first + number * piece, piece)
+
+    @property
+    def is_short(self) -> bool:
+        """Whether it is better asked for at once, which keeps its instructions out of the loop."""
+        return self.size * self.first.dtype.itemsize <= _MOST_LINES_AT_ONCE * CACHE_LINE
 
     def emit(self, k: Kernel, iteration: Index, iterations: int) -> None:
         """Into the second-level cache. An address outside any buffer does no harm."""
