@@ -27,7 +27,7 @@ from qrt.io.sample_tables import SampleTable
 from qrt.io.samples import Port
 from qrt.io.splits import Split, split_folders, split_of, splits_among
 from qrt.io.tables import as_title, whole_number
-from qrt.io.targets import Label, Values, Wanted
+from qrt.io.targets import ANY_LABELS, Label, Values, Wanted
 from qrt.io.text_files import read_texts
 
 Content = Path | Line | Callable[[], Row]
@@ -357,7 +357,7 @@ def feature_rows(path: Path, ports: Sequence[Port]) -> Dataset | None:
     if path.suffix.lower() not in sources.TABLE_SUFFIXES or not path.is_file() or ports[0].text:
         return None
     try:
-        table = _sample_table(path, ports, Wanted())
+        table = _sample_table(path, ports, ANY_LABELS)
     except InputError:  # Reading it as plain numbers reports that.
         return None
     if not table.has_more_than_numbers:

@@ -69,7 +69,7 @@ def read_labels(
 ) -> Labelling:
     """From those columns. A split that has no labels, as a contest's, is left out."""
     titles = [table.title(at) for at in places]
-    columns = [["" if MISSING.fullmatch(x) else x for x in table.column(at)] for at in places]
+    columns = [_label_cells(table, at) for at in places]
     cells = list(zip(*columns))
     labels: Sequence[str | Values] = columns[0]
     if len(columns) > 1:
@@ -90,6 +90,16 @@ def read_labels(
             raise InputError(f"line {row.line}: {cell!r} is not a plain number, such as -1234.5")
         rows.append(Labelled(row, label, split))
     return Labelling(titles, rows)
+
+
+def _label_cells(table: Table, at: int) -> list[str]:
+    """Empty where one is missing. R writes NA there, but beside a code such as EU it is a label."""
+    cells = table.column(at)
+    distinct = set(cells)
+    missing = set(filter(MISSING.fullmatch, distinct))
+    if not any(len(x) == 2 and x.isalpha() and x.isupper() for x in distinct - {"NA"}):
+        missing.add("NA")
+    return ["" if cell in missing else cell for cell in cells]
 
 
 def _numbers(cells: Sequence[str]) -> np.ndarray:
@@ -146,7 +156,7 @@ def labels_among(table: Table, places: Sequence[int], wanted: Wanted) -> list[in
         raise InputError("it has no labels: add a column headed 'label', or give --target")
     if len(places) == 1 or wanted.columns:
         return list(places)
-    cells = {at: {x for x in table.column(at) if x and not MISSING.fullmatch(x)} for at in places}
+    cells = {at: set(_label_cells(table, at)) - {""} for at in places}
     values = [_numbers(list(own)) for own in cells.values()]
     are_flags = all(np.isin(own, (0, 1)).all() for own in values)
     are_numbers = not any(np.isnan(own).any() for own in values)

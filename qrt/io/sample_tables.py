@@ -17,7 +17,7 @@ from qrt.io.files import decode
 from qrt.io.samples import Port, Sample
 from qrt.io.sources import some_of
 from qrt.io.tables import MISSING, Table, TableRow, as_title, read_table, title_words
-from qrt.io.targets import Wanted, are_class_numbers
+from qrt.io.targets import ANY_LABELS, Wanted, are_class_numbers
 
 _TIME_WORDS = {"time", "timestamp", "date", "datetime", "epoch", "millis"}
 _TOTALS = ("total", "totals", "grandtotal", "sum", "mean", "average")
@@ -26,8 +26,8 @@ _DELIMITER = re.compile(r"[;\t|]")
 _UNDECODED = "\N{REPLACEMENT CHARACTER}"
 
 
-class MissingColumn(InputError):
-    """The table has some of the columns that the model was trained on, but not all."""
+class UnclearColumns(InputError):
+    """The table has titles, but they do not show which columns are the features."""
 
 
 class SampleTable:
@@ -46,7 +46,6 @@ class SampleTable:
         self._values = [numbers.column_values(cells) for cells in self._cells]
         at_split, self.splits = label_columns.find_splits(table, self._cells)
         filled = [at for at, cells in enumerate(self._cells) if at != at_split and any(cells)]
-        self.is_guess = False  # that the last numbers are the targets, by convention alone
         self.features, self.targets = self._choose(filled)
         self._others = sorted(set(filled) - set(self.features))
         numeric = [*self.features, *filter(self._is_numeric, self.targets)]
@@ -54,20 +53,16 @@ class SampleTable:
         self._matrix = np.stack([self._values[at] for at in self.features], axis=1)
 
     def sample(self, row: int) -> np.ndarray:
-        if len(gaps := np.flatnonzero(~np.isfinite(self._matrix[row]))):
-            at = self.features[gaps[0]]
-            cell, name = self._cells[at][row], self.table.name_of(at)
-            fault = f"has {cell!r}, which is not a plain number" if cell else "is empty"
-            raise InputError(f"column {name} {fault}: fill in its value, or remove the line")
+        if not np.isfinite(self._matrix[row]).all():
+            raise InputError(self._fault(row))
         return self._matrix[row]
 
     def samples(self) -> np.ndarray:
-        """[row, feature]"""
-        for row in np.flatnonzero(~np.isfinite(self._matrix).all(axis=1)).tolist():
-            try:
-                self.sample(row)
-            except InputError as error:
-                raise InputError(f"line {self.table.rows[row].line}, {error}") from None
+        """[row, feature], with no row left out: a batch's results go by their places."""
+        if gaps := np.flatnonzero(~np.isfinite(self._matrix).all(axis=1)).tolist():
+            first, *others = (str(self.table.rows[row].line) for row in gaps)
+            likewise = f". Likewise line {some_of(others)}" if others else ""
+            raise InputError(f"line {first}, {self._fault(gaps[0])}{likewise}")
         return self._matrix
 
     @property
@@ -86,7 +81,8 @@ class SampleTable:
         are_distinct = len({"", *map(as_title, titles)}) > len(titles)
         if are_distinct and _UNDECODED not in "".join(titles):
             return tuple(titles)
-        return tuple("" if at in self.features else None for at in range(self.table.width))
+        places = set(self.features)
+        return tuple("" if at in places else None for at in range(self.table.width))
 
     def notes(self, *, with_targets: bool) -> list[str]:
         """On the choices that the titles do not make plain."""
@@ -98,17 +94,24 @@ class SampleTable:
             notes.append(f"column {self._names(left_out)} is no feature, and is left out")
         return notes
 
+    def _fault(self, row: int) -> str:
+        at = self.features[np.isfinite(self._matrix[row]).argmin()]
+        cell, name = self._cells[at][row], self.table.name_of(at)
+        fault = f"has {cell!r}, which is not a plain number" if cell else "is empty"
+        return f"column {name} {fault}: fill in its value, or remove the line"
+
     def _choose(self, filled: list[int]) -> tuple[list[int], list[int]]:
         table = self.table
         features = self._as_trained()
-        others = [at for at in filled if at not in features]
+        others = sorted(set(filled) - set(features))
         targets = label_columns.named_columns(table, others, self._wanted)
         left = [at for at in others if at not in targets and not label_columns.is_id(table, at)]
         numeric = list(filter(self._is_numeric, left))
-        words = [at for at in left if at not in numeric and self._may_be_labels(at)]
+        words = list(filter(self._may_be_labels, sorted(set(left) - set(numeric))))
         count = 0 if features else self._feature_count(numeric)
         if len(numeric) > count:
-            has_labels = bool(targets or words)
+            # A titled column beside words may be the target, as a price is beside a city.
+            has_labels = bool(targets or (words and not table.header))
             numeric = [at for at in numeric if not self._is_index(at, has_labels)]
         if not targets and len(numeric) > count:
             targets = self._numeric_targets(numeric, len(numeric) - count, words)
@@ -135,7 +138,7 @@ class SampleTable:
         found = {title: table.headed([as_title(title)])[:1] for title in filter(None, trained)}
         absent = [repr(title) for title, places in found.items() if not places]
         if 0 < len(absent) < len(found):
-            raise MissingColumn(
+            raise UnclearColumns(
                 f"it has no column {some_of(absent)}, which the model was trained on: "
                 "add it, or head it so"
             )
@@ -146,28 +149,27 @@ class SampleTable:
         return len(numeric) if -1 in (tensor.shape_signature or ())[1:] else tensor.size
 
     def _numeric_targets(self, numeric: list[int], count: int, words: list[int]) -> list[int]:
-        """Those at one end, where there are `count` more columns than the model has features."""
+        """Of `count` more columns than the model has features: class numbers at just one end.
+
+        Nothing tells a quantity from a feature, and tables have their targets first or last.
+        """
         first, last = numeric[:count], numeric[-count:]
-        is_first, is_last = (
-            self._wanted.task != "regression" and all(map(self._has_classes, end))
-            for end in (first, last)
-        )
         if first == last:  # The features are known by their titles.
             return sorted([*last, *words])
-        if is_last and not is_first and not words:
-            return last
-        if is_first and not is_last and not words and not self.table.header:
-            return first
-        self.is_guess = True
-        is_mixed = self._wanted.task != "regression" and any(map(self._has_classes, last))
-        is_plausible = not is_mixed and 2 * count <= len(numeric) + 2
-        if is_plausible and not is_first and (self._wanted.task == "regression" or not words):
-            return last
-        raise InputError(
+        if self._wanted.task != "regression" and not words:
+            is_first, is_last = (all(map(self._has_classes, end)) for end in (first, last))
+            if is_last and not is_first:
+                return last
+            if is_first and not is_last and not self.table.header:
+                return first
+        titles = "'target'" if count == 1 else "'target 1', 'target 2' and so on"
+        option = " or name them with --target" if self._wanted.needs_task else ""
+        # Without titles it may be plain numbers of the wrong shape, which their reader reports.
+        raise (UnclearColumns if self.table.header else InputError)(
             f"input {self._port.tensor.name!r} takes {len(numeric) - count} values, but it has "
             f"{len(numeric)} columns of numbers, and its labels could be in column "
-            f"{self._names(sorted({*first, *last, *words}))}: head them 'label' or name them "
-            "with --target, and remove any column that is no feature"
+            f"{self._names(sorted({*first, *last, *words}))}: head them {titles}{option}, "
+            "and remove any other column that is no feature"
         )
 
     def _is_numeric(self, at: int) -> bool:
@@ -211,12 +213,12 @@ class SampleTable:
 def features(data: bytes, port: Port, sample: Sample) -> np.ndarray | None:
     """[row, feature], if it is clear which columns those are, and the table is not just numbers."""
     try:
-        table = SampleTable(data, port, Wanted())
-    except MissingColumn:
+        table = SampleTable(data, port, ANY_LABELS)
+    except UnclearColumns:
         raise
     except InputError:
         return None
-    if not table.has_more_than_numbers or (table.is_guess and not port.columns):
+    if not table.has_more_than_numbers:
         return None
     for note in table.notes(with_targets=False):
         sample.assume(note)

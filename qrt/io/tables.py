@@ -8,6 +8,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from qrt.errors import InputError
@@ -41,7 +42,7 @@ class Table:
         longest = max((cells for _, cells in reversed(self.above)), key=len, default=[])
         return longest if len(longest) >= self.usual_width else []
 
-    @property
+    @cached_property
     def width(self) -> int:
         return max((len(row.cells) for row in self.rows), default=0)
 
@@ -50,9 +51,13 @@ class Table:
 
     def headed(self, titles: Iterable[str]) -> list[int]:
         """The columns that have these titles, in the titles' order."""
+        return [found[title] for title in titles for found in self._places if title in found]
+
+    @cached_property
+    def _places(self) -> list[dict[str, int]]:
+        """Of the titles in each header, from the last up."""
         headers = [cells for _, cells in reversed(self.above) if len(cells) >= self.usual_width]
-        places = [{as_title(cell): at for at, cell in enumerate(cells)} for cells in headers]
-        return [found[title] for title in titles for found in places if title in found]
+        return [{as_title(cell): at for at, cell in enumerate(cells)} for cells in headers]
 
     def title(self, at: int) -> str:
         """From the first header, since a second has the units."""

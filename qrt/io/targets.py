@@ -36,6 +36,9 @@ class Wanted:
     needs_task: bool = True  # If not, as in calibrating, labels that are in doubt do no harm.
 
 
+ANY_LABELS = Wanted(needs_task=False)
+
+
 def infer_task(
     labels: Sequence[Label], title: str, wanted: Wanted, notes: list[str]
 ) -> LearningTask:

@@ -19,6 +19,7 @@ from pathlib import Path
 from qrt.errors import InputError
 from qrt.io.files import File, Line, read_lines
 from qrt.io.label_columns import LABEL_TITLES, Labelling, labelled_rows
+from qrt.io.numbers import is_number
 from qrt.io.tables import Table, TableRow, as_title, declared_delimiter, split_rows, usual_width
 from qrt.io.targets import Wanted
 
@@ -69,7 +70,7 @@ def _open(file: File) -> tuple[Table, Iterator[TableRow]]:
     if not head:
         raise InputError("the file has no text")
     is_one_column = [as_title(cell) for cell in head[0].cells] in (["text"], ["sentence"])
-    width = 1 if is_one_column else usual_width(head)[0]
+    width = 1 if is_one_column else _width(head)[0]
     start = _first_of_data(head, width)
     if start == len(head):
         raise InputError("the file has a header, but no text")
@@ -107,15 +108,23 @@ def _delimiter(lines: list[str]) -> str:
     def regularity(delimiter: str) -> float:
         quoting = csv.QUOTE_NONE if delimiter == "\t" else csv.QUOTE_MINIMAL
         rows = list(split_rows(lines, delimiter, quoting=quoting))
-        width, count = usual_width(rows)
+        width, count = _width(rows)
         return count / len(rows) if width > 1 else 0
 
     shares = {delimiter: regularity(delimiter) for delimiter in _DELIMITERS}
     return max(shares, key=shares.__getitem__) if any(shares.values()) else ","
 
 
+def _width(rows: list[TableRow]) -> tuple[int, int]:
+    """As `usual_width`. Where most texts have an empty list of labels, the header shows it."""
+    width, count = usual_width(rows)
+    top = rows[0].cells if rows else []
+    is_header = " " not in "".join(top) and any(as_title(cell) in _TEXT_TITLES for cell in top)
+    return len(top) if width == 1 and is_header else width, count
+
+
 def _first_of_data(rows: list[TableRow], width: int) -> int:
-    """Past any titles, and a header: of known words, or of any words above a column of classes."""
+    """Past any titles, and a header: of known words, or any words above classes or numbers."""
     first = next(at for at, (_, cells) in enumerate(rows) if len(cells) >= width)
     top, later = rows[first].cells, rows[first + 1 :]
     columns = [{"".join(cells[at : at + 1]) for _, cells in later} for at in range(len(top))]
@@ -123,7 +132,12 @@ def _first_of_data(rows: list[TableRow], width: int) -> int:
         return 0
     is_known = any(as_title(cell) in (*_TEXT_TITLES, *_LABEL_TITLES) for cell in top)
     has_classes = any(0 < 2 * len(column) <= len(later) for column in columns)
-    return first + 1 if is_known or (has_classes and " " not in "".join(top)) else 0
+    has_numbers = any(
+        column and all(map(is_number, column)) and not is_number(cell)
+        for cell, column in zip(top, columns)
+    )
+    is_plain = (has_classes or has_numbers) and " " not in "".join(top)
+    return first + 1 if is_known or is_plain else 0
 
 
 def _is_numbers_or_classes(cells: list[str]) -> bool:

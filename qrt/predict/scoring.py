@@ -70,6 +70,7 @@ class Score:
     model: str
     top1: Accuracy
     top5: Accuracy
+    balanced_accuracy: float  # the mean over `classes`, which `qrt train` aims at
     classes: dict[str, Accuracy]  # top-1, in the model's order
     confusions: list[Confusion]  # every pair that was confused, the commonest first
 
@@ -167,7 +168,8 @@ class Classifier:
         )
         classes = {x: Accuracy.of(pairs[x, x], sizes[x]) for x in self._names if x in sizes}
         confusions = [Confusion(a, b, count) for (a, b), count in pairs.most_common() if a != b]
-        return Score(self.name, top1, top5, classes, confusions)
+        balanced = sum(one.accuracy for one in classes.values()) / len(classes)
+        return Score(self.name, top1, top5, balanced, classes, confusions)
 
 
 def evaluate(classifiers: Sequence[Classifier], dataset: Dataset) -> Evaluation:

@@ -237,6 +237,14 @@ def test_train(qrt, saved, folder, length, trainable):
     assert found.json["predictions"][0]["classes"][0]["label"] == "applause"
 
 
+def test_train_on_ratings(qrt, saved):
+    lines = (f"{text},{4.5 if label == 'pos' else 1.5}\n" for text, label in REVIEWS)
+    data = saved("".join(lines).encode(), "ratings.csv")
+    options = *GIVEN, "--validation", 0, "--epochs", 60
+    assert qrt("train", saved(sentiment(12)), data, "-o", "out.tflite", *options).status == 0
+    assert qrt("eval", "out.tflite", data, "--no-jit", "--json").json["models"][0]["r2"] > 0.8
+
+
 def test_a_tokenizer_stays_with_a_model_but_for_firmware():
     editor = MetadataEditor(load(sentiment()))
     editor.set_tokenizer(*read_tokenizer(Path("vocab.txt")).as_hub_file())

@@ -70,7 +70,7 @@ def outputs(x=X):
 def test_humidity_counts_beside_pressure(qrt, train, scores, folder):
     labels = np.where(Z[:, 2] > 0, "wet", "dry")
     write_table(folder / "data.csv", ["Weather"], labels)
-    assert train(untrained(), "data.csv").status == 0
+    assert train(untrained(), "data.csv", "--epochs", 8).status == 0
     assert min(score["top1"]["accuracy"] for score in scores()) > 0.95
     found = qrt("run", "out.tflite", "data.csv", "--json").json["predictions"]
     assert np.mean([one["classes"][0]["label"] for one in found] == labels) > 0.95
@@ -80,7 +80,7 @@ def test_a_scaling_for_other_data_is_replaced(train, folder):
     """Taking 1e9 from a humidity leaves nothing of it."""
     net = Network("float32")
     x = net.elementwise("SUB", net.input(1, 3), net.graph.add(constant(np.full(3, 1e9, "f4"))))
-    write_table(folder / "data.csv", ["Rain"], Z[:, 2])
+    write_table(folder / "data.csv", ["Target"], Z[:, 2])
     content = net.model(net.dense(net.dense(x, 8), 2))
     assert train(content, "data.csv").json["best"]["validation_score"] > 0.95
 
@@ -97,7 +97,9 @@ def test_a_kept_head_keeps_the_sizes_that_its_weights_were_made_for(train, folde
 def test_quantities_of_any_scale(qrt, train, scores, folder):
     y = np.transpose([5e5 + 3e4 * (Z[:, 0] - Z[:, 2]), 0.002 * Z[:, 1]])
     write_table(folder / "data.csv", ["Price", "Strain"], *y.T)
-    assert train(untrained(), "data.csv").json["task"] == "regression"
+    assert "could be in column 'Pressure'" in train(untrained(), "data.csv").err
+    named = "--target", "Price", "--target", "Strain"
+    assert train(untrained(), "data.csv", *named).json["task"] == "regression"
     exact, rounded = scores()
     assert min(x["r2"] for score in (exact, rounded) for x in score["targets"].values()) > 0.95
     assert exact["mae"] == pytest.approx(metrics.mean_absolute_error(y, outputs()), 1e-4)
@@ -113,7 +115,8 @@ def test_quantities_of_any_scale(qrt, train, scores, folder):
 
 def test_a_regressor_takes_whole_numbers_for_quantities(qrt, train, folder):
     write_table(folder / "data.csv", ["Stars"], np.rint(Z[:, 1]).astype(int) + 4)
-    assert train(untrained(), "data.csv", "--task", "regression").status == 0
+    options = "--task", "regression", "--target", 4
+    assert train(untrained(), "data.csv", *options).status == 0
     assert qrt("eval", "out.tflite", "data.csv", "--json").json["models"][0]["r2"] > 0.85
 
 
@@ -178,11 +181,39 @@ def test_rare_classes_count_as_in_a_balanced_logistic_regression(train, folder):
         assert np.abs(outputs(x) - peer.predict_proba(x)).mean() < 0.03
 
 
-def test_the_best_epoch_has_the_best_balanced_accuracy(train):
-    uneven("data.npz")
-    result = train(untrained(), "data.npz").json
+def test_a_rare_label_among_several_is_found_more_often(train):
+    x, y = uneven("data.npz")
+    np.savez("data.npz", x=x, y=np.transpose([y, x[:, 1] > 0]))
+    recalls = []
+    for options in [], ["--no-balance"]:
+        assert train(dense((np.ones((2, 3)), np.zeros(2))), "data.npz", *options).status == 0
+        recalls.append(metrics.recall_score(y, outputs(x)[:, 0] > 0.5))
+    assert recalls[0] > recalls[1] + 0.2
+
+
+def test_models_side_by_side_get_the_columns_that_they_were_trained_on(qrt, train, folder):
+    labels = np.where(Z[:, 2] > 0, "wet", "dry")
+    write_table(folder / "data.csv", ["Label"], labels)
+    lines = (line.split(";")[::-1] for line in (folder / "data.csv").read_text().splitlines())
+    (folder / "mirrored.csv").write_text("\n".join(map(";".join, lines)))
+    train(untrained(), "mirrored.csv", "--epochs", 1)
+    (folder / "out.tflite").rename("mirrored.tflite")
+    train(untrained(), "data.csv", "--epochs", 5)
+    assert "score each alone" in qrt("eval", "mirrored.tflite", "out.tflite", "data.csv").err
+    (folder / "plain.tflite").write_bytes(dense((np.zeros((2, 3)), np.zeros(2))))
+    scores = qrt("eval", "plain.tflite", "out.tflite", "mirrored.csv", "--json").json["models"]
+    assert scores[1]["top1"]["accuracy"] > 0.9
+
+
+def test_the_best_epoch_has_the_best_balanced_accuracy(qrt, train):
+    x, y = uneven("data.npz")
+    result = train(untrained(), "data.npz", "--epochs", 6).json
     best = max(epoch["validation_score"] for epoch in result["epochs"])
     assert result["best"]["validation_score"] == best != result["best"]["validation_accuracy"]
+    expected = metrics.balanced_accuracy_score(y, outputs(x).argmax(1))
+    (score,) = qrt("eval", "out.tflite", "data.npz", "--json").json["models"]
+    assert score["balanced_accuracy"] == pytest.approx(expected)
+    assert f"over the classes: {expected:.1%}" in qrt("eval", "out.tflite", "data.npz").out
 
 
 def test_a_run_from_before_balancing_resumes_without_it(train, folder):
@@ -230,7 +261,7 @@ def test_a_regressor_trains_on_with_its_own_head(qrt, train, folder):
     pytest.importorskip("matplotlib")
     write_table(folder / "data.csv", ["Level"], Z[:, 1] + 0.1)
     content = dense((np.array([[0, 1 / 6, 0]]), np.array([-3])))
-    options = "--keep-head", "--plot", "curves.svg"
+    options = "--keep-head", "--target", "Level", "--plot", "curves.svg"
     assert train(content, "data.csv", *options).json["best"]["validation_score"] > 0.999
     (found, *_) = qrt("run", "out.tflite", "data.csv", "--json").json["predictions"]
     assert found["values"][0]["label"] == "Level" and (folder / "curves.svg").exists()

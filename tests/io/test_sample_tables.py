@@ -14,6 +14,7 @@ from qrt.io.targets import Wanted
 INPUT = activation("x", (1, 2))
 FEATURES = [[1013.5, 0.25], [998.0, 0.5], [1020.25, 0.75], [1001.0, 0.125]]
 NAMES = ["dry", "wet", "wet", "dry"]
+RAIN = [0.5, 1.5, 2.25, 3.5]
 
 
 def rows(pattern, labels=NAMES, header=""):
@@ -78,6 +79,11 @@ def test_class_numbers_are_found_at_either_end(read, pattern):
         (rows("{n},{a},{y}", header="id,p,label"), {}, "takes 2 values, but it has 1"),
         (rows("{a},{b},{b},{y}", header="p,h,w,label"), {}, "takes 2 values, but it has 3"),
         (rows("{y},{a},{b}", [0, 1, 1, 0], "sex,p,h"), {}, "could be in column 'sex', 'h'"),
+        (rows("{y},{a},{b}", RAIN, "Rain,p,h"), {}, "could be in column 'Rain', 'h'.*--target"),
+        (rows("{a},{b},{y}", RAIN), {"task": "regression"}, "could be in column 1, 3"),
+        (rows("{m},{a},{b},{y}", header="Price,p,h,City"), {}, "could be in column 'Price'"),
+        (rows("{a},{b},{y}", [0, "NA", 1, 0], "p,h,label"), {}, "line 3 has no label"),
+        (rows("{a},{b},{y}", ["dry", "NA", "wet", "dry"]), {}, "line 2 has no label"),
         (rows("{n} 250,{b},{y}", header="p,h,kind"), {}, "line 2, column 'p' has '0 250'"),
         (rows("{y},{a},{b},{y}"), {}, "could be column 1 or 4"),
         (rows("{a},{b},{y}", ["a", "", "a", "b"]), {}, "line 2 has no label"),
@@ -118,8 +124,10 @@ def test_a_run_leaves_out_labels_but_does_not_guess_at_numbers(tmp_path):
     assert run(rows("{a},{b},{y}", [0, 1, 1, 0])) == FEATURES
     with pytest.raises(InputError, match="its shape is"):
         run(rows("{a},{b},{y}", [0.5, 1, 2, 3]))
-    with pytest.raises(InputError, match="line 3, column 'p' is empty"):
-        run(rows("{a},{b},{y}", header="p,h,label").replace("998.0", ""))
+    with pytest.raises(InputError, match="could be in column 'Rain', 'h': head them 'target', and"):
+        run(rows("{y},{a},{b}", RAIN, "Rain,p,h"))
+    with pytest.raises(InputError, match=r"line 3, column 'p' is empty.*Likewise line 5"):
+        run(rows("{a},{b},{y}", header="p,h,label").replace("998.0", "").replace("0.125", "NA"))
 
 
 def labelled(labels, title="y"):
@@ -134,6 +142,7 @@ def labelled(labels, title="y"):
         (["1.0", "2.0", "3.0"] * 2, "classification"),
         ([3, 7, 12] * 2, "classification"),
         ([*range(40)] * 2, "classification"),
+        (["EU", "NA"] * 2, "classification"),
         (["TRUE", "FALSE"] * 2, "classification"),
         (["good", "very good", "bad", "very bad", "fair"], "classification"),
         (["Paris, France", "Lyon, France", "Bern"], "classification"),
@@ -149,7 +158,7 @@ def test_the_labels_show_the_task(read, labels, task):
 
 
 def test_whole_numbers_are_never_taken_for_either_in_silence(read):
-    ages = labelled([*range(18, 70)] * 4, "age")
+    ages = labelled([*range(18, 70)] * 4)
     with pytest.raises(InputError, match="classes or a quantity"):
         read(ages)
     assert read(ages, task="regression").examples[1].values == (19,)
@@ -163,9 +172,9 @@ def test_several_columns_of_whole_numbers_are_quantities_unless_one_has_classes(
     def table(last):
         return "p,h,u,v\n" + "".join(f"0.5,{n}.5,{9 * n},{last(n)}\n" for n in range(20))
 
-    assert read(table(lambda n: 7 * n)).targets == ["u", "v"]
+    assert read(table(lambda n: 7 * n), ("p", "h")).targets == ["u", "v"]
     with pytest.raises(InputError, match="--target"):
-        read(table(lambda n: n % 3))
+        read(table(lambda n: n % 3), ("p", "h"))
 
 
 def test_prices_with_a_currency_do_not_become_classes(read):
@@ -187,6 +196,25 @@ def test_prices_with_a_currency_do_not_become_classes(read):
 def test_a_manifest_has_the_same_targets(read, tmp_path, text, task, values):
     (tmp_path / "a.png").touch()
     dataset = read(text)
+    assert (dataset.task, [example.values for example in dataset.examples]) == (task, values)
+
+
+@pytest.mark.parametrize(
+    ("text", "task", "values"),
+    [
+        ("essay,grade\nso so,0.5\nvery good,2\n", "regression", [(0.5,), (2,)]),
+        ("text,joy,anger\nso so,0.5,1\ngood,2,0.5\n", "regression", [(0.5, 1), (2, 0.5)]),
+        ("text,rude,spam\nso so,1,1\nvery good,0,0\n", "multilabel", [(1, 1), (0, 0)]),
+        (
+            "text\ttags\nso so\ta;b\nbad\tb\n" + "good\t\n" * 4,
+            "multilabel",
+            [(1, 1), (0, 1), *[(0, 0)] * 4],
+        ),
+    ],
+)
+def test_a_table_of_texts_has_the_same_targets(tmp_path, text, task, values):
+    (tmp_path / "data.csv").write_text(text)
+    dataset = read_dataset(tmp_path / "data.csv", is_text=lambda _: True)
     assert (dataset.task, [example.values for example in dataset.examples]) == (task, values)
 
 

@@ -22,6 +22,7 @@ from qrt.io.charts import check_chart
 from qrt.io.datasets import Dataset, read_dataset
 from qrt.io.files import check_destination
 from qrt.io.labels import read_labels
+from qrt.io.samples import Port
 from qrt.predict.detector_scoring import THRESHOLD
 from qrt.predict.estimating import wanted_by
 from qrt.predict.loaded import LoadedModel
@@ -84,9 +85,18 @@ def _score_labelled(
     text = next((model.text for model in models if model.text), None)
     wanted = wanted_by(models[0], labels, options.wanted(arguments))
     is_text = text.takes if text else None
-    dataset = read_dataset(arguments.data, "test", is_text, wanted, models[0].ports)
+    dataset = read_dataset(arguments.data, "test", is_text, wanted, _table_ports(models))
+    orders = {port.columns for model in models for port in model.ports if any(port.columns)}
+    if dataset.columns and len(orders) > 1:
+        raise InputError("the models take different columns, or in another order: score each alone")
     score = score_estimators if dataset.targets else _score_classifiers
     return score(arguments, models, dataset, labels, remarks)
+
+
+def _table_ports(models: Sequence[LoadedModel]) -> Sequence[Port]:
+    """All models get the same row of a table, in the order of those that know their columns."""
+    knowing = [model.ports for model in models if model.ports and any(model.ports[0].columns)]
+    return knowing[0] if knowing else models[0].ports
 
 
 def _score_classifiers(
@@ -132,6 +142,9 @@ def _show(scores: Sequence[Score], disagreements: Sequence[Disagreement]) -> Non
     rows = [(x.model, x.top1.count, *_cells(x.top1), *_cells(x.top5)) for x in scores]
     terminal.show_table(header, rows, right=header[1:])
     _show_classes(scores)
+    if len({found.count for found in scores[0].classes.values()}) > 1:
+        means = ", ".join(f"{score.balanced_accuracy:.1%}" for score in scores)
+        terminal.show(f"balanced accuracy, the mean over the classes: {means}")
     for score in scores:
         if score.confusions:
             terminal.show(f"\ncommonest confusions of {score.model}")

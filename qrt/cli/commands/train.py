@@ -321,9 +321,10 @@ def _require_no_harm(fitting: Fitting, score_before: float, output: Path) -> Non
     score = fitting.best.validation_score if fitting.best else None
     if score is not None and score < score_before:
         fitting.finish()
+        before, after = (_score(x, fitting.score_name) for x in (score_before, score))
         raise InputError(
-            f"the model's {fitting.score_name} on the held-out samples was {score_before:.1%} "
-            f"before, and {score:.1%} after its best epoch, so {output} is not written: lower the "
+            f"the model's {fitting.score_name} on the held-out samples was {before} "
+            f"before, and {after} after its best epoch, so {output} is not written: lower the "
             "--learning-rate, or keep the last epoch with --validation 0"
         )
 
@@ -364,7 +365,11 @@ def _summary(epoch: Epoch, score_name: str) -> str:
     text += f"; validation {_figures(epoch.validation_loss, epoch.validation_accuracy)}"
     if epoch.validation_score is None or score_name == "accuracy":
         return text
-    return f"{text}, {score_name} {epoch.validation_score:.1%}"
+    return f"{text}, {score_name} {_score(epoch.validation_score, score_name)}"
+
+
+def _score(value: float, name: str) -> str:
+    return f"{value:.4f}" if name == "R2" else f"{value:.1%}"
 
 
 def _figures(loss: float, accuracy: float | None) -> str:

@@ -29,7 +29,7 @@ from qrt.io.samples import Port, TextStep
 from qrt.io.sources import Source, find_sources, listed
 from qrt.io.splits import training_folders
 from qrt.io.spool import Spool
-from qrt.io.targets import Wanted
+from qrt.io.targets import ANY_LABELS
 from qrt.io.text_files import may_be_text
 from qrt.optimize.quantizing.samples import Arrays, Progress, Samples
 from qrt.predict.decoders.classes import class_count, class_outputs
@@ -40,7 +40,6 @@ from qrt.predict.scaling import narrowed_by_labels, require_agreement, spread
 from qrt.runtime.values import as_array
 
 _MOST_COMPILED_SHAPES = 2  # compiling does not pay where the shapes keep changing
-_ANY_LABELS = Wanted(needs_task=False)
 _MOST_ANNOTATED = 500  # pictures: a detector's data may have 100,000, and each is kept decoded
 
 
@@ -136,7 +135,7 @@ def _inputs(
         is_dataset = len(names) == 1 and path.is_file() and is_labelled(path, len(model.inputs))
     is_text = model.text.takes if model.text else None
     if is_dataset or (len(names) == 1 and is_text and _is_table_with_splits(path, is_text)):
-        dataset = read_dataset(path, "train", is_text, _ANY_LABELS)
+        dataset = read_dataset(path, "train", is_text, ANY_LABELS)
         reading.files += dataset.files
         reading.notes |= dict.fromkeys(dataset.notes)
         reading.warnings |= dict.fromkeys(dataset.warnings)
@@ -181,7 +180,7 @@ def _is_table_with_splits(path: Path, is_text: IsText) -> bool:
     """Of texts. Any other table of them needs no labels, and serves whole."""
     with suppress(InputError):
         if text_tables.is_table(path) and is_text(path):
-            dataset = read_dataset(path, "train", is_text, _ANY_LABELS)
+            dataset = read_dataset(path, "train", is_text, ANY_LABELS)
             return bool(dataset.validation or dataset.unused)
     return False
 
