@@ -101,8 +101,9 @@ def test_random_chains(bands_of, seed):
 def test_only_tensors_that_outgrow_the_cache_are_chained():
     net = Network("float32")
     large, small = (block(net, net.input(1, n, n, 8), 64, stride=2) for n in (96, 12))
-    model = net.model(large, small)
-    assert products_of(model) == ["Bands", "Matmul", "Depthwise", "Matmul"]
+    narrow = block(net, net.input(1, 4000, 1, 8), 64, stride=2)
+    model = net.model(large, small, narrow)
+    assert products_of(model) == ["Bands", *["Matmul", "Depthwise", "Matmul"] * 2]
     inputs = random_inputs(model)
     alone, shared = (qrt.Executor(model, threads=n).run(*inputs)[0] for n in (1, 3))
     np.testing.assert_array_equal(alone, shared)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
@@ -29,6 +29,7 @@ _CACHE_SHARE = 0.5  # for the inner tensors, beside the weights and the rows tha
 # hides behind it. This share stands for both. It was fitted to MobileNet's and DeepLab's blocks.
 _LOSS_IN_BANDS = 0.3
 _SETUP_IN_ROWS = 0.25  # what each band costs, as a share of the work for one row
+_LEAST_PIXELS_IN_A_ROW = 8  # to fill a tile, since the first layer makes one row at a time
 
 _Layer = TypeVar("_Layer", Matmul, Depthwise)
 
@@ -69,9 +70,8 @@ def chain_layers(
     chained: list[Step] = []
     at = 0
     while at < len(steps):
-        step, following = steps[at], steps[at + 1 : at + 3]
-        at += 1
-        chain = _chain_around(step, chained[-1:], following, users)
+        step, at = steps[at], at + 1
+        chain = _chain_around(step, chained[-1:], steps[at : at + 2], users)
         if chain and _pays(chain, isa, threads) and (heights := _heights(chain, isa)):
             del chained[len(chained) - bool(chain.before) :]
             at += bool(chain.after)
@@ -85,15 +85,14 @@ def _chain_around(
 ) -> _Chain | None:
     if not isinstance(step, Depthwise) or step.is_live or step.source.is_live:
         return None
-    before, after = (_convolution(steps[0]) if steps else None for steps in (earlier, later))
+    before, after = (_convolution(near[0]) if near else None for near in (earlier, later))
     if before and not _leads(before, step, users):
         before = None
     if after and not _follows(step, after, users):
         after = None
+    # Between two depthwise layers it joins the second, since its result is usually the larger.
     if after and len(later) > 1 and _leads(after, later[1], users):
-        after = (
-            None  # It is in one chain or the other, and its result is usually the larger tensor.
-        )
+        after = None
     chain = _Chain(before, step, after)
     side_inputs = (view.buffer for op in chain.ops for view in expressions.views(op.expression))
     return chain if chain.inner and set(chain.inner).isdisjoint(side_inputs) else None
@@ -144,6 +143,8 @@ def _pays(chain: _Chain, isa: Isa, threads: int) -> bool:
 
     Threads gain sooner: whole tensors would pass between their caches, with a wait for each.
     """
+    if chain.before and chain.before.shape[2] < _LEAST_PIXELS_IN_A_ROW:
+        return False
     (batch, height, *_), costs = chain.middle.shape, isa.costs
     cached = costs.cached_bytes * _CACHE_SHARE / min(threads, 2)
     trip = (batch * chain.inner_bytes(height) - cached) / costs.memory_bytes_per_cycle
@@ -185,16 +186,15 @@ def _as_bands(chain: _Chain, height: int) -> Bands:
         lead = _lead(before, source, step, height)
     else:
         source, lead = windows.images(middle.source, rows, step), None
+    results = windows.places(chain.ops[-1].destinations)
     if after:
-        result = _local(middle.destinations[0], height)
+        filtered = _local(middle.destinations[0], height)
         body = [
-            _in_band(middle, source, [result], windows.images),
-            _in_band(
-                after, result.first_column(), windows.places(after.destinations), windows.images
-            ),
+            _in_band(middle, source, [filtered], windows),
+            _in_band(after, filtered.first_column(), results, windows),
         ]
     else:
-        body = [_in_band(middle, source, windows.places(middle.destinations), windows.images)]
+        body = [_in_band(middle, source, results, windows)]
     return Bands(
         middle.shape[:2],
         height,
@@ -217,16 +217,16 @@ def _lead(op: Matmul, band: View, step: int, height: int) -> Lead:
     assert frame
     buffer, shape = Buffer(frame.buffer.dtype, 0), (1, 1, *frame.shape[2:])
     row = replace(frame, buffer=buffer, shape=shape, top=0, rows=1)
-    one_row = _in_band(op, windows.images(op.source), [row], windows.images)
+    one_row = _in_band(op, windows.images(op.source), [row], windows)
     return Lead(
         one_row, windows, frame, row, band, step, kept=max(band.shape[1] - height * step, 0)
     )
 
 
 def _in_band(
-    op: _Layer, source: View, destinations: Sequence[Destination], band: Callable[[View], View]
+    op: _Layer, source: View, destinations: Sequence[Destination], windows: Windows
 ) -> _Layer:
-    expression = expressions.substitute(op.expression, band)
+    expression = expressions.substitute(op.expression, windows.images)
     assert expression is not None
     op = replace(op, source=source, expression=expression, destinations=destinations)
     if isinstance(op, Depthwise):
