@@ -13,6 +13,8 @@ Every command gets `--json`. Shared options are in `options`, and printing is in
 from __future__ import annotations
 
 import argparse
+import atexit
+import gc
 import importlib
 import os
 import signal
@@ -72,6 +74,10 @@ INTERRUPTED, BROKEN_PIPE = 130, 141
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if argv is None:
+        # Python's last searches for garbage take longer than a small command. A library may not
+        # skip them, since they close the files that a program left open.
+        atexit.register(gc.freeze)
     terminal.set_up()
     try:
         with terminal.reporting():
