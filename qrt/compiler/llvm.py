@@ -84,8 +84,8 @@ class Compilation(contextlib.AbstractContextManager["Compilation"]):
         self._objects[key] = None if stored is None else stored.tobytes()
         if stored is not None:
             return
-        if len(self._threads) < min(usable_cores(), _MOST_THREADS):
-            self._start_thread()
+        # The caller keeps a core until it waits, or the threads would run out of modules.
+        self._start_thread(cores=max(usable_cores() - 1, 1))
         if self._threads:
             self._waiting.put((key, text))
         else:
@@ -93,6 +93,8 @@ class Compilation(contextlib.AbstractContextManager["Compilation"]):
 
     def code(self) -> Code:
         """Of all the modules, once they have compiled."""
+        if not self._waiting.empty():
+            self._start_thread(cores=usable_cores())
         while None in self._objects.values():
             key, outcome = self._finished.get()
             if isinstance(outcome, Exception):
@@ -108,7 +110,10 @@ class Compilation(contextlib.AbstractContextManager["Compilation"]):
         for thread in filter(threading.Thread.is_alive, self._threads):
             thread.join()
 
-    def _start_thread(self) -> None:
+    def _start_thread(self, cores: int) -> None:
+        """Unless each of these cores has one."""
+        if len(self._threads) >= min(cores, _MOST_THREADS):
+            return
         self._threads.append(threading.Thread(target=self._work, name="qrt-compile"))
         try:
             self._threads[-1].start()

@@ -48,6 +48,22 @@ def test_a_module_compiles_while_the_next_is_being_written():
         assert set(compiled(modules()).symbols) == {"f0", "f1"}
 
 
+def test_the_caller_has_a_core_until_it_waits(monkeypatch):
+    monkeypatch.setattr(llvm, "usable_cores", lambda: 2)
+    side_by_side, generate = threading.Barrier(2, timeout=60), libllvm.generate
+
+    def in_pairs(*arguments):
+        side_by_side.wait()
+        return generate(*arguments)
+
+    def modules():
+        yield from map(module, range(4))
+        assert [thread.name for thread in threading.enumerate()].count("qrt-compile") == 1
+
+    monkeypatch.setattr(libllvm, "generate", in_pairs)
+    assert len(compiled(modules()).symbols) == 4
+
+
 @pytest.mark.parametrize(
     ("body", "cause"),
     [("return", "expected instruction"), ("%x = add i64 %x, 1\nret i64 %x", "their own value")],

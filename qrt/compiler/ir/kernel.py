@@ -253,6 +253,7 @@ class Kernel(Builder):
             action()
         text = self.body()
         self.lines.clear()
+        self._addresses.clear()
         return text
 
 
