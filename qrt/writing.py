@@ -8,19 +8,13 @@ import functools
 import glob
 import io
 import os
+import shutil
 import stat
+import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
-
-from qrt import on_demand
-
-if TYPE_CHECKING:
-    import shutil
-    import tempfile
-else:
-    shutil, tempfile = on_demand.Module("shutil"), on_demand.Module("tempfile")
+from typing import Any, BinaryIO
 
 _DRAFT_NAME = ".qrt-{}.tmp"
 _ABANDONED_SECONDS = 3600  # No live process leaves its draft untouched for this long.
