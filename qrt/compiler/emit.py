@@ -47,10 +47,9 @@ def emit(
                 declarations.update(kernel.declarations.values())
                 lines += body.count("\n") + _LINES_PER_FUNCTION
             name_of[op] = names[body]
-            # Modules shrink towards the end, so that the cores finish together.
-            if functions and lines >= min(
-                LINES_PER_MODULE, (len(ops) - done) * _LINES_PER_FUNCTION
-            ):
+            # Modules are small at both ends, so that the cores start early and finish together.
+            to_an_end = min(done, len(ops) - done)
+            if functions and lines >= min(LINES_PER_MODULE, to_an_end * _LINES_PER_FUNCTION):
                 yield llvm.module_text(functions, declarations)
                 functions, declarations, lines = {}, set(), 0
 

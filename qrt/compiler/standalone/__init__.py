@@ -15,7 +15,7 @@ from qrt.bundle.image import FaultRecord
 from qrt.bundle.spaces import Space
 from qrt.bundle.store import Store
 from qrt.bundle.target import Target
-from qrt.compiler import pipeline
+from qrt.compiler import stages
 from qrt.compiler.ir.kernel import Op
 from qrt.compiler.memory.coalescing import coalesce
 from qrt.compiler.memory.tight_arena import TightArena
@@ -65,12 +65,12 @@ def compile_object(
 ) -> ObjectFile:
     """`state` has the initial values by name, and `name` starts each global symbol."""
     isa, module, pool = INSTRUCTION_SETS[target.isa], Module(target), Pool(Store())
-    with pipeline.compiling():
+    with stages.compiling():
         scheduled = schedule(configuration, isa)
         _require_native(configuration, scheduled)
         inputs, outputs = _placed(scheduled.inputs), _placed(scheduled.outputs)
         lowering, returned = scheduled.lowering, scheduled.returned
-        steps = _after_arrival(pipeline.optimize(scheduled, isa, pool), inputs)
+        steps = _after_arrival(stages.optimize(scheduled, isa, pool), inputs)
         steps, homes = coalesce(steps, returned)
         pool.finish()
 
@@ -92,7 +92,7 @@ def compile_object(
     interface.add_tensors("output", outputs, lowering.extents)
 
     constants = memory.constants()
-    pipeline.require_addressable(max(memory.arena_bytes, len(constants)), target)
+    stages.require_addressable(max(memory.arena_bytes, len(constants)), target)
     content, loaded_bytes, listing = module.generate(constants, isa.alignment)
     return ObjectFile(
         content,
