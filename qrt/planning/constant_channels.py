@@ -1,8 +1,8 @@
 """Remove the channels that no result depends on.
 
 Training leaves many whose 8-bit value is the same for every input. A product that reads one takes
-its share into the bias, and gives the same bytes. In floats, the weights that read such a channel
-have decayed to almost nothing, far below the rounding of their sums.
+its share into the bias, and gives the same bytes. In floats, the weights that make and read such a
+channel have decayed so far that no finite input lets it change the bias that it is added to.
 """
 
 from __future__ import annotations
@@ -25,9 +25,11 @@ from qrt.planning.configure import Call, Configuration, configure_operator
 
 _BY_CHANNEL = ("AVERAGE_POOL_2D", "MAX_POOL_2D", "PAD", "RESHAPE", "SQUEEZE", "EXPAND_DIMS")
 _LARGEST_STEP = 255  # between two bytes
-# Of a float channel's largest weight or bias. A weight below this share could show in a result
-# only with an input that is 2^48 times the others.
-_NEGLIGIBLE = 2.0**-72
+_NEVER_ENLARGE = (*_BY_CHANNEL, "MEAN", "RELU", "RELU6", "HARD_SWISH")  # a float's magnitude
+_LARGEST_FLOAT = float(np.finfo(np.float32).max)
+# Adding 2^-25 of a float32 to it leaves it as it is. Half that allows for rounding in the bounds.
+_LOST_IN_ROUNDING = 2.0**-26
+_DECAYED = 2.0**-72  # Weights this small make a search worthwhile.
 
 
 class _Range(NamedTuple):
@@ -133,27 +135,33 @@ class _Product:
 
 
 class _FloatProduct:
-    """As `_Product`. Its channels have no bounds, so none is constant."""
+    """As `_Product`. Its ranges are symmetric, and hold for any finite inputs."""
 
     def __init__(self, call: Call, layer: Layer) -> None:
         self.call, self.is_depthwise = call, layer.kernel is depthwise_conv
         self.source, self.result = call.operands[0], call.results[0]
+        self.arithmetic: FloatArithmetic = layer.params.arithmetic
         weights, *bias = (call.tensors[at].data for at in call.operands[1:] if at != OMITTED)
         self.weights, channels = np.asarray(weights), call.tensors[self.result].shape[-1]
         self.bias = np.asarray(bias[0]).reshape(-1) if bias else np.zeros(channels, np.float32)
 
+    def _largest_terms(self, source: _Range) -> np.ndarray:
+        """The most that each input channel adds to each sum, as [output channel, input channel]."""
+        sizes = np.abs(self.weights).reshape(len(self.weights), -1, self.weights.shape[-1])
+        terms = sizes.sum(axis=1, dtype=np.float64) * source.high
+        return terms.T if self.is_depthwise else terms
+
     def range(self, source: _Range) -> _Range:
-        return _any_value(self.call.tensors[self.result])
+        sums = self._largest_terms(source).sum(axis=1) + np.abs(self.bias)
+        limit = min(max(-self.arithmetic.low, self.arithmetic.high), _LARGEST_FLOAT)
+        largest = np.fmin(sums, limit)
+        return _Range(-largest, largest)
 
     def needs(self, source: _Range, results: np.ndarray) -> np.ndarray:
-        return np.count_nonzero(~self.negligible(results), axis=0) > 0
-
-    def negligible(self, results: np.ndarray | slice) -> np.ndarray:
-        """For each of these output channels, which input channels it all but ignores."""
-        rows = np.abs(self.weights[results])
-        by_input = rows.reshape(len(rows), -1, rows.shape[-1]).max(axis=1)
-        largest = np.maximum(by_input.max(axis=1), np.abs(self.bias[results]))
-        return by_input < largest[:, None] * _NEGLIGIBLE
+        """The others, even all together, would leave each of these biases as it is."""
+        terms = self._largest_terms(source)[results]
+        share = np.abs(self.bias[results, None], dtype=np.float64) / terms.shape[1]
+        return ~(terms <= share * _LOST_IN_ROUNDING).all(axis=0)
 
     def pruned(self, source: _Range, inputs: np.ndarray, results: np.ndarray) -> list[Tensor]:
         kept = (
@@ -203,7 +211,9 @@ def _keeps_channels_apart(call: Call) -> bool:
 
 def _any_value(tensor: Tensor) -> _Range:
     if tensor.type not in BYTES:
-        return _Range(*(np.full(tensor.shape[-1], end) for end in (-np.inf, np.inf)))
+        return _Range(
+            *(np.full(tensor.shape[-1], end) for end in (-_LARGEST_FLOAT, _LARGEST_FLOAT))
+        )
     limits = np.iinfo(tensor.dtype)
     return _Range(*(np.full(tensor.shape[-1], end, np.int64) for end in (limits.min, limits.max)))
 
@@ -211,6 +221,8 @@ def _any_value(tensor: Tensor) -> _Range:
 def _range_through(call: Call, source: _Range) -> _Range:
     """Of a Call that keeps channels apart. Running it shows what becomes of the constant ones."""
     x, unknown = call.tensors[call.operands[0]], _any_value(call.tensors[call.results[0]])
+    if x.type not in BYTES:
+        return source if call.operator.name in _NEVER_ENLARGE else unknown
     if not (call.layer and source.is_constant.any()):
         return unknown
     (result,) = call.layer.run(np.broadcast_to(source.low.astype(x.dtype), x.shape))
@@ -283,7 +295,8 @@ def seems_to_have_constant_channels(configuration: Configuration, least: int) ->
             product = _product(call)
             if not isinstance(product, _FloatProduct) or product.is_depthwise:
                 continue
-            if np.count_nonzero(product.negligible(np.s_[:1])) >= least:
+            first_row = np.abs(product.weights[0]).reshape(-1, product.weights.shape[-1])
+            if np.count_nonzero(first_row.max(axis=0) < _DECAYED) >= least:
                 return True
     return False
 

@@ -15,7 +15,7 @@ from qrt.planning.constant_channels import (
 from tests.compiler.harness import assert_native, kinds_of_steps
 from tests.compiler.networks import Network
 from tests.compiler.test_random_graphs import grow
-from tests.kit import assert_same, random_inputs
+from tests.kit import GraphBuilder, assert_same, constant, random_inputs, tensor
 from tests.kit.planning import configuration_of
 
 
@@ -40,15 +40,19 @@ class Pruned(Network):
 
 
 class Decayed(Network):
-    """Floats whose products all but ignore their input channels past the first twelve."""
+    """Floats whose products scale the weights that make, and that read, channels past the 12th."""
 
-    def __init__(self, factor, seed=0):
+    def __init__(self, making, reading, seed=0):
         super().__init__("float32", seed)
-        self.factor = np.float32(factor)
+        self.making, self.reading = making, reading
 
     def weights_and_bias(self, x, shape, axis):
         weights, bias = super().weights_and_bias(x, shape, axis)
-        factors = np.where((np.arange(shape[-1]) >= 12) & (axis == 0), self.factor, np.float32(1))
+        if axis:  # depthwise
+            return weights, bias
+        factors = np.ones((shape[0], shape[-1]), np.float32)
+        factors[12:], factors[:, 12:] = self.making, self.reading
+        factors = np.expand_dims(factors, tuple(range(1, len(shape) - 1)))
         return replace(weights, data=weights.data * factors), bias
 
 
@@ -82,8 +86,8 @@ def test_they_go_from_every_tensor_between_two_products(type, numerics):
 
 
 @pytest.mark.parametrize(("factor", "left"), [(1e-30, 12), (0, 12), (1e-15, 48)])
-def test_float_channels_go_if_their_readers_weights_have_decayed(factor, left):
-    net = Decayed(factor)
+def test_float_channels_go_if_their_weights_have_decayed(factor, left):
+    net = Decayed(factor, factor)
     x = net.depthwise(net.conv(net.input(1, 6, 6, 3), 48, 3, activation="RELU"))
     x = net.reduce("MEAN", net.elementwise("HARD_SWISH", net.conv(x, 48, 3)), 1, 2)
     model = net.model(net.dense(x, 40))
@@ -92,12 +96,45 @@ def test_float_channels_go_if_their_readers_weights_have_decayed(factor, left):
     assert_native(model)
 
 
-def test_float_weights_that_are_all_tiny_still_count():
-    net = Network("float32")
-    x = net.dense(net.dense(net.input(2, 8), 48), 8)
-    for at in net.graph.operators[1].inputs[1:]:
-        net.graph.tensors[at] = replace(own := net.graph.tensors[at], data=own.data * 2.0**-100)
-    assert channels_left(net.model(x)) == [48, 8]
+def test_an_activation_bounds_a_float_channel():
+    net = Decayed(1e25, 1e-25)
+    model = net.model(net.conv(net.conv(net.input(1, 2, 2, 3), 48, activation="RELU6"), 8))
+    assert channels_left(model) == [12, 8]
+    assert_native(model)
+
+
+def two_dense_layers(making, reading, bias, between=None):
+    """The first of 48 channels copies the first input. The others take the second, and a bias."""
+    graph = GraphBuilder()
+    first, second = np.float32([[1, 0], *[[0, making]] * 47]), np.float32([[1, *[reading] * 47]])
+    constants = constant(first), constant(np.float32([0, *[bias] * 47]))
+    x = graph.operator(
+        "FULLY_CONNECTED", [graph.input(tensor((1, 2))), *constants], tensor((1, 48))
+    )
+    if between:
+        x = graph.operator(between, [x], tensor((1, 48)))
+    constants = constant(second), constant(np.float32([1]))
+    return graph.model(graph.operator("FULLY_CONNECTED", [x, *constants], tensor((1, 1))))
+
+
+@pytest.mark.parametrize(
+    ("making", "reading", "bias", "between", "x"),
+    [
+        (1e25, 1e-25, 0, None, 1),
+        (1, 1e-30, 0, None, 1e30),
+        (0, 1e-30, 1e30, None, 1),
+        (0, 1e-30, 1e15, "SQUARE", 1),
+    ],
+    ids=["by its weights", "by an input", "by its bias", "by a function"],
+)
+def test_tiny_weights_count_if_their_channel_can_be_huge(making, reading, bias, between, x):
+    model = two_dense_layers(making, reading, bias, between)
+    (result,) = qrt.Executor(model).run(np.float32([[0, x]]))
+    np.testing.assert_allclose(result, [[48]], rtol=1e-5)
+
+
+def test_float_terms_that_are_each_lost_in_rounding_count_together():
+    assert channels_left(two_dense_layers(0, 2.0**-27, 1)) == [48, 1]
 
 
 @pytest.mark.parametrize(("padding", "is_removed"), [("VALID", True), ("SAME", False)])
@@ -139,7 +176,7 @@ def test_a_numpy_step_gets_all_the_channels():
 @pytest.mark.usefixtures("always_searching")
 @pytest.mark.parametrize("seed", range(9))
 def test_random_network(seed):
-    net = Pruned(("int8", "uint8")[seed % 2], seed) if seed < 6 else Decayed(1e-30, seed)
+    net = Pruned(("int8", "uint8")[seed % 2], seed) if seed < 6 else Decayed(1e-30, 1e-30, seed)
     tensors = [net.conv(net.input(1, 7, 6, 3), 64)]
     for _ in range(3):
         tensors.append(grow(net, tensors[-1], tensors))
