@@ -33,6 +33,15 @@ def test_every_sum_has_the_references_level(right):
     assert found >= (12 if -1 <= right < 9 else 2)
 
 
+@pytest.mark.parametrize("zero_point", [0, 1])
+@pytest.mark.parametrize(("factor", "low", "high"), [(1.5, 89, 90), (0.515625, 352, 356)])
+def test_a_tie_at_an_end_of_the_sums(factor, low, high, zero_point):
+    relu = OutputStage(Rescale.by(factor), zero_point, zero_point, 255, np.dtype(np.uint8))
+    sums = np.arange(low, high + 1, dtype=np.int32)
+    fma = FmaRescale.of(relu, sums[0], sums[-1])
+    assert fma is None or np.array_equal(levels_by(fma, sums), relu(sums))
+
+
 @pytest.mark.usefixtures("isa")
 def test_channels_that_step_saturate_or_are_dead():
     rng = np.random.default_rng(0)

@@ -78,9 +78,10 @@ class FmaRescale(NamedTuple):
         if bits.min() <= 0 or bits.max() >= _INFINITY_BITS:
             return None
         at_ends = bits.astype(I32).view(F32) * scale + addend
-        if at_ends.min() <= -_REACH or not np.array_equal(np.rint(at_ends).clip(0, top), levels):
-            return None
         zero = stage.zero_point + sign_offset(stage.dtype, U8)
+        rounded = np.rint(at_ends + zero) - zero  # A tie goes to the even stored value.
+        if at_ends.min() <= -_REACH or not np.array_equal(rounded.clip(0, top), levels):
+            return None
         fits_words = bool(np.abs(at_ends + zero).max() < np.iinfo(I16).max)
         addend += _MIDDLE + zero
         if not np.array_equal(addend.astype(F32), addend):  # as with a slope of 2 or more
