@@ -77,13 +77,14 @@ def test_code_is_compiled_once_whatever_the_weights_and_the_names_are():
 
 
 def test_weights_are_packed_once_for_all_shapes_and_operators():
-    graph, weights = GraphBuilder(), constant(np.full((300, 300), 1, "f"))
+    weight = 2049  # which float16 cannot hold, or a single row would have its own narrow copy
+    graph, weights = GraphBuilder(), constant(np.full((300, 300), weight, "f"))
     x = graph.input(tensor((1, 300), signature=(-1, 300)))
     products = [
         graph.operator("FULLY_CONNECTED", [x, weights, None], tensor((1, 300))) for _ in range(3)
     ]
     model = saved(graph.model(*products))
-    assert [work(model, x=X.repeat(rows, 0))[1] for rows in (1, 50, 7)] == [1, 0, 0]
+    assert [work(model, weight, X.repeat(rows, 0))[1] for rows in (1, 50, 7)] == [1, 0, 0]
 
 
 def test_a_model_that_is_changed_in_place_is_not_mistaken(tmp_path):
