@@ -60,6 +60,7 @@ class Kernel(Builder):
         self.tasks = 1  # into how many shares the work can be split
         self.half: Half | None = None  # the format of its products' factors, if they have 16 bits
         self._is_unshared = False
+        self.turns = 1  # how often a step runs the Op that is being emitted
         self._finishers: list[Callable[[], None]] = []
         self._pointers: dict[Buffer, Pointer] = {}
         self._tables: dict[Hashable, Pointer] = {}
@@ -214,8 +215,10 @@ class Kernel(Builder):
     def repeated(self, times: int) -> Iterator[None]:
         """Around Ops in a loop of so many turns. One thread does all the work of a turn."""
         before, was_unshared, self._is_unshared = self.cycles, self._is_unshared, True
+        outer_turns, self.turns = self.turns, self.turns * times
         yield
         self.cycles, self._is_unshared = before + (self.cycles - before) * times, was_unshared
+        self.turns = outer_turns
 
     def alias(self, buffer: Buffer, pointer: Pointer) -> None:
         """From here on, the buffer lies there."""

@@ -39,6 +39,7 @@ if TYPE_CHECKING:
 _LARGEST_BYTE_PRODUCT = 255 * 255  # of an input and a weight, each less its zero point
 _LEAST_LANES_TO_SPLAT = 8  # With fewer, Arm's extra instruction for the address would cost more.
 _RESULTS_PER_MODE_CHANGE = 1024  # Fewer do not pay for setting and restoring the rounding mode.
+_MANY_CHANNELS, _PIXELS_PER_SEARCH = 512, 64
 
 
 class ChannelTable:
@@ -148,6 +149,13 @@ def _may_round_toward_zero(k: Kernel, op: Writer) -> bool:
     return k.isa.rescales_in_floats and is_large and not needs_usual_mode
 
 
+def _may_search_for_fma(k: Kernel, op: Writer, channels: int) -> bool:
+    """The search delays a first run for each channel, and only many pixels repay that."""
+    pixels = k.turns * math.prod(capacities(op.shape)) // channels
+    is_repaid = channels < _MANY_CHANNELS or pixels >= _PIXELS_PER_SEARCH
+    return k.isa.rescales_in_floats and is_repaid
+
+
 @dataclass(frozen=True, eq=False)
 class Accumulation:
     """How sums of stored inputs times weights start, and the epilogue that makes them results.
@@ -227,9 +235,10 @@ class Accumulation:
             return
         stage = self.arithmetic.stage
         sum_range = functools.cache(self.sum_range)
+        may_search = _may_search_for_fma(k, op, stage.rescale.multiplier.size)
         if k.isa.rescales_to_top_byte:
             yield replace(self, shortcut=TopByteRescale.of(stage, sum_range))
-        elif k.isa.rescales_in_floats and (fma := FmaRescale.of(stage, *sum_range())):
+        elif may_search and (fma := FmaRescale.of(stage, *sum_range())):
             starts = np.resize(self.initial, max(self.initial.size, fma.start.size))
             yield replace(self, initial=starts + fma.start, shortcut=fma)
         elif _may_round_toward_zero(k, op) and (floats := FloatRescale.of(stage, *sum_range())):
