@@ -7,7 +7,7 @@ import qrt
 from qrt.compiler.passes import chaining
 from tests.compiler.harness import assert_native, kinds_of_steps
 from tests.compiler.networks import ACTIVATIONS, Network
-from tests.kit import random_inputs
+from tests.kit import GraphBuilder, constant, model_of, random_inputs, tensor
 from tests.kit.platforms import needs_jit
 
 pytestmark = needs_jit
@@ -107,3 +107,21 @@ def test_only_tensors_that_outgrow_the_cache_are_chained():
     inputs = random_inputs(model)
     alone, shared = (qrt.Executor(model, threads=n).run(*inputs)[0] for n in (1, 3))
     np.testing.assert_array_equal(alone, shared)
+
+
+@pytest.mark.parametrize("type", ["int8", "float32"])
+def test_a_chain_in_a_loop(bands_of, type):
+    bands_of(2)
+    net, main, condition = Network(type), GraphBuilder(), GraphBuilder()
+    image, count = net.fresh((2, 7, 8, 8)), tensor((), "int32")
+    x, turn = net.graph.input(image), net.graph.input(count)
+    y = net.graph.operator("ADD", [x, block(net, x)], image)
+    body = net.graph.build(y, net.graph.operator("ADD", [turn, constant(np.int32(1))], count))
+    _, turn = condition.input(image), condition.input(count)
+    goes_on = condition.operator("LESS", [turn, constant(np.int32(3))], tensor((), "bool"))
+    operands = [main.input(image), constant(np.int32(0))]
+    callees = {"cond_subgraph_index": 1, "body_subgraph_index": 2}
+    result, _ = main.operator("WHILE", operands, [image, count], **callees)
+    model = model_of(main.build(result), condition.build(goes_on), body)
+    assert products_of(model) == ["Bands"]
+    assert_native(model, tolerance=1e-4)
