@@ -65,8 +65,8 @@ class Driver:
                         self._workers[part] = _Worker(part, self._work)
                     except RuntimeError:  # The system has no more threads: the others do its part.
                         continue
+                self._workers[part].wake()  # first, since Ctrl-C may come in between
                 self._serving.add(part)
-                self._workers[part].wake()
             self._awake = threads
 
     def _work(self, part: int) -> None:
@@ -75,7 +75,6 @@ class Driver:
             self._serve(self.board, part)
             with self._lock:
                 if not self._board[BOARD_CONTEXT]:
-                    self._workers[part].allow_all_cores()
                     self._serving.discard(part)
                     self._awake = min(self._awake, part)
                     return
@@ -85,30 +84,28 @@ class _Worker(threading.Thread):
     """It does its work once each time that it is woken."""
 
     def __init__(self, part: int, work: Callable[[int], None]) -> None:
+        import queue  # A run on one thread starts without it.
+
         super().__init__(name=f"qrt-{part}", daemon=True)
-        self._part, self._work, self._alarm = part, work, threading.Lock()
-        self._all_cores: set[int] = set()  # while it is kept off one of them
-        self._alarm.acquire()
+        self._part, self._work, self._alarms = part, work, queue.SimpleQueue[bool]()
         self.start()
 
     def run(self) -> None:
-        while self._alarm.acquire():
+        while self._alarms.get():
             self._work(self._part)
 
     def wake(self) -> None:
-        """On another core. Linux tends to choose the caller's, above all in a virtual machine."""
-        if sys.platform == "linux" and self.native_id:
-            with contextlib.suppress(OSError):  # It has no other core, or may not choose.
-                cores = os.sched_getaffinity(self.native_id)
-                os.sched_setaffinity(self.native_id, cores - {_c_library().sched_getcpu()})
-                self._all_cores = cores
-        self._alarm.release()
+        """On another core. Linux tends to choose the caller's, above all in a virtual machine.
 
-    def allow_all_cores(self) -> None:
-        cores, self._all_cores = self._all_cores, set()
-        if sys.platform == "linux" and self.native_id and cores:
-            with contextlib.suppress(OSError):  # The process has lost them since.
-                os.sched_setaffinity(self.native_id, cores)
+        The cores are those that the caller or the main thread may use now, so a worker follows
+        when the process is confined.
+        """
+        is_apart = self.native_id != threading.get_native_id()  # which a green thread is not
+        if sys.platform == "linux" and self.native_id and is_apart:
+            with contextlib.suppress(OSError):  # It may not choose.
+                cores = os.sched_getaffinity(0) | os.sched_getaffinity(os.getpid())
+                os.sched_setaffinity(self.native_id, cores - {_c_library().sched_getcpu()} or cores)
+        self._alarms.put(True)
 
 
 _drivers: dict[bytes, Driver] = {}  # `setdefault` is atomic, so racing threads need no lock

@@ -57,13 +57,18 @@ def test_idle_workers_park(case):
 
 
 @pytest.mark.skipif(sys.platform != "linux" or usable_cores() < 2, reason="needs Linux and 2 cores")
-def test_a_worker_is_woken_off_one_core_and_then_gets_it_back():
+def test_a_worker_is_woken_off_one_core_and_follows_a_confined_process():
     cores, seen = os.sched_getaffinity(0), queue.Queue()
     worker = driver._Worker(99, lambda part: seen.put(os.sched_getaffinity(0)))
-    worker.wake()
-    assert len(cores - seen.get(timeout=60)) == 1
-    worker.allow_all_cores()
-    assert os.sched_getaffinity(worker.native_id) == cores
+    try:
+        for allowed in cores, {min(cores)}, {max(cores)}, cores:
+            os.sched_setaffinity(0, allowed)
+            worker.wake()
+            own = seen.get(timeout=60)
+            assert own <= allowed == os.sched_getaffinity(0)
+            assert len(own) == max(len(allowed) - 1, 1)
+    finally:
+        os.sched_setaffinity(0, cores)
 
 
 def test_a_worker_stays_for_a_run_that_began_as_it_left():
