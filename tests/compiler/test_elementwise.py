@@ -127,3 +127,9 @@ def test_floats_between_int16_tensors_are_exact(name):
     assert_native(
         net.model(net.computed("QUANTIZE", [curved], shape)), np.arange(2**16).astype("i2")
     )
+
+
+def test_a_sum_without_an_activation_changes_only_its_infinities():
+    x = np.resize(np.float32([np.inf, -np.inf, np.nan, 1, -0.0, 1e-42, -3e38, 2.5, 0]), 99)
+    model = one_operator("ADD", [tensor(x.shape)] * 2, [tensor(x.shape)])
+    assert_native(model, x, x, tolerance=0)

@@ -24,6 +24,8 @@ from qrt.compiler.targets.portable import (
 _SHUFFLE_BYTES = 16  # vpshufb looks up this many entries
 _NIBBLE_TERMS = 32  # Two int16 hold 16 products each, of up to 15 * 128.
 _MXCSR_TOWARD_ZERO = 0b11 << 13  # the rounding control field
+_CURRENT_ROUNDING = 4  # as an intrinsic's operand
+_INFINITIES_TO_FINITE = 0x00EF0000  # vfixupimmps has a digit for each class of float. 0 keeps it.
 
 
 @functools.cache
@@ -164,6 +166,21 @@ class Avx2(Portable):
 
         return by_register(register, self.vector_bytes, indices.view(U8))
 
+    def transpose(self, rows: list[Value]) -> list[Value]:
+        """32-bit lanes move within 128 bits, and then as blocks of those, in one shuffle each."""
+        size, rows = len(rows), list(rows)
+        if (size, rows[0].dtype.itemsize) != (self.lanes, 4):
+            return super().transpose(rows)
+        blocks = np.arange(2 * size).reshape(-1, 4)  # of a pair of rows
+        zipped = np.stack(np.split(blocks, 2), axis=-1)
+        within, across = (zipped[:, :2], zipped[:, 2:]), (blocks[::2], blocks[1::2])
+        for distance in (2, 1, 4, 8)[: size.bit_length() - 1]:
+            picks = [x.ravel().tolist() for x in (within if distance < 4 else across)]
+            for at in (n for n in range(size) if not n & distance):
+                a, b = rows[at], rows[at + distance]
+                rows[at], rows[at + distance] = (a.shuffle(x, b) for x in picks)
+        return rows
+
     def settle(self, values: Sequence[Value]) -> None:
         """Empty inline assembly that reads the values. LLVM moves no load across it."""
         settle_in_registers("v", values)
@@ -206,6 +223,19 @@ class Avx512(Avx2):
     registers = 32
     weight_cache_bytes = Portable.weight_cache_bytes
     permutes_floats = True
+
+    def clamp_floats(self, x: Value, low: float, high: float) -> Value:
+        """Without an activation only the infinities change, which takes one instruction."""
+
+        def finite(x: Value) -> Value:
+            constant = x.code.constant
+            responses, no_faults = constant(_INFINITIES_TO_FINITE, I32, x.lanes), constant(0, I32)
+            unmasked = constant(-1, I16), constant(_CURRENT_ROUNDING, I32)
+            return self._call("mask.fixupimm.ps", F32, x, x, responses, no_faults, *unmasked)
+
+        if -low == high == float(np.finfo(F32).max) and x.lanes >= self.lanes:
+            return by_register(finite, self.lanes, x)
+        return super().clamp_floats(x, low, high)
 
     def permute_floats(self, table: Value, indices: Value) -> Value:
         return by_register(lambda x: self._call("permvar.sf", F32, table, x), self.lanes, indices)
