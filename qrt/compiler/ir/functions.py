@@ -33,13 +33,14 @@ _LOG2_NEGLIGIBLE_WEIGHT = -64
 _EXP_OVERFLOWS = 89  # e^x is infinite above this
 _EXP_DWARFS_ONE = 20  # in float32, e^20 + 1 is e^20, and e^-20 - 1 is -1
 _NORMAL_TAIL_VANISHES = 6  # standard deviations, past which the tail is below 1e-9
-_TAIL_PIECES_PER_UNIT, _TAIL_DEGREE = 2.375, 5  # The last of 16 pieces starts past that.
+_TAIL_PIECES_PER_UNIT, _TAIL_DEGREE = 2, 5
 _GELU_CUBIC = 0.044715  # from the definition of GELU's tanh approximation
 _ATANH_TERMS = {F32: 5, F64: 12}  # enough for the type, with |z| < 0.172
 
 # Polynomial coefficients, highest power first.
 _EXPM1_TAIL = (0.00139466522, 0.00836658079, 0.0416662798, 0.16666543, 0.5)  # (e^r - 1 - r) / r^2
 _EXP2 = (0.00132764717, 0.00967554154, 0.0555071328, 0.240221197, 0.693146967, 1.0)  # 2^r
+_NARROW_EXP2 = (0.240226507, 0.693187833, 1.0)  # within 5e-7, for |r| up to 1/32
 _COARSE_EXP2 = (0.238428936, 0.703448006, 1.00044314)  # within 0.18%
 _LOG2_NORMAL_TAIL = (  # log2 of the normal distribution's tail beyond a, for a up to 6
     *(2.50356898e-05, -0.0006991776, 0.00785384568, -0.0530703826),
@@ -92,6 +93,21 @@ def _nearest_power_of_two(x: Value, factor: float, halvings: int = 0) -> tuple[V
     return rounder - rounded, (rounded.view(I32) << _MANTISSA_BITS).view(F32)
 
 
+def _nearest_tabled_power(x: Value, factor: float) -> tuple[Value, Value]:
+    """(-n, 2^n) for the multiple n of 1 / lanes that is nearest to x * factor.
+
+    The shift that takes n's whole part to the exponent brings its fraction along, so the table of
+    the fractions' powers has that subtracted.
+    """
+    k = _kernel_of(x)
+    steps = np.arange(k.isa.lanes, dtype=I32)
+    shift, rounder = _MANTISSA_BITS - int(math.log2(len(steps))), _ROUNDER / len(steps)
+    table = np.exp2(steps / len(steps)).astype(F32).view(I32) - (steps << shift)
+    rounded = x.multiply_add(factor, rounder)
+    fraction = k.isa.permute_floats(k.constant(table.view(F32), F32), rounded.view(I32))
+    return rounder - rounded, (fraction.view(I32) + (rounded.view(I32) << shift)).view(F32)
+
+
 def _exp_parts(x: Value, halvings: int = 0) -> tuple[Value, Value]:
     """With x = n ln 2 + r, this gives (2^(n - halvings), e^r - 1)."""
     minus_n, scale = _nearest_power_of_two(x, math.log2(math.e), halvings)
@@ -112,8 +128,10 @@ def attention_weight(x: Value, beta: float, *, coarse: bool = False) -> Value:
     A `coarse` one is only as accurate as a bfloat16.
     """
     factor = beta * math.log2(math.e)
-    minus_n, scale = _nearest_power_of_two(x, factor)
-    weight = polynomial(x.multiply_add(factor, minus_n), _COARSE_EXP2 if coarse else _EXP2) * scale
+    is_tabled = _kernel_of(x).isa.permutes_floats and not coarse
+    minus_n, scale = (_nearest_tabled_power if is_tabled else _nearest_power_of_two)(x, factor)
+    series = _NARROW_EXP2 if is_tabled else _COARSE_EXP2 if coarse else _EXP2
+    weight = polynomial(x.multiply_add(factor, minus_n), series) * scale
     return (x < _LOG2_NEGLIGIBLE_WEIGHT / factor).select(0, weight)
 
 
@@ -159,19 +177,21 @@ def gelu_erf(x: Value) -> Value:
 def _normal_tail_pieces(count: int) -> np.ndarray:
     """P(X > a) for `_in_pieces`, through Chebyshev's nodes. In the last piece it has vanished."""
     nodes = np.cos(np.linspace(0, np.pi, 2 * _TAIL_DEGREE + 3)[1::2]) / 2
-    places = np.add.outer(nodes, np.arange(count)) / _TAIL_PIECES_PER_UNIT
+    nodes /= _TAIL_PIECES_PER_UNIT
+    places = np.add.outer(nodes, np.arange(count) / _TAIL_PIECES_PER_UNIT)
     tails = np.vectorize(math.erfc)(places / math.sqrt(2)) / 2
     tails[:, -1] = 0
     return np.polyfit(nodes, tails, _TAIL_DEGREE).astype(F32)
 
 
-def _in_pieces(x: Value, per_unit: float, coefficients: np.ndarray) -> Value:
-    """Piece n is a polynomial in x * per_unit - n, where that is at most a half.
+def _in_pieces(x: Value, per_unit: int, coefficients: np.ndarray) -> Value:
+    """Piece n is a polynomial in x - n / per_unit, for the nearest n. `per_unit` is a power of two.
 
     `coefficients` is [power, piece], with the highest power first and a piece for each lane.
     """
-    k, rounded = _kernel_of(x), x.multiply_add(per_unit, _ROUNDER)
-    within = x.multiply_add(per_unit, _ROUNDER - rounded)
+    k, rounder = _kernel_of(x), _ROUNDER / per_unit
+    rounded = x + rounder
+    within = x - (rounded - rounder)
     terms = (k.isa.permute_floats(k.constant(row, F32), rounded.view(I32)) for row in coefficients)
     return functools.reduce(lambda total, term: total.multiply_add(within, term), terms)
 
