@@ -6,7 +6,8 @@ import pytest
 import qrt
 from tests.backend_cpu.nn.test_convolution import conv, depthwise, transposed
 from tests.backend_cpu.nn.test_matmul import dense, matmul
-from tests.compiler.harness import assert_native
+from tests.compiler.harness import assert_native, assert_native_on
+from tests.compiler.networks import Network
 from tests.kit import assert_same, random_inputs
 from tests.kit.products import KINDS
 
@@ -44,3 +45,23 @@ def test_the_range_of_a_large_image_reaches_its_last_value(shape, last):
     (x,) = random_inputs(model)
     x[0, -1, -1, -1] = last
     assert_native(model, x)
+
+
+def gated(shape, units):
+    net = Network("hybrid")
+    x = net.input(*shape)
+    hidden = net.dense(x, units, fused_activation_function="RELU_N1_TO_1")
+    return net.model(net.elementwise("MUL", net.elementwise("GELU", hidden), net.constant(units)))
+
+
+@pytest.mark.parametrize(
+    ("shape", "units"), [((2, 37, 128), 128), ((131, 300), 48), ((33, 512), 16), ((40, 128), 70)]
+)
+def test_a_long_epilogue_reaches_every_tile(shape, units):
+    assert_native(gated(shape, units))
+
+
+def test_a_long_epilogue_reaches_every_tile_of_a_changing_number_of_rows():
+    rng = np.random.default_rng(0)
+    runs = [[rng.standard_normal((1, n, 128), np.float32)] for n in (40, 41, 64, 1, 3, 5, 33)]
+    assert_native_on(gated((1, 40, 128), 64), runs)

@@ -10,7 +10,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -27,6 +27,7 @@ from qrt.compiler.ir.values import F32, I8, I16, I32, Index, Pointer, Value, con
 from qrt.compiler.kernels.elementwise import Writer, write_registers
 from qrt.compiler.kernels.hybrid_packing import PackPanels, PanelLayout, hybrid_dot
 from qrt.compiler.kernels.hybrid_tiles import CHAINS, choose_tile
+from qrt.compiler.kernels.late_epilogue import SPARE_REGISTERS, LateEpilogue
 from qrt.compiler.kernels.microkernel import moved
 from qrt.compiler.kernels.prefetch import Prefetch, prefetch_tile
 from qrt.compiler.memory.views import Buffer, View, ceil_div
@@ -39,6 +40,9 @@ _MOST_UNROLLED_TERMS = 32
 _MOST_UNROLLED_DOTS = 96  # Beyond that, unrolling only makes more code to compile.
 _TASKS_PER_THREAD = 4  # so that uneven shares matter little
 
+# For a late epilogue. A shorter loop has too few iterations, and beside a longer one it is cheap.
+_LATE_DEPTHS, _LEAST_LATE_ROWS = range(128, 513), 32
+
 # The processor's own prefetcher stops at each page, so a stream needs hints this many bytes ahead.
 _PREFETCH_DISTANCE = 2048
 _MEMORY_BYTES_PER_CYCLE = 8
@@ -47,6 +51,9 @@ _MEMORY_BYTES_PER_CYCLE = 8
 # bits is converted by one subtraction.
 _BIAS, _LARGEST_BIASED = 1.5 * 2**23, 2**22
 _BIAS_BITS = int(np.float32(_BIAS).view(I32))
+
+_SideWork = Callable[[Index], None]
+"""Emits one iteration's share of what a tile's loop does for other tiles."""
 
 
 class QuantizedRows(NamedTuple):
@@ -108,21 +115,36 @@ class _Emitter:
         self.k, self.op, self.layout, self.lanes = k, op, layout, layout.lanes
         self.panels, self.dot = panels, dot
         *self.batch, self.rows, _ = op.shape
-        self.tile = tile = choose_tile(k.isa, dot, layout, capacity(self.rows))
+        self.scales_blocks = bool(op.arithmetic.scaled_block_size)
+        spare = SPARE_REGISTERS if self._gains_by_late_epilogue() else 0
+        self.tile = tile = choose_tile(k.isa, dot, layout, capacity(self.rows), spare)
         self.width, self.tile_bytes = tile.panels * self.lanes, tile.panels * layout.panel_bytes
         self.band = self._tiles_per_band()
 
-        self.scales_blocks = bool(op.arithmetic.scaled_block_size)
         self.block_size = op.arithmetic.scaled_block_size or layout.padded_depth
         self.run = math.gcd(self.block_size, dot.word_terms)
         self.unroll = math.gcd(self.run, _MOST_UNROLLED_TERMS) // layout.terms_per_load  # loads
         dots_per_load = tile.rows * tile.panels * layout.dots_per_load
         while self.unroll > 1 and self.unroll * dots_per_load > _MOST_UNROLLED_DOTS:
             self.unroll //= 2
+        self.iterations = layout.padded_depth // (self.unroll * layout.terms_per_load)
         largest_sum = self.block_size * INT8_SPAN * 2 ** (op.arithmetic.weight_bits - 1)
         is_biased = k.isa.converts_slowly and largest_sum < _LARGEST_BIASED
         self.zero = _BIAS_BITS if is_biased else 0  # what the sums start from
         self.totals = k.scratch(F32 if self.scales_blocks else I32, tile.rows * self.width)
+        self.late = None
+        if spare and layout.channels % self.width == 0:
+            late = LateEpilogue(k, op, tile.rows, tile.panels)
+            self.late = late if late.turns <= self.iterations else None
+
+    def _gains_by_late_epilogue(self) -> bool:
+        """Only plain dot products, on x86 with 32 registers, leave units and registers free."""
+        isa, layout, op = self.k.isa, self.layout, self.op
+        has_room = isa.blends_beside_dots and isa.registers > 2 * SPARE_REGISTERS
+        is_plain = not (self.dot.temporaries or layout.has_fields or self.scales_blocks)
+        is_long = expressions.chains(isa, op.expression) > 1
+        is_suited = layout.depth in _LATE_DEPTHS and capacity(self.rows) >= _LEAST_LATE_ROWS
+        return has_room and is_plain and is_long and is_suited
 
     def _tiles_per_band(self) -> int:
         """A band of rows stays in cache while all the weights pass. Threads each need a task.
@@ -152,8 +174,11 @@ class _Emitter:
         for *batch, band, column in k.share(*grid, cycles=cycles):
             first = band * self.band
             last = minimum(first + self.band, k.index(tiles))
+            if self.late:
+                self._emit_overlapped(self.late, batch, first, last, column)
+                continue
             for at in k.range(first, last) if self.band > 1 else [first]:
-                corner = [*batch, start_within(at * tile.rows, tile.rows, self.rows)]
+                corner = self._corner(batch, at)
                 turn = at - first if self.band > 1 else 0
                 if not (whole and rest):
                     self._emit_tile(corner, column, rest or self.width, turn)
@@ -163,17 +188,55 @@ class _Emitter:
                     with k.when(condition):
                         self._emit_tile(corner, column, channels, turn)
 
+    def _corner(self, batch: list[Index], tile: Index) -> list[Index]:
+        return [*batch, start_within(tile * self.tile.rows, self.tile.rows, self.rows)]
+
     def _emit_tile(self, corner: list[Index], column: Index, channels: int, turn: Index) -> None:
-        """`turn` is its place in the band, which decides what part of the weights it prefetches."""
+        results = self._results(corner, column, channels, self._prefetching(column, turn))
+        pieces = (
+            [Piece(0, min(self.lanes, channels - start), (row, start))]
+            for row in range(self.tile.rows)
+            for start in range(0, channels, self.lanes)
+        )
+        tile = Tile(self.k, [*corner, column * self.width])
+        write_registers(tile, self.op, zip(results, pieces), self._clamp)
+
+    def _emit_overlapped(
+        self, late: LateEpilogue, batch: list[Index], first: Index, last: Index, column: Index
+    ) -> None:
+        """A band's tiles, each of which is written while the next one is summed."""
+        k, left = self.k, column * self.width
+
+        def side_work(at: Index, iteration: Index) -> None:
+            self._prefetching(column, at - first)(iteration)
+            earlier_tiles, turn = k.alike(at - first, iteration)
+            with k.when((earlier_tiles > 0) & (turn < late.turns)):
+                late.write([*self._corner(batch, at - 1), left], iteration)
+
+        for at in k.range(first, last):
+            beside = functools.partial(side_work, at)
+            results = self._results(self._corner(batch, at), column, self.width, beside)
+            late.hold(map(self._clamp, results))
+        for turn in k.range(0, late.turns):
+            late.write([*self._corner(batch, last - 1), left], turn)
+
+    def _prefetching(self, column: Index, turn: Index) -> _SideWork:
+        """`turn` is a tile's place in the band, which decides its part of the next weights."""
+        first = self.k.at(self.panels, [column * self.tile.panels])
+        is_one_stream = self.band == 1 and self.tile.panels == 1
+        ahead = first + (_PREFETCH_DISTANCE if is_one_stream else self.tile_bytes)
+        prefetch = Prefetch.share(ahead, self.tile_bytes, turn, self.band)
+        return lambda iteration: prefetch.emit(self.k, iteration, self.iterations)
+
+    def _results(
+        self, corner: list[Index], column: Index, channels: int, beside: _SideWork
+    ) -> list[Value]:
+        """Of a tile, yet to be clamped."""
         k, op, layout, lanes = self.k, self.op, self.layout, self.lanes
         first, starts = k.at(self.panels, [column * self.tile.panels]), range(0, channels, lanes)
         panels = [first + at * layout.panel_bytes for at in range(len(starts))]
-        is_one_stream = self.band == 1 and self.tile.panels == 1
-        ahead = first + (_PREFETCH_DISTANCE if is_one_stream else self.tile_bytes)
         prefetch_tile(k, op.views(), [*corner, column * self.width], self.tile.rows, channels)
-        sums = self._accumulate(
-            corner, panels, Prefetch.share(ahead, self.tile_bytes, turn, self.band)
-        )
+        sums = self._accumulate(corner, panels, beside)
 
         # The scales that did not change along the depth have been left for now.
         row_scales = [] if op.arithmetic.input_block_size else self._rows(op.source.scales, corner)
@@ -184,12 +247,11 @@ class _Emitter:
             scales = [] if layout.block_size else [self._scales(panel, 0)]
             scales += [at.load() for at in row_scales[row : row + 1]]
             bias = k.at(op.bias, [channel + start]).load(lanes) if op.bias else None
-            result = _scaled(self._as_floats(total), scales, bias)
-            results.append((result, [Piece(0, min(lanes, channels - start), (row, start))]))
-        clamp = functools.partial(
-            k.isa.clamp_floats, low=op.arithmetic.low, high=op.arithmetic.high
-        )
-        write_registers(Tile(k, [*corner, channel]), op, results, clamp)
+            results.append(_scaled(self._as_floats(total), scales, bias))
+        return results
+
+    def _clamp(self, x: Value) -> Value:
+        return self.k.isa.clamp_floats(x, self.op.arithmetic.low, self.op.arithmetic.high)
 
     def _rows(self, view: View, corner: list[Index]) -> list[Pointer]:
         first = self.k.at(view, corner)
@@ -232,14 +294,14 @@ class _Emitter:
         return [total + terms[at * len(terms) // len(sums)] for at, total in enumerate(sums)]
 
     def _accumulate(
-        self, corner: list[Index], panels: list[Pointer], prefetch: Prefetch
+        self, corner: list[Index], panels: list[Pointer], beside: _SideWork
     ) -> list[Value]:
         k, dot, lanes, depth = self.k, self.dot, self.lanes, self.layout.padded_depth
         rows, initial = self._rows(self.op.source.levels, corner), self._initial(corner, panels)
         if not self.scales_blocks:
             initial = self._corrected(initial, corner, 0)
             if not dot.word_terms:
-                return self._sum_run(initial, 0, rows, panels, prefetch)
+                return self._sum_run(initial, 0, rows, panels, beside)
         totals = [self.totals + at * lanes for at in range(len(initial))]
         for place, total in zip(totals, initial):
             place.store(total)
@@ -248,7 +310,7 @@ class _Emitter:
             sums = [k.constant(self.zero, I32, lanes)] * len(totals)
             if not dot.word_terms:
                 sums = self._corrected(sums, corner, block)
-            sums = self._sum_run(sums, run, rows, panels, prefetch)
+            sums = self._sum_run(sums, run, rows, panels, beside)
             if not self.scales_blocks:
                 for place, words in zip(totals, sums):
                     place.store(place.load(lanes) + k.isa.add_words(words))
@@ -284,7 +346,7 @@ class _Emitter:
         run: Index,
         rows: list[Pointer],
         panels: list[Pointer],
-        prefetch: Prefetch,
+        beside: _SideWork,
     ) -> list[Value]:
         """Short runs overlap in the processor. A long one takes turns among several sums."""
         k, layout, dot = self.k, self.layout, self.dot
@@ -296,7 +358,7 @@ class _Emitter:
         sums += [k.constant(0, I32, sums[0].lanes)] * (count * (chains - 1))
         for iteration in k.range(0, iterations, 1, sums):
             number = run * iterations + iteration
-            prefetch.emit(k, number, layout.padded_depth // terms)
+            beside(number)
             groups = dot.together(moved(rows, number * terms))
             inputs = [_broadcasts(k.isa, dot, group, terms) for group in groups]
             weights = moved(panels, number * (self.unroll * layout.load_bytes) + layout.weights_at)

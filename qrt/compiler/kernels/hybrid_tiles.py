@@ -25,8 +25,8 @@ class HybridTile(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def choose_tile(isa: Isa, dot: Dot, layout: PanelLayout, rows: int) -> HybridTile:
-    """The one that covers the result in the fewest cycles, with all its sums in registers."""
+def choose_tile(isa: Isa, dot: Dot, layout: PanelLayout, rows: int, spare: int) -> HybridTile:
+    """The one that covers the result in the fewest cycles, and leaves `spare` registers free."""
     # One panel is one stream. But Arm's have four channels, too few to repay a load of inputs.
     is_one_panel = rows <= _MOST_STREAMING_ROWS and not dot.by_element
     most_panels = 1 if is_one_panel else min(_MOST_PANELS, layout.panels)
@@ -35,7 +35,7 @@ def choose_tile(isa: Isa, dot: Dot, layout: PanelLayout, rows: int) -> HybridTil
         range(1, min(rows, _MOST_ROWS) + 1), range(1, most_panels + 1)
     ):
         filled = height + -height % dot.pixels
-        if _registers(dot, layout, filled, panels) > isa.registers:
+        if _registers(dot, layout, filled, panels) + spare > isa.registers:
             continue
         tile = HybridTile(height, panels, _cycles(isa, dot, layout, filled, panels))
         count = ceil_div(rows, height) * ceil_div(layout.panels, panels)
