@@ -76,7 +76,7 @@ linker.usable_cores = lambda: 2
 check()
 (shared,) = driver._drivers.values()
 def watch():
-    while not shared._board[BOARD_LINE] & 1:
+    while not shared._board[2 * BOARD_LINE] & 1:  # the first worker has taken its row
         pass
 (watcher := threading.Thread(target=watch, daemon=True)).start()
 for _ in range(500):
