@@ -64,6 +64,7 @@ def test_groups_batches_of_matrices_and_residual_sums(core):
         net.elementwise("ADD", x, net.conv(x, 6, 3, groups=2)),
         net.matmul(net.input(2, 3, 9), net.constant(2, 9, 5)),
         net.matmul(net.input(2, 3, 9), net.input(2, 9, 5)),
+        net.matmul(net.input(2, 7, 5), net.input(2, 5, 17)),  # rows shorter than a register
     ]
     assert_exports(net.model(*outputs), core)
 

@@ -187,8 +187,9 @@ class MatmulEmitter:
         """Each patch's sum times the weights' excess."""
         k, op = self.k, self.op
         share = max(next_power_of_two(capacity(op.run)), I32.itemsize)
-        # Pixels can share a register only if each lane's terms adjoin.
-        may_share = k.isa.byte_dot.halves == 1 and not is_live([op.run])
+        # Pixels can share a register only if each lane sums the bytes that lie in it.
+        dot = k.isa.byte_dot
+        may_share = dot.depth == I32.itemsize and dot.halves == 1 and not is_live([op.run])
         per_register = max(k.isa.vector_bytes // share, 1) if may_share else 1
         sums = self._short_sums(corner, share) if per_register > 1 else self._long_sums(patches)
         scratch = k.scratch(I32, len(patches) + self.lanes)
