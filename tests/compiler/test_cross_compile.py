@@ -5,6 +5,7 @@ A wrong intrinsic, or an operation that LLVM turns into a call to the C library,
 
 import functools
 
+import numpy as np
 import pytest
 
 import qrt
@@ -17,7 +18,7 @@ from qrt.optimize.training.trace import Trace
 from tests.compiler.layouts import assert_compiles, random_sample
 from tests.compiler.networks import Network
 from tests.compiler.sized_operators import FAMILIES
-from tests.kit import tensor
+from tests.kit import GraphBuilder, constant, tensor
 from tests.kit.examples import examples
 from tests.kit.planning import AVAILABLE, UNDER_PYTHON, compiled, distinct
 
@@ -97,3 +98,15 @@ def test_a_plan_past_32_bit_addresses_is_refused():
     compiled(model, INSTRUCTION_SETS["neon"])
     with pytest.raises(qrt.LimitError, match="32-bit addresses"):
         compiled(model, INSTRUCTION_SETS["armv7"])
+
+
+def test_llvm_finishes_a_lookup_that_is_stored_in_pairs_of_bytes():
+    graph, shape = GraphBuilder(), (70, 5, 16, 2)
+    x = graph.input(tensor((70, 5, 1, 1), "uint8", 0.1, 128))
+    x = graph.operator(
+        "BROADCAST_TO", [x, constant(np.int32(shape))], tensor(shape, "uint8", 0.1, 128)
+    )
+    x = graph.operator("HARD_SWISH", [x], tensor(shape, "uint8", 0.1, 128))
+    joined = tensor((70, 5, 16, 4), "uint8", 0.1, 128)
+    model = graph.model(graph.operator("CONCATENATION", [x, x], joined, axis=3))
+    assert not compiled(model, INSTRUCTION_SETS["avx512vnni"]).manifest.numpy_steps

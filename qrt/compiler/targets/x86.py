@@ -18,6 +18,7 @@ from qrt.compiler.targets.portable import (
     Dot,
     Portable,
     by_register,
+    pinned_in_register,
     settle_in_registers,
 )
 
@@ -162,7 +163,8 @@ class Avx2(Portable):
                 entries = (table + row).load(_SHUFFLE_BYTES).shuffle(repeated)
                 picks = (x ^ row).apply("uadd.sat", SIGN_BIT - _SHUFFLE_BYTES)
                 found.append(self._call("pshuf.b", table.dtype, entries, picks))
-            return functools.reduce(operator.or_, found)
+            # LLVM can loop for ever when it merges a later shuffle into these.
+            return pinned_in_register("v", functools.reduce(operator.or_, found))
 
         return by_register(register, self.vector_bytes, indices.view(U8))
 
