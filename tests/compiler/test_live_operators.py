@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import qrt
+from qrt.runtime.executor import plan_for
 from tests.compiler.harness import guard_pages
 from tests.kit import GraphBuilder, assert_same, constant, one_operator, tensor
 
@@ -25,7 +26,7 @@ def assert_one_native_plan(model, inputs_of, tolerance=0):
             inputs = inputs_of(length)
             for got, want in zip(executor.run(*inputs), reference.run(*inputs), strict=True):
                 assert_same(got, want, tolerance, f"length {length}:")
-            plans.append(executor._program(inputs).instance)
+            plans.append(plan_for(executor, inputs, exact=False)[0])
     assert plans[-1] is plans[-2] and not plans[-1].manifest.numpy_steps
 
 

@@ -251,7 +251,9 @@ def test_a_new_head_keeps_the_rest_of_the_metadata(saved, pytestconfig):
     path = pytestconfig.rootpath / "models/digits_float32.tflite"
     trained = load(saved(qrt.Trainer(path, labels=["größer", "kleiner"])))
     before, after = read_metadata(load(path)), read_metadata(trained)
-    assert (after.inputs, after.license) == (before.inputs, before.license)
+    # The model had left its resizing to the default, which the trained one states.
+    assert after.inputs == (replace(before.inputs[0], fit="stretch"),)
+    assert after.license == before.license
     assert dict(after.files) == {"labels.txt": "größer\nkleiner\n".encode()}
     assert trained.signatures["serving_default"].outputs == {"scores": trained.graphs[0].outputs[0]}
 
