@@ -39,6 +39,15 @@ _finishing_class = lock_that_forks_wait_for()
 planning = lock_that_forks_wait_for()
 """Held to import and to plan."""
 
+_has_frozen_objects = False
+
+
+def _program_freezes() -> bool:
+    """Counting frozen objects walks through them all, so a yes is remembered."""
+    global _has_frozen_objects
+    _has_frozen_objects = _has_frozen_objects or gc.get_freeze_count() > 0
+    return _has_frozen_objects
+
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
@@ -48,7 +57,7 @@ def collector_paused() -> Iterator[None]:
     try:
         yield
     finally:
-        if not gc.get_freeze_count():  # A program's own frozen objects must stay so.
+        if not _program_freezes():  # A program's own frozen objects must stay so.
             # This makes them old at once. Otherwise the next collections would search them all.
             gc.freeze()
             gc.unfreeze()

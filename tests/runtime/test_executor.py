@@ -275,3 +275,16 @@ def test_importing_leaves_the_collector_as_it_was(setting):
         assert state() == before
     """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_programs_frozen_objects_are_counted_once():
+    script = """if True:
+        import gc
+        from unittest import mock
+        gc.freeze()
+        with mock.patch("gc.get_freeze_count", wraps=gc.get_freeze_count) as counted:
+            import qrt
+            qrt.cker, qrt.Executor
+        assert counted.call_count == 1
+    """
+    subprocess.run([sys.executable, "-c", script], check=True)
