@@ -1,8 +1,27 @@
 import gc
 import os
 import signal
+from collections import defaultdict
 
 import pytest
+
+from tests.shares import keep_shares
+
+# The default of 700 has the collector search the same young objects over and over.
+gc.set_threshold(50_000)
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--every", type=int, default=1, metavar="N", help="of a test's cases, one in N"
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    by_test = defaultdict(list)
+    for item in items:
+        by_test[item.function].append(item)
+    keep_shares(config, items, [(cases, 0) for cases in by_test.values()], config.option.every)
 
 
 def pytest_collection_finish():

@@ -76,10 +76,10 @@ def test_kernels_compile(isa):
 
 
 @for_other_processors
+@pytest.mark.parametrize("seed", range(2, 6))
 @pytest.mark.parametrize("kind", [make.__name__ for make in FAMILIES])
-def test_random_layouts_compile(isa, kind):
-    for seed in range(2, 5):
-        assert_compiles(random_sample(kind, seed), isa)
+def test_random_layouts_compile(isa, kind, seed):
+    assert_compiles(random_sample(kind, seed), isa)
 
 
 @for_other_processors
