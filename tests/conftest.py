@@ -7,9 +7,6 @@ import pytest
 
 from tests.shares import keep_shares
 
-# The default of 700 has the collector search the same young objects over and over.
-gc.set_threshold(50_000)
-
 
 def pytest_addoption(parser):
     parser.addoption(
