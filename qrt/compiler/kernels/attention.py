@@ -15,9 +15,7 @@ from qrt.compiler.ir import expression as expressions
 from qrt.compiler.ir.expression import Expression
 from qrt.compiler.ir.kernel import Kernel, Op
 from qrt.compiler.ir.tile import Destination
-from qrt.compiler.ir.values import (
-    HALF,
-)
+from qrt.compiler.ir.values import HALF
 from qrt.compiler.kernels.attention_rows import SingleRows
 from qrt.compiler.kernels.attention_strips import HalfStrips, Strips
 from qrt.compiler.kernels.elementwise import Writer

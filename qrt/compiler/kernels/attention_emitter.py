@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -17,7 +17,6 @@ from qrt.compiler.ir.values import (
     Pointer,
     Value,
 )
-from qrt.compiler.kernels.prefetch import Prefetch
 from qrt.compiler.memory.views import View, ceil_div
 from qrt.graph.extents import capacity
 
@@ -27,7 +26,6 @@ if TYPE_CHECKING:
 LOWEST = float(np.finfo(F32).min)  # the first peak: finite, so that -inf less the peak is -inf
 MOST_BROADCASTS = 8  # in a tile, each of which needs a general register for its address
 _INSTRUCTIONS_PER_CYCLE = 2
-_ROWS_AHEAD = 16  # of keys or values, that are prefetched
 
 
 class AttentionEmitter:
@@ -80,20 +78,6 @@ class AttentionEmitter:
 
     def padded(self, size: int) -> int:
         return ceil_div(capacity(size), self.lanes) * self.lanes
-
-
-def prefetch_later_row(k: Kernel, first: Pointer, stride: int, count: int) -> None:
-    """The same elements of a later row. The processor's own prefetcher stops at each page."""
-    Prefetch(first + _ROWS_AHEAD * stride, count).emit(k, 0, 1)
-
-
-def even_pieces(k: Kernel, size: int, most: int) -> Iterator[tuple[Index, int]]:
-    """A loop over a range in pieces of two nearly equal widths, which do not overlap."""
-    count = ceil_div(size, most)
-    width, wider = divmod(size, count)
-    middle = wider * (width + 1)
-    yield from ((start, width + 1) for start in k.range(0, middle, width + 1))
-    yield from ((start, width) for start in k.range(middle, size, width))
 
 
 def as_is(x: Value) -> Value:

@@ -26,9 +26,9 @@ from qrt.compiler.kernels.attention_emitter import (
     MOST_BROADCASTS,
     AttentionEmitter,
     as_is,
-    prefetch_later_row,
 )
 from qrt.compiler.kernels.elementwise import write_registers
+from qrt.compiler.kernels.prefetch import Prefetch
 from qrt.compiler.memory.views import View, ceil_div
 from qrt.graph.extents import capacities, is_live
 
@@ -39,6 +39,7 @@ if TYPE_CHECKING:
 _MOST_REGISTERS, _MOST_FLOATS = 4, 32
 _MOST_SHARING_ROWS = 4
 _OPERAND_REGISTERS = 4  # that single rows leave free of sums
+_ROWS_AHEAD = 16  # of keys or values, that are prefetched
 
 
 class _Product(NamedTuple):
@@ -141,7 +142,7 @@ class SingleRows(AttentionEmitter):
             sums = self.zeros(registers * len(vectors))
             for term in k.range(0, terms, 1, sums):
                 column = matrix + (first + term * stride)
-                prefetch_later_row(k, column, stride, registers * lanes)
+                _prefetch_later_row(k, column, stride, registers * lanes)
                 factors = [(vector + term).load() for vector in vectors]
                 sums[:] = self._added(sums, [column + at for at in offsets], factors)
             for total, (at, own) in zip(sums, itertools.product(offsets, results)):
@@ -158,7 +159,7 @@ class SingleRows(AttentionEmitter):
         def added(sums: list[Value], rows: list[Pointer], at: Index) -> list[Value]:
             factors = [(vector + at).load(lanes) for vector in vectors]
             for row in rows:
-                prefetch_later_row(k, row + at, stride, lanes)
+                _prefetch_later_row(k, row + at, stride, lanes)
             return self._added(sums, [row + at for row in rows], factors)
 
         for first in k.range(0, count, group):
@@ -179,3 +180,8 @@ class SingleRows(AttentionEmitter):
             x, own = place.load(self.lanes).astype(F32), sums[len(added) :]
             added += [x.multiply_add(factor, total) for factor, total in zip(factors, own)]
         return added
+
+
+def _prefetch_later_row(k: Kernel, first: Pointer, stride: int, count: int) -> None:
+    """The same elements of a later row. The processor's own prefetcher stops at each page."""
+    Prefetch(first + _ROWS_AHEAD * stride, count).emit(k, 0, 1)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -26,7 +26,6 @@ from qrt.compiler.kernels.attention_emitter import (
     MOST_BROADCASTS,
     AttentionEmitter,
     as_is,
-    even_pieces,
 )
 from qrt.compiler.kernels.elementwise import write_registers
 from qrt.compiler.kernels.prefetch import Prefetch, outgrows_cache
@@ -203,7 +202,7 @@ class Strips(AttentionEmitter):
 
     def _accumulate(self, batch: Sequence[Index], start: Value, count: Value) -> None:
         lines = divmod(count + (self.terms - 1), self.terms)[0]
-        for column, width in even_pieces(self.k, self.columns, self.broadcasts):
+        for column, width in _even_pieces(self.k, self.columns, self.broadcasts):
             zeros = self.zeros(self.registers * width)
             tile = self._multiply(
                 zeros, self.scores, lines, self._values(batch, column, width, start)
@@ -285,3 +284,12 @@ class HalfStrips(Strips):
             self._store(self.scores, pair, line)
             totals[:] = [self._added(total, ones, x) for total, x in zip(totals, line)]
         return totals
+
+
+def _even_pieces(k: Kernel, size: int, most: int) -> Iterator[tuple[Index, int]]:
+    """A loop over a range in pieces of two nearly equal widths, which do not overlap."""
+    count = ceil_div(size, most)
+    width, wider = divmod(size, count)
+    middle = wider * (width + 1)
+    yield from ((start, width + 1) for start in k.range(0, middle, width + 1))
+    yield from ((start, width) for start in k.range(middle, size, width))
