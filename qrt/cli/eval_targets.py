@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from qrt.cli import terminal
 from qrt.cli.jobs import Remarks
 from qrt.errors import InputError, naming
-from qrt.io.datasets import Dataset
+from qrt.io.examples import Dataset
 from qrt.predict.estimating import Estimator, MultilabelScore, RegressionScore
 from qrt.predict.loaded import LoadedModel
 from qrt.predict.predictions import Labels

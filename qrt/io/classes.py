@@ -8,10 +8,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from qrt.errors import InputError
-from qrt.io.datasets import Dataset, Label
+from qrt.io.examples import Dataset
 from qrt.io.labels import is_background
 from qrt.io.sources import some_of
 from qrt.io.tables import whole_number
+from qrt.io.targets import Label
 
 _SHOWN_NAMES = 12
 _WORDNET_ID = re.compile(r"^(n\d{8})\s")

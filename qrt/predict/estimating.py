@@ -10,7 +10,7 @@ import numpy as np
 
 from qrt.errors import InputError
 from qrt.io.classes import class_numbers, numbers_by_name
-from qrt.io.datasets import Dataset, Example
+from qrt.io.examples import Dataset, Example
 from qrt.io.inputs import Files
 from qrt.io.sources import some_of
 from qrt.io.targets import Wanted, target_names

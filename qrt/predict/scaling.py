@@ -16,12 +16,13 @@ import numpy as np
 
 from qrt.errors import Error
 from qrt.io import picture_files, video
-from qrt.io.datasets import Example, Label
+from qrt.io.examples import Example
 from qrt.io.files import Row
 from qrt.io.inputs import AnyFile, read_steps, rescaled
 from qrt.io.picture_layout import Normalization, PictureLayout
 from qrt.io.pixel_scales import names_of, usual_scales
 from qrt.io.samples import Sample
+from qrt.io.targets import Label
 from qrt.predict.decoders.classes import class_outputs, class_scores
 from qrt.predict.first_layer import WEIGHTED, first_filters
 from qrt.predict.job import AnyInput, Input

@@ -15,10 +15,11 @@ import numpy as np
 from qrt.errors import Error, InputError
 from qrt.graph import Shape
 from qrt.io.classes import class_numbers
-from qrt.io.datasets import Dataset, Example, Label
+from qrt.io.examples import Dataset, Example
 from qrt.io.inputs import Files
 from qrt.io.sources import some_of
 from qrt.io.tables import whole_number
+from qrt.io.targets import Label
 from qrt.predict.decoders.classes import (
     best_first,
     class_count,

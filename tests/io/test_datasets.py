@@ -7,7 +7,8 @@ import pytest
 
 from qrt import InputError
 from qrt.io.classes import class_numbers
-from qrt.io.datasets import Dataset, Example, read_dataset
+from qrt.io.datasets import read_dataset
+from qrt.io.examples import Dataset, Example
 
 X = np.arange(6.0).reshape(3, 2)
 

@@ -19,7 +19,8 @@ from qrt.cli.jobs import Remarks
 from qrt.errors import InputError, naming
 from qrt.io import detection
 from qrt.io.charts import check_chart
-from qrt.io.datasets import Dataset, read_dataset
+from qrt.io.datasets import read_dataset
+from qrt.io.examples import Dataset
 from qrt.io.files import check_destination
 from qrt.io.labels import read_labels
 from qrt.io.samples import Port

@@ -23,7 +23,8 @@ from qrt.errors import InputError, UnsupportedError, naming
 from qrt.format.metadata import Preprocessing
 from qrt.format.writer.destination import Destination
 from qrt.io.charts import check_chart
-from qrt.io.datasets import Dataset, Example, read_dataset
+from qrt.io.datasets import read_dataset
+from qrt.io.examples import Dataset, Example
 from qrt.io.files import check_destination
 from qrt.io.sources import some_of
 from qrt.optimize.training.augmenting import Augmentation

@@ -20,8 +20,9 @@ from qrt.io import text_tables
 from qrt.io.arrays import fit_shape, fit_type
 from qrt.io.batches import samples_in
 from qrt.io.classes import class_numbers
-from qrt.io.datasets import Dataset, IsText, feature_rows, is_labelled, read_dataset
+from qrt.io.datasets import feature_rows, is_labelled, read_dataset
 from qrt.io.detection import is_detection_data, read_detection_data
+from qrt.io.examples import Dataset, IsText
 from qrt.io.files import describe
 from qrt.io.inputs import Files, read_steps
 from qrt.io.picture_layout import Normalization

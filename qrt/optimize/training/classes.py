@@ -9,9 +9,9 @@ import numpy as np
 
 from qrt.errors import InputError
 from qrt.format.metadata import LearningTask
-from qrt.io.datasets import Dataset, Example, Label
+from qrt.io.examples import Dataset, Example
 from qrt.io.tables import whole_number
-from qrt.io.targets import target_names
+from qrt.io.targets import Label, target_names
 from qrt.optimize.training.checkpoint import Checkpoint
 from qrt.predict.estimating import Estimator
 from qrt.predict.job import run_job

@@ -12,7 +12,7 @@ import numpy as np
 
 from qrt.errors import InputError, naming
 from qrt.format.metadata import Preprocessing
-from qrt.io.datasets import Dataset, Example
+from qrt.io.examples import Dataset, Example
 from qrt.io.inputs import Files, read_steps
 from qrt.io.spool import Spool
 from qrt.optimize.training.augmenting import Augmentation

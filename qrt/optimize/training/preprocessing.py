@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from qrt.errors import InputError
 from qrt.format.metadata import Preprocessing
-from qrt.io.datasets import Dataset, Example
+from qrt.io.examples import Dataset, Example
 from qrt.io.picture_layout import Normalization
 from qrt.optimize.training.checkpoint import Checkpoint
 from qrt.optimize.training.classes import Classes

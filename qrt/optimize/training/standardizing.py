@@ -16,7 +16,7 @@ from qrt.errors import Error
 from qrt.format.schema import default_options
 from qrt.graph import OMITTED, Graph, Model, Operator
 from qrt.graph.builder import GraphBuilder, constant, with_graph
-from qrt.io.datasets import Example
+from qrt.io.examples import Example
 from qrt.io.inputs import read_sample
 from qrt.optimize.quantizing.structure import layers_of
 from qrt.optimize.training.classes import Classes
